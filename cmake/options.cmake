@@ -1,0 +1,27 @@
+# Gives one of our own targets the project's flags. All are private, so none reaches a parent
+# project, and they follow the parent's on the command line, so they win over its -ffast-math.
+function(goldshard_configure target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  set_target_properties(${target} PROPERTIES CXX_EXTENSIONS OFF POSITION_INDEPENDENT_CODE ON)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_compile_options(${target} PRIVATE
+    -fno-fast-math -ffp-contract=off
+    # Neither changes a result; they let loops with sqrt or a comparison vectorize.
+    -fno-math-errno -fno-trapping-math
+    -Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers
+    $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition -Wno-psabi>
+    $<$<BOOL:${GOLDSHARD_ARCH}>:-march=${GOLDSHARD_ARCH}>
+    $<$<BOOL:${GOLDSHARD_WERROR}>:-Werror>)
+  if(GOLDSHARD_SANITIZE)
+    target_compile_options(${target} PRIVATE
+      -fsanitize=${GOLDSHARD_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    target_link_options(${target} PUBLIC -fsanitize=${GOLDSHARD_SANITIZE})
+  endif()
+endfunction()
+
+# Sets `result` to the .cpp files of the given folders.
+function(goldshard_sources result)
+  list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)
+  file(GLOB files CONFIGURE_DEPENDS ${patterns})
+  set(${result} ${files} PARENT_SCOPE)
+endfunction()

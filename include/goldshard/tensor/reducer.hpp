@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <goldshard/tensor/tensor.hpp>
+
+namespace goldshard {
+
+/// How a group adds what its ranks hold.
+enum class Reduction {
+  /// One exact sum over all ranks' terms, rounded once: the dense run's bits.
+  exact,
+  /// As real systems do it: each rank rounds its share, and a ring adds the shares in their dtype.
+  rounded,
+};
+
+/// What the ranks that round a `Sum` together must agree on.
+struct SumCall {
+  Shape shape;
+  DType dtype = DType::f32;
+  /// Set for a reduce-scatter, in which rank r ends with `sizes[r]` indices of this axis.
+  std::optional<int> axis = {};
+  std::vector<std::int64_t> sizes = {};
+  /// Anything else, such as a divisor or the name of a gradient.
+  std::string tag = {};
+};
+
+/// What a `Sum` needs from a group of ranks. `Group` implements it; users do not.
+class Reducer {
+ public:
+  virtual ~Reducer() = default;
+
+  [[nodiscard]] virtual int rank() const = 0;
+  /// The world rank of each member.
+  [[nodiscard]] virtual const std::vector<int>& members() const = 0;
+  [[nodiscard]] int size() const { return static_cast<int>(members().size()); }
+  [[nodiscard]] virtual Reduction reduction() const = 0;
+
+  /// One step of an exact sum: sends `to_each[r]`, of any shape and dtype, to rank r, and returns
+  /// what each rank sent here. Throws CommError on every rank unless all pass the same `call`.
+  [[nodiscard]] virtual std::vector<Tensor> exchange(const SumCall& call,
+                                                     std::vector<Tensor> to_each) const = 0;
+  /// Marks the end of an exact sum's exchanges, which count as one collective.
+  virtual void finish(const SumCall& call) const = 0;
+
+  /// The whole of a `Reduction::rounded` sum: a ring all-reduce or reduce-scatter of `share`.
+  [[nodiscard]] virtual Tensor add_rounded(const SumCall& call, const Tensor& share) const = 0;
+};
+
+}  // namespace goldshard

@@ -1,0 +1,29 @@
+# The library: everything that has a public header.
+goldshard_sources(sources core tensor autodiff nn comm mesh parallel optim testing)
+add_library(goldshard STATIC ${sources})
+add_library(goldshard::goldshard ALIAS goldshard)
+goldshard_configure(goldshard)
+target_include_directories(goldshard PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(goldshard PUBLIC Threads::Threads PRIVATE $<BUILD_INTERFACE:Eigen3::Eigen>)
+target_compile_definitions(goldshard PRIVATE EIGEN_FAST_MATH=0 EIGEN_DONT_PARALLELIZE)
+
+if(NOT GOLDSHARD_TOOLS)
+  return()
+endif()
+
+# What the program is made of, apart from its flags and printing.
+goldshard_sources(sources io models verify)
+if(sources)
+  add_library(goldshard_tools STATIC ${sources})
+  goldshard_configure(goldshard_tools)
+  target_link_libraries(goldshard_tools PUBLIC goldshard nlohmann_json::nlohmann_json)
+endif()
+
+goldshard_sources(sources cli)
+if(sources)
+  add_executable(goldshard_cli ${sources})
+  goldshard_configure(goldshard_cli)
+  set_target_properties(goldshard_cli PROPERTIES OUTPUT_NAME goldshard)
+  target_compile_definitions(goldshard_cli PRIVATE GOLDSHARD_VERSION="${PROJECT_VERSION}")
+  target_link_libraries(goldshard_cli PRIVATE goldshard_tools CLI11::CLI11)
+endif()

@@ -1,0 +1,61 @@
+#include <goldshard/core/dtype.hpp>
+
+#include <array>
+
+#include "core/text.hpp"
+
+namespace goldshard {
+namespace {
+
+struct Properties {
+  std::string_view name;
+  std::int64_t bytes;
+};
+
+// In the order of the enum.
+constexpr std::array<Properties, 13> table{{{"f32", 4},
+                                            {"f16", 2},
+                                            {"bf16", 2},
+                                            {"f64", 8},
+                                            {"bool", 1},
+                                            {"i8", 1},
+                                            {"u8", 1},
+                                            {"i16", 2},
+                                            {"u16", 2},
+                                            {"i32", 4},
+                                            {"u32", 4},
+                                            {"i64", 8},
+                                            {"u64", 8}}};
+
+const Properties& properties(DType dtype) {
+  return table.at(static_cast<std::size_t>(dtype));
+}
+
+}  // namespace
+
+std::int64_t size_of(DType dtype) {
+  return properties(dtype).bytes;
+}
+
+bool is_float(DType dtype) {
+  return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16 || dtype == DType::f64;
+}
+
+bool is_integer(DType dtype) {
+  return !is_float(dtype) && dtype != DType::boolean;
+}
+
+std::string to_string(DType dtype) {
+  return std::string(properties(dtype).name);
+}
+
+DType parse_dtype(std::string_view name) {
+  std::string known;
+  for (std::size_t i = 0; i < table.size(); ++i) {
+    if (table[i].name == name) return static_cast<DType>(i);
+    known += text(i == 0 ? "" : ", ", table[i].name);
+  }
+  refuse("unknown dtype \"", name, "\"; the dtypes are ", known);
+}
+
+}  // namespace goldshard

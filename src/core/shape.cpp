@@ -1,0 +1,48 @@
+#include <goldshard/core/shape.hpp>
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/text.hpp"
+
+namespace goldshard {
+
+std::int64_t numel(const Shape& shape) {
+  // Sizes of zero are left out of the test, so that the strides of an empty tensor fit too.
+  constexpr std::int64_t limit = (std::int64_t{1} << 60) - 1;
+  std::int64_t count = 1;
+  bool empty = false;
+  for (const std::int64_t size : shape) {
+    if (size < 0) refuse("shape ", shape, " has a negative size");
+    empty = empty || size == 0;
+    if (__builtin_mul_overflow(count, std::max<std::int64_t>(size, 1), &count) || count > limit) {
+      refuse("shape ", shape, " has too many elements");
+    }
+  }
+  return empty ? 0 : count;
+}
+
+std::string to_string(const Shape& shape) {
+  std::string out = "[";
+  for (const std::int64_t size : shape) out += text(out.size() > 1 ? ", " : "", size);
+  return out + "]";
+}
+
+std::string to_string(Range range) {
+  return text("[", range.begin, ", ", range.end, ")");
+}
+
+std::vector<std::int64_t> balanced_sizes(std::int64_t size, int parts) {
+  if (size < 0 || parts < 1) refuse("cannot cut a size of ", size, " into ", parts, " parts");
+  std::vector<std::int64_t> sizes(parts, size / parts);
+  std::fill_n(sizes.begin(), size % parts, size / parts + 1);
+  return sizes;
+}
+
+Range range_of(const std::vector<std::int64_t>& sizes, int index) {
+  if (index < 0 || index >= std::ssize(sizes)) refuse("sizes ", sizes, " have no piece ", index);
+  const std::int64_t begin = std::accumulate(sizes.begin(), sizes.begin() + index, std::int64_t{0});
+  return {begin, begin + sizes[index]};
+}
+
+}  // namespace goldshard
