@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 
 #include <goldshard/core/error.hpp>
 
@@ -57,7 +58,7 @@ double settle(Elementary function, float x) {
 
 // Zero if the estimate decides the result.
 template <class To>
-std::uint32_t doubt(double estimate) {
+[[gnu::always_inline]] inline std::uint32_t doubt(double estimate) {
   return bits_of(round_to<To>(estimate * (1 - margin))) ^
          bits_of(round_to<To>(estimate * (1 + margin)));
 }
@@ -67,16 +68,16 @@ void evaluate_block(Elementary function, const float* x, To* y, int count) {
   std::array<double, block_size> estimates;
   approximate(function, x, estimates.data(), count);
 
-  std::array<To, block_size> results;  // Not `y` yet, which may be `x`.
+  std::array<decltype(bits_of(To{})), block_size> results;  // Not `y` yet, which may be `x`.
   std::uint32_t doubts = 0;
   for (int i = 0; i < count; ++i) {
-    results[i] = round_to<To>(estimates[i] * (1 - margin));
+    results[i] = bits_of(round_to<To>(estimates[i] * (1 - margin)));
     doubts |= doubt<To>(estimates[i]);
   }
   for (int i = 0; doubts != 0 && i < count; ++i) {
-    if (doubt<To>(estimates[i]) != 0) results[i] = round_to<To>(settle(function, x[i]));
+    if (doubt<To>(estimates[i]) != 0) results[i] = bits_of(round_to<To>(settle(function, x[i])));
   }
-  std::copy_n(results.begin(), count, y);
+  std::memcpy(y, results.data(), count * sizeof(To));
 }
 
 template <class To>

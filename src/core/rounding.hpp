@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -48,18 +49,18 @@ template <class T>
                               (rest < 0x400U ? std::bit_cast<std::uint32_t>(subnormal) : normal));
 }
 
-/// `x` cut to an f32 whose last bit is set if anything was lost. Rounding that again, to two or
-/// more bits fewer, gives what rounding `x` itself would. A plain cast would round twice.
+/// `x` cut to 13 bits, the last of which is set if anything was lost. Rounding that again, to f16
+/// or bf16, gives what rounding `x` itself would. A plain cast would round twice. The cast here is
+/// exact from 2^-137 up, and both formats make zero of anything smaller.
 [[nodiscard]] inline float round_to_odd(double x) {
-  const auto nearest = static_cast<float>(x);
-  const std::uint32_t too_far = std::abs(nearest) > std::abs(x) ? 1 : 0;
-  const std::uint32_t inexact = nearest != x ? 1 : 0;
-  return std::bit_cast<float>((std::bit_cast<std::uint32_t>(nearest) - too_far) | inexact);
+  constexpr std::uint64_t lost = (std::uint64_t{1} << (53 - 13)) - 1;
+  const auto bits = std::bit_cast<std::uint64_t>(x);
+  return static_cast<float>(std::bit_cast<double>((bits | ((bits & lost) + lost)) & ~lost));
 }
 
 /// `x`, rounded once to `To`: double, float, Half or BFloat16.
 template <class To, class From>
-[[nodiscard]] inline To round_to(From x) {
+[[nodiscard, gnu::always_inline]] inline To round_to(From x) {
   static_assert(std::is_floating_point_v<From>);
   if constexpr (std::is_floating_point_v<To>) {
     return canonical(static_cast<To>(x));
@@ -69,15 +70,16 @@ template <class To, class From>
     const auto bits = std::bit_cast<std::uint32_t>(canonical(x));
     return {static_cast<std::uint16_t>((bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16)};
   } else {
-    const auto bits = std::bit_cast<std::uint32_t>(canonical(x));
+    const auto bits = std::bit_cast<std::uint32_t>(x);
     const std::uint32_t rest = bits & 0x7fffffffU;
     const std::uint32_t normal = (rest - (112U << 23) + 0xfffU + ((rest >> 13) & 1U)) >> 13;
     // Floats next to 0.5 are 2^-24 apart, as f16's subnormals are, so this addition rounds for us.
     const std::uint32_t subnormal = std::bit_cast<std::uint32_t>(std::abs(x) + 0.5F) - (126U << 23);
-    const std::uint32_t special = rest > 0x7f800000U ? 0x7e00U : 0x7c00U;
-    const std::uint32_t finite = rest < (113U << 23) ? subnormal : normal;
+    const std::uint32_t size = rest < (113U << 23) ? subnormal : std::min(normal, 0x7c00U);
     const std::uint32_t sign = (bits >> 16) & 0x8000U;
-    return {static_cast<std::uint16_t>(sign | (rest >= (143U << 23) ? special : finite))};
+    // A mask, because g++ would turn a second choice on `rest` into branches.
+    const std::uint32_t is_nan = 0U - ((0x7f800000U - rest) >> 31);
+    return {static_cast<std::uint16_t>(((sign | size) & ~is_nan) | (0x7e00U & is_nan))};
   }
 }
 

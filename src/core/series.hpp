@@ -94,10 +94,9 @@ template <class T, std::size_t Count>
   return multiply_add(chains[1], x, chains[0]);
 }
 
-/// Unlike std::clamp, this is sure to pass a NaN on.
-inline double clamp(double x, double lowest, double highest) {
-  const double raised = x < lowest ? lowest : x;
-  return raised > highest ? highest : raised;
+/// `x` with a magnitude of at most `limit`; a NaN stays one.
+inline double clamp(double x, double limit) {
+  return std::copysign(std::abs(x) > limit ? limit : std::abs(x), x);
 }
 
 /// Doubles near this one are the integers, and hold them in their lowest bits.
@@ -124,14 +123,14 @@ template <class T>
 
 template <class T>
 [[gnu::always_inline]] inline T exp(double x) {
-  const auto [k, rest] = exponential<T>(clamp(x, -110, 100));
+  const auto [k, rest] = exponential<T>(clamp(x, 110));
   return (rest + 1) * power_of_two(k);
 }
 
 /// tanh(x) = (e^2x - 1) / (e^2x + 1), without the cancellation at small x.
 template <class T>
 [[gnu::always_inline]] inline T tanh(double x) {
-  const auto [k, rest] = exponential<T>(2 * clamp(std::abs(x), 0, 10));
+  const auto [k, rest] = exponential<T>(2 * std::abs(clamp(x, 10)));
   const double scale = power_of_two(k);
   const T expm1 = multiply_add<T>(rest, scale, scale - 1);
   return expm1 / (expm1 + 2) * std::copysign(1.0, x);
@@ -139,7 +138,7 @@ template <class T>
 
 template <class T>
 [[gnu::always_inline]] inline T erf(double x) {
-  x = clamp(x, -4, 4);
+  x = clamp(x, 4);
   const double square = x * x;  // Exact.
   return exp<T>(-square) * polynomial<T>(erf_series<T>, square) * static_cast<T>(two_over_root_pi) *
          x;
