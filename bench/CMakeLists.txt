@@ -1,0 +1,13 @@
+# One program, bin/goldshard_bench. Benchmarks that need the models or the file readers go in tools/.
+goldshard_sources(sources .)
+if(TARGET goldshard_tools)
+  goldshard_sources(tool_sources tools)
+endif()
+if(NOT sources)
+  return()
+endif()
+
+add_executable(goldshard_bench ${sources} ${tool_sources})
+goldshard_configure(goldshard_bench)
+target_link_libraries(goldshard_bench PRIVATE
+  goldshard $<TARGET_NAME_IF_EXISTS:goldshard_tools> Eigen3::Eigen benchmark::benchmark_main)

@@ -1,0 +1,59 @@
+# What the scripts share. Two variables steer them:
+#
+#   GOLDSHARD_BUILD_DIR   where to build (build/ in the checkout)
+#   CMAKE_ARGS            more options for cmake, such as -DGOLDSHARD_WERROR=ON
+#
+# shellcheck shell=bash
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+build_dir=${GOLDSHARD_BUILD_DIR:-$root/build}
+jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)}
+
+# Installs those of the given Debian packages that are missing, and says which. PACKAGE:COMMAND
+# counts as present if the command is there, wherever it came from. Does nothing without apt.
+install_missing() {
+  command -v apt-get >/dev/null || return 0
+  local wanted missing=() as_root=()
+  for wanted; do
+    if [[ $wanted == *:* ]]; then
+      command -v "${wanted#*:}" >/dev/null || missing+=("${wanted%:*}")
+    elif [[ $(dpkg-query -W -f '${db:Status-Status}' "$wanted" 2>/dev/null) != installed ]]; then
+      missing+=("$wanted")
+    fi
+  done
+  ((${#missing[@]})) || return 0
+
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      echo "Packages are missing. As root, run: apt-get install ${missing[*]}" >&2
+      exit 2
+    fi
+    as_root=(sudo)
+  fi
+  echo "Installing with apt: ${missing[*]}" >&2
+  # One broken source in the machine's lists must not stop us; the install says if it matters.
+  "${as_root[@]}" apt-get update -qq >&2 || true
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+install_build_tools() {
+  install_missing "g++:${CXX:-g++}" cmake:cmake ninja-build:ninja \
+    libeigen3-dev nlohmann-json3-dev libcli11-dev doctest-dev libbenchmark-dev
+}
+
+# Configures $build_dir with the given options, after those in CMAKE_ARGS.
+configure() {
+  local options
+  read -ra options <<<"${CMAKE_ARGS:-}"
+  if [[ ! -f $build_dir/CMakeCache.txt ]] && command -v ninja >/dev/null; then
+    options+=(-G Ninja)
+  fi
+  cmake -S "$root" -B "$build_dir" --log-level=WARNING "${options[@]}" "$@" >/dev/null
+}
+
+# Builds the given targets, or all. Progress goes to stderr, which leaves stdout to the program.
+build() {
+  cmake --build "$build_dir" --parallel "$jobs" --target "${@:-all}" >&2
+}
