@@ -4,7 +4,7 @@ add_library(goldshard STATIC ${sources})
 add_library(goldshard::goldshard ALIAS goldshard)
 goldshard_configure(goldshard)
 target_include_directories(goldshard PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(goldshard PUBLIC Threads::Threads PRIVATE $<BUILD_INTERFACE:Eigen3::Eigen>)
+target_link_libraries(goldshard PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:Eigen3::Eigen>)
 target_compile_definitions(goldshard PRIVATE EIGEN_FAST_MATH=0 EIGEN_DONT_PARALLELIZE)
 
 if(NOT GOLDSHARD_TOOLS)
