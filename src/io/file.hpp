@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace goldshard {
+
+/// An open regular file. Reads name their offset, so threads can share it. It is not mapped into
+/// memory, because a mapped file that shrinks kills the process.
+class InputFile {
+ public:
+  /// Throws an InputError that says why `path` cannot be read.
+  explicit InputFile(std::filesystem::path path);
+  ~InputFile();
+  InputFile(const InputFile&) = delete;
+  InputFile& operator=(const InputFile&) = delete;
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] std::int64_t size() const { return size_; }
+
+  /// Reads exactly `count` bytes, or throws InputError.
+  void read(std::int64_t offset, void* destination, std::int64_t count) const;
+  [[nodiscard]] std::string read(std::int64_t offset, std::int64_t count) const;
+  /// The first `count` bytes, or all if there are fewer.
+  [[nodiscard]] std::string head(std::int64_t count) const;
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_ = -1;
+  std::int64_t size_ = 0;
+};
+
+/// A file that appears whole or not at all: bytes go to a temporary file beside `path`, which
+/// `commit` renames and which the destructor otherwise removes.
+class OutputFile {
+ public:
+  /// Throws InputError if nothing can be written at `path`.
+  explicit OutputFile(std::filesystem::path path);
+  ~OutputFile() { discard(); }
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+
+  /// These two throw an Error with the system's reason, such as a full disk.
+  void append(const void* bytes, std::int64_t count);
+  void commit();
+  /// Removes what was written, as the destructor would.
+  void discard();
+
+  [[nodiscard]] std::int64_t size() const { return size_; }
+  [[nodiscard]] const std::filesystem::path& temporary_path() const { return temporary_; }
+
+ private:
+  [[noreturn]] void fail();
+
+  std::filesystem::path path_;
+  std::filesystem::path temporary_;
+  int descriptor_ = -1;
+  std::int64_t size_ = 0;
+};
+
+/// Writes `contents` through an `OutputFile`.
+void write_file(const std::filesystem::path& path, std::string_view contents);
+
+}  // namespace goldshard

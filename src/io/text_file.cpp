@@ -1,0 +1,92 @@
+#include "io/text_file.hpp"
+
+#include <array>
+
+#include "core/text.hpp"
+
+namespace goldshard {
+namespace {
+
+struct Impostor {
+  std::string_view signature;
+  std::string_view description;
+};
+
+constexpr std::string_view web_page = "a web page; download the raw file instead";
+constexpr std::array<Impostor, 10> impostors{{
+    {"version https://git-lfs", "a Git LFS pointer, not the file itself; run `git lfs pull`"},
+    {"/annex/objects/", "a git-annex pointer, not the file itself; run `git annex get`"},
+    {"PK\x03\x04",
+     "a zip archive, as from torch.save or a spreadsheet; save it as safetensors or text"},
+    {"\x80\x02\x8a\x0a", "a PyTorch pickle; save it as safetensors"},
+    {"\x93NUMPY", "a NumPy file; save it as safetensors"},
+    {"GGUF", "a GGUF file; use the model's safetensors files"},
+    {"\x1f\x8b\x08", "compressed with gzip; unpack it first"},
+    {"<!DOCTYPE", web_page},
+    {"<!doctype", web_page},
+    {"<html", web_page},
+}};
+
+void append_utf8(std::string& out, std::uint32_t code) {
+  constexpr std::array<std::uint32_t, 4> lead{0, 0xc0, 0xe0, 0xf0};
+  int more = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+  out += static_cast<char>(lead[more] | (code >> (6 * more)));
+  while (more-- > 0) out += static_cast<char>(0x80 | ((code >> (6 * more)) & 0x3f));
+}
+
+// `bytes` starts with a byte-order mark.
+std::string from_utf16(std::string_view bytes) {
+  const std::size_t low_byte = bytes[0] == '\xff' ? 0 : 1;
+  const auto unit = [&](std::size_t at) -> std::uint32_t {
+    return static_cast<std::uint8_t>(bytes[at + low_byte]) |
+           static_cast<std::uint8_t>(bytes[at + 1 - low_byte]) << 8;
+  };
+  std::string out;
+  for (std::size_t at = 2; at < bytes.size(); at += 2) {
+    std::uint32_t code = unit(at);
+    if (code >> 10 == 0x36 && at + 2 < bytes.size() && unit(at + 2) >> 10 == 0x37) {
+      at += 2;  // A surrogate pair.
+      code = 0x10000 + ((code & 0x3ff) << 10) + (unit(at) & 0x3ff);
+    }
+    append_utf8(out, code);
+  }
+  return out;
+}
+
+}  // namespace
+
+std::string read_text(const InputFile& file) {
+  refuse_known_impostor(file);
+  if (file.size() > max_text_bytes) {
+    refuse(file.path().string(), ": has ", file.size(), " bytes, and the limit for a text file is ",
+           max_text_bytes);
+  }
+  std::string contents = file.read(0, file.size());
+  const bool marked = contents.starts_with("\xff\xfe") || contents.starts_with("\xfe\xff");
+  if (marked && contents.size() % 2 == 0) contents = from_utf16(contents);
+  if (contents.starts_with("\xef\xbb\xbf")) contents.erase(0, 3);
+  if (contents.find('\0') != std::string::npos) {
+    refuse(file.path().string(), ": has NUL bytes, so it is not text; save it as UTF-8");
+  }
+  return contents;
+}
+
+void refuse_known_impostor(const InputFile& file) {
+  const std::string head = file.head(32);
+  for (const auto& [signature, description] : impostors) {
+    if (head.starts_with(signature)) refuse(file.path().string(), ": is ", description);
+  }
+}
+
+std::string excerpt(std::string_view piece) {
+  constexpr std::size_t longest = 120;
+  constexpr std::string_view digits = "0123456789abcdef";
+  std::string out = "\"";
+  for (const char c : piece.substr(0, longest)) {
+    const auto byte = static_cast<std::uint8_t>(c);
+    out += byte >= ' ' && byte <= '~' ? text(c) : text("\\x", digits[byte / 16], digits[byte % 16]);
+  }
+  return out + (piece.size() > longest ? "...\"" : "\"");
+}
+
+}  // namespace goldshard

@@ -1,0 +1,152 @@
+#include "io/token_tables.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <optional>
+
+#include "core/text.hpp"
+#include "io/json.hpp"
+#include "io/text_file.hpp"
+
+namespace goldshard {
+namespace {
+
+constexpr auto npos = std::string_view::npos;
+
+std::string_view trimmed(std::string_view piece, std::string_view unwanted = " \t\r\n") {
+  piece.remove_prefix(std::min(piece.find_first_not_of(unwanted), piece.size()));
+  return piece.substr(0, piece.find_last_not_of(unwanted) + 1);
+}
+
+// Removes and returns what comes before the first of `separators`, and drops that separator.
+std::string_view take_until(std::string_view& rest, std::string_view separators) {
+  const std::string_view piece = rest.substr(0, rest.find_first_of(separators));
+  const std::size_t separator = rest.substr(piece.size()).starts_with("\r\n") ? 2 : 1;
+  rest.remove_prefix(std::min(piece.size() + separator, rest.size()));
+  return piece;
+}
+
+// Takes the values since the last call as one row. `place` names the file and the row.
+void end_row(TokenTable& table, const std::string& place) {
+  const std::int64_t length = std::ssize(table.values) - numel(table.shape);
+  if (table.shape[0] > 0 && length != table.shape[1]) {
+    refuse(place, " has length ", length, ", but the rows before it have length ", table.shape[1],
+           "; ragged rows are not supported, so pad them on the right and give an attention_mask"
+           " (in JSON or safetensors), or cut them to one length");
+  }
+  table.shape = {table.shape[0] + 1, length};
+}
+
+void add_value(TokenTable& table, std::int64_t value, const std::string& place) {
+  if (std::ssize(table.values) == max_tokens) {
+    refuse(place, " passes the limit of ", max_tokens, " tokens in a batch");
+  }
+  table.values.push_back(value);
+}
+
+// Also 5.0 and 5.0e+00, as pandas and numpy.savetxt write them, but not 5.000: that may be 5000.
+std::optional<std::int64_t> parse_id(std::string_view field) {
+  if (field.size() >= 2 && field.front() == '"' && field.back() == '"') {
+    field = trimmed(field.substr(1, field.size() - 2));
+  }
+  if (field.empty() || field.ends_with(".000")) return std::nullopt;
+  double number = 0;
+  const char* const end = field.data() + field.size();
+  const auto [stop, error] = std::from_chars(field.data(), end, number);
+  if (error != std::errc{} || stop != end) return std::nullopt;
+  return as_integer(number);
+}
+
+// A line has one kind of separator, so that "1,024 2,048" is refused rather than read as four ids.
+void add_line(TokenTable& table, std::string_view line, const std::string& place) {
+  const std::string_view separators = line.find(';') != npos   ? ";"
+                                      : line.find(',') != npos ? ","
+                                                               : " \t";
+  line = line.substr(0, line.find_last_not_of(" \t,;") + 1);
+  for (std::int64_t column = 1; !line.empty(); ++column) {
+    line = trimmed(line);
+    const std::string_view field = trimmed(take_until(line, separators));
+    const std::optional<std::int64_t> id = parse_id(field);
+    if (!id) {
+      refuse(place, ", field ", column, ": ", excerpt(field), " is not a token id; each line must",
+             " hold plain whole numbers, separated by spaces, tabs, commas or semicolons");
+    }
+    add_value(table, *id, place);
+  }
+  end_row(table, place);
+}
+
+TokenTables parse_lines(std::string_view rest, const std::string& source) {
+  TokenTable ids;
+  for (std::int64_t number = 1; !rest.empty(); ++number) {
+    std::string_view line = take_until(rest, "\r\n");
+    line = line.substr(0, line.find('#'));
+    if (!trimmed(line, " \t,;").empty()) add_line(ids, line, text(source, ": line ", number));
+  }
+  return {{"input_ids", std::move(ids)}};
+}
+
+void add_json_row(TokenTable& table, const Json& row, const std::string& name) {
+  const std::string place = text(name, ", row ", table.shape[0]);
+  if (!row.is_array()) refuse(place, " is ", json_excerpt(row), ", not a list of numbers");
+  for (const Json& item : row) {
+    const std::optional<std::int64_t> value = as_integer(item);
+    if (!value) refuse(place, " holds ", json_excerpt(item), ", which is not a whole number");
+    add_value(table, *value, place);
+  }
+  end_row(table, place);
+}
+
+// `rows` is a list of rows, or a single one.
+void add_json_rows(TokenTable& table, const Json& rows, const std::string& name) {
+  if (!rows.is_array() || rows.empty() || !rows.front().is_array()) {
+    return add_json_row(table, rows, name);
+  }
+  for (const Json& row : rows) add_json_row(table, row, name);
+}
+
+void add_document(TokenTables& tables, const Json& document, const std::string& source) {
+  if (document.is_object()) {
+    if (!document.contains("input_ids")) refuse(source, ": has an object without \"input_ids\"");
+    for (const char* name : token_table_names) {
+      if (!document.contains(name) || document[name].is_null()) continue;
+      add_json_rows(tables[name], document[name], text(source, ": ", name));
+    }
+  } else if (document.is_array() && !document.empty() && document.front().is_object()) {
+    for (const Json& record : document) add_document(tables, record, source);
+  } else {
+    add_json_rows(tables["input_ids"], document, text(source, ": input_ids"));
+  }
+}
+
+// In JSON Lines, the brackets of the first line close on it, and more lines follow.
+bool is_json_lines(std::string_view contents) {
+  std::string_view rest = trimmed(contents);
+  const std::string_view first = take_until(rest, "\r\n");
+  return !rest.empty() && Json::accept(first);
+}
+
+TokenTables parse_documents(std::string_view rest, const std::string& source) {
+  TokenTables tables;
+  if (!is_json_lines(rest)) {
+    add_document(tables, parse_json(rest, source), source);
+    return tables;
+  }
+  for (std::int64_t number = 1; !rest.empty(); ++number) {
+    const std::string_view line = take_until(rest, "\r\n");
+    if (trimmed(line).empty()) continue;
+    const std::string place = text(source, ": line ", number);
+    add_document(tables, parse_json(line, place), place);
+  }
+  return tables;
+}
+
+}  // namespace
+
+TokenTables parse_token_text(std::string_view contents, const std::string& source) {
+  const std::string_view start = trimmed(contents);
+  const bool is_json = start.starts_with('[') || start.starts_with('{');
+  return is_json ? parse_documents(contents, source) : parse_lines(contents, source);
+}
+
+}  // namespace goldshard

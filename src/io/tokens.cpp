@@ -1,0 +1,103 @@
+#include "io/tokens.hpp"
+
+#include <cmath>
+
+#include "core/indexing.hpp"
+#include "core/text.hpp"
+#include "io/safetensors.hpp"
+#include "io/text_file.hpp"
+#include "io/token_tables.hpp"
+
+namespace goldshard {
+namespace {
+
+TokenTable read_table(const SafetensorsReader& file, const std::string& name) {
+  const std::string place = text(file.path().string(), ": ", name);
+  TokenTable table{.shape = file.shape(name)};
+  if (table.shape.size() == 1) table.shape.insert(table.shape.begin(), 1);
+  if (table.shape.size() != 2) refuse(place, " has shape ", table.shape, ", not [batch, seq]");
+  if (numel(table.shape) > max_tokens) {
+    refuse(place, " ", table.shape, " passes the limit of ", max_tokens, " tokens in a batch");
+  }
+  // A float may have rounded an id to another valid one, which nothing later would notice.
+  if (name != "attention_mask" && !is_integer(file.dtype(name))) {
+    refuse(place, " is ", file.dtype(name), "; store it as integers");
+  }
+  for (const double value : file.read(name).to_vector()) {
+    if (value != std::trunc(value) || std::abs(value) >= 0x1p53) {
+      refuse(place, " holds ", value, ", which is out of range");
+    }
+    table.values.push_back(static_cast<std::int64_t>(value));
+  }
+  return table;
+}
+
+TokenTables read_tables(const std::filesystem::path& path) {
+  const InputFile file(path);
+  if (!starts_like_safetensors(file)) return parse_token_text(read_text(file), path.string());
+  const SafetensorsReader reader(path);
+  TokenTables tables;
+  for (const std::string name : token_table_names) {
+    if (name == "input_ids" || reader.contains(name)) tables[name] = read_table(reader, name);
+  }
+  return tables;
+}
+
+// Why element `i` of the table `name` cannot be used, or nothing. Under a causal mask, padding on
+// the right cannot reach a real token, which is why no other attention mask is accepted.
+std::string_view objection(const TokenTables& tables, const std::string& name, std::int64_t i) {
+  const TokenTable& table = tables.at(name);
+  const std::int64_t value = table.values[i];
+  const std::int64_t position = i % table.shape[1];
+  if (name == "input_ids" && value < 0) return "token ids cannot be negative";
+  if (name == "labels" && value < 0 && value != ignored_label) {
+    return "a label is a token id, or -100 to be ignored";
+  }
+  if (name == "attention_mask") {
+    if (value != 0 && value != 1) return "a mask holds only 0 and 1";
+    if (position > 0 && value > table.values[i - 1]) {
+      return "it follows a 0, and only right padding is supported, not left padding or holes";
+    }
+  }
+  const auto mask = tables.find("attention_mask");
+  if (mask != tables.end() && mask->second.values[i] == 0) return {};
+  if (name == "position_ids" && value != position) return "positions must be 0, 1, 2, ...";
+  if (name == "token_type_ids" && value != 0) return "token types are not supported";
+  return {};
+}
+
+void check(const TokenTables& tables, const std::string& source) {
+  const auto ids = tables.find("input_ids");
+  if (ids == tables.end() || ids->second.values.empty()) refuse(source, ": holds no token ids");
+  const Shape& shape = ids->second.shape;
+  for (const auto& [name, table] : tables) {
+    if (table.shape != shape) {
+      refuse(source, ": ", name, " has shape ", table.shape, ", but input_ids has ", shape);
+    }
+  }
+  for (const auto& [name, table] : tables) {
+    for (std::int64_t i = 0; i < std::ssize(table.values); ++i) {
+      const std::string_view reason = objection(tables, name, i);
+      if (reason.empty()) continue;
+      refuse(source, ": ", name, coordinates(shape, i), " is ", table.values[i], "; ", reason);
+    }
+  }
+}
+
+}  // namespace
+
+TokenBatch read_tokens(const std::filesystem::path& path) {
+  const TokenTables tables = read_tables(path);
+  check(tables, path.string());
+
+  const TokenTable& ids = tables.at("input_ids");
+  std::vector<std::int64_t> labels = (tables.contains("labels") ? tables.at("labels") : ids).values;
+  if (const auto mask = tables.find("attention_mask"); mask != tables.end()) {
+    for (std::size_t i = 0; i < labels.size(); ++i) {
+      if (mask->second.values[i] == 0) labels[i] = ignored_label;
+    }
+  }
+  return {Tensor::from_vector(ids.shape, ids.values), Tensor::from_vector(ids.shape, labels)};
+}
+
+}  // namespace goldshard
