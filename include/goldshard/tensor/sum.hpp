@@ -33,7 +33,7 @@ struct RoundOptions {
 ///
 ///     (Sum::matmul(x, w).partial_over(group) + Sum(bias)).round(DType::f32)
 ///
-/// Operands are f32, f16 or bf16, in any mix. Sums of f64 operands are ordinary and inexact.
+/// Operands are f32, f16 or bf16, in any mix. f64 operands and results get ordinary f64 arithmetic.
 class Sum {
  public:
   /// One term: `x` itself.
@@ -94,10 +94,11 @@ class Sum {
   };
 
   Sum(Shape shape, std::shared_ptr<const Term> term);
-  template <class Move>
-  [[nodiscard]] Sum moved(Shape shape, Move move) const;
-  [[nodiscard]] Sum moved_in_runs(Shape shape, std::int64_t run, const Tensor& targets) const;
-  [[nodiscard]] Tensor evaluate(const SumCall& call, std::vector<ReducerPtr> groups,
+  [[nodiscard]] static Sum over_axes(const std::vector<Tensor>& factors, std::vector<int> axes);
+  [[nodiscard]] Sum moved(Shape shape, std::int64_t run,
+                          const std::vector<std::int64_t>& targets) const;
+  [[nodiscard]] Sum shifted(int axis, std::int64_t offset, std::int64_t size) const;
+  [[nodiscard]] Tensor evaluate(SumCall call, const std::vector<ReducerPtr>& groups,
                                 const RoundOptions& options) const;
 
   Shape shape_;

@@ -1,0 +1,127 @@
+#include "core/accumulator.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace goldshard {
+namespace {
+
+__extension__ using Wide = unsigned __int128;
+
+constexpr int limb_bits = 32;
+constexpr int lowest_exponent = -320;
+constexpr std::int64_t limb_mask = 0xffffffff;
+
+// Separate running results, so that the compiler may vectorize without reordering additions.
+constexpr std::size_t lanes = 16;
+using Lanes = std::array<double, lanes>;
+
+double largest_magnitude(std::span<const double> values) {
+  Lanes largest{};
+  for (std::size_t i = 0; i < values.size(); i += lanes) {
+    for (std::size_t j = 0; j < lanes; ++j) {
+      const double magnitude = std::abs(values[i + j]);
+      largest[j] = largest[j] > magnitude ? largest[j] : magnitude;
+    }
+  }
+  return *std::max_element(largest.begin(), largest.end());
+}
+
+// Takes from each value its part above 2^-53·pivot, and returns the total of those parts. With a
+// pivot that is a power of two and at least 2·n·max|value|, no operation here rounds except the
+// one that does the cutting (Rump, Ogita and Oishi 2008).
+double extract_high_parts(std::span<double> values, double pivot) {
+  Lanes totals{};
+  for (std::size_t i = 0; i < values.size(); i += lanes) {
+    for (std::size_t j = 0; j < lanes; ++j) {
+      const double high = (values[i + j] + pivot) - pivot;
+      totals[j] += high;
+      values[i + j] -= high;
+    }
+  }
+  double total = 0;
+  for (const double part : totals) total += part;
+  return total;
+}
+
+}  // namespace
+
+void Accumulator::add(double x) {
+  if (x == 0) return;
+  const auto bits = std::bit_cast<std::uint64_t>(x);
+  const std::uint64_t significand = (bits & ((1ULL << 52) - 1)) | 1ULL << 52;
+  const int position = static_cast<int>((bits >> 52) & 0x7ff) - 1075 - lowest_exponent;
+  // Only zeros are shifted out below the lowest limb.
+  Wide digits =
+      position < 0 ? Wide{significand >> -position} : Wide{significand} << position % limb_bits;
+  for (int i = std::max(position, 0) / limb_bits; digits != 0; ++i, digits >>= limb_bits) {
+    const auto digit = static_cast<std::int64_t>(digits & limb_mask);
+    limbs_[i] += x < 0 ? -digit : digit;
+  }
+}
+
+void Accumulator::add_all(std::span<double> values) {
+  while (values.size() % lanes != 0) {
+    add(values.back());
+    values = values.first(values.size() - 1);
+  }
+  const auto headroom = static_cast<double>(4 * std::bit_ceil(values.size()));
+  for (double largest = largest_magnitude(values); largest != 0;
+       largest = largest_magnitude(values)) {
+    const auto power_of_two =
+        std::bit_cast<double>(std::bit_cast<std::uint64_t>(largest) >> 52 << 52);
+    add(extract_high_parts(values, headroom * power_of_two));
+  }
+}
+
+void Accumulator::add(const Accumulator& other) {
+  for (int i = 0; i < limb_count; ++i) limbs_[i] += other.limbs_[i];
+}
+
+// Leaves 32 bits in each limb, and the sign in the top one.
+void Accumulator::carry() {
+  for (int i = 0; i + 1 < limb_count; ++i) {
+    limbs_[i + 1] += limbs_[i] >> limb_bits;
+    limbs_[i] &= limb_mask;
+  }
+}
+
+double Accumulator::to_odd_double(std::int64_t divisor) const {
+  Accumulator magnitude = *this;
+  magnitude.carry();
+  const bool negative = magnitude.limbs_.back() < 0;
+  if (negative) {
+    for (std::int64_t& limb : magnitude.limbs_) limb = -limb;
+    magnitude.carry();
+  }
+  int next = limb_count - 1;
+  while (next >= 0 && magnitude.limbs_[next] == 0) --next;
+  if (next < 0) return 0;
+
+  // Long division from the top, on into zeros below the lowest limb, until there are enough bits.
+  Wide quotient = 0;
+  Wide remainder = 0;
+  for (; quotient >> 53 == 0; --next) {
+    remainder = remainder << limb_bits | static_cast<Wide>(next < 0 ? 0 : magnitude.limbs_[next]);
+    const Wide digit = divisor == 1 ? remainder : remainder / divisor;
+    quotient = quotient << limb_bits | digit;
+    remainder -= digit * divisor;
+  }
+  const int excess = static_cast<int>(std::bit_width(static_cast<std::uint64_t>(quotient >> 53)));
+  bool lost = remainder != 0 || quotient >> excess << excess != quotient;
+  for (int i = next; i >= 0; --i) lost = lost || magnitude.limbs_[i] != 0;
+  const std::uint64_t kept = static_cast<std::uint64_t>(quotient >> excess) | (lost ? 1 : 0);
+  const double result =
+      std::ldexp(static_cast<double>(kept), lowest_exponent + (next + 1) * limb_bits + excess);
+  return negative ? -result : result;
+}
+
+double odd_sqrt(double x) {
+  const double nearest = std::sqrt(x);
+  const double excess = std::fma(nearest, nearest, -x);
+  if (excess == 0 || std::isnan(excess)) return nearest;
+  return std::bit_cast<double>((std::bit_cast<std::uint64_t>(nearest) - (excess > 0 ? 1 : 0)) | 1);
+}
+
+}  // namespace goldshard

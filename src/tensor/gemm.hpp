@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+// The f64 matrix product that estimates an exact one. Its order of addition is free, because the
+// error bound holds for any; so the choice of kernel changes the speed and never a result.
+namespace goldshard {
+
+/// Rows of a left operand or columns of a right one. Element k of line i is
+/// `data[i * line_stride + k * step]`.
+template <class T>
+struct Lines {
+  const T* data;
+  std::int64_t count;
+  std::int64_t line_stride;
+  std::int64_t step;
+};
+
+/// Long products are cut into chunks of at most this depth, which keeps their bound tight.
+inline constexpr std::int64_t gemm_depth = 192;
+
+/// One chunk of a product.
+struct GemmChunk {
+  Lines<float> a;
+  Lines<float> b;
+  std::int64_t depth;
+  /// [a.count, b.count]. Each dot product is summed on its own, and then stored or added here.
+  double* product;
+  bool overwrite;
+  /// Each line's sum of squares is added to these.
+  double* a_squares;
+  double* b_squares;
+};
+
+struct GemmKernel {
+  std::string_view name;
+  void (*run)(const GemmChunk&);
+};
+
+/// The kernels that this processor can run, fastest first. The last is always Eigen's.
+[[nodiscard]] const std::vector<GemmKernel>& gemm_kernels();
+
+void eigen_gemm(const GemmChunk& chunk);
+
+/// An ordinary f64 product, written to `product` [a.count, b.count].
+void eigen_gemm(Lines<double> a, Lines<double> b, std::int64_t depth, double* product);
+
+}  // namespace goldshard

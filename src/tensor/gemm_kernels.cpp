@@ -1,0 +1,236 @@
+// Register-tiled GEMM kernels for AVX2 and AVX-512, in the manner of Goto and van de Geijn (2008).
+//
+// Lines are packed into panels, widened to f64 and interleaved, so that the innermost loop reads
+// memory in order and keeps a block of the product in registers. The code is written once, on the
+// compiler's vector types, and inlined into one function for each instruction set.
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "core/indexing.hpp"
+#include "tensor/gemm.hpp"
+#include "tensor/scratch.hpp"
+
+namespace goldshard {
+namespace {
+
+#if defined(__x86_64__)
+
+using Floats4 [[gnu::vector_size(16), gnu::aligned(4)]] = float;
+using Doubles4 [[gnu::vector_size(32), gnu::aligned(8)]] = double;
+using Doubles8 [[gnu::vector_size(64), gnu::aligned(8)]] = double;
+
+struct Avx2 {
+  using Vector = Doubles4;
+  static constexpr std::int64_t lanes = 4;
+  static constexpr std::int64_t rows = 4;  // 4 × 3 vectors: 12 of the 16 registers.
+};
+
+struct Avx512 {
+  using Vector = Doubles8;
+  static constexpr std::int64_t lanes = 8;
+  static constexpr std::int64_t rows = 8;  // 8 × 3 vectors: 24 of the 32 registers.
+};
+
+constexpr std::int64_t vectors_across = 3;
+
+// How many columns are packed at a time. They and the packed rows share the second-level cache.
+constexpr std::int64_t columns_at_once = 96;
+
+[[gnu::always_inline]] inline void widen4(const float* from, double* to) {
+  for (int i = 0; i < 4; ++i) to[i] = from[i];
+}
+
+// Four steps of four lines, from line-major to step-major order.
+[[gnu::always_inline]] inline void transpose4(const float* from, std::int64_t from_stride,
+                                              double* to, std::int64_t to_stride) {
+  const auto line = [&](int i) {
+    return *reinterpret_cast<const Floats4*>(from + i * from_stride);
+  };
+  const Floats4 low01 = __builtin_shufflevector(line(0), line(1), 0, 4, 1, 5);
+  const Floats4 high01 = __builtin_shufflevector(line(0), line(1), 2, 6, 3, 7);
+  const Floats4 low23 = __builtin_shufflevector(line(2), line(3), 0, 4, 1, 5);
+  const Floats4 high23 = __builtin_shufflevector(line(2), line(3), 2, 6, 3, 7);
+  const auto put = [&](int k, Floats4 step) {
+    *reinterpret_cast<Doubles4*>(to + k * to_stride) = Doubles4{step[0], step[1], step[2], step[3]};
+  };
+  put(0, __builtin_shufflevector(low01, low23, 0, 1, 4, 5));
+  put(1, __builtin_shufflevector(low01, low23, 2, 3, 6, 7));
+  put(2, __builtin_shufflevector(high01, high23, 0, 1, 4, 5));
+  put(3, __builtin_shufflevector(high01, high23, 2, 3, 6, 7));
+}
+
+// Packs `lines` as [panel, depth, width], filling the last panel with zeros.
+template <std::int64_t width>
+[[gnu::always_inline]] inline void pack(const Lines<float>& lines, std::int64_t depth,
+                                        double* panels) {
+  const auto target = [&](std::int64_t i, std::int64_t k) {
+    return panels + (i / width * depth + k) * width + i % width;
+  };
+  std::int64_t done_lines = lines.count / width * width;
+  std::int64_t done_depth = depth;
+  if (lines.line_stride == 1) {
+    for (std::int64_t k = 0; k < depth; ++k) {
+      const float* from = lines.data + k * lines.step;
+      for (std::int64_t i = 0; i < lines.count; i += 16)
+        __builtin_prefetch(from + 8 * lines.step + i);
+      for (std::int64_t i = 0; i < done_lines; i += width) {
+        for (std::int64_t j = 0; j < width; j += 4)
+          widen4(from + i + j, panels + i * depth + k * width + j);
+      }
+    }
+  } else if (lines.step == 1) {
+    done_depth = depth / 4 * 4;
+    for (std::int64_t i = 0; i < done_lines; i += 4) {
+      const float* from = lines.data + i * lines.line_stride;
+      double* to = target(i, 0);
+      for (std::int64_t k = 0; k < done_depth; k += 4) {
+        __builtin_prefetch(from + (4 + k / 4 % 4) * lines.line_stride + k / 16 * 16);
+        transpose4(from + k, lines.line_stride, to + k * width, width);
+      }
+    }
+  } else {
+    done_lines = 0;
+  }
+
+  for (std::int64_t i = done_depth == depth ? done_lines : 0;
+       i < ceil_div(lines.count, width) * width; ++i) {
+    double* to = target(i, 0);
+    for (std::int64_t k = i < done_lines ? done_depth : 0; k < depth; ++k) {
+      to[k * width] = i < lines.count ? lines.data[i * lines.line_stride + k * lines.step] : 0;
+    }
+  }
+}
+
+template <std::int64_t width>
+[[gnu::always_inline]] inline void add_squares(const double* panel, std::int64_t depth,
+                                               std::int64_t count, double* squares) {
+  // Several running sums for each line hide the latency of an addition.
+  constexpr std::int64_t steps = 24 / width;
+  Doubles4 totals[6] = {};  // NOLINT(modernize-avoid-c-arrays): std::array drops the attributes
+  std::int64_t k = 0;
+  for (; k + steps <= depth; k += steps) {
+    const auto* values = reinterpret_cast<const Doubles4*>(panel + k * width);
+    for (int v = 0; v < 6; ++v) totals[v] += values[v] * values[v];
+  }
+  for (std::int64_t i = 0; i < count; ++i) {
+    for (std::int64_t j = i; j < 24; j += width) squares[i] += totals[j / 4][j % 4];
+    for (std::int64_t j = k; j < depth; ++j)
+      squares[i] += panel[j * width + i] * panel[j * width + i];
+  }
+}
+
+struct Block {
+  double* product;
+  std::int64_t stride;
+  std::int64_t rows;
+  std::int64_t columns;
+  bool overwrite;
+};
+
+// The innermost loop: one panel of rows times one panel of columns.
+template <class Isa>
+[[gnu::always_inline]] inline void multiply_panels(const double* a, const double* b,
+                                                   std::int64_t depth, const Block& block) {
+  using Vector = typename Isa::Vector;
+  constexpr std::int64_t width = vectors_across * Isa::lanes;
+  Vector totals[Isa::rows][vectors_across] = {};  // NOLINT(modernize-avoid-c-arrays)
+  for (std::int64_t i = 0; i < Isa::rows; ++i) {
+    for (std::int64_t j = 0; j < width; j += 8)
+      __builtin_prefetch(block.product + i * block.stride + j + 3);
+  }
+#pragma GCC unroll 4
+  for (std::int64_t k = 0; k < depth; ++k) {
+    const auto* columns = reinterpret_cast<const Vector*>(b + k * width);
+#pragma GCC unroll 8
+    for (std::int64_t i = 0; i < Isa::rows; ++i) {
+#pragma GCC unroll 3
+      for (std::int64_t v = 0; v < vectors_across; ++v)
+        totals[i][v] += a[k * Isa::rows + i] * columns[v];
+    }
+  }
+
+  // A block at the edge goes through a buffer.
+  const bool whole = block.rows == Isa::rows && block.columns == width;
+  std::array<double, Isa::rows * width> edge;
+#pragma GCC unroll 8
+  for (std::int64_t i = 0; i < Isa::rows; ++i) {
+    auto* row =
+        reinterpret_cast<Vector*>(whole ? block.product + i * block.stride : &edge[i * width]);
+#pragma GCC unroll 3
+    for (std::int64_t v = 0; v < vectors_across; ++v) {
+      row[v] = whole && !block.overwrite ? row[v] + totals[i][v] : totals[i][v];
+    }
+  }
+  for (std::int64_t i = 0; !whole && i < block.rows; ++i) {
+    double* row = block.product + i * block.stride;
+    for (std::int64_t j = 0; j < block.columns; ++j)
+      row[j] = (block.overwrite ? 0 : row[j]) + edge[i * width + j];
+  }
+}
+
+template <class Isa>
+[[gnu::always_inline]] inline void gemm(const GemmChunk& chunk) {
+  constexpr std::int64_t height = Isa::rows;
+  constexpr std::int64_t width = vectors_across * Isa::lanes;
+  const std::int64_t depth = chunk.depth;
+  const std::int64_t padded_rows = ceil_div(chunk.a.count, height) * height;
+  const Scratch<double> memory((padded_rows + columns_at_once) * depth);
+  double* a = memory.data();
+  double* b = a + padded_rows * depth;
+
+  pack<height>(chunk.a, depth, a);
+  for (std::int64_t i = 0; i < chunk.a.count; i += height) {
+    add_squares<height>(a + i * depth, depth, std::min(height, chunk.a.count - i),
+                        chunk.a_squares + i);
+  }
+  for (std::int64_t first = 0; first < chunk.b.count; first += columns_at_once) {
+    Lines<float> columns = chunk.b;
+    columns.data += first * columns.line_stride;
+    columns.count = std::min(columns_at_once, chunk.b.count - first);
+    pack<width>(columns, depth, b);
+    for (std::int64_t j = 0; j < columns.count; j += width) {
+      const std::int64_t count = std::min(width, columns.count - j);
+      add_squares<width>(b + j * depth, depth, count, chunk.b_squares + first + j);
+      for (std::int64_t i = 0; i < chunk.a.count; i += height) {
+        multiply_panels<Isa>(a + i * depth, b + j * depth, depth,
+                             {.product = chunk.product + i * chunk.b.count + first + j,
+                              .stride = chunk.b.count,
+                              .rows = std::min(height, chunk.a.count - i),
+                              .columns = count,
+                              .overwrite = chunk.overwrite});
+      }
+    }
+  }
+}
+
+[[gnu::target("avx2,fma"), gnu::flatten]] void avx2_gemm(const GemmChunk& chunk) {
+  gemm<Avx2>(chunk);
+}
+[[gnu::target("avx512f,avx2,fma"), gnu::flatten]] void avx512_gemm(const GemmChunk& chunk) {
+  gemm<Avx512>(chunk);
+}
+
+#endif
+
+std::vector<GemmKernel> usable_kernels() {
+  std::vector<GemmKernel> kernels;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512f")) kernels.push_back({"avx512", avx512_gemm});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    kernels.push_back({"avx2", avx2_gemm});
+#endif
+  kernels.push_back({"eigen", eigen_gemm});
+  return kernels;
+}
+
+}  // namespace
+
+const std::vector<GemmKernel>& gemm_kernels() {
+  static const std::vector<GemmKernel> kernels = usable_kernels();
+  return kernels;
+}
+
+}  // namespace goldshard

@@ -1,0 +1,87 @@
+#include <cmath>
+#include <functional>
+
+#include <goldshard/tensor/elementwise.hpp>
+
+#include "tensor/map.hpp"
+#include "tensor/operands.hpp"
+
+namespace goldshard {
+namespace {
+
+template <class Function>
+Tensor compare(std::string_view op, Operand a, Operand b, Function function) {
+  const auto pair = aligned(op, a, b);
+  return visit_computed(pair.first.dtype(), [&]<class T>(T) {
+    return map<T>(pair.first, pair.second, DType::boolean, function);
+  });
+}
+
+const Tensor& condition_of(std::string_view op, const Tensor& x) {
+  if (x.dtype() != DType::boolean) refuse(op, ": needs a boolean tensor, not ", describe(x));
+  return x;
+}
+
+}  // namespace
+
+Tensor equal(Operand a, Operand b) {
+  return compare("equal", a, b, std::equal_to{});
+}
+Tensor not_equal(Operand a, Operand b) {
+  return compare("not_equal", a, b, std::not_equal_to{});
+}
+Tensor less(Operand a, Operand b) {
+  return compare("less", a, b, std::less{});
+}
+Tensor less_equal(Operand a, Operand b) {
+  return compare("less_equal", a, b, std::less_equal{});
+}
+Tensor greater(Operand a, Operand b) {
+  return less(b, a);
+}
+Tensor greater_equal(Operand a, Operand b) {
+  return less_equal(b, a);
+}
+
+Tensor logical_and(const Tensor& a, const Tensor& b) {
+  return minimum(condition_of("logical_and", a), b);
+}
+
+Tensor logical_or(const Tensor& a, const Tensor& b) {
+  return maximum(condition_of("logical_or", a), b);
+}
+
+Tensor logical_not(const Tensor& x) {
+  return equal(condition_of("logical_not", x), 0);
+}
+
+Tensor is_finite(const Tensor& x) {
+  return visit_computed(x.dtype(), [&]<class T>(T) {
+    return map<T>(x, DType::boolean, [](T value) { return std::isfinite(value); });
+  });
+}
+
+Tensor select(const Tensor& condition, Operand a, Operand b) {
+  const auto pair = aligned("select", a, b);
+  const Shape shape = broadcast_shapes("select", condition.shape(), pair.first.shape());
+  const Reader conditions(broadcast_to(condition_of("select", condition), shape));
+  const Reader yes(broadcast_to(pair.first, shape));
+  const Reader no(broadcast_to(pair.second, shape));
+  return visit_computed(pair.first.dtype(), [&]<class T>(T) {
+    return generate_as<T>(shape, pair.first.dtype(), [&](Range range, T* out) {
+      Chunk<std::uint8_t> scratch;
+      Chunk<T> scratch_yes;
+      Chunk<T> scratch_no;
+      const auto* holds = static_cast<const std::uint8_t*>(conditions.raw(range, scratch.data()));
+      const T* x = yes.read(range, scratch_yes);
+      const T* y = no.read(range, scratch_no);
+      for (std::int64_t i = 0, count = range.size(); i < count; ++i) {
+        const T if_yes = x[i];  // Reading both lets the loop vectorize.
+        const T if_no = y[i];
+        out[i] = holds[i] != 0 ? if_yes : if_no;
+      }
+    });
+  });
+}
+
+}  // namespace goldshard

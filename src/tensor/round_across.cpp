@@ -1,0 +1,207 @@
+// An exact sum across ranks: the steps of `Rounder`, with an exchange before each decision.
+//
+// Each rank of the first group, the dealers, decides one area of the sum. All dealers estimate
+// their terms on every area and send that to its owner. Any further groups, the sharers, then add
+// up what their ranks hold of that area, all in rank order, so that they all get the same bits and
+// find the same elements undecided. Those go the same way once more, as exact totals.
+
+#include "tensor/round_across.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include <goldshard/tensor/views.hpp>
+
+#include "core/ieee_mode.hpp"
+#include "core/indexing.hpp"
+#include "core/parallel_for.hpp"
+#include "tensor/rounder.hpp"
+#include "tensor/strided.hpp"
+
+namespace goldshard {
+namespace {
+
+// Tiles of each area that travel together. Few enough to stay in cache, and enough for threads.
+constexpr std::size_t tiles_in_a_message = 4;
+
+// Below this many elements times ranks, every rank decides everything, in a single exchange.
+constexpr std::int64_t small_sum = 1 << 15;
+
+// A group, with the call that it sees. No group stands for a group of one.
+struct Party {
+  const Reducer* group = nullptr;
+  SumCall call;
+
+  [[nodiscard]] int rank() const { return group != nullptr ? group->rank() : 0; }
+  [[nodiscard]] int size() const { return group != nullptr ? group->size() : 1; }
+  [[nodiscard]] std::vector<Tensor> exchange(std::vector<Tensor> to_each) const {
+    return group != nullptr ? group->exchange(call, std::move(to_each)) : to_each;
+  }
+  [[nodiscard]] std::vector<Tensor> share(const Tensor& x) const {
+    return exchange(std::vector(size(), x));
+  }
+};
+
+template <class T>
+std::span<const T> portion(const std::vector<T>& all, std::size_t number, std::size_t size) {
+  const std::size_t first = std::min(number * size, all.size());
+  return std::span(all).subspan(first, std::min(size, all.size() - first));
+}
+
+template <class T>
+std::size_t most_portions(const std::vector<std::vector<T>>& lists, std::size_t size) {
+  std::size_t longest = 0;
+  for (const auto& list : lists) longest = std::max(longest, list.size());
+  return (longest + size - 1) / size;
+}
+
+// A message holds the estimates of its tiles one after the other. These are their starts, and
+// lastly its size.
+std::vector<std::int64_t> offsets_of(std::span<const Tile> tiles) {
+  std::vector<std::int64_t> offsets{0};
+  for (const Tile& tile : tiles) offsets.push_back(offsets.back() + 2 * tile.size());
+  return offsets;
+}
+
+Tensor estimate_message(const Rounder& rounder, std::span<const Tile> tiles) {
+  const auto offsets = offsets_of(tiles);
+  const auto message = allocate<double>({offsets.back()});
+  parallel_for(std::ssize(tiles), 1, [&](Range range) {
+    rounder.estimate(tiles[range.begin], message.data + offsets[range.begin]);
+  });
+  return message.tensor;
+}
+
+Fresh<double> add_estimates(const std::vector<Tensor>& messages, std::span<const Tile> tiles) {
+  const auto offsets = offsets_of(tiles);
+  auto total = allocate<double>({offsets.back()});
+  parallel_for(std::ssize(tiles), 1, [&](Range range) {
+    const std::int64_t offset = offsets[range.begin];
+    const std::int64_t size = tiles[range.begin].size();
+    Estimates estimates(total.data + offset, size);
+    std::copy_n(data_of<double>(messages[0]) + offset, 2 * size, estimates.claim_if_blank());
+    for (std::size_t rank = 1; rank < messages.size(); ++rank) {
+      const double* values = data_of<double>(messages[rank]) + offset;
+      estimates.add(0, size, values, values + size);
+    }
+  });
+  return total;
+}
+
+Fresh<Accumulator> zero_totals(std::int64_t count) {
+  auto totals = allocate<Accumulator>({count, Accumulator::limb_count}, DType::i64);
+  std::uninitialized_value_construct_n(totals.data, count);
+  return totals;
+}
+
+Fresh<Accumulator> add_totals(const std::vector<Tensor>& messages) {
+  const std::int64_t count = messages[0].size(0);
+  auto totals = zero_totals(count);
+  for (const Tensor& message : messages) {
+    for (std::int64_t i = 0; i < count; ++i) totals.data[i].add(data_of<Accumulator>(message)[i]);
+  }
+  return totals;
+}
+
+class Exchange {
+ public:
+  Exchange(const Rounder& rounder, const Party& dealers, const std::vector<Party>& sharers)
+      : rounder_(rounder), dealers_(dealers), sharers_(sharers) {}
+
+  // Returns the undecided elements of this rank's area.
+  [[nodiscard]] std::vector<std::int64_t> decide(const std::vector<Tile>& areas) const {
+    std::vector<std::vector<Tile>> tiles;
+    tiles.reserve(areas.size());
+    for (const Tile& area : areas) tiles.push_back(cut_into_tiles(area, 0, 1));
+    std::vector<std::int64_t> undecided;
+    // Even an empty sum has one exchange, in which the ranks' calls are compared.
+    const std::size_t rounds = std::max<std::size_t>(most_portions(tiles, tiles_in_a_message), 1);
+    for (std::size_t round = 0; round < rounds; ++round) {
+      std::vector<Tensor> messages;
+      messages.reserve(tiles.size());
+      for (const auto& list : tiles)
+        messages.push_back(estimate_message(rounder_, portion(list, round, tiles_in_a_message)));
+
+      const auto own = portion(tiles[dealers_.rank()], round, tiles_in_a_message);
+      Fresh<double> total = add_estimates(dealers_.exchange(std::move(messages)), own);
+      for (const Party& party : sharers_) total = add_estimates(party.share(total.tensor), own);
+      for (const Tile& tile : own) {
+        const auto left = rounder_.decide(tile, total.data);
+        undecided.insert(undecided.end(), left.begin(), left.end());
+        total.data += 2 * tile.size();
+      }
+    }
+    return undecided;
+  }
+
+  void settle(const std::vector<std::int64_t>& undecided) const {
+    std::vector<std::vector<std::int64_t>> wanted;
+    for (const Tensor& list :
+         dealers_.share(Tensor::from_vector({std::ssize(undecided)}, undecided))) {
+      wanted.push_back(list.to_vector<std::int64_t>());
+    }
+    for (std::size_t batch = 0; batch < most_portions(wanted, Rounder::batch_size); ++batch) {
+      std::vector<Tensor> messages;
+      for (const auto& list : wanted) {
+        const auto indices = portion(list, batch, Rounder::batch_size);
+        const auto totals = zero_totals(std::ssize(indices));
+        rounder_.add_exactly(indices, {totals.data, indices.size()});
+        messages.push_back(totals.tensor);
+      }
+      Fresh<Accumulator> totals = add_totals(dealers_.exchange(std::move(messages)));
+      for (const Party& party : sharers_) totals = add_totals(party.share(totals.tensor));
+      const auto own = portion(undecided, batch, Rounder::batch_size);
+      rounder_.settle(own, {totals.data, own.size()});
+    }
+  }
+
+ private:
+  const Rounder& rounder_;
+  const Party& dealers_;
+  const std::vector<Party>& sharers_;
+};
+
+}  // namespace
+
+Tensor round_across(Terms terms, const std::vector<ReducerPtr>& groups, const SumCall& call,
+                    const RoundOptions& options) {
+  const IeeeMode mode;
+  const std::int64_t columns = columns_of(call.shape);
+  const std::int64_t rows = columns == 0 ? 0 : numel(call.shape) / columns;
+  const bool has_dealers = call.axis || numel(call.shape) * groups[0]->size() > small_sum;
+  const Party dealers{has_dealers ? groups[0].get() : nullptr, call};
+
+  const bool by_columns = call.axis ? *call.axis + 1 == std::ssize(call.shape) : columns > rows;
+  std::vector<std::int64_t> sizes =
+      call.axis ? call.sizes : balanced_sizes(by_columns ? columns : rows, dealers.size());
+  if (call.axis && !by_columns) {
+    for (std::int64_t& size : sizes) size *= rows / std::max<std::int64_t>(call.shape[0], 1);
+  }
+  std::vector<Tile> areas;
+  std::int64_t begin = 0;
+  for (const std::int64_t size : sizes) {
+    const Range part{begin, begin + size};
+    areas.push_back(by_columns ? Tile{{0, rows}, part} : Tile{part, {0, columns}});
+    begin += size;
+  }
+
+  const Shape shape =
+      call.axis ? with_size(call.shape, *call.axis, call.sizes[dealers.rank()]) : call.shape;
+  std::vector<Party> sharers;
+  for (std::size_t i = has_dealers ? 1 : 0; i < groups.size(); ++i) {
+    sharers.push_back({groups[i].get(), {.shape = shape, .dtype = call.dtype, .tag = call.tag}});
+  }
+
+  const Rounder rounder(std::move(terms), columns, areas[dealers.rank()], call.dtype, options);
+  const Exchange exchange(rounder, dealers, sharers);
+  exchange.settle(exchange.decide(areas));
+  const Tensor result = call.axis
+                            ? rounder.result()
+                            : concatenate(dealers.share(rounder.result()), by_columns ? 1 : 0);
+
+  if (has_dealers) dealers.group->finish(call);
+  for (const Party& party : sharers) party.group->finish(party.call);
+  return reshape(result, shape);
+}
+
+}  // namespace goldshard

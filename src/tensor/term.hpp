@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <goldshard/tensor/tensor.hpp>
+
+#include "core/accumulator.hpp"
+#include "tensor/estimates.hpp"
+
+namespace goldshard {
+
+class Term;
+using TermPtr = std::shared_ptr<const Term>;
+using Terms = std::vector<TermPtr>;
+
+/// One entry of a `Sum`: something that contributes addends to each of its elements.
+///
+/// A term can be asked in two ways. `estimate` is fast and says how far off it may be, which
+/// decides nearly every element. `add_exactly` is slow and settles the rest.
+class Term {
+ public:
+  struct Traits {
+    /// The size of the sum's last axis. Tiles see the sum as a matrix of this width.
+    std::int64_t columns;
+    /// Roughly the work for one element, in multiply-adds, for sharing it among threads.
+    std::int64_t cost;
+    /// Whether an operand is f64. Then the estimate is all that there is.
+    bool is_f64;
+  };
+
+  explicit Term(Traits traits) : traits_(traits) {}
+  virtual ~Term() = default;
+
+  [[nodiscard]] const Traits& traits() const { return traits_; }
+
+  /// Called by the rank's own thread before the other functions.
+  virtual void prepare() const {}
+
+  /// Adds this term's part of `tile` to `into`.
+  virtual void estimate(const Tile& tile, Estimates& into) const = 0;
+
+  /// Adds the addends of element `indices[i]` to `totals[i]`. All of them are finite.
+  virtual void add_exactly(std::span<const std::int64_t> indices,
+                           std::span<Accumulator> totals) const = 0;
+
+  /// The term with each of its matrices of `rows` rows transposed, if that costs nothing.
+  [[nodiscard]] virtual TermPtr transposed(std::int64_t /*rows*/) const { return nullptr; }
+
+ private:
+  Traits traits_;
+};
+
+/// a [batch..., M, K] times b [batch..., K, N].
+[[nodiscard]] TermPtr matmul_term(Tensor a, Tensor b);
+
+/// The same, with only those a[..., m, k] for which `present` [M, K] holds. Plain and slow.
+[[nodiscard]] TermPtr masked_matmul_term(const Tensor& a, const Tensor& b, const Tensor& present);
+
+/// One factor, or the product of two of one shape, added over the sorted `axes`.
+[[nodiscard]] TermPtr axes_term(const std::vector<Tensor>& factors, const std::vector<int>& axes);
+
+/// Moves the i-th run of `run` elements of `source` to run number `targets[i]` of a sum whose
+/// last axis has `columns` elements. A negative target drops the run.
+[[nodiscard]] TermPtr moved_term(TermPtr source, std::int64_t run,
+                                 const std::vector<std::int64_t>& targets, std::int64_t columns);
+
+[[nodiscard]] inline std::int64_t columns_of(const Shape& shape) {
+  return shape.empty() ? 1 : shape.back();
+}
+
+}  // namespace goldshard

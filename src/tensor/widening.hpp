@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string_view>
+
+#include <goldshard/tensor/tensor.hpp>
+
+#include "core/text.hpp"
+
+namespace goldshard {
+
+/// The type in which composites work on inputs of `dtype`: f32, or f64 for gradient checks.
+[[nodiscard]] inline DType wide_dtype(DType dtype) {
+  return dtype == DType::f64 ? DType::f64 : DType::f32;
+}
+
+inline void require_float(std::string_view op, const Tensor& x) {
+  if (!is_float(x.dtype())) refuse(op, ": needs a float tensor, not ", describe(x));
+}
+
+/// The first step of a composite. It changes no value.
+[[nodiscard]] inline Tensor widened(std::string_view op, const Tensor& x) {
+  require_float(op, x);
+  return cast(x, wide_dtype(x.dtype()));
+}
+
+}  // namespace goldshard
