@@ -6,6 +6,8 @@ goldshard_configure(goldshard)
 target_include_directories(goldshard PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(goldshard PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:Eigen3::Eigen>)
 target_compile_definitions(goldshard PRIVATE EIGEN_FAST_MATH=0 EIGEN_DONT_PARALLELIZE)
+# Products of f32s are exact in f64, so here a fused multiply-add gives the same bits.
+set_source_files_properties(tensor/gemm_kernels.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(NOT GOLDSHARD_TOOLS)
   return()
