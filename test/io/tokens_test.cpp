@@ -1,0 +1,162 @@
+#include "io/tokens.hpp"
+
+#include <doctest/doctest.h>
+#include <goldshard/testing/same_bits.hpp>
+
+#include "core/text.hpp"
+#include "io/safetensors.hpp"
+#include "support/files.hpp"
+
+namespace goldshard {
+namespace {
+
+Tensor two_rows(const std::vector<double>& values, DType dtype = DType::i64) {
+  return {{2, 3}, values, dtype};
+}
+
+const std::vector<double> sample{1, 20, 3, 0, 5, 600};
+
+TokenBatch from_text(const std::string& contents) {
+  return read_tokens(ScratchFolder().write("ids.dat", contents));
+}
+
+TokenBatch from_tensors(const std::map<std::string, Tensor>& tensors) {
+  const ScratchFolder folder;
+  write_safetensors(folder / "ids.dat", tensors);
+  return read_tokens(folder / "ids.dat");
+}
+
+TEST_CASE("token ids read the same however they were saved") {
+  for (const std::string contents : {
+           "1 20 3\n0 5 600\n",
+           "\xef\xbb\xbf"
+           "1,20,3\r\n0,5,600\r\n",
+           "1\t20\t3\r0\t5\t600",
+           "\n  1   20 3  \n\n \t\n0 5 600\n\n",
+           "1; 20; 3;\n;;;\n0; 5; 600;",
+           "\"1\", \"20\", \"3\",,\n0 ,5 ,600,,",
+           "# two rows\n1 20 3 # the first\n0 5 600",
+           "1.0 2.000000000000000000e+01 3.0\n0.0 5.0 6e2",
+           "[[1, 20, 3], [0, 5, 600]]",
+           "\xef\xbb\xbf\r\n[\r\n[1, 20, 3],\r\n[0, 5, 600.0]\r\n]\r\n",
+           "[1, 20, 3]\n\n[0, 5, 600]\n",
+           R"({"input_ids": [[1, 20, 3], [0, 5, 600]], "labels": null, "text": "a"})",
+           R"([{"input_ids": [1, 20, 3]}, {"input_ids": [0, 5, 600]}])",
+           "{\"input_ids\": [1, 20, 3]}\n{\"input_ids\": [0, 5, 600]}",
+       }) {
+    CAPTURE(contents);
+    const TokenBatch batch = from_text(contents);
+    CHECK(same_bits(batch.input_ids, two_rows(sample)));
+    CHECK(same_bits(batch.labels, two_rows(sample)));
+  }
+  for (const DType dtype : {DType::i64, DType::i32, DType::u16, DType::u64}) {
+    const TokenBatch batch =
+        from_tensors({{"input_ids", two_rows(sample, dtype)}, {"x", ones({})}});
+    CHECK(same_bits(batch.labels, two_rows(sample)));
+  }
+}
+
+TEST_CASE("a flat list of ids is one row") {
+  const Tensor row({1, 3}, {0, 1, 2}, DType::i64);
+  CHECK(same_bits(from_text("[0, 1, 2]").input_ids, row));
+  CHECK(same_bits(from_tensors({{"input_ids", arange(3)}}).input_ids, row));
+}
+
+TEST_CASE("labels stay unshifted, and right padding is ignored") {
+  std::map<std::string, Tensor> tensors{{"input_ids", two_rows(sample)}};
+  for (const DType dtype : {DType::i64, DType::boolean, DType::f32}) {
+    tensors["attention_mask"] = two_rows({1, 1, 1, 1, 1, 0}, dtype);
+    CHECK(same_bits(from_tensors(tensors).labels, two_rows({1, 20, 3, 0, 5, -100})));
+  }
+  tensors["labels"] = two_rows({-100, 7, 8, 9, 10, 11});
+  tensors["position_ids"] = two_rows({0, 1, 2, 0, 1, 1});
+  CHECK(same_bits(from_tensors(tensors).labels, two_rows({-100, 7, 8, 9, 10, -100})));
+  CHECK(same_bits(from_tensors(tensors).input_ids, two_rows(sample)));
+}
+
+TEST_CASE("token text that is ambiguous or unsupported is refused with its place") {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"", "no token ids"},
+      {"[[]]", "no token ids"},
+      {"1 2 3\r\n\r\n4 5\r\n", "line 3 has length 2"},
+      {"[[1, 2], [3]]", "ragged"},
+      {"a,b\n1,2", R"(line 1, field 1: "a" is not a token id)"},
+      {"1,,3", "field 2"},
+      {",1,2", "field 1"},
+      {"1,024 2,048", "\"024 2\""},
+      {"5.000 1", "\"5.000\""},
+      {"1 2.5", "\"2.5\""},
+      {"1 nan", "\"nan\""},
+      {"1 99999999999999999999", "field 2"},
+      {"1 2\n3 -1", "input_ids[1, 1] is -1"},
+      {"[[1, \"2\"]]", "holds \"2\""},
+      {"[[[1]]]", "holds [1]"},
+      {"[[1, 2], [3, 4]", "not valid JSON"},
+      {"[1]\n[2", "line 2"},
+      {R"({"tokens": [1]})", "without \"input_ids\""},
+      {R"({"input_ids": [1, 2], "labels": [1]})", "labels has shape [1, 1]"},
+      {R"({"input_ids": [1, 2], "labels": [1, -1]})", "labels[0, 1] is -1"},
+      {R"({"input_ids": [1, 2], "attention_mask": [0, 1]})", "left padding"},
+      {R"({"input_ids": [1, 2], "attention_mask": [2, 1]})", "only 0 and 1"},
+      {R"({"input_ids": [1, 2], "position_ids": [0, 0]})", "position_ids[0, 1]"},
+      {R"({"input_ids": [1, 2], "token_type_ids": [0, 1]})", "token_type_ids[0, 1]"},
+      {"\x93NUMPY\1", "NumPy"},
+  };
+  for (const auto& bad : cases) {
+    check_refused([&] { from_text(bad.first); }, {"ids.dat: ", bad.second});
+  }
+}
+
+TEST_CASE("token tensors of the wrong kind are refused by name") {
+  const std::vector<std::pair<Tensor, std::string>> cases{
+      {ones({2, 3}), "input_ids is f32"},
+      {ones({1, 2, 3}, DType::i64), "not [batch, seq]"},
+      {ones({0, 3}, DType::i64), "no token ids"},
+      {full({2}, 0x1p63, DType::u64), "out of range"},
+      {ones({1025, 4096}, DType::u8), "limit of 4194304 tokens"}};
+  for (const auto& bad : cases) {
+    check_refused([&] { from_tensors({{"input_ids", bad.first}}); }, {"ids.dat: ", bad.second});
+  }
+  check_refused([] { from_tensors({{"ids", arange(3)}}); }, {"no tensor \"input_ids\"", "\"ids\""});
+}
+
+TEST_CASE("random batches survive any mix of separators and line ends") {
+  std::mt19937 random(1);
+  const auto pick = [&](const std::vector<std::string>& from) {
+    return from[random() % from.size()];
+  };
+  for (int trial = 0; trial < 200; ++trial) {
+    const Shape shape{1 + trial % 5, 1 + trial % 7};
+    const std::string separator = pick({" ", "  ", "\t", ",", ", ", " ;"});
+    std::string contents = pick({"", "\xef\xbb\xbf", "\n"});
+    std::vector<std::int64_t> ids;
+    while (std::ssize(ids) < numel(shape)) {
+      ids.push_back(static_cast<std::int64_t>(random() % 200000));
+      const bool ends_row = ids.size() % shape[1] == 0;
+      contents += text(ids.back(), ends_row ? pick({"\n", "\r\n", "\r", " \n\n"}) : separator);
+    }
+    CHECK(same_bits(from_text(contents).input_ids, Tensor::from_vector(shape, ids)));
+  }
+}
+
+TEST_CASE("a mutated token file is refused, or gives a usable batch") {
+  std::mt19937 random(2);
+  for (const char* clean :
+       {"1,20,3\n0,5,600\n", R"({"input_ids":[[1,2]],"attention_mask":[[1,0]]})"}) {
+    int accepted = 0;
+    for (int trial = 0; trial < 1000; ++trial) {
+      try {
+        const TokenBatch batch = from_text(mutated(clean, random));
+        CHECK(batch.labels.shape() == batch.input_ids.shape());
+        for (const double id : batch.input_ids.to_vector()) CHECK(id >= 0);
+        ++accepted;
+      } catch (const InputError& error) {
+        CHECK(std::string_view(error.what()).find("ids.dat") != std::string_view::npos);
+      }
+    }
+    CHECK(accepted > 10);
+  }
+}
+
+}  // namespace
+}  // namespace goldshard

@@ -1,0 +1,272 @@
+#include "models/weight_files.hpp"
+
+#include <doctest/doctest.h>
+#include <goldshard/tensor/views.hpp>
+#include <goldshard/testing/same_bits.hpp>
+
+#include "core/text.hpp"
+#include "support/files.hpp"
+
+namespace goldshard {
+namespace {
+
+namespace fs = std::filesystem;
+using Tensors = std::map<std::string, Tensor>;
+
+constexpr const char* index_name = "model.safetensors.index.json";
+
+// A fixture's weights, to be changed and saved again in other ways.
+struct Checkpoint {
+  explicit Checkpoint(const fs::path& fixture)
+      : config(read_config("fixtures/models" / fixture)),
+        clean(read_safetensors("fixtures/models" / fixture / "model.safetensors")),
+        stored(clean) {}
+
+  void replace_in_keys(const std::string& from, const std::string& to) {
+    Tensors renamed;
+    for (const auto& [key, tensor] : stored) {
+      const std::size_t at = key.find(from);
+      renamed[at == std::string::npos ? key : std::string(key).replace(at, from.size(), to)] =
+          tensor;
+    }
+    stored = renamed;
+  }
+
+  Checkpoint& save() {
+    write_safetensors(folder / "model.safetensors", stored);
+    return *this;
+  }
+
+  // `first_key` goes to the file "one", and the rest to "two".
+  void save_indexed(const std::string& first_key) {
+    std::string places;
+    for (const auto& [key, tensor] : stored) {
+      places +=
+          text(places.empty() ? "\"" : ",\"", key, key == first_key ? R"(":"one")" : R"(":"two")");
+    }
+    folder.write(index_name, R"({"weight_map": {)" + places + "}}");
+    Tensors rest = stored;
+    rest.erase(first_key);
+    write_safetensors(folder / "one", {{first_key, stored.at(first_key)}});
+    write_safetensors(folder / "two", rest);
+  }
+
+  void check_loads_clean() const {
+    const WeightFiles files(folder.path(), config);
+    for (const auto& [name, weight] : clean) {
+      CHECK(same_bits(files.read(name, Slice(weight.shape())), weight));
+    }
+  }
+
+  void check_refusal(const std::vector<std::string>& fragments) const {
+    check_refused([&] { const WeightFiles files(folder.path(), config); }, fragments);
+  }
+
+  ScratchFolder folder;
+  ModelConfig config;
+  Tensors clean;
+  Tensors stored;
+};
+
+TEST_CASE("parameter_shapes lists what transformers has gradients for") {
+  for (const auto& entry : fs::directory_iterator("fixtures/models")) {
+    const ModelConfig config = read_config(entry.path());
+    const SafetensorsReader expected(entry.path() / "expected.safetensors");
+    std::vector<std::string> gradients = expected.names();
+    std::erase_if(gradients, [](const std::string& name) { return !name.ends_with(".grad"); });
+    CHECK(parameter_shapes(config).size() == gradients.size());
+    const WeightFiles files(entry.path(), config);
+    for (const auto& [name, shape] : parameter_shapes(config)) {
+      CHECK(files.read(name, Slice(shape)).shape() == expected.shape(name + ".grad"));
+    }
+  }
+}
+
+TEST_CASE("a rank reads its part of a fused weight, as it is stored") {
+  Checkpoint gpt2("gpt2");
+  const WeightFiles files("fixtures/models/gpt2", gpt2.config);
+  const std::string name = "transformer.h.1.attn.c_attn.weight";
+  const Slice part = Slice({18, 54}).with(1, {{3, 9}, {21, 27}, {39, 45}});
+  CHECK(same_bits(files.read(name, part), slice(gpt2.clean.at(name), part)));
+  check_refused([&] { (void)files.read(name, Slice({54, 18})); }, {name, "[18, 54]"});
+  check_refused([&] { (void)files.read("lm_head.weight", part); }, {"lm_head.weight"});
+}
+
+TEST_CASE("weights load under any prefix and inside any wrapper") {
+  const std::vector<std::pair<std::string, std::string>> renamings{
+      {"", "module."},
+      {"", "_orig_mod."},
+      {"", "module._orig_mod."},
+      {"", "_orig_mod.module."},
+      {"", "model._orig_mod."},
+      {"", "base_model.model."},
+      {"", "policy."},
+      {"model.", ""},
+      {"transformer.", ""},
+      {"model.", "model._orig_mod."},
+      {".1.", ".1._checkpoint_wrapped_module."}};
+  for (const char* fixture : {"gpt2-variant", "llama-biased"}) {
+    for (const auto& [from, to] : renamings) {
+      Checkpoint checkpoint(fixture);
+      checkpoint.replace_in_keys(from, to);
+      checkpoint.save().check_loads_clean();
+    }
+  }
+}
+
+TEST_CASE("leftover buffers and other heads are passed over") {
+  Checkpoint gpt2("gpt2");
+  gpt2.stored["transformer.h.0.attn.bias"] = ones({1, 1, 4, 4}, DType::boolean);
+  gpt2.stored["transformer.h.0.attn.masked_bias"] = full({}, -1e4);
+  gpt2.stored["score.weight"] = ones({2, 18});
+  gpt2.save().check_loads_clean();
+  gpt2.replace_in_keys("transformer.", "");
+  gpt2.save().check_loads_clean();
+
+  Checkpoint llama("llama");
+  llama.stored["model.layers.0.self_attn.rotary_emb.inv_freq"] = ones({2});
+  llama.stored["model.rotary_emb.inv_freq"] = ones({2});
+  llama.save().check_loads_clean();
+}
+
+TEST_CASE("each weight may be stored in its own float dtype") {
+  Checkpoint llama("llama");
+  for (int i = 0; auto& [name, weight] : llama.stored) {
+    weight = cast(weight, static_cast<DType>(i++ % 4));
+    llama.clean[name] = cast(weight, DType::f32);
+  }
+  llama.save().check_loads_clean();
+}
+
+TEST_CASE("a tied weight may be stored under either name, or equally under both") {
+  Checkpoint llama("llama");
+  const std::string embedding = "model.embed_tokens.weight";
+  llama.stored["lm_head.weight"] = cast(llama.clean[embedding], DType::f64);
+  SUBCASE("both") {
+    llama.save().check_loads_clean();
+  }
+  SUBCASE("the head alone") {
+    llama.stored.erase(embedding);
+    llama.save().check_loads_clean();
+  }
+  SUBCASE("an index lists both, but one was dropped as a duplicate") {
+    for (const std::string& dropped : {embedding, std::string("lm_head.weight")}) {
+      llama.save_indexed(dropped);
+      write_safetensors(llama.folder / "one", {});
+      llama.check_loads_clean();
+    }
+  }
+  SUBCASE("they differ") {
+    llama.stored["lm_head.weight"] = ones({37, 24});
+    llama.save().check_refusal({"lm_head.weight", "differs", "tie_word_embeddings"});
+  }
+}
+
+TEST_CASE("weights that do not fit the config are refused by name") {
+  Checkpoint llama("llama-biased");
+  const std::string name = "model.layers.1.mlp.up_proj.weight";
+  std::string cause;
+  SUBCASE("missing") {
+    llama.stored.erase(name);
+    cause = "has no \"" + name;
+  }
+  SUBCASE("no head") {
+    llama.stored.erase("lm_head.weight");
+    cause = "tie_word_embeddings";
+  }
+  SUBCASE("twice") {
+    llama.stored["module." + name] = llama.clean[name];
+    cause = "both mean";
+  }
+  SUBCASE("shape") {
+    llama.config.vocab_size = 44;
+    cause = "[43, 16], but the config asks for [44";
+  }
+  SUBCASE("transposed") {
+    llama.stored[name] = ones({16, 27});
+    cause = "transposed";
+  }
+  SUBCASE("integers") {
+    llama.stored[name] = ones({27, 16}, DType::i8);
+    cause = "is i8";
+  }
+  SUBCASE("a layer too many") {
+    llama.config.layers = 1;
+    cause = "\"model.layers.1.";
+  }
+  SUBCASE("a bias too many") {
+    llama.config.mlp_bias = false;
+    cause = "bias\" has no place";
+  }
+  SUBCASE("another model") {
+    llama.stored = Checkpoint("gpt2").clean;
+    cause = "another model";
+  }
+  llama.save().check_refusal({"model.safetensors: ", cause});
+}
+
+TEST_CASE("an index decides which file a tensor comes from") {
+  Checkpoint llama("llama");
+  const std::string name = "model.norm.weight";
+  llama.save_indexed(name);
+  SUBCASE("over a stale copy in another shard, or in a single file") {
+    llama.stored[name] = zeros({24});
+    write_safetensors(llama.folder / "two", llama.stored);
+    llama.save().check_loads_clean();
+  }
+  SUBCASE("unless it has outlived all its files") {
+    fs::remove(llama.folder / "one");
+    fs::remove(llama.folder / "two");
+    llama.save().check_loads_clean();
+  }
+  SUBCASE("or does not list the tensor") {
+    llama.stored.erase(name);
+    llama.save_indexed("model.embed_tokens.weight");
+    write_safetensors(llama.folder / "two", llama.clean);
+    llama.check_loads_clean();
+  }
+  SUBCASE("a missing file is named") {
+    fs::remove(llama.folder / "one");
+    llama.check_refusal({"/one: is missing", name});
+  }
+  SUBCASE("so is a file without its tensor") {
+    write_safetensors(llama.folder / "one", {});
+    llama.check_refusal({"/one: ", name, "is missing"});
+  }
+  SUBCASE("and a damaged index") {
+    for (const char* index :
+         {"[]", R"({"weight_map": {"a": 1}})", R"({"weight_map": {"a": "../x"}})"}) {
+      llama.folder.write(index_name, index);
+      llama.check_refusal({text(index_name, ": ")});
+    }
+  }
+}
+
+TEST_CASE("weights are found through the Hub cache's links, or where the config says") {
+  Checkpoint gpt2("gpt2");
+  const ScratchFolder blobs;
+  write_safetensors(blobs / "1f", gpt2.stored);
+  fs::create_symlink(".." / blobs.path().filename() / "1f", gpt2.folder / "model.safetensors");
+  gpt2.check_loads_clean();
+
+  gpt2.config.weights_file = "other.safetensors";
+  fs::rename(gpt2.folder / "model.safetensors", gpt2.folder / "other.safetensors");
+  gpt2.check_loads_clean();
+
+  fs::remove(blobs / "1f");
+  gpt2.check_refusal({"other.safetensors: ", "it is a link to"});
+}
+
+TEST_CASE("a folder without usable weights says what it has instead") {
+  Checkpoint gpt2("gpt2");
+  gpt2.check_refusal({"has no model.safetensors", "random weights"});
+  gpt2.folder.write("pytorch_model.bin", "");
+  gpt2.check_refusal({"only pytorch_model.bin", "save_pretrained"});
+  gpt2.folder.write("model-00001-of-00002.safetensors", "");
+  gpt2.check_refusal({"model-00001-of-00002.safetensors", "restore the index"});
+  gpt2.folder.write("model.safetensors", "version https://git-lfs.github.com/spec/v1\n");
+  gpt2.check_refusal({"model.safetensors: is a Git LFS pointer"});
+}
+
+}  // namespace
+}  // namespace goldshard
