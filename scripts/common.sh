@@ -57,3 +57,11 @@ configure() {
 build() {
   cmake --build "$build_dir" --parallel "$jobs" --target "${@:-all}" >&2
 }
+
+# Runs a command whose programs use a sanitizer. Older runtimes crash at start-up where the kernel
+# randomizes addresses widely.
+run_sanitized() {
+  local unrandomized=(setarch --addr-no-randomize)
+  "${unrandomized[@]}" true 2>/dev/null || unrandomized=()
+  "${unrandomized[@]}" "$@"
+}

@@ -7,7 +7,7 @@
 #include "io/text_file.hpp"
 #include "support/files.hpp"
 
-namespace goldshard {
+namespace goldshard::test {
 namespace {
 
 using namespace std::string_literals;
@@ -65,4 +65,4 @@ TEST_CASE("an excerpt is short and printable") {
 }
 
 }  // namespace
-}  // namespace goldshard
+}  // namespace goldshard::test

@@ -4,7 +4,7 @@
 
 #include "support/files.hpp"
 
-namespace goldshard {
+namespace goldshard::test {
 namespace {
 
 using namespace std::string_literals;
@@ -44,4 +44,4 @@ TEST_CASE("as_integer takes whole numbers that fit, and nothing else") {
 }
 
 }  // namespace
-}  // namespace goldshard
+}  // namespace goldshard::test

@@ -13,7 +13,7 @@
 #include "core/text.hpp"
 #include "support/files.hpp"
 
-namespace goldshard {
+namespace goldshard::test {
 namespace {
 
 using namespace std::string_literals;
@@ -250,4 +250,4 @@ TEST_CASE("a writer that fails or is dropped leaves the old file, and nothing el
 }
 
 }  // namespace
-}  // namespace goldshard
+}  // namespace goldshard::test

@@ -7,7 +7,7 @@
 #include "io/safetensors.hpp"
 #include "support/files.hpp"
 
-namespace goldshard {
+namespace goldshard::test {
 namespace {
 
 Tensor two_rows(const std::vector<double>& values, DType dtype = DType::i64) {
@@ -159,4 +159,4 @@ TEST_CASE("a mutated token file is refused, or gives a usable batch") {
 }
 
 }  // namespace
-}  // namespace goldshard
+}  // namespace goldshard::test

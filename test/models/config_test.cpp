@@ -8,7 +8,7 @@
 #include "models/weight_files.hpp"
 #include "support/files.hpp"
 
-namespace goldshard {
+namespace goldshard::test {
 namespace {
 
 ModelConfig config_with(const std::string& type, const std::string& fields) {
@@ -167,4 +167,4 @@ TEST_CASE("a mutated config is refused, or saves as the same model") {
 }
 
 }  // namespace
-}  // namespace goldshard
+}  // namespace goldshard::test

@@ -7,7 +7,7 @@
 #include "core/text.hpp"
 #include "support/files.hpp"
 
-namespace goldshard {
+namespace goldshard::test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -269,4 +269,4 @@ TEST_CASE("a folder without usable weights says what it has instead") {
 }
 
 }  // namespace
-}  // namespace goldshard
+}  // namespace goldshard::test

@@ -9,7 +9,7 @@
 #include <doctest/doctest.h>
 #include <goldshard/core/error.hpp>
 
-namespace goldshard {
+namespace goldshard::test {
 
 namespace fs = std::filesystem;
 
@@ -83,4 +83,4 @@ std::string mutated(std::string bytes, std::mt19937& random) {
   return bytes;
 }
 
-}  // namespace goldshard
+}  // namespace goldshard::test

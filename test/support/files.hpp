@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace goldshard {
+namespace goldshard::test {
 
 /// A new folder that is removed at the end of the scope. Its name has a space and an accent, so
 /// every test that uses it also tries such a path.
@@ -40,4 +40,4 @@ void check_refused(const std::function<void()>& action, const std::vector<std::s
 /// `bytes` after a few random edits: changed, dropped, repeated or inserted pieces.
 [[nodiscard]] std::string mutated(std::string bytes, std::mt19937& random);
 
-}  // namespace goldshard
+}  // namespace goldshard::test
