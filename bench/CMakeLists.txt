@@ -11,3 +11,10 @@ add_executable(goldshard_bench ${sources} ${tool_sources})
 goldshard_configure(goldshard_bench)
 target_link_libraries(goldshard_bench PRIVATE
   goldshard $<TARGET_NAME_IF_EXISTS:goldshard_tools> Eigen3::Eigen benchmark::benchmark_main)
+
+if(TARGET goldshard_mpi)
+  find_package(MPI QUIET COMPONENTS CXX)
+  add_executable(mpi_all_reduce peers/mpi_all_reduce.cpp)
+  goldshard_configure(mpi_all_reduce)
+  target_link_libraries(mpi_all_reduce PRIVATE MPI::MPI_CXX)
+endif()

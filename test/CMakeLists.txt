@@ -36,6 +36,7 @@ foreach(layer core tensor autodiff nn comm mesh parallel optim testing)
   goldshard_add_tests(${layer})
 endforeach()
 goldshard_add_tests(scenarios LABEL scenario)
+add_subdirectory(backends)
 add_subdirectory(project)
 
 if(GOLDSHARD_TOOLS)

@@ -51,8 +51,8 @@ fs::path find_plugin(const std::string& name) {
 
 Connect load_plugin(const std::string& name, Connect host) {
   const std::string path = find_plugin(name).string();
-  // Never closed: exceptions and buffers outlive a world. Global, as MPI's own modules need.
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
+  // Never closed: exceptions and buffers outlive a world.
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
     refuse("backend \"", name, "\" cannot be loaded: ", dlerror(),  // NOLINT(concurrency-mt-unsafe)
            "; check that it and the libraries that it needs are installed");

@@ -10,6 +10,7 @@
 #include <goldshard/comm/reduce_op.hpp>
 #include <goldshard/core/buffer.hpp>
 #include <goldshard/core/dtype.hpp>
+#include <goldshard/core/error.hpp>
 
 // What carries bytes between ranks. Groups, collectives and the checks for mismatched calls are
 // built above it, once. Every rank number in this file is a rank of the whole world.
@@ -56,7 +57,8 @@ class Backend {
   /// Sends each message to its peer, and replaces it with that peer's message for this rank: the
   /// k-th exchange of rank a that names b meets the k-th of b that names a. Peers are distinct, and
   /// never this rank. Throws CommError if the world has failed, if a peer has finished instead, or
-  /// at the time-out; the world has then failed for good.
+  /// at the time-out; the world has then failed for good. With no messages it only looks for a
+  /// failure.
   virtual void exchange(std::vector<Message>& messages, const DescribeCall& describe) = 0;
 
   /// Makes the world fail, unless it already has: exchanges throw `failure.message` on all ranks.

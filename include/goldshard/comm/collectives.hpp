@@ -7,6 +7,7 @@
 
 #include <goldshard/comm/group.hpp>
 #include <goldshard/comm/reduce_op.hpp>
+#include <goldshard/core/error.hpp>
 #include <goldshard/tensor/tensor.hpp>
 
 // Every rank of the group makes the same call, with the same shape, dtype and options unless a

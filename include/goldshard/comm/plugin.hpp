@@ -3,7 +3,7 @@
 #include <goldshard/comm/backend.hpp>
 
 // A plug-in is a shared library named libgoldshard_NAME.so that defines the two symbols below. It
-// needs this header and core/error.hpp, links nothing of goldshard's, and must be built with the
+// needs only this header, links nothing of goldshard's, and must be built with the
 // same C++ standard library as the program.
 namespace goldshard {
 

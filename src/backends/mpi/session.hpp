@@ -1,0 +1,15 @@
+#pragma once
+
+#include <mpi.h>
+
+namespace goldshard::mpi {
+
+/// A private copy of MPI_COMM_WORLD that returns its errors, so that neither our messages nor our
+/// error handler touch a host program's. Starts MPI unless the host has, and then also ends it,
+/// when the process exits with success.
+[[nodiscard]] MPI_Comm open_world(int size);
+
+/// Notes that some process is out of reach, so that nothing may wait for all of them any more.
+void mark_lost();
+
+}  // namespace goldshard::mpi
