@@ -80,7 +80,7 @@ TokenTables parse_lines(std::string_view rest, const std::string& source) {
   TokenTable ids;
   for (std::int64_t number = 1; !rest.empty(); ++number) {
     std::string_view line = take_until(rest, "\r\n");
-    line = line.substr(0, line.find('#'));
+    line = line.substr(0, line.find("# "));  // With the space, for "#N/A" is no comment.
     if (!trimmed(line, " \t,;").empty()) add_line(ids, line, text(source, ": line ", number));
   }
   return {{"input_ids", std::move(ids)}};

@@ -29,8 +29,7 @@ TokenBatch from_tensors(const std::map<std::string, Tensor>& tensors) {
 TEST_CASE("token ids read the same however they were saved") {
   for (const std::string contents : {
            "1 20 3\n0 5 600\n",
-           "\xef\xbb\xbf"
-           "1,20,3\r\n0,5,600\r\n",
+           "\ufeff1,20,3\r\n0,5,600\r\n",
            "1\t20\t3\r0\t5\t600",
            "\n  1   20 3  \n\n \t\n0 5 600\n\n",
            "1; 20; 3;\n;;;\n0; 5; 600;",
@@ -38,7 +37,7 @@ TEST_CASE("token ids read the same however they were saved") {
            "# two rows\n1 20 3 # the first\n0 5 600",
            "1.0 2.000000000000000000e+01 3.0\n0.0 5.0 6e2",
            "[[1, 20, 3], [0, 5, 600]]",
-           "\xef\xbb\xbf\r\n[\r\n[1, 20, 3],\r\n[0, 5, 600.0]\r\n]\r\n",
+           "\ufeff\r\n[\r\n[1, 20, 3],\r\n[0, 5, 600.0]\r\n]\r\n",
            "[1, 20, 3]\n\n[0, 5, 600]\n",
            R"({"input_ids": [[1, 20, 3], [0, 5, 600]], "labels": null, "text": "a"})",
            R"([{"input_ids": [1, 20, 3]}, {"input_ids": [0, 5, 600]}])",
@@ -81,6 +80,7 @@ TEST_CASE("token text that is ambiguous or unsupported is refused with its place
       {"1 2 3\r\n\r\n4 5\r\n", "line 3 has length 2"},
       {"[[1, 2], [3]]", "ragged"},
       {"a,b\n1,2", R"(line 1, field 1: "a" is not a token id)"},
+      {"#N/A,2\n3,4", "\"#N/A\""},
       {"1,,3", "field 2"},
       {",1,2", "field 1"},
       {"1,024 2,048", "\"024 2\""},
@@ -128,7 +128,7 @@ TEST_CASE("random batches survive any mix of separators and line ends") {
   for (int trial = 0; trial < 200; ++trial) {
     const Shape shape{1 + trial % 5, 1 + trial % 7};
     const std::string separator = pick({" ", "  ", "\t", ",", ", ", " ;"});
-    std::string contents = pick({"", "\xef\xbb\xbf", "\n"});
+    std::string contents = pick({"", "\ufeff", "\n"});
     std::vector<std::int64_t> ids;
     while (std::ssize(ids) < numel(shape)) {
       ids.push_back(static_cast<std::int64_t>(random() % 200000));
