@@ -3,92 +3,14 @@
 #include <array>
 
 #include <goldshard/tensor/elementwise.hpp>
-#include <goldshard/tensor/sum.hpp>
-#include <goldshard/tensor/views.hpp>
 
-#include "core/parallel_for.hpp"
-#include "core/rounding.hpp"
-#include "tensor/strided.hpp"
+#include "comm/exact_quotient.hpp"
 
 namespace goldshard {
 namespace {
 
-constexpr std::int64_t block_size = 512;
-
 bool is_exactly_summed(DType dtype) {
   return is_float(dtype) && dtype != DType::f64;
-}
-
-// Adds a block of at most `block_size` elements in f64, which has 29 bits to spare, so that nearly
-// every sum is exact. Knuth's TwoSum finds the others, whose indices are returned.
-//
-// Dividing an exact total rounds twice, but harmlessly: divisor times a halfway point of T is an
-// f64, so a total that differs from it gives a quotient more than half an f64 ulp away.
-template <class T>
-std::vector<std::int64_t> add_block(const std::vector<Tensor>& parts, Range block, double divisor,
-                                    T* out) {
-  const std::int64_t count = block.size();
-  std::array<double, block_size> total;  // NOLINT(cppcoreguidelines-pro-type-member-init)
-  std::array<double, block_size> lost;   // NOLINT(cppcoreguidelines-pro-type-member-init)
-  const T* first = data_of<T>(parts[0]) + block.begin;
-  for (std::int64_t i = 0; i < count; ++i) {
-    total[i] = widen(first[i]);
-    lost[i] = 0;
-  }
-  for (std::size_t part = 1; part < parts.size(); ++part) {
-    const T* next = data_of<T>(parts[part]) + block.begin;
-    for (std::int64_t i = 0; i < count; ++i) {
-      const double term = widen(next[i]);
-      const double sum = total[i] + term;
-      const double taken = sum - total[i];
-      lost[i] += std::abs((total[i] - (sum - taken)) + (term - taken));
-      total[i] = sum;
-    }
-  }
-  if (divisor != 1) {
-    for (std::int64_t i = 0; i < count; ++i) total[i] /= divisor;
-  }
-  std::int64_t inexact_count = 0;
-  for (std::int64_t i = 0; i < count; ++i) {
-    out[block.begin + i] = round_to<T>(total[i]);
-    inexact_count += lost[i] > 0 ? 1 : 0;  // Not for NaN: a non-finite total is already right.
-  }
-  std::vector<std::int64_t> inexact;
-  for (std::int64_t i = 0; std::ssize(inexact) < inexact_count; ++i) {
-    if (lost[i] > 0) inexact.push_back(block.begin + i);
-  }
-  return inexact;
-}
-
-// Redoes the elements at `indices` with a `Sum`. None is a sum of zeros, so no -0 is lost.
-template <class T>
-void settle(const std::vector<Tensor>& parts, const std::vector<std::int64_t>& indices, int divisor,
-            T* out) {
-  const std::int64_t count = std::ssize(indices);
-  const Fresh<T> terms = allocate<T>({std::ssize(parts), count}, parts[0].dtype());
-  T* term = terms.data;
-  for (const Tensor& part : parts) {
-    for (const std::int64_t index : indices) *term++ = data_of<T>(part)[index];
-  }
-  const Tensor exact =
-      contiguous(Sum::over(terms.tensor, {0}).round(parts[0].dtype(), {.divisor = divisor}));
-  for (std::int64_t i = 0; i < count; ++i) out[indices[i]] = data_of<T>(exact)[i];
-}
-
-// The sum of `parts` over `divisor`, rounded once, with IEEE's sign of zero.
-Tensor exact_quotient(std::vector<Tensor> parts, int divisor) {
-  for (Tensor& part : parts) part = contiguous(part);
-  return visit_float(parts[0].dtype(), [&]<class T>(T) {
-    const Fresh<T> result = allocate<T>(parts[0].shape(), parts[0].dtype());
-    parallel_for(result.tensor.numel(), elementwise_grain, [&](Range range) {
-      for (std::int64_t begin = range.begin; begin < range.end; begin += block_size) {
-        const Range block{begin, std::min(begin + block_size, range.end)};
-        const std::vector<std::int64_t> inexact = add_block(parts, block, divisor, result.data);
-        if (!inexact.empty()) settle(parts, inexact, divisor, result.data);
-      }
-    });
-    return result.tensor;
-  });
 }
 
 Tensor fold(const std::vector<Tensor>& parts, ReduceOp op, DType dtype) {

@@ -104,8 +104,8 @@ class World {
     peer.woken.notify_one();
   }
 
-  // Sleeping and waking cost more than a short wait. Without a core for each rank, the wait hands
-  // the core over; in a crowd it is skipped, since waiting ranks would starve the working ones.
+  // Sleeping and waking cost more than a short wait. It spins only if there is a core for each
+  // rank, and in a crowd it is skipped, since waiting ranks would starve the working ones.
   bool poll(int rank, const std::vector<Message>& messages) {
     constexpr int crowd = 16;
     constexpr std::chrono::microseconds patience(50);
@@ -113,10 +113,10 @@ class World {
     for (const Message& message : messages) {
       for (int tries = 1; !has_mail(rank, message.peer); ++tries) {
         if (size_ > crowd) return false;
-        if (has_spare_cores_ && tries % 1024 != 0) continue;
+        if (has_spare_cores_ && tries % 4096 != 0) continue;
         if (!deadline) deadline = Clock::now() + patience;
         if (Clock::now() > *deadline) return false;
-        if (!has_spare_cores_) std::this_thread::yield();
+        std::this_thread::yield();  // The peer may be waiting for this very core.
       }
     }
     return true;

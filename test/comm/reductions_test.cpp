@@ -49,6 +49,19 @@ TEST_CASE("an exact sum survives cancellation, overflow on the way, and near tie
   check_all_reduce(Tensor({2}, {3e38, 3e38}), {.op = ReduceOp::avg}, full({}, 3e38));
 }
 
+TEST_CASE("whole blocks stay exact as their terms spread past what f64 can hold") {
+  for (int gap = 20; gap < 60; ++gap) {
+    CAPTURE(gap);
+    // The large terms cancel, so any bit of the small one that was lost on the way shows.
+    const double small = std::ldexp(1 + 0x1p-23, -gap);
+    const Tensor terms({5, 1}, {1.75, 1.75, small, -1.75, -1.75});
+    check_all_reduce(broadcast_to(terms, {5, 1024}), {}, full({1024}, small));
+  }
+  for (const double x : {-0.0, inf, nan, 0x1p-149}) {
+    check_all_reduce(full({3, 512}, x), {.op = ReduceOp::avg}, full({512}, x));
+  }
+}
+
 TEST_CASE("zeros, infinities and NaN follow IEEE under every algorithm") {
   const Tensor all({3, 6}, {-0.0, -0.0, 1, inf, inf, nan,  //
                             -0.0, 0.0, -1, 1, -inf, 1,     //
