@@ -111,7 +111,7 @@ template <std::int64_t width>
   Doubles4 totals[6] = {};  // NOLINT(modernize-avoid-c-arrays): std::array drops the attributes
   std::int64_t k = 0;
   for (; k + steps <= depth; k += steps) {
-    const auto* values = reinterpret_cast<const Doubles4*>(panel + k * width);
+    const Doubles4* values = reinterpret_cast<const Doubles4*>(panel + k * width);
     for (int v = 0; v < 6; ++v) totals[v] += values[v] * values[v];
   }
   for (std::int64_t i = 0; i < count; ++i) {
@@ -142,7 +142,7 @@ template <class Isa>
   }
 #pragma GCC unroll 4
   for (std::int64_t k = 0; k < depth; ++k) {
-    const auto* columns = reinterpret_cast<const Vector*>(b + k * width);
+    const Vector* columns = reinterpret_cast<const Vector*>(b + k * width);
 #pragma GCC unroll 8
     for (std::int64_t i = 0; i < Isa::rows; ++i) {
 #pragma GCC unroll 3
@@ -156,7 +156,8 @@ template <class Isa>
   std::array<double, Isa::rows * width> edge;
 #pragma GCC unroll 8
   for (std::int64_t i = 0; i < Isa::rows; ++i) {
-    auto* row =
+    // Not `auto`, which would forget that the vectors may be unaligned.
+    Vector* row =
         reinterpret_cast<Vector*>(whole ? block.product + i * block.stride : &edge[i * width]);
 #pragma GCC unroll 3
     for (std::int64_t v = 0; v < vectors_across; ++v) {
