@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <goldshard/tensor/sum.hpp>
+#include <goldshard/tensor/tensor.hpp>
+
+namespace goldshard {
+
+/// A tensor that remembers how it was computed. Copies refer to the same variable.
+///
+/// A gradient is one `Sum` over the terms from all of a variable's uses, and is rounded once.
+/// `backward` writes to the variables that it reaches, so each rank needs its own.
+class Variable {
+ public:
+  /// An input whose gradient is wanted.
+  explicit Variable(Tensor value);
+
+  [[nodiscard]] const Tensor& value() const;
+  [[nodiscard]] const Shape& shape() const { return value().shape(); }
+  [[nodiscard]] DType dtype() const { return value().dtype(); }
+
+  /// An input's gradient from all calls of `backward` so far; zeros if none has reached it.
+  /// Collective if the input went into a sharded layer.
+  [[nodiscard]] Tensor grad() const;
+  void clear_grad() const;
+
+  /// Shows `observer` this variable's gradient when `backward` reaches it. Changes no result.
+  void on_gradient(std::function<void(const Tensor&)> observer) const;
+
+ private:
+  friend struct Node;
+  explicit Variable(std::shared_ptr<struct Node> node);
+
+  std::shared_ptr<struct Node> node_;
+};
+
+/// An input that needs no gradient.
+[[nodiscard]] Variable constant(Tensor value);
+
+/// Runs the ops behind `output` in reverse, starting from `seed` as its gradient.
+void backward(const Variable& output, const Tensor& seed);
+/// The same for a scalar, with a seed of 1.
+void backward(const Variable& output);
+
+/// The terms that an op adds to the gradient of each of its inputs.
+using Gradients = std::vector<Sum>;
+
+/// Defines an op that computes. `derivative` gets the result's gradient, rounded to its dtype.
+[[nodiscard]] Variable record(std::string name, Tensor result, const std::vector<Variable>& inputs,
+                              std::function<Gradients(const Tensor&)> derivative);
+
+/// Defines an op that only moves values. `derivative` gets the gradient's terms, unrounded.
+[[nodiscard]] Variable record_view(std::string name, Tensor result,
+                                   const std::vector<Variable>& inputs,
+                                   std::function<Gradients(const Sum&)> derivative);
+
+}  // namespace goldshard

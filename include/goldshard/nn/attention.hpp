@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include <goldshard/nn/functions.hpp>
+
+namespace goldshard {
+
+struct AttentionOptions {
+  /// Multiplies the scores. By default 1 / sqrt(D).
+  std::optional<double> scale = {};
+  /// The queries are the last T of the S positions, and each sees itself and those before it.
+  bool causal = true;
+  /// Applied to the probabilities, which are [B, H, T, S].
+  DropoutOptions dropout = {};
+};
+
+/// softmax(q kᵀ · scale) v, for q [B, T, H, D] and k, v [B, S, KV, D]; the result is shaped like q.
+/// Each run of H / KV query heads shares a key and value head.
+[[nodiscard]] Variable attention(const Variable& q, const Variable& k, const Variable& v,
+                                 const AttentionOptions& options = {});
+
+/// The angle per position of each pair of a head's features: f32 [head_dim / 2].
+[[nodiscard]] Tensor rotary_frequencies(std::int64_t head_dim, double theta = 10000);
+
+/// Turns the pairs (i, i + D/2) of x [B, T, H, D], as transformers' Llama does. Its first row is
+/// at `first_position`.
+[[nodiscard]] Variable rotary(const Variable& x, const Tensor& frequencies,
+                              std::int64_t first_position = 0);
+
+}  // namespace goldshard

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+
+#include <goldshard/autodiff/variable.hpp>
+#include <goldshard/core/slice.hpp>
+#include <goldshard/tensor/random.hpp>
+
+// Composites: fixed sequences of primitives in f32, which docs/numerics.md spells out.
+namespace goldshard {
+
+[[nodiscard]] Variable relu(const Variable& x);
+[[nodiscard]] Variable silu(const Variable& x);
+/// The form with erf, and GPT-2's approximation with tanh.
+[[nodiscard]] Variable gelu(const Variable& x);
+[[nodiscard]] Variable gelu_tanh(const Variable& x);
+
+// These work along the last axis.
+[[nodiscard]] Variable softmax(const Variable& x);
+[[nodiscard]] Variable layer_norm(const Variable& x, const Variable& weight, const Variable& bias,
+                                  double eps = 1e-5);
+[[nodiscard]] Variable rms_norm(const Variable& x, const Variable& weight, double eps = 1e-6);
+
+struct DropoutOptions {
+  double probability = 0;
+  RandomKey key = {};
+  /// Which part of the global tensor the input is, so that any split drops the same elements.
+  std::optional<Slice> slice = {};
+};
+
+/// Zeroes elements at random, and divides the others by 1 - probability.
+[[nodiscard]] Variable dropout(const Variable& x, const DropoutOptions& options);
+/// True where `dropout` keeps an element of a tensor of this shape.
+[[nodiscard]] Tensor dropout_mask(const Shape& shape, const DropoutOptions& options);
+
+}  // namespace goldshard

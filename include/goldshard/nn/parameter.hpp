@@ -1,0 +1,64 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <goldshard/autodiff/variable.hpp>
+#include <goldshard/core/slice.hpp>
+
+namespace goldshard {
+
+struct ParameterOptions {
+  /// The dtype in which layers use it. By default that of the value given.
+  std::optional<DType> dtype = {};
+  /// Which part of the global weight this is. By default all of it.
+  std::optional<Slice> slice = {};
+  /// Groups whose other ranks hold other elements of the weight.
+  std::vector<ReducerPtr> split_over = {};
+  /// Groups whose ranks hold the same elements but use them on different data, so that their terms
+  /// add: norms under sequence parallelism, or a weight tied across pipeline stages. Leave out the
+  /// data-parallel group, which the optimizer knows.
+  std::vector<ReducerPtr> summed_over = {};
+};
+
+/// A named weight: an f32 master, and the copy in the working dtype that layers use.
+/// Copies refer to the same parameter, which is how weights are tied.
+class Parameter {
+ public:
+  Parameter(std::string name, const Tensor& value, ParameterOptions options = {});
+
+  [[nodiscard]] const std::string& name() const;
+  [[nodiscard]] const Slice& slice() const;
+  [[nodiscard]] const ParameterOptions& options() const;
+
+  /// f32, or f64 if that is the working dtype.
+  [[nodiscard]] const Tensor& master() const;
+  /// The master, rounded to the working dtype.
+  [[nodiscard]] const Tensor& value() const;
+  operator const Variable&() const;  // NOLINT(google-explicit-constructor)
+
+  /// Replaces the master. Ops that have already run keep the old value.
+  void assign(const Tensor& master) const;
+
+  /// The unrounded terms of the gradient, unless `backward` has not reached this parameter and no
+  /// other rank adds to it.
+  [[nodiscard]] std::optional<Sum> grad_terms() const;
+  /// Those terms, rounded to the master's dtype. Collective over the groups that they lie on.
+  [[nodiscard]] Tensor grad() const;
+  void clear_grad() const;
+
+  friend bool operator==(const Parameter&, const Parameter&) = default;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+using Parameters = std::vector<Parameter>;
+
+/// Both lists, one after the other.
+[[nodiscard]] Parameters operator+(Parameters a, const Parameters& b);
+
+}  // namespace goldshard

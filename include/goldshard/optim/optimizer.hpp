@@ -1,0 +1,134 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <goldshard/comm/group.hpp>
+#include <goldshard/nn/parameter.hpp>
+#include <goldshard/optim/rules.hpp>
+#include <goldshard/tensor/views.hpp>
+
+namespace goldshard {
+
+/// What data parallelism does when some ranks have a gradient for a parameter and others do not.
+/// One that has a gradient on no rank is left alone, without weight decay, as in PyTorch.
+enum class MissingGradient { error, zero };
+
+/// How `Zero1` shares out the parameters when no owners are given.
+enum class Partition {
+  /// Each rank owns a balanced range of the first axis of every parameter.
+  rows,
+  /// Whole parameters, largest first, each to the rank that owns least, as in PyTorch.
+  parameters,
+};
+
+struct OptimizerOptions {
+  /// Clips the norm of all gradients together to this. 0 is off.
+  double max_grad_norm = 0;
+  /// The power of two by which the caller scales the loss at first. Gradients are divided by it.
+  /// If one is not finite, all ranks skip the step and halve the scale.
+  std::optional<double> loss_scale = {};
+  /// The pipeline stages, whose parameters count in the norm too.
+  Group pipeline = {};
+  /// The tensor-parallel group. Needed only if a stage may hold no parameter that is split over it.
+  Group tensor = {};
+
+  // For `DataParallel` and `Zero1`.
+  /// The rank whose weights all start from.
+  int root = 0;
+  MissingGradient missing_gradient = MissingGradient::error;
+
+  // For `Zero1`.
+  /// The rank that owns each parameter, in the order given, with a tied one listed once.
+  std::vector<int> owners = {};
+  Partition partition = Partition::rows;
+};
+
+/// What a rank keeps for the part of one parameter that it updates.
+struct ParameterState {
+  Slice slice;
+  /// How often it has been updated.
+  std::int64_t step = 0;
+  /// "exp_avg" and "exp_avg_sq" for AdamW; "momentum_buffer" for SGD with momentum.
+  std::map<std::string, Tensor> tensors = {};
+};
+
+/// A rank's optimizer state, as a plain value that later steps do not change.
+struct OptimizerState {
+  std::map<std::string, ParameterState> parameters;
+  double loss_scale = 1;
+};
+
+struct StepReport {
+  /// Before clipping.
+  double grad_norm = 0;
+  /// The total of the ranks' weights, if they gave any.
+  std::int64_t global_weight = 0;
+  /// Whether an overflow under a loss scale left weights and moments as they were.
+  bool skipped = false;
+  /// By parameter: the part of its gradient that this rank computed, before clipping.
+  std::map<std::string, Shard> gradients = {};
+};
+
+/// Rounds the parameters' gradients, clips them, updates the weights and clears the gradients.
+/// If the parameters are sharded, a step is collective over their groups.
+class Optimizer {
+ public:
+  /// A tied parameter may be listed more than once. Different ones need different names.
+  Optimizer(const Parameters& parameters, const UpdateRule& rule,
+            const OptimizerOptions& options = {});
+  Optimizer(Optimizer&&) noexcept;
+  Optimizer& operator=(Optimizer&&) noexcept;
+  virtual ~Optimizer();
+
+  /// For gradients of a loss that is already divided by the global count: the ranks' terms add.
+  StepReport step();
+  /// For gradients of a summed loss over `local_weight` samples or tokens: the rounded gradient is
+  /// divided by the total weight. A rank whose weight is 0 adds nothing.
+  StepReport step(std::int64_t local_weight);
+
+  void set_learning_rate(double lr);
+  /// What to multiply the next loss by.
+  [[nodiscard]] double loss_scale() const;
+
+  [[nodiscard]] OptimizerState state() const;
+  /// Takes a state with the names and slices of `state()`. Data-parallel ranks all take theirs, or
+  /// all throw. Weights are not part of it: see `Parameter::assign`.
+  void load_state(const OptimizerState& state);
+
+ protected:
+  enum class Ownership { replicated, partitioned };
+  Optimizer(const Parameters& parameters, const Group& data, Ownership ownership,
+            const UpdateRule& rule, const OptimizerOptions& options);
+
+ private:
+  class Engine;
+  std::unique_ptr<Engine> engine_;
+};
+
+/// Every rank of `group` holds the model and runs its own samples. Gradients are all-reduced, and
+/// every rank makes the same update.
+///
+/// Construction is collective: all ranks accept the set-up or all throw, and the root's weights
+/// replace the others'.
+class DataParallel : public Optimizer {
+ public:
+  DataParallel(const Parameters& parameters, const Group& group, const UpdateRule& rule,
+               const OptimizerOptions& options = {})
+      : Optimizer(parameters, group, Ownership::replicated, rule, options) {}
+};
+
+/// The same with ZeRO stage 1 (Rajbhandari et al. 2020): gradients are reduce-scattered, a rank
+/// keeps state only for what it owns, and the updated weights are all-gathered.
+class Zero1 : public Optimizer {
+ public:
+  Zero1(const Parameters& parameters, const Group& group, const UpdateRule& rule,
+        const OptimizerOptions& options = {})
+      : Optimizer(parameters, group, Ownership::partitioned, rule, options) {}
+};
+
+}  // namespace goldshard

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include <goldshard/autodiff/variable.hpp>
+#include <goldshard/comm/group.hpp>
+
+namespace goldshard {
+
+/// One stage's layers on one micro-batch. The first stage gets no input, and the last returns
+/// losses: a scalar, or one for each token.
+using StageForward = std::function<Variable(int micro_batch, const std::optional<Variable>& input)>;
+
+struct PipelineOptions {
+  int micro_batches = 1;
+  /// The gradient of each element of the last stage's results: 1/N for a mean over N tokens.
+  double seed = 1;
+};
+
+/// Runs forward and backward on GPipe's schedule (Huang et al. 2019): all micro-batches pass
+/// forward through the ranks of `stages`, and then all pass back. With one stage it is gradient
+/// accumulation. A parameter's gradient is one sum over all of them.
+///
+/// Returns the losses of each micro-batch on the last stage, and nothing on the others.
+std::vector<Tensor> run_pipeline(const Group& stages, const StageForward& forward,
+                                 const PipelineOptions& options = {});
+
+}  // namespace goldshard

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <goldshard/autodiff/variable.hpp>
+#include <goldshard/comm/collectives.hpp>
+#include <goldshard/parallel/sharding.hpp>
+
+// The ways into and out of a region in which each rank of a group does part of the work
+// (Shoeybi et al. 2019; Korthikanti et al. 2022). All are collective, forward or backward, and on a
+// group of one all return `x`.
+//
+//   op               forward          backward
+//   copy             nothing          all-reduce
+//   reduce           all-reduce       nothing
+//   scatter          keep own slice   all-gather
+//   gather           all-gather       keep own slice
+//   gather, copy     all-gather       reduce-scatter
+//   reduce_scatter   reduce-scatter   all-gather
+namespace goldshard {
+
+/// Hands a replicated value to layers that each hold one shard of a weight.
+///
+/// Each shard yields only part of dL/dx, so backward marks those terms as partial over `group`.
+/// They are added, with those of the other uses of `x`, when its gradient is rounded.
+[[nodiscard]] Variable copy_to_region(const Variable& x, const Group& group);
+
+/// Adds the ranks' values. They are rounded already, so this gives a dense run's bits only where
+/// one rank's value is all there is, as in a lookup. `RowParallelLinear` adds before rounding.
+[[nodiscard]] Variable reduce_from_region(const Variable& x, const Group& group,
+                                          Algorithm algorithm = Algorithm::automatic);
+
+/// This rank's slice of a replicated value.
+[[nodiscard]] Variable scatter_to_region(const Variable& x, const Group& group, int axis,
+                                         Split split = Split::even);
+
+/// The ranks' slices, joined along `axis`. They may differ in size.
+[[nodiscard]] Variable gather_from_region(const Variable& x, const Group& group, int axis);
+
+/// This rank's slice of the sum of the ranks' values.
+[[nodiscard]] Variable reduce_scatter_to_region(const Variable& x, const Group& group, int axis,
+                                                Split split = Split::even);
+
+}  // namespace goldshard

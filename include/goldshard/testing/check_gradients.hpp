@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <iosfwd>
+#include <string>
+#include <vector>
+
+#include <goldshard/autodiff/variable.hpp>
+
+namespace goldshard {
+
+struct GradientCheckOptions {
+  double step = 1e-5;
+  /// An element may be off by this, times the larger of 1 and its size.
+  double tolerance = 1e-7;
+};
+
+/// What `check_gradients` found. It explains itself when streamed.
+struct GradientCheck {
+  bool passed = true;
+  /// The element that is furthest off, with both of its values.
+  std::string worst = {};
+
+  explicit operator bool() const { return passed; }
+};
+
+std::ostream& operator<<(std::ostream& out, const GradientCheck& check);
+
+/// Compares `backward` with central differences, for every element of every input, in f64.
+/// The output is weighted at random, since a gradient of all ones hides misplaced elements.
+[[nodiscard]] GradientCheck check_gradients(
+    const std::function<Variable(const std::vector<Variable>&)>& function,
+    const std::vector<Tensor>& inputs, const GradientCheckOptions& options = {});
+
+}  // namespace goldshard

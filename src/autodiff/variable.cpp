@@ -1,0 +1,87 @@
+#include <goldshard/autodiff/variable.hpp>
+
+#include <atomic>
+
+#include "autodiff/node.hpp"
+#include "tensor/widening.hpp"
+
+namespace goldshard {
+namespace {
+
+// Only the order within a thread matters, so sharing this counter tells ranks nothing.
+std::atomic<std::int64_t> next_position = 0;
+
+std::shared_ptr<Node> op_node(std::string name, Tensor result,
+                              const std::vector<Variable>& inputs) {
+  auto node = std::make_shared<Node>(std::move(name), std::move(result));
+  for (const Variable& input : inputs) {
+    node->inputs.push_back(Node::of(input));
+    node->needs_gradient = node->needs_gradient || Node::of(input)->needs_gradient;
+  }
+  if (!node->needs_gradient) node->inputs.clear();
+  return node;
+}
+
+}  // namespace
+
+Node::Node(std::string op_name, Tensor result)
+    : name(std::move(op_name)), value(std::move(result)), position(next_position++) {}
+
+// A loop, since nested destructors would overflow the stack on a long chain of ops.
+Node::~Node() {
+  while (!inputs.empty()) {
+    const std::shared_ptr<Node> input = std::move(inputs.back());
+    inputs.pop_back();
+    if (input.use_count() > 1) continue;
+    inputs.insert(inputs.end(), input->inputs.begin(), input->inputs.end());
+    input->inputs.clear();
+  }
+}
+
+Variable::Variable(Tensor value) : node_(std::make_shared<Node>("input", std::move(value))) {
+  require_float("Variable", node_->value);
+  node_->needs_gradient = true;
+}
+
+Variable::Variable(std::shared_ptr<Node> node) : node_(std::move(node)) {}
+
+const Tensor& Variable::value() const {
+  return node_->value;
+}
+
+Tensor Variable::grad() const {
+  if (!node_->needs_gradient) refuse("grad: a constant has no gradient");
+  if (!node_->inputs.empty()) {
+    refuse("grad: only inputs keep their gradient, and this is the result of ", node_->name,
+           "; use on_gradient to see it");
+  }
+  return node_->gradient.value_or(Sum::zero(shape())).round(dtype());
+}
+
+void Variable::clear_grad() const {
+  node_->gradient.reset();
+}
+
+void Variable::on_gradient(std::function<void(const Tensor&)> observer) const {
+  node_->observers.push_back(std::move(observer));
+}
+
+Variable constant(Tensor value) {
+  return Node::wrap(op_node("constant", std::move(value), {}));
+}
+
+Variable record(std::string name, Tensor result, const std::vector<Variable>& inputs,
+                std::function<Gradients(const Tensor&)> derivative) {
+  auto node = op_node(std::move(name), std::move(result), inputs);
+  if (node->needs_gradient) node->from_rounded = std::move(derivative);
+  return Node::wrap(std::move(node));
+}
+
+Variable record_view(std::string name, Tensor result, const std::vector<Variable>& inputs,
+                     std::function<Gradients(const Sum&)> derivative) {
+  auto node = op_node(std::move(name), std::move(result), inputs);
+  if (node->needs_gradient) node->from_terms = std::move(derivative);
+  return Node::wrap(std::move(node));
+}
+
+}  // namespace goldshard

@@ -1,0 +1,57 @@
+#include <goldshard/nn/functions.hpp>
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/views.hpp>
+
+#include "autodiff/broadcast.hpp"
+#include "tensor/widening.hpp"
+
+namespace goldshard {
+namespace {
+
+Tensor row_mean(const Tensor& x) {
+  return unsqueeze(mean(x, -1), -1);
+}
+
+Tensor row_mean(const Tensor& a, const Tensor& b) {
+  return unsqueeze(Sum::product(a, b, {-1}).round(a.dtype(), {.divisor = a.size(-1)}), -1);
+}
+
+Tensor widened_row(std::string_view op, const Variable& row, const Variable& x) {
+  if (x.shape().empty() || row.shape() != Shape{x.shape().back()} || row.dtype() != x.dtype()) {
+    refuse(op, ": ", describe(row.value()), " does not fit the last axis of ", describe(x.value()));
+  }
+  return widened(op, row.value());
+}
+
+}  // namespace
+
+Variable layer_norm(const Variable& x, const Variable& weight, const Variable& bias, double eps) {
+  const Tensor w = widened_row("layer_norm", weight, x);
+  const Tensor b = widened_row("layer_norm", bias, x);
+  const Tensor wide = widened("layer_norm", x.value());
+  const Tensor centered = wide - row_mean(wide);
+  const Tensor r = 1 / sqrt(row_mean(centered, centered) + eps);
+  const Tensor h = centered * r;
+  const Sum y = Sum::product(h, w) + Sum(broadcast_to(b, h.shape()));
+
+  return record("layer_norm", y.round(x.dtype()), {x, weight, bias}, [h, r, w](const Tensor& dy) {
+    const Tensor g = widened("layer_norm", dy) * w;
+    return Gradients{Sum::product(r, (g - row_mean(g)) - h * row_mean(g, h)),
+                     sum_to(w.shape(), dy, h), sum_to(w.shape(), dy)};
+  });
+}
+
+Variable rms_norm(const Variable& x, const Variable& weight, double eps) {
+  const Tensor w = widened_row("rms_norm", weight, x);
+  const Tensor wide = widened("rms_norm", x.value());
+  const Tensor r = 1 / sqrt(row_mean(wide, wide) + eps);
+  const Tensor h = wide * r;
+
+  return record("rms_norm", cast(h * w, x.dtype()), {x, weight}, [h, r, w](const Tensor& dy) {
+    const Tensor g = widened("rms_norm", dy) * w;
+    return Gradients{Sum::product(r, g - h * row_mean(g, h)), sum_to(w.shape(), dy, h)};
+  });
+}
+
+}  // namespace goldshard

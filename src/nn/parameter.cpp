@@ -1,0 +1,90 @@
+#include <goldshard/nn/parameter.hpp>
+
+#include "autodiff/node.hpp"
+#include "tensor/group_set.hpp"
+#include "tensor/strided.hpp"
+#include "tensor/widening.hpp"
+
+namespace goldshard {
+namespace {
+
+std::vector<ReducerPtr> without_trivial(const std::vector<ReducerPtr>& groups) {
+  std::vector<ReducerPtr> kept;
+  for (const ReducerPtr& group : groups) insert(kept, group);
+  return kept;
+}
+
+}  // namespace
+
+struct Parameter::State {
+  std::string name;
+  ParameterOptions options;
+  Slice slice;
+  DType dtype;
+  Tensor master;
+  Variable variable;
+};
+
+Parameter::Parameter(std::string name, const Tensor& value, ParameterOptions options) {
+  const DType dtype = options.dtype.value_or(value.dtype());
+  if (!is_float(dtype)) refuse("Parameter \"", name, "\": needs a float dtype, not ", dtype);
+  Slice slice = options.slice.value_or(Slice(value.shape()));
+  options.split_over = without_trivial(options.split_over);
+  options.summed_over = without_trivial(options.summed_over);
+  state_ = std::make_shared<State>(
+      State{std::move(name), std::move(options), std::move(slice), dtype, {}, Variable(Tensor())});
+  assign(value);
+}
+
+const std::string& Parameter::name() const {
+  return state_->name;
+}
+const Slice& Parameter::slice() const {
+  return state_->slice;
+}
+const ParameterOptions& Parameter::options() const {
+  return state_->options;
+}
+const Tensor& Parameter::master() const {
+  return state_->master;
+}
+const Tensor& Parameter::value() const {
+  return state_->variable.value();
+}
+Parameter::operator const Variable&() const {
+  return state_->variable;
+}
+
+void Parameter::assign(const Tensor& master) const {
+  if (master.shape() != slice().local_shape() || !is_float(master.dtype())) {
+    refuse("Parameter \"", name(), "\": needs floats of shape ", slice().local_shape(), ", not ",
+           describe(master));
+  }
+  state_->master = contiguous(cast(master, wide_dtype(state_->dtype)));
+  Node::of(state_->variable)->value = cast(state_->master, state_->dtype);
+}
+
+std::optional<Sum> Parameter::grad_terms() const {
+  std::optional<Sum> terms = Node::of(state_->variable)->gradient;
+  for (const ReducerPtr& group : options().summed_over) {
+    terms = terms.value_or(Sum::zero(master().shape())).partial_over(group);
+  }
+  return terms;
+}
+
+Tensor Parameter::grad() const {
+  return grad_terms()
+      .value_or(Sum::zero(master().shape()))
+      .round(master().dtype(), {.tag = name()});
+}
+
+void Parameter::clear_grad() const {
+  state_->variable.clear_grad();
+}
+
+Parameters operator+(Parameters a, const Parameters& b) {
+  a.insert(a.end(), b.begin(), b.end());
+  return a;
+}
+
+}  // namespace goldshard

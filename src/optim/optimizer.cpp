@@ -1,0 +1,243 @@
+#include <goldshard/optim/optimizer.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <utility>
+
+#include <goldshard/comm/collectives.hpp>
+#include <goldshard/tensor/elementwise.hpp>
+
+#include "core/text.hpp"
+#include "optim/agreement.hpp"
+#include "optim/roll_call.hpp"
+#include "optim/share.hpp"
+#include "optim/update.hpp"
+
+namespace goldshard {
+namespace {
+
+Parameters distinct(const Parameters& parameters) {
+  Parameters result;
+  std::set<std::string> names;
+  for (const Parameter& parameter : parameters) {
+    if (names.insert(parameter.name()).second) {
+      result.push_back(parameter);
+    } else if (std::find(result.begin(), result.end(), parameter) == result.end()) {
+      refuse("two different parameters are named \"", parameter.name(), "\"");
+    }
+  }
+  return result;
+}
+
+void validate_loss_scale(double scale) {
+  int exponent = 0;
+  if (std::frexp(scale, &exponent) != 0.5 || std::abs(exponent) > 126) {
+    refuse("the loss scale must be a power of two that f32 can hold, not ", scale);
+  }
+}
+
+// What must be the same on all data-parallel ranks, a line each.
+std::string describe_set_up(const Parameters& parameters, const OptimizerOptions& options) {
+  std::string lines = text(
+      "root ", options.root, "\nowners ", Shape(options.owners.begin(), options.owners.end()),
+      "\npartition by ", options.partition == Partition::rows ? "rows" : "parameters",
+      "\nmissing gradients as ",
+      options.missing_gradient == MissingGradient::zero ? "zeros" : "errors", "\nmax_grad_norm ",
+      options.max_grad_norm, "\nloss scale ", options.loss_scale.value_or(0));
+  for (const Parameter& parameter : parameters) {
+    lines += text("\n\"", parameter.name(), "\" as ", parameter.value().dtype(),
+                  to_string(parameter.slice()));
+  }
+  return lines;
+}
+
+// A state without its values.
+std::string outline(const OptimizerState& state, const std::string& name) {
+  const auto found = state.parameters.find(name);
+  if (found == state.parameters.end()) return "nothing";
+  std::string out = to_string(found->second.slice);
+  for (const auto& [key, tensor] : found->second.tensors)
+    out += text(", ", key, " ", describe(tensor));
+  return out;
+}
+
+}  // namespace
+
+class Optimizer::Engine {
+ public:
+  Engine(const Parameters& parameters, Group data, Ownership ownership, const UpdateRule& rule,
+         const OptimizerOptions& options)
+      : data_(std::move(data)),
+        rule_(rule),
+        options_(options),
+        partitioned_(ownership == Ownership::partitioned),
+        who_(partitioned_       ? "Zero1"
+             : data_.size() > 1 ? "DataParallel"
+                                : "Optimizer") {
+    agree(who_, data_, [&] { return text(to_string(rule_), "\n", set_up(distinct(parameters))); });
+    for (const Share& share : shares_) {
+      const Parameter& parameter = share.parameter();
+      parameter.assign(
+          broadcast(parameter.master(), data_, {.root = options_.root, .tag = parameter.name()}));
+      if (share.is_foreign()) continue;
+      ParameterState& state = state_.parameters[parameter.name()] = {.slice = share.slice()};
+      for (const std::string& key : state_names(rule_)) {
+        state.tensors[key] = zeros(state.slice.local_shape(), parameter.master().dtype());
+      }
+    }
+    state_.loss_scale = options_.loss_scale.value_or(1);
+  }
+
+  StepReport step(std::optional<std::int64_t> local_weight) {
+    agree(who_, data_, [&] {
+      validate(rule_);
+      return text(to_string(rule_), "\na step ", local_weight ? "with" : "without", " a weight");
+    });
+    const RollCall roll = call_roll(who_, shares_, data_, local_weight, options_.missing_gradient);
+    StepReport report{.global_weight = local_weight ? roll.total_weight : 0};
+
+    std::vector<Gradient> gradients;
+    for (std::size_t i = 0; i < shares_.size(); ++i) {
+      const Share& share = shares_[i];
+      if (roll.present[i])
+        gradients.push_back({&share, reduce(share, local_weight == 0, report.global_weight)});
+      share.parameter().clear_grad();
+    }
+    for (const auto& [share, value] : gradients) {
+      if (!share->is_foreign())
+        report.gradients[share->parameter().name()] = {value, share->slice()};
+    }
+
+    const Tensor norm = global_norm(gradients);
+    report.grad_norm = norm.item();
+    report.skipped = options_.loss_scale && !std::isfinite(report.grad_norm);
+    if (report.skipped) {
+      state_.loss_scale = std::max(state_.loss_scale / 2, 0x1p-126);
+    } else {
+      apply(gradients, options_.max_grad_norm == 0
+                           ? 1
+                           : minimum(options_.max_grad_norm / (norm + 1e-6), 1).item());
+    }
+    return report;
+  }
+
+  void set_learning_rate(double lr) {
+    std::visit([=](auto& rule) { rule.lr = lr; }, rule_);
+  }
+
+  [[nodiscard]] const OptimizerState& state() const { return state_; }
+
+  void load_state(const OptimizerState& given) {
+    agree(who_, data_, [&] {
+      validate_loss_scale(given.loss_scale);
+      for (const OptimizerState* side : {&given, &std::as_const(state_)}) {
+        for (const auto& [name, state] : side->parameters) {
+          if (state.step < 0) refuse("the state of \"", name, "\" is at step ", state.step);
+          if (outline(given, name) == outline(state_, name)) continue;
+          refuse("for \"", name, "\" the state holds ", outline(given, name),
+                 ", but this rank needs ", outline(state_, name));
+        }
+      }
+      return text("loss scale ", given.loss_scale);
+    });
+    state_ = given;
+  }
+
+ private:
+  struct Gradient {
+    const Share* share;
+    Tensor value;
+  };
+
+  std::string set_up(const Parameters& parameters) {
+    validate(rule_);
+    validate_loss_scale(options_.loss_scale.value_or(1));
+    if (!(options_.max_grad_norm >= 0))
+      refuse("max_grad_norm must be at least 0, not ", options_.max_grad_norm);
+    if (options_.root < 0 || options_.root >= data_.size())
+      refuse("the root is rank ", options_.root, ", but the group has ", data_.size(), " ranks");
+    if (partitioned_) {
+      shares_ = partition(parameters, data_, options_);
+    } else {
+      if (!options_.owners.empty()) refuse("only Zero1 has owners");
+      for (const Parameter& parameter : parameters)
+        shares_.emplace_back(parameter, data_, std::nullopt);
+    }
+    return describe_set_up(parameters, options_);
+  }
+
+  [[nodiscard]] Tensor reduce(const Share& share, bool weightless,
+                              std::int64_t total_weight) const {
+    const Parameter& parameter = share.parameter();
+    if (weightless) parameter.clear_grad();
+    Tensor gradient =
+        share.reduce(parameter.grad_terms().value_or(Sum::zero(parameter.master().shape())));
+    if (state_.loss_scale != 1) gradient = gradient / state_.loss_scale;
+    return total_weight > 0 ? gradient / static_cast<double>(total_weight) : gradient;
+  }
+
+  [[nodiscard]] Tensor global_norm(const std::vector<Gradient>& gradients) const {
+    // Stages hold different parameters, so the groups are named first, in one order for all.
+    Sum squares = Sum::zero({}).partial_over(options_.tensor);
+    if (partitioned_) squares = squares.partial_over(data_);
+    DType dtype = DType::f32;
+    for (const auto& [share, value] : gradients) {
+      squares += share->squares(value);
+      if (value.dtype() == DType::f64) dtype = DType::f64;
+    }
+    return squares.partial_over(options_.pipeline)
+        .round(dtype, {.square_root = true, .tag = "gradient norm"});
+  }
+
+  void apply(const std::vector<Gradient>& gradients, double clip) {
+    for (const auto& [share, value] : gradients) {
+      Tensor weight = share->weight();
+      if (!share->is_foreign())
+        weight =
+            update(rule_, weight, value, clip, state_.parameters.at(share->parameter().name()));
+      share->publish(weight);
+    }
+  }
+
+  Group data_;
+  UpdateRule rule_;
+  OptimizerOptions options_;
+  bool partitioned_;
+  const char* who_;
+  std::vector<Share> shares_;
+  OptimizerState state_;
+};
+
+Optimizer::Optimizer(const Parameters& parameters, const Group& data, Ownership ownership,
+                     const UpdateRule& rule, const OptimizerOptions& options)
+    : engine_(std::make_unique<Engine>(parameters, data, ownership, rule, options)) {}
+
+Optimizer::Optimizer(const Parameters& parameters, const UpdateRule& rule,
+                     const OptimizerOptions& options)
+    : Optimizer(parameters, Group(), Ownership::replicated, rule, options) {}
+
+Optimizer::Optimizer(Optimizer&&) noexcept = default;
+Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
+Optimizer::~Optimizer() = default;
+
+StepReport Optimizer::step() {
+  return engine_->step(std::nullopt);
+}
+StepReport Optimizer::step(std::int64_t local_weight) {
+  return engine_->step(local_weight);
+}
+void Optimizer::set_learning_rate(double lr) {
+  engine_->set_learning_rate(lr);
+}
+double Optimizer::loss_scale() const {
+  return engine_->state().loss_scale;
+}
+OptimizerState Optimizer::state() const {
+  return engine_->state();
+}
+void Optimizer::load_state(const OptimizerState& state) {
+  engine_->load_state(state);
+}
+
+}  // namespace goldshard

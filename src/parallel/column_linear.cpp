@@ -1,0 +1,63 @@
+#include <algorithm>
+
+#include <goldshard/autodiff/ops.hpp>
+#include <goldshard/parallel/linear.hpp>
+#include <goldshard/parallel/regions.hpp>
+#include <goldshard/tensor/views.hpp>
+
+#include "core/text.hpp"
+#include "parallel/placement.hpp"
+
+namespace goldshard {
+namespace {
+
+constexpr const char* layer_name = "ColumnParallelLinear";
+
+Linear column_shard(const Linear& dense, const Group& group, const Sharding& sharding) {
+  const auto ranges = shard_ranges(dense.weight().value().size(dense.out_axis()), group, sharding,
+                                   layer_name, "output features");
+  std::optional<Parameter> bias;
+  if (dense.bias()) bias = shard_of(*dense.bias(), group, 0, ranges);
+  return Linear(shard_of(dense.weight(), group, dense.out_axis(), ranges), bias, dense.layout());
+}
+
+// Gathering joins the ranks' features in rank order, which interleaves the parts of a fused weight.
+Tensor dense_order(const Linear& local, const Group& group) {
+  const Slice& part = local.weight().slice();
+  const std::int64_t total = part.global_shape()[local.out_axis()];
+  const Tensor mine = slice(arange(total), Slice({total}).with(0, part.ranges(local.out_axis())));
+  const auto gathered =
+      gather_tensor(mine, group, 0, {.tag = local.weight().name()}).to_vector<std::int64_t>();
+  std::vector<std::int64_t> order(total, -1);
+  for (std::int64_t i = 0; i < std::ssize(gathered); ++i) order.at(gathered[i]) = i;
+  if (std::ssize(gathered) != total || std::count(order.begin(), order.end(), -1) > 0) {
+    refuse(layer_name, ": the ranks' shards of \"", local.weight().name(),
+           "\" do not hold each of its ", total, " output features once");
+  }
+  return Tensor::from_vector({total}, order);
+}
+
+}  // namespace
+
+ColumnParallelLinear::ColumnParallelLinear(Group group, Linear local, bool gather_output)
+    : group_(std::move(group)), local_(std::move(local)) {
+  for (const Parameter& parameter : parameters()) require_split(layer_name, parameter, group_);
+  if (gather_output && group_.size() > 1) dense_order_ = dense_order(local_, group_);
+}
+
+ColumnParallelLinear::ColumnParallelLinear(const Linear& dense, const Group& group,
+                                           const ColumnOptions& options)
+    : ColumnParallelLinear(group, column_shard(dense, group, options.sharding),
+                           options.gather_output) {}
+
+ColumnParallelLinear ColumnParallelLinear::from_shards(Linear local, const Group& group,
+                                                       const ColumnOptions& options) {
+  return {group, std::move(local), options.gather_output};
+}
+
+Variable ColumnParallelLinear::operator()(const Variable& x) const {
+  const Variable y = local_(copy_to_region(x, group_));
+  return dense_order_ ? take(gather_from_region(y, group_, -1), -1, *dense_order_) : y;
+}
+
+}  // namespace goldshard

@@ -1,0 +1,83 @@
+#include <goldshard/parallel/sharding.hpp>
+
+#include <numeric>
+
+#include <goldshard/comm/collectives.hpp>
+#include <goldshard/tensor/views.hpp>
+
+#include "core/indexing.hpp"
+#include "core/text.hpp"
+#include "parallel/placement.hpp"
+#include "tensor/group_set.hpp"
+
+namespace goldshard {
+
+std::vector<std::int64_t> sizes_on_ranks(std::int64_t size, const Group& group) {
+  std::vector<std::int64_t> sizes;
+  for (const std::string& number : all_gather_text(text(size), group, {.tag = "shard sizes"})) {
+    sizes.push_back(std::stoll(number));
+  }
+  return sizes;
+}
+
+std::int64_t total_of(const std::vector<std::int64_t>& sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0});
+}
+
+void require_split(std::string_view layer, const Parameter& parameter, const Group& group) {
+  if (group.size() == 1 || contains(parameter.options().split_over, group)) return;
+  refuse(layer, ": the parameter \"", parameter.name(), "\" is not split over group \"",
+         group.name(), "\"; make it with from_shard or shard_of");
+}
+
+Parameter replica_of(const Parameter& dense) {
+  ParameterOptions options = dense.options();
+  options.dtype = dense.value().dtype();
+  return {dense.name(), dense.master(), std::move(options)};
+}
+
+std::vector<Range> shard_ranges(std::int64_t size, const Group& group, const Sharding& sharding,
+                                const std::string& layer, const std::string& items) {
+  const std::vector<std::int64_t> parts =
+      sharding.fused.empty() ? std::vector{size} : sharding.fused;
+  if (total_of(parts) != size)
+    refuse(layer, ": the fused parts ", parts, " do not add up to ", size, " ", items);
+  const std::int64_t unit = sharding.unit;
+  const std::string in_units = unit == 1 ? "" : text(" in runs of ", unit);
+
+  std::vector<Range> ranges;
+  std::int64_t start = 0;
+  for (const std::int64_t part : parts) {
+    if (unit < 1 || part % unit != 0) refuse(layer, ": cannot keep ", part, " ", items, in_units);
+    if (sharding.split == Split::even && part / unit % group.size() != 0) {
+      refuse(layer, ": cannot split ", part, " ", items, in_units, " evenly over ", group.size(),
+             " ranks; choose a rank count that divides ", part / unit, ", or Split::balanced");
+    }
+    const Range units = range_of(balanced_sizes(part / unit, group.size()), group.rank());
+    ranges.push_back({start + units.begin * unit, start + units.end * unit});
+    start += part;
+  }
+  return ranges;
+}
+
+Parameter shard_of(const Parameter& dense, const Group& group, int axis,
+                   const std::vector<Range>& ranges) {
+  if (!dense.slice().is_whole())
+    refuse("shard_of: the parameter \"", dense.name(), "\" is a shard already");
+  const Slice part = dense.slice().with(axis, ranges);
+  ParameterOptions options = dense.options();
+  options.dtype = dense.value().dtype();
+  options.slice = part;
+  options.split_over.push_back(group);
+  return {dense.name(), clone(slice(dense.master(), part)), std::move(options)};
+}
+
+Parameter from_shard(std::string name, const Tensor& shard, const Group& group, int axis) {
+  const auto sizes = sizes_on_ranks(shard.size(axis), group);
+  const Slice whole(with_size(shard.shape(), axis, total_of(sizes)));
+  return {std::move(name),
+          shard,
+          {.slice = whole.with(axis, range_of(sizes, group.rank())), .split_over = {group}}};
+}
+
+}  // namespace goldshard

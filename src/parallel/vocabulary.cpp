@@ -1,0 +1,60 @@
+#include <goldshard/parallel/vocabulary.hpp>
+
+#include <goldshard/parallel/regions.hpp>
+
+#include "core/text.hpp"
+#include "nn/vocabulary.hpp"
+#include "parallel/placement.hpp"
+
+namespace goldshard {
+namespace {
+
+constexpr const char* layer_name = "VocabParallelEmbedding";
+
+Embedding table_shard(const Embedding& dense, const Group& group, Split split) {
+  const auto rows =
+      shard_ranges(dense.weight().value().size(0), group, {.split = split}, layer_name, "tokens");
+  return Embedding(shard_of(dense.weight(), group, 0, rows), dense.padding_id());
+}
+
+}  // namespace
+
+VocabParallelEmbedding::VocabParallelEmbedding(Group group, Embedding local,
+                                               const VocabOptions& options)
+    : group_(std::move(group)), local_(std::move(local)), options_(options) {
+  require_split(layer_name, weight(), group_);
+  if (weight().slice().ranges(0).size() != 1)
+    refuse(layer_name, ": a rank's rows must be one range, not ", to_string(weight().slice()));
+}
+
+VocabParallelEmbedding::VocabParallelEmbedding(const Embedding& dense, const Group& group,
+                                               const VocabOptions& options)
+    : VocabParallelEmbedding(group, table_shard(dense, group, options.split), options) {}
+
+VocabParallelEmbedding VocabParallelEmbedding::from_shards(Embedding local, const Group& group,
+                                                           const VocabOptions& options) {
+  return {group, std::move(local), options};
+}
+
+Variable VocabParallelEmbedding::operator()(const Tensor& ids) const {
+  const Slice& part = weight().slice();
+  const Variable rows =
+      look_up(weight(), ids, {part.global_shape()[0], part.ranges(0)[0]}, local_.padding_id());
+  if (!options_.sequence_axis) return reduce_from_region(rows, group_, options_.algorithm);
+  return reduce_scatter_to_region(rows, group_, *options_.sequence_axis, Split::balanced);
+}
+
+Variable vocab_parallel_cross_entropy(const Variable& logits, const Tensor& labels,
+                                      const Group& group, const CrossEntropyOptions& options) {
+  const auto sizes = sizes_on_ranks(logits.value().size(-1), group);
+  const AcrossShards across{.max =
+                                [&](const Tensor& local) {
+                                  return all_reduce(local, group,
+                                                    {.op = ReduceOp::max, .tag = "largest logit"});
+                                },
+                            .sum = [&](const Sum& local) { return local.partial_over(group); }};
+  return cross_entropy(logits, labels, {total_of(sizes), range_of(sizes, group.rank())}, across,
+                       options);
+}
+
+}  // namespace goldshard

@@ -1,0 +1,63 @@
+#include <goldshard/testing/check_gradients.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <ostream>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/random.hpp>
+#include <goldshard/tensor/reductions.hpp>
+
+#include "core/indexing.hpp"
+#include "core/text.hpp"
+
+namespace goldshard {
+
+std::ostream& operator<<(std::ostream& out, const GradientCheck& check) {
+  return out << (check.passed ? "gradients agree; at worst, " : "gradients differ: ")
+             << check.worst;
+}
+
+GradientCheck check_gradients(const std::function<Variable(const std::vector<Variable>&)>& function,
+                              const std::vector<Tensor>& inputs,
+                              const GradientCheckOptions& options) {
+  std::vector<Variable> variables;
+  variables.reserve(inputs.size());
+  for (const Tensor& input : inputs) variables.emplace_back(cast(input, DType::f64));
+  const Variable output = function(variables);
+  if (output.dtype() != DType::f64)
+    refuse("check_gradients: the function must keep its inputs' f64, but returned ",
+           output.dtype());
+  const Tensor weights = cast(normal(output.shape(), {.name = "check_gradients"}), DType::f64);
+  backward(output, weights);
+
+  const auto loss_after_nudge = [&](std::size_t input, std::int64_t index, double step) {
+    std::vector<double> values = variables[input].value().to_vector();
+    values[index] += step;
+    std::vector<Variable> nudged = variables;
+    nudged[input] = Variable(Tensor::from_vector(variables[input].shape(), values));
+    return sum(function(nudged).value() * weights).item();
+  };
+
+  GradientCheck check;
+  double largest = -1;
+  for (std::size_t input = 0; input < variables.size(); ++input) {
+    const std::vector<double> computed = variables[input].grad().to_vector();
+    for (std::int64_t i = 0; i < std::ssize(computed); ++i) {
+      const double measured =
+          (loss_after_nudge(input, i, options.step) - loss_after_nudge(input, i, -options.step)) /
+          (2 * options.step);
+      const double relative = std::abs(computed[i] - measured) / std::max(1.0, std::abs(measured));
+      const double error = std::isnan(relative) ? HUGE_VAL : relative;
+      if (error <= largest) continue;
+      largest = error;
+      check = {error <= options.tolerance,
+               text("element ", coordinates(inputs[input].shape(), i), " of input ", input, " has ",
+                    computed[i], " by backward and ", measured, " by differences")};
+    }
+  }
+  if (largest < 0) refuse("check_gradients: the inputs have no elements to check");
+  return check;
+}
+
+}  // namespace goldshard
