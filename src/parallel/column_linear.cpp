@@ -21,28 +21,30 @@ Linear column_shard(const Linear& dense, const Group& group, const Sharding& sha
   return Linear(shard_of(dense.weight(), group, dense.out_axis(), ranges), bias, dense.layout());
 }
 
-// Gathering joins the ranks' features in rank order, which interleaves the parts of a fused weight.
-Tensor dense_order(const Linear& local, const Group& group) {
-  const Slice& part = local.weight().slice();
-  const std::int64_t total = part.global_shape()[local.out_axis()];
-  const Tensor mine = slice(arange(total), Slice({total}).with(0, part.ranges(local.out_axis())));
-  const auto gathered =
-      gather_tensor(mine, group, 0, {.tag = local.weight().name()}).to_vector<std::int64_t>();
+}  // namespace
+
+Tensor dense_order(std::string_view layer, const std::string& weight, const Slice& part, int axis,
+                   const Group& group) {
+  const std::int64_t total = part.global_shape()[axis];
+  const Tensor mine = slice(arange(total), Slice({total}).with(0, part.ranges(axis)));
+  const auto gathered = gather_tensor(mine, group, 0, {.tag = weight}).to_vector<std::int64_t>();
   std::vector<std::int64_t> order(total, -1);
   for (std::int64_t i = 0; i < std::ssize(gathered); ++i) order.at(gathered[i]) = i;
   if (std::ssize(gathered) != total || std::count(order.begin(), order.end(), -1) > 0) {
-    refuse(layer_name, ": the ranks' shards of \"", local.weight().name(),
-           "\" do not hold each of its ", total, " output features once");
+    refuse(layer, ": the ranks' shards of \"", weight, "\" do not hold each of its ", total,
+           " output features once");
   }
   return Tensor::from_vector({total}, order);
 }
 
-}  // namespace
-
 ColumnParallelLinear::ColumnParallelLinear(Group group, Linear local, bool gather_output)
     : group_(std::move(group)), local_(std::move(local)) {
   for (const Parameter& parameter : parameters()) require_split(layer_name, parameter, group_);
-  if (gather_output && group_.size() > 1) dense_order_ = dense_order(local_, group_);
+  if (gather_output && group_.size() > 1) {
+    const Parameter& weight = local_.weight();
+    dense_order_ =
+        dense_order(layer_name, weight.name(), weight.slice(), local_.out_axis(), group_);
+  }
 }
 
 ColumnParallelLinear::ColumnParallelLinear(const Linear& dense, const Group& group,

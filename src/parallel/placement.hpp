@@ -17,6 +17,11 @@ namespace goldshard {
 /// A shard that does not know its group would be miscounted in the gradient norm.
 void require_split(std::string_view layer, const Parameter& parameter, const Group& group);
 
+/// Where each output feature lies once the ranks' `part`s of a weight's `axis` are gathered. That
+/// joins them in rank order, which interleaves the parts of a fused weight. Collective.
+[[nodiscard]] Tensor dense_order(std::string_view layer, const std::string& weight,
+                                 const Slice& part, int axis, const Group& group);
+
 /// A copy with a gradient of its own, so that ranks can start from one dense layer.
 [[nodiscard]] Parameter replica_of(const Parameter& dense);
 
