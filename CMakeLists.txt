@@ -4,6 +4,7 @@ project(goldshard VERSION 0.1.0 LANGUAGES CXX
 
 set(GOLDSHARD_ARCH native CACHE STRING "Instruction set, as -march takes it; empty for the default")
 option(GOLDSHARD_TOOLS "Build the file readers, the models and the program" ${PROJECT_IS_TOP_LEVEL})
+option(GOLDSHARD_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(GOLDSHARD_WERROR "Treat warnings as errors" OFF)
 set(GOLDSHARD_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 
@@ -20,6 +21,9 @@ include(cmake/options.cmake)
 include(cmake/dependencies.cmake)
 add_subdirectory(src)
 add_subdirectory(src/backends)
+if(GOLDSHARD_INSTALL)
+  include(cmake/package.cmake)
+endif()
 
 if(PROJECT_IS_TOP_LEVEL AND BUILD_TESTING)
   enable_testing()

@@ -9,6 +9,8 @@ function(goldshard_configure target)
     # Neither changes a result; they let loops with sqrt or a comparison vectorize.
     -fno-math-errno -fno-trapping-math
     -Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers
+    # A parent project that sets no build type would otherwise get unoptimized kernels.
+    $<$<CONFIG:>:-O2>
     $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition -Wno-psabi>
     $<$<BOOL:${GOLDSHARD_ARCH}>:-march=${GOLDSHARD_ARCH}>
     $<$<BOOL:${GOLDSHARD_WERROR}>:-Werror>)

@@ -43,6 +43,11 @@ install_build_tools() {
     libeigen3-dev nlohmann-json3-dev libcli11-dev doctest-dev libbenchmark-dev
 }
 
+# Prints the option for a build that runs on every processor of this one's family.
+portable_arch() {
+  if [[ $(uname -m) == x86_64 ]]; then echo -DGOLDSHARD_ARCH=x86-64; else echo -DGOLDSHARD_ARCH=; fi
+}
+
 # Configures $build_dir with the given options, after those in CMAKE_ARGS.
 configure() {
   local options

@@ -1,6 +1,10 @@
 # Tests of the tree itself.
-add_test(NAME project/layers COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}
-         -P ${CMAKE_CURRENT_SOURCE_DIR}/layers.cmake)
-add_test(NAME project/layers_can_fail COMMAND ${CMAKE_COMMAND} -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}
-         -P ${CMAKE_CURRENT_SOURCE_DIR}/layers_test.cmake)
-set_tests_properties(project/layers project/layers_can_fail PROPERTIES LABELS project)
+function(goldshard_add_script_test name script)
+  add_test(NAME project/${name} COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}
+           -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/${script})
+  set_tests_properties(project/${name} PROPERTIES LABELS project)
+endfunction()
+
+goldshard_add_script_test(layers layers.cmake)
+goldshard_add_script_test(layers_can_fail layers_test.cmake)
+goldshard_add_script_test(umbrella umbrella.cmake)

@@ -1,0 +1,56 @@
+#pragma once
+
+// The whole library, layer by layer. Left out are interop/eigen.hpp, which needs Eigen, and
+// comm/plugin.hpp, which is for authors of plug-ins.
+
+#include <goldshard/core/buffer.hpp>
+#include <goldshard/core/dtype.hpp>
+#include <goldshard/core/error.hpp>
+#include <goldshard/core/shape.hpp>
+#include <goldshard/core/slice.hpp>
+#include <goldshard/core/threads.hpp>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/random.hpp>
+#include <goldshard/tensor/reducer.hpp>
+#include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/sum.hpp>
+#include <goldshard/tensor/tensor.hpp>
+#include <goldshard/tensor/views.hpp>
+
+#include <goldshard/autodiff/ops.hpp>
+#include <goldshard/autodiff/variable.hpp>
+
+#include <goldshard/nn/attention.hpp>
+#include <goldshard/nn/functions.hpp>
+#include <goldshard/nn/layers.hpp>
+#include <goldshard/nn/loss.hpp>
+#include <goldshard/nn/parameter.hpp>
+#include <goldshard/nn/quantize.hpp>
+#include <goldshard/nn/quantized_linear.hpp>
+
+#include <goldshard/comm/backend.hpp>
+#include <goldshard/comm/collectives.hpp>
+#include <goldshard/comm/group.hpp>
+#include <goldshard/comm/reduce_op.hpp>
+#include <goldshard/comm/run_ranks.hpp>
+
+#include <goldshard/mesh/global_array.hpp>
+#include <goldshard/mesh/mesh.hpp>
+#include <goldshard/mesh/partition_spec.hpp>
+
+#include <goldshard/parallel/groups.hpp>
+#include <goldshard/parallel/heads.hpp>
+#include <goldshard/parallel/linear.hpp>
+#include <goldshard/parallel/pipeline.hpp>
+#include <goldshard/parallel/quantized_linear.hpp>
+#include <goldshard/parallel/regions.hpp>
+#include <goldshard/parallel/sharding.hpp>
+#include <goldshard/parallel/vocabulary.hpp>
+
+#include <goldshard/optim/optimizer.hpp>
+#include <goldshard/optim/rules.hpp>
+
+#include <goldshard/testing/check_gradients.hpp>
+#include <goldshard/testing/conformance.hpp>
+#include <goldshard/testing/same_bits.hpp>
