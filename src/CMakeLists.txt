@@ -18,6 +18,8 @@ goldshard_sources(sources io models verify)
 if(sources)
   add_library(goldshard_tools STATIC ${sources})
   goldshard_configure(goldshard_tools)
+  # The hot loops are in the library.
+  target_compile_options(goldshard_tools PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
   target_link_libraries(goldshard_tools PUBLIC goldshard nlohmann_json::nlohmann_json)
 endif()
 
@@ -27,5 +29,7 @@ if(sources)
   goldshard_configure(goldshard_cli)
   set_target_properties(goldshard_cli PROPERTIES OUTPUT_NAME goldshard)
   target_compile_definitions(goldshard_cli PRIVATE GOLDSHARD_VERSION="${PROJECT_VERSION}")
+  # Flags and printing are slow to compile and take no time to run.
+  target_compile_options(goldshard_cli PRIVATE -O0)
   target_link_libraries(goldshard_cli PRIVATE goldshard_tools CLI11::CLI11)
 endif()

@@ -1,0 +1,87 @@
+#include <algorithm>
+#include <iostream>
+
+#include "cli/check_report.hpp"
+#include "cli/command.hpp"
+#include "cli/job_options.hpp"
+#include "cli/terminal.hpp"
+#include "core/text.hpp"
+
+namespace goldshard::cli {
+namespace {
+
+class CheckCommand final : public Command {
+ public:
+  [[nodiscard]] About about() const override {
+    return {"check", "Train a model dense and sharded, and compare every bit",
+            "  goldshard check                          a sweep of layouts on a built-in model\n"
+            "  goldshard check --tp 3 --sp --dp 2 --pp 2 --dtype bf16\n"
+            "  goldshard check --tp 2 --reduction rounded    see what real systems change\n"
+            "  goldshard check --model path/to/gpt2 --tp 4 --dp 2 --steps 2 --batch 2 --seq 64"};
+  }
+
+  void declare(Flags& flags) override { options_.declare(flags); }
+
+  Exit run(const Flags& flags) override {
+    const ScopedOpThreads threads(options_.threads);
+    const Job job = options_.open(flags);
+    // A sweep changes the number of ranks, which only threads can do.
+    if (!gives_layout(flags) && options_.backend == "threads") return conclude(job, sweep(job));
+    const std::optional<CheckResult> result = check_layout(job, options_.layout);
+    return result ? conclude(job, *result) : Exit::success;
+  }
+
+ private:
+  [[nodiscard]] std::optional<CheckResult> check_layout(const Job& job,
+                                                        const Layout& layout) const {
+    StatusLine status;
+    const auto show = [&](std::int64_t done) {
+      status.show(text(to_string(layout), ": ", done, " of ", options_.steps, " steps compared"));
+    };
+    if (options_.backend == "threads") show(0);
+    return check(job, layout, {options_.steps, options_.run_options(), show});
+  }
+
+  [[nodiscard]] Sweep sweep(const Job& job) const {
+    const auto run_layout = [&](Layout layout, Reduction reduction) {
+      layout.tp = static_cast<int>(std::min<std::int64_t>(layout.tp, job.model.config.heads));
+      layout.reduction = reduction;
+      return check_layout(job, layout).value();
+    };
+    const Reduction reduction = options_.layout.reduction;
+    Sweep result;
+    for (const Layout& layout : {Layout{.tp = 2},
+                                 {.tp = 3, .sequence_parallel = true},
+                                 {.dp = 4},
+                                 {.pp = 2, .micro_batches = 3},
+                                 {.tp = 2, .dp = 2, .pp = 2}}) {
+      result.layouts.push_back(run_layout(layout, reduction));
+    }
+    if (reduction == Reduction::exact)
+      result.contrast = run_layout({.tp = 2, .dp = 2}, Reduction::rounded);
+    return result;
+  }
+
+  template <class Result>
+  [[nodiscard]] Exit conclude(const Job& job, const Result& result) const {
+    if (options_.json) {
+      print_json(result);
+    } else {
+      const Shape batch = job.batches(0).input_ids.shape();
+      std::cout << text(options_.model, " in ", job.recipe.dtype, ": ", options_.steps,
+                        options_.steps == 1 ? " step" : " steps", " of AdamW on ", batch[0], " x ",
+                        batch[1], " tokens.\n", report(result));
+    }
+    return result.identical() ? Exit::success : Exit::disagreement;
+  }
+
+  JobOptions options_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> check_command() {
+  return std::make_unique<CheckCommand>();
+}
+
+}  // namespace goldshard::cli

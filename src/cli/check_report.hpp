@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "verify/check.hpp"
+
+namespace goldshard::cli {
+
+/// Several layouts, and for contrast one with ordinary reductions, which is no part of the verdict.
+struct Sweep {
+  std::vector<CheckResult> layouts;
+  std::optional<CheckResult> contrast;
+
+  [[nodiscard]] bool identical() const;
+};
+
+[[nodiscard]] std::string report(const CheckResult& result);
+[[nodiscard]] std::string report(const Sweep& sweep);
+
+void print_json(const CheckResult& result);
+void print_json(const Sweep& sweep);
+
+}  // namespace goldshard::cli

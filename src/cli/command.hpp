@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "cli/flags.hpp"
+
+namespace goldshard::cli {
+
+enum class Exit { success = 0, disagreement = 1, bad_input = 2, failure = 3 };
+
+struct About {
+  std::string name;
+  std::string summary;
+  /// Shown at the end of --help.
+  std::string examples;
+};
+
+/// A subcommand of the program. It throws InputError for bad input.
+class Command {
+ public:
+  virtual ~Command() = default;
+  [[nodiscard]] virtual About about() const = 0;
+  virtual void declare(Flags& flags) = 0;
+  [[nodiscard]] virtual Exit run(const Flags& flags) = 0;
+};
+
+[[nodiscard]] std::unique_ptr<Command> check_command();
+
+}  // namespace goldshard::cli

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <goldshard/core/dtype.hpp>
+
+namespace goldshard::cli {
+
+/// One option of a command. A name without dashes is a positional argument.
+struct Flag {
+  std::string name;
+  /// What --help calls the value. Empty for a switch.
+  std::string value_name;
+  std::string help;
+  /// Throws InputError, without naming the flag, if the text will not do.
+  std::function<void(const std::string&)> parse;
+  std::string default_text = {};
+  bool required = false;
+  bool given = false;
+};
+
+/// The least and the most that a number may be.
+template <class T>
+struct Bounds {
+  T least;
+  T most = std::numeric_limits<T>::max();
+};
+
+/// A command's options, each tied to the variable that it sets and that holds its default.
+/// main.cpp hands them to CLI11, which is too slow to compile to be included in every command.
+class Flags {
+ public:
+  Flag& add(Flag flag);
+  Flag& toggle(std::string name, bool& target, std::string help);
+  Flag& word(std::string name, std::string value_name, std::string& target, std::string help);
+  Flag& path(std::string name, std::string value_name, std::filesystem::path& target,
+             std::string help);
+  Flag& number(std::string name, int& target, Bounds<int> bounds, std::string help);
+  Flag& number(std::string name, std::int64_t& target, Bounds<std::int64_t> bounds,
+               std::string help);
+  Flag& number(std::string name, std::uint64_t& target, std::string help);
+  Flag& number(std::string name, double& target, Bounds<double> bounds, std::string help);
+
+  /// One of a few words, each standing for a value.
+  template <class T>
+  Flag& choice(std::string name, T& target, const std::vector<std::pair<std::string, T>>& choices,
+               std::string help) {
+    std::vector<std::string> words;
+    std::string current;
+    for (const auto& [word, value] : choices) {
+      words.push_back(word);
+      if (value == target) current = word;
+    }
+    return one_of(std::move(name), words, current, std::move(help),
+                  [&target, choices](std::size_t i) { target = choices[i].second; });
+  }
+
+  [[nodiscard]] bool given(std::string_view name) const;
+  [[nodiscard]] std::vector<Flag>& all() { return flags_; }
+
+ private:
+  Flag& one_of(std::string name, const std::vector<std::string>& words, std::string current,
+               std::string help, std::function<void(std::size_t)> choose);
+
+  std::vector<Flag> flags_;
+};
+
+/// Whole decimal numbers only: "1e3", "010x" and "" are InputErrors.
+[[nodiscard]] std::int64_t parse_integer(std::string_view digits, Bounds<std::int64_t> bounds);
+[[nodiscard]] double parse_real(std::string_view digits, Bounds<double> bounds);
+/// "1,2,3" as its three parts.
+[[nodiscard]] std::vector<std::string> split_list(std::string_view list);
+
+}  // namespace goldshard::cli

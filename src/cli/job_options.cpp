@@ -1,0 +1,116 @@
+#include "cli/job_options.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/text.hpp"
+
+namespace goldshard::cli {
+namespace {
+
+// The world has a limit of its own; this one keeps the product of three sizes within an int.
+constexpr Bounds<int> rank_counts{1, 1024};
+constexpr Bounds<std::int64_t> batch_sizes{1, 1 << 24};
+
+double parse_fraction(const std::string& digits) {
+  const double value = parse_real(digits, {0, 1});
+  if (value == 1) refuse("must be below 1");
+  return value;
+}
+
+void declare_data(Flags& flags, JobOptions& options) {
+  flags.word("--model", "M", options.model,
+             "tiny-llama, tiny-gpt2, a Hugging Face folder, or a config.json for random weights");
+  flags.path("--tokens", "FILE", options.batches.tokens,
+             "The batch of every step: safetensors, JSON or text");
+  flags.path("--text", "FILE", options.batches.text,
+             "Bytes as token ids; each step draws new windows");
+  flags.number("--batch", options.batches.batch, batch_sizes, "Rows in a batch, without --tokens");
+  flags.number("--seq", options.batches.seq, batch_sizes, "Tokens in a row, without --tokens");
+  flags.number("--seed", options.recipe.seed, "Of random weights, batches and dropout");
+  flags.number("--steps", options.steps, {1}, "Training steps");
+}
+
+void declare_layout(Flags& flags, Layout& layout) {
+  flags.number("--tp", layout.tp, rank_counts, "Tensor-parallel ranks");
+  flags.number("--dp", layout.dp, rank_counts, "Data-parallel ranks");
+  flags.number("--pp", layout.pp, rank_counts, "Pipeline stages");
+  flags.toggle("--sp", layout.sequence_parallel, "Sequence parallelism over the tensor ranks");
+  flags.number("--micro-batches", layout.micro_batches, {1, 4096},
+               "Parts of each data-parallel rank's batch");
+  flags.choice("--zero", layout.zero, {{"0", false}, {"1", true}}, "ZeRO stage");
+  flags.choice("--reduction", layout.reduction,
+               {{"exact", Reduction::exact}, {"rounded", Reduction::rounded}},
+               "Add across ranks exactly, or as real systems do");
+}
+
+void declare_recipe(Flags& flags, Recipe& recipe) {
+  AdamW& adamw = recipe.adamw;
+  flags.choice("--dtype", recipe.dtype,
+               {{"f32", DType::f32}, {"bf16", DType::bf16}, {"f16", DType::f16}},
+               "Of weights and activations; master weights stay f32");
+  flags.number("--lr", adamw.lr, {0}, "AdamW's learning rate");
+  flags.add({"--betas", "X,Y", "AdamW's decay rates",
+             [&adamw](const std::string& list) {
+               const auto parts = split_list(list);
+               if (parts.size() != 2)
+                 refuse("needs two numbers, as in 0.9,0.999, not \"", list, "\"");
+               adamw.beta1 = parse_fraction(parts[0]);
+               adamw.beta2 = parse_fraction(parts[1]);
+             },
+             text(adamw.beta1, ",", adamw.beta2)});
+  flags.number("--eps", adamw.eps, {0}, "AdamW's epsilon");
+  flags.number("--weight-decay", adamw.weight_decay, {0}, "On every parameter");
+  flags.number("--clip", recipe.clip, {0}, "The largest gradient norm; 0 is off");
+  flags.add({"--dropout", "X", "Probability; the config's is ignored",
+             [&recipe](const std::string& digits) { recipe.dropout = parse_fraction(digits); },
+             "0"});
+  flags.add({"--loss-scale", "X", "A power of two, halved on overflow",
+             [&recipe](const std::string& digits) {
+               int exponent = 0;
+               recipe.loss_scale = parse_real(digits, {0x1p-100, 0x1p100});
+               if (std::frexp(*recipe.loss_scale, &exponent) != 0.5)
+                 refuse("needs a power of two, not ", digits);
+             },
+             "1; 65536 for f16"});
+}
+
+}  // namespace
+
+void JobOptions::declare(Flags& flags) {
+  declare_data(flags, *this);
+  declare_layout(flags, layout);
+  declare_recipe(flags, recipe);
+  flags.word("--backend", "NAME", backend, "threads, mpi (under mpirun) or nccl");
+  flags.number("--threads", threads, {1, 1024}, "Threads for all ranks together; changes no bit")
+      .default_text = "all cores";
+  flags.toggle("--json", json, "Print one JSON object");
+}
+
+Job JobOptions::open(const Flags& flags) const {
+  Job job{.model = open_model(model, recipe.seed), .recipe = recipe};
+  validate(layout, job.model.config);
+  job.batches = open_batches(batches, job.model.config, recipe.seed);
+  if (!batches.tokens.empty()) {
+    const Shape shape = job.batches(0).input_ids.shape();
+    if ((flags.given("--batch") && batches.batch != shape[0]) ||
+        (flags.given("--seq") && batches.seq != shape[1])) {
+      refuse("--batch and --seq do not apply to --tokens, whose batch is ", shape);
+    }
+  }
+  return job;
+}
+
+RunOptions JobOptions::run_options() const {
+  // Ranks wait while rank 0 runs a dense step or writes files, which is long for a large model.
+  return {.backend = backend, .timeout = std::chrono::hours(2)};
+}
+
+bool gives_layout(const Flags& flags) {
+  constexpr std::array names{"--tp", "--dp", "--pp", "--sp", "--micro-batches", "--zero"};
+  return std::any_of(names.begin(), names.end(),
+                     [&](const char* name) { return flags.given(name); });
+}
+
+}  // namespace goldshard::cli

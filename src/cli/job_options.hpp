@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include <goldshard/comm/run_ranks.hpp>
+#include <goldshard/core/threads.hpp>
+
+#include "cli/flags.hpp"
+#include "models/job.hpp"
+
+namespace goldshard::cli {
+
+/// The options that check, train, generate and golden share.
+struct JobOptions {
+  std::string model = "tiny-llama";
+  BatchOptions batches;
+  Recipe recipe;
+  Layout layout;
+  std::int64_t steps = 3;
+  std::string backend = "threads";
+  /// For all ranks of this process together: make it a `ScopedOpThreads` around the run.
+  int threads = op_threads();
+  bool json = false;
+
+  void declare(Flags& flags);
+
+  /// Opens the model and the batches, and checks that they fit each other and the layout.
+  [[nodiscard]] Job open(const Flags& flags) const;
+  [[nodiscard]] RunOptions run_options() const;
+};
+
+/// Whether any flag of the layout was given.
+[[nodiscard]] bool gives_layout(const Flags& flags);
+
+}  // namespace goldshard::cli

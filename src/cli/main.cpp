@@ -1,0 +1,103 @@
+#include <CLI/CLI.hpp>
+#include <iostream>
+#include <list>
+#include <new>
+
+#include "cli/command.hpp"
+#include "core/ieee_mode.hpp"
+#include "core/text.hpp"
+
+namespace goldshard::cli {
+namespace {
+
+// In the order of --help.
+constexpr std::array commands{
+    check_command,
+};
+
+struct Entry {
+  std::unique_ptr<Command> command;
+  Flags flags = {};
+  CLI::App* parser = nullptr;
+};
+
+void register_flag(CLI::App& parser, Flag& flag) {
+  const auto take = [&flag](const std::string& value) {
+    try {
+      flag.parse(value);
+    } catch (const InputError& error) {
+      refuse(flag.name, " ", error.what());
+    }
+    flag.given = true;
+  };
+  if (flag.value_name.empty()) {
+    parser.add_flag_callback(
+        flag.name, [take] { take(""); }, flag.help);
+    return;
+  }
+  const std::string help =
+      flag.default_text.empty() ? flag.help : text(flag.help, " (", flag.default_text, ")");
+  parser.add_option_function<std::string>(flag.name, take, help)
+      ->type_name(flag.value_name)
+      ->required(flag.required)
+      ->multi_option_policy(flag.name[0] == '-' ? CLI::MultiOptionPolicy::TakeLast
+                                                : CLI::MultiOptionPolicy::Throw);
+}
+
+Exit run(int argc, char** argv) {
+  CLI::App app("A CPU reference for distributed training: any split gives the dense run's bits.",
+               "goldshard");
+  app.set_version_flag("--version", "goldshard " GOLDSHARD_VERSION);
+  app.footer(
+      "Exit status: 0 success or agreement, 1 disagreement, 2 bad usage or input, 3 failure.\n"
+      "`goldshard COMMAND --help` lists a command's options, with their defaults and examples.");
+  app.require_subcommand(0, 1);
+  std::list<Entry> entries;
+  for (const auto make : commands) {
+    Entry& entry = entries.emplace_back(Entry{make()});
+    const About about = entry.command->about();
+    entry.parser =
+        app.add_subcommand(about.name, about.summary)->footer("Examples:\n" + about.examples);
+    entry.command->declare(entry.flags);
+    for (Flag& flag : entry.flags.all()) register_flag(*entry.parser, flag);
+  }
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {  // --help and --version
+    app.exit(request);
+    return Exit::success;
+  } catch (const CLI::ParseError& error) {
+    refuse(error.what(), "; see --help");
+  }
+  for (Entry& entry : entries) {
+    if (entry.parser->parsed()) return entry.command->run(entry.flags);
+  }
+  refuse("give a command, such as `goldshard check`; see --help");
+}
+
+Exit report(std::string_view message, Exit status) {
+  std::cerr << text("goldshard: ", message, "\n");
+  return status;
+}
+
+Exit run_and_report(int argc, char** argv) {
+  try {
+    const IeeeMode mode;
+    const Exit status = run(argc, argv);
+    return std::cout.flush() ? status : report("cannot write to standard output", Exit::failure);
+  } catch (const InputError& error) {
+    return report(error.what(), Exit::bad_input);
+  } catch (const std::bad_alloc&) {
+    return report("out of memory", Exit::failure);
+  } catch (const std::exception& error) {
+    return report(error.what(), Exit::failure);
+  }
+}
+
+}  // namespace
+}  // namespace goldshard::cli
+
+int main(int argc, char** argv) {
+  return static_cast<int>(goldshard::cli::run_and_report(argc, argv));
+}

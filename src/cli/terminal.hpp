@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+// Text for people.
+namespace goldshard::cli {
+
+/// "1,234,567".
+[[nodiscard]] std::string with_commas(std::int64_t count);
+/// "1.50 MiB".
+[[nodiscard]] std::string in_bytes(std::int64_t count);
+[[nodiscard]] std::string fixed(double value, int decimals);
+/// "25%".
+[[nodiscard]] std::string percent(std::int64_t part, std::int64_t whole);
+
+using Row = std::vector<std::string>;
+
+/// Rows as indented columns. `alignment` has an 'l' or an 'r' for each.
+[[nodiscard]] std::string table(const std::vector<Row>& rows, std::string_view alignment);
+
+/// One line on standard error that each `show` replaces, and that is gone at the end. It shows
+/// nothing unless standard error is a terminal.
+class StatusLine {
+ public:
+  StatusLine();
+  ~StatusLine() { show(""); }
+  StatusLine(const StatusLine&) = delete;
+  StatusLine& operator=(const StatusLine&) = delete;
+
+  void show(const std::string& line);
+
+ private:
+  bool is_terminal_;
+  bool is_blank_ = true;
+};
+
+}  // namespace goldshard::cli

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+
+#include "io/tokens.hpp"
+#include "models/config.hpp"
+
+namespace goldshard {
+
+/// The global batch of each step, counted from 0. Ranks call it at the same time.
+using Batches = std::function<TokenBatch(std::int64_t step)>;
+
+struct BatchOptions {
+  /// At most one of the two files. With neither, the ids are random.
+  std::filesystem::path tokens = {};
+  std::filesystem::path text = {};
+  std::int64_t batch = 6;
+  std::int64_t seq = 32;
+};
+
+/// Throws InputError unless every batch will fit the model and have a token to predict.
+[[nodiscard]] Batches open_batches(const BatchOptions& options, const ModelConfig& config,
+                                   std::uint64_t seed);
+
+/// The label that each position predicts: the next one, and none for the last.
+[[nodiscard]] Tensor shifted_labels(const TokenBatch& batch);
+
+}  // namespace goldshard

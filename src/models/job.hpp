@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <goldshard/optim/rules.hpp>
+#include <goldshard/tensor/reducer.hpp>
+
+#include "models/batches.hpp"
+#include "models/model_source.hpp"
+
+namespace goldshard {
+
+/// Changes whenever any result of any job changes by a bit.
+inline constexpr int numerics_version = 1;
+
+struct Recipe {
+  DType dtype = DType::f32;
+  AdamW adamw = {};
+  /// The largest gradient norm; 0 is off.
+  double clip = 1;
+  double dropout = 0;
+  /// By default 65536 for f16, and none otherwise.
+  std::optional<double> loss_scale = {};
+  std::uint64_t seed = 0;
+};
+
+/// What is computed. It alone decides the bits.
+struct Job {
+  ModelSource model;
+  Batches batches;
+  Recipe recipe = {};
+};
+
+/// How the work is split. With exact reductions it changes no bit. By default, the dense run.
+struct Layout {
+  int tp = 1;
+  int dp = 1;
+  int pp = 1;
+  bool sequence_parallel = false;
+  int micro_batches = 1;
+  bool zero = true;
+  Reduction reduction = Reduction::exact;
+
+  [[nodiscard]] int ranks() const { return tp * dp * pp; }
+};
+
+/// As the command line would say it, without dashes or defaults: "tp 2, dp 2, zero 0".
+[[nodiscard]] std::string to_string(const Layout& layout);
+
+/// Throws InputError if the model cannot be split so.
+void validate(const Layout& layout, const ModelConfig& config);
+
+}  // namespace goldshard

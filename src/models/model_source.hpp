@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include <goldshard/core/slice.hpp>
+#include <goldshard/tensor/tensor.hpp>
+
+#include "models/config.hpp"
+
+namespace goldshard {
+
+/// A model before it is split: its config, and any part of any of its weights.
+struct ModelSource {
+  ModelConfig config;
+  /// f32. Ranks call it at the same time.
+  std::function<Tensor(const std::string& name, const Slice& part)> read;
+};
+
+/// `model` is "tiny-llama", "tiny-gpt2", a Hugging Face folder or a lone config.json. All but the
+/// folder get random weights from `seed`.
+[[nodiscard]] ModelSource open_model(const std::string& model, std::uint64_t seed);
+
+}  // namespace goldshard

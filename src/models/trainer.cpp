@@ -1,0 +1,123 @@
+#include "models/trainer.hpp"
+
+#include <goldshard/parallel/pipeline.hpp>
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+
+#include "core/text.hpp"
+
+namespace goldshard {
+namespace {
+
+std::unique_ptr<Optimizer> make_optimizer(const Parameters& parameters, const Recipe& recipe,
+                                          const Layout& layout, const ParallelGroups& groups) {
+  OptimizerOptions options{.max_grad_norm = recipe.clip,
+                           .loss_scale = recipe.loss_scale,
+                           .pipeline = groups.pipeline,
+                           .tensor = groups.tensor};
+  if (recipe.dtype == DType::f16 && !options.loss_scale) options.loss_scale = 65536;
+  if (layout.zero) return std::make_unique<Zero1>(parameters, groups.data, recipe.adamw, options);
+  return std::make_unique<DataParallel>(parameters, groups.data, recipe.adamw, options);
+}
+
+Range share_of(Range whole, int parts, int index) {
+  const Range share = range_of(balanced_sizes(whole.size(), parts), index);
+  return {whole.begin + share.begin, whole.begin + share.end};
+}
+
+void record_whole(Trace* trace, const std::string& name, const Tensor& value) {
+  if (trace != nullptr) trace->push_back({name, value, Slice(value.shape())});
+}
+
+}  // namespace
+
+Trainer::Trainer(const Job& job, const Layout& layout, const Group& world)
+    : batches_(job.batches),
+      recipe_(job.recipe),
+      layout_(layout),
+      groups_(make_parallel_groups(world.with_reduction(layout.reduction),
+                                   {layout.tp, layout.dp, layout.pp})),
+      model_(job.model, groups_, {recipe_.dtype, layout.sequence_parallel}),
+      optimizer_(make_optimizer(model_.parameters(), recipe_, layout, groups_)) {}
+
+Tensor Trainer::forward_and_backward(std::int64_t number, Trace* trace) const {
+  const TokenBatch batch = batches_(number);
+  const Tensor targets = shifted_labels(batch);
+  // Every rank sees the global batch, so all count the same N without being told.
+  const auto valid_tokens =
+      static_cast<std::int64_t>(sum(not_equal(targets, ignored_label)).item());
+  const Range samples = share_of({0, targets.size(0)}, layout_.dp, groups_.data.rank());
+  const Range all_positions{0, targets.size(1)};
+  if (trace != nullptr) {
+    const Slice mine = Slice(targets.shape()).with(0, samples);
+    trace->push_back({"input_ids", slice(batch.input_ids, mine), mine});
+    trace->push_back({"labels", slice(batch.labels, mine), mine});
+  }
+
+  const auto forward = [&](int micro_batch, const std::optional<Variable>& input) {
+    const Range rows = share_of(samples, layout_.micro_batches, micro_batch);
+    const Pass pass{.input_ids = slice(batch.input_ids, 0, rows),
+                    .global_batch = targets.size(0),
+                    .samples = rows,
+                    .positions = layout_.sequence_parallel
+                                     ? share_of(all_positions, layout_.tp, groups_.tensor.rank())
+                                     : all_positions,
+                    .dropout_probability = recipe_.dropout,
+                    .seed = recipe_.seed,
+                    .step = number,
+                    .trace = trace,
+                    .loss_scale = optimizer_->loss_scale()};
+    const Variable output = model_.forward(pass, input);
+    const bool has_logits = groups_.pipeline.rank() + 1 == layout_.pp;
+    return has_logits
+               ? vocab_parallel_cross_entropy(output, slice(targets, 0, rows), groups_.tensor)
+               : output;
+  };
+  const double seed = optimizer_->loss_scale() / static_cast<double>(valid_tokens);
+
+  Sum total = Sum::zero({});
+  for (const Tensor& losses :
+       run_pipeline(groups_.pipeline, forward, {layout_.micro_batches, seed}))
+    total += Sum::over(losses, {0, 1});
+  return total.partial_over(groups_.data)
+      .partial_over(groups_.pipeline)
+      .round(DType::f32, {.divisor = valid_tokens, .tag = "loss"});
+}
+
+StepResult Trainer::step(std::int64_t number, Trace* trace) {
+  for (const Parameter& parameter : parameters()) {
+    if (trace != nullptr)
+      trace->push_back({parameter.name(), parameter.master(), parameter.slice()});
+  }
+  const Tensor loss = forward_and_backward(number, trace);
+  const StepReport report = optimizer_->step();
+
+  if (trace != nullptr) {
+    record_whole(trace, "loss", loss);
+    for (auto parameter = parameters().rbegin(); parameter != parameters().rend(); ++parameter) {
+      const auto found = report.gradients.find(parameter->name());
+      if (found != report.gradients.end())
+        trace->push_back({found->first + ".grad", found->second.value, found->second.slice});
+    }
+    record_whole(trace, "grad_norm", full({}, report.grad_norm));
+    const Trace updated = state(".updated");
+    trace->insert(trace->end(), updated.begin(), updated.end());
+  }
+  return {loss.item(), report.grad_norm, report.skipped};
+}
+
+Trace Trainer::state(const std::string& weight_suffix) const {
+  const OptimizerState moments = optimizer_->state();
+  Trace records;
+  for (const Parameter& parameter : parameters()) {
+    const std::string& name = parameter.name();
+    if (const auto found = moments.parameters.find(name); found != moments.parameters.end()) {
+      for (const auto& [key, value] : found->second.tensors)
+        records.push_back({text(name, ".", key), value, found->second.slice});
+    }
+    records.push_back({name + weight_suffix, parameter.master(), parameter.slice()});
+  }
+  return records;
+}
+
+}  // namespace goldshard

@@ -1,0 +1,92 @@
+#include "verify/check.hpp"
+
+#include <chrono>
+
+#include <goldshard/core/threads.hpp>
+#include <goldshard/tensor/reductions.hpp>
+
+#include "models/trainer.hpp"
+
+namespace goldshard {
+namespace {
+
+// A trainer, and what it has cost so far.
+class MeasuredTrainer {
+ public:
+  MeasuredTrainer(const Job& job, const Layout& layout, const Group& world)
+      : world_(world), trainer_(job, layout, world) {}
+
+  double step(std::int64_t number, Trace& trace) {
+    barrier(world_);  // So that waiting for the dense run is not timed.
+    const auto start = std::chrono::steady_clock::now();
+    const std::int64_t flops = matmul_flops();
+    const Traffic traffic = world_.traffic();
+    const double loss = trainer_.step(number, &trace).loss;
+    usage_.matmul_flops += matmul_flops() - flops;
+    usage_.sent_bytes += world_.traffic().sent_bytes - traffic.sent_bytes;
+    usage_.exchanged_bytes += world_.traffic().exchanged_bytes - traffic.exchanged_bytes;
+    barrier(world_);
+    seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return loss;
+  }
+
+  [[nodiscard]] double seconds() const { return seconds_; }
+
+  // Of every rank. Collective.
+  [[nodiscard]] std::vector<RankUsage> usage() const {
+    RankUsage mine = usage_;
+    for (const Parameter& parameter : trainer_.parameters()) {
+      mine.parameter_bytes += parameter.master().byte_count();
+      if (parameter.value().dtype() != DType::f32)
+        mine.parameter_bytes += parameter.value().byte_count();
+    }
+    for (const auto& [name, state] : trainer_.optimizer().state().parameters) {
+      for (const auto& [key, moment] : state.tensors) mine.optimizer_bytes += moment.byte_count();
+    }
+    const Tensor all =
+        all_gather(Tensor::copy_of({sizeof(mine)}, DType::u8, &mine, sizeof(mine)), world_);
+    std::vector<RankUsage> ranks(world_.size());
+    std::memcpy(static_cast<void*>(ranks.data()), all.buffer().data.get(), all.byte_count());
+    return ranks;
+  }
+
+ private:
+  Group world_;
+  Trainer trainer_;
+  RankUsage usage_;
+  double seconds_ = 0;
+};
+
+}  // namespace
+
+std::optional<CheckResult> check(const Job& job, const Layout& layout,
+                                 const CheckOptions& options) {
+  validate(layout, job.model.config);
+  const int all_threads = op_threads();
+  const auto run_rank = [&](const Group& world) -> std::optional<CheckResult> {
+    MeasuredTrainer sharded(job, layout, world);
+    // Rank 0 also runs the dense model, on a group of its own, while the others wait for it.
+    std::optional<MeasuredTrainer> dense;
+    if (world.is_main()) dense.emplace(job, Layout{}, Group());
+
+    CheckResult result{.layout = layout};
+    for (std::int64_t step = 0; step < options.steps; ++step) {
+      Trace mine;
+      result.losses.push_back(sharded.step(step, mine));
+      const ScopedOpThreads threads(all_threads);
+      Trace expected;
+      if (dense) dense->step(step, expected);
+      result.comparison.add_step(expected, mine, world);
+      if (dense && options.on_step) options.on_step(step + 1);
+    }
+    result.ranks = sharded.usage();
+    if (!dense) return std::nullopt;
+    result.dense = dense->usage()[0];
+    result.dense_seconds = dense->seconds();
+    result.sharded_seconds = sharded.seconds();
+    return result;
+  };
+  return run_ranks(layout.ranks(), run_rank, options.run)[0];
+}
+
+}  // namespace goldshard
