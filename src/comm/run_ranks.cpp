@@ -91,8 +91,9 @@ class LocalRanks {
     } catch (...) {
       if (!outcomes_[index].exception) outcomes_[index].exception = std::current_exception();
       const Failure failure = current_failure(backends_[index]->rank());
-      if (options_.on_failure && !reported_.exchange(true)) options_.on_failure(failure);
+      const bool is_first = !reported_.exchange(true);
       backends_[index]->abort(failure);
+      if (is_first && options_.on_failure) options_.on_failure(failure);
     }
   }
 

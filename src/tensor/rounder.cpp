@@ -19,7 +19,7 @@ namespace {
 double radius(double value, double bound) {
   const double magnitude = std::abs(value);
   const double widened = bound * 1.001 + magnitude * (4 * unit_roundoff);
-  return (bound > 0) & (magnitude < HUGE_VAL) ? widened : 0;
+  return ((bound > 0) & (magnitude < HUGE_VAL)) ? widened : 0;
 }
 
 // Rounding is monotonic: if both ends of an interval round alike, so does everything between.

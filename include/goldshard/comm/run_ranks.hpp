@@ -22,8 +22,8 @@ struct RunOptions {
   Reduction reduction = Reduction::exact;
   /// How long a rank waits for a peer that has neither failed nor finished.
   std::chrono::milliseconds timeout = WorldOptions{}.timeout;
-  /// Hears of this process's first failure at once, on the failing thread. A thread cannot be
-  /// stopped from outside, so `run_ranks` itself throws only when a stuck rank has come back.
+  /// Hears of this process's first failure at once, on the failing thread, and must not throw.
+  /// Threads cannot be stopped, so `run_ranks` itself throws only once a stuck rank has come back.
   std::function<void(const Failure&)> on_failure = {};
 };
 
