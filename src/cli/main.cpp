@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <iostream>
 #include <list>
 #include <new>
@@ -99,5 +100,6 @@ Exit run_and_report(int argc, char** argv) {
 }  // namespace goldshard::cli
 
 int main(int argc, char** argv) {
+  std::signal(SIGXFSZ, SIG_IGN);  // So that passing `ulimit -f` is reported as a full disk is.
   return static_cast<int>(goldshard::cli::run_and_report(argc, argv));
 }

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "io/safetensors_header.hpp"
 #include "io/text_file.hpp"
 #include "models/config_fields.hpp"
 
@@ -218,7 +219,11 @@ ModelConfig read_config(const std::filesystem::path& path) {
     refuse(path.string(), ": is a repository in the Hub's cache; pass one of the folders in ",
            (path / "snapshots").string());
   }
-  return parse_config(read_text(InputFile(file)), file.string());
+  const InputFile input(file);
+  if (starts_like_safetensors(input)) {
+    refuse(file.string(), ": holds tensors, not a config; pass the folder that holds both");
+  }
+  return parse_config(read_text(input), file.string());
 }
 
 }  // namespace goldshard

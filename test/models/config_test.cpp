@@ -144,6 +144,8 @@ TEST_CASE("read_config takes a file or its folder, as Windows saves it") {
   check_refused([&] { (void)read_config(folder.path()); }, {"pass one of the folders"});
   CHECK(read_config(folder / "snapshots/1f").json == config_with("gpt2", "").json);
   CHECK(read_config(folder / "snapshots/1f/config.json").layers == 12);
+  check_refused([] { (void)read_config("fixtures/models/gpt2/model.safetensors"); },
+                {"the folder"});
 }
 
 TEST_CASE("a mutated config is refused, or saves as the same model") {
