@@ -26,5 +26,6 @@ class Command {
 };
 
 [[nodiscard]] std::unique_ptr<Command> check_command();
+[[nodiscard]] std::unique_ptr<Command> generate_command();
 
 }  // namespace goldshard::cli

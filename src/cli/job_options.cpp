@@ -19,16 +19,22 @@ double parse_fraction(const std::string& digits) {
   return value;
 }
 
-void declare_data(Flags& flags, JobOptions& options) {
+void declare_model(Flags& flags, JobOptions& options) {
   flags.word("--model", "M", options.model,
              "tiny-llama, tiny-gpt2, a Hugging Face folder, or a config.json for random weights");
+  flags.number("--seed", options.recipe.seed, "Of random weights, batches and dropout");
+  flags.choice("--dtype", options.recipe.dtype,
+               {{"f32", DType::f32}, {"bf16", DType::bf16}, {"f16", DType::f16}},
+               "Of weights and activations; master weights stay f32");
+}
+
+void declare_data(Flags& flags, JobOptions& options) {
   flags.path("--tokens", "FILE", options.batches.tokens,
              "The batch of every step: safetensors, JSON or text");
   flags.path("--text", "FILE", options.batches.text,
              "Bytes as token ids; each step draws new windows");
   flags.number("--batch", options.batches.batch, batch_sizes, "Rows in a batch, without --tokens");
   flags.number("--seq", options.batches.seq, batch_sizes, "Tokens in a row, without --tokens");
-  flags.number("--seed", options.recipe.seed, "Of random weights, batches and dropout");
   flags.number("--steps", options.steps, {1}, "Training steps");
 }
 
@@ -47,9 +53,6 @@ void declare_layout(Flags& flags, Layout& layout) {
 
 void declare_recipe(Flags& flags, Recipe& recipe) {
   AdamW& adamw = recipe.adamw;
-  flags.choice("--dtype", recipe.dtype,
-               {{"f32", DType::f32}, {"bf16", DType::bf16}, {"f16", DType::f16}},
-               "Of weights and activations; master weights stay f32");
   flags.number("--lr", adamw.lr, {0}, "AdamW's learning rate");
   flags.add({"--betas", "X,Y", "AdamW's decay rates",
              [&adamw](const std::string& list) {
@@ -79,9 +82,14 @@ void declare_recipe(Flags& flags, Recipe& recipe) {
 }  // namespace
 
 void JobOptions::declare(Flags& flags) {
+  declare_for_inference(flags);
   declare_data(flags, *this);
-  declare_layout(flags, layout);
   declare_recipe(flags, recipe);
+}
+
+void JobOptions::declare_for_inference(Flags& flags) {
+  declare_model(flags, *this);
+  declare_layout(flags, layout);
   flags.word("--backend", "NAME", backend, "threads, mpi (under mpirun) or nccl");
   flags.number("--threads", threads, {1, 1024}, "Threads for all ranks together; changes no bit")
       .default_text = "all cores";

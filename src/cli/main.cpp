@@ -14,6 +14,7 @@ namespace {
 // In the order of --help.
 constexpr std::array commands{
     check_command,
+    generate_command,
 };
 
 struct Entry {

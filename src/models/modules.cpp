@@ -6,6 +6,9 @@
 #include <goldshard/nn/attention.hpp>
 #include <goldshard/parallel/regions.hpp>
 
+#include "models/kv_cache.hpp"
+#include "models/packed_weight.hpp"
+
 namespace goldshard {
 namespace {
 
@@ -72,6 +75,16 @@ Parameter Builder::replicated(const std::string& name, const Shape& shape) {
               {.summed_over = {options_.sequence_parallel ? groups_.tensor : Group()}});
 }
 
+Builder::Weight Builder::block_weight(const std::string& name, const Slice& part,
+                                      WeightLayout layout) {
+  if (!options_.quantization) return [weight = split(name, part)] { return weight; };
+  const PackedWeight packed(source_, name, part, layout == WeightLayout::out_in ? 1 : 0,
+                            options_.dtype, *options_.quantization);
+  return [=, group = groups_.tensor] {
+    return Parameter(name, packed.decode(), {.slice = part, .split_over = {group}});
+  };
+}
+
 Parameter Builder::token_table(const std::string& name) {
   if (!token_table_) {
     const Group sharers = config().tie_embeddings ? groups_.ends : Group();
@@ -94,8 +107,9 @@ Lookup Builder::position_embedding(const std::string& name) {
   return [=](const Pass& pass) {
     // Each sample looks its rows up itself. Broadcasting one lookup would round the table's
     // gradient once for each rank's samples.
-    const Tensor ids =
-        broadcast_to(arange(pass.positions), {pass.samples.size(), pass.positions.size()});
+    const Range own{pass.first_position + pass.positions.begin,
+                    pass.first_position + pass.positions.end};
+    const Tensor ids = broadcast_to(arange(own), {pass.samples.size(), pass.positions.size()});
     return pass.record(name + ".output", layer(ids));
   };
 }
@@ -122,9 +136,9 @@ Entry Builder::entry() const {
 }
 
 Column Builder::column(const std::string& name, const Features& outputs,
-                       const Linear& local) const {
-  return [=, layer = ColumnParallelLinear::from_shards(local, groups_.tensor)](const Pass& pass,
-                                                                               const Entering& x) {
+                       const std::function<Linear()>& local) const {
+  return [=, group = groups_.tensor](const Pass& pass, const Entering& x) {
+    const auto layer = ColumnParallelLinear::from_shards(local(), group);
     pass.record(name + ".input", x.outside);
     return pass.record(name + ".output", layer(x.inside), pass.inside_region(outputs));
   };
@@ -132,22 +146,23 @@ Column Builder::column(const std::string& name, const Features& outputs,
 
 Column Builder::column(const std::string& name, const Features& outputs, LinearForm form) {
   const int axis = form.layout == WeightLayout::out_in ? 0 : 1;
-  const Parameter weight =
-      split(name + ".weight", weight_slice(outputs, config().hidden_size, axis));
+  const Weight weight = block_weight(
+      name + ".weight", weight_slice(outputs, config().hidden_size, axis), form.layout);
   std::optional<Parameter> bias;
   if (form.bias) bias = split(name + ".bias", Slice({outputs.total}).with(0, outputs.held));
-  return column(name, outputs, Linear(weight, bias, form.layout));
+  return column(name, outputs, [=] { return Linear(weight(), bias, form.layout); });
 }
 
 Module Builder::row(const std::string& name, const Features& inputs, LinearForm form) {
   const int axis = form.layout == WeightLayout::out_in ? 1 : 0;
-  const Parameter weight =
-      split(name + ".weight", weight_slice(inputs, config().hidden_size, axis));
+  const Weight weight =
+      block_weight(name + ".weight", weight_slice(inputs, config().hidden_size, axis), form.layout);
   std::optional<Parameter> bias;
   if (form.bias) bias = load(name + ".bias", Slice({config().hidden_size}), {});
-  const auto layer = RowParallelLinear::from_shards(
-      Linear(weight, bias, form.layout), groups_.tensor, {.sequence_axis = sequence_axis()});
-  return [=](const Pass& pass, const Variable& x) {
+  const RowOptions options{.sequence_axis = sequence_axis()};
+  return [=, group = groups_.tensor](const Pass& pass, const Variable& x) {
+    const auto layer =
+        RowParallelLinear::from_shards(Linear(weight(), bias, form.layout), group, options);
     const Slice place = pass.inside_region(inputs);
     pass.record(name + ".input", x, place);
     return pass.record(name + ".output", layer(reshape(x, place.local_shape())));
@@ -160,9 +175,12 @@ Attention Builder::attention(const std::string& name, std::int64_t layer) const 
   if (config().scale_attention_by_layer) scale /= static_cast<double>(layer + 1);
   return [=, heads = heads_, count = config().heads](const Pass& pass, const Variable& q,
                                                      const Variable& k, const Variable& v) {
-    const Variable keys = heads.for_each_query_head(k);
-    const Variable values = heads.for_each_query_head(v);
-    const Slice place = Slice({pass.global_batch, count, pass.length(), pass.length()})
+    const auto with_past = [&](const char* what, const Variable& fresh) {
+      return pass.cache != nullptr ? pass.cache->extend(name + what, fresh) : fresh;
+    };
+    const Variable keys = heads.for_each_query_head(with_past(".keys", k));
+    const Variable values = heads.for_each_query_head(with_past(".values", v));
+    const Slice place = Slice({pass.global_batch, count, pass.length(), keys.shape()[1]})
                             .with(0, pass.samples)
                             .with(1, heads.query_heads());
     return goldshard::attention(q, keys, values,
@@ -172,8 +190,11 @@ Attention Builder::attention(const std::string& name, std::int64_t layer) const 
 
 Column Builder::head(const std::string& embedding) {
   const Features tokens = vocabulary();
-  if (!config().tie_embeddings) return column("lm_head", tokens, LinearForm{.bias = false});
-  return column("lm_head", tokens, Linear(token_table(embedding)));
+  const Parameter weight =
+      config().tie_embeddings
+          ? token_table(embedding)
+          : split("lm_head.weight", weight_slice(tokens, config().hidden_size, 0));
+  return column("lm_head", tokens, [weight] { return Linear(weight); });
 }
 
 Variable activate(Activation activation, const Variable& x) {

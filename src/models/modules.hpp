@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include <goldshard/nn/quantize.hpp>
 #include <goldshard/parallel/groups.hpp>
 #include <goldshard/parallel/heads.hpp>
 #include <goldshard/parallel/linear.hpp>
@@ -19,6 +20,8 @@ namespace goldshard {
 struct ModelOptions {
   DType dtype = DType::f32;
   bool sequence_parallel = false;
+  /// Of the linear layers in the blocks, whose weights are then no parameters.
+  std::optional<Quantization> quantization = {};
 };
 
 using Module = std::function<Variable(const Pass&, const Variable&)>;
@@ -72,13 +75,17 @@ class Builder {
   [[nodiscard]] Column head(const std::string& embedding);
 
  private:
+  /// Gives a layer its weight for one call.
+  using Weight = std::function<Parameter()>;
+
   Parameter load(const std::string& name, const Slice& part, ParameterOptions options);
   Parameter split(const std::string& name, const Slice& part);
   Parameter replicated(const std::string& name, const Shape& shape);
+  Weight block_weight(const std::string& name, const Slice& part, WeightLayout layout);
   Parameter token_table(const std::string& name);
   [[nodiscard]] Features balanced(std::int64_t size) const;
   [[nodiscard]] Column column(const std::string& name, const Features& outputs,
-                              const Linear& local) const;
+                              const std::function<Linear()>& local) const;
   [[nodiscard]] std::optional<int> sequence_axis() const;
 
   const ModelSource& source_;

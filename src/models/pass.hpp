@@ -10,6 +10,8 @@
 
 namespace goldshard {
 
+class KvCache;
+
 /// Which features, of how many, a rank holds of an activation.
 struct Features {
   std::int64_t total;
@@ -34,6 +36,10 @@ struct Pass {
   Trace* trace = nullptr;
   /// Recorded gradients are divided by this.
   double loss_scale = 1;
+
+  /// Set when decoding: `input_ids` then go on from the `first_position` tokens that it has seen.
+  KvCache* cache = nullptr;
+  std::int64_t first_position = 0;
 
   [[nodiscard]] std::int64_t length() const { return input_ids.size(1); }
 

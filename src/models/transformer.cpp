@@ -34,7 +34,11 @@ Transformer::Transformer(const ModelSource& source, const ParallelGroups& groups
 
 Variable Transformer::forward(const Pass& pass, const std::optional<Variable>& input) const {
   Variable x = embedding_ ? embedding_(pass) : input.value();
-  for (const Module& module : modules_) x = module(pass, x);
+  for (const Module& module : modules_) {
+    x = module(pass, x);
+    // Decoding has no backward pass, so the tape need not keep activations or decoded weights.
+    if (pass.cache != nullptr) x = constant(x.value());
+  }
   return x;
 }
 

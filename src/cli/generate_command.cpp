@@ -1,0 +1,91 @@
+#include <iostream>
+
+#include "cli/command.hpp"
+#include "cli/job_options.hpp"
+#include "cli/json_output.hpp"
+#include "cli/terminal.hpp"
+#include "core/text.hpp"
+#include "models/generate.hpp"
+
+namespace goldshard::cli {
+namespace {
+
+class GenerateCommand final : public Command {
+ public:
+  [[nodiscard]] About about() const override {
+    return {"generate", "Decode greedily, with a KV cache, on any split of a model",
+            "  goldshard generate --prompt-ids 1,2,3 --max-new-tokens 8 --tp 3\n"
+            "  goldshard generate --model path/to/gpt2 --prompt-ids 464,3139,286 --quantize 4"};
+  }
+
+  void declare(Flags& flags) override {
+    flags.add({.name = "--prompt-ids",
+               .value_name = "ID,ID,...",
+               .help = "The prompt, as token ids",
+               .parse = [this](const std::string& list) { parse_prompt(list); },
+               .required = true});
+    flags.number("--max-new-tokens", decoding_.new_tokens, {0},
+                 "How many to generate; no token ends the text early");
+    flags.choice("--quantize", format_.bits,
+                 {{"2", 2}, {"3", 3}, {"4", 4}, {"5", 5}, {"6", 6}, {"8", 8}},
+                 "Bits for each weight of the blocks' linear layers")
+        .default_text = "off";
+    flags.choice("--group-size", format_.group_size, {{"32", 32}, {"64", 64}, {"128", 128}},
+                 "Weights that share a scale, with --quantize");
+    flags.toggle("--no-cache", no_cache_, "Run over all tokens at each step; changes no bit");
+    options_.declare_for_inference(flags);
+  }
+
+  Exit run(const Flags& flags) override {
+    if (flags.given("--quantize")) {
+      decoding_.quantization = format_;
+    } else if (flags.given("--group-size")) {
+      refuse("--group-size needs --quantize");
+    }
+    const ScopedOpThreads threads(options_.threads);
+    const std::optional<Generation> result = decode();
+    if (result) print(*result);
+    return Exit::success;
+  }
+
+ private:
+  void parse_prompt(const std::string& list) {
+    decoding_.prompt.clear();
+    for (const std::string& id : split_list(list)) decoding_.prompt.push_back(parse_integer(id, {0}));
+  }
+
+  [[nodiscard]] std::optional<Generation> decode() const {
+    StatusLine status;
+    GenerateOptions decoding = decoding_;
+    decoding.dtype = options_.recipe.dtype;
+    decoding.use_cache = !no_cache_;
+    decoding.run = options_.run_options();
+    decoding.on_progress = [&](std::int64_t done) {
+      status.show(text(done, " of ", decoding_.new_tokens, " tokens"));
+    };
+    return generate(open_model(options_.model, options_.recipe.seed), options_.layout, decoding);
+  }
+
+  void print(const Generation& result) const {
+    if (options_.json) {
+      print_json({{"tokens", result.tokens}, {"digest", result.digest.hex()}});
+      return;
+    }
+    std::string ids;
+    for (const std::int64_t id : result.tokens) ids += text(ids.empty() ? "" : ",", id);
+    std::cout << text("tokens  ", ids, "\ndigest  ", result.digest.hex(), "\n");
+  }
+
+  JobOptions options_;
+  GenerateOptions decoding_;
+  Quantization format_;
+  bool no_cache_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> generate_command() {
+  return std::make_unique<GenerateCommand>();
+}
+
+}  // namespace goldshard::cli
