@@ -77,11 +77,16 @@ Parameter Builder::replicated(const std::string& name, const Shape& shape) {
 
 Builder::Weight Builder::block_weight(const std::string& name, const Slice& part,
                                       WeightLayout layout) {
-  if (!options_.quantization) return [weight = split(name, part)] { return weight; };
+  if (!options_.quantization) {
+    return
+        [=, weight = split(name, part)](const auto& bias) { return Linear(weight, bias, layout); };
+  }
   const PackedWeight packed(source_, name, part, layout == WeightLayout::out_in ? 1 : 0,
                             options_.dtype, *options_.quantization);
-  return [=, group = groups_.tensor] {
-    return Parameter(name, packed.decode(), {.slice = part, .split_over = {group}});
+  return [=, group = groups_.tensor](const auto& bias) {
+    const Shard decoded = packed.decode();
+    return Linear(Parameter(name, decoded.value, {.slice = decoded.slice, .split_over = {group}}),
+                  bias);
   };
 }
 
@@ -146,23 +151,22 @@ Column Builder::column(const std::string& name, const Features& outputs,
 
 Column Builder::column(const std::string& name, const Features& outputs, LinearForm form) {
   const int axis = form.layout == WeightLayout::out_in ? 0 : 1;
-  const Weight weight = block_weight(
+  const Weight with_bias = block_weight(
       name + ".weight", weight_slice(outputs, config().hidden_size, axis), form.layout);
   std::optional<Parameter> bias;
   if (form.bias) bias = split(name + ".bias", Slice({outputs.total}).with(0, outputs.held));
-  return column(name, outputs, [=] { return Linear(weight(), bias, form.layout); });
+  return column(name, outputs, [=] { return with_bias(bias); });
 }
 
 Module Builder::row(const std::string& name, const Features& inputs, LinearForm form) {
   const int axis = form.layout == WeightLayout::out_in ? 1 : 0;
-  const Weight weight =
+  const Weight with_bias =
       block_weight(name + ".weight", weight_slice(inputs, config().hidden_size, axis), form.layout);
   std::optional<Parameter> bias;
   if (form.bias) bias = load(name + ".bias", Slice({config().hidden_size}), {});
   const RowOptions options{.sequence_axis = sequence_axis()};
   return [=, group = groups_.tensor](const Pass& pass, const Variable& x) {
-    const auto layer =
-        RowParallelLinear::from_shards(Linear(weight(), bias, form.layout), group, options);
+    const auto layer = RowParallelLinear::from_shards(with_bias(bias), group, options);
     const Slice place = pass.inside_region(inputs);
     pass.record(name + ".input", x, place);
     return pass.record(name + ".output", layer(reshape(x, place.local_shape())));

@@ -75,8 +75,8 @@ class Builder {
   [[nodiscard]] Column head(const std::string& embedding);
 
  private:
-  /// Gives a layer its weight for one call.
-  using Weight = std::function<Parameter()>;
+  /// Makes the local layer for one call, since a quantized weight is decoded each time.
+  using Weight = std::function<Linear(const std::optional<Parameter>& bias)>;
 
   Parameter load(const std::string& name, const Slice& part, ParameterOptions options);
   Parameter split(const std::string& name, const Slice& part);

@@ -1,16 +1,16 @@
 #include "models/packed_weight.hpp"
 
-#include <goldshard/tensor/views.hpp>
-
 #include "core/indexing.hpp"
 #include "core/text.hpp"
 
 namespace goldshard {
 namespace {
 
-Range within_groups(Range features, std::int64_t size) {
-  const std::int64_t begin = features.begin % size;
-  return {begin, begin + features.size()};
+Slice outputs_first(const Slice& part, int in_axis) {
+  const Shape& shape = part.global_shape();
+  return Slice({shape[1 - in_axis], shape[in_axis]})
+      .with(0, part.ranges(1 - in_axis))
+      .with(1, part.ranges(in_axis));
 }
 
 QuantizedTensor read_groups(const ModelSource& source, const std::string& name, const Slice& part,
@@ -35,12 +35,13 @@ QuantizedTensor read_groups(const ModelSource& source, const std::string& name, 
 
 PackedWeight::PackedWeight(const ModelSource& source, const std::string& name, const Slice& part,
                            int in_axis, DType dtype, const Quantization& format)
-    : in_axis_(in_axis),
-      held_(within_groups(part.ranges(in_axis).front(), format.group_size)),
+    : part_(outputs_first(part, in_axis)),
       groups_(read_groups(source, name, part, in_axis, dtype, format)) {}
 
-Tensor PackedWeight::decode() const {
-  return transpose(slice(dequantize(groups_), 1, held_), in_axis_, 1);
+Shard PackedWeight::decode() const {
+  const Range own = part_.ranges(1).front();
+  const std::int64_t skipped = own.begin % groups_.format().group_size;
+  return {slice(dequantize(groups_), 1, {skipped, skipped + own.size()}), part_};
 }
 
 }  // namespace goldshard

@@ -3,6 +3,7 @@
 #include <string>
 
 #include <goldshard/nn/quantize.hpp>
+#include <goldshard/tensor/views.hpp>
 
 #include "models/model_source.hpp"
 
@@ -18,12 +19,11 @@ class PackedWeight {
   PackedWeight(const ModelSource& source, const std::string& name, const Slice& part, int in_axis,
                DType dtype, const Quantization& format);
 
-  /// Shaped like `part`.
-  [[nodiscard]] Tensor decode() const;
+  /// The part as [Out, In], however the model stores it: transposing would cost more than decoding.
+  [[nodiscard]] Shard decode() const;
 
  private:
-  int in_axis_;
-  Range held_;  // Among the input features of `groups_`.
+  Slice part_;  // Of [Out, In].
   QuantizedTensor groups_;
 };
 
