@@ -27,5 +27,6 @@ class Command {
 
 [[nodiscard]] std::unique_ptr<Command> check_command();
 [[nodiscard]] std::unique_ptr<Command> generate_command();
+[[nodiscard]] std::unique_ptr<Command> conform_command();
 
 }  // namespace goldshard::cli

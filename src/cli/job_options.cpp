@@ -90,7 +90,8 @@ void JobOptions::declare(Flags& flags) {
 void JobOptions::declare_for_inference(Flags& flags) {
   declare_model(flags, *this);
   declare_layout(flags, layout);
-  flags.word("--backend", "NAME", backend, "threads, mpi (under mpirun) or nccl");
+  flags.word("--backend", "NAME", backend, "threads, mpi (under mpirun), nccl or mpi+nccl");
+  flags.number("--timeout", timeout_seconds, {1}, "Seconds that a rank waits for a stuck one");
   flags.number("--threads", threads, {1, 1024}, "Threads for all ranks together; changes no bit")
       .default_text = "all cores";
   flags.toggle("--json", json, "Print one JSON object");
@@ -111,8 +112,7 @@ Job JobOptions::open(const Flags& flags) const {
 }
 
 RunOptions JobOptions::run_options() const {
-  // Ranks wait while rank 0 runs a dense step or writes files, which is long for a large model.
-  return {.backend = backend, .timeout = std::chrono::hours(2)};
+  return {.backend = backend, .timeout = std::chrono::seconds(timeout_seconds)};
 }
 
 bool gives_layout(const Flags& flags) {

@@ -19,6 +19,8 @@ struct JobOptions {
   Layout layout;
   std::int64_t steps = 3;
   std::string backend = "threads";
+  /// Ranks wait while rank 0 runs a dense step or writes files, which is long for a large model.
+  int timeout_seconds = 7200;
   /// For all ranks of this process together: make it a `ScopedOpThreads` around the run.
   int threads = op_threads();
   bool json = false;

@@ -3,8 +3,10 @@
 #include <iostream>
 #include <list>
 #include <new>
+#include <thread>
 
 #include "cli/command.hpp"
+#include "cli/launcher.hpp"
 #include "core/ieee_mode.hpp"
 #include "core/text.hpp"
 
@@ -15,6 +17,7 @@ namespace {
 constexpr std::array commands{
     check_command,
     generate_command,
+    conform_command,
 };
 
 struct Entry {
@@ -79,6 +82,9 @@ Exit run(int argc, char** argv) {
 }
 
 Exit report(std::string_view message, Exit status) {
+  // Rank 0 has most likely heard of this too, and its exit makes the launcher end the job. So any
+  // other process speaks only if it is still alive after a while.
+  if (launched_rank() != 0) std::this_thread::sleep_for(std::chrono::seconds(5));
   std::cerr << text("goldshard: ", message, "\n");
   return status;
 }

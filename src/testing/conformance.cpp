@@ -22,10 +22,9 @@ bool ConformanceReport::passed() const {
 
 ConformanceReport check_backend(int ranks, const RunOptions& options) {
   using namespace conformance;
-  const auto idle = [](const Group&) {};
-  run_ranks(ranks, idle, options);
-
   ConformanceReport report;
+  report.is_main = run_ranks(ranks, std::mem_fn(&Group::is_main), options).front();
+
   const auto check = [&](const char* name, const std::function<void()>& run) {
     report.checks.push_back({name, {}});
     try {

@@ -35,6 +35,11 @@ else()
   goldshard_skip_backend_test(nccl_double "The NCCL plug-in was not built.")
 endif()
 
+if(TARGET goldshard_cli)
+  goldshard_add_backend_test(nccl_gpu backends/nccl_gpu.sh $<TARGET_FILE:goldshard_cli>)
+  set_tests_properties(backends/nccl_gpu PROPERTIES LABELS "backends;gpu")
+endif()
+
 if(NOT TARGET goldshard_mpi OR NOT MPIEXEC_EXECUTABLE)
   goldshard_skip_backend_test(mpi "The MPI plug-in was not built.")
   return()
@@ -45,6 +50,14 @@ find_package(MPI QUIET COMPONENTS CXX)
 goldshard_add_backend_program(test_mpi_host mpi_host.cpp MPI::MPI_CXX)
 add_dependencies(test_mpi_host goldshard_mpi)
 goldshard_add_backend_test(mpi_host ${launch} 3 $<TARGET_FILE:test_mpi_host>)
+
+if(TARGET goldshard_cli)
+  foreach(part conform check errors)
+    goldshard_add_backend_test(mpi_${part} backends/mpi.sh $<TARGET_FILE:goldshard_cli>
+                               ${MPIEXEC_EXECUTABLE} ${part})
+  endforeach()
+  goldshard_add_backend_test(mpi_two_hosts ../scripts/two-hosts $<TARGET_FILE:goldshard_cli>)
+endif()
 
 if(TARGET test_scenarios)
   foreach(ranks 2 3 4)

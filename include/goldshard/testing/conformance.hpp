@@ -28,6 +28,8 @@ struct ConformanceReport {
   std::vector<ConformanceCheck> checks;
   /// Empty if the backend has no reductions of its own. A deviation is no failure.
   std::vector<VendorDeviation> vendor;
+  /// Whether rank 0 lives in this process.
+  bool is_main = false;
 
   [[nodiscard]] bool passed() const;
 };

@@ -1,0 +1,69 @@
+#include <goldshard/testing/conformance.hpp>
+
+#include "cli/command.hpp"
+#include "cli/json_output.hpp"
+#include "cli/launcher.hpp"
+#include "core/text.hpp"
+
+namespace goldshard::cli {
+namespace {
+
+Json to_json(const ConformanceReport& report) {
+  Json object{{"passed", report.passed()}, {"checks", Json::array()}, {"vendor", Json::array()}};
+  for (const auto& [name, problem] : report.checks) {
+    object["checks"].push_back({{"name", name}, {"passed", problem.empty()}, {"problem", problem}});
+  }
+  for (const VendorDeviation& row : report.vendor) {
+    object["vendor"].push_back({{"collective", row.collective},
+                                {"op", to_string(row.op)},
+                                {"dtype", to_string(row.dtype)},
+                                {"elements", row.elements},
+                                {"differing", row.differing},
+                                {"max_ulps", row.max_ulps}});
+  }
+  return object;
+}
+
+class ConformCommand final : public Command {
+ public:
+  [[nodiscard]] About about() const override {
+    return {"conform", "Test a backend, and measure how far its vendor's reductions are from exact",
+            "  mpirun -n 4 goldshard conform --backend mpi\n"
+            "  goldshard conform --backend nccl --ranks 8\n"
+            "  goldshard conform --backend ./libgoldshard_mine.so"};
+  }
+
+  void declare(Flags& flags) override {
+    flags.word("--backend", "NAME", backend_, "threads, mpi, nccl, mpi+nccl or a plug-in's path");
+    flags.number("--ranks", ranks_, {1, 1 << 20}, "Ranks in the world").default_text =
+        "mpirun's processes, or 2";
+    flags.toggle("--json", json_, "Print one JSON object");
+  }
+
+  Exit run(const Flags& /*flags*/) override {
+    const ConformanceReport report =
+        check_backend(ranks_, {.backend = backend_, .timeout = std::chrono::minutes(2)});
+    if (!report.is_main) {
+      if (!report.passed()) throw Error("the backend does not conform:\n" + to_string(report));
+    } else if (json_) {
+      print_json(to_json(report));
+    } else {
+      std::cout << text("Backend ", backend_, " on ", ranks_, ranks_ == 1 ? " rank" : " ranks",
+                        ":\n\n", to_string(report), report.passed() ? "\nPASSED\n" : "\nFAILED\n");
+    }
+    return report.passed() ? Exit::success : Exit::disagreement;
+  }
+
+ private:
+  std::string backend_ = "threads";
+  int ranks_ = launched_processes(2);
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> conform_command() {
+  return std::make_unique<ConformCommand>();
+}
+
+}  // namespace goldshard::cli
