@@ -10,7 +10,7 @@ target_compile_options(test_support PUBLIC -O0)
 # One program for each folder, and one ctest test for each of its *_test.cpp files.
 # Tests run in this folder, so they find their files under fixtures/.
 function(goldshard_add_tests folder)
-  cmake_parse_arguments(arg "" LABEL LINK ${ARGN})
+  cmake_parse_arguments(arg "" LABEL "LINK;ENVIRONMENT" ${ARGN})
   goldshard_sources(sources ${folder})
   if(NOT sources)
     return()
@@ -28,6 +28,7 @@ function(goldshard_add_tests folder)
     add_test(NAME ${name} COMMAND test_${folder} --source-file=*/${stem}.cpp
              WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
     set_tests_properties(${name} PROPERTIES LABELS ${arg_LABEL} TIMEOUT 900
+                         ENVIRONMENT "${arg_ENVIRONMENT}"
                          FAIL_REGULAR_EXPRESSION "test cases: +0 ")
   endforeach()
 endfunction()
@@ -44,5 +45,8 @@ if(GOLDSHARD_TOOLS)
   foreach(layer io models verify)
     goldshard_add_tests(${layer} LINK goldshard_tools)
   endforeach()
+  goldshard_add_tests(cli LINK goldshard_tools
+                      ENVIRONMENT GOLDSHARD_PROGRAM=$<TARGET_FILE:goldshard_cli>)
+  add_dependencies(test_cli goldshard_cli)
   add_subdirectory(fuzz)
 endif()

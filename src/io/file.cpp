@@ -20,14 +20,6 @@ std::string last_failure() {
   return std::generic_category().message(errno);
 }
 
-// Makes a rename survive a power cut. Some file systems cannot, and then nothing more can be done.
-void sync_folder(const fs::path& folder) {
-  const int descriptor = ::open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) return;
-  ::fsync(descriptor);
-  ::close(descriptor);
-}
-
 }  // namespace
 
 InputFile::InputFile(fs::path path)
@@ -118,13 +110,21 @@ void OutputFile::commit() {
   if (::fsync(descriptor_) != 0 || ::close(std::exchange(descriptor_, -1)) != 0) fail();
   if (::rename(temporary_.c_str(), path_.c_str()) != 0) fail();
   temporary_.clear();
-  sync_folder(path_.parent_path());
+  sync_to_disk(path_.parent_path());
 }
 
 void OutputFile::fail() {
   const std::string reason = last_failure();
   discard();  // So that a caller who carries on cannot commit a file with a hole in it.
   throw Error(text(path_.string(), ": cannot be written: ", reason));
+}
+
+// Some file systems cannot sync a folder, and then nothing more can be done.
+void sync_to_disk(const fs::path& path) {
+  const int descriptor = ::open(path.empty() ? "." : path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  ::fsync(descriptor);
+  ::close(descriptor);
 }
 
 void write_file(const fs::path& path, std::string_view contents) {

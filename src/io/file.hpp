@@ -60,6 +60,9 @@ class OutputFile {
   std::int64_t size_ = 0;
 };
 
+/// Makes a file's contents, or a folder's names, survive a power cut.
+void sync_to_disk(const std::filesystem::path& path);
+
 /// Writes `contents` through an `OutputFile`.
 void write_file(const std::filesystem::path& path, std::string_view contents);
 

@@ -1,0 +1,226 @@
+#include "io/staged_folder.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <set>
+#include <sstream>
+#include <utility>
+
+#include "core/text.hpp"
+#include "io/file.hpp"
+
+namespace goldshard {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::set<std::string>;
+
+// Its first line is "goldshard KIND", and each other line is a path that we wrote.
+constexpr const char* list_name = ".goldshard";
+
+// Follows links, since a rename would replace the link instead of the folder.
+fs::path resolved(const fs::path& folder) {
+  const fs::path full = fs::weakly_canonical(fs::absolute(folder));
+  return full.has_filename() ? full : full.parent_path();
+}
+
+fs::path staging_of(const fs::path& folder) {
+  return folder.parent_path() / text(".", folder.filename().string(), ".goldshard-partial");
+}
+
+fs::path set_aside_of(const fs::path& folder) {
+  return folder.parent_path() / text(folder.filename().string(), ".goldshard-previous");
+}
+
+bool is_present(const fs::path& path) {
+  return fs::exists(fs::symlink_status(path));
+}
+
+bool is_mount_point(const fs::path& folder) {
+  struct stat inner = {};
+  struct stat outer = {};
+  return ::stat(folder.c_str(), &inner) == 0 && ::stat(folder.parent_path().c_str(), &outer) == 0 &&
+         inner.st_dev != outer.st_dev;
+}
+
+bool holds_working_folder(const fs::path& folder) {
+  const fs::path working = fs::current_path();
+  return std::mismatch(folder.begin(), folder.end(), working.begin(), working.end()).first ==
+         folder.end();
+}
+
+// What we wrote in `folder` before. Throws unless the folder may be replaced.
+Names earlier_contents(const fs::path& folder, const std::string& kind) {
+  if (!is_present(folder)) return {};
+  if (!fs::is_directory(folder)) refuse(folder.string(), ": exists, and is not a folder");
+  if (is_mount_point(folder) || holds_working_folder(folder)) {
+    refuse(folder.string(), ": cannot be replaced in one step, because it is a mount point or the",
+           " working folder is in it; name a new folder inside it");
+  }
+  if (fs::is_empty(folder)) return {};
+
+  std::stringstream list;
+  if (is_present(folder / list_name)) list << InputFile(folder / list_name).head(1 << 24);
+  std::string line;
+  if (!std::getline(list, line) || line != "goldshard " + kind) {
+    refuse(folder.string(), ": is neither empty nor a ", kind,
+           " that goldshard wrote, so it is left alone; name another folder");
+  }
+  Names names{list_name};
+  while (std::getline(list, line)) names.insert(line);
+  return names;
+}
+
+void write_list(const fs::path& folder, const std::string& kind) {
+  Names names;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    names.insert(entry.path().lexically_relative(folder).string());
+  }
+  std::string list = text("goldshard ", kind, "\n");
+  for (const std::string& name : names) list += name + "\n";
+  write_file(folder / list_name, list);
+}
+
+// Hard links cost no space, and keep a log that is still being written alive.
+void keep_additions(const fs::path& earlier, const Names& ours, const fs::path& staging) {
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(earlier)) {
+    const fs::path name = entry.path().lexically_relative(earlier);
+    if (ours.contains(name.string())) continue;
+    const fs::path kept = staging / name;
+    if (is_present(kept)) {
+      refuse(entry.path().string(), ": is not goldshard's, and would be overwritten; move it away");
+    }
+    fs::create_directories(kept.parent_path());
+    if (entry.is_symlink()) {
+      fs::copy_symlink(entry, kept);
+    } else if (entry.is_directory()) {
+      fs::create_directory(kept, entry);
+    } else if (::link(entry.path().c_str(), kept.c_str()) != 0) {
+      fs::copy_file(entry, kept);
+      sync_to_disk(kept);
+    }
+  }
+}
+
+void sync_folders(const fs::path& root) {
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(root)) {
+    if (!entry.is_symlink() && entry.is_directory()) sync_to_disk(entry);
+  }
+  sync_to_disk(root);
+}
+
+bool exchange_folders([[maybe_unused]] const fs::path& a, [[maybe_unused]] const fs::path& b) {
+#ifdef RENAME_EXCHANGE
+  return ::renameat2(AT_FDCWD, a.c_str(), AT_FDCWD, b.c_str(), RENAME_EXCHANGE) == 0;
+#else
+  return false;
+#endif
+}
+
+// Finishes or undoes a replacement by two renames that was cut short.
+void recover(const fs::path& folder) {
+  const fs::path aside = set_aside_of(folder);
+  if (!is_present(aside / list_name)) return;
+  fs::rename(aside, is_present(folder) ? staging_of(folder) / "previous" : folder);
+}
+
+}  // namespace
+
+StagedFolder::StagedFolder(const fs::path& destination, std::string kind) : kind_(std::move(kind)) {
+  if (destination.empty()) refuse("the name of the ", kind_, "'s folder is empty");
+  try {
+    destination_ = resolved(destination);
+    staging_ = staging_of(destination_);
+    (void)earlier_contents(destination_, kind_);
+    open_staging();
+  } catch (const fs::filesystem_error& error) {
+    discard();
+    const std::string message =
+        text(destination.string(), ": cannot be written: ", error.code().message());
+    if (error.code().value() == ENOSPC || error.code().value() == EDQUOT) throw Error(message);
+    throw InputError(message);
+  } catch (...) {
+    discard();
+    throw;
+  }
+}
+
+void StagedFolder::open_staging() {
+  for (fs::path up = destination_.parent_path(); !is_present(up); up = up.parent_path()) {
+    new_parents_.push_back(up);
+  }
+  fs::create_directories(staging_);
+  if (fs::is_symlink(staging_)) refuse(staging_.string(), ": is in the way; remove it");
+  lock(staging_);
+  owns_staging_ = true;
+  recover(destination_);
+  // Nobody held the lock, so whatever is here was left by a writer that was killed.
+  for (const fs::directory_entry& entry : fs::directory_iterator(staging_)) fs::remove_all(entry);
+}
+
+// Where the file system has no locks, we go on without.
+void StagedFolder::lock(const fs::path& folder) {
+  locks_.push_back(::open(folder.c_str(), O_RDONLY | O_CLOEXEC));
+  if (::flock(locks_.back(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    refuse(destination_.string(), ": is being written by another process; name another folder");
+  }
+}
+
+void StagedFolder::commit() {
+  try {
+    const Names earlier = earlier_contents(destination_, kind_);
+    write_list(staging_, kind_);
+    if (is_present(destination_)) {
+      lock(destination_);  // It is about to take the staging folder's name.
+      keep_additions(destination_, earlier, staging_);
+      fs::permissions(staging_, fs::status(destination_).permissions());
+    }
+    sync_folders(staging_);
+    swap_in();
+  } catch (const fs::filesystem_error& error) {
+    throw Error(text(destination_.string(), ": cannot be written: ", error.code().message()));
+  }
+  for (const fs::path& parent : std::exchange(new_parents_, {})) sync_to_disk(parent.parent_path());
+  discard();
+}
+
+// Afterwards the earlier folder, if there was one, is at `staging_`.
+void StagedFolder::swap_in() {
+  const fs::path parent = destination_.parent_path();
+  if (!is_present(destination_) || fs::is_empty(destination_)) {
+    fs::rename(staging_, destination_);
+    owns_staging_ = false;
+  } else if (!exchange_folders(staging_, destination_)) {  // NFS cannot, for one.
+    const fs::path aside = set_aside_of(destination_);
+    fs::rename(destination_, aside);
+    std::error_code error;
+    fs::rename(staging_, destination_, error);
+    sync_to_disk(parent);
+    std::error_code left_for_recover;
+    fs::rename(aside, error ? destination_ : staging_, left_for_recover);
+    if (error) throw fs::filesystem_error("rename", error);
+  }
+  sync_to_disk(parent);
+}
+
+void StagedFolder::discard() {
+  std::error_code ignored;
+  if (std::exchange(owns_staging_, false)) fs::remove_all(staging_, ignored);
+  for (const fs::path& parent : std::exchange(new_parents_, {})) fs::remove(parent, ignored);
+  for (const int descriptor : std::exchange(locks_, {})) ::close(descriptor);
+}
+
+fs::path committed_folder(const fs::path& destination) {
+  std::error_code error;
+  if (destination.empty() || fs::exists(destination, error) || error) return destination;
+  const fs::path aside = set_aside_of(resolved(destination));
+  return fs::exists(aside / list_name, error) ? aside : destination;
+}
+
+}  // namespace goldshard

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace goldshard {
+
+/// A folder that appears whole or not at all. Files go to a hidden folder beside it, which `commit`
+/// makes durable and swaps in, and which the destructor otherwise removes.
+///
+/// It replaces only an empty folder or an earlier one of the same `kind`, which it knows by a list
+/// of contents named .goldshard. Whatever the user has added to that folder stays in the new one.
+class StagedFolder {
+ public:
+  /// `kind` is a noun, such as "checkpoint". Throws InputError if `destination` cannot be written
+  /// or must not be replaced, so make one before any long work.
+  StagedFolder(const std::filesystem::path& destination, std::string kind);
+  ~StagedFolder() { discard(); }
+  StagedFolder(const StagedFolder&) = delete;
+  StagedFolder& operator=(const StagedFolder&) = delete;
+
+  /// Where to write until `commit`, through `OutputFile`s, which are durable.
+  [[nodiscard]] const std::filesystem::path& path() const { return staging_; }
+  [[nodiscard]] std::filesystem::path operator/(std::string_view name) const {
+    return staging_ / name;
+  }
+
+  /// If it throws, the earlier folder is as it was.
+  void commit();
+
+ private:
+  void open_staging();
+  void lock(const std::filesystem::path& folder);
+  void swap_in();
+  void discard();
+
+  std::string kind_;
+  std::filesystem::path destination_;
+  std::filesystem::path staging_;
+  std::vector<std::filesystem::path> new_parents_;  // Innermost first.
+  std::vector<int> locks_;
+  bool owns_staging_ = false;
+};
+
+/// Where to read what was last committed at `destination`. That is `destination` itself, unless its
+/// file system cannot swap two folders and a writer was killed between the two renames.
+[[nodiscard]] std::filesystem::path committed_folder(const std::filesystem::path& destination);
+
+}  // namespace goldshard
