@@ -1,0 +1,114 @@
+#include <cmath>
+
+#include <goldshard/nn/attention.hpp>
+#include <goldshard/nn/layers.hpp>
+#include <goldshard/nn/loss.hpp>
+
+#include "nn/vocabulary.hpp"
+#include "support/gradients.hpp"
+
+namespace goldshard::test {
+namespace {
+
+TEST_CASE("activations, softmax and norms agree with finite differences") {
+  const Tensor a = 2 * noise({2, 3, 5});
+  CHECK_GRADIENTS(relu(x[0]), a);
+  CHECK_GRADIENTS(silu(x[0]), a);
+  CHECK_GRADIENTS(gelu(x[0]), a);
+  CHECK_GRADIENTS(gelu_tanh(x[0]), a);
+  CHECK_GRADIENTS(softmax(x[0]), a);
+  CHECK_GRADIENTS(layer_norm(x[0], x[1], x[2], 0.1), a, noise({5}, 2), noise({5}, 3));
+  CHECK_GRADIENTS(rms_norm(x[0], x[1], 0.1), a, noise({5}, 2));
+  CHECK_GRADIENTS(dropout(x[0], {.probability = 0.4}), a);
+}
+
+TEST_CASE("attention and rotary agree with finite differences") {
+  const Tensor q = noise({2, 2, 4, 2});
+  const Tensor k = noise({2, 3, 2, 2}, 2);
+  const Tensor v = noise({2, 3, 2, 2}, 3);
+  CHECK_GRADIENTS(attention(x[0], x[1], x[2]), q, k, v);
+  CHECK_GRADIENTS(attention(x[0], x[1], x[2], {.scale = 2, .causal = false, .dropout = {0.3}}), q,
+                  k, v);
+  CHECK_GRADIENTS(rotary(x[0], rotary_frequencies(4, 10), 3), noise({1, 3, 2, 4}));
+}
+
+TEST_CASE("lookup and cross-entropy agree with finite differences") {
+  const Tensor labels({2, 2}, {4, -100, 0, 4}, DType::i64);
+  CHECK_GRADIENTS(cross_entropy(x[0], labels), noise({2, 2, 5}));
+  CHECK_GRADIENTS(cross_entropy(x[0], labels, {.label_smoothing = 0.2}), noise({2, 2, 5}));
+  CHECK_GRADIENTS(look_up(x[0], maximum(labels, 1), {5, {0, 5}}, {}), noise({5, 3}));
+}
+
+TEST_CASE("composites have the values of their formulas") {
+  const Variable x = constant(Tensor({2}, {-1, 2}));
+  CHECK(relative_error(gelu(x).value(), Tensor({2}, {-0.15865525393, 1.9544997361})) < 1e-7);
+  CHECK(relative_error(gelu_tanh(x).value(), Tensor({2}, {-0.15880800939, 1.9545976941})) < 1e-7);
+  CHECK(relative_error(silu(x).value(), Tensor({2}, {-0.26894142137, 1.761594156})) < 1e-7);
+  CHECK(relative_error(softmax(x).value(), Tensor({2}, {0.04742587318, 0.95257412682})) < 1e-7);
+  CHECK(same_bits(rms_norm(constant(Tensor({4}, {1, 1, 7, 7})), constant(ones({4})), 0).value(),
+                  Tensor({4}, {1, 1, 7, 7}) * 0.2));
+  // Pairs are (i, i + D/2), not neighbours.
+  const Tensor turned =
+      rotary(constant(Tensor({1, 1, 1, 4}, {1, 0, 0, 0})), rotary_frequencies(4), 1).value();
+  CHECK(same_bits(turned, Tensor({1, 1, 1, 4}, {std::cos(1.0), 0, std::sin(1.0), 0})));
+  CHECK(rotary_frequencies(4, 500000).to_vector()[1] == doctest::Approx(0.00141421));
+}
+
+TEST_CASE("a later position cannot reach an earlier one, even as an infinity") {
+  const Tensor q = noise({1, 3, 1, 2});
+  const Tensor clean = noise({1, 3, 1, 2}, 2);
+  const Tensor spoilt = select(reshape(equal(arange(3), 2), {3, 1, 1}), INFINITY, clean);
+  const auto first_two = [&](const Tensor& kv) {
+    const Variable query(q);
+    const Variable out = attention(query, constant(kv), constant(kv));
+    backward(out, noise(q.shape(), 3));
+    return slice(concatenate({out.value(), query.grad()}, 0), 1, {0, 2});
+  };
+  CHECK(same_bits(first_two(spoilt), first_two(clean)));
+}
+
+TEST_CASE("an ignored token has no loss and no gradient, whatever its logits") {
+  const Variable logits(Tensor({2, 2}, {0, 0, NAN, INFINITY}));
+  const Variable losses = cross_entropy(logits, Tensor({2}, {1, -100}, DType::i64));
+  backward(sum(losses));
+  CHECK(same_bits(losses.value(), Tensor({2}, {std::log(2.0), 0})));
+  CHECK(same_bits(logits.grad(), Tensor({2, 2}, {0.5, -0.5, 0, 0})));
+  CHECK_REFUSES(cross_entropy(logits, Tensor({2}, {0, 2}, DType::i64)), "label 2 at position [1]");
+}
+
+TEST_CASE("dropout keeps the same elements under any split") {
+  const DropoutOptions options{.probability = 0.5, .key = {.seed = 9}};
+  const Tensor dense = dropout(constant(ones({4, 64})), options).value();
+  CHECK(mean(dense).item() == doctest::Approx(1).epsilon(0.1));
+  CHECK(all(logical_or(equal(dense, 0), equal(dense, 2))));
+  CHECK_FALSE(same_bits(slice(dense, 0, {0, 2}), slice(dense, 0, {2, 4})));
+  for (const int axis : {0, 1}) {
+    for (const int ranks : {2, 4}) {
+      std::vector<Tensor> parts;
+      for (int rank = 0; rank < ranks; ++rank) {
+        DropoutOptions local = options;
+        local.slice =
+            Slice({4, 64}).with(axis, range_of(balanced_sizes(dense.size(axis), ranks), rank));
+        parts.push_back(dropout(constant(ones(local.slice->local_shape())), local).value());
+      }
+      CHECK(same_bits(concatenate(parts, axis), dense));
+    }
+  }
+}
+
+TEST_CASE("a parameter's gradient is rounded to f32, not to its working dtype") {
+  const Parameter w("w", full({}, 1.001), {.dtype = DType::bf16});
+  CHECK(w.value().item() == 1);
+  CHECK(same_bits(w.master(), full({}, 1.001)));
+  backward(w * 256.0 + w * 1.0);
+  CHECK(same_bits(w.grad(), full({}, 257)));
+}
+
+TEST_CASE("an embedding passes no gradient to its padding row") {
+  const Embedding layer(Parameter("table", noise({3, 1})), 1);
+  backward(sum(layer(Tensor({4}, {2, 1, 2, 0}, DType::i32))));
+  CHECK(same_bits(layer.weight().grad(), Tensor({3, 1}, {1, 0, 2})));
+}
+
+}  // namespace
+}  // namespace goldshard::test

@@ -1,0 +1,46 @@
+#include <goldshard/nn/layers.hpp>
+#include <goldshard/optim/optimizer.hpp>
+#include <goldshard/parallel/groups.hpp>
+#include <goldshard/parallel/pipeline.hpp>
+
+#include "support/gradients.hpp"
+#include "support/world.hpp"
+
+namespace goldshard::test {
+namespace {
+
+TEST_CASE("a pipeline with a weight tied across its ends has the dense bits") {
+  on_ranks(3, [](const Group& world) {
+    const Tensor x = noise({5, 4});
+    const Linear dense_tied("tied", 4, 4, {.bias = false});
+    const Linear dense_middle("middle", 4, 4);
+    const Variable dense_out = dense_tied(tanh(dense_middle(tanh(dense_tied(constant(x))))));
+    backward(dense_out, full({5, 4}, 1.0 / 3));
+    const Linear& dense = world.rank() == 1 ? dense_middle : dense_tied;
+
+    const ParallelGroups groups = make_parallel_groups(world, {.pipeline = 3});
+    const Linear layer = world.rank() == 1
+                             ? Linear("middle", 4, 4)
+                             : Linear(Parameter("tied.weight", dense.weight().master(),
+                                                {.summed_over = {groups.ends}}));
+    const auto micro_batches = split(x, 0, {2, 0, 3});
+    const auto forward = [&](int number, const std::optional<Variable>& input) {
+      const Variable y = layer(input.value_or(constant(micro_batches[number])));
+      return world.rank() == 2 ? y : tanh(y);
+    };
+    const auto outputs =
+        run_pipeline(groups.pipeline, forward, {.micro_batches = 3, .seed = 1.0 / 3});
+
+    CHECK(outputs.size() == (world.rank() == 2 ? 3 : 0));
+    if (world.rank() == 2) CHECK(same_bits(concatenate(outputs, 0), dense_out.value()));
+    CHECK(same_bits(layer.weight().grad(), dense.weight().grad()));
+    const double norm =
+        Optimizer(layer.parameters(), AdamW{}, {.pipeline = groups.pipeline}).step().grad_norm;
+    CHECK(norm ==
+          Optimizer(dense_tied.parameters() + dense_middle.parameters(), AdamW{}).step().grad_norm);
+    CHECK(same_bits(layer.weight().master(), dense.weight().master()));
+  });
+}
+
+}  // namespace
+}  // namespace goldshard::test

@@ -1,0 +1,107 @@
+#include <cstdlib>
+#include <random>
+
+#include "support/checks.hpp"
+#include "support/jobs.hpp"
+#include "verify/check.hpp"
+
+namespace goldshard::test {
+namespace {
+
+// scripts/check-layouts sets this, and then the sweeps run in full.
+bool is_full_sweep() {
+  return std::getenv("GOLDSHARD_FULL_SWEEP") != nullptr;
+}
+
+std::string check_identical(const Job& job, const Layout& layout, std::int64_t steps) {
+  const TraceComparison comparison = check(job, layout, {.steps = steps}).value().comparison;
+  INFO(to_string(layout), ": first difference in ",
+       comparison.first ? comparison.first->tensor : "nothing");
+  CHECK(comparison.elements > 0);
+  CHECK(comparison.differing == 0);
+  CHECK(comparison.sharded_digest.hex() == comparison.dense_digest.hex());
+  return comparison.sharded_digest.hex();
+}
+
+TEST_CASE("every tensor and data layout of a built-in model has one digest") {
+  const bool full = is_full_sweep();
+  for (const std::string model : {"tiny-llama", "tiny-gpt2"}) {
+    CAPTURE(model);
+    const Job job = job_of(model, {}, full ? BatchOptions{} : BatchOptions{.batch = 4, .seq = 6});
+    const std::int64_t steps = full ? 3 : 2;
+    const std::string digest = check_identical(job, {}, steps);
+    int number = 0;
+    for (int tp = 1; tp <= 6; ++tp) {
+      for (const int dp : {1, 2, 3, 5}) {
+        for (const bool zero : {false, true}) {
+          if (full || ++number % 7 == 0)
+            CHECK(check_identical(job, {.tp = tp, .dp = dp, .zero = zero}, steps) == digest);
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("random mixes of all axes, dtypes and dropout have the dense bits") {
+  const std::vector<std::string> models{"tiny-llama", "tiny-gpt2", "fixtures/models/gpt2-variant",
+                                        "fixtures/models/llama", "fixtures/models/llama-biased"};
+  for (std::uint64_t seed = 0; seed < (is_full_sweep() ? 300 : 25); ++seed) {
+    std::mt19937_64 dice(seed);
+    const auto up_to = [&](std::int64_t most) { return 1 + static_cast<int>(dice() % most); };
+    const std::string& model = models[seed % models.size()];
+    const Recipe recipe{.dtype = std::array{DType::f32, DType::bf16, DType::f16}[up_to(3) - 1],
+                        .dropout = up_to(2) == 1 ? 0 : 0.2,
+                        .seed = seed};
+    // Small batches leave ranks and micro-batches without samples, or without positions.
+    const Job job = job_of(model, recipe, {.batch = up_to(7), .seq = 1 + up_to(7)});
+    const Layout layout{.tp = up_to(std::min<std::int64_t>(job.model.config.heads, 5)),
+                        .dp = up_to(3),
+                        .pp = up_to(4),
+                        .sequence_parallel = up_to(2) == 1,
+                        .micro_batches = up_to(3),
+                        .zero = up_to(2) == 1};
+    INFO("seed ", seed, ": ", model, " in ", to_string(recipe.dtype));
+    check_identical(job, layout, 2);
+  }
+}
+
+TEST_CASE("steps that overflow f16 are skipped alike") {
+  const Job job =
+      job_of("tiny-gpt2", {.dtype = DType::f16, .loss_scale = 0x1p21}, {.batch = 3, .seq = 6});
+  const CheckResult result =
+      check(job, {.tp = 3, .dp = 2, .pp = 2, .sequence_parallel = true}, {.steps = 7}).value();
+  CHECK(result.comparison.differing == 0);
+  CHECK(result.losses[1] == result.losses[0]);
+  CHECK(result.losses[6] < result.losses[0]);
+}
+
+TEST_CASE("ordinary reductions are caught at the first sum across ranks") {
+  const CheckResult result =
+      check(job_of("tiny-llama"), {.tp = 2, .reduction = Reduction::rounded}, {.steps = 1}).value();
+  REQUIRE(result.comparison.first);
+  CHECK(result.comparison.first->tensor == "model.layers.0.self_attn.o_proj.output");
+  CHECK(result.comparison.first->ulps > 0);
+  CHECK(result.comparison.sharded_digest.hex() != result.comparison.dense_digest.hex());
+}
+
+TEST_CASE("a wrong replica and a missing shard are differences") {
+  const Tensor x = arange(4, DType::f32);
+  const Trace dense{{"x", x, Slice({4})}};
+  const auto compare = [&](const Trace& mine) {
+    TraceComparison comparison;
+    comparison.add_step(dense, mine, Group());
+    return comparison;
+  };
+  const Slice upper = Slice({4}).with(0, Range{2, 4});
+  const Slice lower = Slice({4}).with(0, Range{0, 2});
+  const TraceComparison wrong = compare({{"x", slice(x, lower), lower},
+                                         {"x", slice(x, upper), upper},
+                                         {"x", Tensor({2}, {2, 9}), upper}});
+  CHECK(wrong.differing == 1);
+  CHECK(wrong.first.value().index == Shape{3});
+  CHECK(compare({{"x", slice(x, lower), lower}}).first.value().problem ==
+        "the ranks hold 2 of its 4 elements");
+}
+
+}  // namespace
+}  // namespace goldshard::test
