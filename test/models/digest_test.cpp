@@ -33,14 +33,14 @@ TEST_CASE("the built-in models train to their pinned digests") {
     const char* model;
     DType dtype;
     double dropout;
-    const char* digest;
+    std::string digest;
   };
-  for (const Pin& pin : {Pin{"tiny-llama", DType::f32, 0, "@0@"},
-                         {"tiny-llama", DType::bf16, 0.1, "@1@"},
-                         {"tiny-llama", DType::f16, 0, "@2@"},
-                         {"tiny-gpt2", DType::f32, 0.1, "@3@"},
-                         {"tiny-gpt2", DType::bf16, 0, "@4@"},
-                         {"tiny-gpt2", DType::f16, 0.1, "@5@"}}) {
+  for (const Pin& pin : {Pin{"tiny-llama", DType::f32, 0, "2752c9a772736398"},
+                         {"tiny-llama", DType::bf16, 0.1, "d6270bc042b74b79"},
+                         {"tiny-llama", DType::f16, 0, "7ca4b8329d1699c1"},
+                         {"tiny-gpt2", DType::f32, 0.1, "7dfa47d0d360d82d"},
+                         {"tiny-gpt2", DType::bf16, 0, "94f3c3eff8c81bd4"},
+                         {"tiny-gpt2", DType::f16, 0.1, "d31d77730dab1e33"}}) {
     Trainer trainer(
         job_of(pin.model, {.dtype = pin.dtype, .dropout = pin.dropout}, {.batch = 3, .seq = 12}),
         {}, Group());

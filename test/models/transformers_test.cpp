@@ -1,5 +1,7 @@
 // The models against values that transformers computed: scripts/fixtures/make_models.py.
 
+#include <array>
+
 #include "io/safetensors.hpp"
 #include "models/trainer.hpp"
 #include "support/checks.hpp"
@@ -8,7 +10,8 @@
 namespace goldshard::test {
 namespace {
 
-constexpr std::array fixtures{"gpt2", "gpt2-variant", "llama", "llama-biased", "llama3"};
+constexpr std::array fixtures{"gpt2",         "gpt2-variant", "llama",
+                              "llama-biased", "llama3",       "llama-padded"};
 
 SafetensorsReader expected_of(const std::string& name) {
   return SafetensorsReader("fixtures/models/" + name + "/expected.safetensors");

@@ -26,7 +26,7 @@ TEST_CASE("column then row has the dense bits, with uneven and empty shards") {
           const Linear down("down", 5, 9, {.dtype = dtype});
           const Variable dense_x(noise({2, 4, 9}, 1, dtype));
           const Tensor dy = noise({2, 4, 9}, 2, dtype);
-          const Variable dense_y = dense_x + down(gelu(up(dense_x)));
+          const Variable dense_y = dense_x + down(gelu(up(tanh(dense_x))));
           backward(dense_y, dy);
 
           const Sharding uneven{.split = Split::balanced};
@@ -36,15 +36,15 @@ TEST_CASE("column then row has the dense bits, with uneven and empty shards") {
               {.sharding = uneven, .sequence_axis = by_sequence ? std::optional(1) : std::nullopt});
           const Range mine = by_sequence ? shard_ranges(4, group, uneven)[0] : Range{0, 4};
           const Variable x(slice(dense_x.value(), 1, mine));
+          const Variable h = tanh(x);
           const Variable y =
-              x + row(gelu(column(by_sequence ? gather_from_region(x, group, 1) : x)));
+              x + row(gelu(column(by_sequence ? gather_from_region(h, group, 1) : h)));
           backward(y, slice(dy, 1, mine));
 
           CHECK(same_bits(y.value(), slice(dense_y.value(), 1, mine)));
           check_gradients_match(column.parameters() + row.parameters(),
                                 up.parameters() + down.parameters());
-          // A gathered tensor that has another use is rounded twice, which the contract excludes.
-          if (!by_sequence) CHECK(same_bits(x.grad(), dense_x.grad()));
+          CHECK(same_bits(x.grad(), dense_x.grad()));
         });
       }
     }
