@@ -44,7 +44,7 @@ TEST_CASE("column then row has the dense bits, with uneven and empty shards") {
           CHECK(same_bits(y.value(), slice(dense_y.value(), 1, mine)));
           check_gradients_match(column.parameters() + row.parameters(),
                                 up.parameters() + down.parameters());
-          CHECK(same_bits(x.grad(), dense_x.grad()));
+          CHECK(same_bits(x.grad(), slice(dense_x.grad(), 1, mine)));
         });
       }
     }
