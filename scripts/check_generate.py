@@ -30,12 +30,11 @@ def load(folder: str) -> Any:
 def greedy_tokens(folder: str, prompt: list[int], count: int) -> list[int]:
     """An end-of-text token neither stops this nor is suppressed, as in goldshard."""
     model = load(folder)
-    step, cache, tokens = prompt, None, []
+    tokens = list(prompt)
     for _ in range(count):
-        output = model(torch.tensor([step]), past_key_values=cache, use_cache=True)
-        step, cache = [int(output.logits[0, -1].argmax())], output.past_key_values
-        tokens += step
-    return tokens
+        logits = model(torch.tensor([tokens]), use_cache=False, logits_to_keep=1).logits
+        tokens.append(int(logits.argmax()))
+    return tokens[len(prompt) :]
 
 
 def through_mlx(weight: Any, bits: int) -> Any:
@@ -60,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", default="build/bin/goldshard")
     parser.add_argument("--model", default="openai-community/gpt2", help="a folder or a Hub name")
-    parser.add_argument("--prompt", default="The order in which numbers are added")
+    parser.add_argument("--prompt", default="Alan Turing theorized that computers would")
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--tp", type=int, nargs="+", default=[1, 2, 3, 4])
     parser.add_argument("--bits", type=int, nargs="*", default=[4, 8])
