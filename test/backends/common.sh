@@ -2,6 +2,7 @@
 set -euo pipefail
 
 goldshard=$1
+# shellcheck disable=SC2034  # For the scripts that source this.
 launch=$(dirname "${BASH_SOURCE[0]}")/launch
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
