@@ -28,7 +28,8 @@ constexpr std::string_view tiny_gpt2 = R"({
   "initializer_range": 0.08
 })";
 
-// Biases are not zero and gains are not one, since tidy values hide bugs.
+}  // namespace
+
 ModelSource with_random_weights(const ModelConfig& config, std::uint64_t seed) {
   return {config,
           [seed, spread = config.initializer_range](const std::string& name, const Slice& part) {
@@ -37,8 +38,6 @@ ModelSource with_random_weights(const ModelConfig& config, std::uint64_t seed) {
             return is_gain ? 1 + 0.1 * noise : spread * noise;
           }};
 }
-
-}  // namespace
 
 ModelSource open_model(const std::string& model, std::uint64_t seed) {
   if (model == "tiny-llama") return with_random_weights(parse_config(tiny_llama, model), seed);

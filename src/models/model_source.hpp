@@ -18,6 +18,9 @@ struct ModelSource {
   std::function<Tensor(const std::string& name, const Slice& part)> read;
 };
 
+/// Biases are not zero and gains are not one, since tidy values hide bugs.
+[[nodiscard]] ModelSource with_random_weights(const ModelConfig& config, std::uint64_t seed);
+
 /// `model` is "tiny-llama", "tiny-gpt2", a Hugging Face folder or a lone config.json. All but the
 /// folder get random weights from `seed`.
 [[nodiscard]] ModelSource open_model(const std::string& model, std::uint64_t seed);

@@ -1,7 +1,5 @@
 #include "tensor/strided.hpp"
 
-#include <new>
-
 #include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"
@@ -34,17 +32,6 @@ Tensor clone(const Tensor& x) {
     reader.copy(range, out.data + range.begin * size_of(x.dtype()));
   });
   return out.tensor;
-}
-
-std::shared_ptr<std::byte> allocate_bytes(std::int64_t count) {
-  // Aligning by hand is much quicker than the aligned operator new.
-  constexpr std::size_t cache_line = 64;
-  const std::size_t slack = count < 1024 ? 0 : cache_line;
-  std::size_t space = static_cast<std::size_t>(count) + slack;
-  void* start = ::operator new(space);
-  const std::shared_ptr<void> owner(start, [](void* memory) { ::operator delete(memory); });
-  if (slack > 0) std::align(cache_line, count, start, space);
-  return {owner, static_cast<std::byte*>(start)};
 }
 
 Tensor uninitialized(Shape shape, DType dtype) {

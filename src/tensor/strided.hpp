@@ -6,6 +6,8 @@
 
 #include <goldshard/tensor/tensor.hpp>
 
+#include "core/memory.hpp"
+
 // Raw access to a tensor's memory, for kernels.
 namespace goldshard {
 
@@ -31,9 +33,6 @@ template <class T>
 }
 template <class T>
 const T* data_of(Tensor&& x) = delete;
-
-/// Uninitialized, aligned memory.
-[[nodiscard]] std::shared_ptr<std::byte> allocate_bytes(std::int64_t count);
 
 /// A tensor that is being made: fill `data`, then hand out `tensor`.
 template <class T>
