@@ -98,7 +98,11 @@ void JobOptions::declare_for_inference(Flags& flags) {
 }
 
 Job JobOptions::open(const Flags& flags) const {
-  Job job{.model = open_model(model, recipe.seed), .recipe = recipe};
+  return open(flags, open_model(model, recipe.seed));
+}
+
+Job JobOptions::open(const Flags& flags, const ModelSource& source) const {
+  Job job{.model = source, .recipe = recipe};
   validate(layout, job.model.config);
   job.batches = open_batches(batches, job.model.config, recipe.seed);
   if (!batches.tokens.empty()) {

@@ -31,6 +31,8 @@ struct JobOptions {
 
   /// Opens the model and the batches, and checks that they fit each other and the layout.
   [[nodiscard]] Job open(const Flags& flags) const;
+  /// The same with `source` in the place of --model.
+  [[nodiscard]] Job open(const Flags& flags, const ModelSource& source) const;
   [[nodiscard]] RunOptions run_options() const;
 };
 

@@ -16,6 +16,7 @@ namespace {
 // In the order of --help.
 constexpr std::array commands{
     check_command,
+    train_command,
     generate_command,
     conform_command,
 };

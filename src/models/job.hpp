@@ -24,6 +24,10 @@ struct Recipe {
   /// By default 65536 for f16, and none otherwise.
   std::optional<double> loss_scale = {};
   std::uint64_t seed = 0;
+
+  [[nodiscard]] std::optional<double> first_loss_scale() const {
+    return dtype == DType::f16 ? loss_scale.value_or(65536) : loss_scale;
+  }
 };
 
 /// What is computed. It alone decides the bits.

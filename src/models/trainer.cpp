@@ -12,10 +12,9 @@ namespace {
 std::unique_ptr<Optimizer> make_optimizer(const Parameters& parameters, const Recipe& recipe,
                                           const Layout& layout, const ParallelGroups& groups) {
   OptimizerOptions options{.max_grad_norm = recipe.clip,
-                           .loss_scale = recipe.loss_scale,
+                           .loss_scale = recipe.first_loss_scale(),
                            .pipeline = groups.pipeline,
                            .tensor = groups.tensor};
-  if (recipe.dtype == DType::f16 && !options.loss_scale) options.loss_scale = 65536;
   if (layout.zero) return std::make_unique<Zero1>(parameters, groups.data, recipe.adamw, options);
   return std::make_unique<DataParallel>(parameters, groups.data, recipe.adamw, options);
 }
