@@ -52,19 +52,8 @@ void declare_layout(Flags& flags, Layout& layout) {
 }
 
 void declare_recipe(Flags& flags, Recipe& recipe) {
-  AdamW& adamw = recipe.adamw;
-  flags.number("--lr", adamw.lr, {0}, "AdamW's learning rate");
-  flags.add({"--betas", "X,Y", "AdamW's decay rates",
-             [&adamw](const std::string& list) {
-               const auto parts = split_list(list);
-               if (parts.size() != 2)
-                 refuse("needs two numbers, as in 0.9,0.999, not \"", list, "\"");
-               adamw.beta1 = parse_fraction(parts[0]);
-               adamw.beta2 = parse_fraction(parts[1]);
-             },
-             text(adamw.beta1, ",", adamw.beta2)});
-  flags.number("--eps", adamw.eps, {0}, "AdamW's epsilon");
-  flags.number("--weight-decay", adamw.weight_decay, {0}, "On every parameter");
+  declare_adamw_rates(flags, recipe.adamw);
+  flags.number("--eps", recipe.adamw.eps, {0}, "AdamW's epsilon");
   flags.number("--clip", recipe.clip, {0}, "The largest gradient norm; 0 is off");
   flags.add({"--dropout", "X", "Probability; the config's is ignored",
              [&recipe](const std::string& digits) { recipe.dropout = parse_fraction(digits); },
@@ -117,6 +106,20 @@ Job JobOptions::open(const Flags& flags, const ModelSource& source) const {
 
 RunOptions JobOptions::run_options() const {
   return {.backend = backend, .timeout = std::chrono::seconds(timeout_seconds)};
+}
+
+void declare_adamw_rates(Flags& flags, AdamW& adamw) {
+  flags.number("--lr", adamw.lr, {0}, "AdamW's learning rate");
+  flags.add({"--betas", "X,Y", "AdamW's decay rates",
+             [&adamw](const std::string& list) {
+               const auto parts = split_list(list);
+               if (parts.size() != 2)
+                 refuse("needs two numbers, as in 0.9,0.999, not \"", list, "\"");
+               adamw.beta1 = parse_fraction(parts[0]);
+               adamw.beta2 = parse_fraction(parts[1]);
+             },
+             text(adamw.beta1, ",", adamw.beta2)});
+  flags.number("--weight-decay", adamw.weight_decay, {0}, "On every parameter");
 }
 
 bool gives_layout(const Flags& flags) {

@@ -36,6 +36,9 @@ struct JobOptions {
   [[nodiscard]] RunOptions run_options() const;
 };
 
+/// --lr, --betas and --weight-decay.
+void declare_adamw_rates(Flags& flags, AdamW& adamw);
+
 /// Whether any flag of the layout was given.
 [[nodiscard]] bool gives_layout(const Flags& flags);
 

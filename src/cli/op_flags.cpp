@@ -1,0 +1,94 @@
+#include "cli/op_flags.hpp"
+
+#include <algorithm>
+
+#include "cli/job_options.hpp"
+#include "cli/terminal.hpp"
+#include "core/text.hpp"
+
+namespace goldshard::cli {
+namespace {
+
+template <class Enum>
+std::vector<std::pair<std::string, Enum>> by_name(const std::vector<Enum>& values) {
+  std::vector<std::pair<std::string, Enum>> choices;
+  choices.reserve(values.size());
+  for (const Enum value : values) choices.emplace_back(to_string(value), value);
+  return choices;
+}
+
+void declare_optional(Flags& flags, std::string name, std::optional<double>& target,
+                      Bounds<double> bounds, std::string help) {
+  flags.add({std::move(name), "X", std::move(help), [&target, bounds](const std::string& digits) {
+               target = parse_real(digits, bounds);
+             }});
+}
+
+void declare_collectives(Flags& flags, OpSettings& settings) {
+  using enum ReduceOp;
+  using enum Algorithm;
+  flags.choice("--reduce", settings.reduce, by_name<ReduceOp>({sum, avg, min, max, prod}),
+               "How ranks' values combine");
+  flags.choice("--algorithm", settings.algorithm,
+               by_name<Algorithm>({exact, ring, tree, one_shot, two_shot}),
+               "Or add in the order of a real system");
+  flags.number("--root", settings.root, {0}, "The rank that sends or receives");
+}
+
+void declare_layers(Flags& flags, OpSettings& settings) {
+  declare_optional(flags, "--eps", settings.eps, {0},
+                   "Of layer_norm (1e-5), rms_norm (1e-6) or adamw (1e-8)");
+  declare_optional(flags, "--scale", settings.scale, {-1e30, 1e30}, "Of scores (1/sqrt(D))");
+  flags.choice("--mask", settings.causal, {{"causal", true}, {"none", false}},
+               "Causal queries are the last T of the S positions");
+  flags.number("--theta", settings.theta, {0}, "The base of the rotary frequencies");
+  flags.number("--position", settings.position, {0, 1 << 24}, "Of the first of the T tokens");
+  flags.number("--label-smoothing", settings.label_smoothing, {0, 1}, "As in PyTorch");
+  flags.number("--bits", settings.quantization.bits, {2, 8}, "Of a code: 2, 3, 4, 5, 6 or 8");
+  flags.number("--group-size", settings.quantization.group_size, {32, 128},
+               "Weights that share a scale: 32, 64 or 128");
+}
+
+std::string joined(const std::vector<std::string>& words) {
+  std::string out;
+  for (const std::string& word : words) out += " " + word;
+  return out;
+}
+
+}  // namespace
+
+void declare_op_settings(Flags& flags, OpSettings& settings) {
+  flags.add({"--ranks", "N", "Split the work; changes no bit",
+             [&settings](const std::string& digits) {
+               settings.ranks = static_cast<int>(parse_integer(digits, {1, max_op_ranks}));
+             },
+             "1; for a collective, R"});
+  flags.add({"--out-dtype", "T", "f32, f16 or bf16; any dtype for cast",
+             [&settings](const std::string& name) { settings.out_dtype = parse_dtype(name); },
+             "the first input's"});
+  declare_collectives(flags, settings);
+  declare_layers(flags, settings);
+  flags.number("--step", settings.step, {1}, "Which of AdamW's updates this is");
+  declare_adamw_rates(flags, settings.adamw);
+}
+
+void check_options_apply(const Op& op, const Flags& flags) {
+  for (const Op& other : all_ops()) {
+    for (const std::string& option : other.options) {
+      if (!flags.given(option) || std::ranges::count(op.options, option) > 0) continue;
+      refuse(op.name, " does not take ", option, "; it takes --ranks", joined(op.options));
+    }
+  }
+}
+
+std::string list_of_ops() {
+  std::vector<Row> rows;
+  for (const Op& op : all_ops()) {
+    rows.push_back({op.name, op.summary});
+    rows.push_back(
+        {"", text("  ", describe_inputs(op), op.options.empty() ? "" : ";", joined(op.options))});
+  }
+  return table(rows, "ll");
+}
+
+}  // namespace goldshard::cli
