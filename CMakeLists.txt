@@ -5,6 +5,7 @@ project(goldshard VERSION 0.1.0 LANGUAGES CXX
 set(GOLDSHARD_ARCH native CACHE STRING "Instruction set, as -march takes it; empty for the default")
 option(GOLDSHARD_TOOLS "Build the file readers, the models and the program" ${PROJECT_IS_TOP_LEVEL})
 option(GOLDSHARD_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
+option(GOLDSHARD_EIGEN_GEMM_ONLY "Estimate matmuls with Eigen on x86-64 too; changes no bit" OFF)
 option(GOLDSHARD_WERROR "Treat warnings as errors" OFF)
 set(GOLDSHARD_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 

@@ -8,7 +8,7 @@
 
 #include <Eigen/Core>
 #include <algorithm>
-#include <chrono>
+#include <ctime>
 #include <string>
 
 #include <goldshard/core/threads.hpp>
@@ -49,11 +49,12 @@ std::pair<Tensor, Tensor> operands(const Case& c) {
   return {a, b};
 }
 
+// Processor time, which other programs disturb less than they do the clock.
 template <class Work>
 double seconds_of(Work work) {
-  const auto start = std::chrono::steady_clock::now();
+  const std::clock_t start = std::clock();
   work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
 }
 
 double median(std::vector<double> values) {

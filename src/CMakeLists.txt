@@ -8,6 +8,10 @@ target_link_libraries(goldshard PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS}
 target_compile_definitions(goldshard PRIVATE EIGEN_FAST_MATH=0 EIGEN_DONT_PARALLELIZE)
 # Products of f32s are exact in f64, so here a fused multiply-add gives the same bits.
 set_source_files_properties(tensor/gemm_kernels.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+if(GOLDSHARD_EIGEN_GEMM_ONLY)
+  set_source_files_properties(tensor/gemm_kernels.cpp PROPERTIES
+                              COMPILE_DEFINITIONS GOLDSHARD_EIGEN_GEMM_ONLY)
+endif()
 
 if(NOT GOLDSHARD_TOOLS)
   return()

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 namespace goldshard {
 namespace {
@@ -17,32 +18,36 @@ constexpr std::int64_t limb_mask = 0xffffffff;
 constexpr std::size_t lanes = 16;
 using Lanes = std::array<double, lanes>;
 
-double largest_magnitude(std::span<const double> values) {
-  Lanes largest{};
-  for (std::size_t i = 0; i < values.size(); i += lanes) {
-    for (std::size_t j = 0; j < lanes; ++j) {
-      const double magnitude = std::abs(values[i + j]);
-      largest[j] = largest[j] > magnitude ? largest[j] : magnitude;
-    }
-  }
-  return *std::max_element(largest.begin(), largest.end());
+double total_of(const Lanes& parts) {
+  return std::accumulate(parts.begin(), parts.end(), 0.0);
 }
 
-// Takes from each value its part above 2^-53·pivot, and returns the total of those parts. With a
-// pivot that is a power of two and at least 2·n·max|value|, no operation here rounds except the
-// one that does the cutting (Rump, Ogita and Oishi 2008).
-double extract_high_parts(std::span<double> values, double pivot) {
-  Lanes totals{};
+double total_magnitude(std::span<const double> values) {
+  Lanes magnitudes{};
+  for (std::size_t i = 0; i < values.size(); i += lanes) {
+    for (std::size_t j = 0; j < lanes; ++j) magnitudes[j] += std::abs(values[i + j]);
+  }
+  return total_of(magnitudes);
+}
+
+// Takes from each value its part above 2^-53·pivot, returns the total of those parts, and leaves
+// the total magnitude of the rest in `magnitude`. The pivot is a power of two above twice the total
+// magnitude, so that nothing rounds but the addition that cuts (Rump, Ogita and Oishi 2008).
+double extract_high_parts(std::span<double> values, double& magnitude) {
+  const double pivot =
+      8 * std::bit_cast<double>(std::bit_cast<std::uint64_t>(magnitude) >> 52 << 52);
+  Lanes highs{};
+  Lanes magnitudes{};
   for (std::size_t i = 0; i < values.size(); i += lanes) {
     for (std::size_t j = 0; j < lanes; ++j) {
       const double high = (values[i + j] + pivot) - pivot;
-      totals[j] += high;
       values[i + j] -= high;
+      highs[j] += high;
+      magnitudes[j] += std::abs(values[i + j]);
     }
   }
-  double total = 0;
-  for (const double part : totals) total += part;
-  return total;
+  magnitude = total_of(magnitudes);
+  return total_of(highs);
 }
 
 }  // namespace
@@ -66,13 +71,7 @@ void Accumulator::add_all(std::span<double> values) {
     add(values.back());
     values = values.first(values.size() - 1);
   }
-  const auto headroom = static_cast<double>(4 * std::bit_ceil(values.size()));
-  for (double largest = largest_magnitude(values); largest != 0;
-       largest = largest_magnitude(values)) {
-    const auto power_of_two =
-        std::bit_cast<double>(std::bit_cast<std::uint64_t>(largest) >> 52 << 52);
-    add(extract_high_parts(values, headroom * power_of_two));
-  }
+  for (double left = total_magnitude(values); left != 0;) add(extract_high_parts(values, left));
 }
 
 void Accumulator::add(const Accumulator& other) {

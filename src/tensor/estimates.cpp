@@ -31,7 +31,7 @@ std::vector<Range> cut(Range range, std::int64_t parts, std::int64_t multiple) {
 std::vector<Tile> cut_into_tiles(const Tile& area, std::int64_t cost, int threads) {
   constexpr std::int64_t most_rows = 256;
   constexpr std::int64_t most_elements = 100'000;
-  constexpr std::int64_t work_for_a_thread = 1 << 19;
+  constexpr std::int64_t work_for_a_thread = 1 << 18;
   if (area.size() == 0) return {};
 
   std::int64_t down = ceil_div(area.rows.size(), most_rows);

@@ -18,7 +18,8 @@ struct Lines {
   std::int64_t step;
 };
 
-/// Long products are cut into chunks of at most this depth, which keeps their bound tight.
+/// Long products are cut into chunks of about this depth, which fit the cache and keep the bound
+/// tight.
 inline constexpr std::int64_t gemm_depth = 192;
 
 /// One chunk of a product.

@@ -6,16 +6,16 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "core/indexing.hpp"
 #include "tensor/gemm.hpp"
+#include "tensor/gemm_one_row.hpp"
 #include "tensor/scratch.hpp"
 
 namespace goldshard {
 namespace {
 
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(GOLDSHARD_EIGEN_GEMM_ONLY)
 
 using Floats4 [[gnu::vector_size(16), gnu::aligned(4)]] = float;
 using Doubles4 [[gnu::vector_size(32), gnu::aligned(8)]] = double;
@@ -173,6 +173,8 @@ template <class Isa>
 
 template <class Isa>
 [[gnu::always_inline]] inline void gemm(const GemmChunk& chunk) {
+  if (chunk.a.count == 1 && (chunk.b.step == 1 || chunk.b.line_stride == 1))
+    return one_row_gemm(chunk);
   constexpr std::int64_t height = Isa::rows;
   constexpr std::int64_t width = vectors_across * Isa::lanes;
   const std::int64_t depth = chunk.depth;
@@ -217,7 +219,7 @@ template <class Isa>
 
 std::vector<GemmKernel> usable_kernels() {
   std::vector<GemmKernel> kernels;
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(GOLDSHARD_EIGEN_GEMM_ONLY)
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512f")) kernels.push_back({"avx512", avx512_gemm});
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))

@@ -130,7 +130,9 @@ void estimate_matmul(const MatrixView& a, const MatrixView& b, std::int64_t dept
     return;
   }
 
-  const std::int64_t chunks = ceil_div(depth, gemm_depth);
+  // A single row of f32 is not packed, and reads memory faster in long chunks.
+  const bool streams = a.count() == 1 && b.is_plain();
+  const std::int64_t chunks = ceil_div(depth, streams ? 8 * gemm_depth : gemm_depth);
   const std::int64_t chunk_depth = ceil_div(ceil_div(depth, chunks), 4) * 4;
   // No addend passes through more additions than this: those of its chunk, then one a chunk.
   const double relative_error = static_cast<double>(chunk_depth + chunks) * unit_roundoff;

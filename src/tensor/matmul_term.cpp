@@ -81,10 +81,11 @@ class MatmulTerm final : public Term {
   }
 
   void add_dot_product(const MatrixView& row, const float* column, Accumulator& total) const {
-    Chunk<float> factors;
+    Chunk<float> scratch;
     Chunk<double> addends;
     for_each_chunk({0, depth_}, [&](Range steps) {
-      (void)row.copy(steps, factors.data());
+      const float* factors = row.is_plain() ? row.in_place<float>(steps.begin).data
+                                            : row.copy(steps, scratch.data()).data;
       for (std::int64_t k = 0; k < steps.size(); ++k)
         addends[k] = double{factors[k]} * column[steps.begin + k];
       total.add_all(std::span(addends).first(steps.size()));

@@ -16,6 +16,8 @@ class MatrixView {
 
   [[nodiscard]] std::int64_t count() const { return count_; }
   [[nodiscard]] DType dtype() const { return dtype_; }
+  /// Whether each line is an array of f32.
+  [[nodiscard]] bool is_plain() const { return dtype_ == DType::f32 && step_ == 1; }
 
   /// The lines from step `first` on, where they are. `T` must be the stored type.
   template <class T>
