@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <numeric>
+
+#include "core/lanes.hpp"
 
 namespace goldshard {
 namespace {
@@ -14,21 +15,7 @@ constexpr int limb_bits = 32;
 constexpr int lowest_exponent = -320;
 constexpr std::int64_t limb_mask = 0xffffffff;
 
-// Separate running results, so that the compiler may vectorize without reordering additions.
-constexpr std::size_t lanes = 16;
-using Lanes = std::array<double, lanes>;
-
-double total_of(const Lanes& parts) {
-  return std::accumulate(parts.begin(), parts.end(), 0.0);
-}
-
-double total_magnitude(std::span<const double> values) {
-  Lanes magnitudes{};
-  for (std::size_t i = 0; i < values.size(); i += lanes) {
-    for (std::size_t j = 0; j < lanes; ++j) magnitudes[j] += std::abs(values[i + j]);
-  }
-  return total_of(magnitudes);
-}
+constexpr std::size_t stride = 2 * lane_count;
 
 // Takes from each value its part above 2^-53·pivot, returns the total of those parts, and leaves
 // the total magnitude of the rest in `magnitude`. The pivot is a power of two above twice the total
@@ -38,13 +25,15 @@ double extract_high_parts(std::span<double> values, double& magnitude) {
       8 * std::bit_cast<double>(std::bit_cast<std::uint64_t>(magnitude) >> 52 << 52);
   Lanes highs{};
   Lanes magnitudes{};
-  for (std::size_t i = 0; i < values.size(); i += lanes) {
-    for (std::size_t j = 0; j < lanes; ++j) {
-      const double high = (values[i + j] + pivot) - pivot;
-      values[i + j] -= high;
-      highs[j] += high;
-      magnitudes[j] += std::abs(values[i + j]);
-    }
+  for (std::size_t i = 0; i < values.size(); i += stride) {
+    const Lanes a = load_lanes(&values[i]);
+    const Lanes b = load_lanes(&values[i + lane_count]);
+    const Lanes high_a = (a + pivot) - pivot;
+    const Lanes high_b = (b + pivot) - pivot;
+    store_lanes(a - high_a, &values[i]);
+    store_lanes(b - high_b, &values[i + lane_count]);
+    highs += high_a + high_b;
+    magnitudes += magnitudes_of(a - high_a) + magnitudes_of(b - high_b);
   }
   magnitude = total_of(magnitudes);
   return total_of(highs);
@@ -67,11 +56,12 @@ void Accumulator::add(double x) {
 }
 
 void Accumulator::add_all(std::span<double> values) {
-  while (values.size() % lanes != 0) {
+  while (values.size() % stride != 0) {
     add(values.back());
     values = values.first(values.size() - 1);
   }
-  for (double left = total_magnitude(values); left != 0;) add(extract_high_parts(values, left));
+  double left = rough_sum(values.data(), std::ssize(values)).magnitude;
+  while (left != 0) add(extract_high_parts(values, left));
 }
 
 void Accumulator::add(const Accumulator& other) {

@@ -1,9 +1,9 @@
 // The term behind plain tensors, elementwise products, and their sums over axes.
 
 #include <algorithm>
-#include <cmath>
 
 #include "core/indexing.hpp"
+#include "core/lanes.hpp"
 #include "core/parallel_for.hpp"
 #include "tensor/reader.hpp"
 #include "tensor/strided.hpp"
@@ -11,36 +11,6 @@
 
 namespace goldshard {
 namespace {
-
-struct Estimate {
-  double value = 0;
-  double bound = 0;
-};
-
-Estimate add_up(const double* addends, std::int64_t count) {
-  constexpr std::int64_t lanes = 16;
-  std::array<double, lanes> totals{};
-  std::array<double, lanes> magnitudes{};
-  const std::int64_t body = count - count % lanes;
-  for (std::int64_t i = 0; i < body; i += lanes) {
-    for (std::int64_t j = 0; j < lanes; ++j) {
-      totals[j] += addends[i + j];
-      magnitudes[j] += std::abs(addends[i + j]);
-    }
-  }
-  double total = 0;
-  double magnitude = 0;
-  for (std::int64_t j = 0; j < lanes; ++j) {
-    total += totals[j];
-    magnitude += magnitudes[j];
-  }
-  for (std::int64_t i = body; i < count; ++i) {
-    total += addends[i];
-    magnitude += std::abs(addends[i]);
-  }
-  const std::int64_t depth = count / lanes + 2 * lanes;
-  return {total, static_cast<double>(depth) * unit_roundoff * magnitude};
-}
 
 Tensor permuted(const Tensor& x, const std::vector<int>& order) {
   const Strided& from = Strided::of(x);
@@ -120,8 +90,10 @@ class AxesTerm final : public Term {
     Chunk<double> scratch;
     for_each_chunk(addends, [&](Range chunk) {
       read(chunk, scratch);
-      const Estimate part = add_up(scratch.data(), chunk.size());
-      into.add(offset, 1, &part.value, &part.bound);
+      const RoughSum part = rough_sum(scratch.data(), chunk.size());
+      const std::int64_t depth = chunk.size() / 8 + 10;
+      const double bound = static_cast<double>(depth) * unit_roundoff * part.magnitude;
+      into.add(offset, 1, &part.total, &bound);
     });
   }
 
