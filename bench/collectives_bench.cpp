@@ -36,8 +36,9 @@ void time_collective(benchmark::State& state, const Collective& collective) {
   state.SetBytesProcessed(state.iterations() * bytes);
 }
 
-void add(const std::string& name, const std::vector<std::int64_t>& bytes, Collective collective) {
-  benchmark::RegisterBenchmark(name.c_str(), time_collective, std::move(collective))
+void add(const std::string& name, const std::vector<std::int64_t>& bytes,
+         const Collective& collective) {
+  benchmark::RegisterBenchmark(name.c_str(), time_collective, collective)
       ->ArgsProduct({{2, 4}, bytes})
       ->ArgNames({"ranks", "bytes"})
       ->UseManualTime()

@@ -1,7 +1,7 @@
 # What needs MPI, CUDA's headers or a GPU is listed as skipped where that is missing.
 function(goldshard_add_backend_test name)
   add_test(NAME backends/${name} COMMAND ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/test)
-  set_tests_properties(backends/${name} PROPERTIES LABELS backends TIMEOUT 600 SKIP_RETURN_CODE 77)
+  set_tests_properties(backends/${name} PROPERTIES LABELS backends TIMEOUT 300 SKIP_RETURN_CODE 77)
 endfunction()
 
 function(goldshard_skip_backend_test name reason)

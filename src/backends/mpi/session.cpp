@@ -1,9 +1,11 @@
 #include "backends/mpi/session.hpp"
 
+#include <csignal>
 #include <cstdlib>
 #include <string>
 
 #include "backends/mpi/check.hpp"
+#include "backends/patience.hpp"
 
 namespace goldshard::mpi {
 namespace {
@@ -17,9 +19,24 @@ bool is_finalized() {
 }
 
 // MPI_Finalize waits for every process. One that fails must not: by just leaving, it makes the
-// launcher end the job.
+// launcher end the job. The others then wait at a barrier, since Open MPI 4's mpirun can hang if it
+// has to end a process that is inside MPI_Finalize.
 void finalize(int exit_status, void* /*argument*/) {
-  if (exit_status == 0 && !lost && !is_finalized()) MPI_Finalize();
+  if (exit_status != 0 || lost || is_finalized()) return;
+  MPI_Request barrier = MPI_REQUEST_NULL;
+  MPI_Ibarrier(MPI_COMM_WORLD, &barrier);
+  int passed = 0;
+  for (const Patience patience; passed == 0; patience.pause()) {
+    if (MPI_Test(&barrier, &passed, MPI_STATUS_IGNORE) != MPI_SUCCESS) return;
+  }
+  MPI_Finalize();
+}
+
+// Writing to a dead peer's socket would kill this process too, which might then get the blame.
+void survive_broken_pipes() {
+  struct sigaction current = {};
+  sigaction(SIGPIPE, nullptr, &current);
+  if (current.sa_handler == SIG_DFL) std::signal(SIGPIPE, SIG_IGN);
 }
 
 void start() {
@@ -30,6 +47,7 @@ void start() {
     int level = 0;
     check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &level), "MPI_Init_thread");
     on_exit(finalize, nullptr);
+    survive_broken_pipes();
   }
   int level = 0;
   int is_main = 0;
