@@ -27,6 +27,7 @@ class Command {
 
 [[nodiscard]] std::unique_ptr<Command> check_command();
 [[nodiscard]] std::unique_ptr<Command> train_command();
+[[nodiscard]] std::unique_ptr<Command> explain_command();
 [[nodiscard]] std::unique_ptr<Command> generate_command();
 [[nodiscard]] std::unique_ptr<Command> op_command();
 [[nodiscard]] std::unique_ptr<Command> conform_command();

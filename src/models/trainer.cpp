@@ -54,6 +54,7 @@ Tensor Trainer::forward_and_backward(std::int64_t number, Trace* trace) const {
   }
 
   const auto forward = [&](int micro_batch, const std::optional<Variable>& input) {
+    if (observer_) observer_(Phase::forward, micro_batch);
     const Range rows = share_of(samples, layout_.micro_batches, micro_batch);
     const Pass pass{.input_ids = slice(batch.input_ids, 0, rows),
                     .global_batch = targets.size(0),
@@ -66,11 +67,12 @@ Tensor Trainer::forward_and_backward(std::int64_t number, Trace* trace) const {
                     .step = number,
                     .trace = trace,
                     .loss_scale = optimizer_->loss_scale()};
-    const Variable output = model_.forward(pass, input);
-    const bool has_logits = groups_.pipeline.rank() + 1 == layout_.pp;
-    return has_logits
-               ? vocab_parallel_cross_entropy(output, slice(targets, 0, rows), groups_.tensor)
-               : output;
+    Variable output = model_.forward(pass, input);
+    if (groups_.pipeline.rank() + 1 == layout_.pp)
+      output = vocab_parallel_cross_entropy(output, slice(targets, 0, rows), groups_.tensor);
+    if (observer_)
+      output.on_gradient([=, this](const Tensor&) { observer_(Phase::backward, micro_batch); });
+    return output;
   };
   const double seed = optimizer_->loss_scale() / static_cast<double>(valid_tokens);
 
@@ -78,6 +80,7 @@ Tensor Trainer::forward_and_backward(std::int64_t number, Trace* trace) const {
   for (const Tensor& losses :
        run_pipeline(groups_.pipeline, forward, {layout_.micro_batches, seed}))
     total += Sum::over(losses, {0, 1});
+  if (observer_) observer_(Phase::update, 0);
   return total.partial_over(groups_.data)
       .partial_over(groups_.pipeline)
       .round(DType::f32, {.divisor = valid_tokens, .tag = "loss"});
@@ -103,6 +106,23 @@ StepResult Trainer::step(std::int64_t number, Trace* trace) {
     trace->insert(trace->end(), updated.begin(), updated.end());
   }
   return {loss.item(), report.grad_norm, report.skipped};
+}
+
+std::int64_t Trainer::parameter_bytes() const {
+  std::int64_t bytes = 0;
+  for (const Parameter& parameter : parameters()) {
+    bytes += parameter.master().byte_count();
+    if (parameter.value().dtype() != DType::f32) bytes += parameter.value().byte_count();
+  }
+  return bytes;
+}
+
+std::int64_t Trainer::optimizer_bytes() const {
+  std::int64_t bytes = 0;
+  for (const auto& [name, state] : optimizer_->state().parameters) {
+    for (const auto& [key, moment] : state.tensors) bytes += moment.byte_count();
+  }
+  return bytes;
 }
 
 Trace Trainer::state(const std::string& weight_suffix) const {

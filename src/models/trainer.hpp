@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include <goldshard/optim/optimizer.hpp>
@@ -19,6 +20,9 @@ struct StepResult {
   bool skipped;
 };
 
+/// A step is a forward and a backward pass for each micro-batch, and then one update.
+enum class Phase { forward, backward, update };
+
 /// One rank's side of a training run. Construction and steps are collective over `world`.
 class Trainer {
  public:
@@ -30,6 +34,13 @@ class Trainer {
   /// This rank's master weights and its optimizer state, as <parameter>`weight_suffix`,
   /// <parameter>.exp_avg and <parameter>.exp_avg_sq.
   [[nodiscard]] Trace state(const std::string& weight_suffix = "") const;
+
+  /// What this rank stores: its weights, in both dtypes if there are two, and its moments.
+  [[nodiscard]] std::int64_t parameter_bytes() const;
+  [[nodiscard]] std::int64_t optimizer_bytes() const;
+
+  /// Tells `observer` when this rank begins to compute a phase, and of which micro-batch.
+  void observe(std::function<void(Phase, int)> observer) { observer_ = std::move(observer); }
 
   [[nodiscard]] const Parameters& parameters() const { return model_.parameters(); }
   [[nodiscard]] Optimizer& optimizer() const { return *optimizer_; }
@@ -43,6 +54,7 @@ class Trainer {
   ParallelGroups groups_;
   Transformer model_;
   std::unique_ptr<Optimizer> optimizer_;
+  std::function<void(Phase, int)> observer_;
 };
 
 }  // namespace goldshard

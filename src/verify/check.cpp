@@ -35,14 +35,8 @@ class MeasuredTrainer {
   // Of every rank. Collective.
   [[nodiscard]] std::vector<RankUsage> usage() const {
     RankUsage mine = usage_;
-    for (const Parameter& parameter : trainer_.parameters()) {
-      mine.parameter_bytes += parameter.master().byte_count();
-      if (parameter.value().dtype() != DType::f32)
-        mine.parameter_bytes += parameter.value().byte_count();
-    }
-    for (const auto& [name, state] : trainer_.optimizer().state().parameters) {
-      for (const auto& [key, moment] : state.tensors) mine.optimizer_bytes += moment.byte_count();
-    }
+    mine.parameter_bytes = trainer_.parameter_bytes();
+    mine.optimizer_bytes = trainer_.optimizer_bytes();
     const Tensor all =
         all_gather(Tensor::copy_of({sizeof(mine)}, DType::u8, &mine, sizeof(mine)), world_);
     std::vector<RankUsage> ranks(world_.size());

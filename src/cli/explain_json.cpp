@@ -1,0 +1,140 @@
+#include <algorithm>
+
+#include "cli/explain_report.hpp"
+#include "cli/json_output.hpp"
+#include "core/text.hpp"
+
+namespace goldshard::cli {
+namespace {
+
+using Time = std::chrono::steady_clock::time_point;
+
+// For each axis, a list of [begin, end].
+Json to_json(const Slice& slice) {
+  Json axes = Json::array();
+  for (int axis = 0; axis < std::ssize(slice.global_shape()); ++axis) {
+    Json& ranges = axes.emplace_back(Json::array());
+    for (const Range range : slice.ranges(axis)) ranges.push_back({range.begin, range.end});
+  }
+  return axes;
+}
+
+Json to_json(const HeldWeight& weight) {
+  return {{"name", weight.name},
+          {"shape", weight.slice.global_shape()},
+          {"slice", to_json(weight.slice)},
+          {"optimizer_slice", weight.updated ? to_json(*weight.updated) : Json()}};
+}
+
+Json to_json(const ExplainedCall& call) {
+  const CommEvent& event = call.event;
+  return {{"call", event.name},
+          {"for", call.subject},
+          {"group", event.group},
+          {"group_size", event.group_size},
+          {"dtype", to_string(event.dtype)},
+          {"shape", event.shape},
+          {"sent_bytes", event.sent_bytes}};
+}
+
+Json to_json(const ExplainedPhase& phase) {
+  Json object{{"phase", to_string(phase.phase)}};
+  if (phase.phase != Phase::update) object["micro_batch"] = phase.micro_batch;
+  Json& calls = object["calls"] = Json::array();
+  for (const ExplainedCall& call : phase.calls) calls.push_back(to_json(call));
+  return object;
+}
+
+Json to_json(const ExplainedRank& rank) {
+  Json object{{"tp_index", rank.tp_index},
+              {"dp_index", rank.dp_index},
+              {"pp_index", rank.pp_index},
+              {"samples", {rank.samples.begin, rank.samples.end}},
+              {"parameter_bytes", rank.parameter_bytes},
+              {"optimizer_bytes", rank.optimizer_bytes},
+              {"matmul_flops", rank.matmul_flops},
+              {"sent_bytes", rank.traffic.sent_bytes},
+              {"exchanged_bytes", rank.traffic.exchanged_bytes},
+              {"weights", Json::array()}};
+  for (const HeldWeight& weight : rank.weights) object["weights"].push_back(to_json(weight));
+  for (const ExplainedPhase& phase : rank.phases) object["phases"].push_back(to_json(phase));
+  return object;
+}
+
+Time earliest(const Explanation& ranks) {
+  Time first = Time::max();
+  for (const ExplainedRank& rank : ranks) {
+    const ExplainedPhase& phase = rank.phases.front();
+    first = std::min(first, phase.start);
+    if (!phase.calls.empty()) first = std::min(first, phase.calls.front().event.start);
+  }
+  return first;
+}
+
+// One rank's events.
+class Track {
+ public:
+  Track(Json& events, int rank, Time origin) : events_(events), rank_(rank), origin_(origin) {}
+
+  void describe(const char* property, const Json& value) const {
+    events_.push_back(
+        {{"ph", "M"}, {"name", property}, {"pid", 1}, {"tid", tid()}, {"args", value}});
+  }
+
+  void add(const std::string& name, const char* category, Time start, Time end,
+           const Json& details = Json::object()) const {
+    events_.push_back({{"ph", "X"},
+                       {"name", name},
+                       {"cat", category},
+                       {"pid", 1},
+                       {"tid", tid()},
+                       {"ts", microseconds(start)},
+                       {"dur", microseconds(end) - microseconds(start)},
+                       {"args", details}});
+  }
+
+ private:
+  // Viewers take thread 0 for the kernel's idle thread.
+  [[nodiscard]] int tid() const { return rank_ + 1; }
+
+  // Whole numbers, so that rounding cannot push a call out of its phase.
+  [[nodiscard]] std::int64_t microseconds(Time time) const {
+    return std::chrono::duration_cast<std::chrono::microseconds>(time - origin_).count();
+  }
+
+  Json& events_;
+  int rank_;
+  Time origin_;
+};
+
+}  // namespace
+
+void print_json(const Explanation& ranks) {
+  Json object{{"skipped", ranks[0].skipped}};
+  for (const ExplainedRank& rank : ranks) object["ranks"].push_back(to_json(rank));
+  print_json(object);
+}
+
+std::string timeline(const Explanation& ranks) {
+  const Time origin = earliest(ranks);
+  Json events = Json::array();
+  Track(events, 0, origin).describe("process_name", {{"name", "goldshard"}});
+  for (int number = 0; number < std::ssize(ranks); ++number) {
+    const ExplainedRank& rank = ranks[number];
+    const Track track(events, number, origin);
+    track.describe("thread_name", {{"name", text("rank ", number, " (tp ", rank.tp_index, ", dp ",
+                                                 rank.dp_index, ", pp ", rank.pp_index, ")")}});
+    track.describe("thread_sort_index", {{"sort_index", number}});
+    for (const ExplainedPhase& phase : rank.phases) {
+      const std::string which = phase.phase == Phase::update ? "" : text(" ", phase.micro_batch);
+      track.add(to_string(phase.phase) + which, "compute", phase.start, phase.end.value());
+      for (const ExplainedCall& call : phase.calls) {
+        track.add(text(call.event.name, " ", call.event.group), "communication", call.event.start,
+                  call.event.end, to_json(call));
+      }
+    }
+  }
+  return Json{{"traceEvents", std::move(events)}, {"displayTimeUnit", "ms"}}.dump() + "\n";
+}
+
+}  // namespace goldshard::cli

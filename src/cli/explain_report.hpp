@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "verify/explain.hpp"
+
+namespace goldshard::cli {
+
+using Explanation = std::vector<ExplainedRank>;
+
+/// For people, with whatever repeats folded.
+[[nodiscard]] std::string report(const Explanation& ranks, const Layout& layout);
+
+void print_json(const Explanation& ranks);
+
+/// In the Trace Event Format, which Perfetto and chrome://tracing open.
+[[nodiscard]] std::string timeline(const Explanation& ranks);
+
+}  // namespace goldshard::cli

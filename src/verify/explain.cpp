@@ -1,0 +1,158 @@
+#include "verify/explain.hpp"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <utility>
+
+#include <goldshard/comm/collectives.hpp>
+#include <goldshard/comm/run_ranks.hpp>
+#include <goldshard/tensor/reductions.hpp>
+
+namespace goldshard {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+bool is_gather(const CommEvent& event) {
+  return event.name == "all_gather";
+}
+
+// Listens to one rank's step, and works out what each call was for.
+//
+// The library's ops do not know their names in a model, but the trace does. A gather spreads an
+// output that has just been traced, and a reduction completes the one that is traced next.
+class Listener {
+ public:
+  Listener(ExplainedRank& rank, const Parameters& parameters) : rank_(rank) {
+    for (const Parameter& parameter : parameters) weights_.insert(parameter.name());
+  }
+
+  [[nodiscard]] Trace* trace() { return &trace_; }
+
+  void begin(Phase phase, int micro_batch) {
+    end_phase(Clock::now());
+    rank_.phases.push_back({phase, micro_batch, Clock::now()});
+    if (received_) calls().push_back({*std::exchange(received_, std::nullopt), handed_on()});
+  }
+
+  void hear(CommEvent event) {
+    if (event.name == "gather_tensor") event.name = "all_gather";  // As the field calls it.
+    if (event.name == "receive") {
+      end_phase(event.start);
+      received_ = event;
+    } else if (event.name == "send") {
+      end_phase(event.start);
+      calls().push_back({event, handed_on()});
+    } else if (rank_.phases.back().phase == Phase::update) {
+      calls().push_back({event, subject_in_update(event)});
+    } else {
+      read_trace();
+      calls().push_back({event, event.tag});
+      if (is_gather(event)) return name_gathers();
+      unnamed_.push_back(calls().size() - 1);
+    }
+  }
+
+  // Reductions that no output follows, which are those of the loss, keep their tags.
+  void end_phase(Clock::time_point time) {
+    read_trace();
+    unnamed_.clear();
+    outputs_.clear();
+    if (!rank_.phases.empty() && !rank_.phases.back().end) rank_.phases.back().end = time;
+  }
+
+ private:
+  [[nodiscard]] std::vector<ExplainedCall>& calls() { return rank_.phases.back().calls; }
+
+  [[nodiscard]] std::string handed_on() const {
+    return rank_.phases.back().phase == Phase::forward ? "activations" : "gradient of activations";
+  }
+
+  [[nodiscard]] std::string subject_in_update(const CommEvent& event) const {
+    if (weights_.contains(event.tag)) return event.tag + (is_gather(event) ? ".updated" : ".grad");
+    return event.tag.starts_with("loss") ? "loss" : "grad_norm";
+  }
+
+  // Takes the names, and lets the tensors go.
+  void read_trace() {
+    for (const Traced& record : std::exchange(trace_, {})) {
+      if (record.name == "input_ids") rank_.samples = samples_of(record.slice);
+      if (!record.name.ends_with(".output") && !record.name.ends_with(".output.grad")) continue;
+      outputs_.push_back(record.name);
+      gathers_ = 0;
+      if (unnamed_.empty()) continue;
+      calls()[unnamed_.front()].subject = record.name;
+      unnamed_.erase(unnamed_.begin());
+    }
+  }
+
+  // Several in a row, as for keys and values, are for as many of the last outputs.
+  void name_gathers() {
+    ++gathers_;
+    for (std::size_t back = 1; back <= std::min(gathers_, outputs_.size()); ++back)
+      calls()[calls().size() - back].subject = outputs_[outputs_.size() - back];
+  }
+
+  [[nodiscard]] static Range samples_of(const Slice& ids) {
+    return ids.ranges(0).empty() ? Range{} : ids.ranges(0).front();
+  }
+
+  ExplainedRank& rank_;
+  std::set<std::string> weights_;
+  Trace trace_;
+  std::optional<CommEvent> received_;  // For the phase that begins next.
+  std::vector<std::string> outputs_;   // Traced so far in this phase.
+  std::vector<std::size_t> unnamed_;   // Reductions that wait for their output.
+  std::size_t gathers_ = 0;            // Since the last output.
+};
+
+void take_stock(const Trainer& trainer, ExplainedRank& rank) {
+  const OptimizerState state = trainer.optimizer().state();
+  for (const Parameter& parameter : trainer.parameters()) {
+    HeldWeight weight{parameter.name(), parameter.slice(), std::nullopt};
+    if (const auto found = state.parameters.find(weight.name); found != state.parameters.end())
+      weight.updated = found->second.slice;
+    rank.weights.push_back(std::move(weight));
+  }
+  rank.parameter_bytes = trainer.parameter_bytes();
+  rank.optimizer_bytes = trainer.optimizer_bytes();
+}
+
+ExplainedRank watch_step(const Job& job, const Layout& layout, const Group& world) {
+  ExplainedRank rank{.tp_index = world.rank() % layout.tp,
+                     .dp_index = world.rank() / layout.tp % layout.dp,
+                     .pp_index = world.rank() / layout.tp / layout.dp};
+  Trainer trainer(job, layout, world);
+  take_stock(trainer, rank);
+  barrier(world);  // So that loading is not on the timeline.
+
+  const Traffic before = world.traffic();
+  const std::int64_t flops_before = matmul_flops();
+  Listener listener(rank, trainer.parameters());
+  trainer.observe([&](Phase phase, int micro_batch) { listener.begin(phase, micro_batch); });
+  world.observe([&](const CommEvent& event) { listener.hear(event); });
+  rank.skipped = trainer.step(0, listener.trace()).skipped;
+  world.observe({});
+  listener.end_phase(Clock::now());
+
+  rank.matmul_flops = matmul_flops() - flops_before;
+  rank.traffic = {world.traffic().sent_bytes - before.sent_bytes,
+                  world.traffic().exchanged_bytes - before.exchanged_bytes};
+  return rank;
+}
+
+}  // namespace
+
+std::vector<ExplainedRank> explain(const Job& job, const Layout& layout) {
+  validate(layout, job.model.config);
+  return run_ranks(layout.ranks(),
+                   [&](const Group& world) { return watch_step(job, layout, world); });
+}
+
+std::string to_string(Phase phase) {
+  constexpr std::array names{"forward", "backward", "update"};
+  return names.at(static_cast<std::size_t>(phase));
+}
+
+}  // namespace goldshard
