@@ -15,12 +15,7 @@ namespace {
 
 // In the order of --help.
 constexpr std::array commands{
-    check_command, train_command, generate_command, op_command, conform_command,
-    check_command,
-    train_command,
-    explain_command,
-    generate_command,
-    conform_command,
+    check_command, explain_command, train_command, generate_command, op_command, conform_command,
 };
 
 struct Entry {
