@@ -52,7 +52,7 @@ add_dependencies(test_mpi_host goldshard_mpi)
 goldshard_add_backend_test(mpi_host ${launch} 3 $<TARGET_FILE:test_mpi_host>)
 
 if(TARGET goldshard_cli)
-  foreach(part conform check errors)
+  foreach(part conform check train errors)
     goldshard_add_backend_test(mpi_${part} backends/mpi.sh $<TARGET_FILE:goldshard_cli>
                                ${MPIEXEC_EXECUTABLE} ${part})
   endforeach()

@@ -26,6 +26,15 @@ case $3 in
       "${mpirun[@]}" 4
     same_digests "generate --prompt-ids 1,2,3 --max-new-tokens 4 --tp 3" mpi "${mpirun[@]}" 3
     ;;
+  train)
+    # One step in one layout, and the rest from its checkpoint in another.
+    train=("$goldshard" train --backend mpi)
+    "${mpirun[@]}" 4 "${train[@]}" --steps 1 --tp 2 --sp --pp 2 --save "$scratch/saved" >/dev/null
+    resumed=$(digests "${mpirun[@]}" 3 "${train[@]}" --steps 3 --dp 3 --resume "$scratch/saved")
+    [[ $resumed == "$(digests "$goldshard" train --steps 3)" ]] || fail "the digests differ"
+    touch "$scratch/file"
+    fails_with 2 "$scratch/file" "${mpirun[@]}" 2 "${train[@]}" --dp 2 --save "$scratch/file/saved"
+    ;;
   errors)
     check=("$goldshard" check --backend mpi --steps 1)
     fails_with 2 "start it with mpirun -n 4" "${mpirun[@]}" 3 "${check[@]}" --tp 2 --dp 2

@@ -23,3 +23,4 @@ for ranks in 2 4; do
   "$launch" mpirun $ranks "${as_hosts[@]}" "$goldshard" conform --backend mpi+nccl
 done
 same_digests "check --steps 2 --tp 2 --sp --dp 2" mpi+nccl "$launch" mpirun 4 "${as_hosts[@]}"
+same_digests "train --steps 2 --tp 2 --pp 2" mpi+nccl "$launch" mpirun 4 "${as_hosts[@]}"
