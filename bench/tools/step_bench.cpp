@@ -32,7 +32,7 @@ void training_step(benchmark::State& state, const Case& c) {
   run_ranks(c.layout.ranks(), [&](const Group& world) {
     Trainer trainer(job, c.layout, world);
     std::int64_t number = 0;
-    for (; number < 2; ++number) trainer.step(number);  // The first steps fault their memory in.
+    trainer.step(number++);  // The first step faults its memory in.
     // Rank 0 keeps the time, and tells the others whether there is another step.
     while (broadcast(full({}, world.is_main() && state.KeepRunning() ? 1 : 0), world).item() != 0)
       trainer.step(number++);
