@@ -1,67 +1,75 @@
-// Whole training steps, on all cores.
+// Whole training steps and decoding, on all cores, with GPT-2's sizes and random weights.
 
 #include <benchmark/benchmark.h>
+
+#include <chrono>
 
 #include <goldshard/comm/run_ranks.hpp>
 
 #include "core/text.hpp"
+#include "models/generate.hpp"
 #include "models/trainer.hpp"
 
 namespace goldshard {
 namespace {
 
-struct Case {
-  std::string name;
-  std::int64_t layers;
-  std::int64_t width;
-  std::int64_t vocabulary;
-  BatchOptions batch;
-  Layout layout = {};
-};
-
-Job gpt2_job(const Case& c) {
-  const ModelConfig config = parse_config(
-      text(R"({"model_type": "gpt2", "n_layer": )", c.layers, R"(, "n_embd": )", c.width,
-           R"(, "n_head": )", c.width / 64, R"(, "vocab_size": )", c.vocabulary, "}"),
-      c.name);
-  return {with_random_weights(config, 0), open_batches(c.batch, config, 0)};
+// Drawing 124 million normal values would take longer than the steps, so they repeat.
+ModelSource gpt2(std::int64_t layers) {
+  const ModelConfig config =
+      parse_config(text(R"({"model_type": "gpt2", "n_layer": )", layers, "}"), "gpt2");
+  return {config,
+          [random = with_random_weights(config, 0)](const std::string& name, const Slice& part) {
+            const Shape shape = part.local_shape();
+            if (shape.size() == 1) return random.read(name, part);
+            const std::int64_t period = 100'003;
+            const Tensor values = random.read(name, Slice({1, period}));
+            const Tensor repeated =
+                reshape(broadcast_to(values, {numel(shape) / period + 1, period}), {-1});
+            return reshape(slice(repeated, 0, {0, numel(shape)}), shape);
+          }};
 }
 
-void training_step(benchmark::State& state, const Case& c) {
-  const Job job = gpt2_job(c);
-  run_ranks(c.layout.ranks(), [&](const Group& world) {
-    Trainer trainer(job, c.layout, world);
-    std::int64_t number = 0;
-    trainer.step(number++);  // The first step faults its memory in.
+void training_step(benchmark::State& state, std::int64_t layers, std::int64_t batch,
+                   const Layout& layout) {
+  const ModelSource model = gpt2(layers);
+  const Job job{model, open_batches({.batch = batch, .seq = 128}, model.config, 0)};
+  run_ranks(layout.ranks(), [&](const Group& world) {
+    Trainer trainer(job, layout, world);
+    trainer.step(0);  // The first step faults its memory in.
     // Rank 0 keeps the time, and tells the others whether there is another step.
-    while (broadcast(full({}, world.is_main() && state.KeepRunning() ? 1 : 0), world).item() != 0)
-      trainer.step(number++);
+    const auto goes_on = [&] {
+      return broadcast(full({}, world.is_main() && state.KeepRunning() ? 1 : 0), world).item() != 0;
+    };
+    for (std::int64_t number = 1; goes_on(); ++number) trainer.step(number);
   });
 }
 
-const bool registered = [] {
-  const BatchOptions one_row{.batch = 1, .seq = 128};
-  const BatchOptions four_rows{.batch = 4, .seq = 128};
-  const BatchOptions small{.batch = 2, .seq = 64};
-  for (const Case& c : {Case{"gpt2_1x128", 12, 768, 50257, one_row},
-                        {"gpt2_1x128_tp2", 12, 768, 50257, one_row, {.tp = 2}},
-                        {"gpt2_2x128", 12, 768, 50257, {.batch = 2, .seq = 128}},
-                        {"gpt2_2x128_dp2", 12, 768, 50257, {.batch = 2, .seq = 128}, {.dp = 2}},
-                        {"four_layers_4x128", 4, 768, 50257, four_rows},
-                        {"four_layers_4x128_tp2", 4, 768, 50257, four_rows, {.tp = 2}},
-                        {"four_layers_4x128_dp2", 4, 768, 50257, four_rows, {.dp = 2}},
-                        {"scale_base", 2, 256, 256, small},
-                        {"scale_tokens", 2, 256, 256, {.batch = 20, .seq = 64}},
-                        {"scale_layers", 20, 256, 256, small},
-                        {"scale_2_ranks", 2, 256, 256, {.batch = 4, .seq = 64}, {.dp = 2}},
-                        {"scale_20_ranks", 2, 256, 256, {.batch = 40, .seq = 64}, {.dp = 20}}}) {
-    benchmark::RegisterBenchmark(("step/" + c.name).c_str(), training_step, c)
+// The time from one token to the next, without loading and the prompt.
+void token(benchmark::State& state) {
+  constexpr std::int64_t count = 32;
+  std::vector<std::chrono::steady_clock::time_point> times(count + 1);
+  const auto note = [&](std::int64_t done) { times.at(done) = std::chrono::steady_clock::now(); };
+  for ([[maybe_unused]] auto iteration : state) {
+    (void)generate(gpt2(12), {}, {.prompt = {1, 2, 3}, .new_tokens = count, .on_progress = note});
+    state.SetIterationTime(std::chrono::duration<double>(times[count] - times[1]).count() /
+                           (count - 1));
+  }
+}
+BENCHMARK(token)->Name("token/gpt2")->Iterations(1)->UseManualTime()->Unit(benchmark::kMillisecond);
+
+void add_steps(const std::string& name, std::int64_t layers, std::int64_t batch) {
+  for (const auto& [suffix, layout] :
+       {std::pair{"", Layout{}}, {"_tp2", {.tp = 2}}, {"_dp2", {.dp = 2}}}) {
+    benchmark::RegisterBenchmark(text("step/", name, suffix).c_str(), training_step, layers, batch,
+                                 layout)
         ->Iterations(3)
         ->UseRealTime()
         ->Unit(benchmark::kMillisecond);
   }
-  return true;
-}();
+}
+
+[[maybe_unused]] const bool added =
+    (add_steps("gpt2_1x128", 12, 1), add_steps("four_layers_4x128", 4, 4), true);
 
 }  // namespace
 }  // namespace goldshard

@@ -8,7 +8,7 @@
 namespace goldshard {
 
 /// The number of cheap elementwise operations that is worth handing to another thread.
-inline constexpr std::int64_t elementwise_grain = 1 << 15;
+inline constexpr std::int64_t elementwise_grain = 1 << 14;
 
 /// Calls `work` on consecutive ranges of at most `grain` indices that cover [0, count), on up to
 /// `op_threads()` threads and in `IeeeMode`. A call from inside `work` stays on its thread.

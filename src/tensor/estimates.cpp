@@ -43,6 +43,9 @@ std::vector<Tile> cut_into_tiles(const Tile& area, std::int64_t cost, int thread
     ++(area.rows.size() / down > area.columns.size() / across ? down : across);
   }
 
+  // With only a few tiles, an odd one would leave threads idle.
+  while (wanted == threads && down * across < 4 * threads && down * across % threads != 0) ++across;
+
   // The matmul kernels work on blocks that divide 8 × 24.
   std::vector<Tile> tiles;
   for (const Range columns : cut(area.columns, across, 24)) {

@@ -22,7 +22,7 @@ namespace goldshard {
 namespace {
 
 // Tiles of each area that travel together. Few enough to stay in cache, and enough for threads.
-constexpr std::size_t tiles_in_a_message = 4;
+constexpr std::size_t tiles_in_a_message = 2;
 
 // Below this many elements times ranks, every rank decides everything, in a single exchange.
 constexpr std::int64_t small_sum = 1 << 15;
@@ -63,28 +63,36 @@ std::vector<std::int64_t> offsets_of(std::span<const Tile> tiles) {
   return offsets;
 }
 
-Tensor estimate_message(const Rounder& rounder, std::span<const Tile> tiles) {
+Fresh<double> estimate_message(const Rounder& rounder, std::span<const Tile> tiles) {
   const auto offsets = offsets_of(tiles);
-  const auto message = allocate<double>({offsets.back()});
+  auto message = allocate<double>({offsets.back()});
   parallel_for(std::ssize(tiles), 1, [&](Range range) {
     rounder.estimate(tiles[range.begin], message.data + offsets[range.begin]);
   });
-  return message.tensor;
+  return message;
 }
 
-Fresh<double> add_estimates(const std::vector<Tensor>& messages, std::span<const Tile> tiles) {
+// Adds every message but number `own` to `total`, in rank order.
+void add_estimates(double* total, const std::vector<Tensor>& messages, int own,
+                   std::span<const Tile> tiles) {
   const auto offsets = offsets_of(tiles);
-  auto total = allocate<double>({offsets.back()});
   parallel_for(std::ssize(tiles), 1, [&](Range range) {
     const std::int64_t offset = offsets[range.begin];
     const std::int64_t size = tiles[range.begin].size();
-    Estimates estimates(total.data + offset, size);
-    std::copy_n(data_of<double>(messages[0]) + offset, 2 * size, estimates.claim_if_blank());
-    for (std::size_t rank = 1; rank < messages.size(); ++rank) {
+    Estimates estimates(total + offset, size);
+    (void)estimates.claim_if_blank();  // It is filled already.
+    for (int rank = 0; rank < std::ssize(messages); ++rank) {
       const double* values = data_of<double>(messages[rank]) + offset;
-      estimates.add(0, size, values, values + size);
+      if (rank != own) estimates.add(0, size, values, values + size);
     }
   });
+}
+
+// Every sharer starts from rank 0's estimates, so that all get the same bits.
+Fresh<double> add_shared(const std::vector<Tensor>& messages, std::span<const Tile> tiles) {
+  auto total = allocate<double>(messages[0].shape());
+  std::copy_n(data_of<double>(messages[0]), total.tensor.numel(), total.data);
+  add_estimates(total.data, messages, 0, tiles);
   return total;
 }
 
@@ -117,14 +125,17 @@ class Exchange {
     // Even an empty sum has one exchange, in which the ranks' calls are compared.
     const std::size_t rounds = std::max<std::size_t>(most_portions(tiles, tiles_in_a_message), 1);
     for (std::size_t round = 0; round < rounds; ++round) {
-      std::vector<Tensor> messages;
-      messages.reserve(tiles.size());
-      for (const auto& list : tiles)
-        messages.push_back(estimate_message(rounder_, portion(list, round, tiles_in_a_message)));
-
-      const auto own = portion(tiles[dealers_.rank()], round, tiles_in_a_message);
-      Fresh<double> total = add_estimates(dealers_.exchange(std::move(messages)), own);
-      for (const Party& party : sharers_) total = add_estimates(party.share(total.tensor), own);
+      const int me = dealers_.rank();
+      std::vector<Tensor> messages(tiles.size());
+      for (int rank = 0; rank < dealers_.size(); ++rank) {
+        if (rank != me)
+          messages[rank] =
+              estimate_message(rounder_, portion(tiles[rank], round, tiles_in_a_message)).tensor;
+      }
+      const auto own = portion(tiles[me], round, tiles_in_a_message);
+      Fresh<double> total = estimate_message(rounder_, own);
+      add_estimates(total.data, dealers_.exchange(std::move(messages)), me, own);
+      for (const Party& party : sharers_) total = add_shared(party.share(total.tensor), own);
       for (const Tile& tile : own) {
         const auto left = rounder_.decide(tile, total.data);
         undecided.insert(undecided.end(), left.begin(), left.end());
