@@ -22,8 +22,9 @@ goldshard_sources(sources io models verify)
 if(sources)
   add_library(goldshard_tools STATIC ${sources})
   goldshard_configure(goldshard_tools)
-  # The hot loops are in the library.
+  # Apart from the digest, the hot loops are in the library.
   target_compile_options(goldshard_tools PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+  set_source_files_properties(models/digest.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
   target_link_libraries(goldshard_tools PUBLIC goldshard nlohmann_json::nlohmann_json)
 endif()
 
