@@ -94,8 +94,8 @@ class Track {
   }
 
  private:
-  // Viewers take thread 0 for the kernel's idle thread.
-  [[nodiscard]] int tid() const { return rank_ + 1; }
+  // Viewers take thread 0 for the idle thread, and one with the process's id for its main thread.
+  [[nodiscard]] int tid() const { return 1000 + rank_; }
 
   // Whole numbers, so that rounding cannot push a call out of its phase.
   [[nodiscard]] std::int64_t microseconds(Time time) const {
@@ -128,9 +128,12 @@ std::string timeline(const Explanation& ranks) {
     for (const ExplainedPhase& phase : rank.phases) {
       const std::string which = phase.phase == Phase::update ? "" : text(" ", phase.micro_batch);
       track.add(to_string(phase.phase) + which, "compute", phase.start, phase.end.value());
+      // The calls of a sum over several groups interleave, and Perfetto drops slices that overlap.
+      Time free_from = origin;
       for (const ExplainedCall& call : phase.calls) {
-        track.add(text(call.event.name, " ", call.event.group), "communication", call.event.start,
-                  call.event.end, to_json(call));
+        track.add(text(call.event.name, " ", call.event.group), "communication",
+                  std::max(call.event.start, free_from), call.event.end, to_json(call));
+        free_from = call.event.end;
       }
     }
   }

@@ -156,32 +156,35 @@ TEST_CASE("explain --trace writes a pipeline's timeline, with a track for each r
 
   std::map<int, std::string> tracks;
   std::map<int, std::map<std::string, Range>> phases;
-  std::multimap<int, Range> collectives;
+  std::map<int, std::vector<Range>> slices;
   for (const json& event : trace.at("traceEvents")) {
-    const int track = event.at("tid");
+    const int track = event.at("tid").get<int>() - 1000;
     if (event.at("name") == "thread_name") tracks[track] = event.at("args").at("name");
     if (event.at("ph") != "X") continue;
     const std::int64_t start = event.at("ts");
     const Range time{start, start + event.at("dur").get<std::int64_t>()};
     CHECK((0 <= time.begin && time.begin <= time.end));
     if (event.at("cat") == "compute") phases[track][event.at("name")] = time;
-    if (event.at("name") == "all_reduce tp") collectives.emplace(track, time);
+    slices[track].push_back(time);
   }
   REQUIRE(tracks.size() == 4);
-  CHECK(tracks.at(4) == "rank 3 (tp 1, dp 0, pp 1)");
+  CHECK(tracks.at(3) == "rank 3 (tp 1, dp 0, pp 1)");
   // Activations go down the stages, and their gradients come back.
-  CHECK(phases[1].at("forward 1").end <= phases[3].at("forward 1").begin);
-  CHECK(phases[3].at("forward 1").end <= phases[3].at("backward 1").begin);
-  CHECK(phases[3].at("backward 0").end <= phases[1].at("backward 0").begin);
-  CHECK(phases[1].at("backward 0").end <= phases[1].at("update").begin);
+  CHECK(phases[0].at("forward 1").end <= phases[2].at("forward 1").begin);
+  CHECK(phases[2].at("forward 1").end <= phases[2].at("backward 1").begin);
+  CHECK(phases[2].at("backward 0").end <= phases[0].at("backward 0").begin);
+  CHECK(phases[0].at("backward 0").end <= phases[0].at("update").begin);
 
-  REQUIRE(!collectives.empty());
-  for (const auto& [track, time] : collectives) {
-    int around = 0;
-    for (const auto& [name, phase] : phases[track])
-      around += phase.begin <= time.begin && time.end <= phase.end ? 1 : 0;
-    CHECK(around >= 1);
+  // Viewers drop a slice that starts inside another and ends outside it.
+  int straddling = 0;
+  for (const auto& [track, times] : slices) {
+    CHECK(times.size() > phases[track].size());
+    for (const Range a : times) {
+      for (const Range b : times)
+        straddling += a.begin < b.begin && b.begin < a.end && a.end < b.end;
+    }
   }
+  CHECK(straddling == 0);
 }
 
 TEST_CASE("explain refuses bad input, and leaves no timeline") {
