@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include <goldshard/comm/run_ranks.hpp>
+
+#include "verify/manifest.hpp"
+
+namespace goldshard {
+
+struct GoldenOptions {
+  std::filesystem::path folder;
+  /// What the manifest calls the model.
+  std::string model_name;
+  std::int64_t steps = 1;
+  RunOptions run = {};
+};
+
+struct GoldenSummary {
+  Manifest manifest;
+  double loss;
+  double grad_norm;
+};
+
+/// Trains `job` dense and split, and writes the last step's tensors as docs/golden-values.md
+/// describes. Returns nothing in a process that does not hold rank 0.
+[[nodiscard]] std::optional<GoldenSummary> write_golden(const Job& job, const Layout& layout,
+                                                        const GoldenOptions& options);
+
+}  // namespace goldshard

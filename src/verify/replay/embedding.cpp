@@ -1,0 +1,137 @@
+#include <goldshard/tensor/reductions.hpp>
+
+#include "verify/replay/parts.hpp"
+
+namespace goldshard::replay {
+namespace {
+
+Tensor look_up(const Values& in) {
+  return cast(take(in[0], 0, in[1]), DType::f32);
+}
+
+// A table's gradient as a product: which of the table's rows each token used, times the tokens'
+// gradients. Only rows in use are computed. Its inputs are dy and the ids.
+struct Scatter {
+  std::int64_t rows;
+  std::optional<std::int64_t> skipped_row;
+
+  // Gives each row `reduce` of the gradients [n, N] of the n tokens that used it.
+  [[nodiscard]] Tensor by_row(const Values& in,
+                              const std::function<Tensor(const Tensor&)>& reduce) const {
+    std::map<std::int64_t, std::vector<std::int64_t>> users;
+    std::int64_t token = 0;
+    for (const std::int64_t id : in[1].to_vector<std::int64_t>()) users[id].push_back(token++);
+    if (skipped_row) users.erase(*skipped_row);
+
+    const Tensor dy = as_matrix(in[0]);
+    Values results{zeros({1, dy.size(1)})};
+    std::vector<std::int64_t> result_of_row(rows);
+    for (const auto& [id, tokens] : users) {
+      result_of_row.at(id) = std::ssize(results);
+      results.push_back(reduce(take(dy, 0, Tensor::from_vector({std::ssize(tokens)}, tokens))));
+    }
+    return take(concatenate(results, 0), 0, Tensor::from_vector({rows}, result_of_row));
+  }
+
+  static Tensor total(const Tensor& terms) { return unsqueeze(sum(terms, 0), 0); }
+
+  [[nodiscard]] Tensor operator()(const Values& in) const { return by_row(in, total); }
+
+  // Kernels add one token at a time, in the table's dtype, so each token is a part.
+  [[nodiscard]] Node node(const Step& step, NodeId dy, NodeId ids) const {
+    const auto spread = [*this, precision = step.precision,
+                         parts = step.setting.token_parts](const Operands& at) {
+      return by_row(at.values, [&](const Tensor& terms) {
+        const std::int64_t count = terms.size(0);
+        return sum_spread(total(terms), term_norms(ones({1, count}), terms), {count, count + parts},
+                          precision);
+      });
+    };
+    return {{dy, ids}, *this, spread};
+  }
+};
+
+// One node, not a sum of two, so that a replay holds few tensors of the table's size.
+Node with_tied_use(const Step& step, const Node& lookup, const TiedUse& tied) {
+  const auto factors = [](const Values& in) {
+    return Product::Factors{transpose(as_matrix(in[2])), as_matrix(in[3])};
+  };
+  const Node head = Product{factors, {}, step.setting.token_parts + 1}.node(step, {});
+  const auto both = [=](const Values& in) { return plus(lookup.compute(in), head.compute(in)); };
+  const auto spread = [=](const Operands& at) {
+    const Tensor of_head = head.spread(at);
+    return hypot(of_head, lookup.spread(at));
+  };
+  Node node{{lookup.inputs[0], lookup.inputs[1], tied.gradient, tied.input}, both, spread};
+  const auto add = [&](const char* claim, auto compute) {
+    node.mistakes.push_back({"missing-reduce", claim, compute});
+  };
+  add("the tied weight gets only the lookup's gradient, and not the output layer's",
+      [=](const Values& in, const Share&) { return lookup.compute(in); });
+  add("the tied weight gets only the output layer's gradient, and not the lookup's",
+      [=](const Values& in, const Share&) { return head.compute(in); });
+  add("the first and the last stage do not add their gradients of the tied weight",
+      [=](const Values& in, const Share& share) {
+        return (share.rank < share.layout.tp * share.layout.dp ? lookup : head).compute(in);
+      });
+  add("the gradient is not reduced over the data-parallel ranks",
+      [=](Values in, const Share& share) {
+        for (const int i : {0, 2}) in[i] = only(in[i], 0, share.held("input_ids", 0));
+        return both(in);
+      });
+  return node;
+}
+
+// transformers looks the positions up once for the whole batch, so its gradient sums the samples.
+Alternative summed_over_samples(Step& step, NodeId dy, int groups) {
+  const auto factors = [groups, &setting = step.setting](const Values& in) {
+    const std::int64_t batch = in[0].size(0);
+    Tensor together = groups == 1 ? ones({batch, batch}) : zeros({batch, batch});
+    for (int group = 0; groups > 1 && group < groups; ++group) {
+      const auto samples = setting.locate("input_ids", group * setting.layout.tp).ranges(0);
+      together = plus(together, only(only(ones({batch, batch}), 0, samples), 1, samples));
+    }
+    return Product::Factors{together, reshape(in[0], {batch, -1})};
+  };
+  const auto arrange = [](const Tensor& y, const Values& in) { return reshape(y, in[0].shape()); };
+  return {step.add(Product{factors, arrange, step.setting.token_parts}.node(step, {dy})),
+          "a sum over samples"};
+}
+
+}  // namespace
+
+Lookup token_embedding(Step& step, const std::string& name) {
+  const std::string table = name + ".weight";
+  Node node{{step.weights.at(table), step.input_ids}, look_up, step.roundings(1)};
+  node.mistakes.push_back({"missing-reduce",
+                           "each rank looks up its own vocabulary, and the ranks do not add up",
+                           [table](const Values& in, const Share& share) {
+                             return look_up({only(in[0], 0, share.held(table, 0)), in[1]});
+                           }});
+  return {step.label(step.add(node), name + ".output"),
+          [=, &step](NodeId dy, const std::optional<TiedUse>& tied) {
+            const ModelConfig& config = step.setting.config;
+            const Node lookup = Scatter{config.vocab_size, config.padding_id}.node(
+                step, step.label(dy, name + ".output.grad"), step.input_ids);
+            step.set_gradient(table, tied ? with_tied_use(step, lookup, *tied)
+                                          : with_token_mistakes(step, lookup, name + ".output"));
+          }};
+}
+
+Lookup position_embedding(Step& step, const std::string& name) {
+  const NodeId ids = step.add({{step.input_ids}, [](const Values& in) {
+                                 return broadcast_to(arange(in[0].size(1)), in[0].shape());
+                               }});
+  const NodeId y = step.add({{step.weights.at(name + ".weight"), ids}, look_up, step.roundings(1)});
+
+  return {step.label(y, name + ".output"), [=, &step](NodeId dy, const std::optional<TiedUse>&) {
+            std::vector<Alternative> sums;
+            for (const int groups : {1, step.setting.layout.dp})
+              sums.push_back(summed_over_samples(step, dy, groups));
+            step.label(dy, name + ".output.grad", sums);
+            const Node node = Scatter{step.setting.config.max_positions}.node(step, dy, ids);
+            step.set_gradient(name + ".weight", with_token_mistakes(step, node, name + ".output"));
+          }};
+}
+
+}  // namespace goldshard::replay

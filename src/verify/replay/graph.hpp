@@ -1,0 +1,101 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <goldshard/core/slice.hpp>
+
+#include "models/job.hpp"
+#include "verify/replay/precision.hpp"
+
+// A training step as a graph of small steps. Each node knows its exact value given its inputs, how
+// far correct rounding may stray from that, and the ways in which people get it wrong.
+namespace goldshard::replay {
+
+using NodeId = int;
+using Values = std::vector<Tensor>;
+
+/// What one rank of the dumped run works on.
+struct Share {
+  Layout layout;
+  int rank;
+  std::function<Slice(const std::string& name, int rank)> locate;
+
+  [[nodiscard]] std::vector<Range> held(const std::string& name, int axis) const {
+    return locate(name, rank).ranges(axis);
+  }
+  [[nodiscard]] Share tensor_peer(int index) const {
+    return {layout, rank - rank % layout.tp + index, locate};
+  }
+  [[nodiscard]] Share data_peer(int index) const {
+    return {layout, rank + (index - rank / layout.tp % layout.dp) * layout.tp, locate};
+  }
+};
+
+/// A hypothesis about a wrong tensor.
+struct Mistake {
+  std::string cause;
+  /// Completes "It equals what results if". Mistakes with one claim may be made together.
+  std::string claim;
+  /// The global tensor as a rank that makes the mistake would see it.
+  std::function<Tensor(const Values&, const Share&)> compute;
+};
+
+struct Operands {
+  const Values& values;
+  /// The spreads that the inputs come with, if the node `reads_spreads`.
+  const Values& spreads;
+  const Tensor& result;
+};
+
+enum class Role {
+  given,  ///< Comes from the golden folder: tokens, masks and weights.
+  step,
+  layer,   ///< A step with a weight. To replay across one that was not dumped weakens a verdict.
+  update,  ///< Too steep for sampling: its spread includes what its inputs' spreads lead to.
+};
+
+struct Node {
+  std::vector<NodeId> inputs;
+  std::function<Tensor(const Values&)> compute;
+  /// Empty if nothing is rounded.
+  std::function<Tensor(const Operands&)> spread = {};
+  std::vector<Mistake> mistakes = {};
+  Role role = Role::step;
+  bool reads_spreads = false;
+  /// For a value that belongs in f32: the roundings to grant a run that keeps it in its own dtype.
+  double narrow_roundings = 0;
+};
+
+/// Another correct reading of a name.
+struct Alternative {
+  NodeId node;
+  std::string meaning;
+};
+
+/// A name in the files. Several may refer to one node.
+struct Label {
+  std::string name;
+  NodeId node;
+  std::vector<Alternative> alternatives = {};
+};
+
+struct Graph {
+  /// Each comes after its inputs, and after the alternatives of its labels.
+  std::vector<Node> nodes;
+  /// In execution order.
+  std::vector<Label> labels;
+
+  NodeId add(Node node) {
+    nodes.push_back(std::move(node));
+    return static_cast<NodeId>(nodes.size()) - 1;
+  }
+  NodeId label(NodeId node, std::string name, std::vector<Alternative> alternatives = {}) {
+    labels.push_back({std::move(name), node, std::move(alternatives)});
+    return node;
+  }
+};
+
+}  // namespace goldshard::replay

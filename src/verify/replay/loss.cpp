@@ -1,0 +1,267 @@
+// Cross-entropy. A token's loss is L - z[target], and its gradient is exp(z - L) - onehot, where L
+// is the log of the sum of exp(z). Most mistakes change L, or the weight of a token in the mean.
+
+#include <numeric>
+
+#include "core/text.hpp"
+#include "verify/replay/parts.hpp"
+
+namespace goldshard::replay {
+namespace {
+
+// Of some of a token's logits: their maximum, and the sum of exp(z - maximum).
+struct Statistic {
+  double top = -HUGE_VAL;
+  double total = 0;
+
+  [[nodiscard]] double log_sum() const { return top + std::log(total); }
+};
+
+// L for the logits of shard `own`, given the statistics of all shards.
+using Normalizer = std::function<double(const std::vector<Statistic>& shards, std::size_t own)>;
+
+double local_sum(const std::vector<Statistic>& shards, std::size_t own) {
+  return shards[own].log_sum();
+}
+
+double local_maximum(const std::vector<Statistic>& shards, std::size_t own) {
+  double total = 0;
+  for (const Statistic& shard : shards) total += shard.total;
+  return shards[own].top + std::log(total);
+}
+
+// Its inputs are the logits and the labels.
+class Tokens {
+ public:
+  explicit Tokens(const Values& in)
+      : logits_(floats(in[0], in[0].shape())),
+        targets_(shifted_labels({in[1], in[1]}).to_vector<std::int64_t>()),
+        weights_(targets_.size()),
+        shards_{{0, logits_.size(2)}} {
+    add_mean({0, logits_.size(0)}, 1);
+  }
+
+  // Each of `groups` of samples takes its own mean, and they count alike.
+  Tokens& with_means_of(const std::vector<Range>& groups) {
+    std::fill(weights_.begin(), weights_.end(), 0);
+    for (const Range group : groups) add_mean(group, 1 / static_cast<double>(groups.size()));
+    return *this;
+  }
+
+  Tokens& with_only(Range samples) {
+    for (std::int64_t token = 0; token < std::ssize(weights_); ++token) {
+      if (!samples.contains(token / logits_.size(1))) weights_[token] = 0;
+    }
+    return *this;
+  }
+
+  Tokens& with_normalizer(Normalizer normalizer) {
+    normalizer_ = std::move(normalizer);
+    return *this;
+  }
+
+  Tokens& with_shards(const Share& share) {
+    shards_.clear();
+    for (int index = 0; index < share.layout.tp; ++index)
+      shards_.push_back(share.tensor_peer(index).held("logits", 2).front());
+    return *this;
+  }
+
+  // Each token's term of the loss. L is that of shard `own`, or else of the target's shard.
+  [[nodiscard]] std::vector<double> terms(std::optional<std::size_t> own = {}) const {
+    std::vector<double> result(targets_.size());
+    for_each_shard([&](std::int64_t token, std::size_t shard, const float* z, double log_sum) {
+      if (own ? shard == *own : shards_[shard].contains(targets_[token]))
+        result[token] = weights_[token] * (log_sum - z[targets_[token]]);
+    });
+    return result;
+  }
+
+  [[nodiscard]] Tensor loss(std::optional<std::size_t> own = {}) const {
+    const std::vector<double> all = terms(own);
+    return full({}, std::accumulate(all.begin(), all.end(), 0.0));
+  }
+
+  // `f(weight, p, whether it is the target, z, L)` of each logit of the tokens that count.
+  template <class F>
+  [[nodiscard]] Tensor map(F f) const {
+    std::vector<float> out(logits_.numel());
+    for_each_shard([&](std::int64_t token, std::size_t shard, const float* z, double log_sum) {
+      for (std::int64_t id = shards_[shard].begin; id < shards_[shard].end; ++id) {
+        out[token * logits_.size(2) + id] = static_cast<float>(
+            f(weights_[token], std::exp(z[id] - log_sum), id == targets_[token], z[id], log_sum));
+      }
+    });
+    return Tensor::from_vector(logits_.shape(), out);
+  }
+
+  [[nodiscard]] Tensor gradient() const {
+    return map(
+        [](double weight, double p, bool hit, double, double) { return weight * (p - hit); });
+  }
+
+ private:
+  void add_mean(Range samples, double weight) {
+    const auto first = targets_.begin() + samples.begin * logits_.size(1);
+    const auto last = targets_.begin() + samples.end * logits_.size(1);
+    const auto counts = [&](std::int64_t id) { return id >= 0 && id < logits_.size(2); };
+    const auto count = static_cast<double>(std::count_if(first, last, counts));
+    for (auto target = first; target != last; ++target) {
+      if (counts(*target)) weights_[target - targets_.begin()] = weight / count;
+    }
+  }
+
+  template <class Visit>
+  void for_each_shard(Visit visit) const {
+    for (std::int64_t token = 0; token < std::ssize(targets_); ++token) {
+      if (weights_[token] == 0) continue;
+      const float* z = data_of<float>(logits_) + token * logits_.size(2);
+      std::vector<Statistic> statistics;
+      for (const Range shard : shards_) {
+        Statistic& own = statistics.emplace_back();
+        if (shard.size() > 0) own.top = *std::max_element(z + shard.begin, z + shard.end);
+        for (auto id = shard.begin; id < shard.end; ++id) own.total += std::exp(z[id] - own.top);
+      }
+      for (std::size_t shard = 0; shard < shards_.size(); ++shard)
+        visit(token, shard, z, normalizer_(statistics, shard));
+    }
+  }
+
+  Tensor logits_;
+  std::vector<std::int64_t> targets_;
+  std::vector<double> weights_;
+  std::vector<Range> shards_;
+  Normalizer normalizer_ = local_sum;
+};
+
+Range samples_of(const Share& share) {
+  return share.held("input_ids", 0).front();
+}
+
+// The samples of each micro-batch of each data-parallel rank.
+std::vector<Range> batches_of(const Share& share, int micro_batches) {
+  std::vector<Range> batches;
+  for (int index = 0; index < share.layout.dp; ++index) {
+    const Range mine = samples_of(share.data_peer(index));
+    for (int part = 0; part < micro_batches; ++part) {
+      const Range rows = range_of(balanced_sizes(mine.size(), micro_batches), part);
+      batches.push_back({mine.begin + rows.begin, mine.begin + rows.end});
+    }
+  }
+  return batches;
+}
+
+using Spoil = std::function<Tokens&(Tokens&, const Share&)>;
+
+// Adds one mistake to both the loss and its gradient.
+struct Mistakes {
+  Node& loss;
+  Node& gradient;
+
+  void add(const std::string& cause, const std::string& claim, const Spoil& spoil) const {
+    loss.mistakes.push_back({cause, claim, [=](const Values& in, const Share& share) {
+                               Tokens tokens(in);
+                               return spoil(tokens, share).loss();
+                             }});
+    gradient.mistakes.push_back({cause, claim, [=](const Values& in, const Share& share) {
+                                   Tokens tokens(in);
+                                   return spoil(tokens, share).gradient();
+                                 }});
+  }
+
+  void add_means(const char* whose, int micro_batches) const {
+    add("mean-of-means", text("the means of the ", whose, " are averaged, whatever their counts"),
+        [=](Tokens& tokens, const Share& share) -> Tokens& {
+          return tokens.with_means_of(batches_of(share, micro_batches));
+        });
+  }
+
+  void add_local(const char* claim, const Normalizer& normalizer) const {
+    add("local-statistic", claim, [=](Tokens& tokens, const Share& share) -> Tokens& {
+      return tokens.with_shards(share).with_normalizer(normalizer);
+    });
+    loss.mistakes.push_back({"local-statistic", text(claim, ", and each rank keeps its own loss"),
+                             [=](const Values& in, const Share& share) {
+                               return Tokens(in)
+                                   .with_shards(share)
+                                   .with_normalizer(normalizer)
+                                   .loss(share.rank % share.layout.tp);
+                             }});
+  }
+
+  void add_padding(std::int64_t vocabulary, std::int64_t multiple) const {
+    const std::int64_t extra = (multiple - vocabulary % multiple) % multiple;
+    if (extra == 0) return;
+    const auto normalizer = [=](const std::vector<Statistic>& all, std::size_t) {
+      return std::log(std::exp(all[0].log_sum()) + static_cast<double>(extra));
+    };
+    add("padded-vocabulary",
+        text("the vocabulary is padded to ", vocabulary + extra,
+             " and the softmax counts the padding"),
+        [=](Tokens& tokens, const Share&) -> Tokens& {
+          return tokens.with_normalizer(normalizer);
+        });
+  }
+
+  void add_unreduced() const {
+    add("missing-reduce", "each data-parallel rank keeps its own share of the loss",
+        [](Tokens& tokens, const Share& share) -> Tokens& {
+          return tokens.with_only(samples_of(share));
+        });
+    loss.mistakes.push_back({"local-statistic", "each rank takes the mean of its own tokens only",
+                             [](const Values& in, const Share& share) {
+                               return Tokens(in).with_means_of({samples_of(share)}).loss();
+                             }});
+    gradient.mistakes.push_back({"mean-of-means", "each rank divides by its own count of tokens",
+                                 [](const Values& in, const Share& share) {
+                                   return Tokens(in).with_means_of({samples_of(share)}).gradient();
+                                 }});
+  }
+
+  void add_all(const Setting& setting) const {
+    const Layout& layout = setting.layout;
+    if (layout.micro_batches > 1) add_means("micro-batches", layout.micro_batches);
+    if (layout.dp > 1) {
+      add_means("data-parallel ranks", 1);
+      add_unreduced();
+    }
+    if (layout.tp > 1) {
+      add_local("the softmax sums over the rank's own vocabulary only", local_sum);
+      add_local("the softmax subtracts the maximum of the rank's own vocabulary", local_maximum);
+    }
+    for (const int multiple : {1, 8, 64, 128})
+      add_padding(setting.config.vocab_size, multiple * layout.tp);
+  }
+};
+
+}  // namespace
+
+NodeId cross_entropy(Step& step, NodeId logits, NodeId labels) {
+  const Precision p = step.precision;
+  const Precision wide = precision_of(DType::f32);
+  // Granted: log-probabilities in the run's dtype, and f32 sums of exponentials and of losses.
+  const auto loss_spread = [=](const Operands& at) {
+    const std::vector<double> terms = Tokens(at.values).terms();
+    const double each =
+        std::sqrt(std::inner_product(terms.begin(), terms.end(), terms.begin(), 0.));
+    const double sums = std::sqrt(static_cast<double>(at.values[1].numel() + at.values[0].size(2)));
+    return full({}, in_quadrature(p.spread(each), wide.spread(at.result.item(), 2 + sums / 4)));
+  };
+  const auto gradient_spread = [=](const Operands& at) {
+    const auto terms = static_cast<double>(at.result.size(2));
+    return Tokens(at.values).map([=](double weight, double q, bool hit, double z, double log_sum) {
+      return in_quadrature(p.spread(weight * in_quadrature(q, hit ? 1 : 0), 3),
+                           p.spread(weight * q * (z - log_sum)),
+                           wide.spread(weight * q * in_quadrature(log_sum, std::sqrt(terms / 96))));
+    });
+  };
+  Node loss{{logits, labels}, [](const Values& in) { return Tokens(in).loss(); }, loss_spread};
+  loss.narrow_roundings = 3;
+  Node gradient{loss.inputs, [](const Values& in) { return Tokens(in).gradient(); },
+                gradient_spread};
+  Mistakes{loss, gradient}.add_all(step.setting);
+  step.label(step.add(loss), "loss");
+  return step.label(step.add(gradient), "logits.grad");
+}
+
+}  // namespace goldshard::replay

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "verify/replay/graph.hpp"
+
+namespace goldshard::replay {
+
+/// What a step's graph is made from. The graph refers to it.
+struct Setting {
+  ModelConfig config;
+  Recipe recipe;
+  Layout layout = {};
+  std::int64_t optimizer_step = 1;
+  /// The most ranks that may have split a sum over features, and over tokens with micro-batches.
+  std::int64_t feature_parts = 1;
+  std::int64_t token_parts = 1;
+  /// A tensor of the golden folder; and an Adam moment from before the step.
+  std::function<Tensor(const std::string& name)> golden = {};
+  std::function<Tensor(const std::string& name)> earlier_moment = {};
+  std::function<bool(const std::string& name)> is_dumped = [](const std::string&) { return false; };
+  /// Which part of a tensor a rank holds.
+  std::function<Slice(const std::string& name, int rank)> locate = {};
+};
+
+/// Forward, loss, backward, gradient norm and update. Computes nothing yet.
+[[nodiscard]] Graph step_graph(const Setting& setting);
+
+/// The names of all tensors of a step.
+[[nodiscard]] std::vector<std::string> execution_order(const ModelConfig& config,
+                                                       const Recipe& recipe);
+
+/// "a.weight" for "a.weight", "a.weight.grad" and the like; nothing for other tensors.
+[[nodiscard]] std::optional<std::string> parameter_of(const std::string& name);
+
+}  // namespace goldshard::replay

@@ -1,0 +1,268 @@
+// The gradient norm, clipping and AdamW.
+
+#include "verify/replay/parts.hpp"
+
+namespace goldshard::replay {
+namespace {
+
+// For one gradient: its number of elements, its norm, and the norm of each rank's part.
+Node norms_of(const Setting& setting, const std::string& parameter, NodeId gradient) {
+  return {{gradient}, [&setting, parameter](const Values& in) {
+            std::vector<double> norms{static_cast<double>(in[0].numel()), norm(in[0])};
+            std::map<std::string, double> known{{to_string(Slice(in[0].shape())), norms[1]}};
+            for (int rank = 0; rank < setting.layout.ranks(); ++rank) {
+              const Slice part = setting.locate(parameter + ".grad", rank);
+              const auto [entry, is_new] = known.try_emplace(to_string(part));
+              if (is_new) entry->second = norm(slice(in[0], part));
+              norms.push_back(entry->second);
+            }
+            return Tensor({std::ssize(norms)}, norms);
+          }};
+}
+
+// The root of the sum over parameters of `squares(norm of all, norms on the ranks)`.
+Tensor total_norm(const Values& in, const std::function<double(double, const double*)>& squares) {
+  double total = 0;
+  for (const Tensor& norms : in) {
+    const std::vector<double> values = norms.to_vector();
+    total += squares(values[1], values.data() + 2);
+  }
+  return full({}, std::sqrt(total));
+}
+
+// A norm over the ranks that `counts` picks, with every copy that they hold counted.
+Mistake norm_over(std::string cause, std::string claim,
+                  const std::function<bool(int peer, const Share&)>& counts) {
+  return {std::move(cause), std::move(claim), [=](const Values& in, const Share& share) {
+            return total_norm(in, [&](double, const double* ranks) {
+              double total = 0;
+              for (int peer = 0; peer < share.layout.ranks(); ++peer)
+                total += counts(peer, share) ? square(ranks[peer]) : 0;
+              return total;
+            });
+          }};
+}
+
+std::vector<Mistake> norm_mistakes(const Setting& setting) {
+  const int tp = setting.layout.tp;
+  const int dp = setting.layout.dp;
+  std::vector<Mistake> mistakes{
+      norm_over("local-statistic", "each rank takes the norm of its own gradients only",
+                [](int peer, const Share& share) { return peer == share.rank; }),
+      norm_over("double-counted", "a gradient is counted once for every rank that holds it",
+                [=](int peer, const Share&) { return peer / tp % dp == 0; }),
+      {"local-statistic", "each stage takes the norm of its own gradients only",
+       [=](const Values& in, const Share& share) {
+         return total_norm(in, [&](double all, const double* ranks) {
+           const double* stage = ranks + (share.rank - share.rank % tp);
+           return *std::max_element(stage, stage + tp) > 0 ? all * all : 0;
+         });
+       }}};
+  if (!setting.config.tie_embeddings) return mistakes;
+  mistakes.push_back(
+      {"double-counted", "the tied weight is counted twice", [](Values in, const Share&) {
+         in.push_back(in[0]);
+         return total_norm(in, [](double all, const double*) { return all * all; });
+       }});
+  return mistakes;
+}
+
+NodeId gradient_norm(Step& step, const std::vector<std::string>& parameters) {
+  Node node{{}, [](const Values& in) {
+              return total_norm(in, [](double all, const double*) { return all * all; });
+            }};
+  for (const std::string& name : parameters)
+    node.inputs.push_back(step.add(norms_of(step.setting, name, step.gradients.at(name))));
+  // Each gradient's norm may come from one f32 accumulator, and be rounded to the run's dtype.
+  node.spread = [p = step.precision](const Operands& at) {
+    const double total = std::max(at.result.item(), 0x1p-126);
+    double spread = precision_of(DType::f32).spread(total, 4);
+    for (const Tensor& norms : at.values) {
+      const std::vector<double> values = norms.to_vector();
+      const double share = square(values[1]) / total;
+      spread = in_quadrature(spread, p.spread(share), share * 0x1p-24 * std::sqrt(values[0]));
+    }
+    return full({}, spread);
+  };
+  node.mistakes = norm_mistakes(step.setting);
+  node.narrow_roundings = 2;
+  return step.label(step.add(node), "grad_norm");
+}
+
+// AdamW for one element. Clipping is part of it.
+struct Adam {
+  AdamW rule;
+  double clip;
+  double step;
+  Precision precision;
+  Precision wide = precision_of(DType::f32);
+
+  [[nodiscard]] double factor(double norm) const {
+    return clip == 0 ? 1 : std::min(1.0, clip / (norm + 1e-6));
+  }
+  [[nodiscard]] double first(double m, double g) const { return std::lerp(g, m, rule.beta1); }
+  [[nodiscard]] double second(double v, double g) const { return std::lerp(g * g, v, rule.beta2); }
+
+  // How far the weight moves, in units of the learning rate.
+  [[nodiscard]] auto mover() const {
+    return [fade1 = 1 - std::pow(rule.beta1, step), fade2 = 1 - std::pow(rule.beta2, step),
+            eps = rule.eps](double m, double v) {
+      return m == 0 ? 0 : m / fade1 / (std::sqrt(std::max(v, 0.0) / fade2) + eps);
+    };
+  }
+
+  [[nodiscard]] Tensor moved(const Tensor& weight, const Tensor& m, const Tensor& v) const {
+    const auto of_element = [this, move = mover()](double w, double mi, double vi) {
+      return w * (1 - rule.lr * rule.weight_decay) - rule.lr * move(mi, vi);
+    };
+    return pointwise(of_element, weight, m, v);
+  }
+
+  [[nodiscard]] double weight_spread(double w, double move_spread) const {
+    return in_quadrature(wide.spread(w, 2), wide.spread(rule.lr, 16), rule.lr * move_spread);
+  }
+};
+
+// The update is steep where a gradient is near 0, so no derivative tells what its error leads to.
+// It is evaluated this many spreads to either side instead.
+constexpr double reach = 4;
+
+Node update_node(std::vector<NodeId> inputs, std::function<Tensor(const Values&)> compute,
+                 std::function<Tensor(const Operands&)> spread, double narrow_roundings) {
+  return {std::move(inputs), std::move(compute), std::move(spread), {}, Role::update, true,
+          narrow_roundings};
+}
+
+// Gradients may be clipped in the run's dtype, by a factor that is rounded to it too.
+Node clipped(const Adam& adam, NodeId gradient, NodeId norm) {
+  const auto compute = [=](const Values& in) { return times(in[0], adam.factor(in[1].item())); };
+  const auto spread = [=](const Operands& at) {
+    const double total = at.values[1].item();
+    const double factor = adam.factor(total);
+    const double doubt = (adam.factor(std::max(total - reach * at.spreads[1].item(), 0.0)) -
+                          adam.factor(total + reach * at.spreads[1].item())) /
+                         reach;
+    const auto of_element = [=](double g, double own) {
+      return in_quadrature(own * factor, g * doubt, adam.precision.spread(g * factor, 3));
+    };
+    return pointwise(of_element, at.values[0], at.spreads[0]);
+  };
+  Node node = update_node({gradient, norm}, compute, spread, 0);
+  node.mistakes.push_back({"not-clipped", "the gradients are not clipped",
+                           [](const Values& in, const Share&) { return in[0]; }});
+  return node;
+}
+
+// Its inputs are the moment before the step and the clipped gradient.
+template <auto next>
+Node moment(const Adam& adam, NodeId before, NodeId gradient) {
+  const auto compute = [=](const Values& in) {
+    return pointwise([&](double old, double g) { return (adam.*next)(old, g); }, in[0], in[1]);
+  };
+  const auto spread = [=](const Operands& at) {
+    const auto of_element = [&](double old, double g, double doubt) {
+      const double change =
+          (adam.*next)(0, std::abs(g) + reach * doubt) - (adam.*next)(0, std::abs(g));
+      return in_quadrature(change / reach, adam.precision.spread(old, 2));
+    };
+    return pointwise(of_element, at.values[0], at.values[1], at.spreads[1]);
+  };
+  return update_node({before, gradient}, compute, spread, 4);
+}
+
+void add_update_mistakes(Node& node, const Adam& adam,
+                         const std::function<Tensor(const Adam&, const Values&)>& compute) {
+  const auto add = [&](const char* cause, const char* claim, auto spoil) {
+    Adam wrong = adam;
+    spoil(wrong);
+    node.mistakes.push_back(
+        {cause, claim, [=](const Values& in, const Share&) { return compute(wrong, in); }});
+  };
+  add("not-updated", "the weight is not updated", [](Adam& a) { a.rule.lr = 0; });
+  add("weight-decay", "there is no weight decay", [](Adam& a) { a.rule.weight_decay = 0; });
+  add("step-count", "Adam's step count starts again at 1", [](Adam& a) { a.step = 1; });
+  add("step-count", "Adam's step count is one ahead", [](Adam& a) { a.step += 1; });
+  add("step-count", "Adam has no bias correction", [](Adam& a) { a.step = HUGE_VAL; });
+}
+
+// Its inputs are the weight and the new moments.
+Node updated_from_moments(const Adam& adam, std::vector<NodeId> inputs) {
+  const auto compute = [](const Adam& a, const Values& in) { return a.moved(in[0], in[1], in[2]); };
+  const auto spread = [=](const Operands& at) {
+    const auto of_element = [&, move = adam.mover()](double w, double m, double v, double dm,
+                                                     double dv) {
+      const double farthest = move(std::abs(m) + reach * dm, v - reach * dv);
+      return adam.weight_spread(w, std::min(farthest - move(std::abs(m), v), reach) / reach);
+    };
+    return pointwise(of_element, at.values[0], at.values[1], at.values[2], at.spreads[1],
+                     at.spreads[2]);
+  };
+  Node node = update_node(std::move(inputs), std::bind_front(compute, adam), spread, 3);
+  add_update_mistakes(node, adam, compute);
+  return node;
+}
+
+// Its inputs are the weight, the old moments and the clipped gradient. The new moments' errors
+// mostly cancel in the update, which a detour through them would hide.
+Node updated_from_gradient(const Adam& adam, std::vector<NodeId> inputs) {
+  const auto compute = [](const Adam& a, const Values& in) {
+    return a.moved(in[0],
+                   pointwise([&](double m, double g) { return a.first(m, g); }, in[1], in[3]),
+                   pointwise([&](double v, double g) { return a.second(v, g); }, in[2], in[3]));
+  };
+  const auto spread = [=](const Operands& at) {
+    const auto of_element = [&, move = adam.mover()](double w, double m, double v, double g,
+                                                     double doubt) {
+      const auto change = [&](double by) {
+        return std::abs(move(adam.first(m, g + by), adam.second(v, g + by)) -
+                        move(adam.first(m, g), adam.second(v, g)));
+      };
+      const double most = std::max(change(2 * reach * doubt), change(-2 * reach * doubt));
+      return adam.weight_spread(w, most / reach);
+    };
+    return pointwise(of_element, at.values[0], at.values[1], at.values[2], at.values[3],
+                     at.spreads[3]);
+  };
+  Node node = update_node(std::move(inputs), std::bind_front(compute, adam), spread, 3);
+  add_update_mistakes(node, adam, compute);
+  return node;
+}
+
+void update_parameter(Step& step, const Adam& adam, const std::string& name, NodeId norm) {
+  const Setting& setting = step.setting;
+  const auto before = [&](const char* key) {
+    return step.add({{}, [&setting, full_name = name + key](const Values&) {
+                       return setting.earlier_moment(full_name);
+                     }});
+  };
+  const NodeId old_m = before(".exp_avg");
+  const NodeId old_v = before(".exp_avg_sq");
+  const NodeId g = step.add(clipped(adam, step.gradients.at(name), norm));
+  const NodeId m = step.label(step.add(moment<&Adam::first>(adam, old_m, g)), name + ".exp_avg");
+  const NodeId v =
+      step.label(step.add(moment<&Adam::second>(adam, old_v, g)), name + ".exp_avg_sq");
+  const auto updated = [&](NodeId weight) {
+    const bool has_moments =
+        setting.is_dumped(name + ".exp_avg") && setting.is_dumped(name + ".exp_avg_sq");
+    return step.add(has_moments ? updated_from_moments(adam, {weight, m, v})
+                                : updated_from_gradient(adam, {weight, old_m, old_v, g}));
+  };
+  std::vector<Alternative> alternatives;
+  if (setting.recipe.dtype != DType::f32) {
+    alternatives.push_back({updated(step.weights.at(name)),
+                            "the update of a master that began as the rounded weight"});
+  }
+  step.label(updated(step.masters.at(name)), name + ".updated", alternatives);
+}
+
+}  // namespace
+
+void update(Step& step, const std::vector<std::string>& parameters) {
+  const Setting& setting = step.setting;
+  const Adam adam{setting.recipe.adamw, setting.recipe.clip,
+                  static_cast<double>(setting.optimizer_step), step.precision};
+  const NodeId norm = gradient_norm(step, parameters);
+  for (const std::string& name : parameters) update_parameter(step, adam, name, norm);
+}
+
+}  // namespace goldshard::replay
