@@ -26,9 +26,10 @@ class GenerateCommand final : public Command {
                .required = true});
     flags.number("--max-new-tokens", decoding_.new_tokens, {0},
                  "How many to generate; no token ends the text early");
-    flags.choice("--quantize", format_.bits,
-                 {{"2", 2}, {"3", 3}, {"4", 4}, {"5", 5}, {"6", 6}, {"8", 8}},
-                 "Bits for each weight of the blocks' linear layers")
+    flags
+        .choice("--quantize", format_.bits,
+                {{"2", 2}, {"3", 3}, {"4", 4}, {"5", 5}, {"6", 6}, {"8", 8}},
+                "Bits for each weight of the blocks' linear layers")
         .default_text = "off";
     flags.choice("--group-size", format_.group_size, {{"32", 32}, {"64", 64}, {"128", 128}},
                  "Weights that share a scale, with --quantize");
@@ -51,7 +52,8 @@ class GenerateCommand final : public Command {
  private:
   void parse_prompt(const std::string& list) {
     decoding_.prompt.clear();
-    for (const std::string& id : split_list(list)) decoding_.prompt.push_back(parse_integer(id, {0}));
+    for (const std::string& id : split_list(list))
+      decoding_.prompt.push_back(parse_integer(id, {0}));
   }
 
   [[nodiscard]] std::optional<Generation> decode() const {

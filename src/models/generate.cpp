@@ -20,7 +20,8 @@ void validate(const GenerateOptions& options, const ModelConfig& config) {
     }
   }
   // Llama computes its positions, and has no limit. The last new token is never fed back.
-  if (config.architecture == Architecture::gpt2 && options.new_tokens - 1 > config.max_positions - std::ssize(options.prompt)) {
+  if (config.architecture == Architecture::gpt2 &&
+      options.new_tokens - 1 > config.max_positions - std::ssize(options.prompt)) {
     refuse("a prompt of ", options.prompt.size(), " and ", options.new_tokens,
            " new tokens do not fit the model's ", config.max_positions, " positions");
   }
@@ -61,13 +62,13 @@ class Decoder {
   Pass pass_over(const std::vector<std::int64_t>& fresh) {
     const std::int64_t length = std::ssize(fresh);
     const Range samples = share_of(1, groups_.data);
-    return {.input_ids = slice(Tensor::from_vector({1, length}, fresh), 0, samples),
-            .global_batch = 1,
-            .samples = samples,
-            .positions =
-                share_of(length, model_options_.sequence_parallel ? groups_.tensor : Group()),
-            .cache = use_cache_ ? &cache_ : nullptr,
-            .first_position = cached_};
+    return {
+        .input_ids = slice(Tensor::from_vector({1, length}, fresh), 0, samples),
+        .global_batch = 1,
+        .samples = samples,
+        .positions = share_of(length, model_options_.sequence_parallel ? groups_.tensor : Group()),
+        .cache = use_cache_ ? &cache_ : nullptr,
+        .first_position = cached_};
   }
 
   // From this rank's [samples, T, some ids] to [all ids].

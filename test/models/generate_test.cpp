@@ -19,8 +19,8 @@ std::string digest_of(const ModelSource& model, const Layout& layout, GenerateOp
 ModelSource dequantized(const ModelSource& model, const Quantization& format, DType dtype) {
   const int in_axis = model.config.architecture == Architecture::gpt2 ? 0 : 1;
   return {model.config, [=](const std::string& name, const Slice& part) {
-            const bool in_block = name.starts_with("transformer.h.") ||
-                                  name.starts_with("model.layers.");
+            const bool in_block =
+                name.starts_with("transformer.h.") || name.starts_with("model.layers.");
             if (!in_block || part.global_shape().size() != 2) return model.read(name, part);
             const Tensor whole = cast(model.read(name, Slice(part.global_shape())), dtype);
             const Tensor decoded = dequantize(quantize(transpose(whole, in_axis, 1), format));
@@ -55,7 +55,10 @@ TEST_CASE("decoding depends on no layout and not on the cache, unless sums are r
   for (const char* name : {"tiny-gpt2", "tiny-llama"}) {
     const ModelSource model = open_model(name, 2);
     const std::string dense = digest_of(model, {}, {});
-    for (const Layout& layout : {Layout{.tp = 2}, {.tp = 3}, {.tp = 8}, {.pp = 4},
+    for (const Layout& layout : {Layout{.tp = 2},
+                                 {.tp = 3},
+                                 {.tp = 8},
+                                 {.pp = 4},
                                  {.tp = 3, .dp = 2, .pp = 2, .sequence_parallel = true}}) {
       INFO(text(name, " at ", to_string(layout)));
       CHECK(digest_of(model, layout, {}) == dense);
