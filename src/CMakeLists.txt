@@ -18,7 +18,7 @@ if(NOT GOLDSHARD_TOOLS)
 endif()
 
 # What the program is made of, apart from its flags and printing.
-goldshard_sources(sources io models verify verify/replay verify/compare)
+goldshard_sources(sources io models verify verify/replay verify/compare verify/ops)
 if(sources)
   add_library(goldshard_tools STATIC ${sources})
   goldshard_configure(goldshard_tools)

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/flags.hpp"
-#include "verify/op.hpp"
+#include "verify/ops/op.hpp"
 
 namespace goldshard::cli {
 

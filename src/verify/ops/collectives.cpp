@@ -4,7 +4,7 @@
 #include <goldshard/tensor/views.hpp>
 
 #include "core/text.hpp"
-#include "verify/op.hpp"
+#include "verify/ops/op.hpp"
 
 namespace goldshard {
 namespace {

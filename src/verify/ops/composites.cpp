@@ -9,7 +9,7 @@
 
 #include "core/text.hpp"
 #include "optim/update.hpp"
-#include "verify/op.hpp"
+#include "verify/ops/op.hpp"
 
 namespace goldshard {
 namespace {

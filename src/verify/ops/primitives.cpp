@@ -6,7 +6,7 @@
 #include "core/elementary.hpp"
 #include "core/text.hpp"
 #include "tensor/strided.hpp"
-#include "verify/op.hpp"
+#include "verify/ops/op.hpp"
 
 namespace goldshard {
 namespace {

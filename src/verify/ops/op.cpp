@@ -1,4 +1,4 @@
-#include "verify/op.hpp"
+#include "verify/ops/op.hpp"
 
 #include <cmath>
 #include <sstream>

@@ -1,0 +1,158 @@
+#include "verify/ops/bounded.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/views.hpp>
+
+#include "core/rounding.hpp"
+
+namespace goldshard::bounds {
+namespace {
+
+// Two units in the last place for each operation, as GPUs' division, rsqrt and exp need.
+constexpr double operation_unit = 0x1p-22;
+// Tensor cores cut their sums short instead of rounding them.
+constexpr double accumulator_unit = 0x1p-23;
+// GPUs may flush subnormals to zero.
+constexpr double smallest_normal = 0x1p-126;
+
+double unit_of(DType dtype) {
+  return std::ldexp(1.0, -precision(dtype));
+}
+
+Tensor largest(const Bounded& x) {
+  return abs(x.value) + x.error;
+}
+
+Bounded rounded(const Bounded& x, double unit = operation_unit, double floor = smallest_normal) {
+  return {x.value, x.error + unit * largest(x) + floor};
+}
+
+Bounded monotonic(Tensor (*function)(const Tensor&), const Bounded& x, double least = -HUGE_VAL) {
+  const Tensor value = function(x.value);
+  const Tensor low = function(maximum(x.value - x.error, least));
+  return rounded({value, maximum(function(x.value + x.error) - value, value - low)});
+}
+
+// In the worst case n terms cost n - 1 roundings of their total magnitude. But roundings of either
+// sign mostly cancel, and a few times the root of n holds (Higham and Mary 2019).
+double summing_unit(std::int64_t terms) {
+  const auto count = static_cast<double>(terms);
+  return accumulator_unit * std::min(count, 4 * std::sqrt(count));
+}
+
+}  // namespace
+
+Bounded::Bounded(const Tensor& exact)
+    : value(cast(exact, DType::f64)), error(broadcast_to(zeros({}, DType::f64), exact.shape())) {}
+
+Bounded::Bounded(double constant)
+    : Bounded(full({}, constant, DType::f64),
+              full({}, std::abs(constant - static_cast<float>(constant)), DType::f64)) {}
+
+// An infinity is not a little off. Without this rule exp(-inf) would have no bound.
+Bounded::Bounded(Tensor true_value, const Tensor& bound)
+    : value(std::move(true_value)), error(goldshard::select(is_finite(value), bound, 0)) {}
+
+Bounded stored(const Bounded& x, DType dtype) {
+  return rounded(x, unit_of(dtype), dtype == DType::f16 ? 0x1p-25 : smallest_normal);
+}
+
+Bounded operator+(const Bounded& a, const Bounded& b) {
+  return rounded({a.value + b.value, a.error + b.error});
+}
+
+Bounded operator-(const Bounded& a, const Bounded& b) {
+  return a + -b;
+}
+
+Bounded operator-(const Bounded& x) {
+  return {-x.value, x.error};
+}
+
+Bounded operator*(const Bounded& a, const Bounded& b) {
+  return rounded({a.value * b.value, a.error * largest(b) + abs(a.value) * b.error});
+}
+
+Bounded operator/(const Bounded& a, const Bounded& b) {
+  const Tensor value = a.value / b.value;
+  return rounded({value, (a.error + abs(value) * b.error) / maximum(abs(b.value) - b.error, 0)});
+}
+
+Bounded select(const Tensor& condition, const Bounded& a, const Bounded& b) {
+  return {goldshard::select(condition, a.value, b.value),
+          goldshard::select(condition, a.error, b.error)};
+}
+
+Bounded sqrt(const Bounded& x) {
+  return monotonic(goldshard::sqrt, x, 0);
+}
+
+// Kernels take 2 to the power of a rounded x · log2(e).
+Bounded exp(const Bounded& x) {
+  return monotonic(goldshard::exp, rounded(x));
+}
+
+Bounded log(const Bounded& x) {
+  return monotonic(goldshard::log, x, 0);
+}
+
+// Kernels often compute these two as 1 minus something, so their error is relative to 1.
+Bounded tanh(const Bounded& x) {
+  return rounded(monotonic(goldshard::tanh, x), 0, 2 * operation_unit);
+}
+
+Bounded erf(const Bounded& x) {
+  return rounded(monotonic(goldshard::erf, x), 0, 2 * operation_unit);
+}
+
+Bounded sin(const Bounded& x) {
+  return rounded({goldshard::sin(x.value), x.error});
+}
+
+Bounded cos(const Bounded& x) {
+  return rounded({goldshard::cos(x.value), x.error});
+}
+
+Bounded sum(const Bounded& x, int axis) {
+  const Tensor errors = x.error + summing_unit(x.value.size(axis)) * largest(x);
+  return {goldshard::sum(x.value, axis), goldshard::sum(errors, axis)};
+}
+
+Bounded matmul(const Bounded& a, const Bounded& b) {
+  const Tensor of_a = a.error + summing_unit(a.value.size(-1)) * largest(a);
+  const double underflow = smallest_normal * static_cast<double>(a.value.size(-1));
+  return {
+      goldshard::matmul(a.value, b.value),
+      goldshard::matmul(of_a, largest(b)) + goldshard::matmul(abs(a.value), b.error) + underflow};
+}
+
+Bounded row_sum(const Bounded& x) {
+  return sum(x, -1).viewed([](const Tensor& sums) { return unsqueeze(sums, -1); });
+}
+
+Bounded row_mean(const Bounded& x) {
+  return row_sum(x) / static_cast<double>(x.value.size(-1));
+}
+
+Bounded add_stored(const std::vector<Bounded>& parts, DType dtype) {
+  const double unit = unit_of(dtype) * static_cast<double>(parts.size() - 1);
+  Bounded total = 0.0;
+  for (const Bounded& part : parts) {
+    total = {total.value + part.value, total.error + part.error + unit * largest(part)};
+  }
+  return total;
+}
+
+Bounded transpose(const Bounded& x, int axis_a, int axis_b) {
+  return x.viewed([=](const Tensor& t) { return goldshard::transpose(t, axis_a, axis_b); });
+}
+
+Bounded reshape(const Bounded& x, const Shape& shape) {
+  return x.viewed([&](const Tensor& t) { return goldshard::reshape(t, shape); });
+}
+
+}  // namespace goldshard::bounds
