@@ -50,15 +50,15 @@ class Flags {
 
   /// One of a few words, each standing for a value.
   template <class T>
-  Flag& choice(std::string name, T& target, const std::vector<std::pair<std::string, T>>& choices,
-               std::string help) {
+  Flag& choice(const std::string& name, T& target,
+               const std::vector<std::pair<std::string, T>>& choices, const std::string& help) {
     std::vector<std::string> words;
     std::string current;
     for (const auto& [word, value] : choices) {
       words.push_back(word);
       if (value == target) current = word;
     }
-    return one_of(std::move(name), words, current, std::move(help),
+    return one_of(name, words, current, help,
                   [&target, choices](std::size_t i) { target = choices[i].second; });
   }
 
