@@ -15,6 +15,7 @@
 #include "core/ieee_mode.hpp"
 #include "core/indexing.hpp"
 #include "core/parallel_for.hpp"
+#include "core/text.hpp"
 #include "tensor/rounder.hpp"
 #include "tensor/strided.hpp"
 
@@ -31,16 +32,29 @@ constexpr std::int64_t small_sum = 1 << 15;
 struct Party {
   const Reducer* group = nullptr;
   SumCall call;
+  // What else its ranks must agree on, or they would take each other's messages for other terms.
+  std::string plan;
 
   [[nodiscard]] int rank() const { return group != nullptr ? group->rank() : 0; }
   [[nodiscard]] int size() const { return group != nullptr ? group->size() : 1; }
   [[nodiscard]] std::vector<Tensor> exchange(std::vector<Tensor> to_each) const {
-    return group != nullptr ? group->exchange(call, std::move(to_each)) : to_each;
+    if (group == nullptr) return to_each;
+    SumCall step = call;
+    step.tag += plan;
+    return group->exchange(step, std::move(to_each));
   }
   [[nodiscard]] std::vector<Tensor> share(const Tensor& x) const {
     return exchange(std::vector(size(), x));
   }
 };
+
+// The groups that add after number `index`, in words.
+std::string groups_after(const std::vector<ReducerPtr>& groups, std::size_t index) {
+  std::string words;
+  while (++index < groups.size())
+    words += text(", then over another group of ", groups[index]->size());
+  return words;
+}
 
 template <class T>
 std::span<const T> portion(const std::vector<T>& all, std::size_t number, std::size_t size) {
@@ -179,8 +193,11 @@ Tensor round_across(Terms terms, const std::vector<ReducerPtr>& groups, const Su
   const IeeeMode mode;
   const std::int64_t columns = columns_of(call.shape);
   const std::int64_t rows = columns == 0 ? 0 : numel(call.shape) / columns;
-  const bool has_dealers = call.axis || numel(call.shape) * groups[0]->size() > small_sum;
-  const Party dealers{has_dealers ? groups[0].get() : nullptr, call};
+  const auto is_large = [&](std::size_t i) {
+    return numel(call.shape) * groups[i]->size() > small_sum;
+  };
+  const bool has_dealers = call.axis || is_large(0);
+  const Party dealers{has_dealers ? groups[0].get() : nullptr, call, groups_after(groups, 0)};
 
   const bool by_columns = call.axis ? *call.axis + 1 == std::ssize(call.shape) : columns > rows;
   std::vector<std::int64_t> sizes =
@@ -198,12 +215,17 @@ Tensor round_across(Terms terms, const std::vector<ReducerPtr>& groups, const Su
 
   const Shape shape =
       call.axis ? with_size(call.shape, *call.axis, call.sizes[dealers.rank()]) : call.shape;
+  const Tile& area = areas[dealers.rank()];
+  const std::string after_others =
+      text(", after another group, on ", area.rows, " by ", area.columns);
   std::vector<Party> sharers;
   for (std::size_t i = has_dealers ? 1 : 0; i < groups.size(); ++i) {
-    sharers.push_back({groups[i].get(), {.shape = shape, .dtype = call.dtype, .tag = call.tag}});
+    sharers.push_back({groups[i].get(),
+                       {.shape = shape, .dtype = call.dtype, .tag = call.tag},
+                       (has_dealers || is_large(i) ? after_others : "") + groups_after(groups, i)});
   }
 
-  const Rounder rounder(std::move(terms), columns, areas[dealers.rank()], call.dtype, options);
+  const Rounder rounder(std::move(terms), columns, area, call.dtype, options);
   const Exchange exchange(rounder, dealers, sharers);
   exchange.settle(exchange.decide(areas));
   const Tensor result = call.axis

@@ -98,5 +98,24 @@ TEST_CASE("ranks that mean different sums get an error") {
   CHECK_REFUSES(run_ranks(4, nested), "must cross like the axes of a mesh");
 }
 
+TEST_CASE("ranks whose sums lie on different groups get an error, and never a wrong total") {
+  // Only the first row adds across itself. The sizes take each way of sharing out the work.
+  const auto add = [](std::int64_t size, bool scattered) {
+    return run_ranks(6, [=](const Group& world) {
+      const Group row = world.split(world.rank() / 2);
+      const Group column = world.split(world.rank() % 2);
+      const Sum mine(ones({size}));
+      const Sum all = (column.is_main() ? mine.partial_over(row) : mine).partial_over(column);
+      return scattered ? all.round_scattered(DType::f32, column, 0, balanced_sizes(size, 3))
+                       : all.round(DType::f32);
+    });
+  };
+  for (const Tensor& total : add(3, false)) CHECK(same_bits(total, full({3}, 4)));
+  const doctest::Contains words("another group");
+  CHECK_THROWS_WITH_AS(add(3, true), words, CommError);
+  CHECK_THROWS_WITH_AS(add(12000, false), words, CommError);
+  CHECK_THROWS_WITH_AS(add(20000, false), words, CommError);
+}
+
 }  // namespace
 }  // namespace goldshard::test
