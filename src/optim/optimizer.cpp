@@ -52,6 +52,12 @@ std::string describe_set_up(const Parameters& parameters, const OptimizerOptions
   return lines;
 }
 
+// No terms, but the same groups, in which the other data-parallel ranks expect this one to add.
+Sum emptied(const Sum& sum) {
+  const std::int64_t size = numel(sum.shape());
+  return sum.reshape({size}).slice(0, {0, 0}).pad(0, 0, size).reshape(sum.shape());
+}
+
 // A state without its values.
 std::string outline(const OptimizerState& state, const std::string& name) {
   const auto found = state.parameters.find(name);
@@ -170,9 +176,8 @@ class Optimizer::Engine {
   [[nodiscard]] Tensor reduce(const Share& share, bool weightless,
                               std::int64_t total_weight) const {
     const Parameter& parameter = share.parameter();
-    if (weightless) parameter.clear_grad();
-    Tensor gradient =
-        share.reduce(parameter.grad_terms().value_or(Sum::zero(parameter.master().shape())));
+    const Sum terms = parameter.grad_terms().value_or(Sum::zero(parameter.master().shape()));
+    Tensor gradient = share.reduce(weightless ? emptied(terms) : terms);
     if (state_.loss_scale != 1) gradient = gradient / state_.loss_scale;
     return total_weight > 0 ? gradient / static_cast<double>(total_weight) : gradient;
   }
@@ -183,7 +188,7 @@ class Optimizer::Engine {
     if (partitioned_) squares = squares.partial_over(data_);
     DType dtype = DType::f32;
     for (const auto& [share, value] : gradients) {
-      squares += share->squares(value);
+      squares += share->squares(value, options_.pipeline);
       if (value.dtype() == DType::f64) dtype = DType::f64;
     }
     return squares.partial_over(options_.pipeline)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <span>
 
 #include <goldshard/comm/collectives.hpp>
 
@@ -10,8 +11,24 @@
 namespace goldshard {
 namespace {
 
+// The same on all ranks that hold a shard, so that they choose the same owners.
+std::int64_t mean_shard_size(const Parameter& parameter) {
+  if (parameter.options().split_over.empty()) return parameter.master().numel();
+  std::int64_t size = numel(parameter.slice().global_shape());
+  for (const ReducerPtr& group : parameter.options().split_over) size /= group->size();
+  return size;
+}
+
+// Whether a rank of `stages` comes before this one in `sharers`.
+bool follows_another_stage(const Reducer& sharers, const Group& stages) {
+  const auto earlier = std::span(sharers.members()).first(sharers.rank());
+  return stages.size() > 1 &&
+         std::find_first_of(earlier.begin(), earlier.end(), stages.members().begin(),
+                            stages.members().end()) != earlier.end();
+}
+
 std::vector<int> greedy_owners(const Parameters& parameters, int ranks) {
-  const auto size = [&](std::size_t i) { return parameters[i].master().numel(); };
+  const auto size = [&](std::size_t i) { return mean_shard_size(parameters[i]); };
   std::vector<std::size_t> order(parameters.size());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](auto a, auto b) { return size(a) > size(b); });
@@ -47,26 +64,33 @@ Tensor Share::reduce(const Sum& terms) const {
   const DType dtype = parameter_.master().dtype();
   const RoundOptions named{.tag = parameter_.name()};
   if (!rows_) return all.round(dtype, named);
+  // The other stage of a tied weight may have given it to another owner, so all ranks add it.
+  const bool has_one_owner = std::count(rows_->begin(), rows_->end(), 0) + 1 == data_.size();
+  if (has_one_owner && !parameter_.options().summed_over.empty())
+    return own_rows(all.round(dtype, named));
   const Tensor part = all.reshape(as_rows()).round_scattered(dtype, data_, 0, *rows_, named);
   return is_foreign() ? part : reshape(part, slice().local_shape());
 }
 
-Sum Share::squares(const Tensor& gradient) const {
+Sum Share::squares(const Tensor& gradient, const Group& stages) const {
   const Tensor flat = reshape(gradient, {gradient.numel()});
   Sum sum = Sum::product(flat, flat, {0});
   // A weight that is tied across pipeline stages counts on the first.
   for (const ReducerPtr& group : parameter_.options().summed_over) {
-    if (group->rank() != 0) sum = Sum::zero({});
+    if (follows_another_stage(*group, stages)) sum = Sum::zero({});
   }
   for (const ReducerPtr& group : parameter_.options().split_over) sum = sum.partial_over(group);
   return rows_ ? sum.partial_over(data_) : sum;
 }
 
-Tensor Share::weight() const {
-  if (!rows_) return parameter_.master();
+Tensor Share::own_rows(const Tensor& whole) const {
   const Tensor part =
-      goldshard::slice(reshape(parameter_.master(), as_rows()), 0, range_of(*rows_, data_.rank()));
+      goldshard::slice(reshape(whole, as_rows()), 0, range_of(*rows_, data_.rank()));
   return is_foreign() ? part : reshape(part, slice().local_shape());
+}
+
+Tensor Share::weight() const {
+  return rows_ ? own_rows(parameter_.master()) : parameter_.master();
 }
 
 void Share::publish(const Tensor& weight) const {

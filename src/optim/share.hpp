@@ -23,13 +23,14 @@ class Share {
   [[nodiscard]] Tensor reduce(const Sum& terms) const;
   /// The terms that this part of the gradient adds to the square of the global norm, in which
   /// every element of the model counts once.
-  [[nodiscard]] Sum squares(const Tensor& gradient) const;
+  [[nodiscard]] Sum squares(const Tensor& gradient, const Group& stages) const;
   [[nodiscard]] Tensor weight() const;
   /// Gives the parameter the ranks' new parts. Collective.
   void publish(const Tensor& weight) const;
 
  private:
   [[nodiscard]] Shape as_rows() const;
+  [[nodiscard]] Tensor own_rows(const Tensor& whole) const;
 
   Parameter parameter_;
   Group data_;

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include <goldshard/parallel/groups.hpp>
+#include <goldshard/parallel/regions.hpp>
 #include <goldshard/parallel/sharding.hpp>
 
 #include "support/optimizers.hpp"
@@ -19,6 +20,15 @@ TEST_CASE("the norm counts shards, replicas and ZeRO's rows once each") {
     give_gradient(replicated, full({1}, 6));
     CHECK(optimizer.step().grad_norm == 13);
     CHECK(replicated.master().item() == doctest::Approx(-12.0 / 13));
+  });
+}
+
+TEST_CASE("all ranks that sum a weight's gradient clip it by the same norm") {
+  on_ranks(2, [](const Group& group) {
+    const Parameter w("w", zeros({2}), {.summed_over = {group}});
+    Optimizer optimizer({w}, Sgd{.lr = 1}, {.max_grad_norm = 1});
+    give_gradient(w, Tensor({2}, {1.5, 2}));
+    CHECK(optimizer.step().grad_norm == 5);
   });
 }
 
@@ -89,6 +99,17 @@ TEST_CASE("a rank of weight 0 adds nothing, and a total of 0 is an error") {
   });
 }
 
+TEST_CASE("a rank of weight 0 still adds up the other ranks' tensor-parallel terms") {
+  on_ranks(4, [](const Group& world) {
+    const ParallelGroups groups = make_parallel_groups(world, {.tensor = 2, .data = 2});
+    const Parameter gain("gain", zeros({2}));  // As of a norm that all heads share.
+    Zero1 optimizer({gain}, groups.data, Sgd{.lr = 1});
+    backward(copy_to_region(gain, groups.tensor), full({2}, 1 + world.rank()));
+    optimizer.step(groups.data.is_main() ? 1 : 0);
+    CHECK(same_bits(gain.master(), full({2}, -3)));
+  });
+}
+
 TEST_CASE("ZeRO-1 with more ranks than rows or parameters has the dense bits") {
   for (const Partition partition : {Partition::rows, Partition::parameters}) {
     on_ranks(4, [&](const Group& group) {
@@ -127,6 +148,31 @@ TEST_CASE("whole parameters go, largest first, to the rank that owns least") {
     const Zero1 optimizer(w, group, AdamW{}, {.partition = Partition::parameters});
     for (const auto& [name, state] : optimizer.state().parameters) owned += name;
     CHECK(owned == (group.is_main() ? "25" : "34"));
+  });
+}
+
+TEST_CASE("ranks with uneven shards choose the same owners") {
+  on_ranks(4, [](const Group& world) {
+    const ParallelGroups groups = make_parallel_groups(world, {.tensor = 2, .data = 2});
+    const Parameter shard =
+        from_shard("shard", zeros({3 - 2 * groups.tensor.rank()}), groups.tensor, 0);
+    const Parameter gain("gain", zeros({2}));
+    Zero1 optimizer({shard, gain}, groups.data, Sgd{.lr = 1}, {.partition = Partition::parameters});
+    backward(copy_to_region(gain, groups.tensor), full({2}, 1 + world.rank()));
+    optimizer.step();
+    CHECK(same_bits(gain.master(), full({2}, -10)));
+  });
+}
+
+TEST_CASE("a tied weight may have another owner on each stage") {
+  on_ranks(4, [](const Group& world) {
+    const ParallelGroups groups = make_parallel_groups(world, {.data = 2, .pipeline = 2});
+    const Parameter tied("tied", zeros({4}), {.summed_over = {groups.ends}});
+    Zero1 optimizer({tied}, groups.data, Sgd{.lr = 1},
+                    {.pipeline = groups.pipeline, .owners = {groups.pipeline.rank()}});
+    give_gradient(tied, full({4}, 1 + world.rank()));
+    CHECK(optimizer.step().grad_norm == 20);
+    CHECK(same_bits(tied.master(), full({4}, -10)));
   });
 }
 
