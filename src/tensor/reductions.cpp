@@ -89,6 +89,7 @@ Tensor mean(const Tensor& x, int axis) {
   const std::int64_t count = x.size(axis);
   if (count == 0) refuse("mean: axis ", axis, " of ", describe(x), " is empty");
   if (is_float(x.dtype())) return Sum::over(x, {axis}).round(x.dtype(), {.divisor = count});
+  if (x.dtype() == DType::boolean) refuse("mean: cast ", describe(x), " to a float type first");
   const DType wide = x.dtype() == DType::u64 ? DType::u64 : DType::i64;
   return cast(cast(sum(x, axis), wide) / static_cast<double>(count), x.dtype());
 }

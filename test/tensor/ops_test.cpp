@@ -82,6 +82,7 @@ TEST_CASE("integers wrap, and their division truncates") {
   CHECK(sum(list({200, 100}, DType::u8)).item() == 44);
   CHECK(mean(list({-1, -2}, DType::i64)).item() == -1);
   CHECK(sum(list({1, 0, 1}, DType::boolean)).item() == 2);
+  CHECK_REFUSES(mean(list({1, 0, 1}, DType::boolean)), "to a float type");
   CHECK_REFUSES(arange(2) / 0, "division by zero");
   CHECK_REFUSES(arange(2) * 0.5, "cast that to a float type");
   CHECK_REFUSES(list({300}, DType::u8), "300 does not fit u8");
