@@ -60,7 +60,7 @@ if(TARGET goldshard_cli)
 endif()
 
 if(TARGET test_scenarios)
-  foreach(ranks 2 3 4)
+  foreach(ranks 2 3 4 8)
     goldshard_add_backend_test(mpi_scenarios_${ranks} ${launch} ${ranks}
                                $<TARGET_FILE:test_scenarios> --no-intro)
     set_tests_properties(backends/mpi_scenarios_${ranks} PROPERTIES LABELS "backends;scenario"
