@@ -16,7 +16,7 @@ Tensor mine(const Group& world) {
 // Runs `collective` on three ranks, and prints what each of them gets.
 template <class Collective>
 std::vector<Tensor> show(const std::string& title, Collective collective) {
-  const std::vector<Tensor> results = run_ranks(3, collective);
+  std::vector<Tensor> results = run_ranks(3, collective);
   std::cout << title << '\n';
   for (int rank = 0; rank < 3; ++rank)
     std::cout << "  rank " << rank << ": " << results[rank] << '\n';

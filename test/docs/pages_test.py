@@ -50,7 +50,10 @@ class Refresh(unittest.TestCase):
 
     def test_a_stale_block_fails_until_it_is_refreshed(self):
         for comment, wanted in (
-            ('code: CMakeLists.txt "add_subdirectory(test)" "(examples)"', "\nadd_subdirectory(test)\n"),
+            (
+                'code: CMakeLists.txt "add_subdirectory(test)" "(examples)"',
+                "\nadd_subdirectory(test)\n",
+            ),
             ("run: goldshard --version", "$ goldshard --version\ngoldshard "),
         ):
             self.page.write_text(f"before\n<!-- {comment} -->\n```\nold\n```\nafter\n")
