@@ -31,6 +31,7 @@ class Command {
 [[nodiscard]] std::unique_ptr<Command> generate_command();
 [[nodiscard]] std::unique_ptr<Command> op_command();
 [[nodiscard]] std::unique_ptr<Command> golden_command();
+[[nodiscard]] std::unique_ptr<Command> compare_command();
 [[nodiscard]] std::unique_ptr<Command> conform_command();
 
 }  // namespace goldshard::cli

@@ -15,8 +15,8 @@ namespace {
 
 // In the order of --help.
 constexpr std::array commands{
-    check_command,  explain_command, train_command,   generate_command,
-    golden_command, op_command,      conform_command,
+    check_command,  explain_command, train_command, generate_command,
+    golden_command, compare_command, op_command,    conform_command,
 };
 
 struct Entry {

@@ -67,6 +67,8 @@ struct Node {
   bool reads_spreads = false;
   /// For a value that belongs in f32: the roundings to grant a run that keeps it in its own dtype.
   double narrow_roundings = 0;
+  /// How much larger than the result the values may be that such a run rounds.
+  double narrow_operand = 0;
 };
 
 /// Another correct reading of a name.
@@ -83,7 +85,7 @@ struct Label {
 };
 
 struct Graph {
-  /// Each comes after its inputs, and after the alternatives of its labels.
+  /// Each comes after its inputs, and not before those of its labels' alternatives.
   std::vector<Node> nodes;
   /// In execution order.
   std::vector<Label> labels;

@@ -94,10 +94,15 @@ Part normalization(Step& step, const std::string& name, NodeId x) {
   if (norm.centers) inputs.push_back(step.weights.at(name + ".bias"));
   const NodeId y = step.label(step.add(forward(step, norm, inputs)), name + ".output");
 
+  // PyTorch's layer norm on the CPU adds token after token in the run's dtype. A running sum is on
+  // average smaller than the total, so that is like a third as many parts.
+  const std::int64_t parts =
+      step.setting.token_parts + 4 +
+      (norm.centers ? std::min<std::int64_t>(step.setting.tokens / 3, 256) : 0);
   return {y, [=, &step](NodeId dy) {
             step.label(dy, name + ".output.grad");
             const auto set = [&](const char* kind, const std::function<Tensor(const Values&)>& f) {
-              const Node sum = token_sum(step, {dy, x}, f, step.setting.token_parts + 4);
+              const Node sum = token_sum(step, {dy, x}, f, parts);
               step.set_gradient(name + kind, with_token_mistakes(step, sum, name + ".output"));
             };
             set(".weight", [=](const Values& in) { return times(in[0], norm(in[1]).h); });

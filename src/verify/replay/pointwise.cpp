@@ -68,7 +68,10 @@ Node slope(const Step& step, std::vector<NodeId> inputs) {
     };
     return pointwise(of_element, at.values[0], at.spreads[0], multiplier(at.values));
   };
-  return {.inputs = std::move(inputs), .compute = compute, .spread = spread, .reads_spreads = true};
+  return {.inputs = std::move(inputs),
+          .compute = compute,
+          .spread = spread,
+          .reads_spreads = kind == Activation::relu};
 }
 
 }  // namespace

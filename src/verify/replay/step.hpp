@@ -16,6 +16,7 @@ struct Setting {
   Recipe recipe;
   Layout layout = {};
   std::int64_t optimizer_step = 1;
+  std::int64_t tokens = 1;
   /// The most ranks that may have split a sum over features, and over tokens with micro-batches.
   std::int64_t feature_parts = 1;
   std::int64_t token_parts = 1;

@@ -170,14 +170,15 @@ Node moment(const Adam& adam, NodeId before, NodeId gradient) {
   return update_node({before, gradient}, compute, spread, 4);
 }
 
-void add_update_mistakes(Node& node, const Adam& adam,
-                         const std::function<Tensor(const Adam&, const Values&)>& compute) {
+void finish_update(Node& node, const Adam& adam,
+                   const std::function<Tensor(const Adam&, const Values&)>& compute) {
   const auto add = [&](const char* cause, const char* claim, auto spoil) {
     Adam wrong = adam;
     spoil(wrong);
     node.mistakes.push_back(
         {cause, claim, [=](const Values& in, const Share&) { return compute(wrong, in); }});
   };
+  node.narrow_operand = 2 * adam.rule.lr;
   add("not-updated", "the weight is not updated", [](Adam& a) { a.rule.lr = 0; });
   add("weight-decay", "there is no weight decay", [](Adam& a) { a.rule.weight_decay = 0; });
   add("step-count", "Adam's step count starts again at 1", [](Adam& a) { a.step = 1; });
@@ -198,7 +199,7 @@ Node updated_from_moments(const Adam& adam, std::vector<NodeId> inputs) {
                      at.spreads[2]);
   };
   Node node = update_node(std::move(inputs), std::bind_front(compute, adam), spread, 3);
-  add_update_mistakes(node, adam, compute);
+  finish_update(node, adam, compute);
   return node;
 }
 
@@ -224,7 +225,7 @@ Node updated_from_gradient(const Adam& adam, std::vector<NodeId> inputs) {
                      at.spreads[3]);
   };
   Node node = update_node(std::move(inputs), std::bind_front(compute, adam), spread, 3);
-  add_update_mistakes(node, adam, compute);
+  finish_update(node, adam, compute);
   return node;
 }
 

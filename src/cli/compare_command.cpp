@@ -1,0 +1,78 @@
+#include <iostream>
+
+#include <goldshard/core/threads.hpp>
+
+#include "cli/command.hpp"
+#include "cli/compare_report.hpp"
+#include "cli/terminal.hpp"
+#include "core/text.hpp"
+#include "io/file.hpp"
+
+namespace goldshard::cli {
+namespace {
+
+class CompareCommand final : public Command {
+ public:
+  [[nodiscard]] About about() const override {
+    return {"compare", "Judge another implementation's dump, and find its first fault",
+            "  goldshard compare golden dump\n"
+            "  goldshard compare golden dump --html report.html --require-all"};
+  }
+
+  void declare(Flags& flags) override {
+    flags.path("GOLDEN", "DIR", golden_, "A folder that `goldshard golden` wrote").required = true;
+    flags.path("DUMP", "DIR", dump_, "A folder of rank<N>.safetensors").required = true;
+    flags.toggle("--exact", options_.exact, "Ask for the golden bits");
+    flags.number("--tolerance-scale", options_.tolerance_scale, {0, 1e30},
+                 "Multiplies every tolerance");
+    flags.toggle("--require-all", options_.require_all, "Fail if a tensor or a rank is missing");
+    flags.path("--html", "FILE", html_, "Also write the report as a web page");
+    flags.number("--threads", threads_, {1, 1024}, "Changes no result").default_text = "all cores";
+    flags.toggle("--json", json_, "Print one JSON object");
+  }
+
+  Exit run(const Flags& flags) override {
+    if (options_.exact && flags.given("--tolerance-scale"))
+      refuse("--exact has no tolerance, so --tolerance-scale does not apply");
+    const ScopedOpThreads threads(threads_);
+    std::optional<OutputFile> page;
+    if (flags.given("--html")) page.emplace(html_);  // A bad path is refused before the work.
+    const Comparison result = judge();
+    if (page) {
+      const std::string html = html_report(result);
+      page->append(html.data(), std::ssize(html));
+      page->commit();
+    }
+    if (json_) {
+      print_json(result);
+    } else {
+      std::cout << report(result);
+    }
+    return result.first ? Exit::disagreement : Exit::success;
+  }
+
+ private:
+  [[nodiscard]] Comparison judge() const {
+    StatusLine status;
+    CompareOptions options = options_;
+    options.on_progress = [&](std::size_t done, std::size_t all) {
+      status.show(text(done, " of ", all, " tensors compared"));
+    };
+    return compare(golden_, dump_, options);
+  }
+
+  std::filesystem::path golden_;
+  std::filesystem::path dump_;
+  std::filesystem::path html_;
+  CompareOptions options_;
+  int threads_ = op_threads();
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> compare_command() {
+  return std::make_unique<CompareCommand>();
+}
+
+}  // namespace goldshard::cli

@@ -1,0 +1,196 @@
+#include <algorithm>
+
+#include "cli/compare_report.hpp"
+#include "cli/terminal.hpp"
+#include "core/text.hpp"
+#include "verify/replay/step.hpp"
+
+namespace goldshard::cli {
+namespace {
+
+constexpr std::string_view head = R"(<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>goldshard compare</title>
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #1f2933; background: #fff; max-width: 960px;
+       margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
+h1 { font-size: 1.5em; margin-bottom: 0 } h2 { font-size: 1.1em; margin: 1.8em 0 .3em }
+p { margin: .3em 0 } .quiet { color: #616e7c } .pass { color: #1a7f4b } .fail { color: #c0271d }
+.finding { border-left: 4px solid #c0271d; background: #fdf3f2; padding: .5em 1em; margin: 1em 0 }
+.finding p:first-child { font-weight: 600 }
+svg { width: 100%; font-size: 12px } svg text { fill: #616e7c }
+.grid { stroke: #e4e7eb } .limit { stroke: #c0271d; stroke-dasharray: 5 4 }
+.edge { stroke: #1f2933; stroke-width: 2; stroke-dasharray: 6 3 }
+circle { fill: #2f6fb0; stroke: #2f6fb0 } circle.fail { fill: #c0271d; stroke: #c0271d }
+circle.weak { fill: #fff } .key { display: inline-block; width: 1em; height: 1em;
+  margin: 0 .3em 0 1em; vertical-align: -.15em; border: 1px solid #cbd2d9 }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+td, th { padding: .1em .6em; text-align: right; border-bottom: 1px solid #e4e7eb }
+td:first-child, th:first-child { text-align: left } details { margin: 1.5em 0 }
+</style>
+)";
+
+constexpr double left = 60;
+constexpr double width = 890;
+
+std::string escaped(std::string_view raw) {
+  std::string out;
+  for (const char c : raw) {
+    const bool is_markup = std::string_view("<>&\"'").find(c) != std::string_view::npos;
+    out += is_markup ? text("&#", static_cast<int>(c), ";") : std::string(1, c);
+  }
+  return out;
+}
+
+std::string paragraphs(const std::vector<std::string>& lines) {
+  std::string out;
+  for (const std::string& line : lines) out += text("<p>", escaped(line), "</p>\n");
+  return out;
+}
+
+std::string at(const char* x_name, double x, const char* y_name, double y) {
+  return text(" ", x_name, "=\"", fixed(x, 1), "\" ", y_name, "=\"", fixed(y, 1), "\"");
+}
+
+std::string line(const char* style, double x1, double y1, double x2, double y2) {
+  return text("<line class=\"", style, "\"", at("x1", x1, "y1", y1), at("x2", x2, "y2", y2), "/>");
+}
+
+std::string caption(double x, double y, const char* anchor, const std::string& words) {
+  return text("<text", at("x", x, "y", y), " text-anchor=\"", anchor, "\">", escaped(words),
+              "</text>");
+}
+
+std::string phase_of(const std::string& name) {
+  if (name == "grad_norm") return "update";
+  if (name.ends_with(".grad")) return "backward";
+  const std::optional<std::string> parameter = replay::parameter_of(name);
+  if (parameter && parameter != name) return "update";
+  return parameter || name == "input_ids" || name == "labels" ? "inputs" : "forward";
+}
+
+// Error over tolerance on a logarithmic scale, along execution order.
+std::string chart(const std::vector<Judgement>& tensors) {
+  constexpr int decades = 3;
+  const auto y_of = [](double ratio) {
+    return 140 - 40 * std::clamp<double>(std::log10(ratio), -decades, decades);
+  };
+  std::string out = R"(<svg viewBox="0 0 960 290" role="img" aria-label="Error over tolerance">)";
+  for (int decade = -decades; decade <= decades; ++decade) {
+    const double ratio = std::pow(10, decade);
+    const char* bound = decade == decades ? "≥ " : decade == -decades ? "≤ " : "";
+    out += line(decade == 0 ? "limit" : "grid", left, y_of(ratio), left + width, y_of(ratio));
+    out += caption(left - 8, y_of(ratio) + 4, "end", bound + brief(ratio, 4));
+  }
+  const double pitch = width / static_cast<double>(tensors.size());
+  double x = left;
+  std::string phase;
+  for (const auto& [name, rank, found, weak] : tensors) {
+    if (phase != phase_of(name)) {
+      phase = phase_of(name);
+      out += line("grid", x, 20, x, 284) + caption(x + 4, 281, "start", phase);
+    }
+    out += text("\n<circle class=\"", found.fails() ? "fail" : "", weak ? " weak" : "", "\"",
+                at("cx", x + pitch / 2, "cy", y_of(found.ratio)), " r=\"", found.fails() ? 4 : 2,
+                "\"><title>", escaped(name), ": ", brief(found.ratio), "</title></circle>");
+    x += pitch;
+  }
+  return out + "</svg>\n";
+}
+
+struct Shade {
+  double up_to;
+  const char* colour;
+  const char* meaning;
+};
+constexpr std::array<Shade, 6> shades{{{-1, "#cbd2d9", "not dumped"},
+                                       {0.3, "#f0f5fa", "below 0.3"},
+                                       {1, "#b3cde6", "up to 1"},
+                                       {3, "#f9c784", "up to 3"},
+                                       {30, "#e8713c", "up to 30"},
+                                       {HUGE_VAL, "#a31515", "more"}}};
+
+const Shade& shade_of(double ratio) {
+  return *std::find_if(shades.begin(), shades.end() - 1,
+                       [=](const Shade& shade) { return ratio <= shade.up_to; });
+}
+
+// One rectangle for each run of cells of one shade.
+std::string cells(const HeatMap& map, double height) {
+  std::string out = text("<svg", at("x", left, "y", 0), at("width", width, "height", height),
+                         " viewBox=\"0 0 ", map.columns, " ", map.rows,
+                         R"(" preserveAspectRatio="none" shape-rendering="crispEdges">)");
+  for (std::int64_t row = 0; row < map.rows; ++row) {
+    const auto shade_at = [&](std::int64_t i) {
+      return &shade_of(map.ratios[row * map.columns + i]);
+    };
+    for (std::int64_t begin = 0, end = 0; begin < map.columns; begin = end) {
+      while (end < map.columns && shade_at(end) == shade_at(begin)) ++end;
+      out += text("<rect x=\"", begin, "\" y=\"", row, "\" width=\"", end - begin,
+                  R"(" height="1" fill=")", shade_at(begin)->colour, "\"/>");
+    }
+    out += "\n";
+  }
+  return out + "</svg>";
+}
+
+std::string heat_map_section(const std::string& name, const HeatMap& map) {
+  const std::int64_t columns = map.tensor_shape.back();
+  const std::int64_t rows = numel(map.tensor_shape) / columns;
+  const double height = std::clamp(12.0 * static_cast<double>(map.rows), 40.0, 384.0);
+  std::string out =
+      text("<h2>Where ", escaped(name), " ", map.tensor_shape,
+           " is wrong</h2>\n<p class=\"quiet\">The last axis runs across and the "
+           "others run down. Dashed lines are the edges of shards.<br>Worst error over "
+           "tolerance:");
+  for (const Shade& shade : shades)
+    out +=
+        text(R"(<span class="key" style="background:)", shade.colour, "\"></span>", shade.meaning);
+  out += text("</p>\n<svg viewBox=\"0 -8 960 ", fixed(height + 30, 0), "\">", cells(map, height));
+  const auto index = [](double share, std::int64_t size) {
+    return text(std::llround(share * static_cast<double>(size)));
+  };
+  for (const double edge : map.column_edges) {
+    out += line("edge", left + edge * width, 0, left + edge * width, height);
+    out += caption(left + edge * width, height + 16, "middle", index(edge, columns));
+  }
+  for (const double edge : map.row_edges) {
+    out += line("edge", left, edge * height, left + width, edge * height);
+    out += caption(left - 8, edge * height + 4, "end", index(edge, rows));
+  }
+  return out + caption(left - 8, 4, "end", "0") + caption(left - 8, height, "end", text(rows)) +
+         caption(left, height + 16, "start", "0") +
+         caption(left + width, height + 16, "end", text(columns)) + "</svg>\n";
+}
+
+std::string tensor_table(const std::vector<Judgement>& tensors) {
+  std::string out =
+      "<details><summary>All compared tensors</summary><table>\n"
+      "<tr><th>tensor<th>rank<th>error<th>tolerance<th>ratio\n";
+  for (const auto& [name, rank, found, weak] : tensors) {
+    out += text(found.fails() ? "<tr class=\"fail\">" : "<tr>", "<td>", escaped(name), "<td>", rank,
+                "<td>", brief(found.error), "<td>", brief(found.tolerance), "<td>",
+                brief(found.ratio), "\n");
+  }
+  return out + "</table></details>\n";
+}
+
+}  // namespace
+
+std::string html_report(const Comparison& result) {
+  const CompareSummary summary = summarize(result);
+  std::string out = text(head, "<h1 class=\"", result.first ? "fail" : "pass", "\">",
+                         escaped(summary.verdict), "</h1>\n<div class=\"quiet\">",
+                         paragraphs({summary.run}), paragraphs(summary.caveats), "</div>\n");
+  if (result.first) out += text("<div class=\"finding\">", paragraphs(summary.finding), "</div>\n");
+  out += text(
+      "<h2>Error over tolerance, in execution order</h2>\n<p class=\"quiet\">Each dot is a "
+      "tensor, and fails above the dashed line. Hollow dots have the weaker verdict.</p>\n",
+      chart(result.tensors));
+  if (result.first && result.first->map && !result.first->map->tensor_shape.empty())
+    out += heat_map_section(result.first->judgement.name, *result.first->map);
+  return text(out, tensor_table(result.tensors), "</html>\n");
+}
+
+}  // namespace goldshard::cli

@@ -1,0 +1,150 @@
+#include "cli/compare_report.hpp"
+
+#include <algorithm>
+
+#include "cli/json_output.hpp"
+#include "cli/terminal.hpp"
+#include "core/text.hpp"
+#include "io/text_file.hpp"
+
+namespace goldshard::cli {
+namespace {
+
+constexpr std::size_t most_listed = 8;
+
+std::string name_of(Departure::Test test) {
+  constexpr std::array names{"element", "rms", "shape", "finite", "bits"};
+  return names.at(static_cast<std::size_t>(test));
+}
+
+template <class T, class Show>
+std::string listed(const std::vector<T>& items, Show show) {
+  constexpr std::size_t shown = 3;
+  std::string out;
+  for (std::size_t i = 0; i < std::min(items.size(), shown); ++i)
+    out += text(i == 0 ? "" : ", ", show(items[i]));
+  return items.size() > shown ? text(out, " and ", items.size() - shown, " more") : out;
+}
+
+template <class Test>
+std::vector<Judgement> those(const Comparison& result, Test test) {
+  std::vector<Judgement> chosen;
+  std::copy_if(result.tensors.begin(), result.tensors.end(), std::back_inserter(chosen), test);
+  return chosen;
+}
+
+std::vector<Judgement> failures(const Comparison& result) {
+  return those(result, [](const Judgement& each) { return each.departure.fails(); });
+}
+
+std::vector<std::string> finding_of(const FirstDeparture& first) {
+  const Departure& found = first.judgement.departure;
+  std::vector<std::string> lines{text("First departure: ", first.judgement.name, " on rank ",
+                                      first.judgement.rank, " (", first.cause, ")"),
+                                 first.explanation};
+  if (found.test == Departure::Test::element || found.test == Departure::Test::rms) {
+    lines.push_back(text(found.test == Departure::Test::rms ? "Its root mean square error is "
+                                                            : "Its worst element's error is ",
+                         brief(found.error), ", and rounding allows ", brief(found.tolerance),
+                         "."));
+  }
+  if (!first.example.empty()) lines.push_back(text("Where it is worst, ", first.example, "."));
+  return lines;
+}
+
+std::vector<std::string> caveats_of(const Comparison& result) {
+  std::vector<std::string> lines;
+  const auto mention = [&](const char* what, const auto& items, auto show) {
+    if (!items.empty()) lines.push_back(text(what, " (", items.size(), "): ", listed(items, show)));
+  };
+  mention("Ranks without a file", result.missing_ranks, std::identity());
+  mention("Not in the dump", result.missing, std::identity());
+  mention("Only partly in the dump", result.incomplete, std::identity());
+  mention("Not in the golden folder", result.unknown, excerpt);
+  const auto weak = those(result, [](const Judgement& each) { return each.weak; });
+  if (!weak.empty()) {
+    lines.push_back(text("The verdict is weaker on ", weak.size(),
+                         " of the tensors: layers before ",
+                         "them were not dumped, so their tolerance includes simulated noise."));
+  }
+  lines.insert(lines.end(), result.notes.begin(), result.notes.end());
+  return lines;
+}
+
+std::string table_of(std::vector<Judgement> tensors) {
+  tensors.resize(std::min(tensors.size(), most_listed));
+  std::vector<Row> rows{{"tensor", "rank", "test", "error", "tolerance", "ratio"}};
+  for (const auto& [name, rank, found, weak] : tensors) {
+    rows.push_back({name, text(rank), name_of(found.test), brief(found.error),
+                    brief(found.tolerance), brief(found.ratio)});
+  }
+  return table(rows, "lrlrrr");
+}
+
+Json to_json(const Judgement& judgement) {
+  const Departure& found = judgement.departure;
+  return {{"tensor", judgement.name},
+          {"rank", judgement.rank},
+          {"test", name_of(found.test)},
+          {"error", json_number(found.error)},
+          {"tolerance", json_number(found.tolerance)},
+          {"ratio", json_number(found.ratio)},
+          {"weak", judgement.weak}};
+}
+
+}  // namespace
+
+CompareSummary summarize(const Comparison& result) {
+  const Manifest& manifest = result.manifest;
+  const std::string count = with_commas(std::ssize(result.tensors));
+  const bool exact = result.tensors.at(0).departure.test == Departure::Test::bits;
+  const std::string how = exact ? "bit for bit" : "to within rounding";
+  const std::size_t failed = failures(result).size();
+  return {text("Step ", manifest.steps, " of ", excerpt(manifest.model), " in ",
+               manifest.recipe.dtype, " (", to_string(manifest.layout), "): compared ", count,
+               " of ", with_commas(std::ssize(manifest.tensors)), " tensors."),
+          !result.first ? text("PASS: all ", count, " agree ", how, ".")
+          : failed == 0 ? "FAIL: the dump is incomplete."
+                        : text("FAIL: ", failed, " of ", count, failed == 1 ? " does" : " do",
+                               " not agree ", how, "."),
+          result.first ? finding_of(*result.first) : std::vector<std::string>(),
+          caveats_of(result)};
+}
+
+std::string report(const Comparison& result) {
+  const CompareSummary summary = summarize(result);
+  std::string out = summary.run + "\n";
+  for (const std::string& line : summary.caveats) out += line + "\n";
+  std::vector<Judgement> shown = failures(result);
+  if (shown.empty()) {
+    shown = those(result, [](const Judgement& each) { return each.departure.ratio > 0; });
+    std::stable_sort(shown.begin(), shown.end(), [](const Judgement& a, const Judgement& b) {
+      return a.departure.ratio > b.departure.ratio;
+    });
+    shown.resize(std::min<std::size_t>(shown.size(), 3));
+    if (!shown.empty()) out += "\nClosest to their tolerance:\n" + table_of(shown);
+  } else {
+    out += "\nThe first to fail, in execution order:\n" + table_of(shown);
+  }
+  for (const std::string& line : summary.finding)
+    out += text(&line == summary.finding.data() ? "\n" : "  ", line, "\n");
+  return text(out, "\n", summary.verdict, "\n");
+}
+
+void print_json(const Comparison& result) {
+  Json object{{"verdict", result.first ? "fail" : "pass"}, {"compared", result.tensors.size()}};
+  if (result.first) {
+    object["first"] = to_json(result.first->judgement);
+    object["first"]["cause"] = result.first->cause;
+    object["first"]["explanation"] = result.first->explanation;
+  }
+  object["missing"] = result.missing;
+  object["incomplete"] = result.incomplete;
+  object["missing_ranks"] = result.missing_ranks;
+  object["unknown"] = result.unknown;
+  object["notes"] = result.notes;
+  for (const Judgement& judgement : result.tensors) object["tensors"].push_back(to_json(judgement));
+  print_json(object);
+}
+
+}  // namespace goldshard::cli

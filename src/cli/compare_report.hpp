@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "verify/compare/compare.hpp"
+
+namespace goldshard::cli {
+
+/// The sentences that the terminal and the page share.
+struct CompareSummary {
+  std::string run;
+  std::string verdict;
+  /// About the first departure, if there is one.
+  std::vector<std::string> finding;
+  /// What was not compared, and what weakens the verdict.
+  std::vector<std::string> caveats;
+};
+
+[[nodiscard]] CompareSummary summarize(const Comparison& result);
+
+[[nodiscard]] std::string report(const Comparison& result);
+/// One page that needs no other file and runs no script.
+[[nodiscard]] std::string html_report(const Comparison& result);
+void print_json(const Comparison& result);
+
+}  // namespace goldshard::cli

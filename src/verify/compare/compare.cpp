@@ -1,0 +1,179 @@
+#include "verify/compare/compare.hpp"
+
+#include "core/text.hpp"
+#include "io/text_file.hpp"
+#include "verify/compare/judge.hpp"
+
+namespace goldshard {
+namespace {
+
+// Whether the pieces leave no element out. Their edges cut the tensor into a grid of blocks, each
+// of which a piece holds wholly or not at all.
+bool covers(const std::vector<const Slice*>& slices, int axis = 0) {
+  if (slices.empty()) return false;
+  const Shape& shape = slices[0]->global_shape();
+  if (axis == std::ssize(shape)) return true;
+  for (std::int64_t index = 0; index < shape[axis];) {
+    std::vector<const Slice*> holders;
+    std::int64_t next = shape[axis];
+    for (const Slice* slice : slices) {
+      for (const Range range : slice->ranges(axis)) {
+        if (!range.contains(index)) continue;
+        holders.push_back(slice);
+        next = std::min(next, range.end);
+      }
+    }
+    if (!covers(holders, axis + 1)) return false;
+    index = next;
+  }
+  return true;
+}
+
+void take_stock(const Dump& dump, Comparison& result) {
+  for (const ManifestTensor& tensor : result.manifest.tensors) {
+    std::vector<const Slice*> slices;
+    for (const Piece& piece : dump.pieces(tensor.name)) slices.push_back(&piece.slice);
+    const bool has_elements = std::any_of(slices.begin(), slices.end(), [](const Slice* slice) {
+      return numel(slice->local_shape()) > 0;
+    });
+    if (!has_elements) {
+      result.missing.push_back(tensor.name);
+    } else if (!covers(slices)) {
+      result.incomplete.push_back(tensor.name);
+    }
+  }
+  result.missing_ranks = dump.missing_ranks();
+  result.unknown = dump.unknown_names();
+  if (const std::string advice = dump.prefix_advice(); !advice.empty())
+    result.notes.push_back(advice + ".");
+}
+
+void judge_with_tolerance(const GoldenFolder& golden, const Dump& dump,
+                          const CompareOptions& options, Comparison& result) {
+  const Judge judge(golden, dump, options);
+  result.tensors = judge.judgements();
+  result.first = judge.first_departure();
+  for (const auto& [meaning, count] : judge.readings())
+    result.notes.push_back(text("Read as ", meaning, ": ", count, " of the tensors."));
+  const std::string bad = result.first ? result.first->judgement.name : "";
+  if (replay::parameter_of(bad) == bad) {
+    result.notes.push_back(
+        text("The step must start from the weights in ", (golden.path() / "model").string(), "."));
+  }
+}
+
+class BitJudge {
+ public:
+  BitJudge(const GoldenFolder& golden, const Dump& dump) : golden_(golden), dump_(dump) {
+    if (golden.manifest().layout.reduction == Reduction::rounded)
+      split_run_.emplace(golden.path(), golden);
+  }
+
+  [[nodiscard]] Judgement judge(const std::string& name) const {
+    const Tensor wanted = expected(name);
+    for (const Piece& piece : dump_.pieces(name)) {
+      const Departure found = piece.misfit.empty()
+                                  ? bitwise_departure(dump_.read(piece), slice(wanted, piece.slice))
+                                  : misplaced;
+      if (found.fails()) return {name, piece.rank, found};
+    }
+    return {name, dump_.pieces(name).at(0).rank, {Departure::Test::bits}};
+  }
+
+  // For a tensor that is right to within rounding.
+  [[nodiscard]] FirstDeparture explain(const Judgement& bad) const {
+    const Tensor wanted = expected(bad.name);
+    std::vector<Evidence> ranks;
+    for (const Piece& piece : dump_.pieces(bad.name)) {
+      const Tensor part = slice(wanted, piece.slice);
+      const Tensor actual = dump_.read(piece);
+      ranks.push_back({piece.rank,
+                       piece.slice,
+                       actual,
+                       {part, zeros({}), zeros({})},
+                       bitwise_departure(actual, part)});
+    }
+    const Suspect suspect{ranks};
+    const Evidence& first = suspect.first();
+    const auto twin = std::find_if(ranks.begin(), ranks.end(), [&](const Evidence& other) {
+      return other.slice == first.slice && bitwise_departure(other.actual, first.actual).fails();
+    });
+    const std::string sentence =
+        text("On rank ", first.rank, ", ", first.departure.outliers, " of ", first.actual.numel(),
+             " elements have other bits, though rounding could account for them.");
+    if (twin == ranks.end()) return {bad, "rounding", sentence, example_of(first), heat_map(ranks)};
+    return {bad, "replicas-differ",
+            text(sentence, " Rank ", twin->rank, " does not agree with it."), example_of(first),
+            heat_map(ranks)};
+  }
+
+ private:
+  // Only with exact reductions does the split run have the dense run's bits.
+  [[nodiscard]] Tensor expected(const std::string& name) const {
+    return split_run_ ? observe(*split_run_, name).value().value : golden_.read(name);
+  }
+
+  const GoldenFolder& golden_;
+  const Dump& dump_;
+  std::optional<Dump> split_run_;
+};
+
+void judge_bits(const GoldenFolder& golden, const Dump& dump, Comparison& result) {
+  const BitJudge bits(golden, dump);
+  for (const ManifestTensor& tensor : result.manifest.tensors) {
+    if (!dump.pieces(tensor.name).empty()) result.tensors.push_back(bits.judge(tensor.name));
+  }
+  const auto bad = std::find_if(result.tensors.begin(), result.tensors.end(),
+                                [](const Judgement& each) { return each.departure.fails(); });
+  if (bad == result.tensors.end()) return;
+  result.first = Judge(golden, dump, {}).first_departure();
+  if (result.first && result.first->judgement.name == bad->name) {
+    result.first->judgement = *bad;
+  } else {
+    result.first = bits.explain(*bad);
+  }
+}
+
+std::optional<FirstDeparture> first_gap(const Comparison& result) {
+  const int rank = result.missing_ranks.empty() ? 0 : result.missing_ranks[0];
+  for (const ManifestTensor& tensor : result.manifest.tensors) {
+    const auto listed = [&](const std::vector<std::string>& names) {
+      return std::find(names.begin(), names.end(), tensor.name) != names.end();
+    };
+    const bool lacks_rank = !result.missing_ranks.empty();
+    if (!lacks_rank && !listed(result.missing) && !listed(result.incomplete)) continue;
+    return FirstDeparture{
+        {tensor.name, rank, misplaced},
+        "missing",
+        text("--require-all asks for everything, and the dump lacks ",
+             lacks_rank ? rank_file_name(rank) : "some or all of this tensor", ".")};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Comparison compare(const std::filesystem::path& golden_folder,
+                   const std::filesystem::path& dump_folder, const CompareOptions& options) {
+  const GoldenFolder golden(golden_folder);
+  const Dump dump(dump_folder, golden);
+  Comparison result{golden.manifest()};
+  take_stock(dump, result);
+  if (result.missing.size() == result.manifest.tensors.size()) {
+    const std::string example = result.unknown.empty()
+                                    ? "it has no elements"
+                                    : text("it has names such as ", excerpt(result.unknown[0]));
+    refuse(dump_folder.string(), ": has nothing to compare with ", golden_folder.string(), ": ",
+           result.notes.empty() ? example + "; manifest.json lists the right ones"
+                                : dump.prefix_advice());
+  }
+  if (options.exact) {
+    judge_bits(golden, dump, result);
+  } else {
+    judge_with_tolerance(golden, dump, options, result);
+  }
+  if (!result.first && options.require_all) result.first = first_gap(result);
+  return result;
+}
+
+}  // namespace goldshard

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "verify/compare/departure.hpp"
+#include "verify/compare/heat_map.hpp"
+#include "verify/manifest.hpp"
+
+namespace goldshard {
+
+struct CompareOptions {
+  /// Asks for the golden bits, and not for agreement to within rounding.
+  bool exact = false;
+  double tolerance_scale = 1;
+  /// Fails if a tensor, a part of one or a rank is missing.
+  bool require_all = false;
+  /// Called with the number of tensors that are done, and of all.
+  std::function<void(std::size_t, std::size_t)> on_progress = {};
+};
+
+/// The verdict on one dumped tensor: on its first rank that fails, or else on its worst.
+struct Judgement {
+  std::string name;
+  int rank = 0;
+  Departure departure = {};
+  /// The tolerance rests on noise that was simulated across layers which were not dumped.
+  bool weak = false;
+};
+
+struct FirstDeparture {
+  Judgement judgement;
+  std::string cause;
+  std::string explanation;
+  /// "element [1, 2] is 0.5, not 0.25", if there is such an element.
+  std::string example = {};
+  std::optional<HeatMap> map = {};
+};
+
+struct Comparison {
+  Manifest manifest;
+  /// These three are in execution order. An incomplete tensor has elements that no rank dumped.
+  std::vector<Judgement> tensors = {};
+  std::vector<std::string> missing = {};
+  std::vector<std::string> incomplete = {};
+  std::vector<int> missing_ranks = {};
+  /// In the dump, but not in the golden folder.
+  std::vector<std::string> unknown = {};
+  std::vector<std::string> notes = {};
+  /// Nothing if the dump passes.
+  std::optional<FirstDeparture> first = {};
+};
+
+/// Judges a dump as docs/golden-values.md describes. Throws InputError if a folder cannot be used,
+/// or if they have no tensor in common.
+[[nodiscard]] Comparison compare(const std::filesystem::path& golden_folder,
+                                 const std::filesystem::path& dump_folder,
+                                 const CompareOptions& options = {});
+
+}  // namespace goldshard

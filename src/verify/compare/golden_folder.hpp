@@ -1,0 +1,39 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "io/safetensors.hpp"
+#include "verify/manifest.hpp"
+
+namespace goldshard {
+
+/// An open golden folder, whose manifest, config and dense file are known to fit each other.
+class GoldenFolder {
+ public:
+  explicit GoldenFolder(const std::filesystem::path& path);
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] const Manifest& manifest() const { return manifest_; }
+  [[nodiscard]] const ModelConfig& config() const { return config_; }
+
+  /// Null if there is no such tensor.
+  [[nodiscard]] const ManifestTensor* find(const std::string& name) const;
+  [[nodiscard]] Tensor read(const std::string& name) const { return dense_.read(name); }
+  /// An Adam moment as it was before the step.
+  [[nodiscard]] Tensor earlier_moment(const std::string& name) const;
+
+ private:
+  void check_consistency() const;
+
+  std::filesystem::path path_;
+  Manifest manifest_;
+  ModelConfig config_;
+  SafetensorsReader dense_;
+  std::optional<SafetensorsReader> moments_;
+  std::map<std::string, std::size_t> index_;
+};
+
+}  // namespace goldshard

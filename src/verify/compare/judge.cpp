@@ -1,0 +1,238 @@
+#include "verify/compare/judge.hpp"
+
+#include <set>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+
+#include "core/text.hpp"
+#include "verify/replay/arrays.hpp"
+
+namespace goldshard {
+namespace {
+
+using namespace replay;
+
+// How closely f32 arithmetic reproduces a loss or a norm, as a share of it.
+constexpr double scalar_precision = 2e-6;
+
+Setting setting_of(const GoldenFolder& golden, const Dump& dump) {
+  const Manifest& manifest = golden.manifest();
+  const Layout& layout = manifest.layout;
+  // A dump with more ranks than the manifest may have split any sum over all of them.
+  const int surplus = dump.file_count() > layout.ranks() ? dump.file_count() : 1;
+  const int token_ranks = layout.dp * (layout.sequence_parallel ? layout.tp : 1);
+  return {golden.config(),
+          manifest.recipe,
+          layout,
+          manifest.optimizer_step,
+          numel(golden.find("input_ids")->shape),
+          std::max(layout.tp, surplus),
+          std::max(token_ranks, surplus) * layout.micro_batches,
+          [&](const std::string& name) { return golden.read(name); },
+          [&](const std::string& name) { return golden.earlier_moment(name); },
+          [&](const std::string& name) { return !dump.pieces(name).empty(); },
+          [&](const std::string& name, int rank) { return dump.locate(name, rank); }};
+}
+
+bool is_narrow(DType dtype) {
+  return dtype == DType::f16 || dtype == DType::bf16;
+}
+
+bool fits_in(const Tensor& values, DType dtype) {
+  return is_narrow(dtype) && all(equal(cast(cast(values, dtype), DType::f32), values));
+}
+
+}  // namespace
+
+std::optional<Observation> observe(const Dump& dump, const std::string& name) {
+  const std::vector<Piece>& pieces = dump.pieces(name);
+  if (std::any_of(pieces.begin(), pieces.end(), [](const Piece& p) { return !p.misfit.empty(); }))
+    return std::nullopt;
+  const Shape& shape = pieces.at(0).slice.global_shape();
+  const Fresh<float> global = allocate<float>(shape);
+  std::fill_n(global.data, numel(shape), 0.0F);
+  std::vector<std::uint8_t> covered(numel(shape));
+  Observation observed{global.tensor};
+  std::set<std::string> seen;
+  for (const Piece& piece : pieces) {
+    if (!seen.insert(to_string(piece.slice)).second) continue;
+    const Tensor stored = dump.read(piece);
+    if (is_narrow(stored.dtype())) observed.stored = stored.dtype();
+    const Tensor held = floats(stored, stored.shape());
+    const float* values = data_of<float>(held);
+    for_each_element(piece.slice, [&](std::int64_t local, std::int64_t index) {
+      if (std::exchange(covered[index], 1) == 0) global.data[index] = values[local];
+    });
+  }
+  if (std::find(covered.begin(), covered.end(), 0) != covered.end())
+    observed.covered = Tensor::from_vector(shape, covered);
+  return observed;
+}
+
+std::string example_of(const Evidence& evidence) {
+  const std::int64_t index = evidence.departure.worst;
+  const auto at = [&](const Tensor& x) {
+    return brief(slice(reshape(x, {-1}), 0, {index, index + 1}).item(), 8);
+  };
+  const Shape place = evidence.slice.global_coordinates(index);
+  return text(place.empty() ? "it" : text("element ", place), " is ", at(evidence.actual), ", not ",
+              at(evidence.expected.value));
+}
+
+Judge::Judge(const GoldenFolder& golden, const Dump& dump, const CompareOptions& options)
+    : golden_(golden),
+      dump_(dump),
+      options_(options),
+      setting_(setting_of(golden, dump)),
+      graph_(step_graph(setting_)) {
+  std::vector<const Label*> dumped;
+  for (const Label& label : graph_.labels) {
+    if (setting_.is_dumped(label.name)) labels_.emplace(label.node, dumped.emplace_back(&label));
+  }
+  Replay run(graph_, dumped, setting_.recipe.dtype);
+  run.run(
+      [&](NodeId node, const Expectation& expected) { return judge_node(run, node, expected); });
+}
+
+// Later nodes start from what was dumped, right or wrong, so that a fault shows where it is.
+std::optional<Observation> Judge::judge_node(const Replay& run, NodeId node,
+                                             const Expectation& expected) {
+  std::optional<Observation> observed;
+  for (auto [entry, end] = labels_.equal_range(node); entry != end; ++entry) {
+    const Label& label = *entry->second;
+    const bool is_own = judge_label(run, label, {node, expected});
+    if (options_.on_progress) options_.on_progress(judgements_.size(), labels_.size());
+    const Departure& found = judgements_.at(&label).departure;
+    // The golden folder has a given tensor with all its digits.
+    const bool is_known = graph_.nodes[node].role == Role::given &&
+                          (!found.fails() || !is_float(golden_.find(label.name)->dtype));
+    if (observed || !is_own || is_known || found.test == Departure::Test::finite) continue;
+    observed = observe(dump_, label.name);
+    if (observed) adopted_[node] = label.name;
+  }
+  return observed;
+}
+
+bool Judge::judge_label(const Replay& run, const Label& label, Reading own) {
+  Judgement& judgement = judgements_[&label] = judge_reading(label.name, own);
+  if (!judgement.departure.fails() && matches_a_mistake(run, label, own)) {
+    own.expected.spread = own.expected.peak = abs(own.expected.value) * scalar_precision;
+    judgement = judge_reading(label.name, own);
+  }
+  if (!judgement.departure.fails()) return true;
+
+  std::vector<Reading> readings{own};
+  for (const Alternative& alternative : label.alternatives) {
+    readings.push_back({alternative.node, run.expect(alternative.node)});
+    const Judgement other = judge_reading(label.name, readings.back());
+    if (other.departure.fails()) continue;
+    judgement = other;
+    ++readings_[alternative.meaning];
+    return false;
+  }
+  if (first_bad_ == nullptr || &label < first_bad_) {
+    first_bad_ = &label;
+    first_bad_readings_ = readings;
+  }
+  return label.alternatives.empty();
+}
+
+// A scalar's tolerance is wide enough for careless rounding, and so for small bugs too. But if it
+// equals the outcome of a known mistake to f32's precision, that is no accident of rounding.
+bool Judge::matches_a_mistake(const Replay& run, const Label& label, const Reading& reading) const {
+  if (reading.expected.value.ndim() > 0 || reading.expected.inherits_noise) return false;
+  const double right = reading.expected.value.item();
+  const double close = scalar_precision * std::abs(right);
+  for (const Piece& piece : dump_.pieces(label.name)) {
+    const Tensor stored = dump_.read(piece);
+    const double actual = stored.item();
+    if (std::abs(actual - right) <= 20 * close || is_narrow(stored.dtype()) ||
+        fits_in(cast(stored, DType::f32), setting_.recipe.dtype)) {
+      continue;
+    }
+    const Share share = share_of(dump_, setting_.layout, piece.rank);
+    for (const Mistake& mistake : graph_.nodes[label.node].mistakes) {
+      if (std::abs(mistake.compute(run.inputs_of(label.node), share).item() - actual) < close)
+        return true;
+    }
+  }
+  return false;
+}
+
+Evidence Judge::evidence(const Piece& piece, const Reading& reading) const {
+  const Node& node = graph_.nodes[reading.node];
+  const Tensor stored = dump_.read(piece);
+  const Tensor actual = cast(stored, DType::f32);
+  const Tensor value = slice(reading.expected.value, piece.slice);
+  const double stored_roundings = is_narrow(stored.dtype()) ? 1 : 0;
+  const DType dtype = setting_.recipe.dtype;
+  const double run_roundings =
+      node.narrow_roundings > 0 && fits_in(actual, dtype) ? node.narrow_roundings : 0;
+  const auto widened = [&, as_stored = precision_of(stored.dtype()),
+                        as_run = precision_of(dtype)](const Tensor& spread) {
+    const auto of_element = [&](double own, double x) {
+      return options_.tolerance_scale *
+             in_quadrature(own, as_stored.spread(x, stored_roundings),
+                           as_run.spread(std::abs(x) + node.narrow_operand, run_roundings));
+    };
+    return pointwise(of_element, slice(spread, piece.slice), value);
+  };
+  const Tensor spread = widened(reading.expected.spread);
+  const Expectation expected{
+      value, spread, reading.expected.inherits_noise ? widened(reading.expected.peak) : spread};
+  return {piece.rank, piece.slice, actual, expected, departure(actual, expected)};
+}
+
+Judgement Judge::judge_reading(const std::string& name, const Reading& reading) const {
+  std::optional<Judgement> worst;
+  for (const Piece& piece : dump_.pieces(name)) {
+    const Departure found = piece.misfit.empty() ? evidence(piece, reading).departure : misplaced;
+    if (!worst || found.ratio > worst->departure.ratio)
+      worst = {name, piece.rank, found, reading.expected.undumped_layers > 0};
+    if (found.fails()) break;
+  }
+  return worst.value();
+}
+
+std::vector<Judgement> Judge::judgements() const {
+  std::vector<Judgement> all;
+  for (const auto& [label, judgement] : judgements_) all.push_back(judgement);
+  return all;
+}
+
+FirstDeparture Judge::diagnose_reading(const Judgement& judgement, const Reading& reading) const {
+  Suspect suspect{{}, reading.expected.value, setting_.layout, setting_.recipe.dtype};
+  for (const Piece& piece : dump_.pieces(judgement.name)) {
+    if (piece.misfit.empty() && numel(piece.slice.local_shape()) > 0)
+      suspect.ranks.push_back(evidence(piece, reading));
+  }
+  const Hypotheses hypotheses(graph_, reading.node, [&](NodeId node) {
+    return adopted_.contains(node) ? observe(dump_, adopted_.at(node)) : std::nullopt;
+  });
+  const Diagnosis found = diagnose(suspect, hypotheses, golden_, dump_);
+  const Evidence& bad = suspect.first();
+  return {{judgement.name, bad.rank, bad.departure, judgement.weak},
+          found.cause,
+          found.explanation,
+          example_of(bad),
+          heat_map(suspect.ranks)};
+}
+
+std::optional<FirstDeparture> Judge::first_departure() const {
+  if (first_bad_ == nullptr) return std::nullopt;
+  const Judgement& judgement = judgements_.at(first_bad_);
+  for (const Piece& piece : dump_.pieces(judgement.name)) {
+    if (piece.misfit.empty()) continue;
+    return FirstDeparture{{judgement.name, piece.rank, misplaced}, "shape", piece.misfit};
+  }
+  std::optional<FirstDeparture> vaguest;
+  for (const Reading& reading : first_bad_readings_) {
+    const FirstDeparture found = diagnose_reading(judgement, reading);
+    if (found.cause != "unknown" && found.cause != "replicas-differ") return found;
+    if (!vaguest) vaguest = found;
+  }
+  return vaguest;
+}
+
+}  // namespace goldshard

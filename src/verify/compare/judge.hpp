@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "verify/compare/compare.hpp"
+#include "verify/compare/diagnosis.hpp"
+#include "verify/replay/step.hpp"
+
+namespace goldshard {
+
+/// The dumped values of a tensor as one global tensor. Of replicas, the first counts. Nothing if a
+/// piece fits no placement.
+[[nodiscard]] std::optional<replay::Observation> observe(const Dump& dump, const std::string& name);
+
+/// Replays a step from a dump's own tensors, and judges each of them.
+class Judge {
+ public:
+  Judge(const GoldenFolder& golden, const Dump& dump, const CompareOptions& options);
+  Judge(const Judge&) = delete;
+  Judge& operator=(const Judge&) = delete;
+
+  /// In execution order.
+  [[nodiscard]] std::vector<Judgement> judgements() const;
+  /// For each other reading that some tensors passed under, how many did.
+  [[nodiscard]] const std::map<std::string, int>& readings() const { return readings_; }
+  /// Diagnoses the first tensor that failed.
+  [[nodiscard]] std::optional<FirstDeparture> first_departure() const;
+
+ private:
+  // A tensor that failed, as one node.
+  struct Reading {
+    replay::NodeId node;
+    replay::Expectation expected;
+  };
+
+  [[nodiscard]] std::optional<replay::Observation> judge_node(const replay::Replay& run,
+                                                              replay::NodeId node,
+                                                              const replay::Expectation& expected);
+  /// Returns whether the label's dumped values are those of its own node.
+  bool judge_label(const replay::Replay& run, const replay::Label& label, Reading own);
+  [[nodiscard]] Judgement judge_reading(const std::string& name, const Reading& reading) const;
+  [[nodiscard]] Evidence evidence(const Piece& piece, const Reading& reading) const;
+  [[nodiscard]] bool matches_a_mistake(const replay::Replay& run, const replay::Label& label,
+                                       const Reading& reading) const;
+  [[nodiscard]] FirstDeparture diagnose_reading(const Judgement& judgement,
+                                                const Reading& reading) const;
+
+  const GoldenFolder& golden_;
+  const Dump& dump_;
+  CompareOptions options_;
+  replay::Setting setting_;
+  replay::Graph graph_;
+  /// The dumped labels. Their addresses are in execution order.
+  std::multimap<replay::NodeId, const replay::Label*> labels_;
+  std::map<const replay::Label*, Judgement> judgements_;
+  /// The name whose dumped values took each node's place.
+  std::map<replay::NodeId, std::string> adopted_;
+  std::map<std::string, int> readings_;
+  const replay::Label* first_bad_ = nullptr;
+  std::vector<Reading> first_bad_readings_;
+};
+
+/// "element [1, 2] is 0.5, not 0.25", of the worst one.
+[[nodiscard]] std::string example_of(const Evidence& evidence);
+
+}  // namespace goldshard

@@ -1,0 +1,275 @@
+#include "verify/compare/patterns.hpp"
+
+#include <numeric>
+#include <set>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+
+#include "core/text.hpp"
+#include "verify/replay/arrays.hpp"
+
+namespace goldshard {
+namespace {
+
+using namespace replay;
+
+std::string ranks_of(const std::vector<int>& ranks) {
+  std::string out = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t i = 0; i < ranks.size(); ++i)
+    out += text(i == 0 ? "" : i + 1 == ranks.size() ? " and " : ", ", ranks[i]);
+  return out;
+}
+
+bool all_fit(const Suspect& suspect, const std::function<Tensor(const Evidence&)>& candidate) {
+  return std::all_of(suspect.ranks.begin(), suspect.ranks.end(), [&](const Evidence& evidence) {
+    return suspect.misfit(evidence, candidate(evidence)) <= 1;
+  });
+}
+
+// Whether the replicas on these ranks add up, or average, to the right value.
+Finding find_unreduced_among(const Suspect& suspect, const std::function<bool(int)>& belongs) {
+  std::vector<Shard> values;
+  std::vector<Shard> counts;
+  std::vector<int> ranks;
+  for (const Evidence& evidence : suspect.ranks) {
+    if (!belongs(evidence.rank)) continue;
+    values.push_back({evidence.actual, evidence.slice});
+    counts.push_back({ones(evidence.actual.shape()), evidence.slice});
+    if (evidence.slice == suspect.first().slice) ranks.push_back(evidence.rank);
+  }
+  if (values.size() < 2) return std::nullopt;
+  Evidence together = suspect.first();
+  together.actual = slice(added_up(values), together.slice);
+  const std::string who = ranks.size() > 1 ? ranks_of(ranks) : "the ranks that share it";
+  if (suspect.misfit(together, together.expected.value) <= 1)
+    return text("The values on ", who, " add up to the right one, so each holds only its share.");
+  together.actual = together.actual / slice(added_up(counts), together.slice);
+  if (together.actual.ndim() == 0 || suspect.misfit(together, together.expected.value) > 1)
+    return std::nullopt;
+  return text("The values on ", who, " average to the right one, so they were never reduced.");
+}
+
+// Sorting makes any two large samples of one distribution look alike. Sums of odd powers do not:
+// they agree to within rounding only if the values are the same.
+bool same_odd_moments(const std::vector<float>& a, const std::vector<float>& b, double spread,
+                      double unit) {
+  for (const bool squared : {false, true}) {
+    double difference = 0;
+    double total = 0;
+    double slopes = 0;
+    for (std::size_t i = 0; i < a.size(); ++i) {
+      const auto power = [=](double x) { return squared ? x * std::abs(x) : x; };
+      difference += power(a[i]) - power(b[i]);
+      total += power(b[i]);
+      slopes += squared ? square(2.0 * b[i]) : 1;
+    }
+    if (std::abs(difference) > 4 * (spread * std::sqrt(slopes) + unit * std::abs(total)))
+      return false;
+  }
+  return true;
+}
+
+// Whether these ranks together hold the values that they should, in any order.
+bool same_values(const std::vector<const Evidence*>& ranks, DType dtype) {
+  Values actual;
+  Values expected;
+  double spreads = 0;
+  for (const Evidence* evidence : ranks) {
+    actual.push_back(reshape(evidence->actual, {-1}));
+    expected.push_back(reshape(evidence->expected.value, {-1}));
+    spreads = in_quadrature(spreads, norm(evidence->expected.spread));
+  }
+  const Tensor has = concatenate(actual, 0);
+  const Tensor wants = concatenate(expected, 0);
+  // Values that were only a little off would also come closer by sorting.
+  if (has.numel() < 2 || !all(is_finite(wants)) || norm(has - wants) < 8 * spreads) return false;
+  std::vector<float> a = has.to_vector<float>();
+  std::vector<float> b = wants.to_vector<float>();
+  const double spread = spreads / std::sqrt(static_cast<double>(a.size()));
+  const Precision precision = precision_of(dtype);
+  if (!same_odd_moments(a, b, spread, precision.unit)) return false;
+  std::sort(a.begin(), a.end());
+  std::sort(b.begin(), b.end());
+  const Tensor sorted = Tensor::from_vector(has.shape(), b);
+  const Tensor allowed = hypot(rounded(sorted, precision, spread == 0 ? 0 : 4), full({}, spread));
+  return !departure(Tensor::from_vector(has.shape(), a), {sorted, allowed, allowed}).fails();
+}
+
+Finding find_moved(const Suspect& suspect) {
+  const Evidence& bad = suspect.first();
+  const auto fits = [&](const Tensor& candidate) {
+    return candidate.numel() == bad.actual.numel() &&
+           suspect.misfit(bad, reshape(candidate, bad.actual.shape())) <= 1;
+  };
+  for (const Evidence& other : suspect.ranks) {
+    if (fits(other.expected.value))
+      return text("Rank ", bad.rank, " holds the shard that belongs on rank ", other.rank, ".");
+  }
+  for (int axis = 0; axis < bad.actual.ndim(); ++axis) {
+    const std::int64_t size = bad.actual.size(axis);
+    const std::int64_t whole = suspect.expected.size(axis);
+    for (std::int64_t at = 0; size > 0 && size < whole && at + size <= whole; at += size) {
+      if (!fits(slice(suspect.expected, bad.slice.with(axis, Range{at, at + size})))) continue;
+      return text("Rank ", bad.rank, " holds indices ", Range{at, at + size}, " of axis ", axis,
+                  " in place of its own, ", to_string(bad.slice), ".");
+    }
+    if (axis > 0 && fits(transpose(bad.expected.value, axis - 1, axis)))
+      return text("It has the right values, with axes ", axis - 1, " and ", axis, " swapped.");
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+const Evidence& Suspect::first() const {
+  return *std::find_if(ranks.begin(), ranks.end(),
+                       [](const Evidence& evidence) { return evidence.departure.fails(); });
+}
+
+Suspect Suspect::failing_only() const {
+  Suspect fewer = *this;
+  std::erase_if(fewer.ranks, [](const Evidence& evidence) { return !evidence.departure.fails(); });
+  return fewer;
+}
+
+double Suspect::misfit(const Evidence& evidence, const Tensor& candidate) const {
+  // The candidate's own rounding is not known, so the right value's is carried over to its sizes.
+  const Expectation& right = evidence.expected;
+  const double size = norm(right.value);
+  const double growth = size == 0 ? 1 : norm(candidate) / size;
+  const double relative = size == 0 ? 0 : norm(right.spread) / size;
+  const auto adapted = [&](const Tensor& spread) {
+    const auto of_element = [=](double own, double usual, double value) {
+      return std::max(std::max(own, usual) * std::max(growth, 0.25), relative * std::abs(value));
+    };
+    return pointwise(of_element, spread, typical_size(spread), candidate);
+  };
+  const Expectation supposed{candidate, adapted(right.spread), adapted(right.peak)};
+  const double ratio = departure(evidence.actual, supposed).ratio;
+  const bool is_closer =
+      norm(evidence.actual - candidate) < norm(evidence.actual - right.value) / 2;
+  const bool was_replaced = norm(candidate - right.value) > 0;
+  return evidence.departure.fails() && was_replaced && !is_closer ? HUGE_VAL : ratio;
+}
+
+double best_factor(const Evidence& evidence, const Tensor& candidate) {
+  // Least squares, by way of norms: a·b = (|a + b|² - |a - b|²) / 4.
+  const double size = norm(candidate);
+  const double own = norm(evidence.actual);
+  if (size == 0 || own == 0) return 0;
+  const Tensor matched = times(candidate, own / size);
+  return (square(norm(evidence.actual + matched)) - square(norm(evidence.actual - matched))) /
+         (4 * own * size);
+}
+
+Finding find_scaled(const Suspect& suspect, const std::vector<Constant>& constants) {
+  const Evidence& bad = suspect.first();
+  const double factor = best_factor(bad, bad.expected.value);
+  const auto fits = [&](double by) {
+    return all_fit(suspect, [=](const Evidence& each) { return times(each.expected.value, by); });
+  };
+  if (factor == 0 || !fits(factor)) return std::nullopt;
+  const std::string sentence = text("It is the right value times ", brief(factor, 4));
+  const Constant* nearest = nullptr;
+  for (const Constant& constant : constants) {
+    if (!nearest || std::abs(constant.value - factor) < std::abs(nearest->value - factor))
+      nearest = &constant;
+  }
+  if (nearest && fits(nearest->value)) return text(sentence, ", which is ", nearest->meaning, ".");
+  // Any number is any other times a constant.
+  return bad.actual.numel() > 1 ? Finding(sentence + ".") : std::nullopt;
+}
+
+Finding find_unreduced(const Suspect& suspect) {
+  const int bad = suspect.first().rank;
+  const int tp = suspect.layout.tp;
+  const int stage = tp * suspect.layout.dp;
+  const std::vector<std::function<bool(int)>> groups{
+      [=](int rank) { return rank / tp == bad / tp; },
+      [=](int rank) { return rank % tp == bad % tp && rank / stage == bad / stage; },
+      [=](int rank) { return rank % stage == bad % stage; }, [](int) { return true; }};
+  for (const auto& group : groups) {
+    if (Finding found = find_unreduced_among(suspect, group)) return found;
+  }
+  return std::nullopt;
+}
+
+Finding find_zeroed(const Suspect& suspect) {
+  const auto with_its_zeros = [](const Evidence& evidence) {
+    return select(equal(evidence.actual, 0), 0, evidence.expected.value);
+  };
+  const Evidence& bad = suspect.first();
+  const Tensor lost = logical_and(equal(bad.actual, 0), not_equal(bad.expected.value, 0));
+  const double count = sum(cast(lost, DType::i64)).item();
+  if (count < std::min(2.0, static_cast<double>(lost.numel())) || !all_fit(suspect, with_its_zeros))
+    return std::nullopt;
+  return text("On rank ", bad.rank, ", ", static_cast<std::int64_t>(count), " of ", lost.numel(),
+              " elements are zero where values belong, all within ", extent_of(lost, bad.slice),
+              ". The others are right.");
+}
+
+Finding find_permuted(const Suspect& suspect) {
+  if (Finding found = find_moved(suspect)) return found;
+  const Evidence& bad = suspect.first();
+  if (same_values({&bad}, suspect.dtype))
+    return text("Rank ", bad.rank, " holds the right values in another order.");
+  std::set<std::string> seen{to_string(bad.slice)};
+  std::vector<const Evidence*> distinct{&bad};
+  for (const Evidence& evidence : suspect.ranks) {
+    if (seen.insert(to_string(evidence.slice)).second) distinct.push_back(&evidence);
+  }
+  if (distinct.size() == 1 || !same_values(distinct, suspect.dtype)) return std::nullopt;
+  return "Together the ranks hold the right values, but in other places, as when a fused weight is "
+         "cut into plain pieces.";
+}
+
+Finding find_differing_replicas(const Suspect& suspect) {
+  const Evidence& bad = suspect.first();
+  for (const Evidence& other : suspect.ranks) {
+    const auto here = [&](const Tensor& x) {
+      return slice(added_up({{x, other.slice}}), bad.slice);
+    };
+    const Tensor theirs =
+        select(equal(here(ones(other.actual.shape())), 0), bad.actual, here(other.actual));
+    const Departure between =
+        departure(bad.actual, {theirs, bad.expected.spread, bad.expected.peak});
+    if (!between.fails() && (other.departure.fails() || between.error == 0)) continue;
+    return text("Ranks ", bad.rank, " and ", other.rank,
+                " should hold the same values, but differ by ", brief(between.error), ". Rank ",
+                other.rank, " is ", other.departure.fails() ? "wrong too." : "right.");
+  }
+  return std::nullopt;
+}
+
+std::string extent_of(const Tensor& flags, const Slice& slice) {
+  std::string out;
+  for (int axis = 0; axis < flags.ndim(); ++axis) {
+    const Tensor along =
+        reshape(transpose(cast(flags, DType::f32), 0, axis), {flags.size(axis), -1});
+    const std::vector<double> hit = max(along, 1).to_vector();
+    Range extent{slice.global_shape()[axis], 0};
+    auto flag = hit.begin();
+    for (const Range range : slice.ranges(axis)) {
+      for (std::int64_t index = range.begin; index < range.end; ++index) {
+        if (*flag++ != 0) extent = {std::min(extent.begin, index), std::max(extent.end, index + 1)};
+      }
+    }
+    out += text(axis == 0 ? "" : ", ", extent.begin, ":", extent.end);
+  }
+  return text("[", out, "]");
+}
+
+Tensor added_up(const std::vector<Shard>& shards) {
+  const Fresh<float> total = allocate<float>(shards.at(0).slice.global_shape());
+  std::fill_n(total.data, total.tensor.numel(), 0.0F);
+  for (const Shard& shard : shards) {
+    const Tensor held = floats(shard.value, shard.value.shape());
+    const float* values = data_of<float>(held);
+    for_each_element(shard.slice,
+                     [&](auto local, auto global) { total.data[global] += values[local]; });
+  }
+  return total.tensor;
+}
+
+}  // namespace goldshard

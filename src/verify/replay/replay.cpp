@@ -1,0 +1,164 @@
+#include "verify/replay/replay.hpp"
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/random.hpp>
+
+#include "verify/replay/arrays.hpp"
+
+namespace goldshard::replay {
+namespace {
+
+constexpr int sample_count = 4;
+// So few samples may understate one element's noise by about this much.
+constexpr double sampling_margin = 2.5;
+
+// Moves each element of each sample up or down by its spread. With noise of a fixed size, a few
+// samples measure a single dominant source exactly.
+void perturb(Values& samples, const Tensor& value, const Tensor& spread, NodeId node) {
+  samples.resize(sample_count, value);
+  const Tensor draws = uniform(value.shape(), {.name = "replay", .step = node});
+  for (int k = 0; k < sample_count; ++k) {
+    const auto moved = [k](double x, double by, double draw) {
+      return (static_cast<int>(draw * (1 << sample_count)) >> k & 1) != 0 ? x + by : x - by;
+    };
+    samples[k] = pointwise(moved, samples[k], spread, draws);
+  }
+}
+
+// An element's samples may agree by chance, so its row and column vouch for it too.
+Tensor scatter_of(const Values& samples, const Tensor& value) {
+  Tensor scatter = zeros({});
+  for (const Tensor& sample : samples) {
+    const auto add = [](double x, double exact, double so_far) {
+      return std::sqrt(square(so_far) + square(x - exact) / sample_count);
+    };
+    scatter = pointwise(add, sample, value, scatter);
+  }
+  return maximum(scatter, typical_size(scatter));
+}
+
+}  // namespace
+
+Tensor overlay(const Observation& observed, const Tensor& computed) {
+  if (!observed.covered) return observed.value;
+  return pointwise([](double own, double dumped, double has) { return has != 0 ? dumped : own; },
+                   computed, observed.value, *observed.covered);
+}
+
+Replay::Replay(const Graph& graph, const std::vector<const Label*>& labels, DType dtype)
+    : graph_(graph), dtype_(dtype), uses_(graph.nodes.size()), estimates_(graph.nodes.size()) {
+  for (const Label* label : labels) {
+    uses_[label->node].needed = uses_[label->node].judged = true;
+    for (const Alternative& other : label->alternatives)
+      note_reads(label->node, graph.nodes[other.node]);
+  }
+  for (auto id = static_cast<NodeId>(uses_.size()) - 1; id >= 0; --id) {
+    if (uses_[id].needed) note_reads(id, graph.nodes[id]);
+  }
+}
+
+void Replay::note_reads(NodeId reader, const Node& node) {
+  for (const NodeId input : node.inputs) {
+    Use& use = uses_[input];
+    use.needed = true;
+    use.spread_is_read |= node.reads_spreads;
+    use.last_reader = std::max(use.last_reader, reader);
+    if (node.role != Role::update) use.last_sampler = std::max(use.last_sampler, reader);
+    uses_[reader].reads.push_back(input);
+  }
+}
+
+Values Replay::inputs_of(NodeId node) const {
+  Values values;
+  for (const NodeId input : graph_.nodes[node].inputs) values.push_back(estimates_[input].value);
+  return values;
+}
+
+// The samples lack the node's own rounding, and the spread is that alone.
+Replay::Estimate Replay::evaluate(NodeId id) const {
+  const Node& node = graph_.nodes[id];
+  const Values values = inputs_of(id);
+  Estimate result{node.compute(values)};
+  Values spreads;
+  bool sampled = false;
+  for (const NodeId input : node.inputs) {
+    spreads.push_back(estimates_[input].spread);
+    sampled |= !estimates_[input].samples.empty() && node.role != Role::update;
+    result.undumped_layers = std::max(result.undumped_layers, estimates_[input].undumped_layers);
+  }
+  if (node.spread) result.spread = node.spread({values, spreads, result.value});
+  for (int k = 0; sampled && k < sample_count; ++k) {
+    Values noisy;
+    for (const NodeId input : node.inputs) {
+      const Estimate& from = estimates_[input];
+      noisy.push_back(from.samples.empty() ? from.value : from.samples[k]);
+    }
+    result.samples.push_back(node.compute(noisy));
+  }
+  return result;
+}
+
+Expectation Replay::expectation(const Estimate& estimate) const {
+  const Tensor value = floats(estimate.value, estimate.value.shape());
+  const Tensor own = broadcast_to(estimate.spread, value.shape());
+  if (estimate.samples.empty()) return {value, own, own, false, estimate.undumped_layers};
+  const Tensor scatter = scatter_of(estimate.samples, value);
+  return {value, hypot(own, scatter), hypot(own, times(scatter, sampling_margin)), true,
+          estimate.undumped_layers};
+}
+
+Expectation Replay::expect(NodeId alternative) const {
+  return expectation(evaluate(alternative));
+}
+
+void Replay::adopt(NodeId id, Estimate& estimate, const Observation& observed) const {
+  estimate.value = overlay(observed, estimate.value);
+  if (!observed.covered) estimate = {observed.value};
+  for (Tensor& sample : estimate.samples) sample = overlay(observed, sample);
+  if (observed.stored == DType::f32) return;
+
+  // The run went on with more digits than the dump has. If it was stored in the run's own dtype,
+  // the next node's spread allows for that already.
+  const auto lost = [&] { return rounded(estimate.value, precision_of(observed.stored)); };
+  if (uses_[id].spread_is_read) estimate.spread = hypot(lost(), estimate.spread);
+  if (observed.stored != dtype_ && uses_[id].last_sampler > id)
+    perturb(estimate.samples, estimate.value, lost(), -id);
+}
+
+void Replay::step(NodeId id, const Judge& judge) {
+  const Node& node = graph_.nodes[id];
+  const Use& use = uses_[id];
+  Estimate estimate = evaluate(id);
+  std::optional<Observation> observed;
+  Tensor spread = zeros({});
+  if (use.judged || use.spread_is_read) {
+    const Expectation expected = expectation(estimate);
+    estimates_[id] = estimate;  // An alternative may read the node itself.
+    if (use.judged) observed = judge(id, expected);
+    estimates_[id] = {};
+    if (use.spread_is_read) spread = expected.peak;
+  }
+  if (use.last_reader < id) return;
+
+  const bool all_dumped = observed && !observed->covered;
+  if (node.spread && use.last_sampler > id && !all_dumped)
+    perturb(estimate.samples, estimate.value, estimate.spread, id);
+  estimate.spread = spread;
+  estimate.undumped_layers += node.role == Role::layer ? 1 : 0;
+  if (observed) adopt(id, estimate, *observed);
+  estimates_[id] = std::move(estimate);
+}
+
+void Replay::run(const Judge& judge) {
+  for (NodeId id = 0; id < std::ssize(uses_); ++id) {
+    if (!uses_[id].needed) continue;
+    step(id, judge);
+    uses_[id].reads.push_back(id);
+    for (const NodeId input : uses_[id].reads) {
+      if (uses_[input].last_sampler <= id) estimates_[input].samples.clear();
+      if (uses_[input].last_reader <= id) estimates_[input] = {};
+    }
+  }
+}
+
+}  // namespace goldshard::replay
