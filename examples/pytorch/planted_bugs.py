@@ -1,0 +1,244 @@
+"""Plants bugs in the parallel step, in bf16, and fails unless `goldshard compare` finds each at the
+right tensor with the right cause. Prints a Markdown table."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from golden_folder import Golden
+from parallel_step import IGNORED, ParallelStep
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn.functional import linear
+from trials import Bench, Trial, open_bench
+from world import pair, same
+
+Step = ParallelStep
+LLAMA, GPT2 = "--model tiny-llama --dtype bf16", "--model tiny-gpt2 --dtype bf16"
+
+
+@dataclass
+class Bug(Trial):
+    tensor: str | None
+    cause: str | None
+
+
+BUGS: list[Bug] = []
+
+
+def plant(
+    name: str, options: str, tensor: str | None, cause: str | None, **methods: Callable[..., Any]
+) -> None:
+    """Adds a run in which `methods` replace those of ParallelStep."""
+
+    def dump(golden: Golden, rank: int, folder: Path) -> None:
+        type("Faulty", (Step,), methods)(golden, rank).run(folder)
+
+    BUGS.append(Bug(name, options, dump, tensor, cause))
+
+
+def bias_before_reduce(s: Step, name: str, x: Tensor) -> Tensor:
+    return s.leave(linear(x, s.matrix(name), s.weight(f"{name}.bias")))
+
+
+def no_reduce_in_one_mlp(s: Step, name: str, x: Tensor) -> Tensor:
+    if name != "model.layers.1.mlp.down_proj":
+        return Step.row_product(s, name, x)
+    return linear(x, s.matrix(name), s.weight(f"{name}.bias"))
+
+
+def no_reduce_in_backward(s: Step, x: Tensor, names: list[str]) -> Tensor:
+    Step.enter(s, x, names)
+    return x
+
+
+def plain_cut_of_fused_weight(s: Step, name: str, whole: Tensor) -> Tensor:
+    if "c_attn" in name:
+        return whole.chunk(s.tp.size, -1)[s.tp.index].clone()
+    return Step.load(s, name, whole)
+
+
+def swapped_shards(s: Step, name: str, whole: Tensor) -> Tensor:
+    return s.golden.shard(name, s.rank ^ 1 if "1.mlp.up_proj" in name else s.rank, whole)
+
+
+def untransposed_square(s: Step, name: str) -> Tensor:
+    return Step.matrix(s, name).T if name.endswith("attn.c_proj") else Step.matrix(s, name)
+
+
+def norm_of_each_shard(s: Step, name: str, x: Tensor) -> Tensor:
+    shards = torch.nn.functional.rms_norm(x.unflatten(-1, (2, -1)), (x.shape[-1] // 2,), eps=1e-5)
+    return shards.flatten(-2) * s.weight(f"{name}.weight")
+
+
+def padded_sum(s: Step, logits: Tensor, targets: Tensor) -> Tensor:
+    padding = (-s.largest_logit(logits).float()).exp()[..., 0] * 2
+    total = s.sum_of_exponentials(logits.float() - s.largest_logit(logits).float())
+    extra = ((total + padding) / total).log() * (targets != IGNORED)
+    return Step.summed_loss(s, logits, targets) + extra.sum()
+
+
+def own_count(s: Step, targets: Tensor, rows: Tensor) -> Tensor:
+    return (targets[rows] != IGNORED).sum() * s.dp.size * s.golden.options["micro_batches"]
+
+
+def mean_over_sequence(s: Step, name: str, gradient: Tensor) -> Tensor:
+    return Step.reduce_gradient(s, name, gradient) / (s.tp.size if "norm" in name else 1)
+
+
+def dropped_tail(s: Step, name: str, gradient: Tensor) -> Tensor:
+    gradient = Step.reduce_gradient(s, name, gradient)
+    if name == "model.layers.1.mlp.up_proj.weight":
+        gradient.view(-1)[-24:] = 0
+    return gradient
+
+
+def unshared_kv(s: Step, name: str, x: Tensor) -> Tensor:
+    return s.dump.watch(f"{name}.output", s.column(name, x))
+
+
+def interleaved(s: Step, x: Tensor) -> Tensor:
+    turned = Step.rotate(s, torch.cat([x[..., 0::2], x[..., 1::2]], -1))
+    return torch.stack(turned.chunk(2, -1), -1).flatten(-2)
+
+
+def own_random_mask(s: Step, name: str, x: Tensor) -> Tensor:
+    if not name.endswith("resid_dropout"):
+        return Step.dropout(s, name, x)
+    torch.manual_seed(s.rank)
+    return torch.nn.functional.dropout(x, s.golden.options["dropout"])
+
+
+def one_bad_element(s: Step, name: str, x: Tensor) -> Tensor:
+    y = Step.column(s, name, x).clone()
+    if name == "model.layers.2.mlp.gate_proj" and s.rank == 1:
+        y.data[3, 17, 5] += 0.125
+    return y
+
+
+def forgotten_step_count(s: Step) -> torch.optim.Optimizer:
+    optimizer = Step.optimizer(s)
+    for state in optimizer.state.values():
+        state["step"].zero_()
+    return optimizer
+
+
+def no_decay(s: Step) -> torch.optim.Optimizer:
+    optimizer = Step.optimizer(s)
+    optimizer.param_groups[0]["weight_decay"] = 0
+    return optimizer
+
+
+# fmt: off
+ATTENDED = "model.layers.0.self_attn.o_proj.input"
+plant("none (a correct run)", f"{LLAMA} --tp 2 --dp 2", None, None)
+plant("bias added before the reduce", f"{GPT2} --tp 2", "transformer.h.0.attn.c_proj.output",
+      "bias-per-rank", row_product=bias_before_reduce)
+plant("one MLP is not reduced", f"{LLAMA} --tp 2", "model.layers.1.mlp.down_proj.output",
+      "missing-reduce", row_product=no_reduce_in_one_mlp)
+plant("reduced twice", f"{LLAMA} --tp 2", "model.embed_tokens.output", "scaled",
+      look_up=lambda s, ids: s.leave(Step.look_up(s, ids)))
+plant("input gradient is not reduced", f"{LLAMA} --tp 2 --dp 2", "lm_head.input.grad",
+      "missing-reduce", enter=no_reduce_in_backward)
+plant("the reduce's backward reduces too", f"{GPT2} --tp 4",
+      "transformer.h.2.mlp.c_proj.input.grad", "scaled",
+      leave=lambda s, x: pair(x, s.reduce, s.reduce))
+plant("fused QKV cut into plain halves", f"{GPT2} --tp 2", "transformer.h.0.attn.c_attn.weight",
+      "permuted", load=plain_cut_of_fused_weight)
+plant("two shards swapped", f"{LLAMA} --tp 2", "model.layers.1.mlp.up_proj.weight", "permuted",
+      load=swapped_shards)
+plant("square weight not transposed", GPT2, "transformer.h.0.attn.c_proj.output", "permuted",
+      matrix=untransposed_square)
+plant("RMS norm over each shard", f"{LLAMA} --tp 2", "model.layers.0.input_layernorm.output",
+      "local-statistic", normalize=norm_of_each_shard)
+plant("softmax with the local maximum", f"{LLAMA} --tp 2", "loss", "local-statistic",
+      largest_logit=lambda _, logits: logits.detach().amax(-1, keepdim=True))
+plant("softmax with the local sum", f"{GPT2} --tp 2", "loss", "local-statistic",
+      sum_of_exponentials=lambda _, shifted: shifted.exp().sum(-1))
+plant("padding counted in the softmax", f"{LLAMA} --tp 3", "loss", "padded-vocabulary",
+      summed_loss=padded_sum)
+plant("mean of the ranks' means", f"{LLAMA} --tp 2 --dp 2", "loss", "mean-of-means",
+      divisor=own_count)
+plant("mean of the micro-batches' means", f"{GPT2} --micro-batches 3", "loss", "mean-of-means",
+      divisor=own_count)
+plant("gradients not reduced over dp", f"{LLAMA} --tp 2 --dp 2", "lm_head.weight.grad",
+      "missing-reduce", reduce_gradient=lambda _s, _name, gradient: gradient)
+plant("norm gradients not reduced under sp", f"{LLAMA} --tp 2 --sp", "model.norm.weight.grad",
+      "missing-reduce", reduce_gradient=lambda _s, _name, gradient: gradient)
+plant("norm gradients averaged under sp", f"{LLAMA} --tp 2 --sp", "model.norm.weight.grad",
+      "scaled", reduce_gradient=mean_over_sequence)
+plant("shared kv head's gradient not summed", f"{LLAMA} --tp 4",
+      "model.layers.2.self_attn.v_proj.output.grad", "missing-reduce", kv_column=unshared_kv)
+plant("tied weight misses the head's gradient", f"{GPT2} --tp 2", "transformer.wte.weight.grad",
+      "missing-reduce", head_weight=lambda s: Step.head_weight(s).detach())
+plant("last 24 elements of a bucket lost", f"{LLAMA} --tp 2 --dp 2",
+      "model.layers.1.mlp.up_proj.weight.grad", "zeroed", reduce_gradient=dropped_tail)
+plant("replicated gradients counted twice in the norm", f"{LLAMA} --tp 2", "grad_norm",
+      "double-counted", owned_squares=lambda _s, _name, gradient: gradient.square().sum())
+plant("dropout masks differ between replicas", f"{GPT2} --tp 2 --dropout 0.1",
+      "transformer.h.0.ln_2.input", "replicas-differ", dropout=own_random_mask)
+plant("kv heads taken in turn", LLAMA, ATTENDED, "kv-heads",
+      kv_head_of_each_query=lambda s: torch.arange(s.heads) % s.kv_heads)
+plant("rotary pairs interleaved", f"{LLAMA} --tp 2", ATTENDED, "rotary-pairs", rotate=interleaved)
+plant("attention scale 10% too large", f"{LLAMA} --tp 2", ATTENDED, "unknown",
+      scale=lambda s: 1.1 * Step.scale(s))
+plant("one element off by 0.125", f"{LLAMA} --tp 2", "model.layers.2.mlp.gate_proj.output",
+      "unknown", column=one_bad_element)
+plant("an empty softmax row", f"{LLAMA} --tp 2", "logits.grad", "non-finite",
+      sum_of_exponentials=lambda s, x: pair(Step.sum_of_exponentials(s, x), same, lambda g: g / g))
+plant("Adam's step count lost on resume", f"{LLAMA} --tp 2 --steps 4",
+      "model.embed_tokens.weight.updated", "step-count", optimizer=forgotten_step_count)
+plant("no weight decay", f"{LLAMA} --tp 2", "model.embed_tokens.weight.updated", "weight-decay",
+      optimizer=no_decay)
+# fmt: on
+
+
+def assert_close_says(bench: Bench, bug: Bug, keep: Callable[[str], bool], **limits: float) -> str:
+    """The first of the chosen tensors that `assert_close` rejects, or "pass"."""
+    golden = Golden(bench.golden(bug))
+    files = [f"rank{rank}.safetensors" for rank in range(golden.ranks)]
+    ranks = [(load_file(bench.dump(bug) / file), load_file(golden.folder / file)) for file in files]
+    for name in filter(keep, golden.tensors):
+        try:
+            for actual, expected in ranks:
+                if name in actual:
+                    torch.testing.assert_close(
+                        actual[name].to(expected[name].dtype), expected[name], **limits
+                    )
+        except AssertionError:
+            return name
+    return "pass"
+
+
+def main() -> int:
+    misses = 0
+    print("| Bug | Options | First tensor | Cause | Error ÷ tolerance | Default | 1e-2 |")
+    print("|---|---|---|---|---|---|---|")
+    with open_bench(__doc__, BUGS) as (bench, chosen):
+        for bug in (each for each in BUGS if each in chosen):
+            first = bench.compare(bug).get("first", {})
+            default = assert_close_says(bench, bug, lambda _: True)
+            loose = assert_close_says(
+                bench, bug, lambda x: x == "loss" or x.endswith(".updated"), rtol=1e-2, atol=1e-2
+            )
+            cells = [
+                bug.name,
+                bug.options.replace("--model tiny-", "").replace(" --dtype bf16", ""),
+                f"`{first['tensor']}`" if first else "pass",
+                first.get("cause", ""),
+                f"{float(first['ratio']):.3g}" if first else "",
+                {bug.tensor: "right tensor", "pass": "pass"}.get(default, "false alarm"),
+                "pass" if loose == "pass" else "fail",
+            ]
+            print("|", " | ".join(cells), "|", flush=True)
+            if (first.get("tensor"), first.get("cause")) != (bug.tensor, bug.cause):
+                misses += 1
+                print(f"expected {bug.tensor}, {bug.cause}; found {first}", file=sys.stderr)
+    return 1 if misses else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

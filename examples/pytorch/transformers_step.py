@@ -1,0 +1,90 @@
+"""One training step of an unchanged transformers model, dumped for `goldshard compare`.
+
+goldshard golden --out golden --model path/to/gpt2 --batch 2 --seq 64 --dtype bf16
+python transformers_step.py golden dump
+goldshard compare golden dump
+
+If the golden folder has --tp N, a Llama's blocks are split with PyTorch's DTensor.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from golden_folder import Golden
+from goldshard_dump import Dump
+from safetensors import safe_open
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers import AutoModelForCausalLM
+from world import groups, launch
+
+
+def split_blocks(model: torch.nn.Module, tp: int) -> None:
+    mesh = DeviceMesh.from_group(groups(tp, 1)[0].handle, "cpu")
+    columns = [f"self_attn.{x}_proj" for x in "qkv"] + ["mlp.gate_proj", "mlp.up_proj"]
+    plan = {name: ColwiseParallel() for name in columns}
+    plan |= {name: RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
+    for block in model.model.layers:
+        parallelize_module(block, mesh, plan)
+
+
+def clip(model: torch.nn.Module, limit: float) -> torch.Tensor:
+    """`clip_grad_norm_`, for a model in which only some parameters are DTensors."""
+    gradients = [parameter.grad for parameter in model.parameters()]
+    whole = [each.full_tensor() if isinstance(each, DTensor) else each for each in gradients]
+    norm = torch.nn.utils.get_total_norm(whole)
+    for gradient in gradients:
+        gradient *= min(1.0, (limit or torch.inf) / (norm.item() + 1e-6))
+    return norm
+
+
+def run(golden: Golden, folder: Path, attention: str, autocast: bool, rank: int = 0) -> None:
+    """With `autocast` the weights stay in f32. Without, AdamW too runs in the run's dtype."""
+    dtype = torch.float32 if autocast else golden.dtype
+    model = AutoModelForCausalLM.from_pretrained(
+        golden.folder / "model", dtype=dtype, attn_implementation=attention
+    )  # In evaluation mode, so without dropout.
+    if golden.ranks > 1:
+        split_blocks(model, golden.ranks)
+    with safe_open(golden.folder / "dense.safetensors", "pt") as dense:
+        batch = {name: dense.get_tensor(name) for name in ("input_ids", "labels")}
+    scale = golden.options["loss_scale"]
+
+    dump = Dump(golden.folder, model, scale)
+    with torch.autocast("cpu", golden.dtype, enabled=dtype != golden.dtype):
+        output = model(**batch)
+    dump.watch("logits", output.logits)
+    (output.loss * scale).backward()
+    for name, tensor in {**batch, "loss": output.loss}.items():
+        dump.add(name, tensor)
+    dump.add_gradients()
+    if dtype != torch.float16:  # There, AdamW's squares and its epsilon would underflow.
+        for parameter in model.parameters():
+            parameter.grad /= scale
+        dump.add("grad_norm", clip(model, golden.options["clip"]))
+        optimizer = golden.optimizer(dict(model.named_parameters()), None)
+        optimizer.step()
+        dump.add_update(optimizer)
+    dump.save(folder, rank)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("golden", type=Path)
+    parser.add_argument("dump", type=Path)
+    parser.add_argument("--attention", choices=["eager", "sdpa"], default="eager")
+    parser.add_argument("--autocast", action="store_true")
+    args = parser.parse_args()
+    golden = Golden(args.golden)
+    if golden.ranks != golden.options["tp"] or golden.options["sp"] or golden.options["dropout"]:
+        parser.error("this example takes golden folders without --dp, --pp, --sp and --dropout")
+    if golden.ranks == 1:
+        run(golden, args.dump, args.attention, args.autocast)
+    else:
+        launch(golden.ranks, lambda r: run(golden, args.dump, args.attention, args.autocast, r))
+
+
+if __name__ == "__main__":
+    main()
