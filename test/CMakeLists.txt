@@ -48,5 +48,6 @@ if(GOLDSHARD_TOOLS)
   goldshard_add_tests(cli LINK goldshard_tools
                       ENVIRONMENT GOLDSHARD_PROGRAM=$<TARGET_FILE:goldshard_cli>)
   add_dependencies(test_cli goldshard_cli)
+  add_subdirectory(docs)
   add_subdirectory(fuzz)
 endif()

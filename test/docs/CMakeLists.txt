@@ -1,5 +1,5 @@
 # The docs against the examples and the program. Without Python, ctest lists these as not run.
-find_package(Python3 3.9 QUIET COMPONENTS Interpreter)
+find_package(Python3 3.10 QUIET COMPONENTS Interpreter)
 
 function(goldshard_add_docs_test name script)
   add_test(NAME docs/${name}

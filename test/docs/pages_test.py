@@ -1,4 +1,4 @@
-"""The docs' links lead somewhere, and the tool that keeps their snippets fresh can fail."""
+"""Links lead somewhere, the references are complete, and the check of snippets can fail."""
 
 import argparse
 import re
@@ -36,6 +36,45 @@ class Links(unittest.TestCase):
                     self.assertTrue(target.exists())
                     if anchor:
                         self.assertIn(anchor, anchors(target))
+
+
+def help_of(*command):
+    program = [OPTIONS.bin / "goldshard", *command, "--help"]
+    return subprocess.run(program, capture_output=True, text=True, check=True).stdout
+
+
+def flags_in(text):
+    return set(re.findall(r"--[a-z][a-z-]*", text))
+
+
+class References(unittest.TestCase):
+    def test_the_command_line_has_every_flag_of_every_command_and_no_other(self):
+        start, *parts = re.split(r"^## (.*)\n", prose(ROOT / "docs/command-line.md"), flags=re.M)
+        sections = dict(zip(parts[::2], parts[1::2], strict=True))
+        shared = flags_in(start + sections.pop("Shared options"))
+        listing = re.search(r"^subcommands:\n(.*?)\n\n", help_of(), flags=re.M | re.S | re.I)[1]
+        self.assertCountEqual(re.findall(r"^  (\w+)", listing, flags=re.M), sections)
+
+        offered_by_any = flags_in(help_of())
+        for command, section in sections.items():
+            with self.subTest(command=command):
+                offered = flags_in(help_of(command).partition("Examples:")[0])
+                offered_by_any |= offered
+                inherited = shared if "--model" in offered else {"--help", "--json"}
+                self.assertEqual(offered - inherited - flags_in(section), set(), "not in the docs")
+                self.assertEqual(flags_in(section) - offered, set(), "not in the program")
+        self.assertEqual(shared - offered_by_any, set(), "not in the program")
+
+    def test_the_api_page_has_every_header_and_only_names_that_are_in_it(self):
+        rows = dict(
+            re.findall(r"^\| \[(\S+)\]\S+ \| (.*)", prose(ROOT / "docs/api.md"), flags=re.M)
+        )
+        folder = ROOT / "include/goldshard"
+        headers = [f"{path.parent.name}/{path.stem}" for path in folder.glob("*/*.hpp")]
+        self.assertCountEqual(rows, headers)
+        for header, row in rows.items():
+            words = set(re.findall(r"\w+", (folder / f"{header}.hpp").read_text(encoding="utf-8")))
+            self.assertEqual(set(re.findall(r"`(\w+)`", row)) - words, set(), header)
 
 
 class Refresh(unittest.TestCase):
