@@ -25,7 +25,7 @@ void check_length(std::int64_t length, const ModelConfig& config) {
 }
 
 Batches from_token_file(const std::filesystem::path& path, const ModelConfig& config) {
-  const TokenBatch batch = read_tokens(path);
+  TokenBatch batch = read_tokens(path);
   check_length(batch.input_ids.size(1), config);
   (void)checked_ids(path.string() + ": token id", batch.input_ids, config.vocab_size);
   (void)checked_ids(path.string() + ": label", batch.labels, config.vocab_size, ignored_label);

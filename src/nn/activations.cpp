@@ -21,26 +21,26 @@ Variable relu(const Variable& x) {
   });
 }
 
-Variable silu(const Variable& input) {
-  const Tensor wide = widened("silu", input.value());
+Variable silu(const Variable& x) {
+  const Tensor wide = widened("silu", x.value());
   const Tensor s = sigmoid(wide);
-  return pointwise("silu", input, wide * s, [s](const Tensor& x) { return s * (1 + x * (1 - s)); });
+  return pointwise("silu", x, wide * s, [s](const Tensor& v) { return s * (1 + v * (1 - s)); });
 }
 
-Variable gelu(const Variable& input) {
-  const Tensor wide = widened("gelu", input.value());
+Variable gelu(const Variable& x) {
+  const Tensor wide = widened("gelu", x.value());
   const Tensor cdf = 0.5 * (1 + erf(wide * sqrt_half));
-  return pointwise("gelu", input, wide * cdf, [cdf](const Tensor& x) {
-    return cdf + x * (sqrt_two_over_pi / 2 * exp(-0.5 * (x * x)));
+  return pointwise("gelu", x, wide * cdf, [cdf](const Tensor& v) {
+    return cdf + v * (sqrt_two_over_pi / 2 * exp(-0.5 * (v * v)));
   });
 }
 
-Variable gelu_tanh(const Variable& input) {
-  const Tensor wide = widened("gelu_tanh", input.value());
+Variable gelu_tanh(const Variable& x) {
+  const Tensor wide = widened("gelu_tanh", x.value());
   const Tensor t = tanh(sqrt_two_over_pi * (wide + cubic * (wide * wide * wide)));
-  return pointwise("gelu_tanh", input, 0.5 * wide * (1 + t), [t](const Tensor& x) {
-    const Tensor inner_slope = sqrt_two_over_pi * (1 + 3 * cubic * (x * x));
-    return 0.5 * ((1 + t) + x * (1 - t * t) * inner_slope);
+  return pointwise("gelu_tanh", x, 0.5 * wide * (1 + t), [t](const Tensor& v) {
+    const Tensor inner_slope = sqrt_two_over_pi * (1 + 3 * cubic * (v * v));
+    return 0.5 * ((1 + t) + v * (1 - t * t) * inner_slope);
   });
 }
 

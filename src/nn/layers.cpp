@@ -54,6 +54,9 @@ Parameters Linear::parameters() const {
 Embedding::Embedding(Parameter weight, std::optional<std::int64_t> padding_id)
     : weight_(std::move(weight)), padding_id_(padding_id) {
   require_matrix("Embedding", weight_);
+  const Range ids{0, weight_.slice().global_shape()[0]};
+  if (padding_id && !ids.contains(*padding_id))
+    refuse("Embedding: the padding id ", *padding_id, " is outside ", ids);
 }
 
 Embedding::Embedding(const std::string& name, std::int64_t vocabulary, std::int64_t width,

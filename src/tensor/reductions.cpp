@@ -1,5 +1,6 @@
 #include <goldshard/tensor/reductions.hpp>
 
+#include <algorithm>
 #include <functional>
 #include <limits>
 
@@ -68,11 +69,12 @@ Tensor flattened(const Tensor& x) {
   return reshape(x, {x.numel()});
 }
 
-bool holds(std::string_view op, const Tensor& x, std::uint8_t value) {
+bool holds(std::string_view op, const Tensor& x, bool value) {
   if (x.dtype() != DType::boolean) refuse(op, ": needs a boolean tensor, not ", describe(x));
   const Tensor flags = contiguous(x);
   const auto* begin = data_of<std::uint8_t>(flags);
-  return x.numel() > 0 && std::memchr(begin, value, x.numel()) != nullptr;
+  return std::any_of(begin, begin + x.numel(),
+                     [=](std::uint8_t flag) { return (flag != 0) == value; });
 }
 
 }  // namespace
@@ -118,10 +120,10 @@ Tensor argmax(const Tensor& x, int axis) {
 }
 
 bool all(const Tensor& x) {
-  return !holds("all", x, 0);
+  return !holds("all", x, false);
 }
 bool any(const Tensor& x) {
-  return holds("any", x, 1);
+  return holds("any", x, true);
 }
 
 Tensor matmul(const Tensor& a, const Tensor& b) {

@@ -195,7 +195,11 @@ Sum Sum::pad(int axis, std::int64_t offset, std::int64_t size) const {
   if (offset < 0 || offset + shape_[axis] > size) {
     refuse("Sum::pad: axis ", axis, " of ", shape_, " does not fit at ", offset, " in ", size);
   }
-  return shifted(axis, offset, size);
+  if (!rounded_) return shifted(axis, offset, size);
+  const auto gap = [&](std::int64_t length) {
+    return zeros(with_size(shape_, axis, length), rounded_->dtype());
+  };
+  return rounded(concatenate({gap(offset), *rounded_, gap(size - offset - shape_[axis])}, axis));
 }
 
 Sum Sum::scatter_add(int axis, const std::vector<std::int64_t>& targets, std::int64_t size) const {

@@ -108,6 +108,7 @@ TEST_CASE("an embedding passes no gradient to its padding row") {
   const Embedding layer(Parameter("table", noise({3, 1})), 1);
   backward(sum(layer(Tensor({4}, {2, 1, 2, 0}, DType::i32))));
   CHECK(same_bits(layer.weight().grad(), Tensor({3, 1}, {1, 0, 2})));
+  CHECK_REFUSES(Embedding(layer.weight(), 3), "padding id 3 is outside [0, 3)");
 }
 
 }  // namespace

@@ -77,6 +77,11 @@ TEST_CASE("a gradient that underflows keeps its sign through a gather") {
     const Variable x(ones({1}, DType::f16));
     backward(gather_from_region(x, group, 0) * -0x1p-20, full({2}, 0x1p-20, DType::f16));
     CHECK(same_bits(x.grad(), full({1}, -0.0, DType::f16)));
+
+    const Variable pair(ones({2}, DType::f16));
+    backward(gather_from_region(slice(pair, 0, {1, 2}), group, 0) * -0x1p-20,
+             full({2}, 0x1p-20, DType::f16));
+    CHECK(same_bits(pair.grad(), Tensor({2}, {0.0, -0.0}, DType::f16)));
   });
 }
 

@@ -28,7 +28,7 @@ struct SumCall {
   std::string tag = {};
 };
 
-/// What a `Sum` needs from a group of ranks. `Group` implements it; users do not.
+/// What a `Sum` needs from a `Group`. This and `SumCall` are internal, and may change.
 class Reducer {
  public:
   virtual ~Reducer() = default;
