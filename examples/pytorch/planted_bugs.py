@@ -144,7 +144,7 @@ plant("reduced twice", f"{LLAMA} --tp 2", "model.embed_tokens.output", "scaled",
 plant("input gradient is not reduced", f"{LLAMA} --tp 2 --dp 2", "lm_head.input.grad",
       "missing-reduce", enter=no_reduce_in_backward)
 plant("the reduce's backward reduces too", f"{GPT2} --tp 4",
-      "transformer.h.2.mlp.c_proj.input.grad", "scaled",
+      "transformer.h.2.mlp.c_proj.weight.grad", "scaled",
       leave=lambda s, x: pair(x, s.reduce, s.reduce))
 plant("fused QKV cut into plain halves", f"{GPT2} --tp 2", "transformer.h.0.attn.c_attn.weight",
       "permuted", load=plain_cut_of_fused_weight)
@@ -191,7 +191,7 @@ plant("an empty softmax row", f"{LLAMA} --tp 2", "logits.grad", "non-finite",
       sum_of_exponentials=lambda s, x: pair(Step.sum_of_exponentials(s, x), same, lambda g: g / g))
 plant("Adam's step count lost on resume", f"{LLAMA} --tp 2 --steps 4",
       "model.embed_tokens.weight.updated", "step-count", optimizer=forgotten_step_count)
-plant("no weight decay", f"{LLAMA} --tp 2", "model.embed_tokens.weight.updated", "weight-decay",
+plant("no weight decay", f"{LLAMA} --tp 2", "model.embed_tokens.weight.updated", "scaled",
       optimizer=no_decay)
 # fmt: on
 

@@ -97,18 +97,16 @@ Json to_json(const Judgement& judgement) {
 CompareSummary summarize(const Comparison& result) {
   const Manifest& manifest = result.manifest;
   const std::string count = with_commas(std::ssize(result.tensors));
-  const bool exact = result.tensors.at(0).departure.test == Departure::Test::bits;
-  const std::string how = exact ? "bit for bit" : "to within rounding";
+  const std::string how = result.exact ? "bit for bit" : "to within rounding";
   const std::size_t failed = failures(result).size();
-  return {text("Step ", manifest.steps, " of ", excerpt(manifest.model), " in ",
-               manifest.recipe.dtype, " (", to_string(manifest.layout), "): compared ", count,
-               " of ", with_commas(std::ssize(manifest.tensors)), " tensors."),
-          !result.first ? text("PASS: all ", count, " agree ", how, ".")
-          : failed == 0 ? "FAIL: the dump is incomplete."
-                        : text("FAIL: ", failed, " of ", count, failed == 1 ? " does" : " do",
-                               " not agree ", how, "."),
-          result.first ? finding_of(*result.first) : std::vector<std::string>(),
-          caveats_of(result)};
+  return {
+      text("Step ", manifest.steps, " in ", manifest.recipe.dtype, " (", to_string(manifest.layout),
+           "): compared ", count, " of ", with_commas(std::ssize(manifest.tensors)), " tensors."),
+      !result.first ? text("PASS: all ", count, " agree ", how, ".")
+      : failed == 0 ? "FAIL: the dump is incomplete."
+                    : text("FAIL: ", failed, " of ", count, failed == 1 ? " does" : " do",
+                           " not agree ", how, "."),
+      result.first ? finding_of(*result.first) : std::vector<std::string>(), caveats_of(result)};
 }
 
 std::string report(const Comparison& result) {

@@ -157,7 +157,7 @@ Comparison compare(const std::filesystem::path& golden_folder,
                    const std::filesystem::path& dump_folder, const CompareOptions& options) {
   const GoldenFolder golden(golden_folder);
   const Dump dump(dump_folder, golden);
-  Comparison result{golden.manifest()};
+  Comparison result{golden.manifest(), options.exact};
   take_stock(dump, result);
   if (result.missing.size() == result.manifest.tensors.size()) {
     const std::string example = result.unknown.empty()

@@ -42,6 +42,7 @@ struct FirstDeparture {
 
 struct Comparison {
   Manifest manifest;
+  bool exact = false;
   /// These three are in execution order. An incomplete tensor has elements that no rank dumped.
   std::vector<Judgement> tensors = {};
   std::vector<std::string> missing = {};

@@ -138,12 +138,14 @@ Diagnosis diagnose(const Suspect& suspect, const Hypotheses& hypotheses, const G
     if (ranks == &failing && failing.ranks.size() == suspect.ranks.size()) break;
     const std::string note = ranks == &failing ? " Other ranks are right." : "";
     const Finding scaled = find_scaled(*ranks, constants);
-    if (scaled && suspect.expected.ndim() > 0) return {"scaled", *scaled + note};
     const Match match = Examination(hypotheses, dump).best_mistake(*ranks);
-    if (is_sharding_cause(match.diagnosis.cause))
-      return {match.diagnosis.cause, match.diagnosis.explanation + note};
-    if (scaled) return {"scaled", *scaled + note};
+    const std::string& why = match.diagnosis.explanation;
+    // A scalar fits a constant far more easily than a tensor does.
+    if (is_sharding_cause(match.diagnosis.cause) && (!scaled || suspect.expected.ndim() == 0))
+      return {match.diagnosis.cause, why + note};
+    if (scaled) return {"scaled", text(*scaled, why.empty() ? "" : " ", why, note)};
     if (const Finding found = find_unreduced(*ranks)) return {"missing-reduce", *found};
+    if (const Finding found = find_local_norms(*ranks)) return {"local-statistic", *found};
     if (match.misfit <= 1 && !refinement) refinement = match.diagnosis;
   }
   if (const Finding found = find_zeroed(failing)) return {"zeroed", *found};

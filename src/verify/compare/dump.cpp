@@ -204,13 +204,13 @@ std::vector<int> Dump::missing_ranks() const {
 }
 
 std::string Dump::prefix_advice() const {
-  // The longest ending of a golden name, by whole words, that some unknown name has too.
+  // Golden names, also without their first word, which a bare transformer lacks.
   std::map<std::string_view, std::string_view> endings;
   for (const ManifestTensor& tensor : golden_.manifest().tensors) {
     const std::string_view name = tensor.name;
     endings[name] = name;
-    const std::string_view rest = name.substr(name.find('.') + 1);
-    if (rest.find('.') != std::string::npos) endings.try_emplace(rest, name);
+    if (name.starts_with("model.") || name.starts_with("transformer."))
+      endings.try_emplace(name.substr(name.find('.') + 1), name);
   }
   for (const std::string_view name : unknown_) {
     for (std::size_t cut = 0; cut != std::string::npos; cut = name.find('.', cut + 1)) {

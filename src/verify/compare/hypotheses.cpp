@@ -21,8 +21,6 @@ Hypotheses::Hypotheses(const replay::Graph& graph, NodeId target, const Observe&
     computed_.push_back(id);
     wanted.insert(graph.nodes[id].inputs.begin(), graph.nodes[id].inputs.end());
   }
-  list_mistakes();
-
   std::reverse(computed_.begin(), computed_.end());
   for (const NodeId id : computed_) {
     replay::Values inputs;
@@ -30,12 +28,15 @@ Hypotheses::Hypotheses(const replay::Graph& graph, NodeId target, const Observe&
     Tensor& value = values_[id] = graph.nodes[id].compute(inputs);
     if (partly_dumped.contains(id)) value = overlay(partly_dumped[id], value);
   }
+  list_mistakes();
 }
 
 // A mistake is tried at its nearest site alone, and at all its sites, as a bug in shared code is.
 void Hypotheses::list_mistakes() {
   std::map<std::string, Hypothesis> everywhere;
-  for (const NodeId id : computed_) {
+  for (const NodeId id : std::vector(computed_.rbegin(), computed_.rend())) {
+    // Of many mistakes far upstream, one would fit a single number by chance.
+    if (id != target_ && values_.at(target_).ndim() == 0) continue;
     for (const replay::Mistake& mistake : graph_.nodes[id].mistakes) {
       const Hypothesis here{mistake.cause, mistake.claim, {{id, &mistake}}};
       const auto [entry, is_new] = everywhere.try_emplace(mistake.claim, here);

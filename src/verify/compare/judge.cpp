@@ -109,6 +109,9 @@ std::optional<Observation> Judge::judge_node(const Replay& run, NodeId node,
                           (!found.fails() || !is_float(golden_.find(label.name)->dtype));
     if (observed || !is_own || is_known || found.test == Departure::Test::finite) continue;
     observed = observe(dump_, label.name);
+    // In f16 a second moment is mostly 0, from which no update follows.
+    if (observed && observed->stored == DType::f16 && graph_.nodes[node].role == Role::update)
+      observed.reset();
     if (observed) adopted_[node] = label.name;
   }
   return observed;

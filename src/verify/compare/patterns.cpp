@@ -27,6 +27,29 @@ bool all_fit(const Suspect& suspect, const std::function<Tensor(const Evidence&)
   });
 }
 
+// A tensor that only just failed would fit almost any hypothesis that changes little.
+bool is_much_closer(const Evidence& evidence, const Tensor& remaining_error) {
+  const double gain = remaining_error.numel() == 1 ? 8 : 2;
+  return gain * norm(remaining_error) < norm(evidence.actual - evidence.expected.value);
+}
+
+// Whether the first rank that failed would have been right with these values.
+bool is_remedy(const Suspect& suspect, const Tensor& values) {
+  const Evidence& bad = suspect.first();
+  return is_much_closer(bad, values - bad.expected.value) &&
+         suspect.misfit({bad.rank, bad.slice, values, bad.expected}, bad.expected.value) <= 1;
+}
+
+// The tensor, data and pipeline groups of the first rank that failed, and the world.
+std::vector<std::function<bool(int)>> groups_of_first(const Suspect& suspect) {
+  const int bad = suspect.first().rank;
+  const int tp = suspect.layout.tp;
+  const int stage = tp * suspect.layout.dp;
+  return {[=](int rank) { return rank / tp == bad / tp; },
+          [=](int rank) { return rank % tp == bad % tp && rank / stage == bad / stage; },
+          [=](int rank) { return rank % stage == bad % stage; }, [](int) { return true; }};
+}
+
 // Whether the replicas on these ranks add up, or average, to the right value.
 Finding find_unreduced_among(const Suspect& suspect, const std::function<bool(int)>& belongs) {
   std::vector<Shard> values;
@@ -39,13 +62,12 @@ Finding find_unreduced_among(const Suspect& suspect, const std::function<bool(in
     if (evidence.slice == suspect.first().slice) ranks.push_back(evidence.rank);
   }
   if (values.size() < 2) return std::nullopt;
-  Evidence together = suspect.first();
-  together.actual = slice(added_up(values), together.slice);
+  const Slice& place = suspect.first().slice;
+  const Tensor total = slice(added_up(values), place);
   const std::string who = ranks.size() > 1 ? ranks_of(ranks) : "the ranks that share it";
-  if (suspect.misfit(together, together.expected.value) <= 1)
+  if (is_remedy(suspect, total))
     return text("The values on ", who, " add up to the right one, so each holds only its share.");
-  together.actual = together.actual / slice(added_up(counts), together.slice);
-  if (together.actual.ndim() == 0 || suspect.misfit(together, together.expected.value) > 1)
+  if (total.ndim() == 0 || !is_remedy(suspect, total / slice(added_up(counts), place)))
     return std::nullopt;
   return text("The values on ", who, " average to the right one, so they were never reduced.");
 }
@@ -134,6 +156,8 @@ Suspect Suspect::failing_only() const {
 }
 
 double Suspect::misfit(const Evidence& evidence, const Tensor& candidate) const {
+  if (evidence.departure.fails() && !is_much_closer(evidence, evidence.actual - candidate))
+    return HUGE_VAL;
   // The candidate's own rounding is not known, so the right value's is carried over to its sizes.
   const Expectation& right = evidence.expected;
   const double size = norm(right.value);
@@ -146,11 +170,7 @@ double Suspect::misfit(const Evidence& evidence, const Tensor& candidate) const 
     return pointwise(of_element, spread, typical_size(spread), candidate);
   };
   const Expectation supposed{candidate, adapted(right.spread), adapted(right.peak)};
-  const double ratio = departure(evidence.actual, supposed).ratio;
-  const bool is_closer =
-      norm(evidence.actual - candidate) < norm(evidence.actual - right.value) / 2;
-  const bool was_replaced = norm(candidate - right.value) > 0;
-  return evidence.departure.fails() && was_replaced && !is_closer ? HUGE_VAL : ratio;
+  return departure(evidence.actual, supposed).ratio;
 }
 
 double best_factor(const Evidence& evidence, const Tensor& candidate) {
@@ -170,7 +190,8 @@ Finding find_scaled(const Suspect& suspect, const std::vector<Constant>& constan
     return all_fit(suspect, [=](const Evidence& each) { return times(each.expected.value, by); });
   };
   if (factor == 0 || !fits(factor)) return std::nullopt;
-  const std::string sentence = text("It is the right value times ", brief(factor, 4));
+  const std::string sentence =
+      text("It is the right value times ", brief(factor, std::abs(factor - 1) < 0.01 ? 7 : 4));
   const Constant* nearest = nullptr;
   for (const Constant& constant : constants) {
     if (!nearest || std::abs(constant.value - factor) < std::abs(nearest->value - factor))
@@ -182,15 +203,25 @@ Finding find_scaled(const Suspect& suspect, const std::vector<Constant>& constan
 }
 
 Finding find_unreduced(const Suspect& suspect) {
-  const int bad = suspect.first().rank;
-  const int tp = suspect.layout.tp;
-  const int stage = tp * suspect.layout.dp;
-  const std::vector<std::function<bool(int)>> groups{
-      [=](int rank) { return rank / tp == bad / tp; },
-      [=](int rank) { return rank % tp == bad % tp && rank / stage == bad / stage; },
-      [=](int rank) { return rank % stage == bad % stage; }, [](int) { return true; }};
-  for (const auto& group : groups) {
+  for (const auto& group : groups_of_first(suspect)) {
     if (Finding found = find_unreduced_among(suspect, group)) return found;
+  }
+  return std::nullopt;
+}
+
+Finding find_local_norms(const Suspect& suspect) {
+  if (suspect.expected.ndim() > 0) return std::nullopt;
+  for (const auto& belongs : groups_of_first(suspect)) {
+    Tensor total = zeros({});
+    std::vector<int> ranks;
+    for (const Evidence& evidence : suspect.ranks) {
+      if (!belongs(evidence.rank)) continue;
+      total = hypot(total, evidence.actual);
+      ranks.push_back(evidence.rank);
+    }
+    if (ranks.size() > 1 && is_remedy(suspect, total))
+      return text("The squares on ", ranks_of(ranks),
+                  " add up to the right one's, so each is a norm of its own part.");
   }
   return std::nullopt;
 }

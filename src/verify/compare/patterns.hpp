@@ -41,6 +41,7 @@ struct Constant {
 
 [[nodiscard]] Finding find_scaled(const Suspect& suspect, const std::vector<Constant>& constants);
 [[nodiscard]] Finding find_unreduced(const Suspect& suspect);
+[[nodiscard]] Finding find_local_norms(const Suspect& suspect);
 [[nodiscard]] Finding find_zeroed(const Suspect& suspect);
 [[nodiscard]] Finding find_permuted(const Suspect& suspect);
 [[nodiscard]] Finding find_differing_replicas(const Suspect& suspect);

@@ -47,7 +47,8 @@ class Layer {
 
   void add_parameter_gradients(NodeId x, NodeId dy) const {
     step_.label(dy, name_ + ".output.grad");
-    if (!step_.masters.contains(name_ + ".weight")) return;  // A tied one is the embedding's.
+    // A tied weight's gradient is the embedding's.
+    if (name_ == "lm_head" && step_.setting.config.tie_embeddings) return;
     const std::int64_t parts = step_.setting.token_parts;
     const auto factors = [in_out = stored_in_out_](const Values& in) {
       return Product::Factors{transpose(as_matrix(in[in_out ? 1 : 0])),

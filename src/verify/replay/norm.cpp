@@ -44,7 +44,10 @@ Node forward(const Step& step, const Norm& norm, std::vector<NodeId> inputs) {
   const auto spread = [=, precision = step.precision](const Operands& at) {
     const Tensor size = times(norm(at.values[0]).size, at.values[1]);
     // x, the mean square, r, h, and the product with w.
-    return with_statistic(hypot(rounded(size, precision, 5), rounded(at.result, precision)), size);
+    const Tensor own = hypot(rounded(size, precision, 5), rounded(at.result, precision));
+    // The mean's terms are far larger than it is, and its error shifts h even where h is 0.
+    const Tensor shift = rounded(at.values[1], precision_of(DType::f32), norm.centers ? 1 : 0);
+    return with_statistic(hypot(own, shift), size);
   };
   const auto by_shard = [=](const Values& in, const Share& share) {
     Values shards;
@@ -94,11 +97,10 @@ Part normalization(Step& step, const std::string& name, NodeId x) {
   if (norm.centers) inputs.push_back(step.weights.at(name + ".bias"));
   const NodeId y = step.label(step.add(forward(step, norm, inputs)), name + ".output");
 
-  // PyTorch's layer norm on the CPU adds token after token in the run's dtype. A running sum is on
-  // average smaller than the total, so that is like a third as many parts.
-  const std::int64_t parts =
-      step.setting.token_parts + 4 +
-      (norm.centers ? std::min<std::int64_t>(step.setting.tokens / 3, 256) : 0);
+  // PyTorch's layer norm on the CPU adds token after token in the run's dtype. The limit keeps a
+  // long batch from excusing everything.
+  const std::int64_t parts = step.setting.token_parts + 4 +
+                             (norm.centers ? std::min<std::int64_t>(step.setting.tokens, 512) : 0);
   return {y, [=, &step](NodeId dy) {
             step.label(dy, name + ".output.grad");
             const auto set = [&](const char* kind, const std::function<Tensor(const Values&)>& f) {

@@ -18,7 +18,7 @@ struct Step : Graph {
   Precision precision;
   NodeId input_ids = 0;
   /// By parameter.
-  std::map<std::string, NodeId> masters = {};
+
   std::map<std::string, NodeId> weights = {};  ///< As layers use them: in the run's dtype.
   std::map<std::string, NodeId> gradients = {};
 

@@ -19,12 +19,13 @@ Tensor sum_spread(const Tensor& sums, const Tensor& term_norms, const SumForm& f
                   const Precision& precision) {
   const auto parts = static_cast<double>(form.parts);
   // One f32 accumulator, which holds half of the sum on average and rounds after every term.
-  const double accumulation = 0x1p-24 * std::sqrt(static_cast<double>(form.terms) / 6);
+  const double accumulation =
+      precision_of(DType::f32).unit * std::sqrt(static_cast<double>(form.terms) / 6);
   const auto spread = [=](double sum, double terms, double typical) {
     // Partial sums may cancel, so a sum that is small by chance says little about their size.
     const double partial = std::max(terms, typical);
     return in_quadrature(precision.spread(sum, 1 + parts), precision.spread(terms, 2),
-                         precision.spread(partial, (parts - 1) / 2),
+                         precision.spread(partial, parts - 1),
                          accumulation * in_quadrature(sum, partial));
   };
   return pointwise(spread, sums, term_norms, typical_size(sums));

@@ -91,7 +91,7 @@ Lookup embeddings(Step& step, const Names& names) {
 }
 
 void add_weight(Step& step, const std::string& name) {
-  const NodeId master = step.masters[name] = step.given(name);
+  const NodeId master = step.given(name);
   step.nodes[master].narrow_roundings = 1;
   step.weights[name] = step.add({{master}, [dtype = step.setting.recipe.dtype](const Values& in) {
                                    return cast(in[0], dtype);

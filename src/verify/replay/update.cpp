@@ -218,8 +218,10 @@ Node updated_from_gradient(const Adam& adam, std::vector<NodeId> inputs) {
         return std::abs(move(adam.first(m, g + by), adam.second(v, g + by)) -
                         move(adam.first(m, g), adam.second(v, g)));
       };
-      const double most = std::max(change(2 * reach * doubt), change(-2 * reach * doubt));
-      return adam.weight_spread(w, most / reach);
+      const auto within = [&](double by) { return std::max(change(by), change(-by)); };
+      // A gradient that is all noise, such as a key bias's, has the other sign half of the time.
+      return adam.weight_spread(w,
+                                std::max(within(2 * reach * doubt) / reach, within(doubt) * 0.75));
     };
     return pointwise(of_element, at.values[0], at.values[1], at.values[2], at.values[3],
                      at.spreads[3]);
@@ -248,12 +250,17 @@ void update_parameter(Step& step, const Adam& adam, const std::string& name, Nod
     return step.add(has_moments ? updated_from_moments(adam, {weight, m, v})
                                 : updated_from_gradient(adam, {weight, old_m, old_v, g}));
   };
+  // Read again, so that the replay need not keep every weight until now.
+  const auto weight_as = [&](DType dtype) {
+    return step.add(
+        {{}, [&setting, name, dtype](const Values&) { return cast(setting.golden(name), dtype); }});
+  };
   std::vector<Alternative> alternatives;
   if (setting.recipe.dtype != DType::f32) {
-    alternatives.push_back({updated(step.weights.at(name)),
+    alternatives.push_back({updated(weight_as(setting.recipe.dtype)),
                             "the update of a master that began as the rounded weight"});
   }
-  step.label(updated(step.masters.at(name)), name + ".updated", alternatives);
+  step.label(updated(weight_as(DType::f32)), name + ".updated", alternatives);
 }
 
 }  // namespace
