@@ -27,6 +27,7 @@ class CheckCommand final : public Command {
     const Job job = options_.open(flags);
     // A sweep changes the number of ranks, which only threads can do.
     if (!gives_layout(flags) && options_.backend == "threads") return conclude(job, sweep(job));
+    options_.require_memory(Workload::check, job, options_.layout);
     const std::optional<CheckResult> result = check_layout(job, options_.layout);
     return result ? conclude(job, *result) : Exit::success;
   }
@@ -43,22 +44,23 @@ class CheckCommand final : public Command {
   }
 
   [[nodiscard]] Sweep sweep(const Job& job) const {
-    const auto run_layout = [&](Layout layout, Reduction reduction) {
+    std::vector<Layout> layouts{{.tp = 2},
+                                {.tp = 3, .sequence_parallel = true},
+                                {.dp = 4},
+                                {.pp = 2, .micro_batches = 3},
+                                {.tp = 2, .dp = 2, .pp = 2}};
+    for (Layout& layout : layouts) {
       layout.tp = static_cast<int>(std::min<std::int64_t>(layout.tp, job.model.config.heads));
-      layout.reduction = reduction;
-      return check_layout(job, layout).value();
-    };
-    const Reduction reduction = options_.layout.reduction;
-    Sweep result;
-    for (const Layout& layout : {Layout{.tp = 2},
-                                 {.tp = 3, .sequence_parallel = true},
-                                 {.dp = 4},
-                                 {.pp = 2, .micro_batches = 3},
-                                 {.tp = 2, .dp = 2, .pp = 2}}) {
-      result.layouts.push_back(run_layout(layout, reduction));
+      layout.reduction = options_.layout.reduction;
+      options_.require_memory(Workload::check, job, layout);
     }
-    if (reduction == Reduction::exact)
-      result.contrast = run_layout({.tp = 2, .dp = 2}, Reduction::rounded);
+    Sweep result;
+    for (const Layout& layout : layouts)
+      result.layouts.push_back(check_layout(job, layout).value());
+    if (options_.layout.reduction == Reduction::exact) {
+      result.contrast =
+          check_layout(job, {.tp = layouts[0].tp, .dp = 2, .reduction = Reduction::rounded});
+    }
     return result;
   }
 

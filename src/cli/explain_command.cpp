@@ -34,6 +34,7 @@ class ExplainCommand final : public Command {
   Exit run(const Flags& flags) override {
     const ScopedOpThreads threads(options_.threads);
     const Job job = options_.open(flags);
+    options_.require_memory(Workload::train, job, options_.layout);
     std::optional<OutputFile> file;  // Opened first, so that a bad path costs no step.
     if (flags.given("--trace")) file.emplace(trace_);
 

@@ -26,9 +26,10 @@ class GoldenCommand final : public Command {
 
   Exit run(const Flags& flags) override {
     const ScopedOpThreads threads(options_.threads);
-    const std::optional<GoldenSummary> summary =
-        write_golden(options_.open(flags), options_.layout,
-                     {folder_, options_.model, options_.steps, options_.run_options()});
+    const Job job = options_.open(flags);
+    options_.require_memory(Workload::golden, job, options_.layout);
+    const std::optional<GoldenSummary> summary = write_golden(
+        job, options_.layout, {folder_, options_.model, options_.steps, options_.run_options()});
     if (summary) print(*summary);
     return Exit::success;
   }

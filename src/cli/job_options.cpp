@@ -4,7 +4,10 @@
 #include <array>
 #include <cmath>
 
+#include "cli/launcher.hpp"
+#include "cli/terminal.hpp"
 #include "core/text.hpp"
+#include "io/memory_limit.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -74,6 +77,11 @@ void JobOptions::declare(Flags& flags) {
   declare_for_inference(flags);
   declare_data(flags, *this);
   declare_recipe(flags, recipe);
+  flags.add({"--memory-limit", "GIB", "Refuse a run that is estimated to need more",
+             [this](const std::string& digits) {
+               memory_limit = parse_real(digits, {0, 1e12});
+             },
+             "what the system allows"});
 }
 
 void JobOptions::declare_for_inference(Flags& flags) {
@@ -106,6 +114,24 @@ Job JobOptions::open(const Flags& flags, const ModelSource& source) const {
 
 RunOptions JobOptions::run_options() const {
   return {.backend = backend, .timeout = std::chrono::seconds(timeout_seconds)};
+}
+
+void JobOptions::require_memory(Workload workload, const Job& job, const Layout& split) const {
+  const std::optional<MemoryLimit> limit =
+      memory_limit ? MemoryLimit{*memory_limit * 0x1p30, "--memory-limit"} : system_memory_limit();
+  // A batch that is yet to be drawn may itself be too large.
+  const Shape batch =
+      batches.tokens.empty() ? Shape{batches.batch, batches.seq} : job.batches(0).input_ids.shape();
+  // Processes may be on different machines, so this one answers for its share alone.
+  const int processes = backend.starts_with("mpi") ? std::max(launched_processes(1), 1) : 1;
+  const double needed = estimate_memory(workload, job, batch, split) / processes;
+  if (!limit || needed <= limit->bytes) return;
+
+  constexpr double most = 0x1p62;
+  const auto shown = [&](double bytes) { return in_bytes(std::llround(std::min(bytes, most))); };
+  refuse("this run (", to_string(split), ") needs ", needed > most ? "over " : "about ",
+         shown(needed), " of memory, but the limit is ", shown(limit->bytes), " (", limit->source,
+         "); use a smaller batch or model, or fewer ranks, or raise --memory-limit to try anyway");
 }
 
 void declare_adamw_rates(Flags& flags, AdamW& adamw) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include <goldshard/comm/run_ranks.hpp>
@@ -8,6 +9,7 @@
 
 #include "cli/flags.hpp"
 #include "models/job.hpp"
+#include "models/memory_estimate.hpp"
 
 namespace goldshard::cli {
 
@@ -23,6 +25,8 @@ struct JobOptions {
   int timeout_seconds = 7200;
   /// For all ranks of this process together: make it a `ScopedOpThreads` around the run.
   int threads = op_threads();
+  /// In GiB. By default, what the system allows.
+  std::optional<double> memory_limit;
   bool json = false;
 
   void declare(Flags& flags);
@@ -34,6 +38,9 @@ struct JobOptions {
   /// The same with `source` in the place of --model.
   [[nodiscard]] Job open(const Flags& flags, const ModelSource& source) const;
   [[nodiscard]] RunOptions run_options() const;
+
+  /// Throws an InputError with the estimate if `job` cannot fit in memory when it is split so.
+  void require_memory(Workload workload, const Job& job, const Layout& split) const;
 };
 
 /// --lr, --betas and --weight-decay.

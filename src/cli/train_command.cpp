@@ -32,6 +32,7 @@ class TrainCommand final : public Command {
     if (!resume_.empty()) train_.resume.emplace(resume_);
     const Job job =
         train_.resume ? resume_job(*train_.resume, options_, flags) : options_.open(flags);
+    options_.require_memory(Workload::train, job, options_.layout);
     if (!train_.save.empty()) train_.settings = settings_of(options_);
 
     const Shape batch = job.batches(0).input_ids.shape();

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <goldshard/core/shape.hpp>
+
+#include "models/job.hpp"
+
+// The peak memory of a run, in bytes, over all its ranks. docs/training.md gives the formula, and
+// scripts/check_memory.py holds it to measurement. Doubles, so that absurd sizes cannot overflow.
+namespace goldshard {
+
+enum class Workload {
+  train,
+  /// Traces a dense and a split run, and keeps both models.
+  check,
+  /// Traces one after the other.
+  golden,
+};
+
+/// `batch` is the global [rows, tokens].
+[[nodiscard]] double estimate_memory(Workload workload, const Job& job, const Shape& batch,
+                                     const Layout& layout);
+
+}  // namespace goldshard
