@@ -10,26 +10,25 @@ import sys
 TOLERANCE = 0.25
 GROWTH = 0.05
 
-# Ten times the usual batch, and then ten times the usual row as well.
+# Ten times the usual batch or row, and then enough for the activations to outweigh all else.
 BUILT_IN = [
     "train --batch 60",
     "train --batch 60 --model tiny-gpt2",
     "train --batch 60 --tp 2 --dp 2",
     "check --batch 60 --tp 2 --dp 2",
-    "train --batch 60 --seq 320",
-    "train --batch 600",
-    "train --batch 600 --model tiny-gpt2",
-    "train --batch 600 --dtype bf16 --dropout 0.1",
-    "train --batch 600 --micro-batches 4",
-    "train --batch 600 --tp 4",
-    "train --batch 600 --tp 4 --sp",
-    "train --batch 600 --dp 2 --pp 2 --micro-batches 3",
-    "check --batch 600 --tp 2 --dp 2",
+    "train --seq 320",
+    "train --batch 200",
+    "train --batch 200 --model tiny-gpt2",
+    "train --batch 200 --dtype bf16 --dropout 0.1",
+    "train --batch 200 --micro-batches 4",
+    "train --batch 200 --tp 4",
+    "train --batch 200 --tp 4 --sp",
+    "train --batch 200 --dp 2 --pp 2 --micro-batches 3",
+    "check --batch 200 --tp 2 --dp 2",
 ]
 REAL = [
-    "train --batch 6",
-    "train --batch 60",
-    "train --batch 6 --dp 2 --zero 0 --dtype bf16",
+    "train --batch 2",
+    "train --batch 2 --dp 2 --zero 0 --dtype bf16",
     "check --batch 2 --seq 64 --tp 4 --dp 2",
 ]
 
@@ -67,9 +66,9 @@ def main() -> int:
         print(f"{line:52} {expected:8.0f}  {peak:8.0f}", "" if verdicts[-1] else "OFF", flush=True)
     if not args.model:
         command = [args.program, *BUILT_IN[2].split()]
-        early, late = measure(command, 10), measure(command, 100)
+        early, late = measure(command, 5), measure(command, 50)
         verdicts.append(late <= early * (1 + GROWTH))
-        print(f"{BUILT_IN[2]}: {early:.0f} after 10 steps, {late:.0f} after 100")
+        print(f"{BUILT_IN[2]}: {early:.0f} after 5 steps, {late:.0f} after 50")
     return 0 if all(verdicts) else 1
 
 

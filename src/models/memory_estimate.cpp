@@ -2,14 +2,13 @@
 
 #include <algorithm>
 
-#include "core/memory.hpp"
 #include "models/weight_files.hpp"
 
 namespace goldshard {
 namespace {
 
-constexpr double program_bytes = 16 << 20;
-constexpr double rank_bytes = 3 << 20;  // Its thread's GEMM buffers and messages.
+constexpr double program_bytes = 28 << 20;  // With the freed blocks that it keeps for reuse.
+constexpr double rank_bytes = 1 << 20;      // Its thread's GEMM buffers and messages.
 
 // The letters of docs/training.md.
 struct Sizes {
@@ -96,12 +95,12 @@ double estimate_memory(Workload workload, const Job& job, const Shape& batch,
                        const Layout& layout) {
   const Footprint split = footprint(job, batch, layout);
   const Footprint dense = footprint(job, batch, Layout{});
-  const double fixed = program_bytes + memory_cache_allowance;
-  if (workload == Workload::train) return fixed + split.model + split.step;
+  if (workload == Workload::train) return program_bytes + split.model + split.step;
   if (workload == Workload::golden) {
-    return fixed + std::max(dense.model + dense.traced_step, split.model + split.traced_step);
+    return program_bytes +
+           std::max(dense.model + dense.traced_step, split.model + split.traced_step);
   }
-  return fixed + split.model + dense.model +
+  return program_bytes + split.model + dense.model +
          std::max(split.traced_step, split.trace + dense.traced_step);
 }
 

@@ -1,0 +1,161 @@
+// Whatever happens during a save, the folder holds the earlier checkpoint or the new one.
+
+#include <doctest/doctest.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+
+#include "cli/program.hpp"
+#include "io/staged_folder.hpp"
+
+namespace goldshard::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int not_permitted = 77;
+
+// In the child: makes a system call fail from now on.
+void fail_system_call(unsigned number, unsigned error) {
+  std::array<sock_filter, 4> rules{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1),
+                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error),
+                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+  const sock_fprog filter{rules.size(), rules.data()};
+  if (::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
+      ::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) != 0) {
+    ::_exit(not_permitted);
+  }
+}
+
+bool was_skipped(const Outcome& outcome) {
+  if (outcome.status == not_permitted) MESSAGE("Skipped: this system lacks ptrace or seccomp.");
+  return outcome.status == not_permitted;
+}
+
+// Halts the program before and after each system call. The disk is then as a kill would leave it.
+Outcome run_in_steps(const Arguments& arguments, const std::function<void()>& prepare,
+                     const std::function<bool()>& may_go_on) {
+  Program program(arguments, [&] {
+    ::setenv("ASAN_OPTIONS", "detect_leaks=0", 1);  // The leak checker needs ptrace for itself.
+    if (::ptrace(PTRACE_TRACEME, 0, nullptr, nullptr) != 0) ::_exit(not_permitted);
+    prepare();
+  });
+  for (siginfo_t event{}; ::waitid(P_ALL, 0, &event, WEXITED | WNOWAIT | __WALL) == 0;) {
+    if (event.si_pid == program.pid() && event.si_code != CLD_TRAPPED) break;
+    ::waitpid(event.si_pid, nullptr, __WALL);
+    if (event.si_code != CLD_TRAPPED) continue;
+    ::ptrace(PTRACE_SETOPTIONS, event.si_pid, nullptr, PTRACE_O_TRACECLONE | PTRACE_O_EXITKILL);
+    if (!may_go_on()) ::kill(program.pid(), SIGKILL);
+    ::ptrace(PTRACE_SYSCALL, event.si_pid, nullptr, nullptr);
+  }
+  return program.wait();
+}
+
+// A checkpoint at step 3 with a file of the user's in it, and the command that makes it step 4.
+struct Saves {
+  ScratchFolder scratch;
+  fs::path folder = scratch / "run";
+  Arguments command =
+      words("train --steps 4 --threads 1") + Arguments{"--resume", folder, "--save", folder};
+  std::string earlier;
+  std::string later;
+
+  Saves() {
+    reset();
+    run_json(command);
+    later = on_disk();
+    reset();
+    earlier = on_disk();
+    REQUIRE((earlier != later));
+  }
+
+  void reset() const {
+    fs::remove_all(folder);
+    fs::copy("fixtures/checkpoint-1", folder);
+    scratch.write("run/notes", "mine");
+  }
+
+  [[nodiscard]] std::string on_disk() const {
+    std::string bytes;
+    for (const char* name : {"checkpoint.json", "config.json", "model.safetensors",
+                             "optimizer.safetensors", "notes"}) {
+      bytes += contents_of(committed_folder(folder) / name);
+    }
+    return bytes;
+  }
+
+  void check_next_save_succeeds() const {
+    run_json(command);
+    CHECK((on_disk() == later));
+    CHECK(scratch.names() == Arguments{"run"});
+    reset();
+  }
+};
+
+TEST_CASE_FIXTURE(Saves, "a kill at any point of a save leaves one whole checkpoint") {
+  std::function<void()> prepare = [] {};
+  SUBCASE("where folders can be swapped") {}
+  SUBCASE("where they cannot, as on NFS") {
+    prepare = [] { fail_system_call(SYS_renameat2, EINVAL); };
+  }
+
+  // Besides looking at every halt, note those at which the folder's neighbours or contents change.
+  std::vector<int> turning_points;
+  std::pair last{scratch.names(), earlier};
+  int halts = 0;
+  const Outcome whole = run_in_steps(command, prepare, [&] {
+    const std::pair now{scratch.names(), on_disk()};
+    CHECK((now.second == last.second || now.second == later));
+    if (now != last) turning_points.insert(turning_points.end(), {halts - 10, halts, halts + 20});
+    last = now;
+    return ++halts > 0;
+  });
+  if (was_skipped(whole)) return;
+  CHECK(whole.status == 0);
+  CHECK((last.second == later));
+  REQUIRE(turning_points.size() >= 9);
+  reset();
+
+  int kills = 0;
+  for (const int point : turning_points) {
+    CAPTURE(point);
+    halts = 0;
+    kills +=
+        run_in_steps(command, prepare, [&] { return halts++ < point; }).status == 128 + SIGKILL;
+    check_next_save_succeeds();
+  }
+  CHECK(kills >= 6);
+}
+
+TEST_CASE_FIXTURE(Saves, "a full disk fails all ranks, and leaves the earlier checkpoint") {
+  const auto check_fails = [&](const std::function<void()>& prepare, const std::string& reason) {
+    const Outcome outcome = Program(command + words("--tp 2 --dp 2"), prepare).wait();
+    if (was_skipped(outcome)) return;
+    check_failure(outcome, 3, {"cannot be written", reason});
+    CHECK((on_disk() == earlier));
+    CHECK(scratch.names() == Arguments{"run"});
+  };
+  for (const char* file : {"model.safetensors", "optimizer.safetensors"}) {
+    const rlim_t size = fs::file_size(folder / file);
+    for (const rlim_t room : {size / 4, size - 1}) {
+      const rlimit limit{room, room};
+      check_fails([&] { ::setrlimit(RLIMIT_FSIZE, &limit); }, "File too large");
+    }
+  }
+  check_fails([] { fail_system_call(SYS_fsync, ENOSPC); }, "No space left");
+  check_next_save_succeeds();
+}
+
+}  // namespace
+}  // namespace goldshard::test

@@ -1,0 +1,178 @@
+#include <doctest/doctest.h>
+
+#include <csignal>
+#include <numeric>
+#include <thread>
+
+#include "cli/program.hpp"
+#include "io/safetensors.hpp"
+#include "models/digest.hpp"
+
+namespace goldshard::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+Arguments train(const std::string& options) {
+  return words("train --batch 3 --seq 8 " + options);
+}
+
+Arguments resume(const fs::path& folder, const std::string& options = "") {
+  return words("train " + options) + Arguments{"--resume", folder};
+}
+
+Arguments save_to(const fs::path& folder) {
+  return {"--save", folder};
+}
+
+std::string some_text() {
+  std::string text;
+  for (int i = 0; i < 200; ++i) text += std::to_string(i) + " green bottles hang on the wall. ";
+  return text;
+}
+
+TEST_CASE("stopping twice and resuming under other layouts gives the unbroken dense run") {
+  for (const std::string recipe :
+       {"--dropout 0.1 --seed 7 --lr 0.01", "--model tiny-gpt2 --dtype f16 --loss-scale 4194304"}) {
+    CAPTURE(recipe);
+    const ScratchFolder scratch;
+    const fs::path run = scratch / "run";
+    const Arguments start = train(recipe) + Arguments{"--text", scratch.write("text", some_text())};
+    const auto unbroken = run_json(start + words("--steps 9"));
+    CHECK((unbroken.at("skipped") > 2) == (unbroken.at("loss_scale") != 1));
+    CHECK(unbroken.at("skipped") < 9);
+
+    auto losses = run_json(start + words("--steps 2 --tp 3 --sp --dp 2") + save_to(run)).at("loss");
+    const auto second = run_json(resume(run, "--steps 7 --dp 4 --pp 2") + save_to(run));
+    const auto third = run_json(resume(run, "--steps 9 --tp 2 --dp 2 --zero 0 --micro-batches 2"));
+    for (const auto& leg : {second, third}) {
+      losses.insert(losses.end(), leg.at("loss").begin(), leg.at("loss").end());
+    }
+    CHECK(losses == unbroken.at("loss"));
+    CHECK(third.at("digest") == unbroken.at("digest"));
+    CHECK(third.at("step_seconds").size() == 2);
+    CHECK(second.at("digest") != unbroken.at("digest"));
+    CHECK(run_json(resume(run)).at("digest") == second.at("digest"));
+  }
+}
+
+TEST_CASE("a checkpoint's files depend on no layout, and hold what the digest covers") {
+  const ScratchFolder scratch;
+  const auto result = run_json(train("--dtype bf16") + save_to(scratch / "dense"));
+  run_json(train("--dtype bf16 --tp 3 --dp 2 --pp 2") + save_to(scratch / "split"));
+  for (const fs::directory_entry& file : fs::directory_iterator(scratch / "dense")) {
+    CHECK((contents_of(file) == contents_of(scratch / "split" / file.path().filename())));
+  }
+  Digest digest;
+  for (const char* file : {"dense/model.safetensors", "dense/optimizer.safetensors"}) {
+    for (const auto& [name, value] : read_safetensors(scratch / file)) {
+      if (!name.ends_with(".step")) digest.add(name, value);
+    }
+  }
+  CHECK(result.at("digest") == digest.hex());
+}
+
+TEST_CASE("training on text lowers the loss") {
+  const ScratchFolder scratch;
+  const Arguments text{"--text", scratch.write("text", some_text())};
+  const std::vector<double> losses = run_json(train("--steps 60 --lr 0.005") + text).at("loss");
+  CHECK(std::accumulate(losses.end() - 10, losses.end(), 0.0) / 10 < losses[0] / 2);
+}
+
+TEST_CASE("Ctrl-C stops all ranks after one step, and saves it") {
+  for (const int number : {SIGINT, SIGTERM}) {
+    const ScratchFolder scratch;
+    const fs::path run = scratch / "run";
+    Program program(train("--tp 2 --dp 2 --steps 1000000 --save-every 2 --json") + save_to(run));
+    for (int waits = 0; waits < 60000 && !fs::exists(run); ++waits) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    }
+    ::kill(program.pid(), number);
+    const Outcome outcome = program.wait();
+    REQUIRE(outcome.status == 0);
+    const auto result = outcome.json();
+    CHECK(result.at("interrupted") == true);
+    const std::string steps = "--steps " + result.at("step").dump();
+    CHECK(run_json(train(steps)).at("digest") == result.at("digest"));
+    const auto resumed = run_json(resume(run, steps));
+    CHECK(resumed.at("loss").empty());
+    CHECK(resumed.at("digest") == result.at("digest"));
+  }
+}
+
+TEST_CASE("options that contradict a checkpoint are named") {
+  const ScratchFolder scratch;
+  const fs::path run = scratch / "run";
+  const fs::path text = scratch.write("text", some_text());
+  const Arguments start = train("--steps 2 --lr 0.002") + Arguments{"--text", text};
+  run_json(start + save_to(run));
+  check_bad_input(resume(run, "--lr 0.001 --dtype bf16 --seq 9"),
+                  {"--lr 0.002", "--dtype f32", "--seq 8"});
+  check_bad_input(resume(run, "--model tiny-gpt2"), {"--model tiny-gpt2"});
+  check_bad_input(resume(run, "--steps 1"), {"--steps 1", "done 2"});
+  check_bad_input(resume(run) + Arguments{"--tokens", scratch.write("ids", "1 2 3")}, {"--tokens"});
+  const auto digest =
+      run_json(start + words("--model tiny-llama --lr 2e-3 --resume") + Arguments{run})
+          .at("digest");
+
+  fs::rename(text, scratch / "moved");
+  check_bad_input(resume(run), {"is gone", "--text"});
+  CHECK(run_json(resume(run) + Arguments{"--text", scratch / "moved"}).at("digest") == digest);
+  scratch.write("text", "1" + some_text().substr(1));
+  check_bad_input(resume(run), {"does not hold what it was trained on"});
+}
+
+TEST_CASE("a checkpoint of format 1 still resumes to the same bits") {
+  const auto result = run_json(resume("fixtures/checkpoint-1", "--steps 6 --tp 2"));
+  CHECK(result.at("first_step") == 3);
+  CHECK(result.at("digest") == "06b3fd55dd7a6c60");
+}
+
+TEST_CASE("damage to a checkpoint is named") {
+  const ScratchFolder scratch;
+  const auto damaged = [&](const std::string& file, const std::function<void(std::string&)>& edit,
+                           const std::vector<std::string>& fragments) {
+    fs::remove_all(scratch / "run");
+    fs::copy("fixtures/checkpoint-1", scratch / "run");
+    std::string bytes = contents_of(scratch / "run" / file);
+    edit(bytes);
+    scratch.write("run/" + file, bytes);
+    check_bad_input(resume(scratch / "run", "--dp 3"), fragments + Arguments{file});
+  };
+  const auto replace = [](const std::string& from, const std::string& to) {
+    return [=](std::string& bytes) { bytes.replace(bytes.find(from), from.size(), to); };
+  };
+  for (const char* file : {"model.safetensors", "optimizer.safetensors"}) {
+    damaged(file, [](std::string& bytes) { bytes[bytes.size() - 4] ^= 1; }, {"damaged", "weight"});
+    damaged(file, [](std::string& bytes) { bytes.pop_back(); }, {"cut"});
+  }
+  damaged("config.json", replace("\"llama\"", "\"gpt2\""), {"damaged"});
+  damaged("checkpoint.json", replace("\"step\": 3", "\"step\": 2"), {"checksum"});
+  damaged("checkpoint.json", replace("\"format\": 1", "\"format\": 99"), {"format 99"});
+  damaged("checkpoint.json", replace("\"numerics\": 1", "\"numerics\": 99"), {"numerics version"});
+  damaged("checkpoint.json", [](std::string& bytes) { bytes = "[]"; }, {"damaged"});
+  damaged("checkpoint.json", [](std::string& bytes) { bytes.resize(100); }, {});
+  check_bad_input(resume("fixtures/models/llama"), {"not a checkpoint", "--model"});
+  check_bad_input(resume(scratch / "absent"), {"does not exist"});
+}
+
+TEST_CASE("a folder that is not a checkpoint is refused before training") {
+  const ScratchFolder scratch;
+  scratch.write("thesis", "mine");
+  check_bad_input(train("--steps 1000000000 --tp 2") + save_to(scratch.path()), {"left alone"});
+  CHECK(scratch.names() == Arguments{"thesis"});
+  check_bad_input(train("--save-every 2"), {"needs --save"});
+}
+
+TEST_CASE("a run that cannot fit is refused with the estimate") {
+  const ScratchFolder scratch;
+  const Arguments golden = Arguments{"golden", "--out", scratch / "out"};
+  for (const Arguments& command : {words("train"), words("check"), words("check --tp 2"), golden}) {
+    check_bad_input(command + words("--batch 16000000 --seq 2000"), {"needs about", "PiB"});
+    check_bad_input(command + words("--memory-limit 0.01"), {"MiB", "limit is 10.2 MiB"});
+  }
+  CHECK(scratch.names().empty());
+}
+
+}  // namespace
+}  // namespace goldshard::test

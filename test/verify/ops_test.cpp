@@ -1,0 +1,153 @@
+#include <array>
+#include <cmath>
+
+#include "support/checks.hpp"
+#include "support/files.hpp"
+#include "support/oracle.hpp"
+#include "verify/ops/formulas.hpp"
+#include "verify/ops/judge.hpp"
+
+namespace goldshard::test {
+namespace {
+
+constexpr std::array floats{DType::f32, DType::f16, DType::bf16};
+
+SafetensorsReader as_file(const NamedTensors& tensors) {
+  const ScratchFolder scratch;
+  write_safetensors(scratch / "file", tensors);
+  return SafetensorsReader(scratch / "file");  // It stays readable while it is open.
+}
+
+Tensor out_of(const std::string& name, const NamedTensors& inputs,
+              const OpSettings& settings = {}) {
+  return run_op(find_op(name), read_call(find_op(name), as_file(inputs), settings)).at("out");
+}
+
+TEST_CASE("matmul, sum and all_reduce round the exact result once, to any dtype") {
+  std::uint64_t seed = 0;
+  for (const std::string& kind : data_kinds()) {
+    for (const DType from : floats) {
+      const auto [a, b] = hard_operands(kind, {4, 6, 3}, from, ++seed);
+      const Tensor bias = cast(normal({b.size(1)}, {.seed = seed}), from);
+      const int terms = static_cast<int>(a.size(1));
+      for (const DType to : floats) {
+        INFO(kind, " from ", to_string(from), " to ", to_string(to));
+        const OpSettings split{.ranks = 1 + static_cast<int>(++seed % 8), .out_dtype = to};
+        CHECK(same_bits(out_of("matmul", {{"a", a}, {"b", b}, {"bias", bias}}, split),
+                        exact_matmul(a, b, to, bias)));
+        CHECK(same_bits(out_of("sum", {{"x", a}}, split), exact_row_sums(a, to)));
+        const NamedTensors rows{{"x", transpose(a)}};
+        CHECK(same_bits(out_of("all_reduce", rows, {.out_dtype = to}), exact_row_sums(a, to)));
+        CHECK(same_bits(out_of("all_reduce", rows, {.out_dtype = to, .reduce = ReduceOp::avg}),
+                        exact_row_sums(a, to, terms)));
+      }
+    }
+  }
+}
+
+TEST_CASE("functions and casts do not round twice") {
+  // In f32 each result is a tie of bf16, which the exact one misses.
+  const OpSettings narrow{.out_dtype = DType::bf16};
+  const Tensor above = full({1}, 1 + 0x1p-7, DType::bf16);
+  const auto check = [&](const std::string& name, const Tensor& x) {
+    CAPTURE(name);
+    CHECK(out_of(name, {{"x", x}}, {.out_dtype = DType::f32}).item() == 1 + 0x1p-8);
+    CHECK(same_bits(out_of(name, {{"x", x}}, narrow), above));
+  };
+  check("cast", full({1}, 1 + 0x1p-8 + 0x1p-40, DType::f64));
+  check("exp", full({1}, std::log1p(0x1p-8) + 0x1p-28));
+  check("sqrt", full({1}, (1 + 0x1p-8) * (1 + 0x1p-8) + 0x1p-23));
+  CHECK(out_of("exp", {{"x", ones({}, DType::bf16)}}, {.out_dtype = DType::f32}).item() ==
+        2.718281828F);
+}
+
+TEST_CASE("special values: one NaN, and the sign of zero") {
+  const std::vector<std::uint32_t> bits{0xffc12345};
+  const Tensor odd_nan = Tensor::copy_of({1, 1}, DType::f32, bits.data(), 4);
+  for (const char* name : {"cast", "all_reduce", "broadcast", "all_gather", "sum", "sin", "relu"}) {
+    CAPTURE(name);
+    CHECK(same_bits(reshape(out_of(name, {{"x", odd_nan}}), {}), full({}, std::nan(""))));
+  }
+  const NamedTensors zeros{{"x", Tensor({2, 2}, {-0.0, -0.0, -0.0, 0.0})}};
+  for (const DType dtype : floats) {
+    CHECK(same_bits(out_of("all_reduce", zeros, {.out_dtype = dtype}),
+                    Tensor({2}, {-0.0, 0.0}, dtype)));
+    CHECK(same_bits(out_of("sum", zeros, {.out_dtype = dtype}), Tensor({2}, {0.0, 0.0}, dtype)));
+  }
+  CHECK(same_bits(out_of("matmul", {{"a", ones({2, 0})}, {"b", ones({0, 1})}}, {.ranks = 2}),
+                  full({2, 1}, 0)));
+}
+
+TEST_CASE("collectives give what each rank ends with") {
+  const auto integers = [](const Shape& shape, const std::vector<double>& values) {
+    return Tensor(shape, values, DType::i32);
+  };
+  const NamedTensors x{{"x", integers({2, 2}, {1, 2, 30, 40})}};
+  const OpSettings last{.reduce = ReduceOp::prod, .root = 1};
+  CHECK(same_bits(out_of("reduce", x, last), integers({2}, {30, 80})));
+  CHECK(same_bits(out_of("reduce_scatter", x), integers({2, 1}, {31, 42})));
+  CHECK(same_bits(out_of("all_gather", x), x.at("x")));
+  CHECK(same_bits(out_of("gather", x, last), x.at("x")));
+  CHECK(same_bits(out_of("broadcast", x, last), integers({2}, {30, 40})));
+  CHECK(same_bits(out_of("scatter", x, last), integers({2, 1}, {30, 40})));
+  CHECK(same_bits(out_of("all_to_all", x), integers({2, 2}, {1, 30, 2, 40})));
+}
+
+// Random inputs of the shapes that the table asks for, with every optional one.
+NamedTensors inputs_for(const Op& op, DType dtype) {
+  const std::map<std::string, Shape> shapes{{"M, K", {5, 64}},
+                                            {"K, N", {64, 12}},
+                                            {"N, K", {12, 64}},
+                                            {"M, N", {5, 12}},
+                                            {"N", {12}},
+                                            {"...", {2, 5}},
+                                            {"..., N", {2, 5, 12}},
+                                            {"..., V", {2, 5, 12}},
+                                            {"R, ...", {3, 4}},
+                                            {"R, N, ...", {3, 6, 2}},
+                                            {"B, T, H, D", {2, 3, 4, 8}},
+                                            {"B, S, KV, D", {2, 5, 2, 8}}};
+  const QuantizedTensor packed = quantize(cast(normal({12, 64}, {}), dtype));
+  NamedTensors inputs{
+      {"w", packed.codes()}, {"scales", packed.scales()}, {"biases", packed.biases()}};
+  for (const OpInput& input : op.inputs) {
+    if (!shapes.contains(input.shape)) continue;
+    const Tensor noise = normal(shapes.at(input.shape), {.name = input.name});
+    const bool stays_f32 = op.name == "cross_entropy" && input.name == upstream_name;
+    inputs[input.name] = input.name == "labels"       ? cast(abs(noise) * 3, DType::i64)
+                         : input.name == "exp_avg_sq" ? noise * noise
+                                                      : cast(noise, stays_f32 ? DType::f32 : dtype);
+  }
+  return inputs;
+}
+
+// The allowances come from formulas in f64 that share no code with the layers. A result
+// that equals the reference passes without a look at them, so the last check swaps the two.
+TEST_CASE("every op ignores --ranks, matches its formula, and fails a result that is 25% off") {
+  for (const Op& op : all_ops()) {
+    for (const DType dtype : floats) {
+      INFO(op.name, " in ", to_string(dtype));
+      const OpCall call =
+          read_call(op, as_file(inputs_for(op, dtype)), {.label_smoothing = 0.1, .step = 3});
+      const NamedTensors outputs = run_op(op, call);
+      OpCall split = call;
+      split.ranks = 3;
+      NamedTensors wrong;
+      for (const auto& entry : run_op(op, split)) {
+        const Tensor& value = entry.second;
+        CHECK(same_bits(value, outputs.at(entry.first)));
+        wrong[entry.first] = is_float(value.dtype()) ? value * 1.25 : value + 1;
+      }
+      for (const OutputVerdict& output : judge(op, call, outputs, as_file(wrong)).outputs) {
+        CHECK_MESSAGE(output.beyond_allowance > 0, output.name);
+      }
+      if (bounds::evaluate(op, call).empty()) continue;
+      for (const OutputVerdict& output : judge(op, call, wrong, as_file(outputs)).outputs) {
+        CHECK_MESSAGE(output.worst.ratio() <= 1, output.name);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace goldshard::test
