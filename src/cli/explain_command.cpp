@@ -1,3 +1,4 @@
+#include <cmath>
 #include <iostream>
 #include <set>
 
@@ -44,13 +45,17 @@ class ExplainCommand final : public Command {
       file->append(contents.data(), std::ssize(contents));
       file->commit();
     }
+    const Shape batch = job.batches(0).input_ids.shape();
+    const std::int64_t peak_bytes =
+        std::llround(estimate_memory(Workload::train, job, batch, options_.layout));
     if (options_.json) {
-      print_json(ranks);
+      print_json(ranks, peak_bytes);
     } else {
-      const Shape batch = job.batches(0).input_ids.shape();
       std::cout << text(options_.model, " in ", job.recipe.dtype, " on ",
                         to_string(options_.layout), ": one step on ", batch[0], " x ", batch[1],
-                        " tokens.\n", report(ranks, options_.layout));
+                        " tokens.\n", report(ranks, options_.layout),
+                        "\nWith activations, training like this needs about ", in_bytes(peak_bytes),
+                        " for all ranks together.\n");
     }
     return Exit::success;
   }

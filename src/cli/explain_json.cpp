@@ -109,8 +109,8 @@ class Track {
 
 }  // namespace
 
-void print_json(const Explanation& ranks) {
-  Json object{{"skipped", ranks[0].skipped}};
+void print_json(const Explanation& ranks, std::int64_t estimated_peak_bytes) {
+  Json object{{"skipped", ranks[0].skipped}, {"estimated_peak_bytes", estimated_peak_bytes}};
   for (const ExplainedRank& rank : ranks) object["ranks"].push_back(to_json(rank));
   print_json(object);
 }

@@ -127,6 +127,13 @@ TEST_CASE("explain lists every byte that check counts") {
   }
 }
 
+TEST_CASE("explain's estimate of memory is the one that train is held to") {
+  const double gib = run_json(explain("--dp 2")).at("estimated_peak_bytes").get<double>() / 0x1p30;
+  const Arguments train = words("train --steps 1 --batch 4 --seq 12 --dp 2 --memory-limit");
+  CHECK(run_program(train + Arguments{std::to_string(gib * 1.01)}).status == 0);
+  CHECK(run_program(train + Arguments{std::to_string(gib * 0.99)}).status == 2);
+}
+
 TEST_CASE("explain prints layers and micro-batches that are alike once") {
   const Outcome outcome = run_program(explain("--tp 2 --micro-batches 4"));
   REQUIRE(outcome.status == 0);
