@@ -30,7 +30,7 @@ int main() {
       y.on_gradient([&, m](const Tensor&) { schedule += " B" + std::to_string(m); });
       return pipeline.rank() == 2 ? cross_entropy(y, slice(labels, 0, rows)) : y;
     };
-    run_pipeline(pipeline, forward, {.micro_batches = 4, .seed = 1.0 / 12});
+    run_pipeline(pipeline, forward, {.micro_batches = 4, .loss_gradient = 1.0 / 12});
     return Outcome{mine.weight().grad(), schedule};
   });
 

@@ -23,7 +23,7 @@ std::vector<Tensor> run_pipeline(const Group& stages, const StageForward& forwar
     for (; !in_flight.empty(); in_flight.pop_back()) {
       const auto& [number, input, output] = in_flight.back();
       const std::string tag = text("gradient of micro-batch ", number);
-      backward(output, is_last ? full(output.shape(), options.seed, output.dtype())
+      backward(output, is_last ? full(output.shape(), options.loss_gradient, output.dtype())
                                : receive(stages, stage + 1, {.tag = tag}));
       if (input) send(input->grad(), stages, stage - 1, {.tag = tag});
     }

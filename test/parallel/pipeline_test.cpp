@@ -29,7 +29,7 @@ TEST_CASE("a pipeline with a weight tied across its ends has the dense bits") {
       return world.rank() == 2 ? y : tanh(y);
     };
     const auto outputs =
-        run_pipeline(groups.pipeline, forward, {.micro_batches = 3, .seed = 1.0 / 3});
+        run_pipeline(groups.pipeline, forward, {.micro_batches = 3, .loss_gradient = 1.0 / 3});
 
     CHECK(outputs.size() == (world.rank() == 2 ? 3 : 0));
     if (world.rank() == 2) CHECK(same_bits(concatenate(outputs, 0), dense_out.value()));

@@ -16,7 +16,7 @@ using StageForward = std::function<Variable(int micro_batch, const std::optional
 struct PipelineOptions {
   int micro_batches = 1;
   /// The gradient of each element of the last stage's results: 1/N for a mean over N tokens.
-  double seed = 1;
+  double loss_gradient = 1;
 };
 
 /// Runs forward and backward on GPipe's schedule (Huang et al. 2019): all micro-batches pass
