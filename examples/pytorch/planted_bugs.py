@@ -209,8 +209,12 @@ def assert_close_says(bench: Bench, bug: Bug, keep: Callable[[str], bool], **lim
                         actual[name].to(expected[name].dtype), expected[name], **limits
                     )
         except AssertionError:
-            return name
+            return str(name)
     return "pass"
+
+
+def brief(ratio: float) -> str:
+    return "over 1000" if ratio >= 1000 else f"{ratio:.3g}"
 
 
 def main() -> int:
@@ -229,7 +233,7 @@ def main() -> int:
                 bug.options.replace("--model tiny-", "").replace(" --dtype bf16", ""),
                 f"`{first['tensor']}`" if first else "pass",
                 first.get("cause", ""),
-                f"{float(first['ratio']):.3g}" if first else "",
+                brief(float(first["ratio"])) if first else "",
                 {bug.tensor: "right tensor", "pass": "pass"}.get(default, "false alarm"),
                 "pass" if loose == "pass" else "fail",
             ]

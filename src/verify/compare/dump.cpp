@@ -182,7 +182,7 @@ Slice Dump::locate(const std::string& name, int rank) const {
     if (piece.rank == rank && piece.declared && !piece.slice.is_whole()) return piece.slice;
   }
   const ManifestTensor& tensor = *golden_.find(name);
-  const Slice whole(tensor.shape);
+  Slice whole(tensor.shape);
   if (rank >= std::ssize(tensor.slices)) return whole;
   if (const std::optional<Slice>& listed = tensor.slices[rank]) return *listed;
   // On another stage, a parameter is absent, and an activation is split as on its own stage.

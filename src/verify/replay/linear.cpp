@@ -103,6 +103,7 @@ Node column_input_gradient(const Step& step, const std::vector<Layer>& layers,
   Node node = input_gradient(step, layers, dys, step.setting.feature_parts);
   if (step.setting.layout.tp == 1) return node;
   std::vector<std::string> outputs;
+  outputs.reserve(layers.size());
   for (const Layer& layer : layers) outputs.push_back(layer.name() + ".output");
   Layer::add_mistake(
       node, "missing-reduce",

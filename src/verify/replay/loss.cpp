@@ -240,19 +240,21 @@ NodeId cross_entropy(Step& step, NodeId logits, NodeId labels) {
   const Precision p = step.precision;
   const Precision wide = precision_of(DType::f32);
   // Granted: log-probabilities in the run's dtype, and f32 sums of exponentials and of losses.
+  // Once a sum of exponentials is near 1, it rounds at that size for each further one.
   const auto loss_spread = [=](const Operands& at) {
     const std::vector<double> terms = Tokens(at.values).terms();
     const double each =
         std::sqrt(std::inner_product(terms.begin(), terms.end(), terms.begin(), 0.));
-    const double sums = std::sqrt(static_cast<double>(at.values[1].numel() + at.values[0].size(2)));
-    return full({}, in_quadrature(p.spread(each), wide.spread(at.result.item(), 2 + sums / 4)));
+    const auto tokens = static_cast<double>(terms.size());
+    return full({}, in_quadrature(p.spread(each), wide.spread(at.result.item(), 2 + tokens / 32),
+                                  wide.spread(1, static_cast<double>(at.values[0].size(2)))));
   };
   const auto gradient_spread = [=](const Operands& at) {
     const auto terms = static_cast<double>(at.result.size(2));
     return Tokens(at.values).map([=](double weight, double q, bool hit, double z, double log_sum) {
       return in_quadrature(p.spread(weight * in_quadrature(q, hit ? 1 : 0), 3),
                            p.spread(weight * q * (z - log_sum)),
-                           wide.spread(weight * q * in_quadrature(log_sum, std::sqrt(terms / 96))));
+                           wide.spread(weight * q * in_quadrature(log_sum, std::sqrt(terms))));
     });
   };
   Node loss{{logits, labels}, [](const Values& in) { return Tokens(in).loss(); }, loss_spread};
