@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 
 def check(program: str, model: str, scratch: Path) -> bool:
-    ids = torch.randint(1, 16, (3, 12), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(7, (3, 12), generator=torch.Generator().manual_seed(0))
     (scratch / "ids.json").write_text(json.dumps(ids.tolist()))
     train = [program, "train", "--json", "--tokens", str(scratch / "ids.json")]
     saved = str(scratch / "run")
