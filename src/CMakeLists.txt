@@ -38,3 +38,10 @@ if(sources)
   target_compile_options(goldshard_cli PRIVATE -O0)
   target_link_libraries(goldshard_cli PRIVATE goldshard_tools CLI11::CLI11)
 endif()
+
+# For scripts/check-builds.
+goldshard_sources(sources io models ../scripts/builds)
+add_executable(training_digests EXCLUDE_FROM_ALL ${sources})
+goldshard_configure(training_digests)
+target_compile_options(training_digests PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+target_link_libraries(training_digests PRIVATE goldshard nlohmann_json::nlohmann_json)
