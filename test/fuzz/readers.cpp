@@ -12,6 +12,7 @@
 #include "io/tokens.hpp"
 #include "models/weight_files.hpp"
 #include "support/files.hpp"
+#include "verify/manifest.hpp"
 
 namespace goldshard::test {
 namespace {
@@ -49,6 +50,13 @@ void fuzz_config(std::string_view input) {
   }
 }
 
+void fuzz_manifest(std::string_view input) {
+  const Manifest manifest = read_manifest(folder.write("input", input));
+  for (const ManifestTensor& tensor : manifest.tensors) {
+    require(std::ssize(tensor.slices) == manifest.layout.ranks());
+  }
+}
+
 // The input is the index of a folder whose shards are sound.
 void fuzz_index(std::string_view input) {
   static const ModelConfig config = [] {
@@ -69,6 +77,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       {"safetensors", fuzz_safetensors},
       {"tokens", fuzz_tokens},
       {"config", fuzz_config},
+      {"manifest", fuzz_manifest},
       {"index", fuzz_index}};
   static const char* const name = std::getenv("GOLDSHARD_FUZZ_TARGET");
   try {
