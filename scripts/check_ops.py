@@ -116,10 +116,10 @@ def cases() -> list[Case]:
              eager_attention, lambda q, k, v: eager_attention(q, k[:, 1:], v[:, 1:])),
         Case("cross_entropy --label-smoothing 0.1 --ranks 3",
              {"logits": (20, 500), "labels": (20,)},
-             cross_entropy, lambda *both: cross_entropy(*both, smoothing=0.09)),
+             cross_entropy, lambda logits, labels: cross_entropy(logits, labels, smoothing=0.09)),
         Case("adamw --step 4 --lr 0.1",
              dict.fromkeys(["weight", "grad", "exp_avg", "exp_avg_sq"], (999,)),
-             adamw, lambda *state: adamw(*state, step=3), False),
+             adamw, lambda w, g, m, v: adamw(w, g, m, v, step=3), False),
     ]  # fmt: skip
 
 
