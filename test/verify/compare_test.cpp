@@ -142,7 +142,7 @@ TEST_CASE("faults that show in the tensor itself are named") {
   const auto noise = [](const Tensor& x, int seed) {
     return cast(normal(x.shape(), {.step = seed}), x.dtype());
   };
-  using T = Tensor;
+  using T = const Tensor&;
   CHECK(bench.diagnosis(sharded, [](T x, int) { return x / 2; }) == "scaled on 0");
   CHECK(bench.diagnosis("loss", [](T x, int) { return x * 2; }) == "scaled on 0");
   CHECK(bench.diagnosis("loss", [](T x, int) { return x * 1.37; }) == "unknown on 0");
