@@ -8,6 +8,7 @@
 #include <goldshard/comm/collectives.hpp>
 #include <goldshard/comm/run_ranks.hpp>
 #include <goldshard/tensor/random.hpp>
+#include <goldshard/tensor/sum.hpp>
 #include <goldshard/tensor/views.hpp>
 
 namespace goldshard {

@@ -17,7 +17,8 @@ install(EXPORT goldshard NAMESPACE goldshard:: FILE goldshard-targets.cmake
         DESTINATION ${config_dir})
 configure_package_config_file(cmake/goldshard-config.cmake.in ${config}.cmake
                               INSTALL_DESTINATION ${config_dir})
-write_basic_package_version_file(${config}-version.cmake COMPATIBILITY SameMajorVersion)
+# What works with one release works with all later ones.
+write_basic_package_version_file(${config}-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${config}.cmake ${config}-version.cmake DESTINATION ${config_dir})
 
 if(NOT PROJECT_IS_TOP_LEVEL)

@@ -48,7 +48,7 @@ int main() {
 
   const Tensor bias = normal({12, 8}, {.name = "bias"});
   const auto across_ranks = [&](const Group& group) {
-    const Range mine = range_of(balanced_sizes(16, group.size()), group.rank());
+    const Range mine = balanced_range(16, group.size(), group.rank());
     const Sum products = Sum::matmul(slice(x, 1, mine), transpose(slice(w, 1, mine)));
     return (products.partial_over(group) + Sum(bias)).round(DType::f32);
   };

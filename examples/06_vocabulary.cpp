@@ -26,7 +26,7 @@ int main() {
     const VocabParallelEmbedding embed(table, group, {.split = Split::balanced});
     const auto head = ColumnParallelLinear::from_shards(Linear(embed.weight()), group);
     std::vector<CommEvent> calls;
-    group.observe([&](const CommEvent& call) { calls.push_back(call); });
+    const CommObserver observer(group, [&](const CommEvent& call) { calls.push_back(call); });
 
     const Variable logits = head(tanh(embed(ids)));  // [24, 334 or 333]: never put together.
     const Variable losses = vocab_parallel_cross_entropy(logits, labels, group);

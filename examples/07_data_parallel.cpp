@@ -20,7 +20,7 @@ template <class Strategy>  // DataParallel or Zero1
 Outcome train(const Group& group) {
   const Linear model("model", 64, 32);
   Strategy optimizer(model.parameters(), group, AdamW{.lr = 0.01});
-  const Range mine = range_of(balanced_sizes(batch, group.size()), group.rank());
+  const Range mine = balanced_range(batch, group.size(), group.rank());
   const std::int64_t set_up_bytes = group.traffic().sent_bytes;
 
   for (int step = 0; step < steps; ++step) {

@@ -20,7 +20,7 @@ Outcome block(const Group& group) {
   const Parameter gain("gain", normal({32}, {.name = "gain"}), {.summed_over = {group}});
   const Slice mine = Slice({16, 32}).with(0, shard_ranges(16, group));
   std::string calls;
-  group.observe([&](const CommEvent& call) { calls += " " + call.name; });
+  const CommObserver observer(group, [&](const CommEvent& call) { calls += " " + call.name; });
 
   const Variable x(normal(mine, {.name = "x"}));                         // [4, 32]
   const Variable all = gather_from_region(rms_norm(x, gain), group, 0);  // [16, 32]

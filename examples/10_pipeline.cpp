@@ -24,7 +24,7 @@ int main() {
     const Linear mine = layer(pipeline.rank());
     std::string schedule;
     const auto forward = [&](int m, const std::optional<Variable>& received) {
-      const Range rows = range_of(balanced_sizes(12, 4), m);
+      const Range rows = balanced_range(12, 4, m);
       const Variable y = tanh(mine(received ? *received : constant(slice(x, 0, rows))));
       schedule += " F" + std::to_string(m);
       y.on_gradient([&, m](const Tensor&) { schedule += " B" + std::to_string(m); });

@@ -11,8 +11,8 @@
 #include <goldshard/core/threads.hpp>
 
 #include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/group_ref.hpp>
 #include <goldshard/tensor/random.hpp>
-#include <goldshard/tensor/reducer.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/sum.hpp>
 #include <goldshard/tensor/tensor.hpp>
@@ -32,6 +32,7 @@
 #include <goldshard/comm/backend.hpp>
 #include <goldshard/comm/collectives.hpp>
 #include <goldshard/comm/group.hpp>
+#include <goldshard/comm/observer.hpp>
 #include <goldshard/comm/reduce_op.hpp>
 #include <goldshard/comm/run_ranks.hpp>
 
@@ -54,3 +55,4 @@
 #include <goldshard/testing/check_gradients.hpp>
 #include <goldshard/testing/conformance.hpp>
 #include <goldshard/testing/same_bits.hpp>
+#include <goldshard/testing/verdict.hpp>

@@ -7,8 +7,10 @@
 
 namespace goldshard {
 
+using detail::Node;
+
 /// What a `Variable` points to: one entry of the tape.
-struct Node {
+struct detail::Node {
   Node(std::string op_name, Tensor result);
   ~Node();
   Node(const Node&) = delete;

@@ -9,7 +9,8 @@ namespace goldshard::cli {
 namespace {
 
 Json to_json(const ConformanceReport& report) {
-  Json object{{"passed", report.passed()}, {"checks", Json::array()}, {"vendor", Json::array()}};
+  Json object{
+      {"passed", static_cast<bool>(report)}, {"checks", Json::array()}, {"vendor", Json::array()}};
   for (const auto& [name, problem] : report.checks) {
     object["checks"].push_back({{"name", name}, {"passed", problem.empty()}, {"problem", problem}});
   }
@@ -44,14 +45,14 @@ class ConformCommand final : public Command {
     const ConformanceReport report =
         check_backend(ranks_, {.backend = backend_, .timeout = std::chrono::minutes(2)});
     if (!report.is_main) {
-      if (!report.passed()) throw Error("the backend does not conform:\n" + to_string(report));
+      if (!report) throw Error("the backend does not conform:\n" + to_string(report));
     } else if (json_) {
       print_json(to_json(report));
     } else {
       std::cout << text("Backend ", backend_, " on ", ranks_, ranks_ == 1 ? " rank" : " ranks",
-                        ":\n\n", to_string(report), report.passed() ? "\nPASSED\n" : "\nFAILED\n");
+                        ":\n\n", to_string(report), report ? "\nPASSED\n" : "\nFAILED\n");
     }
-    return report.passed() ? Exit::success : Exit::disagreement;
+    return report ? Exit::success : Exit::disagreement;
   }
 
  private:

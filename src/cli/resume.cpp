@@ -22,7 +22,7 @@ std::string digest_of_file(const fs::path& path) {
   for (std::int64_t at = 0; at < file.size(); at += chunk) {
     const Range range{at, std::min(at + chunk, file.size())};
     const std::string bytes = file.read(at, range.size());
-    digest.add("data", Tensor::copy_of({range.size()}, DType::u8, bytes.data(), range.size()),
+    digest.add("data", Tensor::from_bytes({range.size()}, DType::u8, bytes.data(), range.size()),
                Slice({file.size()}).with(0, range));
   }
   return digest.hex();

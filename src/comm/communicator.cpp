@@ -15,9 +15,12 @@ namespace {
 
 Signature signature_of(const SumCall& call, std::string_view kind) {
   std::string options(kind);
-  if (call.axis) options += text(", axis ", *call.axis, ", sizes ", call.sizes);
+  if (call.axis) {
+    options +=
+        text(", axis ", call.unswapped ? call.unswapped->axis : *call.axis, ", sizes ", call.sizes);
+  }
   return {.name = call.axis ? "reduce_scatter" : "all_reduce",
-          .shape = &call.shape,
+          .shape = call.unswapped ? &call.unswapped->shape : &call.shape,
           .dtype = call.dtype,
           .options = std::move(options),
           .tag = call.tag};
@@ -51,19 +54,19 @@ void Membership::abort(const std::string& reason) const {
 
 std::chrono::steady_clock::time_point Membership::now() const {
   using Clock = std::chrono::steady_clock;
-  return endpoint->observer ? Clock::now() : Clock::time_point();
+  return endpoint->listeners.empty() ? Clock::time_point() : Clock::now();
 }
 
 void Membership::record(std::int64_t sent_bytes, const std::function<CommEvent()>& event) const {
   if (size() == 1) return;
   endpoint->traffic.sent_bytes += sent_bytes;
-  if (!endpoint->observer) return;
+  if (endpoint->listeners.empty()) return;
   CommEvent whole = event();
   whole.group = name;
   whole.group_size = size();
   whole.sent_bytes = sent_bytes;
   whole.end = now();
-  endpoint->observer(whole);
+  for (const auto* listener : endpoint->listeners) (*listener)(whole);
 }
 
 void Membership::check_rank(std::string_view op, std::string_view role, int peer) const {

@@ -10,6 +10,9 @@
 
 #include <goldshard/comm/backend.hpp>
 #include <goldshard/comm/group.hpp>
+#include <goldshard/comm/observer.hpp>
+
+#include "tensor/reducer.hpp"
 
 namespace goldshard {
 
@@ -17,7 +20,7 @@ namespace goldshard {
 struct Endpoint {
   Backend* backend = nullptr;  // Null in a group of one that stands alone, and after the run.
   Traffic traffic;
-  std::function<void(const CommEvent&)> observer;
+  std::vector<const std::function<void(const CommEvent&)>*> listeners;  // Of its `CommObserver`s.
 };
 
 /// One rank's state in one group.
@@ -41,25 +44,28 @@ struct Membership {
 
   /// The time, if anyone is observing.
   [[nodiscard]] std::chrono::steady_clock::time_point now() const;
-  /// Counts a finished call, and completes `event` for the observer.
+  /// Counts a finished call, and completes `event` for the observers.
   void record(std::int64_t sent_bytes, const std::function<CommEvent()>& event) const;
 
   /// Throws an InputError that names `op` and `role` unless `peer` is a rank of this group.
   void check_rank(std::string_view op, std::string_view role, int peer) const;
 };
 
+using detail::Communicator;
+
 /// What a `Group` points to: a membership, and a way of adding.
-class Communicator final : public Reducer {
+class detail::Communicator final : public Reducer {
  public:
   Communicator(std::shared_ptr<Membership> membership, Reduction reduction);
 
   [[nodiscard]] static Group world(std::shared_ptr<Endpoint> endpoint, Reduction reduction);
   [[nodiscard]] static Membership& membership_of(const Group& group);
   [[nodiscard]] const std::shared_ptr<Membership>& membership() const { return membership_; }
+  [[nodiscard]] Reduction reduction() const { return reduction_; }
 
   [[nodiscard]] int rank() const override { return membership_->rank; }
   [[nodiscard]] const std::vector<int>& members() const override { return membership_->members; }
-  [[nodiscard]] Reduction reduction() const override { return reduction_; }
+  [[nodiscard]] bool is_exact() const override { return reduction_ == Reduction::exact; }
   [[nodiscard]] std::vector<Tensor> exchange(const SumCall& call,
                                              std::vector<Tensor> to_each) const override;
   void finish(const SumCall& call) const override;

@@ -77,12 +77,8 @@ Traffic Group::traffic() const {
   return communicator_->membership()->endpoint->traffic;
 }
 
-void Group::observe(std::function<void(const CommEvent&)> observer) const {
-  communicator_->membership()->endpoint->observer = std::move(observer);
-}
-
-Group::operator ReducerPtr() const {
-  return communicator_;
+Group::operator GroupRef() const {
+  return Reducer::wrap(communicator_);
 }
 
 }  // namespace goldshard

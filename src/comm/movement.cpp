@@ -6,6 +6,7 @@
 #include "comm/call.hpp"
 #include "comm/pieces.hpp"
 #include "comm/ring_cost.hpp"
+#include "comm/set_up.hpp"
 #include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "tensor/strided.hpp"
@@ -110,13 +111,12 @@ void barrier(const Group& group, const TagOptions& options) {
 }
 
 std::vector<std::string> all_gather_text(const std::string& mine, const Group& group,
-                                         const TagOptions& options) {
-  const Call call(Communicator::membership_of(group),
-                  {.name = "all_gather_text", .tag = options.tag});
+                                         std::string_view tag) {
+  const Call call(Communicator::membership_of(group), {.name = "set-up", .tag = tag});
   const std::int64_t length = std::ssize(mine);
   std::vector<std::string> texts;
   for (const Tensor& bytes :
-       call.all_gather(Tensor::copy_of({length}, DType::u8, mine.data(), length))) {
+       call.all_gather(Tensor::from_bytes({length}, DType::u8, mine.data(), length))) {
     texts.emplace_back(data_of<char>(bytes), data_of<char>(bytes) + bytes.numel());
   }
   return texts;

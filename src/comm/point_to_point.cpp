@@ -96,13 +96,13 @@ class Transfer {
     }
     if (sent) {
       check(*outgoing_, group_.rank, mine, peer, theirs);
-      record("send", *outgoing_, send_tag_, outgoing_->byte_count());
+      record("send", peer, *outgoing_, send_tag_, outgoing_->byte_count());
       to_ = none;
     }
     if (received) {
       incoming_ = tensor_of(message);
       check(incoming_, peer, theirs, group_.rank, mine);
-      record("receive", incoming_, receive_tag_, 0);
+      record("receive", peer, incoming_, receive_tag_, 0);
       from_ = none;
     }
   }
@@ -119,9 +119,11 @@ class Transfer {
                          tagged(wanted.empty() ? "a tensor" : wanted, request.wanted_tag)));
   }
 
-  void record(const char* name, const Tensor& x, std::string_view tag, std::int64_t bytes) const {
+  void record(const char* name, int peer, const Tensor& x, std::string_view tag,
+              std::int64_t bytes) const {
     group_.record(bytes, [&] {
       return CommEvent{.name = name,
+                       .peer = peer,
                        .shape = x.shape(),
                        .dtype = x.dtype(),
                        .tag = std::string(tag),

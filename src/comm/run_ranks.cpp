@@ -50,7 +50,6 @@ class LocalRanks {
       body_(Communicator::world(endpoint, options_.reduction), index);
     });
     endpoint->backend = nullptr;
-    endpoint->observer = nullptr;  // It may hold a group, which holds the endpoint.
     guarded(index, [&] { outcomes_[index].first_failure = backends_[index]->finish(); });
   }
 

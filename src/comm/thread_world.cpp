@@ -18,6 +18,8 @@
 namespace goldshard {
 namespace {
 
+constexpr int max_thread_ranks = 1024;
+
 using Clock = std::chrono::steady_clock;
 
 // Two slots are enough: a sender cannot finish its next exchange before the receiver has joined it.

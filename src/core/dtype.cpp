@@ -1,6 +1,7 @@
 #include <goldshard/core/dtype.hpp>
 
 #include <array>
+#include <ostream>
 
 #include "core/text.hpp"
 
@@ -47,6 +48,10 @@ bool is_integer(DType dtype) {
 
 std::string to_string(DType dtype) {
   return std::string(properties(dtype).name);
+}
+
+std::ostream& operator<<(std::ostream& out, DType dtype) {
+  return out << to_string(dtype);
 }
 
 DType parse_dtype(std::string_view name) {

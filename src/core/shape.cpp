@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ostream>
 
 #include "core/text.hpp"
 
@@ -32,11 +33,19 @@ std::string to_string(Range range) {
   return text("[", range.begin, ", ", range.end, ")");
 }
 
+std::ostream& operator<<(std::ostream& out, Range range) {
+  return out << to_string(range);
+}
+
 std::vector<std::int64_t> balanced_sizes(std::int64_t size, int parts) {
   if (size < 0 || parts < 1) refuse("cannot cut a size of ", size, " into ", parts, " parts");
   std::vector<std::int64_t> sizes(parts, size / parts);
   std::fill_n(sizes.begin(), size % parts, size / parts + 1);
   return sizes;
+}
+
+Range balanced_range(std::int64_t size, int parts, int index) {
+  return range_of(balanced_sizes(size, parts), index);
 }
 
 Range range_of(const std::vector<std::int64_t>& sizes, int index) {

@@ -1,6 +1,7 @@
 #include <goldshard/core/slice.hpp>
 
 #include <algorithm>
+#include <ostream>
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
@@ -112,6 +113,10 @@ std::string to_string(const Slice& slice) {
     }
   }
   return text(out, "] of ", slice.global_shape());
+}
+
+std::ostream& operator<<(std::ostream& out, const Slice& slice) {
+  return out << to_string(slice);
 }
 
 }  // namespace goldshard

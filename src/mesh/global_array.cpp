@@ -32,7 +32,7 @@ GlobalArray::GlobalArray(Shape shape, Mesh mesh, PartitionSpec spec,
 }
 
 GlobalArray GlobalArray::combine(char op, Operand a, Operand b) {
-  const auto apply = [op](goldshard::Operand x, goldshard::Operand y) {
+  const auto apply = [op](TensorOrNumber x, TensorOrNumber y) {
     return op == '+' ? x + y : op == '-' ? x - y : op == '*' ? x * y : x / y;
   };
   if (a.array != nullptr && b.array != nullptr) return elementwise(*a.array, *b.array, apply);

@@ -166,7 +166,7 @@ int Mesh::coordinate(int device, std::string_view axis) const {
 
 bool operator==(const Mesh& a, const Mesh& b) {
   return a.axes() == b.axes() && a.grid_->places == b.grid_->places &&
-         ReducerPtr(a.world())->members() == ReducerPtr(b.world())->members();
+         a.world().members() == b.world().members();
 }
 
 std::string to_string(const Mesh& mesh) {

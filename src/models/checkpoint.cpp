@@ -30,7 +30,7 @@ std::string digest_of(const std::string& name, const Tensor& whole) {
 
 std::string digest_of(const std::string& name, const std::string& bytes) {
   const std::int64_t size = std::ssize(bytes);
-  return digest_of(name, Tensor::copy_of({size}, DType::u8, bytes.data(), size));
+  return digest_of(name, Tensor::from_bytes({size}, DType::u8, bytes.data(), size));
 }
 
 std::vector<std::string> optimizer_names(const ModelConfig& config) {

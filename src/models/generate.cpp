@@ -27,10 +27,6 @@ void validate(const GenerateOptions& options, const ModelConfig& config) {
   }
 }
 
-Range share_of(std::int64_t size, const Group& group) {
-  return range_of(balanced_sizes(size, group.size()), group.rank());
-}
-
 // One rank's part of a model that predicts the token after a growing sequence.
 class Decoder {
  public:
@@ -61,14 +57,15 @@ class Decoder {
   // The batch is one sample, so every data-parallel rank but the first has none.
   Pass pass_over(const std::vector<std::int64_t>& fresh) {
     const std::int64_t length = std::ssize(fresh);
-    const Range samples = share_of(1, groups_.data);
-    return {
-        .input_ids = slice(Tensor::from_vector({1, length}, fresh), 0, samples),
-        .global_batch = 1,
-        .samples = samples,
-        .positions = share_of(length, model_options_.sequence_parallel ? groups_.tensor : Group()),
-        .cache = use_cache_ ? &cache_ : nullptr,
-        .first_position = cached_};
+    const Range samples = balanced_range(1, groups_.data.size(), groups_.data.rank());
+    return {.input_ids = slice(Tensor::from_vector({1, length}, fresh), 0, samples),
+            .global_batch = 1,
+            .samples = samples,
+            .positions = model_options_.sequence_parallel
+                             ? balanced_range(length, groups_.tensor.size(), groups_.tensor.rank())
+                             : Range{0, length},
+            .cache = use_cache_ ? &cache_ : nullptr,
+            .first_position = cached_};
   }
 
   // From this rank's [samples, T, some ids] to [all ids].

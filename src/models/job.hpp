@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
+#include <goldshard/comm/group.hpp>
 #include <goldshard/optim/rules.hpp>
-#include <goldshard/tensor/reducer.hpp>
 
 #include "models/batches.hpp"
 #include "models/model_source.hpp"

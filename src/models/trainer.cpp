@@ -11,16 +11,14 @@ namespace {
 
 std::unique_ptr<Optimizer> make_optimizer(const Parameters& parameters, const Recipe& recipe,
                                           const Layout& layout, const ParallelGroups& groups) {
-  OptimizerOptions options{.max_grad_norm = recipe.clip,
-                           .loss_scale = recipe.first_loss_scale(),
-                           .pipeline = groups.pipeline,
-                           .tensor = groups.tensor};
-  if (layout.zero) return std::make_unique<Zero1>(parameters, groups.data, recipe.adamw, options);
-  return std::make_unique<DataParallel>(parameters, groups.data, recipe.adamw, options);
+  const OptimizerOptions options{.max_grad_norm = recipe.clip,
+                                 .loss_scale = recipe.first_loss_scale()};
+  if (layout.zero) return std::make_unique<Zero1>(parameters, groups, recipe.adamw, options);
+  return std::make_unique<DataParallel>(parameters, groups, recipe.adamw, options);
 }
 
 Range share_of(Range whole, int parts, int index) {
-  const Range share = range_of(balanced_sizes(whole.size(), parts), index);
+  const Range share = balanced_range(whole.size(), parts, index);
   return {whole.begin + share.begin, whole.begin + share.end};
 }
 

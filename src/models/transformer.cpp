@@ -14,7 +14,7 @@ Transformer::Transformer(const ModelSource& source, const ParallelGroups& groups
   Builder build(source, groups, options);
 
   if (stage == 0) embedding_ = blueprint.embedding(build);
-  const Range layers = range_of(balanced_sizes(config.layers, groups.pipeline.size()), stage);
+  const Range layers = balanced_range(config.layers, groups.pipeline.size(), stage);
   for (std::int64_t layer = layers.begin; layer < layers.end; ++layer) {
     const std::string name = text(blueprint.block_prefix, layer);
     modules_.emplace_back(

@@ -8,9 +8,9 @@
 namespace goldshard {
 namespace {
 
-std::vector<ReducerPtr> without_trivial(const std::vector<ReducerPtr>& groups) {
-  std::vector<ReducerPtr> kept;
-  for (const ReducerPtr& group : groups) insert(kept, group);
+std::vector<GroupRef> without_trivial(const std::vector<GroupRef>& groups) {
+  std::vector<GroupRef> kept;
+  for (const GroupRef& group : groups) insert(kept, group);
   return kept;
 }
 
@@ -66,7 +66,7 @@ void Parameter::assign(const Tensor& master) const {
 
 std::optional<Sum> Parameter::grad_terms() const {
   std::optional<Sum> terms = Node::of(state_->variable)->gradient;
-  for (const ReducerPtr& group : options().summed_over) {
+  for (const GroupRef& group : options().summed_over) {
     terms = terms.value_or(Sum::zero(master().shape())).partial_over(group);
   }
   return terms;

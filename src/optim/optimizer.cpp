@@ -1,6 +1,7 @@
 #include <goldshard/optim/optimizer.hpp>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <set>
 #include <utility>
@@ -16,6 +17,13 @@
 
 namespace goldshard {
 namespace {
+
+enum class Kind { plain, data_parallel, zero1 };
+
+const char* name_of(Kind kind) {
+  constexpr std::array names{"Optimizer", "DataParallel", "Zero1"};
+  return names.at(static_cast<std::size_t>(kind));
+}
 
 Parameters distinct(const Parameters& parameters) {
   Parameters result;
@@ -72,20 +80,15 @@ std::string outline(const OptimizerState& state, const std::string& name) {
 
 class Optimizer::Engine {
  public:
-  Engine(const Parameters& parameters, Group data, Ownership ownership, const UpdateRule& rule,
-         const OptimizerOptions& options)
-      : data_(std::move(data)),
-        rule_(rule),
-        options_(options),
-        partitioned_(ownership == Ownership::partitioned),
-        who_(partitioned_       ? "Zero1"
-             : data_.size() > 1 ? "DataParallel"
-                                : "Optimizer") {
-    agree(who_, data_, [&] { return text(to_string(rule_), "\n", set_up(distinct(parameters))); });
+  Engine(Kind kind, const Parameters& parameters, const ParallelGroups& groups,
+         const UpdateRule& rule, const OptimizerOptions& options)
+      : groups_(groups), rule_(rule), options_(options), kind_(kind), who_(name_of(kind)) {
+    agree(who_, groups_.data,
+          [&] { return text(to_string(rule_), "\n", set_up(distinct(parameters))); });
     for (const Share& share : shares_) {
       const Parameter& parameter = share.parameter();
-      parameter.assign(
-          broadcast(parameter.master(), data_, {.root = options_.root, .tag = parameter.name()}));
+      parameter.assign(broadcast(parameter.master(), groups_.data,
+                                 {.root = options_.root, .tag = parameter.name()}));
       if (share.is_foreign()) continue;
       ParameterState& state = state_.parameters[parameter.name()] = {.slice = share.slice()};
       for (const std::string& key : state_names(rule_)) {
@@ -96,11 +99,12 @@ class Optimizer::Engine {
   }
 
   StepReport step(std::optional<std::int64_t> local_weight) {
-    agree(who_, data_, [&] {
+    agree(who_, groups_.data, [&] {
       validate(rule_);
       return text(to_string(rule_), "\na step ", local_weight ? "with" : "without", " a weight");
     });
-    const RollCall roll = call_roll(who_, shares_, data_, local_weight, options_.missing_gradient);
+    const RollCall roll =
+        call_roll(who_, shares_, groups_.data, local_weight, options_.missing_gradient);
     StepReport report{.global_weight = local_weight ? roll.total_weight : 0};
 
     std::vector<Gradient> gradients;
@@ -135,7 +139,7 @@ class Optimizer::Engine {
   [[nodiscard]] const OptimizerState& state() const { return state_; }
 
   void load_state(const OptimizerState& given) {
-    agree(who_, data_, [&] {
+    agree(who_, groups_.data, [&] {
       validate_loss_scale(given.loss_scale);
       for (const OptimizerState* side : {&given, &std::as_const(state_)}) {
         for (const auto& [name, state] : side->parameters) {
@@ -158,17 +162,20 @@ class Optimizer::Engine {
 
   std::string set_up(const Parameters& parameters) {
     validate(rule_);
+    if (kind_ == Kind::plain && groups_.data.size() > 1)
+      refuse("there are ", groups_.data.size(), " data-parallel ranks; use DataParallel or Zero1");
     validate_loss_scale(options_.loss_scale.value_or(1));
     if (!(options_.max_grad_norm >= 0))
       refuse("max_grad_norm must be at least 0, not ", options_.max_grad_norm);
-    if (options_.root < 0 || options_.root >= data_.size())
-      refuse("the root is rank ", options_.root, ", but the group has ", data_.size(), " ranks");
-    if (partitioned_) {
-      shares_ = partition(parameters, data_, options_);
+    if (options_.root < 0 || options_.root >= groups_.data.size())
+      refuse("the root is rank ", options_.root, ", but the group has ", groups_.data.size(),
+             " ranks");
+    if (kind_ == Kind::zero1) {
+      shares_ = partition(parameters, groups_.data, options_);
     } else {
       if (!options_.owners.empty()) refuse("only Zero1 has owners");
       for (const Parameter& parameter : parameters)
-        shares_.emplace_back(parameter, data_, std::nullopt);
+        shares_.emplace_back(parameter, groups_.data, std::nullopt);
     }
     return describe_set_up(parameters, options_);
   }
@@ -184,14 +191,14 @@ class Optimizer::Engine {
 
   [[nodiscard]] Tensor global_norm(const std::vector<Gradient>& gradients) const {
     // Stages hold different parameters, so the groups are named first, in one order for all.
-    Sum squares = Sum::zero({}).partial_over(options_.tensor);
-    if (partitioned_) squares = squares.partial_over(data_);
+    Sum squares = Sum::zero({}).partial_over(groups_.tensor);
+    if (kind_ == Kind::zero1) squares = squares.partial_over(groups_.data);
     DType dtype = DType::f32;
     for (const auto& [share, value] : gradients) {
-      squares += share->squares(value, options_.pipeline);
+      squares += share->squares(value, groups_.pipeline);
       if (value.dtype() == DType::f64) dtype = DType::f64;
     }
-    return squares.partial_over(options_.pipeline)
+    return squares.partial_over(groups_.pipeline)
         .round(dtype, {.square_root = true, .tag = "gradient norm"});
   }
 
@@ -205,22 +212,37 @@ class Optimizer::Engine {
     }
   }
 
-  Group data_;
+  ParallelGroups groups_;
   UpdateRule rule_;
   OptimizerOptions options_;
-  bool partitioned_;
+  Kind kind_;
   const char* who_;
   std::vector<Share> shares_;
   OptimizerState state_;
 };
 
-Optimizer::Optimizer(const Parameters& parameters, const Group& data, Ownership ownership,
-                     const UpdateRule& rule, const OptimizerOptions& options)
-    : engine_(std::make_unique<Engine>(parameters, data, ownership, rule, options)) {}
+Optimizer::Optimizer(std::unique_ptr<Engine> engine) : engine_(std::move(engine)) {}
 
+Optimizer::Optimizer(const Parameters& parameters, const ParallelGroups& groups,
+                     const UpdateRule& rule, const OptimizerOptions& options)
+    : Optimizer(std::make_unique<Engine>(Kind::plain, parameters, groups, rule, options)) {}
 Optimizer::Optimizer(const Parameters& parameters, const UpdateRule& rule,
                      const OptimizerOptions& options)
-    : Optimizer(parameters, Group(), Ownership::replicated, rule, options) {}
+    : Optimizer(parameters, ParallelGroups{}, rule, options) {}
+
+DataParallel::DataParallel(const Parameters& parameters, const ParallelGroups& groups,
+                           const UpdateRule& rule, const OptimizerOptions& options)
+    : Optimizer(std::make_unique<Engine>(Kind::data_parallel, parameters, groups, rule, options)) {}
+DataParallel::DataParallel(const Parameters& parameters, const Group& data, const UpdateRule& rule,
+                           const OptimizerOptions& options)
+    : DataParallel(parameters, ParallelGroups{.data = data}, rule, options) {}
+
+Zero1::Zero1(const Parameters& parameters, const ParallelGroups& groups, const UpdateRule& rule,
+             const OptimizerOptions& options)
+    : Optimizer(std::make_unique<Engine>(Kind::zero1, parameters, groups, rule, options)) {}
+Zero1::Zero1(const Parameters& parameters, const Group& data, const UpdateRule& rule,
+             const OptimizerOptions& options)
+    : Zero1(parameters, ParallelGroups{.data = data}, rule, options) {}
 
 Optimizer::Optimizer(Optimizer&&) noexcept = default;
 Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;

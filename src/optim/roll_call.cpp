@@ -1,7 +1,6 @@
 #include "optim/roll_call.hpp"
 
-#include <goldshard/comm/collectives.hpp>
-
+#include "comm/set_up.hpp"
 #include "core/text.hpp"
 
 namespace goldshard {
@@ -11,8 +10,7 @@ RollCall call_roll(std::string_view who, const std::vector<Share>& shares, const
   // One letter for each share, and then the weight.
   std::string mine;
   for (const Share& share : shares) mine += share.parameter().grad_terms() ? 'y' : 'n';
-  const auto answers =
-      all_gather_text(text(mine, local_weight.value_or(1)), data, {.tag = "gradients"});
+  const auto answers = all_gather_text(text(mine, local_weight.value_or(1)), data, "gradients");
 
   RollCall roll{.present = std::vector<bool>(shares.size(), false)};
   std::vector<std::size_t> counting;

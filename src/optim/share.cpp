@@ -15,12 +15,12 @@ namespace {
 std::int64_t mean_shard_size(const Parameter& parameter) {
   if (parameter.options().split_over.empty()) return parameter.master().numel();
   std::int64_t size = numel(parameter.slice().global_shape());
-  for (const ReducerPtr& group : parameter.options().split_over) size /= group->size();
+  for (const GroupRef& group : parameter.options().split_over) size /= group.size();
   return size;
 }
 
 // Whether a rank of `stages` comes before this one in `sharers`.
-bool follows_another_stage(const Reducer& sharers, const Group& stages) {
+bool follows_another_stage(const GroupRef& sharers, const Group& stages) {
   const auto earlier = std::span(sharers.members()).first(sharers.rank());
   return stages.size() > 1 &&
          std::find_first_of(earlier.begin(), earlier.end(), stages.members().begin(),
@@ -76,10 +76,10 @@ Sum Share::squares(const Tensor& gradient, const Group& stages) const {
   const Tensor flat = reshape(gradient, {gradient.numel()});
   Sum sum = Sum::product(flat, flat, {0});
   // A weight that is tied across pipeline stages counts on the first.
-  for (const ReducerPtr& group : parameter_.options().summed_over) {
-    if (follows_another_stage(*group, stages)) sum = Sum::zero({});
+  for (const GroupRef& group : parameter_.options().summed_over) {
+    if (follows_another_stage(group, stages)) sum = Sum::zero({});
   }
-  for (const ReducerPtr& group : parameter_.options().split_over) sum = sum.partial_over(group);
+  for (const GroupRef& group : parameter_.options().split_over) sum = sum.partial_over(group);
   return rows_ ? sum.partial_over(data_) : sum;
 }
 

@@ -4,10 +4,14 @@
 #include <string_view>
 #include <vector>
 
-#include <goldshard/comm/group.hpp>
-#include <goldshard/nn/parameter.hpp>
+#include <goldshard/parallel/sharding.hpp>
 
 namespace goldshard {
+
+/// The public `shard_ranges`, with errors that name the `layer` and the axis's `items`.
+[[nodiscard]] std::vector<Range> shard_ranges(std::int64_t size, const Group& group,
+                                              const Sharding& sharding, std::string_view layer,
+                                              std::string_view items = "indices");
 
 /// Every rank's `size`. Collective, but counted as set-up and not as traffic.
 [[nodiscard]] std::vector<std::int64_t> sizes_on_ranks(std::int64_t size, const Group& group);

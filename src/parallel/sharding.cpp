@@ -2,9 +2,9 @@
 
 #include <numeric>
 
-#include <goldshard/comm/collectives.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "comm/set_up.hpp"
 #include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "parallel/placement.hpp"
@@ -14,7 +14,7 @@ namespace goldshard {
 
 std::vector<std::int64_t> sizes_on_ranks(std::int64_t size, const Group& group) {
   std::vector<std::int64_t> sizes;
-  for (const std::string& number : all_gather_text(text(size), group, {.tag = "shard sizes"})) {
+  for (const std::string& number : all_gather_text(text(size), group, "shard sizes")) {
     sizes.push_back(std::stoll(number));
   }
   return sizes;
@@ -27,7 +27,7 @@ std::int64_t total_of(const std::vector<std::int64_t>& sizes) {
 void require_split(std::string_view layer, const Parameter& parameter, const Group& group) {
   if (group.size() == 1 || contains(parameter.options().split_over, group)) return;
   refuse(layer, ": the parameter \"", parameter.name(), "\" is not split over group \"",
-         group.name(), "\"; make it with from_shard or shard_of");
+         group.name(), "\"; make it with parameter_from_shard or shard_of");
 }
 
 Parameter replica_of(const Parameter& dense) {
@@ -37,7 +37,7 @@ Parameter replica_of(const Parameter& dense) {
 }
 
 std::vector<Range> shard_ranges(std::int64_t size, const Group& group, const Sharding& sharding,
-                                const std::string& layer, const std::string& items) {
+                                std::string_view layer, std::string_view items) {
   const std::vector<std::int64_t> parts =
       sharding.fused.empty() ? std::vector{size} : sharding.fused;
   if (total_of(parts) != size)
@@ -53,11 +53,15 @@ std::vector<Range> shard_ranges(std::int64_t size, const Group& group, const Sha
       refuse(layer, ": cannot split ", part, " ", items, in_units, " evenly over ", group.size(),
              " ranks; choose a rank count that divides ", part / unit, ", or Split::balanced");
     }
-    const Range units = range_of(balanced_sizes(part / unit, group.size()), group.rank());
+    const Range units = balanced_range(part / unit, group.size(), group.rank());
     ranges.push_back({start + units.begin * unit, start + units.end * unit});
     start += part;
   }
   return ranges;
+}
+
+std::vector<Range> shard_ranges(std::int64_t size, const Group& group, const Sharding& sharding) {
+  return shard_ranges(size, group, sharding, "shard_ranges");
 }
 
 Parameter shard_of(const Parameter& dense, const Group& group, int axis,
@@ -72,7 +76,8 @@ Parameter shard_of(const Parameter& dense, const Group& group, int axis,
   return {dense.name(), clone(slice(dense.master(), part)), std::move(options)};
 }
 
-Parameter from_shard(std::string name, const Tensor& shard, const Group& group, int axis) {
+Parameter parameter_from_shard(std::string name, const Tensor& shard, const Group& group,
+                               int axis) {
   const auto sizes = sizes_on_ranks(shard.size(axis), group);
   const Slice whole(with_size(shard.shape(), axis, total_of(sizes)));
   return {std::move(name),

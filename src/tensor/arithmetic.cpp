@@ -12,7 +12,7 @@ namespace goldshard {
 namespace {
 
 template <class Function>
-Tensor combine(std::string_view op, Operand a, Operand b, Function function) {
+Tensor combine(std::string_view op, TensorOrNumber a, TensorOrNumber b, Function function) {
   const auto pair = aligned(op, a, b);
   const DType dtype = pair.first.dtype();
   return visit_computed(
@@ -45,32 +45,32 @@ struct Divide {
 
 }  // namespace
 
-Tensor Operand::beside(const Operand& other) const {
-  if (tensor_ != nullptr) return *tensor_;
+Tensor detail::Operands::beside(TensorOrNumber x, TensorOrNumber other) {
+  if (x.tensor_ != nullptr) return *x.tensor_;
   const DType dtype = other.tensor_ != nullptr ? other.tensor_->dtype() : DType::f32;
-  if (!is_float(dtype) && number_ != std::trunc(number_)) {
-    refuse("the number ", number_, " cannot stand beside ", describe(*other.tensor_),
+  if (!is_float(dtype) && x.number_ != std::trunc(x.number_)) {
+    refuse("the number ", x.number_, " cannot stand beside ", describe(*other.tensor_),
            "; cast that to a float type");
   }
-  return Tensor({}, {number_}, dtype);
+  return Tensor({}, {x.number_}, dtype);
 }
 
-Tensor operator+(Operand a, Operand b) {
+Tensor operator+(TensorOrNumber a, TensorOrNumber b) {
   return combine("add", a, b, Wrapping<std::plus<>>{});
 }
-Tensor operator-(Operand a, Operand b) {
+Tensor operator-(TensorOrNumber a, TensorOrNumber b) {
   return combine("subtract", a, b, Wrapping<std::minus<>>{});
 }
-Tensor operator*(Operand a, Operand b) {
+Tensor operator*(TensorOrNumber a, TensorOrNumber b) {
   return combine("multiply", a, b, Wrapping<std::multiplies<>>{});
 }
-Tensor operator/(Operand a, Operand b) {
+Tensor operator/(TensorOrNumber a, TensorOrNumber b) {
   return combine("divide", a, b, Divide{});
 }
-Tensor minimum(Operand a, Operand b) {
+Tensor minimum(TensorOrNumber a, TensorOrNumber b) {
   return combine("minimum", a, b, Minimum{});
 }
-Tensor maximum(Operand a, Operand b) {
+Tensor maximum(TensorOrNumber a, TensorOrNumber b) {
   return combine("maximum", a, b, Maximum{});
 }
 

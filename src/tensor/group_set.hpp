@@ -8,15 +8,14 @@
 // Lists of groups, in which two handles on the same ranks count as one group.
 namespace goldshard {
 
-[[nodiscard]] inline bool contains(const std::vector<ReducerPtr>& groups, const ReducerPtr& group) {
-  return std::any_of(groups.begin(), groups.end(), [&](const ReducerPtr& known) {
-    return known == group || known->members() == group->members();
-  });
+[[nodiscard]] inline bool contains(const std::vector<GroupRef>& groups, const GroupRef& group) {
+  return std::any_of(groups.begin(), groups.end(),
+                     [&](const GroupRef& known) { return known.members() == group.members(); });
 }
 
 /// A group of one changes no sum, so it is left out.
-inline void insert(std::vector<ReducerPtr>& groups, const ReducerPtr& group) {
-  if (group->size() > 1 && !contains(groups, group)) groups.push_back(group);
+inline void insert(std::vector<GroupRef>& groups, const GroupRef& group) {
+  if (group.size() > 1 && !contains(groups, group)) groups.push_back(group);
 }
 
 }  // namespace goldshard

@@ -10,7 +10,7 @@ namespace goldshard {
 namespace {
 
 template <class Function>
-Tensor compare(std::string_view op, Operand a, Operand b, Function function) {
+Tensor compare(std::string_view op, TensorOrNumber a, TensorOrNumber b, Function function) {
   const auto pair = aligned(op, a, b);
   return visit_computed(pair.first.dtype(), [&]<class T>(T) {
     return map<T>(pair.first, pair.second, DType::boolean, function);
@@ -24,22 +24,22 @@ const Tensor& condition_of(std::string_view op, const Tensor& x) {
 
 }  // namespace
 
-Tensor equal(Operand a, Operand b) {
+Tensor equal(TensorOrNumber a, TensorOrNumber b) {
   return compare("equal", a, b, std::equal_to{});
 }
-Tensor not_equal(Operand a, Operand b) {
+Tensor not_equal(TensorOrNumber a, TensorOrNumber b) {
   return compare("not_equal", a, b, std::not_equal_to{});
 }
-Tensor less(Operand a, Operand b) {
+Tensor less(TensorOrNumber a, TensorOrNumber b) {
   return compare("less", a, b, std::less{});
 }
-Tensor less_equal(Operand a, Operand b) {
+Tensor less_equal(TensorOrNumber a, TensorOrNumber b) {
   return compare("less_equal", a, b, std::less_equal{});
 }
-Tensor greater(Operand a, Operand b) {
+Tensor greater(TensorOrNumber a, TensorOrNumber b) {
   return less(b, a);
 }
-Tensor greater_equal(Operand a, Operand b) {
+Tensor greater_equal(TensorOrNumber a, TensorOrNumber b) {
   return less_equal(b, a);
 }
 
@@ -61,7 +61,7 @@ Tensor is_finite(const Tensor& x) {
   });
 }
 
-Tensor select(const Tensor& condition, Operand a, Operand b) {
+Tensor select(const Tensor& condition, TensorOrNumber a, TensorOrNumber b) {
   const auto pair = aligned("select", a, b);
   const Shape shape = broadcast_shapes("select", condition.shape(), pair.first.shape());
   const Reader conditions(broadcast_to(condition_of("select", condition), shape));

@@ -11,10 +11,16 @@
 
 namespace goldshard {
 
+struct detail::Operands {
+  /// `x` as a tensor; a number takes the dtype of `other`.
+  [[nodiscard]] static Tensor beside(TensorOrNumber x, TensorOrNumber other);
+};
+
 /// Both operands of `op` as tensors of one dtype and one shape.
-[[nodiscard]] inline std::pair<Tensor, Tensor> aligned(std::string_view op, Operand a, Operand b) {
-  const Tensor x = a.beside(b);
-  const Tensor y = b.beside(a);
+[[nodiscard]] inline std::pair<Tensor, Tensor> aligned(std::string_view op, TensorOrNumber a,
+                                                       TensorOrNumber b) {
+  const Tensor x = detail::Operands::beside(a, b);
+  const Tensor y = detail::Operands::beside(b, a);
   if (x.dtype() != y.dtype()) {
     refuse(op, ": ", describe(x), " and ", describe(y), " differ in dtype; cast one of them");
   }

@@ -49,10 +49,10 @@ struct Party {
 };
 
 // The groups that add after number `index`, in words.
-std::string groups_after(const std::vector<ReducerPtr>& groups, std::size_t index) {
+std::string groups_after(const std::vector<GroupRef>& groups, std::size_t index) {
   std::string words;
   while (++index < groups.size())
-    words += text(", then over another group of ", groups[index]->size());
+    words += text(", then over another group of ", groups[index].size());
   return words;
 }
 
@@ -188,16 +188,17 @@ class Exchange {
 
 }  // namespace
 
-Tensor round_across(Terms terms, const std::vector<ReducerPtr>& groups, const SumCall& call,
+Tensor round_across(Terms terms, const std::vector<GroupRef>& groups, const SumCall& call,
                     const RoundOptions& options) {
   const IeeeMode mode;
   const std::int64_t columns = columns_of(call.shape);
   const std::int64_t rows = columns == 0 ? 0 : numel(call.shape) / columns;
   const auto is_large = [&](std::size_t i) {
-    return numel(call.shape) * groups[i]->size() > small_sum;
+    return numel(call.shape) * groups[i].size() > small_sum;
   };
   const bool has_dealers = call.axis || is_large(0);
-  const Party dealers{has_dealers ? groups[0].get() : nullptr, call, groups_after(groups, 0)};
+  const Party dealers{has_dealers ? &Reducer::of(groups[0]) : nullptr, call,
+                      groups_after(groups, 0)};
 
   const bool by_columns = call.axis ? *call.axis + 1 == std::ssize(call.shape) : columns > rows;
   std::vector<std::int64_t> sizes =
@@ -220,7 +221,7 @@ Tensor round_across(Terms terms, const std::vector<ReducerPtr>& groups, const Su
       text(", after another group, on ", area.rows, " by ", area.columns);
   std::vector<Party> sharers;
   for (std::size_t i = has_dealers ? 1 : 0; i < groups.size(); ++i) {
-    sharers.push_back({groups[i].get(),
+    sharers.push_back({&Reducer::of(groups[i]),
                        {.shape = shape, .dtype = call.dtype, .tag = call.tag},
                        (has_dealers || is_large(i) ? after_others : "") + groups_after(groups, i)});
   }

@@ -11,8 +11,10 @@
 // Raw access to a tensor's memory, for kernels.
 namespace goldshard {
 
+using detail::Strided;
+
 /// What a `Tensor` points to.
-struct Strided {
+struct detail::Strided {
   std::shared_ptr<const std::byte> data;  // The first element.
   DType dtype;
   Shape shape;

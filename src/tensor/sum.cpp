@@ -105,13 +105,13 @@ Sum& Sum::operator+=(const Sum& other) {
   const bool blank = entries_.empty() && groups_.empty();
   rounded_ = blank ? other.rounded_ : std::nullopt;
   entries_.insert(entries_.end(), other.entries_.begin(), other.entries_.end());
-  for (const ReducerPtr& group : other.groups_) insert(groups_, group);
+  for (const GroupRef& group : other.groups_) insert(groups_, group);
   return *this;
 }
 
-Sum Sum::partial_over(const ReducerPtr& group) const {
+Sum Sum::partial_over(const GroupRef& group) const {
   Sum sum = *this;
-  if (group->size() == 1) return sum;
+  if (group.size() == 1) return sum;
   sum.rounded_.reset();
   insert(sum.groups_, group);
   for (Entry& entry : sum.entries_) insert(entry.partial_over, group);

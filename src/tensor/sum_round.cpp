@@ -17,12 +17,12 @@ namespace goldshard {
 namespace {
 
 // Adding over one group after another counts each rank once only if the groups cross at this rank.
-void require_crossing(const std::vector<ReducerPtr>& groups) {
+void require_crossing(const std::vector<GroupRef>& groups) {
   for (auto a = groups.begin(); a != groups.end(); ++a) {
     for (auto b = groups.begin(); b != a; ++b) {
-      const std::vector<int>& others = (*b)->members();
+      const std::vector<int>& others = b->members();
       Shape shared;
-      for (const int member : (*a)->members()) {
+      for (const int member : a->members()) {
         if (std::find(others.begin(), others.end(), member) != others.end())
           shared.push_back(member);
       }
@@ -44,11 +44,11 @@ Tensor round_locally(Terms terms, const Shape& shape, DType dtype, const RoundOp
 }
 
 // What real systems do, for contrast: round here, then add the rounded shares.
-Tensor round_then_add(Terms terms, const std::vector<ReducerPtr>& groups, SumCall call,
+Tensor round_then_add(Terms terms, const std::vector<GroupRef>& groups, SumCall call,
                       const RoundOptions& options) {
   Tensor total = round_locally(std::move(terms), call.shape, call.dtype, {});
-  for (const ReducerPtr& group : groups) {
-    total = group->add_rounded(call, total);
+  for (const GroupRef& group : groups) {
+    total = Reducer::of(group).add_rounded(call, total);
     call = {.shape = total.shape(), .dtype = call.dtype, .tag = call.tag};
   }
   if (options.divisor != 1) total = total / static_cast<double>(options.divisor);
@@ -57,7 +57,7 @@ Tensor round_then_add(Terms terms, const std::vector<ReducerPtr>& groups, SumCal
 
 }  // namespace
 
-Tensor Sum::evaluate(SumCall call, const std::vector<ReducerPtr>& groups,
+Tensor Sum::evaluate(SumCall call, const std::vector<GroupRef>& groups,
                      const RoundOptions& options) const {
   if (!is_float(call.dtype)) refuse("Sum: can only round to a float type, not ", call.dtype);
   if (options.divisor < 1) refuse("Sum: the divisor must be positive, not ", options.divisor);
@@ -70,8 +70,8 @@ Tensor Sum::evaluate(SumCall call, const std::vector<ReducerPtr>& groups,
       refuse("Sum: f64 operands can only be summed to f64, not ", call.dtype);
     }
     // A term that all ranks of a group hold counts on the first of them.
-    const bool counts = std::all_of(groups.begin(), groups.end(), [&](const ReducerPtr& group) {
-      return group->rank() == 0 || contains(entry.partial_over, group);
+    const bool counts = std::all_of(groups.begin(), groups.end(), [&](const GroupRef& group) {
+      return group.rank() == 0 || contains(entry.partial_over, group);
     });
     if (counts) terms.push_back(entry.term);
   }
@@ -80,8 +80,8 @@ Tensor Sum::evaluate(SumCall call, const std::vector<ReducerPtr>& groups,
   call.tag = options.tag;
   if (options.divisor != 1) call.tag += text(" divided by ", options.divisor);
   if (options.square_root) call.tag += " under a root";
-  const bool exact = std::all_of(groups.begin(), groups.end(), [](const ReducerPtr& group) {
-    return group->reduction() == Reduction::exact;
+  const bool exact = std::all_of(groups.begin(), groups.end(), [](const GroupRef& group) {
+    return Reducer::of(group).is_exact();
   });
   return exact ? round_across(std::move(terms), groups, call, options)
                : round_then_add(std::move(terms), groups, call, options);
@@ -91,25 +91,28 @@ Tensor Sum::round(DType dtype, const RoundOptions& options) const {
   return evaluate({.shape = shape_, .dtype = dtype}, groups_, options);
 }
 
-Tensor Sum::round_scattered(DType dtype, const ReducerPtr& group, int axis,
+Tensor Sum::round_scattered(DType dtype, const GroupRef& group, int axis,
                             const std::vector<std::int64_t>& sizes,
                             const RoundOptions& options) const {
   axis = checked_axis("Sum::round_scattered", shape_, axis);
-  if (std::ssize(sizes) != group->size() || *std::min_element(sizes.begin(), sizes.end()) < 0 ||
+  if (std::ssize(sizes) != group.size() || *std::min_element(sizes.begin(), sizes.end()) < 0 ||
       std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0}) != shape_[axis]) {
     refuse("Sum::round_scattered: sizes ", sizes, " do not split axis ", axis, " of ", shape_,
-           " over ", group->size(), " ranks");
+           " over ", group.size(), " ranks");
   }
   if (!contains(groups_, group)) {
-    return goldshard::slice(round(dtype, options), axis, range_of(sizes, group->rank()));
+    return goldshard::slice(round(dtype, options), axis, range_of(sizes, group.rank()));
   }
-  if (axis != 0 && axis + 1 != std::ssize(shape_)) {
-    const Tensor swapped = transpose(0, axis).round_scattered(dtype, group, 0, sizes, options);
-    return clone(goldshard::transpose(swapped, 0, axis));
-  }
-  std::vector<ReducerPtr> groups{group};
-  for (const ReducerPtr& other : groups_) insert(groups, other);
-  return evaluate({.shape = shape_, .dtype = dtype, .axis = axis, .sizes = sizes}, groups, options);
+  std::vector<GroupRef> groups{group};
+  for (const GroupRef& other : groups_) insert(groups, other);
+  SumCall call{.shape = shape_, .dtype = dtype, .axis = axis, .sizes = sizes};
+  if (axis == 0 || axis + 1 == std::ssize(shape_)) return evaluate(call, groups, options);
+
+  const Sum swapped = transpose(0, axis);
+  call.unswapped = {shape_, axis};
+  call.shape = swapped.shape_;
+  call.axis = 0;
+  return clone(goldshard::transpose(swapped.evaluate(call, groups, options), 0, axis));
 }
 
 }  // namespace goldshard

@@ -33,7 +33,7 @@ Tensor::Tensor(Shape shape, const std::vector<double>& values, DType dtype)
 
 Tensor::Tensor(std::shared_ptr<const Strided> strided) : strided_(std::move(strided)) {}
 
-Tensor Tensor::copy_of(Shape shape, DType dtype, const void* bytes, std::int64_t byte_count) {
+Tensor Tensor::from_bytes(Shape shape, DType dtype, const void* bytes, std::int64_t byte_count) {
   check_byte_count(shape, dtype, byte_count);
   const auto out = allocate<std::byte>(std::move(shape), dtype);
   std::copy_n(static_cast<const std::byte*>(bytes), byte_count, out.data);
@@ -42,7 +42,7 @@ Tensor Tensor::copy_of(Shape shape, DType dtype, const void* bytes, std::int64_t
 
 Tensor Tensor::from_buffer(Shape shape, DType dtype, Buffer buffer) {
   if (reinterpret_cast<std::uintptr_t>(buffer.data.get()) % size_of(dtype) != 0) {
-    return copy_of(std::move(shape), dtype, buffer.data.get(), buffer.size);
+    return from_bytes(std::move(shape), dtype, buffer.data.get(), buffer.size);
   }
   check_byte_count(shape, dtype, buffer.size);
   Shape strides = row_major_strides(shape);

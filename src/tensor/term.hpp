@@ -5,14 +5,14 @@
 #include <span>
 #include <vector>
 
-#include <goldshard/tensor/tensor.hpp>
+#include <goldshard/tensor/sum.hpp>
 
 #include "core/accumulator.hpp"
 #include "tensor/estimates.hpp"
 
 namespace goldshard {
 
-class Term;
+using detail::Term;
 using TermPtr = std::shared_ptr<const Term>;
 using Terms = std::vector<TermPtr>;
 
@@ -20,7 +20,7 @@ using Terms = std::vector<TermPtr>;
 ///
 /// A term can be asked in two ways. `estimate` is fast and says how far off it may be, which
 /// decides nearly every element. `add_exactly` is slow and settles the rest.
-class Term {
+class detail::Term {
  public:
   struct Traits {
     /// The size of the sum's last axis. Tiles see the sum as a matrix of this width.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ostream>
 
 #include <goldshard/testing/conformance.hpp>
 
@@ -15,7 +16,7 @@ std::string padded(std::string cell, std::size_t width) {
 
 }  // namespace
 
-bool ConformanceReport::passed() const {
+ConformanceReport::operator bool() const {
   return std::all_of(checks.begin(), checks.end(),
                      [](const ConformanceCheck& check) { return check.problem.empty(); });
 }
@@ -74,6 +75,10 @@ std::string to_string(const ConformanceReport& report) {
                 padded(text(row.differing), 11), row.max_ulps, '\n');
   }
   return out;
+}
+
+std::ostream& operator<<(std::ostream& out, const ConformanceReport& report) {
+  return out << to_string(report);
 }
 
 }  // namespace goldshard

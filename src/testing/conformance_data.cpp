@@ -6,6 +6,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/random.hpp>
 #include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/sum.hpp>
 #include <goldshard/tensor/views.hpp>
 #include <goldshard/testing/same_bits.hpp>
 
@@ -147,7 +148,7 @@ void split_sums_are_dense(const Group& world) {
   const std::array cases{std::pair(a, b),
                          std::pair(concatenate({a, -a}, 1), concatenate({b, b}, 0))};
   for (const auto& [left, right] : cases) {
-    const Range mine = range_of(balanced_sizes(right.size(0), world.size()), world.rank());
+    const Range mine = balanced_range(right.size(0), world.size(), world.rank());
     const Sum share = Sum::matmul(slice(left, 1, mine), slice(right, 0, mine));
     expect("a matmul split over its inner axis",
            share.partial_over(world.with_reduction(Reduction::exact)).round(DType::f32),

@@ -47,7 +47,7 @@ template <class Bits>
 void count_differences(const std::byte* actual, const std::byte* expected, BitComparison& result) {
   const Ruler ruler(result.dtype);
   const auto value = [&](Bits bits) {
-    return Tensor::copy_of({}, result.dtype, &bits, sizeof bits).item();
+    return Tensor::from_bytes({}, result.dtype, &bits, sizeof bits).item();
   };
   for (std::int64_t i = 0; i < result.elements; ++i) {
     Bits a = 0;

@@ -1,6 +1,7 @@
 #include "verify/check.hpp"
 
 #include <chrono>
+#include <cstring>
 
 #include <goldshard/core/threads.hpp>
 #include <goldshard/tensor/reductions.hpp>
@@ -38,7 +39,7 @@ class MeasuredTrainer {
     mine.parameter_bytes = trainer_.parameter_bytes();
     mine.optimizer_bytes = trainer_.optimizer_bytes();
     const Tensor all =
-        all_gather(Tensor::copy_of({sizeof(mine)}, DType::u8, &mine, sizeof(mine)), world_);
+        all_gather(Tensor::from_bytes({sizeof(mine)}, DType::u8, &mine, sizeof(mine)), world_);
     std::vector<RankUsage> ranks(world_.size());
     std::memcpy(static_cast<void*>(ranks.data()), all.buffer().data.get(), all.byte_count());
     return ranks;

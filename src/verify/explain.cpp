@@ -36,8 +36,7 @@ class Listener {
     if (received_) calls().push_back({*std::exchange(received_, std::nullopt), handed_on()});
   }
 
-  void hear(CommEvent event) {
-    if (event.name == "gather_tensor") event.name = "all_gather";  // As the field calls it.
+  void hear(const CommEvent& event) {
     if (event.name == "receive") {
       end_phase(event.start);
       received_ = event;
@@ -131,9 +130,8 @@ ExplainedRank watch_step(const Job& job, const Layout& layout, const Group& worl
   const std::int64_t flops_before = matmul_flops();
   Listener listener(rank, trainer.parameters());
   trainer.observe([&](Phase phase, int micro_batch) { listener.begin(phase, micro_batch); });
-  world.observe([&](const CommEvent& event) { listener.hear(event); });
+  const CommObserver observer(world, [&](const CommEvent& event) { listener.hear(event); });
   rank.skipped = trainer.step(0, listener.trace()).skipped;
-  world.observe({});
   listener.end_phase(Clock::now());
 
   rank.matmul_flops = matmul_flops() - flops_before;

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include <goldshard/comm/observer.hpp>
+
 #include "models/trainer.hpp"
 
 namespace goldshard {

@@ -86,8 +86,8 @@ class RankRecords {
     if (found == first_slices_.end()) return std::nullopt;
     Slice slice = found->second;
     if (!parameter && !slice.global_shape().empty()) {
-      slice = slice.with(0, range_of(balanced_sizes(slice.global_shape()[0], layout_.dp),
-                                     rank / layout_.tp % layout_.dp));
+      slice = slice.with(
+          0, balanced_range(slice.global_shape()[0], layout_.dp, rank / layout_.tp % layout_.dp));
     }
     const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
     if ((has(".k_proj.") || has(".v_proj.")) && !has(".input"))
@@ -97,7 +97,7 @@ class RankRecords {
 
  private:
   [[nodiscard]] Range used_kv_features(int rank) const {
-    const Range queries = range_of(balanced_sizes(config_.heads, layout_.tp), rank % layout_.tp);
+    const Range queries = balanced_range(config_.heads, layout_.tp, rank % layout_.tp);
     const std::int64_t group = config_.heads / config_.kv_heads;
     return {queries.begin / group * config_.head_dim,
             ((queries.end - 1) / group + 1) * config_.head_dim};

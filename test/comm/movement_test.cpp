@@ -1,3 +1,6 @@
+#include <goldshard/comm/observer.hpp>
+
+#include "comm/set_up.hpp"
 #include "comm/support.hpp"
 
 namespace goldshard {
@@ -94,7 +97,7 @@ TEST_CASE("split orders by key and then by rank, and nests") {
     const Group inner = half.with_reduction(Reduction::rounded).split(half.rank() / 2);
     CHECK(inner.name() == (half.rank() < 2 ? "half/0" : "half/1"));
     CHECK(inner.reduction() == Reduction::rounded);
-    CHECK(all_gather_text(std::string(half.rank(), 'x'), half) ==
+    CHECK(all_gather_text(std::string(half.rank(), 'x'), half, "x") ==
           std::vector<std::string>{"", "x", "xx"});
   });
 }
@@ -102,10 +105,10 @@ TEST_CASE("split orders by key and then by rank, and nests") {
 TEST_CASE("traffic follows the ring's formulas, and an observer sees every call") {
   run_ranks(4, [](const Group& world) {
     std::vector<CommEvent> events;
-    world.observe([&](const CommEvent& event) { events.push_back(event); });
+    const CommObserver observer(world, [&](const CommEvent& event) { events.push_back(event); });
     const Group pair = world.split(world.rank() / 2, 0, "pair");
     const Tensor x = normal({100}, {.step = world.rank()});  // 400 bytes.
-    (void)all_gather_text("set-up", world);
+    (void)all_gather_text("text", world, "x");
     (void)all_reduce(x, world, {.tag = "x"});
     (void)Sum(x).partial_over(world).round(DType::bf16);
     (void)Sum(x).partial_over(pair).round_scattered(DType::f32, pair, 0, {50, 50});
@@ -130,7 +133,39 @@ TEST_CASE("traffic follows the ring's formulas, and an observer sees every call"
     }
     CHECK(events[0].tag == "x");
     CHECK(events[2].group == "pair");
+    CHECK(events[0].peer == std::nullopt);
+    CHECK(events[5].peer == 1 - pair.rank());
     CHECK(world.traffic().sent_bytes == total);
+  });
+}
+
+TEST_CASE("each observer hears the calls of its own lifetime") {
+  run_ranks(2, [](const Group& world) {
+    std::string heard;
+    std::optional<CommObserver> first;
+    first.emplace(world, [&](const CommEvent& event) { heard += "1" + event.tag; });
+    {
+      const CommObserver second(world, [&](const CommEvent& event) { heard += "2" + event.tag; });
+      barrier(world, {.tag = "a"});
+      first.reset();
+      barrier(world, {.tag = "b"});
+    }
+    barrier(world, {.tag = "c"});
+    CHECK(heard == "1a2a2b");
+  });
+}
+
+TEST_CASE("a sum that is scattered along a middle axis is reported as it was passed") {
+  run_ranks(2, [](const Group& world) {
+    Shape shape;
+    const CommObserver observer(world, [&](const CommEvent& event) { shape = event.shape; });
+    const auto scatter_ones = [&](const Shape& of, int axis) {
+      return Sum(ones(of)).partial_over(world).round_scattered(DType::f32, world, axis, {1, 1});
+    };
+    (void)scatter_ones({3, 2, 5}, 1);
+    CHECK(shape == Shape{3, 2, 5});
+    CHECK_THROWS_WITH_AS((void)scatter_ones({2, 2, 2}, world.rank()), Contains("axis 1"),
+                         CommError);
   });
 }
 

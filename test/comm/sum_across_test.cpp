@@ -1,4 +1,5 @@
 #include <goldshard/comm/run_ranks.hpp>
+#include <goldshard/tensor/sum.hpp>
 
 #include "support/checks.hpp"
 #include "support/oracle.hpp"

@@ -12,6 +12,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/random.hpp>
 #include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/sum.hpp>
 #include <goldshard/tensor/views.hpp>
 #include <goldshard/testing/same_bits.hpp>
 

@@ -1,5 +1,7 @@
 #include <goldshard/core/slice.hpp>
 
+#include <sstream>
+
 #include "core/indexing.hpp"
 #include "support/checks.hpp"
 
@@ -12,10 +14,16 @@ TEST_CASE("the first parts of a balanced split take one more") {
   CHECK(range_of({2, 2, 1, 0}, 3) == Range{5, 5});
 }
 
+TEST_CASE("ranges, slices and dtypes print as themselves in a failed check") {
+  CHECK(doctest::toString(Range{2, 5}) == "[2, 5)");
+  CHECK(doctest::toString(Slice({4}).with(0, Range{1, 3})) == "[1:3] of [4]");
+  CHECK((std::ostringstream() << DType::bf16).str() == "bf16");
+}
+
 TEST_CASE("sizes beyond 32 bits are exact") {
   const Shape shape{65537, 32768};
   CHECK(numel(shape) == 2'147'516'416);
-  CHECK(range_of(balanced_sizes(numel(shape), 4), 3) == Range{3LL * 536'879'104, 2'147'516'416});
+  CHECK(balanced_range(numel(shape), 4, 3) == Range{3LL * 536'879'104, 2'147'516'416});
   std::vector<Run> runs;
   for_each_run(Slice(shape).with(0, Range{65536, 65537}),
                [&](const Run& run) { runs.push_back(run); });

@@ -46,7 +46,7 @@ Tensor random_tensor(DType dtype, std::mt19937& random) {
   for (std::int64_t& size : shape) size = static_cast<std::int64_t>(random() % 6);
   std::string bytes(numel(shape) * size_of(dtype), '\0');
   for (char& byte : bytes) byte = static_cast<char>(random() % (dtype == DType::boolean ? 2 : 100));
-  return Tensor::copy_of(shape, dtype, bytes.data(), std::ssize(bytes));
+  return Tensor::from_bytes(shape, dtype, bytes.data(), std::ssize(bytes));
 }
 
 Slice random_slice(const Shape& shape, std::mt19937& random) {

@@ -99,8 +99,7 @@ TEST_CASE("uneven shards, an empty one among them, go through Slice instead of a
     const Group& data = mesh.group("data");
     const Group& model = mesh.group("model");
     const Slice outer = whole.with(0, range_of({4, 1}, data.rank()));
-    const Slice by_axes =
-        outer.narrow(0, range_of(balanced_sizes(outer.local_shape()[0], 2), model.rank()));
+    const Slice by_axes = outer.narrow(0, balanced_range(outer.local_shape()[0], 2, model.rank()));
     check_five_rows(by_axes, {model, data});
     CHECK(by_axes == by_sizes);
     CHECK_REFUSES(device_slice({5, 3}, mesh, fully_split(mesh), 0), "uneven shards with Slice");

@@ -87,8 +87,7 @@ TEST_CASE("dropout keeps the same elements under any split") {
       std::vector<Tensor> parts;
       for (int rank = 0; rank < ranks; ++rank) {
         DropoutOptions local = options;
-        local.slice =
-            Slice({4, 64}).with(axis, range_of(balanced_sizes(dense.size(axis), ranks), rank));
+        local.slice = Slice({4, 64}).with(axis, balanced_range(dense.size(axis), ranks, rank));
         parts.push_back(dropout(constant(ones(local.slice->local_shape())), local).value());
       }
       CHECK(same_bits(concatenate(parts, axis), dense));

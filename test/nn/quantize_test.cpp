@@ -25,7 +25,7 @@ Tensor rows_from_hex(const std::string& digits, DType dtype) {
     bytes.push_back(std::stoi(digits.substr(i, 2), nullptr, 16));
   }
   const std::int64_t columns = std::ssize(bytes) / size_of(dtype) / mlx_shape[0];
-  return Tensor::copy_of({mlx_shape[0], columns}, dtype, bytes.data(), std::ssize(bytes));
+  return Tensor::from_bytes({mlx_shape[0], columns}, dtype, bytes.data(), std::ssize(bytes));
 }
 
 // Reads the codes one bit at a time, and leaves the arithmetic to an exact `Sum`.

@@ -13,7 +13,7 @@ namespace {
 TEST_CASE("the norm counts shards, replicas and ZeRO's rows once each") {
   on_ranks(4, [](const Group& world) {
     const ParallelGroups groups = make_parallel_groups(world, {.tensor = 2, .data = 2});
-    const Parameter sharded = from_shard("sharded", zeros({1}), groups.tensor, 0);
+    const Parameter sharded = parameter_from_shard("sharded", zeros({1}), groups.tensor, 0);
     const Parameter replicated("replicated", zeros({1}));
     Zero1 optimizer({sharded, replicated}, groups.data, Sgd{.lr = 1}, {.max_grad_norm = 1});
     give_gradient(sharded, full({1}, (3 + groups.tensor.rank()) / 2.0));
@@ -155,7 +155,7 @@ TEST_CASE("ranks with uneven shards choose the same owners") {
   on_ranks(4, [](const Group& world) {
     const ParallelGroups groups = make_parallel_groups(world, {.tensor = 2, .data = 2});
     const Parameter shard =
-        from_shard("shard", zeros({3 - 2 * groups.tensor.rank()}), groups.tensor, 0);
+        parameter_from_shard("shard", zeros({3 - 2 * groups.tensor.rank()}), groups.tensor, 0);
     const Parameter gain("gain", zeros({2}));
     Zero1 optimizer({shard, gain}, groups.data, Sgd{.lr = 1}, {.partition = Partition::parameters});
     backward(copy_to_region(gain, groups.tensor), full({2}, 1 + world.rank()));
@@ -168,11 +168,17 @@ TEST_CASE("a tied weight may have another owner on each stage") {
   on_ranks(4, [](const Group& world) {
     const ParallelGroups groups = make_parallel_groups(world, {.data = 2, .pipeline = 2});
     const Parameter tied("tied", zeros({4}), {.summed_over = {groups.ends}});
-    Zero1 optimizer({tied}, groups.data, Sgd{.lr = 1},
-                    {.pipeline = groups.pipeline, .owners = {groups.pipeline.rank()}});
+    Zero1 optimizer({tied}, groups, Sgd{.lr = 1}, {.owners = {groups.pipeline.rank()}});
     give_gradient(tied, full({4}, 1 + world.rank()));
     CHECK(optimizer.step().grad_norm == 20);
     CHECK(same_bits(tied.master(), full({4}, -10)));
+  });
+}
+
+TEST_CASE("a plain optimizer refuses data-parallel ranks, whose gradients it would not add") {
+  on_ranks(2, [](const Group& world) {
+    const ParallelGroups groups = make_parallel_groups(world, {.data = 2});
+    CHECK_REFUSES(Optimizer({{"w", zeros({1})}}, groups, Sgd{}), "use DataParallel or Zero1");
   });
 }
 

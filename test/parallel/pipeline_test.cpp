@@ -34,8 +34,7 @@ TEST_CASE("a pipeline with a weight tied across its ends has the dense bits") {
     CHECK(outputs.size() == (world.rank() == 2 ? 3 : 0));
     if (world.rank() == 2) CHECK(same_bits(concatenate(outputs, 0), dense_out.value()));
     CHECK(same_bits(layer.weight().grad(), dense.weight().grad()));
-    const double norm =
-        Optimizer(layer.parameters(), AdamW{}, {.pipeline = groups.pipeline}).step().grad_norm;
+    const double norm = Optimizer(layer.parameters(), groups, AdamW{}).step().grad_norm;
     CHECK(norm ==
           Optimizer(dense_tied.parameters() + dense_middle.parameters(), AdamW{}).step().grad_norm);
     CHECK(same_bits(layer.weight().master(), dense.weight().master()));

@@ -121,7 +121,7 @@ TEST_CASE("column then row, from ready shards, equals plain dense layers") {
       const Linear first(Parameter("w1", w1), Parameter("b1", b1), WeightLayout::in_out);
       const Linear second(Parameter("w2", w2), Parameter("b2", b2), WeightLayout::in_out);
       const auto half = [&](const char* name, const Tensor& whole, int axis) {
-        return from_shard(name, split(whole, axis, {2, 2})[group.rank()], group, axis);
+        return parameter_from_shard(name, split(whole, axis, {2, 2})[group.rank()], group, axis);
       };
       const auto column = ColumnParallelLinear::from_shards(
           Linear(half("w1", w1, 1), half("b1", b1, 0), WeightLayout::in_out), group,

@@ -10,8 +10,8 @@ namespace {
 
 // Holds 20 lookups under each algorithm to a plain `take`.
 void check_lookups(const Tensor& table, const std::vector<Tensor>& cases, const Group& group) {
-  const Parameter shard =
-      from_shard("table", slice(table, 0, shard_ranges(table.size(0), group)[0]), group, 0);
+  const Parameter shard = parameter_from_shard(
+      "table", slice(table, 0, shard_ranges(table.size(0), group)[0]), group, 0);
   for (const Algorithm algorithm : {Algorithm::exact, Algorithm::ring, Algorithm::tree,
                                     Algorithm::one_shot, Algorithm::two_shot}) {
     const auto layer =

@@ -15,6 +15,12 @@ Tensor every_value(DType dtype) {
   return Tensor::from_buffer({65536}, dtype, arange(65536, DType::u16).buffer());
 }
 
+TEST_CASE("booleans go to and from a std::vector<bool>") {
+  const std::vector<bool> mask{true, false, true};
+  CHECK(same_bits(Tensor::from_vector({3}, mask), greater(list({1, -1, 2}), 0)));
+  CHECK(list({3, 0, -0.5}).to_vector<bool>() == mask);
+}
+
 TEST_CASE("casts round once, at and around every tie of f16 and bf16") {
   for (const DType dtype : {DType::f16, DType::bf16}) {
     const auto values = every_value(dtype).to_vector();

@@ -40,7 +40,7 @@ ConformanceReport check_tampering(const Tamper& tamper) {
 TEST_CASE("threads conform") {
   for (const int ranks : {1, 2, 5}) {
     const ConformanceReport report = check_backend(ranks, {});
-    CHECK_MESSAGE(report.passed(), to_string(report));
+    CHECK(report);
     CHECK(report.checks.size() == (ranks == 1 ? 7 : 12));
     CHECK(report.vendor.empty());
   }
@@ -55,7 +55,7 @@ TEST_CASE("a backend that flips the last bit of large payloads fails") {
     copy->back() ^= std::byte{1};
     payload.data = {copy, copy->data()};
   });
-  CHECK_FALSE(report.passed());
+  CHECK_FALSE(report);
   CHECK(to_string(report).starts_with("FAILED  messages of every size arrive intact"));
 }
 

@@ -63,7 +63,7 @@ TEST_CASE("functions and casts do not round twice") {
 
 TEST_CASE("special values: one NaN, and the sign of zero") {
   const std::vector<std::uint32_t> bits{0xffc12345};
-  const Tensor odd_nan = Tensor::copy_of({1, 1}, DType::f32, bits.data(), 4);
+  const Tensor odd_nan = Tensor::from_bytes({1, 1}, DType::f32, bits.data(), 4);
   for (const char* name : {"cast", "all_reduce", "broadcast", "all_gather", "sum", "sin", "relu"}) {
     CAPTURE(name);
     CHECK(same_bits(reshape(out_of(name, {{"x", odd_nan}}), {}), full({}, std::nan(""))));

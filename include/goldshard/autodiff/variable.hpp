@@ -10,6 +10,10 @@
 
 namespace goldshard {
 
+namespace detail {
+struct Node;
+}
+
 /// A tensor that remembers how it was computed. Copies refer to the same variable.
 ///
 /// A gradient is one `Sum` over the terms from all of a variable's uses, and is rounded once.
@@ -24,7 +28,7 @@ class Variable {
   [[nodiscard]] DType dtype() const { return value().dtype(); }
 
   /// An input's gradient from all calls of `backward` so far; zeros if none has reached it.
-  /// Collective if the input went into a sharded layer.
+  /// If the input went into a sharded layer, each call is collective.
   [[nodiscard]] Tensor grad() const;
   void clear_grad() const;
 
@@ -32,10 +36,10 @@ class Variable {
   void on_gradient(std::function<void(const Tensor&)> observer) const;
 
  private:
-  friend struct Node;
-  explicit Variable(std::shared_ptr<struct Node> node);
+  friend struct detail::Node;
+  explicit Variable(std::shared_ptr<detail::Node> node);
 
-  std::shared_ptr<struct Node> node_;
+  std::shared_ptr<detail::Node> node_;
 };
 
 /// An input that needs no gradient.

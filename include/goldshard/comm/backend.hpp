@@ -87,9 +87,7 @@ using Backends = std::vector<std::unique_ptr<Backend>>;
 /// Makes a world. Throws InputError if it cannot have that size here.
 using Connect = std::function<Backends(const WorldOptions&)>;
 
-inline constexpr int max_thread_ranks = 1024;
-
-/// A world whose ranks are all in this process. Payloads are shared, not copied, and ranks that
+/// A world of up to 1024 ranks in this process. Payloads are shared, not copied, and ranks that
 /// wait for each other in a cycle are found at once.
 [[nodiscard]] Backends connect_threads(const WorldOptions& options);
 

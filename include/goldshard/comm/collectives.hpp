@@ -129,10 +129,6 @@ struct ReceiveOptions {
 /// Returns when every rank has arrived.
 void barrier(const Group& group, const TagOptions& options = {});
 
-/// Every rank's text, for agreeing on a set-up. It is neither counted as sent nor observed.
-[[nodiscard]] std::vector<std::string> all_gather_text(const std::string& mine, const Group& group,
-                                                       const TagOptions& options = {});
-
 /// Returns when rank `to` has reached its `receive`. Nothing is buffered, so two ranks that both
 /// send first get an error here, where they might hang on GPUs.
 void send(const Tensor& x, const Group& group, int to, const TagOptions& options = {});

@@ -1,15 +1,25 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include <goldshard/tensor/sum.hpp>
+#include <goldshard/tensor/group_ref.hpp>
 
 namespace goldshard {
+
+namespace detail {
+class Communicator;
+}
+
+/// How a group adds what its ranks hold.
+enum class Reduction {
+  /// One exact sum over all ranks' terms, rounded once: the dense run's bits.
+  exact,
+  /// As real systems do it: each rank rounds its share, and a ring adds the shares in their dtype.
+  rounded,
+};
 
 /// What one rank has sent so far, in all the groups of its world.
 struct Traffic {
@@ -18,24 +28,6 @@ struct Traffic {
   /// What was really handed to the backend, the estimates of exact sums included.
   std::int64_t exchanged_bytes = 0;
 };
-
-/// One finished collective, send or receive, as one rank saw it.
-struct CommEvent {
-  /// "all_reduce", "reduce_scatter", "send" and so on.
-  std::string name;
-  std::string group;
-  int group_size = 0;
-  /// Of the tensor that this rank passed, or that a `receive` got.
-  Shape shape;
-  DType dtype = DType::f32;
-  std::string tag;
-  /// This call's part of `Traffic::sent_bytes`.
-  std::int64_t sent_bytes = 0;
-  std::chrono::steady_clock::time_point start;
-  std::chrono::steady_clock::time_point end;
-};
-
-class Communicator;
 
 /// One rank's handle on a set of ranks that communicate. Copies refer to the same group.
 /// A rank uses its groups from one thread at a time.
@@ -60,18 +52,13 @@ class Group {
 
   [[nodiscard]] Traffic traffic() const;
 
-  /// From now on this rank calls `observer` after each call in any group of its world that has
-  /// more than one rank, set-up traffic apart. It replaces the last one, and may be empty.
-  void observe(std::function<void(const CommEvent&)> observer) const;
-
-  /// Lets a `Sum` be partial over this group.
-  operator ReducerPtr() const;  // NOLINT(google-explicit-constructor)
+  operator GroupRef() const;  // NOLINT(google-explicit-constructor)
 
  private:
-  friend class Communicator;
-  explicit Group(std::shared_ptr<const Communicator> communicator);
+  friend class detail::Communicator;
+  explicit Group(std::shared_ptr<const detail::Communicator> communicator);
 
-  std::shared_ptr<const Communicator> communicator_;
+  std::shared_ptr<const detail::Communicator> communicator_;
 };
 
 }  // namespace goldshard

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <iosfwd>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -32,6 +33,7 @@ enum class DType : std::uint8_t {
 
 /// "f32", "bf16", "bool" and so on.
 [[nodiscard]] std::string to_string(DType dtype);
+std::ostream& operator<<(std::ostream& out, DType dtype);
 /// The inverse of `to_string`. Throws InputError on any other name.
 [[nodiscard]] DType parse_dtype(std::string_view name);
 

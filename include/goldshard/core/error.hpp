@@ -4,7 +4,7 @@
 
 namespace goldshard {
 
-/// The base of everything that the library throws.
+/// The base of everything that the library throws, apart from `std::bad_alloc`.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

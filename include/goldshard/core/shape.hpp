@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <iosfwd>
 #include <string>
 #include <vector>
 
@@ -27,9 +28,13 @@ struct Range {
 
 /// "[2, 5)".
 [[nodiscard]] std::string to_string(Range range);
+std::ostream& operator<<(std::ostream& out, Range range);
 
 /// Cuts `size` into `parts` sizes that differ by at most one. The first parts take one more.
 [[nodiscard]] std::vector<std::int64_t> balanced_sizes(std::int64_t size, int parts);
+
+/// Where piece `index` of those lies: a rank's share of an axis.
+[[nodiscard]] Range balanced_range(std::int64_t size, int parts, int index);
 
 /// Where piece `index` lies when pieces of these sizes are laid end to end.
 [[nodiscard]] Range range_of(const std::vector<std::int64_t>& sizes, int index);

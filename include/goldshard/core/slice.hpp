@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <iosfwd>
 #include <string>
 #include <vector>
 
@@ -44,5 +45,6 @@ class Slice {
 
 /// "[0:4, 0:2+6:8] of [4, 12]".
 [[nodiscard]] std::string to_string(const Slice& slice);
+std::ostream& operator<<(std::ostream& out, const Slice& slice);
 
 }  // namespace goldshard

@@ -36,8 +36,8 @@ template <class Derived>
   using Scalar = typename Derived::Scalar;
   const detail::RowMajorMatrix<Scalar> rows = x.derived().matrix();
   const Shape shape = Derived::IsVectorAtCompileTime ? Shape{x.size()} : Shape{x.rows(), x.cols()};
-  return Tensor::copy_of(shape, detail::eigen_dtype<Scalar>(), rows.data(),
-                         x.size() * static_cast<std::int64_t>(sizeof(Scalar)));
+  return Tensor::from_bytes(shape, detail::eigen_dtype<Scalar>(), rows.data(),
+                            x.size() * static_cast<std::int64_t>(sizeof(Scalar)));
 }
 
 /// `x` as a matrix, converted as by `cast`. One axis gives a column; more than two are refused.

@@ -16,11 +16,11 @@ struct ParameterOptions {
   /// Which part of the global weight this is. By default all of it.
   std::optional<Slice> slice = {};
   /// Groups whose other ranks hold other elements of the weight.
-  std::vector<ReducerPtr> split_over = {};
+  std::vector<GroupRef> split_over = {};
   /// Groups whose ranks hold the same elements but use them on different data, so that their terms
   /// add: norms under sequence parallelism, or a weight tied across pipeline stages. Leave out the
   /// data-parallel group, which the optimizer knows.
-  std::vector<ReducerPtr> summed_over = {};
+  std::vector<GroupRef> summed_over = {};
 };
 
 /// A named weight: an f32 master, and the copy in the working dtype that layers use.
@@ -45,7 +45,8 @@ class Parameter {
   /// The unrounded terms of the gradient, unless `backward` has not reached this parameter and no
   /// other rank adds to it.
   [[nodiscard]] std::optional<Sum> grad_terms() const;
-  /// Those terms, rounded to the master's dtype. Collective over the groups that they lie on.
+  /// Those terms, rounded to the master's dtype. Each call is collective over the groups that they
+  /// lie on. Data-parallel ranks add theirs only in a step: see `StepReport::gradients`.
   [[nodiscard]] Tensor grad() const;
   void clear_grad() const;
 

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include <goldshard/comm/group.hpp>
 #include <goldshard/nn/parameter.hpp>
 #include <goldshard/optim/rules.hpp>
+#include <goldshard/parallel/groups.hpp>
 #include <goldshard/tensor/views.hpp>
 
 namespace goldshard {
@@ -32,10 +32,6 @@ struct OptimizerOptions {
   /// The power of two by which the caller scales the loss at first. Gradients are divided by it.
   /// If one is not finite, all ranks skip the step and halve the scale.
   std::optional<double> loss_scale = {};
-  /// The pipeline stages, whose parameters count in the norm too.
-  Group pipeline = {};
-  /// The tensor-parallel group. Needed only if a stage may hold no parameter that is split over it.
-  Group tensor = {};
 
   // For `DataParallel` and `Zero1`.
   /// The rank whose weights all start from.
@@ -76,10 +72,16 @@ struct StepReport {
 
 /// Rounds the parameters' gradients, clips them, updates the weights and clears the gradients.
 /// If the parameters are sharded, a step is collective over their groups.
+///
+/// In a pipeline, give any of the three optimizers all of a rank's `ParallelGroups`. Nothing else
+/// tells it that other stages hold more parameters, which count in the norm too.
 class Optimizer {
  public:
   /// A tied parameter may be listed more than once. Different ones need different names.
   Optimizer(const Parameters& parameters, const UpdateRule& rule,
+            const OptimizerOptions& options = {});
+  /// Throws InputError if there are several data-parallel ranks.
+  Optimizer(const Parameters& parameters, const ParallelGroups& groups, const UpdateRule& rule,
             const OptimizerOptions& options = {});
   Optimizer(Optimizer&&) noexcept;
   Optimizer& operator=(Optimizer&&) noexcept;
@@ -100,35 +102,36 @@ class Optimizer {
   /// all throw. Weights are not part of it: see `Parameter::assign`.
   void load_state(const OptimizerState& state);
 
- protected:
-  enum class Ownership { replicated, partitioned };
-  Optimizer(const Parameters& parameters, const Group& data, Ownership ownership,
-            const UpdateRule& rule, const OptimizerOptions& options);
-
  private:
+  friend class DataParallel;
+  friend class Zero1;
   class Engine;
+  explicit Optimizer(std::unique_ptr<Engine> engine);
+
   std::unique_ptr<Engine> engine_;
 };
 
-/// Every rank of `group` holds the model and runs its own samples. Gradients are all-reduced, and
-/// every rank makes the same update.
+/// Every rank of the data group holds the model and runs its own samples. Gradients are
+/// all-reduced, and every rank makes the same update.
 ///
 /// Construction is collective: all ranks accept the set-up or all throw, and the root's weights
 /// replace the others'.
 class DataParallel : public Optimizer {
  public:
-  DataParallel(const Parameters& parameters, const Group& group, const UpdateRule& rule,
-               const OptimizerOptions& options = {})
-      : Optimizer(parameters, group, Ownership::replicated, rule, options) {}
+  DataParallel(const Parameters& parameters, const Group& data, const UpdateRule& rule,
+               const OptimizerOptions& options = {});
+  DataParallel(const Parameters& parameters, const ParallelGroups& groups, const UpdateRule& rule,
+               const OptimizerOptions& options = {});
 };
 
 /// The same with ZeRO stage 1 (Rajbhandari et al. 2020): gradients are reduce-scattered, a rank
 /// keeps state only for what it owns, and the updated weights are all-gathered.
 class Zero1 : public Optimizer {
  public:
-  Zero1(const Parameters& parameters, const Group& group, const UpdateRule& rule,
-        const OptimizerOptions& options = {})
-      : Optimizer(parameters, group, Ownership::partitioned, rule, options) {}
+  Zero1(const Parameters& parameters, const Group& data, const UpdateRule& rule,
+        const OptimizerOptions& options = {});
+  Zero1(const Parameters& parameters, const ParallelGroups& groups, const UpdateRule& rule,
+        const OptimizerOptions& options = {});
 };
 
 }  // namespace goldshard

@@ -25,18 +25,16 @@ struct Sharding {
   std::vector<std::int64_t> fused = {};
 };
 
-/// This rank's indices of an axis of `size`. An error names the `layer` and the axis's `items`.
+/// This rank's indices of an axis of `size`: one range for each fused part.
 [[nodiscard]] std::vector<Range> shard_ranges(std::int64_t size, const Group& group,
-                                              const Sharding& sharding = {},
-                                              const std::string& layer = "shard_ranges",
-                                              const std::string& items = "indices");
+                                              const Sharding& sharding = {});
 
 /// A new parameter that holds only the given indices of one axis of `dense`.
 [[nodiscard]] Parameter shard_of(const Parameter& dense, const Group& group, int axis,
                                  const std::vector<Range>& ranges);
 
 /// A parameter from a ready shard. The ranks' shards lie along `axis` in rank order. Collective.
-[[nodiscard]] Parameter from_shard(std::string name, const Tensor& shard, const Group& group,
-                                   int axis);
+[[nodiscard]] Parameter parameter_from_shard(std::string name, const Tensor& shard,
+                                             const Group& group, int axis);
 
 }  // namespace goldshard

@@ -32,8 +32,7 @@ class VocabParallelEmbedding {
 
   [[nodiscard]] Variable operator()(const Tensor& ids) const;
 
-  /// To tie an output layer to it, use `ColumnParallelLinear::from_shards(Linear(weight()),
-  /// group)`.
+  /// `ColumnParallelLinear::from_shards(Linear(weight()), group)` is an output layer tied to it.
   [[nodiscard]] const Parameter& weight() const { return local_.weight(); }
   [[nodiscard]] Parameters parameters() const { return local_.parameters(); }
 

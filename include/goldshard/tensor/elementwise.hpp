@@ -7,30 +7,33 @@
 // to the tensor's dtype.
 namespace goldshard {
 
-/// A tensor, or a plain number that stands beside one.
-class Operand {
- public:
-  Operand(const Tensor& tensor) : tensor_(&tensor) {}  // NOLINT(google-explicit-constructor)
-  Operand(double number) : number_(number) {}          // NOLINT(google-explicit-constructor)
+namespace detail {
+struct Operands;
+}
 
-  /// As a tensor; a number takes the dtype of `other`.
-  [[nodiscard]] Tensor beside(const Operand& other) const;
+/// An argument that may be a tensor, or a plain number that stands beside one.
+class TensorOrNumber {
+ public:
+  TensorOrNumber(const Tensor& x) : tensor_(&x) {}  // NOLINT(google-explicit-constructor)
+  TensorOrNumber(double x) : number_(x) {}          // NOLINT(google-explicit-constructor)
 
  private:
+  friend struct detail::Operands;
+
   const Tensor* tensor_ = nullptr;
   double number_ = 0;
 };
 
-[[nodiscard]] Tensor operator+(Operand a, Operand b);
-[[nodiscard]] Tensor operator-(Operand a, Operand b);
-[[nodiscard]] Tensor operator*(Operand a, Operand b);
-[[nodiscard]] Tensor operator/(Operand a, Operand b);
+[[nodiscard]] Tensor operator+(TensorOrNumber a, TensorOrNumber b);
+[[nodiscard]] Tensor operator-(TensorOrNumber a, TensorOrNumber b);
+[[nodiscard]] Tensor operator*(TensorOrNumber a, TensorOrNumber b);
+[[nodiscard]] Tensor operator/(TensorOrNumber a, TensorOrNumber b);
 [[nodiscard]] Tensor operator-(const Tensor& x);
 [[nodiscard]] Tensor abs(const Tensor& x);
 
 /// Both propagate NaN, and put -0 below +0.
-[[nodiscard]] Tensor minimum(Operand a, Operand b);
-[[nodiscard]] Tensor maximum(Operand a, Operand b);
+[[nodiscard]] Tensor minimum(TensorOrNumber a, TensorOrNumber b);
+[[nodiscard]] Tensor maximum(TensorOrNumber a, TensorOrNumber b);
 
 [[nodiscard]] Tensor sqrt(const Tensor& x);
 [[nodiscard]] Tensor exp(const Tensor& x);
@@ -44,18 +47,18 @@ class Operand {
 [[nodiscard]] Tensor sigmoid(const Tensor& x);
 
 // These return `boolean` tensors.
-[[nodiscard]] Tensor equal(Operand a, Operand b);
-[[nodiscard]] Tensor not_equal(Operand a, Operand b);
-[[nodiscard]] Tensor less(Operand a, Operand b);
-[[nodiscard]] Tensor less_equal(Operand a, Operand b);
-[[nodiscard]] Tensor greater(Operand a, Operand b);
-[[nodiscard]] Tensor greater_equal(Operand a, Operand b);
+[[nodiscard]] Tensor equal(TensorOrNumber a, TensorOrNumber b);
+[[nodiscard]] Tensor not_equal(TensorOrNumber a, TensorOrNumber b);
+[[nodiscard]] Tensor less(TensorOrNumber a, TensorOrNumber b);
+[[nodiscard]] Tensor less_equal(TensorOrNumber a, TensorOrNumber b);
+[[nodiscard]] Tensor greater(TensorOrNumber a, TensorOrNumber b);
+[[nodiscard]] Tensor greater_equal(TensorOrNumber a, TensorOrNumber b);
 [[nodiscard]] Tensor logical_and(const Tensor& a, const Tensor& b);
 [[nodiscard]] Tensor logical_or(const Tensor& a, const Tensor& b);
 [[nodiscard]] Tensor logical_not(const Tensor& x);
 [[nodiscard]] Tensor is_finite(const Tensor& x);
 
 /// `a` where the boolean `condition` holds, and `b` elsewhere.
-[[nodiscard]] Tensor select(const Tensor& condition, Operand a, Operand b);
+[[nodiscard]] Tensor select(const Tensor& condition, TensorOrNumber a, TensorOrNumber b);
 
 }  // namespace goldshard

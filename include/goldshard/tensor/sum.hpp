@@ -6,15 +6,15 @@
 #include <string>
 #include <vector>
 
-#include <goldshard/tensor/reducer.hpp>
+#include <goldshard/tensor/group_ref.hpp>
 #include <goldshard/tensor/tensor.hpp>
 
 namespace goldshard {
 
+namespace detail {
 class Term;
-
-/// A group of ranks, as a `Sum` sees it. A `Group` converts to this.
-using ReducerPtr = std::shared_ptr<const Reducer>;
+struct SumCall;
+}  // namespace detail
 
 /// What happens to the exact total before its one rounding.
 struct RoundOptions {
@@ -65,7 +65,7 @@ class Sum {
   ///
   /// The groups of one sum must cross like the axes of a mesh, and ranks must meet them in the
   /// same order.
-  [[nodiscard]] Sum partial_over(const ReducerPtr& group) const;
+  [[nodiscard]] Sum partial_over(const GroupRef& group) const;
 
   // Views move terms and round nothing.
   [[nodiscard]] Sum reshape(const Shape& shape) const;
@@ -83,27 +83,27 @@ class Sum {
   [[nodiscard]] Tensor round(DType dtype, const RoundOptions& options = {}) const;
 
   /// The same as a reduce-scatter: rank r of `group` gets its `sizes[r]` indices of `axis`.
-  [[nodiscard]] Tensor round_scattered(DType dtype, const ReducerPtr& group, int axis,
+  [[nodiscard]] Tensor round_scattered(DType dtype, const GroupRef& group, int axis,
                                        const std::vector<std::int64_t>& sizes,
                                        const RoundOptions& options = {}) const;
 
  private:
   struct Entry {
-    std::shared_ptr<const Term> term;
-    std::vector<ReducerPtr> partial_over;
+    std::shared_ptr<const detail::Term> term;
+    std::vector<GroupRef> partial_over;
   };
 
-  Sum(Shape shape, std::shared_ptr<const Term> term);
+  Sum(Shape shape, std::shared_ptr<const detail::Term> term);
   [[nodiscard]] static Sum over_axes(const std::vector<Tensor>& factors, std::vector<int> axes);
   [[nodiscard]] Sum moved(Shape shape, std::int64_t run,
                           const std::vector<std::int64_t>& targets) const;
   [[nodiscard]] Sum shifted(int axis, std::int64_t offset, std::int64_t size) const;
-  [[nodiscard]] Tensor evaluate(SumCall call, const std::vector<ReducerPtr>& groups,
+  [[nodiscard]] Tensor evaluate(detail::SumCall call, const std::vector<GroupRef>& groups,
                                 const RoundOptions& options) const;
 
   Shape shape_;
   std::vector<Entry> entries_;
-  std::vector<ReducerPtr> groups_;  // Of all entries, in the order in which they were met.
+  std::vector<GroupRef> groups_;  // Of all entries, in the order in which they were met.
   std::optional<Tensor> rounded_;
 };
 

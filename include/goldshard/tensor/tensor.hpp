@@ -2,10 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <iosfwd>
 #include <memory>
 #include <string>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include <goldshard/core/buffer.hpp>
@@ -13,6 +14,10 @@
 #include <goldshard/core/shape.hpp>
 
 namespace goldshard {
+
+namespace detail {
+struct Strided;
+}
 
 /// An immutable n-dimensional array. Copies and views share its memory, across threads too.
 class Tensor {
@@ -26,13 +31,17 @@ class Tensor {
   /// A copy of `values`, with the dtype of `T`.
   template <class T>
   [[nodiscard]] static Tensor from_vector(Shape shape, const std::vector<T>& values) {
-    return copy_of(std::move(shape), dtype_of<T>(), values.data(),
-                   static_cast<std::int64_t>(values.size() * sizeof(T)));
+    if constexpr (std::is_same_v<T, bool>) {  // std::vector<bool> has no data().
+      return {std::move(shape), {values.begin(), values.end()}, DType::boolean};
+    } else {
+      return from_bytes(std::move(shape), dtype_of<T>(), values.data(),
+                        static_cast<std::int64_t>(values.size() * sizeof(T)));
+    }
   }
 
   /// A copy of `byte_count` row-major, little-endian bytes.
-  [[nodiscard]] static Tensor copy_of(Shape shape, DType dtype, const void* bytes,
-                                      std::int64_t byte_count);
+  [[nodiscard]] static Tensor from_bytes(Shape shape, DType dtype, const void* bytes,
+                                         std::int64_t byte_count);
 
   /// Shares the bytes of `buffer`, or copies them if they are not aligned for `dtype`.
   [[nodiscard]] static Tensor from_buffer(Shape shape, DType dtype, Buffer buffer);
@@ -50,20 +59,25 @@ class Tensor {
   /// The elements in row-major order, cast to `T`.
   template <class T = double>
   [[nodiscard]] std::vector<T> to_vector() const {
-    std::vector<T> values(static_cast<std::size_t>(numel()));
+    using Stored = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;
+    std::vector<Stored> values(static_cast<std::size_t>(numel()));
     copy_to(values.data(), dtype_of<T>());
-    return values;
+    if constexpr (std::is_same_v<T, bool>) {
+      return {values.begin(), values.end()};
+    } else {
+      return values;
+    }
   }
 
   /// The only element. Throws InputError if there is not exactly one.
   [[nodiscard]] double item() const;
 
  private:
-  friend struct Strided;
-  explicit Tensor(std::shared_ptr<const struct Strided> strided);
+  friend struct detail::Strided;
+  explicit Tensor(std::shared_ptr<const detail::Strided> strided);
   void copy_to(void* destination, DType dtype) const;
 
-  std::shared_ptr<const struct Strided> strided_;
+  std::shared_ptr<const detail::Strided> strided_;
 };
 
 /// "f32[2, 3]".

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <goldshard/autodiff/variable.hpp>
+#include <goldshard/testing/verdict.hpp>
 
 namespace goldshard {
 
@@ -15,13 +16,17 @@ struct GradientCheckOptions {
   double tolerance = 1e-7;
 };
 
-/// What `check_gradients` found. It explains itself when streamed.
+/// What `check_gradients` found.
 struct GradientCheck {
   bool passed = true;
   /// The element that is furthest off, with both of its values.
   std::string worst = {};
 
   explicit operator bool() const { return passed; }
+  template <detail::AssertionResult Result>
+  operator Result() const {  // NOLINT(google-explicit-constructor)
+    return Result(static_cast<bool>(*this)) << *this;
+  }
 };
 
 std::ostream& operator<<(std::ostream& out, const GradientCheck& check);

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <iosfwd>
 #include <string>
 #include <vector>
 
 #include <goldshard/comm/run_ranks.hpp>
+#include <goldshard/testing/verdict.hpp>
 
 namespace goldshard {
 
@@ -24,6 +26,7 @@ struct VendorDeviation {
   std::uint64_t max_ulps = 0;
 };
 
+/// What `check_backend` found.
 struct ConformanceReport {
   std::vector<ConformanceCheck> checks;
   /// Empty if the backend has no reductions of its own. A deviation is no failure.
@@ -31,7 +34,11 @@ struct ConformanceReport {
   /// Whether rank 0 lives in this process.
   bool is_main = false;
 
-  [[nodiscard]] bool passed() const;
+  explicit operator bool() const;
+  template <detail::AssertionResult Result>
+  operator Result() const {  // NOLINT(google-explicit-constructor)
+    return Result(static_cast<bool>(*this)) << *this;
+  }
 };
 
 /// Holds the backend of `options` to its contract, on `ranks` ranks: bytes, collectives, exact
@@ -41,5 +48,6 @@ struct ConformanceReport {
 
 /// One line for each check and each deviation.
 [[nodiscard]] std::string to_string(const ConformanceReport& report);
+std::ostream& operator<<(std::ostream& out, const ConformanceReport& report);
 
 }  // namespace goldshard

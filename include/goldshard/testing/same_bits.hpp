@@ -6,6 +6,7 @@
 #include <string>
 
 #include <goldshard/tensor/tensor.hpp>
+#include <goldshard/testing/verdict.hpp>
 
 namespace goldshard {
 
@@ -36,10 +37,7 @@ struct BitComparison {
   std::string mismatch = {};
 
   explicit operator bool() const { return differing == 0 && mismatch.empty(); }
-
-  /// Becomes GoogleTest's `AssertionResult`, so that `EXPECT_TRUE` prints the reason too.
-  template <class Result>
-  requires requires(Result result) { result.failure_message(); }
+  template <detail::AssertionResult Result>
   operator Result() const {  // NOLINT(google-explicit-constructor)
     return Result(static_cast<bool>(*this)) << *this;
   }

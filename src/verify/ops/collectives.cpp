@@ -1,6 +1,7 @@
 // Row r of `x` is rank r's input. Where ranks end with different values, so is row r of `out`.
 
 #include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/sum.hpp>
 #include <goldshard/tensor/views.hpp>
 
 #include "core/text.hpp"

@@ -131,7 +131,7 @@ NamedTensors run_op(const Op& op, const OpCall& call) {
 }
 
 Tensor own_share(const Tensor& x, int axis, const Group& group) {
-  return slice(x, axis, range_of(balanced_sizes(x.size(axis), group.size()), group.rank()));
+  return slice(x, axis, balanced_range(x.size(axis), group.size(), group.rank()));
 }
 
 }  // namespace goldshard

@@ -1,6 +1,7 @@
 // Ops whose result is exact, and then rounded once to the dtype of `out`.
 
 #include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/sum.hpp>
 #include <goldshard/tensor/views.hpp>
 
 #include "core/elementary.hpp"

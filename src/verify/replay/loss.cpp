@@ -144,7 +144,7 @@ std::vector<Range> batches_of(const Share& share, int micro_batches) {
   for (int index = 0; index < share.layout.dp; ++index) {
     const Range mine = samples_of(share.data_peer(index));
     for (int part = 0; part < micro_batches; ++part) {
-      const Range rows = range_of(balanced_sizes(mine.size(), micro_batches), part);
+      const Range rows = balanced_range(mine.size(), micro_batches, part);
       batches.push_back({mine.begin + rows.begin, mine.begin + rows.end});
     }
   }

@@ -5,20 +5,20 @@
 #include <string>
 #include <vector>
 
-#include <goldshard/tensor/tensor.hpp>
+#include <goldshard/tensor/sum.hpp>
 
 namespace goldshard {
 
-/// How a group adds what its ranks hold.
-enum class Reduction {
-  /// One exact sum over all ranks' terms, rounded once: the dense run's bits.
-  exact,
-  /// As real systems do it: each rank rounds its share, and a ring adds the shares in their dtype.
-  rounded,
-};
+using detail::Reducer;
+using detail::SumCall;
 
 /// What the ranks that round a `Sum` together must agree on.
-struct SumCall {
+struct detail::SumCall {
+  struct Unswapped {
+    Shape shape;
+    int axis;
+  };
+
   Shape shape;
   DType dtype = DType::f32;
   /// Set for a reduce-scatter, in which rank r ends with `sizes[r]` indices of this axis.
@@ -26,18 +26,26 @@ struct SumCall {
   std::vector<std::int64_t> sizes = {};
   /// Anything else, such as a divisor or the name of a gradient.
   std::string tag = {};
+  /// A middle axis is scattered by swapping it to the front. This is what the caller asked for.
+  std::optional<Unswapped> unswapped = {};
 };
 
-/// What a `Sum` needs from a `Group`. This and `SumCall` are internal, and may change.
-class Reducer {
+/// What a `Sum` needs from a `Group`, and what a `GroupRef` points to.
+class detail::Reducer {
  public:
   virtual ~Reducer() = default;
+
+  [[nodiscard]] static const Reducer& of(const GroupRef& group) { return *group.reducer_; }
+  [[nodiscard]] static GroupRef wrap(std::shared_ptr<const Reducer> reducer) {
+    return GroupRef(std::move(reducer));
+  }
 
   [[nodiscard]] virtual int rank() const = 0;
   /// The world rank of each member.
   [[nodiscard]] virtual const std::vector<int>& members() const = 0;
   [[nodiscard]] int size() const { return static_cast<int>(members().size()); }
-  [[nodiscard]] virtual Reduction reduction() const = 0;
+  /// False under `Reduction::rounded`.
+  [[nodiscard]] virtual bool is_exact() const = 0;
 
   /// One step of an exact sum: sends `to_each[r]`, of any shape and dtype, to rank r, and returns
   /// what each rank sent here. Throws CommError on every rank unless all pass the same `call`.
