@@ -23,6 +23,8 @@ struct Flag {
   std::function<void(const std::string&)> parse;
   std::string default_text = {};
   bool required = false;
+  /// Left out of --help.
+  bool hidden = false;
   bool given = false;
 };
 
@@ -64,6 +66,7 @@ class Flags {
 
   [[nodiscard]] bool given(std::string_view name) const;
   [[nodiscard]] std::vector<Flag>& all() { return flags_; }
+  [[nodiscard]] const std::vector<Flag>& all() const { return flags_; }
 
  private:
   Flag& one_of(std::string name, const std::vector<std::string>& words, std::string current,

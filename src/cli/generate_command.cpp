@@ -1,4 +1,5 @@
 #include <iostream>
+#include <span>
 
 #include "cli/command.hpp"
 #include "cli/job_options.hpp"
@@ -35,6 +36,10 @@ class GenerateCommand final : public Command {
                  "Weights that share a scale, with --quantize");
     flags.toggle("--no-cache", no_cache_, "Run over all tokens at each step; changes no bit");
     options_.declare_for_inference(flags);
+    // A script may pass one set of options to every command.
+    const std::size_t shown = flags.all().size();
+    options_.declare_for_training(flags);
+    for (Flag& flag : std::span(flags.all()).subspan(shown)) flag.hidden = true;
   }
 
   Exit run(const Flags& flags) override {
@@ -45,7 +50,12 @@ class GenerateCommand final : public Command {
     }
     const ScopedOpThreads threads(options_.threads);
     const std::optional<Generation> result = decode();
-    if (result) print(*result);
+    if (!result) return Exit::success;
+    for (const Flag& flag : flags.all()) {
+      if (flag.hidden && flag.given)
+        std::cerr << text("goldshard: generate does not train, so ", flag.name, " has no effect\n");
+    }
+    print(*result);
     return Exit::success;
   }
 

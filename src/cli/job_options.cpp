@@ -75,6 +75,10 @@ void declare_recipe(Flags& flags, Recipe& recipe) {
 
 void JobOptions::declare(Flags& flags) {
   declare_for_inference(flags);
+  declare_for_training(flags);
+}
+
+void JobOptions::declare_for_training(Flags& flags) {
   declare_data(flags, *this);
   declare_recipe(flags, recipe);
   flags.add({"--memory-limit", "GIB", "Refuse a run that is estimated to need more",

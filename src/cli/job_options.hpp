@@ -30,8 +30,9 @@ struct JobOptions {
   bool json = false;
 
   void declare(Flags& flags);
-  /// Leaves out the batches and the optimizer.
+  // Its two halves: the model, layout and backend; the batches and the optimizer.
   void declare_for_inference(Flags& flags);
+  void declare_for_training(Flags& flags);
 
   /// Opens the model and the batches, and checks that they fit each other and the layout.
   [[nodiscard]] Job open(const Flags& flags) const;

@@ -44,6 +44,7 @@ void register_flag(CLI::App& parser, Flag& flag) {
   parser.add_option_function<std::string>(flag.name, take, help)
       ->type_name(flag.value_name)
       ->required(flag.required)
+      ->group(flag.hidden ? "" : "Options")
       ->multi_option_policy(flag.name[0] == '-' ? CLI::MultiOptionPolicy::TakeLast
                                                 : CLI::MultiOptionPolicy::Throw);
 }
