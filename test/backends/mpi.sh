@@ -25,6 +25,10 @@ case $3 in
     same_digests "check --steps 2 --tp 2 --sp --pp 2 --model tiny-gpt2 --dtype bf16" mpi \
       "${mpirun[@]}" 4
     same_digests "generate --prompt-ids 1,2,3 --max-new-tokens 4 --tp 3" mpi "${mpirun[@]}" 3
+    golden=("$goldshard" golden --tp 2 --dp 2 --out)
+    "${golden[@]}" "$scratch/threads" >/dev/null
+    "${mpirun[@]}" 4 "${golden[@]}" "$scratch/mpi" --backend mpi >/dev/null
+    diff -r "$scratch/threads" "$scratch/mpi" || fail "the golden folders differ"
     ;;
   train)
     # One step in one layout, and the rest from its checkpoint in another.
