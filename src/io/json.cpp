@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "core/text.hpp"
@@ -16,7 +17,15 @@ std::string shortened(std::string piece, std::size_t longest) {
   return piece;
 }
 
-// Builds the document from the parser's events, which is where limits can be checked on the way.
+// Where the string that opens at `at` closes, or the end of the text.
+std::size_t closing_quote(std::string_view json_text, std::size_t at) {
+  for (++at; at < json_text.size() && json_text[at] != '"'; ++at) {
+    if (json_text[at] == '\\') ++at;
+  }
+  return at;
+}
+
+// Builds the document from the parser's events, which is where a repeated key shows.
 class Builder final : public nlohmann::json_sax<Json> {
  public:
   explicit Builder(std::string_view source) : source_(source) {}
@@ -53,9 +62,6 @@ class Builder final : public nlohmann::json_sax<Json> {
   };
 
   bool open(Json container) {
-    if (std::ssize(open_) > max_json_depth) {
-      refuse(source_, ": is nested deeper than the limit of ", max_json_depth, " levels");
-    }
     open_.push_back({std::move(container), {}});
     return true;
   }
@@ -67,9 +73,6 @@ class Builder final : public nlohmann::json_sax<Json> {
   }
 
   bool add(Json value) {
-    if (++count_ > max_json_values) {
-      refuse(source_, ": has more than the limit of ", max_json_values, " JSON values");
-    }
     auto& [container, name] = open_.back();
     if (container.is_array()) {
       container.push_back(std::move(value));
@@ -83,10 +86,52 @@ class Builder final : public nlohmann::json_sax<Json> {
 
   std::string_view source_;
   std::vector<Unfinished> open_{Unfinished{Json::array(), {}}};  // The first holds the document.
-  std::int64_t count_ = 0;
 };
 
 }  // namespace
+
+std::int64_t check_json_limits(std::string_view json_text, std::string_view source) {
+  std::int64_t depth = 0;
+  std::int64_t values = 0;
+  bool in_scalar = false;
+  for (std::size_t at = 0; at < json_text.size(); ++at) {
+    const char c = json_text[at];
+    if (c == '[' || c == '{') {
+      in_scalar = false;
+      ++values;
+      if (++depth > max_json_depth) {
+        refuse(source, ": is nested deeper than the limit of ", max_json_depth, " levels");
+      }
+    } else if (c == ',' || c == ']' || c == '}') {
+      if (std::exchange(in_scalar, false)) ++values;
+      if (c != ',') --depth;
+    } else if (c > ' ') {
+      in_scalar = true;
+      if (c == '"') at = closing_quote(json_text, at);
+    }
+    if (values > max_json_values) {
+      refuse(source, ": has more than the limit of ", max_json_values, " JSON values");
+    }
+  }
+  return depth;
+}
+
+std::string with_tagged_floats(std::string_view json_text) {
+  std::string out;
+  std::size_t copied = 0;
+  for (std::size_t at = 0; at < json_text.size() && std::ssize(out) < max_text_bytes; ++at) {
+    if (json_text[at] == '"') {
+      at = closing_quote(json_text, at);
+      continue;
+    }
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (at < copied || !json_text.substr(at).starts_with(word)) continue;
+      out += text(json_text.substr(copied, at - copied), R"({"__float__": ")", word, "\"}");
+      copied = at + word.size();
+    }
+  }
+  return out.append(json_text.substr(copied));
+}
 
 Json parse_json(std::string_view json_text, std::string_view source) {
   // The parser would take a NUL for the end, and overlook what follows.
@@ -95,6 +140,7 @@ Json parse_json(std::string_view json_text, std::string_view source) {
   }
   if (json_text.find_first_not_of(" \t\r\n") == std::string_view::npos)
     refuse(source, ": is empty");
+  check_json_limits(json_text, source);
   Builder builder(source);
   Json::sax_parse(json_text, &builder);
   return builder.take();
@@ -114,6 +160,19 @@ std::optional<std::int64_t> as_integer(const Json& value) {
   if (!value.is_number()) return std::nullopt;
   if (value.is_number_unsigned() && value.get<std::uint64_t>() > largest) return std::nullopt;
   return value.get<std::int64_t>();
+}
+
+std::vector<std::int64_t> as_counts(const Json& list, std::string_view name) {
+  if (!list.is_array()) refuse(name, " is ", json_excerpt(list), ", not a list");
+  if (std::ssize(list) > max_dimensions) {
+    refuse(name, " has ", list.size(), " entries, and the limit is ", max_dimensions);
+  }
+  std::vector<std::int64_t> counts;
+  for (const Json& item : list) {
+    counts.push_back(as_integer(item).value_or(-1));
+    if (counts.back() < 0) refuse(name, " holds ", json_excerpt(item), ", which is not a count");
+  }
+  return counts;
 }
 
 std::string json_excerpt(const Json& value) {

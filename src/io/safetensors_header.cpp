@@ -50,20 +50,6 @@ const Json& field(const Json& entry, const char* key) {
   return entry[key];
 }
 
-std::vector<std::int64_t> counts(const Json& entry, const char* key) {
-  const Json& list = field(entry, key);
-  if (!list.is_array()) refuse(key, " is ", json_excerpt(list), ", not a list");
-  if (std::ssize(list) > max_dimensions) {
-    refuse(key, " has ", list.size(), " entries, and the limit is ", max_dimensions);
-  }
-  std::vector<std::int64_t> result;
-  for (const Json& item : list) {
-    result.push_back(as_integer(item).value_or(-1));
-    if (result.back() < 0) refuse(key, " holds ", json_excerpt(item), ", which is not a count");
-  }
-  return result;
-}
-
 StoredType parse_type(const Json& name) {
   for (const StoredType& type : stored_types) {
     if (name.is_string() && name.get_ref<const std::string&>() == type.name) return type;
@@ -73,8 +59,8 @@ StoredType parse_type(const Json& name) {
 
 StoredTensor parse_tensor(const Json& entry) {
   const StoredType type = parse_type(field(entry, "dtype"));
-  const Shape shape = counts(entry, "shape");
-  const std::vector<std::int64_t> offsets = counts(entry, "data_offsets");
+  const Shape shape = as_counts(field(entry, "shape"), "shape");
+  const std::vector<std::int64_t> offsets = as_counts(field(entry, "data_offsets"), "data_offsets");
   if (offsets.size() != 2 || offsets[0] > offsets[1]) {
     refuse("data_offsets ", offsets, " is not a begin and an end");
   }

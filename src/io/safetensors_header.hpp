@@ -16,7 +16,6 @@
 namespace goldshard {
 
 inline constexpr std::int64_t max_header_bytes = 100'000'000;  // The format's own limit.
-inline constexpr std::int64_t max_dimensions = 64;
 
 using Metadata = std::map<std::string, std::string>;
 

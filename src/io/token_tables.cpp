@@ -29,6 +29,7 @@ std::string_view take_until(std::string_view& rest, std::string_view separators)
 // Takes the values since the last call as one row. `place` names the file and the row.
 void end_row(TokenTable& table, const std::string& place) {
   const std::int64_t length = std::ssize(table.values) - numel(table.shape);
+  if (length == 0) refuse(place, " holds no token ids");
   if (table.shape[0] > 0 && length != table.shape[1]) {
     refuse(place, " has length ", length, ", but the rows before it have length ", table.shape[1],
            "; ragged rows are not supported, so pad them on the right and give an attention_mask"
@@ -120,15 +121,16 @@ void add_document(TokenTables& tables, const Json& document, const std::string& 
 }
 
 // In JSON Lines, the brackets of the first line close on it, and more lines follow.
-bool is_json_lines(std::string_view contents) {
+bool is_json_lines(std::string_view contents, const std::string& source) {
   std::string_view rest = trimmed(contents);
   const std::string_view first = take_until(rest, "\r\n");
-  return !rest.empty() && Json::accept(first);
+  return !rest.empty() && check_json_limits(first, source) == 0;
 }
 
 TokenTables parse_documents(std::string_view rest, const std::string& source) {
+  check_json_limits(rest, source);  // Of all lines together.
   TokenTables tables;
-  if (!is_json_lines(rest)) {
+  if (!is_json_lines(rest, source)) {
     add_document(tables, parse_json(rest, source), source);
     return tables;
   }

@@ -3,6 +3,7 @@
 #include "core/text.hpp"
 #include "io/file.hpp"
 #include "io/json.hpp"
+#include "io/text_file.hpp"
 
 namespace goldshard {
 namespace {
@@ -114,6 +115,8 @@ Layout read_layout(const Json& options) {
 Recipe read_recipe(const Json& options) {
   const DType dtype = parse_dtype(options.at("dtype").get<std::string>());
   if (!is_float(dtype) || dtype == DType::f64) refuse("dtype must be f32, bf16 or f16");
+  if (!options.at("seed").is_number_unsigned())
+    refuse("seed must be a whole number from 0, not ", json_excerpt(options.at("seed")));
   return {.dtype = dtype,
           .adamw = {options.at("lr"), options.at("betas").at(0), options.at("betas").at(1),
                     options.at("eps"), options.at("weight_decay")},
@@ -124,18 +127,20 @@ Recipe read_recipe(const Json& options) {
 }
 
 ManifestTensor read_tensor(const Json& entry, int ranks) {
+  const std::string shown = excerpt(entry.at("name").get<std::string>());
   ManifestTensor tensor{entry.at("name"), parse_dtype(entry.at("dtype").get<std::string>()),
-                        entry.at("shape")};
+                        as_counts(entry.at("shape"), "the shape of " + shown)};
+  const Slice whole(tensor.shape);
   for (const Json& axes : entry.at("slices")) {
     std::optional<Slice>& slice = tensor.slices.emplace_back();
     if (axes.is_null()) continue;
-    slice = Slice(tensor.shape);
+    slice = whole;
     int axis = 0;
-    for (const auto& ranges : ranges_of(axes, tensor.shape, tensor.name))
+    for (const auto& ranges : ranges_of(axes, tensor.shape, shown))
       slice = slice->with(axis++, ranges);
   }
   if (std::ssize(tensor.slices) != ranks)
-    refuse(tensor.name, " has ", tensor.slices.size(), " slices for ", ranks, " ranks");
+    refuse(shown, " has ", tensor.slices.size(), " slices for ", ranks, " ranks");
   return tensor;
 }
 

@@ -32,6 +32,20 @@ TEST_CASE("JSON is read up to the limits, and refused past them") {
   std::string zeros = "0,";
   while (std::ssize(zeros) < 2 * max_json_values) zeros += zeros;
   check_refused([&] { (void)parse_json("[" + zeros + "0]", "x"); }, {"limit of 4194304"});
+  CHECK(check_json_limits("[" + zeros.substr(4) + "0]", "x") == 0);
+  // The limits come before any parsing, which would stop at the question mark.
+  check_refused([&] { (void)parse_json("?[" + zeros.substr(2) + "0]", "x"); }, {"of 4194304"});
+}
+
+TEST_CASE("what is inside a JSON string counts toward no limit") {
+  const std::string brackets(65, '[');
+  CHECK(parse_json(R"(["\\", "\")" + brackets + "\"]", "x")[1] == '"' + brackets);
+}
+
+TEST_CASE("Python's NaN and Infinity are tagged, outside strings") {
+  CHECK(with_tagged_floats(R"({"NaN": [NaN,-Infinity], "\" Infinity": Infinity})") ==
+        R"({"NaN": [{"__float__": "NaN"},{"__float__": "-Infinity"}], )"
+        R"("\" Infinity": {"__float__": "Infinity"}})");
 }
 
 TEST_CASE("as_integer takes whole numbers that fit, and nothing else") {

@@ -77,6 +77,8 @@ TEST_CASE("token text that is ambiguous or unsupported is refused with its place
   const std::vector<std::pair<std::string, std::string>> cases{
       {"", "no token ids"},
       {"[[]]", "no token ids"},
+      {"[]\n[]\n", "line 1: input_ids, row 0 holds no token ids"},
+      {"[1 2]\n[3 4]\n", "line 1: is not valid JSON"},
       {"1 2 3\r\n\r\n4 5\r\n", "line 3 has length 2"},
       {"[[1, 2], [3]]", "ragged"},
       {"a,b\n1,2", R"(line 1, field 1: "a" is not a token id)"},
@@ -105,6 +107,18 @@ TEST_CASE("token text that is ambiguous or unsupported is refused with its place
   for (const auto& bad : cases) {
     check_refused([&] { from_text(bad.first); }, {"ids.dat: ", bad.second});
   }
+}
+
+TEST_CASE("token text past the limits is refused") {
+  const auto repeated = [](std::string piece, int doublings) {
+    while (doublings-- > 0) piece += piece;
+    return piece;
+  };
+  check_refused([&] { from_text(repeated("1 ", 22) + "1"); }, {"limit of 4194304 tokens"});
+  check_refused([&] { from_text(repeated("[1]\n", 21) + "[1]"); }, {"4194304 JSON values"});
+  const ScratchFolder folder;
+  std::filesystem::resize_file(folder.write("ids", "1 2 3 4 5"), (64 << 20) + 1);
+  check_refused([&] { (void)read_tokens(folder / "ids"); }, {"ids: ", "67108864"});
 }
 
 TEST_CASE("token tensors of the wrong kind are refused by name") {
