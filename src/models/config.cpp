@@ -20,7 +20,9 @@ Architecture read_architecture(const ConfigFields& fields) {
   // The oldest configs name only the class.
   const std::string classes =
       type.empty() && fields.has("architectures") ? fields.at("architectures").dump() : "";
-  if (type == "gpt2" || classes.starts_with("[\"GPT2")) return Architecture::gpt2;
+  if (type == "gpt2" || type == "gpt-sw3" || classes.starts_with("[\"GPT2")) {
+    return Architecture::gpt2;
+  }
   if (type == "llama" || classes.starts_with("[\"Llama")) return Architecture::llama;
   fields.reject("model_type", R"(the supported models are "gpt2" and "llama")");
 }
@@ -47,17 +49,17 @@ Activation read_activation(const ConfigFields& fields, const char* key, const ch
 }
 
 void refuse_unsupported(const ConfigFields& fields) {
-  constexpr std::array<std::pair<const char*, const char*>, 4> features{{
+  constexpr std::array<std::pair<const char*, const char*>, 7> features{{
       {"quantization_config", "quantized checkpoints are"},
+      {"quantization", "quantized checkpoints are"},  // As MLX writes it.
+      {"per_layer_config", "settings for single layers are"},
+      {"configuration_files", "configs for each version of transformers are"},
       {"add_cross_attention", "cross-attention is"},
       {"pruned_heads", "pruned heads are"},
       {"rope_interleaved", "interleaved rotary pairs are"},
   }};
   for (const auto& [key, feature] : features) {
     if (fields.is_set(key)) fields.reject(key, feature, " not supported");
-  }
-  if (fields.is_set("quantization")) {  // As MLX writes it.
-    fields.reject("quantization", "quantized checkpoints are not supported");
   }
   if (!fields.flag("is_causal", true)) fields.reject("is_causal", "attention must be causal");
 }
@@ -122,6 +124,9 @@ void read_rope(const ConfigFields& fields, ModelConfig& config) {
   config.rope_theta = rope.positive("rope_theta", config.rope_theta);
   const char* type_key = rope.has("rope_type") ? "rope_type" : "type";
   const std::string type = rope.string(type_key, "default");
+  if (rope.string("type", type) != type) {
+    rope.reject("type", "transformers 4 obeys it, but 5 obeys rope_type; remove one of them");
+  }
   if (type == "default") return;
   if (type != "linear" && type != "llama3") {
     rope.reject(type_key, "the supported rotary scalings are default, linear and llama3");
@@ -198,7 +203,8 @@ std::string to_save(Json json, Architecture architecture) {
 }  // namespace
 
 ModelConfig parse_config(std::string_view json_text, std::string_view source_name) {
-  const Json json = parse_json(json_text, source_name);
+  check_json_limits(json_text, source_name);
+  const Json json = parse_json(with_tagged_floats(json_text), source_name);
   if (!json.is_object()) refuse(source_name, ": is not a model's config, which is a JSON object");
   const ConfigFields fields(json, text(source_name, ": "));
   const Architecture architecture = read_architecture(fields);
@@ -215,10 +221,6 @@ ModelConfig read_config(const std::filesystem::path& path) {
   namespace fs = std::filesystem;
   std::error_code ignored;
   const fs::path file = fs::is_directory(path, ignored) ? path / "config.json" : path;
-  if (!fs::exists(file, ignored) && fs::is_directory(path / "snapshots", ignored)) {
-    refuse(path.string(), ": is a repository in the Hub's cache; pass one of the folders in ",
-           (path / "snapshots").string());
-  }
   const InputFile input(file);
   if (starts_like_safetensors(input)) {
     refuse(file.string(), ": holds tensors, not a config; pass the folder that holds both");

@@ -37,7 +37,8 @@ class ConfigFields {
   /// Throws "<key> is <value>; <reason>".
   template <class... Pieces>
   [[noreturn]] void reject(const std::string& key, const Pieces&... reason) const {
-    refuse(prefix_, key, " is ", has(key) ? json_excerpt(at(key)) : "not given", "; ", reason...);
+    refuse(prefix_, key, " is ", object_->contains(key) ? json_excerpt(at(key)) : "not given", "; ",
+           reason...);
   }
 
   [[nodiscard]] std::int64_t size(const std::string& key, std::optional<std::int64_t> fallback,
@@ -61,8 +62,9 @@ class ConfigFields {
     return value;
   }
 
+  /// Here a null is false, as it is to Python.
   [[nodiscard]] bool flag(const std::string& key, bool fallback) const {
-    if (!has(key)) return fallback;
+    if (!has(key)) return fallback && !object_->contains(key);
     if (!at(key).is_boolean() && at(key) != 0 && at(key) != 1) reject(key, "use true or false");
     return is_set(key);
   }

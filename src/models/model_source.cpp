@@ -7,7 +7,7 @@
 #include <goldshard/tensor/random.hpp>
 
 #include "core/text.hpp"
-#include "models/weight_files.hpp"
+#include "models/weight_folder.hpp"
 
 namespace goldshard {
 namespace {
@@ -48,10 +48,13 @@ ModelSource open_model(const std::string& model, std::uint64_t seed) {
            "\": it must be tiny-llama, tiny-gpt2, or the path of a Hugging Face folder or a "
            "config.json");
   }
-  const ModelConfig config = read_config(model);
-  if (!std::filesystem::is_directory(model, error)) return with_random_weights(config, seed);
+  if (!std::filesystem::is_directory(model, error)) {
+    return with_random_weights(read_config(model), seed);
+  }
+  const std::filesystem::path folder = snapshot_of(model);
+  const ModelConfig config = read_config(folder);
   return {config,
-          [files = std::make_shared<const WeightFiles>(model, config)](
+          [files = std::make_shared<const WeightFiles>(folder, config)](
               const std::string& name, const Slice& part) { return files->read(name, part); }};
 }
 

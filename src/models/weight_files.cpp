@@ -25,25 +25,43 @@ Tensor read_f32(const StoredWeight& weight, const Slice& part) {
 Weights by_canonical_name(const std::vector<StoredWeight>& stored, Architecture architecture) {
   Weights weights;
   for (const StoredWeight& weight : stored) {
-    const std::optional<std::string> name = canonical_name(weight.key, architecture);
-    if (!name) continue;
-    const auto [first, is_new] = weights.emplace(*name, weight);
+    const std::string name = meaning_of(weight.key, architecture).name;
+    if (name.empty()) continue;
+    const auto [first, is_new] = weights.emplace(name, weight);
     if (!is_new) {
       refuse(place_of(weight), " and ", excerpt(first->second.key), " in ",
-             first->second.file.path().filename().string(), " both mean ", excerpt(*name),
+             first->second.file.path().filename().string(), " both mean ", excerpt(name),
              "; remove one of them");
     }
   }
   return weights;
 }
 
+// If the language model is at the top, a module beside it ("value_head.norm.weight", or a copy
+// under "ema.") is none of its own, whatever the names inside.
+std::vector<StoredWeight> without_neighbours(std::vector<StoredWeight> stored,
+                                             Architecture architecture) {
+  const auto is_first_block_at_top = [&](const StoredWeight& weight) {
+    const auto [name, is_nested] = meaning_of(weight.key, architecture);
+    return !is_nested &&
+           (name.starts_with("model.layers.0.") || name.starts_with("transformer.h.0."));
+  };
+  if (std::any_of(stored.begin(), stored.end(), is_first_block_at_top)) {
+    std::erase_if(stored, [&](const StoredWeight& weight) {
+      return meaning_of(weight.key, architecture).is_nested;
+    });
+  }
+  return stored;
+}
+
 // What an index forgot to list is still of use, if the model needs it.
 Weights gather(const WeightFolder& folder, const std::map<std::string, Shape>& needed,
                Architecture architecture) {
-  Weights weights = by_canonical_name(folder.listed, architecture);
+  Weights weights =
+      by_canonical_name(without_neighbours(folder.listed, architecture), architecture);
   std::vector<StoredWeight> forgotten = folder.unlisted;
   std::erase_if(forgotten, [&](const StoredWeight& weight) {
-    const std::string name = canonical_name(weight.key, architecture).value_or("");
+    const std::string name = meaning_of(weight.key, architecture).name;
     return !needed.contains(name) || weights.contains(name);
   });
   weights.merge(by_canonical_name(forgotten, architecture));

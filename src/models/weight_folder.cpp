@@ -91,61 +91,111 @@ bool is_stale(const fs::path& index) {
                       [](const auto& place) { return is_present(place.second); });
 }
 
-[[noreturn]] void refuse_no_weights(const fs::path& folder) {
-  std::set<std::string> found;
+std::set<std::string> names_in(const fs::path& folder) {
+  std::set<std::string> names;
   std::error_code ignored;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
-    found.insert(entry.path().filename().string());
+    const std::string name = entry.path().filename().string();
+    if (!name.starts_with('.')) names.insert(name);
   }
+  return names;
+}
+
+bool has_other_format(const std::string& name) {
+  constexpr std::array extensions{".bin"sv, ".pt"sv, ".pth"sv, ".h5"sv, ".msgpack"sv, ".gguf"sv};
+  return is_among(fs::path(name).extension().string(), extensions) && name != "training_args.bin";
+}
+
+// What save_pretrained(variant="fp16") writes, apart from shards.
+bool is_variant(const std::string& name) {
+  if (name.starts_with("model.safetensors.index.")) return name.ends_with(".json");
+  return name.starts_with("model.") && name.ends_with(".safetensors") &&
+         name.find("-of-") == std::string::npos;
+}
+
+// For a folder without the usual names. A variant will do if there are no other weights.
+fs::path only_variant(const fs::path& folder) {
+  const std::set<std::string> found = names_in(folder);
   const std::string start =
       text(folder.string(), ": has no model.safetensors or model.safetensors.index.json");
-  constexpr std::array other_formats{".bin"sv, ".pt"sv, ".pth"sv, ".h5"sv, ".msgpack"sv, ".gguf"sv};
+  if (const auto variant = std::find_if(found.begin(), found.end(), is_variant);
+      variant != found.end()) {
+    for (const std::string& name : found) {
+      if (name == *variant || !(is_variant(name) || name.starts_with("pytorch_model"))) continue;
+      refuse(start, ", but has both ", *variant, " and ", name,
+             "; name the safetensors file or index in the config, as \"transformers_weights\"");
+    }
+    return folder / *variant;
+  }
   for (const std::string& name : found) {
     if (name.ends_with(".safetensors") && name.find("model") != std::string::npos) {
       refuse(start, ", but has ", name, "; rename a whole model's file, or restore the index");
     }
   }
-  for (const std::string& name : found) {
-    if (is_among(fs::path(name).extension().string(), other_formats) &&
-        name != "training_args.bin") {
-      refuse(start, ", only ", name, ", which is not supported; load the model in transformers",
-             " and call save_pretrained to convert it");
-    }
+  if (const auto other = std::find_if(found.begin(), found.end(), has_other_format);
+      other != found.end()) {
+    refuse(start, ", only ", *other, ", which is not supported; load the model in transformers",
+           " and call save_pretrained to convert it");
   }
   refuse(start, "; for random weights, pass its config.json instead");
 }
 
-}  // namespace
-
-WeightFolder open_weight_folder(const fs::path& folder, const ModelConfig& config) {
+fs::path weights_or_index(const fs::path& folder, const ModelConfig& config) {
   if (!config.weights_file.empty()) {
-    const fs::path path = inside(folder, config.weights_file, folder / "config.json");
-    return path.extension() == ".json" ? open_indexed(path) : open_single(path);
+    return inside(folder, config.weights_file, folder / "config.json");
   }
   const fs::path single = folder / "model.safetensors";
   const fs::path index = folder / "model.safetensors.index.json";
-  if (is_present(index) && !(is_present(single) && is_stale(index))) return open_indexed(index);
-  if (is_present(single)) return open_single(single);
-  refuse_no_weights(folder);
+  if (is_present(index) && !(is_present(single) && is_stale(index))) return index;
+  return is_present(single) ? single : only_variant(folder);
 }
 
-std::optional<std::string> canonical_name(std::string_view key, Architecture architecture) {
+}  // namespace
+
+fs::path snapshot_of(const fs::path& folder) {
+  const fs::path snapshots = folder / "snapshots";
+  if (is_present(folder / "config.json") || !is_present(snapshots)) return folder;
+  const std::set<std::string> found = names_in(snapshots);
+  if (is_present(folder / "refs/main")) {
+    const std::string line = read_text(InputFile(folder / "refs/main"));
+    const std::string commit = line.substr(0, line.find_first_of(" \r\n"));
+    if (found.contains(commit)) return snapshots / commit;
+  }
+  if (found.size() != 1) {
+    refuse(folder.string(), ": is a repository in the Hub's cache, with ", found.size(),
+           " snapshots and none of its main branch; pass one of the folders in ",
+           snapshots.string());
+  }
+  return snapshots / *found.begin();
+}
+
+WeightFolder open_weight_folder(const fs::path& folder, const ModelConfig& config) {
+  const fs::path path = weights_or_index(folder, config);
+  return path.extension() == ".json" ? open_indexed(path) : open_single(path);
+}
+
+KeyMeaning meaning_of(std::string_view key, Architecture architecture) {
   const bool gpt2 = architecture == Architecture::gpt2;
   std::string name;  // Empty while the prefix lasts.
+  bool is_nested = false;
   while (!key.empty()) {
     const std::string_view part = key.substr(0, key.find('.'));
     key.remove_prefix(std::min(part.size() + 1, key.size()));
+    if (is_among(part, wrappers)) continue;
     if (!name.empty()) {
-      if (!is_among(part, wrappers)) name += text('.', part);
+      name += text('.', part);
     } else if (part == "lm_head") {
       name = part;
     } else if (gpt2 ? is_among(part, gpt2_modules) : is_among(part, llama_modules)) {
       name = text(gpt2 ? "transformer." : "model.", part);
+    } else if (part != "model" && part != "transformer") {
+      is_nested = true;
     }
   }
+  if (name == "lm_head.decoder.weight") name = "lm_head.weight";  // From before transformers 2.
   const auto ends_name = [&](std::string_view suffix) { return name.ends_with(suffix); };
-  if (name.empty() || std::any_of(buffers.begin(), buffers.end(), ends_name)) return std::nullopt;
-  return name;
+  if (std::any_of(buffers.begin(), buffers.end(), ends_name)) return {};
+  return {name, is_nested};
 }
 
 }  // namespace goldshard

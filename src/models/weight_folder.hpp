@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,12 +19,22 @@ struct WeightFolder {
   std::vector<StoredWeight> unlisted;
 };
 
+/// For a repository in the Hub's cache (models--x--y), the snapshot of its main branch, or else its
+/// only one. For any other folder, that folder.
+[[nodiscard]] std::filesystem::path snapshot_of(const std::filesystem::path& folder);
+
 [[nodiscard]] WeightFolder open_weight_folder(const std::filesystem::path& folder,
                                               const ModelConfig& config);
 
-/// The name in GPT2LMHeadModel or LlamaForCausalLM for a key with any prefix and wrappers. Nothing
-/// for a buffer, or for a tensor outside the language model, such as a classifier's head.
-[[nodiscard]] std::optional<std::string> canonical_name(std::string_view key,
-                                                        Architecture architecture);
+struct KeyMeaning {
+  /// The name in GPT2LMHeadModel or LlamaForCausalLM. Empty for a buffer, and for a tensor that is
+  /// plainly outside the language model, such as a classifier's head.
+  std::string name;
+  /// Whether it is inside a module of the user's own, as in "policy.model.norm.weight".
+  bool is_nested = false;
+};
+
+/// For a key with any prefix and wrappers.
+[[nodiscard]] KeyMeaning meaning_of(std::string_view key, Architecture architecture);
 
 }  // namespace goldshard

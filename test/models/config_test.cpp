@@ -3,8 +3,10 @@
 #include <array>
 
 #include <doctest/doctest.h>
+#include <goldshard/testing/same_bits.hpp>
 
 #include "core/text.hpp"
+#include "models/blueprint.hpp"
 #include "models/weight_files.hpp"
 #include "support/files.hpp"
 
@@ -57,12 +59,16 @@ TEST_CASE("rope_theta is found wherever transformers 4 or 5 put it") {
            R"("rope_theta": 5e5, "rope_scaling": null)",
            R"("rope_theta": 5e5, "rope_scaling": {"type": "default"})",
            R"("rope_theta": 5e5, "rope_parameters": {"rope_type": "default"})",
+           R"("rope_parameters": {"rope_type": "default", "rope_theta": 500000})",
            R"("rope_theta": 1, "rope_scaling": {}, "rope_parameters": {"rope_theta": 5e5})",
        }) {
     CAPTURE(fields);
-    CHECK(config_with("llama", fields).rope_theta == 500000);
-    CHECK(config_with("llama", fields).rope_scaling == RopeScaling::none);
+    const ModelConfig config = config_with("llama", fields + R"(, "head_dim": 4)");
+    CHECK((config.rope_theta == 500000 && config.rope_scaling == RopeScaling::none));
+    CHECK(rotary_frequencies(config).to_vector()[1] * 1000 == doctest::Approx(1.41421));
   }
+  const ModelConfig without = config_with("llama", R"("head_dim": 4, "rope_parameters": {})");
+  CHECK(same_bits(rotary_frequencies(without), Tensor({2}, {1, 0.01})));
 }
 
 TEST_CASE("rotary scaling is read under its old and new keys") {
@@ -91,6 +97,19 @@ TEST_CASE("an explicit head_dim shapes the projections") {
   const std::map<std::string, Shape> named(shapes.begin(), shapes.end());
   CHECK(named.at("model.layers.0.self_attn.q_proj.weight") == Shape{12, 8});
   CHECK(named.at("model.layers.0.self_attn.o_proj.weight") == Shape{8, 12});
+  CHECK(rotary_frequencies(config_with("llama", sizes + R"(, "head_dim": 6)")).shape() == Shape{3});
+}
+
+TEST_CASE("a null flag is false, as it is to transformers 4") {
+  const ModelConfig config =
+      config_with("gpt2", R"("tie_word_embeddings": null, "scale_attn_weights": null)");
+  CHECK_FALSE(config.tie_embeddings);
+  CHECK_FALSE(config.scale_attention);
+}
+
+TEST_CASE("a config may hold Python's Infinity, and name GPT-2 as gpt-sw3") {
+  const ModelConfig config = config_with("gpt-sw3", R"("best_loss": Infinity)");
+  CHECK(config.json == config_with("gpt2", R"("best_loss": {"__float__": "Infinity"})").json);
 }
 
 TEST_CASE("only Llama's embedding has a padding id") {
@@ -114,7 +133,13 @@ TEST_CASE("what a config asks for in vain is refused by name") {
       {"gpt2", R"("layer_norm_epsilon": -1)", "layer_norm_epsilon"},
       {"gpt2", R"("tie_word_embeddings": "false")", "tie_word_embeddings"},
       {"llama", R"("quantization_config": {"bits": 4})", "quantization_config"},
+      {"gpt2", R"("layer_norm_epsilon": NaN)", "layer_norm_epsilon"},
+      {"gpt2", R"("vocab_size": 268435457)", "from 1 to 268435456"},
+      {"llama", R"("quantization": {"bits": 4})", "quantized"},
+      {"llama", R"("per_layer_config": {"1": {"rms_norm_eps": 1}})", "per_layer_config"},
+      {"llama", R"("configuration_files": ["config.4.0.0.json"])", "configuration_files"},
       {"llama", R"("is_causal": false)", "is_causal"},
+      {"llama", R"("rope_scaling": {"type": "linear", "rope_type": "default"})", "remove one"},
       {"llama", R"("num_key_value_heads": 5)", "num_key_value_heads"},
       {"llama", R"("num_attention_heads": 7)", "num_attention_heads"},
       {"llama", R"("head_dim": 5)", "even"},
@@ -140,10 +165,9 @@ TEST_CASE("the config to save keeps other keys, and names f32 and the class") {
 TEST_CASE("read_config takes a file or its folder, as Windows saves it") {
   const ScratchFolder folder;
   check_refused([&] { (void)read_config(folder.path()); }, {"config.json: ", "No such file"});
-  folder.write("snapshots/1f/config.json", "\xef\xbb\xbf{\r\n\t\"model_type\": \"gpt2\"\r\n}\r\n");
-  check_refused([&] { (void)read_config(folder.path()); }, {"pass one of the folders"});
-  CHECK(read_config(folder / "snapshots/1f").json == config_with("gpt2", "").json);
-  CHECK(read_config(folder / "snapshots/1f/config.json").layers == 12);
+  folder.write("config.json", "\xef\xbb\xbf{\r\n\t\"model_type\": \"gpt2\"\r\n}\r\n");
+  CHECK(read_config(folder.path()).json == config_with("gpt2", "").json);
+  CHECK(read_config(folder / "config.json").layers == 12);
   check_refused([] { (void)read_config("fixtures/models/gpt2/model.safetensors"); },
                 {"the folder"});
 }

@@ -5,6 +5,7 @@
 #include <goldshard/testing/same_bits.hpp>
 
 #include "core/text.hpp"
+#include "models/model_source.hpp"
 #include "support/files.hpp"
 
 namespace goldshard::test {
@@ -129,6 +130,17 @@ TEST_CASE("leftover buffers and other heads are passed over") {
   llama.save().check_loads_clean();
 }
 
+TEST_CASE("a module beside the language model is passed over, whatever is in it") {
+  Checkpoint llama("llama");
+  llama.stored["value_head.layers.0.weight"] = ones({2, 24});
+  llama.stored["value_head.norm.weight"] = ones({24});
+  for (const auto& [name, weight] : llama.clean)
+    llama.stored["ema." + name] = zeros(weight.shape());
+  llama.save().check_loads_clean();
+  llama.replace_in_keys("", "policy.");  // Now nothing says which is the model.
+  llama.save().check_refusal({"both mean"});
+}
+
 TEST_CASE("each weight may be stored in its own float dtype") {
   Checkpoint llama("llama");
   for (int i = 0; auto& [name, weight] : llama.stored) {
@@ -143,6 +155,10 @@ TEST_CASE("a tied weight may be stored under either name, or equally under both"
   const std::string embedding = "model.embed_tokens.weight";
   llama.stored["lm_head.weight"] = cast(llama.clean[embedding], DType::f64);
   SUBCASE("both") {
+    llama.save().check_loads_clean();
+  }
+  SUBCASE("both, and the head under its oldest name") {
+    llama.replace_in_keys("lm_head.", "lm_head.decoder.");
     llama.save().check_loads_clean();
   }
   SUBCASE("the head alone") {
@@ -176,6 +192,10 @@ TEST_CASE("weights that do not fit the config are refused by name") {
   }
   SUBCASE("twice") {
     llama.stored["module." + name] = llama.clean[name];
+    cause = "both mean";
+  }
+  SUBCASE("twice, with and without the model's own prefix") {
+    llama.stored[name.substr(6)] = llama.clean[name];
     cause = "both mean";
   }
   SUBCASE("shape") {
@@ -255,6 +275,49 @@ TEST_CASE("weights are found through the Hub cache's links, or where the config 
 
   fs::remove(blobs / "1f");
   gpt2.check_refusal({"other.safetensors: ", "it is a link to"});
+}
+
+TEST_CASE("a repository in the Hub's cache stands for its main snapshot, or its only one") {
+  const ScratchFolder repository;
+  const auto add_snapshot = [&](const std::string& commit, const fs::path& fixture) {
+    fs::create_directories(repository / "blobs");
+    fs::create_directories(repository / "snapshots" / commit);
+    for (const std::string name : {"config.json", "model.safetensors"}) {
+      fs::copy("fixtures/models" / fixture / name, repository / "blobs" / (commit + name));
+      fs::create_symlink(text("../../blobs/", commit, name),
+                         repository / "snapshots" / commit / name);
+    }
+  };
+  const auto check_opens = [&](const char* fixture) {
+    const ModelSource model = open_model(repository.path(), 0);
+    for (const auto& [name, weight] : Checkpoint(fixture).clean) {
+      CHECK(same_bits(model.read(name, Slice(weight.shape())), weight));
+    }
+  };
+  add_snapshot("1f", "gpt2");
+  check_opens("gpt2");
+  add_snapshot("2e", "llama");
+  check_refused([&] { (void)open_model(repository.path(), 0); }, {"pass one of the folders"});
+  repository.write("refs/main", "2e");
+  check_opens("llama");
+}
+
+TEST_CASE("a variant is read if there are no other weights") {
+  Checkpoint llama("llama");
+  SUBCASE("in one file") {
+    write_safetensors(llama.folder / "model.fp16.safetensors", llama.stored);
+  }
+  SUBCASE("in shards") {
+    llama.save_indexed("model.norm.weight");
+    fs::rename(llama.folder / index_name, llama.folder / "model.safetensors.index.fp16.json");
+    llama.folder.write("model.fp16-00001-of-00002.safetensors", "");
+  }
+  llama.check_loads_clean();
+  for (const char* other : {"model.bf16.safetensors", "pytorch_model.bin"}) {
+    llama.folder.write(other, "");
+    llama.check_refusal({"has both", "fp16", other});
+    fs::remove(llama.folder / other);
+  }
 }
 
 TEST_CASE("a folder without usable weights says what it has instead") {
