@@ -26,8 +26,14 @@ constexpr const char* list_name = ".goldshard";
 
 // Follows links, since a rename would replace the link instead of the folder.
 fs::path resolved(const fs::path& folder) {
-  const fs::path full = fs::weakly_canonical(fs::absolute(folder));
-  return full.has_filename() ? full : full.parent_path();
+  fs::path full = fs::absolute(folder);
+  for (int links = 0; links < 40; ++links) {  // weakly_canonical stops at a link to nothing.
+    full = fs::weakly_canonical(full);
+    if (!full.has_filename()) full = full.parent_path();
+    if (!fs::is_symlink(full)) break;
+    full = full.parent_path() / fs::read_symlink(full);
+  }
+  return full;
 }
 
 fs::path staging_of(const fs::path& folder) {
@@ -42,7 +48,18 @@ bool is_present(const fs::path& path) {
   return fs::exists(fs::symlink_status(path));
 }
 
+bool is_vacant(const fs::path& folder) {
+  return !is_present(folder) || fs::is_empty(folder);
+}
+
 bool is_mount_point(const fs::path& folder) {
+#ifdef STATX_ATTR_MOUNT_ROOT  // A bind mount may be on the same device.
+  struct statx status = {};
+  if (::statx(AT_FDCWD, folder.c_str(), 0, 0, &status) == 0 &&
+      (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0) {
+    return true;
+  }
+#endif
   struct stat inner = {};
   struct stat outer = {};
   return ::stat(folder.c_str(), &inner) == 0 && ::stat(folder.parent_path().c_str(), &outer) == 0 &&
@@ -55,6 +72,25 @@ bool holds_working_folder(const fs::path& folder) {
          folder.end();
 }
 
+// A rename would pass over the protection, and then the earlier folder could not be removed.
+void refuse_if_protected(const fs::path& folder) {
+  if ((fs::status(folder).permissions() & fs::perms::owner_write) == fs::perms::none ||
+      ::access(folder.c_str(), R_OK | W_OK | X_OK) != 0) {
+    refuse(folder.string(), ": is write-protected, so it is left alone; name another folder");
+  }
+}
+
+void check_subfolders(const fs::path& folder) {
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    if (entry.is_symlink() || !entry.is_directory()) continue;
+    if (is_mount_point(entry)) {  // Removing the earlier folder would empty it.
+      refuse(entry.path().string(), ": is a mount point, so the folder that holds it cannot be",
+             " replaced; name another folder");
+    }
+    refuse_if_protected(entry);
+  }
+}
+
 // What we wrote in `folder` before. Throws unless the folder may be replaced.
 Names earlier_contents(const fs::path& folder, const std::string& kind) {
   if (!is_present(folder)) return {};
@@ -63,6 +99,7 @@ Names earlier_contents(const fs::path& folder, const std::string& kind) {
     refuse(folder.string(), ": cannot be replaced in one step, because it is a mount point or the",
            " working folder is in it; name a new folder inside it");
   }
+  refuse_if_protected(folder);
   if (fs::is_empty(folder)) return {};
 
   std::stringstream list;
@@ -72,6 +109,7 @@ Names earlier_contents(const fs::path& folder, const std::string& kind) {
     refuse(folder.string(), ": is neither empty nor a ", kind,
            " that goldshard wrote, so it is left alone; name another folder");
   }
+  check_subfolders(folder);
   Names names{list_name};
   while (std::getline(list, line)) names.insert(line);
   return names;
@@ -101,9 +139,26 @@ void keep_additions(const fs::path& earlier, const Names& ours, const fs::path& 
       fs::copy_symlink(entry, kept);
     } else if (entry.is_directory()) {
       fs::create_directory(kept, entry);
-    } else if (::link(entry.path().c_str(), kept.c_str()) != 0) {
+    } else if (::link(entry.path().c_str(), kept.c_str()) != 0 && errno != ENOENT) {
       fs::copy_file(entry, kept);
       sync_to_disk(kept);
+    }
+  }
+}
+
+// What the user wrote between `keep_additions` and the swap is only in the earlier folder.
+// The commit has succeeded by now, so this must not throw.
+void keep_latecomers(const fs::path& earlier, const Names& ours, const fs::path& folder) {
+  std::error_code ignored;
+  for (fs::recursive_directory_iterator entry(earlier, ignored), end; entry != end;
+       entry.increment(ignored)) {
+    const fs::path name = entry->path().lexically_relative(earlier);
+    if (ours.contains(name.string()) || fs::is_directory(entry->symlink_status(ignored))) continue;
+    const fs::path kept = folder / name;
+    if (!fs::exists(fs::symlink_status(kept, ignored)) ||
+        fs::last_write_time(kept, ignored) < entry->last_write_time(ignored)) {
+      fs::create_directories(kept.parent_path(), ignored);
+      fs::rename(*entry, kept, ignored);
     }
   }
 }
@@ -127,7 +182,7 @@ bool exchange_folders([[maybe_unused]] const fs::path& a, [[maybe_unused]] const
 void recover(const fs::path& folder) {
   const fs::path aside = set_aside_of(folder);
   if (!is_present(aside / list_name)) return;
-  fs::rename(aside, is_present(folder) ? staging_of(folder) / "previous" : folder);
+  fs::rename(aside, is_vacant(folder) ? folder : staging_of(folder) / "previous");
 }
 
 }  // namespace
@@ -175,7 +230,8 @@ void StagedFolder::lock(const fs::path& folder) {
 void StagedFolder::commit() {
   try {
     const Names earlier = earlier_contents(destination_, kind_);
-    write_list(staging_, kind_);
+    // A second try must not list the user's files, which the first may have brought in.
+    if (!is_present(staging_ / list_name)) write_list(staging_, kind_);
     if (is_present(destination_)) {
       lock(destination_);  // It is about to take the staging folder's name.
       keep_additions(destination_, earlier, staging_);
@@ -183,6 +239,7 @@ void StagedFolder::commit() {
     }
     sync_folders(staging_);
     swap_in();
+    if (owns_staging_) keep_latecomers(staging_, earlier, destination_);
   } catch (const fs::filesystem_error& error) {
     throw Error(text(destination_.string(), ": cannot be written: ", error.code().message()));
   }
@@ -190,10 +247,15 @@ void StagedFolder::commit() {
   discard();
 }
 
+void StagedFolder::commit_as(const fs::path& other) {
+  destination_ = other;
+  commit();
+}
+
 // Afterwards the earlier folder, if there was one, is at `staging_`.
 void StagedFolder::swap_in() {
   const fs::path parent = destination_.parent_path();
-  if (!is_present(destination_) || fs::is_empty(destination_)) {
+  if (is_vacant(destination_)) {
     fs::rename(staging_, destination_);
     owns_staging_ = false;
   } else if (!exchange_folders(staging_, destination_)) {  // NFS cannot, for one.
@@ -216,11 +278,21 @@ void StagedFolder::discard() {
   for (const int descriptor : std::exchange(locks_, {})) ::close(descriptor);
 }
 
+fs::path rescue_name(const fs::path& destination) {
+  const std::string first = resolved(destination).string() + ".rescued";
+  fs::path name = first;
+  for (int number = 2; is_present(name); ++number) name = text(first, "-", number);
+  return name;
+}
+
 fs::path committed_folder(const fs::path& destination) {
-  std::error_code error;
-  if (destination.empty() || fs::exists(destination, error) || error) return destination;
-  const fs::path aside = set_aside_of(resolved(destination));
-  return fs::exists(aside / list_name, error) ? aside : destination;
+  try {
+    const fs::path folder = resolved(destination);
+    const fs::path aside = set_aside_of(folder);
+    return is_vacant(folder) && is_present(aside / list_name) ? aside : destination;
+  } catch (const fs::filesystem_error&) {
+    return destination;  // Whoever opens it will say what is wrong.
+  }
 }
 
 }  // namespace goldshard

@@ -29,6 +29,8 @@ class StagedFolder {
 
   /// If it throws, the earlier folder is as it was.
   void commit();
+  /// Commits under a new name beside the destination, also after `commit` has failed.
+  void commit_as(const std::filesystem::path& other);
 
  private:
   void open_staging();
@@ -43,6 +45,9 @@ class StagedFolder {
   std::vector<int> locks_;
   bool owns_staging_ = false;
 };
+
+/// A name beside `destination` that nothing has yet: NAME.rescued, NAME.rescued-2 and so on.
+[[nodiscard]] std::filesystem::path rescue_name(const std::filesystem::path& destination);
 
 /// Where to read what was last committed at `destination`. That is `destination` itself, unless its
 /// file system cannot swap two folders and a writer was killed between the two renames.

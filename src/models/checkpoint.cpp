@@ -1,6 +1,10 @@
 #include "models/checkpoint.hpp"
 
+#include <optional>
+
 #include <goldshard/comm/collectives.hpp>
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
 
 #include "core/text.hpp"
 #include "io/json.hpp"
@@ -102,24 +106,68 @@ ModelSource read_model(const fs::path& folder, const CheckpointInfo& info) {
   return open_model(fs::path(folder / "").string(), 0);  // The slash rules out a built-in name.
 }
 
+std::optional<std::int64_t> steps_saved_in(const fs::path& folder) {
+  try {
+    return read_info(folder).step;
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+// Why the checkpoint that is in the folder is worth more than this one, or nothing.
+std::string reason_to_keep(const SaveRequest& request, bool finite) {
+  const std::optional<std::int64_t> earlier = steps_saved_in(request.folder);
+  if (!earlier) return "";
+  const std::string start = text(request.folder.string(), ": still holds step ", *earlier);
+  if (!finite) return start + ", because this run has diverged: its weights are not finite";
+  // Whoever forgot --resume will press Ctrl-C.
+  if (request.interrupted && request.step < *earlier) {
+    return start + ", because this run was interrupted before it got as far";
+  }
+  return "";
+}
+
 // Rank 0's side of a save. `gather` must be called in the order that the other ranks expect.
 void write(const SaveRequest& request, double loss_scale,
            const std::function<Tensor(const std::string&)>& gather) {
-  StagedFolder folder(request.folder, kind);
+  // The folder was fit before the first step. Whatever has happened to it since, keep the work.
+  std::optional<StagedFolder> folder;
+  std::string objection;
+  try {
+    folder.emplace(request.folder, kind);
+  } catch (const InputError& error) {
+    objection = error.what();
+    folder.emplace(rescue_name(request.folder), kind);
+  }
+
   CheckpointInfo info{request.step, request.settings, loss_scale};
   info.digests[config_file] = digest_of(config_file, request.config.json);
-  const auto take = [&](const std::string& name, const Slice& = {}) {
+  const auto take = [&](const std::string& name) {
     Tensor whole = gather(name);
     info.digests[name] = digest_of(name, whole);
     return whole;
   };
-
-  write_model_folder(folder.path(), {request.config, take});
-  SafetensorsWriter optimizer(folder / optimizer_file);
+  bool finite = true;
+  const auto take_weight = [&](const std::string& name, const Slice&) {
+    Tensor whole = take(name);
+    finite = finite && all(is_finite(whole));
+    return whole;
+  };
+  write_model_folder(folder->path(), {request.config, take_weight});
+  SafetensorsWriter optimizer(*folder / optimizer_file);
   for (const std::string& name : optimizer_names(request.config)) optimizer.add(name, take(name));
   optimizer.commit();
-  write_file(folder / info_file, encode(info));
-  folder.commit();
+  write_file(*folder / info_file, encode(info));
+
+  if (objection.empty()) objection = reason_to_keep(request, finite);
+  try {
+    if (objection.empty()) return folder->commit();
+  } catch (const Error& error) {
+    objection = error.what();
+  }
+  const fs::path rescued = rescue_name(request.folder);
+  folder->commit_as(rescued);
+  throw Error(text(objection, ". Step ", request.step, " was saved to ", rescued.string()));
 }
 
 }  // namespace

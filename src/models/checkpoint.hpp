@@ -52,12 +52,14 @@ struct SaveRequest {
   ModelConfig config;
   std::int64_t step = 0;
   RunSettings settings = {};
+  bool interrupted = false;
 };
 
 /// Throws InputError if a checkpoint cannot go to `folder`.
 void check_can_save(const std::filesystem::path& folder);
 
 /// Rank 0 gathers and writes one tensor at a time. The folder changes in one step, at the end.
+/// If it cannot or should not be replaced, the checkpoint goes beside it, and an Error says where.
 /// Collective.
 void save_checkpoint(const SaveRequest& request, const Trainer& trainer, const Group& world);
 

@@ -39,18 +39,19 @@ std::optional<Training> train_rank(const Job& job, const Layout& layout,
   }
 
   std::int64_t saved_at = -1;
-  const auto save = [&] {
+  const auto save = [&](bool interrupted) {
     if (!saves || saved_at == training.steps_done()) return;
     saved_at = training.steps_done();
     if (world.is_main() && options.on_save) options.on_save();
-    save_checkpoint({options.save, job.model.config, saved_at, options.settings}, trainer, world);
+    save_checkpoint({options.save, job.model.config, saved_at, options.settings, interrupted},
+                    trainer, world);
   };
   while (training.steps_done() < options.steps && !any_rank_wants_to_stop(options, world)) {
     training.steps.push_back(timed_step(trainer, training.steps_done()));
     if (world.is_main() && options.on_step) options.on_step(training);
-    if (options.save_every > 0 && training.steps_done() % options.save_every == 0) save();
+    if (options.save_every > 0 && training.steps_done() % options.save_every == 0) save(false);
   }
-  save();
+  save(training.steps_done() < options.steps);
 
   training.digest = state_digest(trainer, world);
   training.loss_scale = trainer.optimizer().loss_scale();

@@ -3,6 +3,8 @@
 #include <doctest/doctest.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sched.h>
+#include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/resource.h>
@@ -14,6 +16,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
+#include <utility>
 
 #include "cli/program.hpp"
 #include "io/staged_folder.hpp"
@@ -39,7 +42,8 @@ void fail_system_call(unsigned number, unsigned error) {
 }
 
 bool was_skipped(const Outcome& outcome) {
-  if (outcome.status == not_permitted) MESSAGE("Skipped: this system lacks ptrace or seccomp.");
+  if (outcome.status == not_permitted)
+    MESSAGE("Skipped: this system does not let the test do that.");
   return outcome.status == not_permitted;
 }
 
@@ -136,6 +140,77 @@ TEST_CASE_FIXTURE(Saves, "a kill at any point of a save leaves one whole checkpo
     check_next_save_succeeds();
   }
   CHECK(kills >= 6);
+}
+
+TEST_CASE_FIXTURE(Saves, "files that are added just before the swap are kept") {
+  Arguments added;
+  const auto add_after_the_notes_are_linked = [&] {
+    if (fs::exists(scratch / ".run.goldshard-partial/notes") && on_disk() == earlier &&
+        added.size() < 12) {
+      added.push_back(scratch.write("run/late" + std::to_string(added.size()), "late"));
+    }
+    return true;
+  };
+  const Outcome outcome = run_in_steps(
+      command, [] {}, add_after_the_notes_are_linked);
+  if (was_skipped(outcome)) return;
+  CHECK(outcome.status == 0);
+  CHECK(added.size() == 12);
+  for (const std::string& file : added) CHECK(fs::exists(file));
+  CHECK((on_disk() == later));
+}
+
+TEST_CASE_FIXTURE(Saves, "a folder that gets in the way during the run costs none of the work") {
+  fs::rename(folder, scratch / "start");
+  command = words("train --steps 4 --threads 1") +
+            Arguments{"--resume", scratch / "start", "--save", folder};
+  // The staging folder appears for the check before the first step, and again for the save.
+  int changes_to_wait = 0;
+  SUBCASE("before the save") {
+    changes_to_wait = 2;
+  }
+  SUBCASE("during it") {
+    changes_to_wait = 3;
+  }
+  bool was_staging = false;
+  const auto make_the_folder = [&] {
+    const bool is_staging = fs::exists(scratch / ".run.goldshard-partial");
+    if (std::exchange(was_staging, is_staging) != is_staging && --changes_to_wait == 0) {
+      scratch.write("run/notes", "mine");
+    }
+    return true;
+  };
+  const Outcome outcome = run_in_steps(
+      command, [] {}, make_the_folder);
+  if (was_skipped(outcome)) return;
+  check_failure(outcome, 3, {"left alone", "Step 4 was saved to", "run.rescued"});
+  CHECK(scratch.names() == Arguments{"run", "run.rescued", "start"});
+  fs::rename(folder / "notes", scratch / "run.rescued/notes");
+  folder = scratch / "run.rescued";
+  CHECK((on_disk() == later));
+}
+
+TEST_CASE_FIXTURE(Saves, "a run that diverges does not replace the last good checkpoint") {
+  const Arguments diverging =
+      words("train --batch 1 --seq 4 --lr 1e30 --steps 9 --dp 2") + Arguments{"--save", folder};
+  check_failure(run_program(diverging), 3, {"still holds step 3", "diverged", "run.rescued"});
+  CHECK((on_disk() == earlier));
+}
+
+TEST_CASE_FIXTURE(Saves, "a folder that is mounted inside a checkpoint is not emptied") {
+  const fs::path disk = scratch.write("disk/data", "mine").parent_path();
+  const fs::path inside = folder / "mounted";
+  fs::create_directory(inside);
+  const auto mount_for_the_child_alone = [&] {
+    if (::unshare(CLONE_NEWUSER | CLONE_NEWNS) != 0 ||
+        ::mount(disk.c_str(), inside.c_str(), nullptr, MS_BIND, nullptr) != 0) {
+      ::_exit(not_permitted);
+    }
+  };
+  const Outcome outcome = Program(command, mount_for_the_child_alone).wait();
+  if (was_skipped(outcome)) return;
+  check_failure(outcome, 2, {"mounted: is a mount point"});
+  CHECK(fs::exists(disk / "data"));
 }
 
 TEST_CASE_FIXTURE(Saves, "a full disk fails all ranks, and leaves the earlier checkpoint") {

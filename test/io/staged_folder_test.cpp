@@ -56,7 +56,10 @@ TEST_CASE("replacing a folder drops our old files and keeps the user's") {
 
 TEST_CASE("an empty folder is taken, and a link to one stays a link") {
   const ScratchFolder scratch;
-  fs::create_directory(scratch / "real");
+  SUBCASE("the folder exists") {
+    fs::create_directory(scratch / "real");
+  }
+  SUBCASE("it does not yet") {}
   fs::create_directory_symlink("real", scratch / "link");
   for (const char* contents : {"1", "2"}) {
     publish(scratch / "link", {"a"}, contents);
@@ -87,6 +90,34 @@ TEST_CASE("what is not ours is refused before any work") {
   CHECK(contents_of(first / "a") == "1");
 }
 
+TEST_CASE("a folder that is write-protected, or holds one that is, is left alone") {
+  const ScratchFolder scratch;
+  publish(scratch / "out", {"a"}, "1");
+  scratch.write("out/sub/notes", "mine");
+  for (const char* name : {"out", "out/sub"}) {
+    fs::permissions(scratch / name, fs::perms::owner_write, fs::perm_options::remove);
+    check_refused([&] { const StagedFolder folder(scratch / "out", "result"); },
+                  {std::string(name) + ": is write-protected"});
+    fs::permissions(scratch / name, fs::perms::owner_write, fs::perm_options::add);
+  }
+  CHECK(scratch.names() == Names{"out"});
+}
+
+TEST_CASE("after a failed commit the files can go elsewhere, and the user's stay the user's") {
+  const ScratchFolder scratch;
+  publish(scratch / "out", {"a"}, "1");
+  scratch.write("out.rescued", "taken");
+  scratch.write("out/b", "mine");
+  StagedFolder folder(scratch / "out", "result");
+  write_file(folder / "b", "2");
+  check_refused([&] { folder.commit(); }, {"overwritten"});
+  folder.commit_as(rescue_name(scratch / "out/"));
+  CHECK(scratch.names() == Names{"out", "out.rescued", "out.rescued-2"});
+  CHECK(contents_of(scratch / "out/b") == "mine");
+  CHECK(contents_of(scratch / "out.rescued-2/b") == "2");
+  CHECK(contents_of(scratch / "out.rescued-2/.goldshard") == "goldshard result\nb\n");
+}
+
 TEST_CASE("what a killed writer left is readable, and the next writer tidies it") {
   const ScratchFolder scratch;
   publish(scratch / "out", {"a"}, "1");
@@ -96,6 +127,10 @@ TEST_CASE("what a killed writer left is readable, and the next writer tidies it"
   SUBCASE("before the swap") {}
   SUBCASE("between two renames") {
     fs::rename(scratch / "out", scratch / "out.goldshard-previous");
+  }
+  SUBCASE("between two renames, and then a script made the folder again") {
+    fs::rename(scratch / "out", scratch / "out.goldshard-previous");
+    fs::create_directory(scratch / "out");
   }
   SUBCASE("after both") {
     fs::copy(scratch / "out", scratch / "out.goldshard-previous");
