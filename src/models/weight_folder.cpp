@@ -145,7 +145,7 @@ fs::path weights_or_index(const fs::path& folder, const ModelConfig& config) {
     return inside(folder, config.weights_file, folder / "config.json");
   }
   const fs::path single = folder / "model.safetensors";
-  const fs::path index = folder / "model.safetensors.index.json";
+  fs::path index = folder / "model.safetensors.index.json";
   if (is_present(index) && !(is_present(single) && is_stale(index))) return index;
   return is_present(single) ? single : only_variant(folder);
 }

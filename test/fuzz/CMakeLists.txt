@@ -9,5 +9,6 @@ if(GOLDSHARD_SANITIZE MATCHES fuzzer)
   goldshard_configure(fuzz_readers)
   target_include_directories(fuzz_readers PRIVATE ..)
   target_compile_definitions(fuzz_readers PRIVATE DOCTEST_CONFIG_DISABLE)
+  target_compile_options(fuzz_readers PRIVATE -Wno-unused-variable)  # What only a CHECK used.
   target_link_libraries(fuzz_readers PRIVATE fuzz_targets doctest::doctest -fsanitize=fuzzer)
 endif()
