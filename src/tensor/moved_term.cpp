@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <numeric>
 
 #include <goldshard/core/threads.hpp>
 
@@ -12,39 +13,87 @@
 namespace goldshard {
 namespace {
 
+// A tile of a view can draw on any part of its source. So all of that is estimated first, and once
+// for all the views of it.
+class Source {
+ public:
+  Source(TermPtr term, std::int64_t size) : term_(std::move(term)), size_(size) {}
+
+  void prepare() {
+    std::call_once(prepared_, [&] {
+      term_->prepare();
+      estimates_ = Scratch<double>(2 * size_);
+      const std::int64_t width = term_->traits().columns;
+      const auto tiles =
+          cut_into_tiles({{0, size_ / width}, {0, width}}, term_->traits().cost, op_threads());
+      parallel_for(std::ssize(tiles), 1, [&](Range range) { estimate(tiles[range.begin]); });
+    });
+  }
+
+  [[nodiscard]] const Term& term() const { return *term_; }
+  [[nodiscard]] double* values() const { return estimates_.data(); }
+  [[nodiscard]] double* bounds() const { return estimates_.data() + size_; }
+
+ private:
+  void estimate(const Tile& tile) const {
+    const Scratch<double> memory(2 * tile.size());
+    Estimates part(memory.data(), tile.size());
+    term_->estimate(tile, part);
+    for_each_stretch(tile, term_->traits().columns, [&](Range stretch, std::int64_t offset) {
+      std::copy_n(part.values() + offset, stretch.size(), values() + stretch.begin);
+      std::copy_n(part.bounds() + offset, stretch.size(), bounds() + stretch.begin);
+    });
+  }
+
+  TermPtr term_;
+  std::int64_t size_;
+  std::once_flag prepared_;
+  Scratch<double> estimates_;
+};
+
+// Of a run of elements, by its first one.
+struct Move {
+  std::int64_t to;
+  std::int64_t from;
+};
+
 class MovedTerm final : public Term {
  public:
-  MovedTerm(TermPtr source, std::int64_t run, const std::vector<std::int64_t>& targets,
+  MovedTerm(std::shared_ptr<Source> source, std::int64_t run, std::vector<Move> moves,
             std::int64_t columns)
-      : Term({.columns = columns, .cost = 16, .is_f64 = source->traits().is_f64}),
+      : Term({.columns = columns, .cost = 16, .is_f64 = source->term().traits().is_f64}),
         source_(std::move(source)),
         run_(run),
-        source_size_(run * std::ssize(targets)) {
-    for (std::int64_t i = 0; i < std::ssize(targets); ++i) {
-      if (targets[i] >= 0) moves_.push_back({.to = targets[i] * run, .from = i * run});
-    }
+        moves_(std::move(moves)) {
     std::stable_sort(moves_.begin(), moves_.end(), [](Move a, Move b) { return a.to < b.to; });
   }
 
-  // A tile here can draw on any part of the source, so the whole source is estimated first.
-  void prepare() const override {
-    std::call_once(prepared_, [&] {
-      source_->prepare();
-      estimates_ = Scratch<double>(2 * source_size_);
-      const std::int64_t width = source_->traits().columns;
-      const auto tiles = cut_into_tiles({{0, source_size_ / width}, {0, width}},
-                                        source_->traits().cost, op_threads());
-      parallel_for(std::ssize(tiles), 1, [&](Range range) { estimate_source(tiles[range.begin]); });
-    });
+  // A view of a view is one view of the source, so that chains of them cost no depth or memory.
+  [[nodiscard]] TermPtr moved(std::int64_t run, const std::vector<std::int64_t>& targets,
+                              std::int64_t columns) const {
+    const std::int64_t piece = std::gcd(run_, run);
+    std::vector<Move> moves;
+    for (const Move move : moves_) {
+      for (std::int64_t offset = 0; offset < run_; offset += piece) {
+        const std::int64_t between = move.to + offset;
+        const std::int64_t target = targets[between / run];
+        if (target >= 0) moves.push_back({target * run + between % run, move.from + offset});
+      }
+    }
+    if (moves.empty()) return nullptr;
+    return std::make_shared<MovedTerm>(source_, piece, std::move(moves), columns);
   }
+
+  void prepare() const override { source_->prepare(); }
 
   void estimate(const Tile& tile, Estimates& into) const override {
     for_each_stretch(tile, traits().columns, [&](Range stretch, std::int64_t offset) {
       for (const Move move : moves_into(stretch)) {
         const std::int64_t begin = std::max(move.to, stretch.begin);
         const std::int64_t end = std::min(move.to + run_, stretch.end);
-        const double* values = estimates_.data() + move.from + (begin - move.to);
-        into.add(offset + begin - stretch.begin, end - begin, values, values + source_size_);
+        const std::int64_t from = move.from + (begin - move.to);
+        into.add(offset + begin - stretch.begin, end - begin, source_->values() + from,
+                 source_->bounds() + from);
       }
     });
   }
@@ -54,17 +103,12 @@ class MovedTerm final : public Term {
     for (std::size_t i = 0; i < indices.size(); ++i) {
       for (const Move move : moves_into({indices[i], indices[i] + 1})) {
         const std::int64_t from = move.from + (indices[i] - move.to);
-        source_->add_exactly({&from, 1}, totals.subspan(i, 1));
+        source_->term().add_exactly({&from, 1}, totals.subspan(i, 1));
       }
     }
   }
 
  private:
-  struct Move {
-    std::int64_t to;  // The first element of a run.
-    std::int64_t from;
-  };
-
   [[nodiscard]] std::span<const Move> moves_into(Range range) const {
     const auto first = std::partition_point(
         moves_.begin(), moves_.end(), [&](Move move) { return move.to + run_ <= range.begin; });
@@ -72,30 +116,20 @@ class MovedTerm final : public Term {
                                         [&](Move move) { return move.to < range.end; })};
   }
 
-  void estimate_source(const Tile& tile) const {
-    const Scratch<double> memory(2 * tile.size());
-    Estimates part(memory.data(), tile.size());
-    source_->estimate(tile, part);
-    for_each_stretch(tile, source_->traits().columns, [&](Range stretch, std::int64_t offset) {
-      double* values = estimates_.data() + stretch.begin;
-      std::copy_n(part.values() + offset, stretch.size(), values);
-      std::copy_n(part.bounds() + offset, stretch.size(), values + source_size_);
-    });
-  }
-
-  TermPtr source_;
+  std::shared_ptr<Source> source_;
   std::int64_t run_;
-  std::int64_t source_size_;
   std::vector<Move> moves_;  // Sorted by target.
-  mutable std::once_flag prepared_;
-  mutable Scratch<double> estimates_;  // The source's values, then its bounds.
 };
 
 }  // namespace
 
-TermPtr moved_term(TermPtr source, std::int64_t run, const std::vector<std::int64_t>& targets,
-                   std::int64_t columns) {
-  return std::make_shared<MovedTerm>(std::move(source), run, targets, columns);
+TermPtr moved_term(const TermPtr& source, std::int64_t run,
+                   const std::vector<std::int64_t>& targets, std::int64_t columns) {
+  if (const auto* view = dynamic_cast<const MovedTerm*>(source.get()))
+    return view->moved(run, targets, columns);
+  const std::int64_t size = run * std::ssize(targets);
+  const MovedTerm in_place(std::make_shared<Source>(source, size), size, {{0, 0}}, columns);
+  return in_place.moved(run, targets, columns);
 }
 
 }  // namespace goldshard

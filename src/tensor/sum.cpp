@@ -124,8 +124,8 @@ Sum Sum::moved(Shape shape, std::int64_t run, const std::vector<std::int64_t>& t
   sum.groups_ = groups_;
   if (numel(sum.shape_) == 0) return sum;
   for (const Entry& entry : entries_) {
-    sum.entries_.push_back(
-        {moved_term(entry.term, run, targets, columns_of(sum.shape_)), entry.partial_over});
+    if (TermPtr term = moved_term(entry.term, run, targets, columns_of(sum.shape_)))
+      sum.entries_.push_back({std::move(term), entry.partial_over});
   }
   return sum;
 }

@@ -63,8 +63,8 @@ class detail::Term {
 [[nodiscard]] TermPtr axes_term(const std::vector<Tensor>& factors, const std::vector<int>& axes);
 
 /// Moves the i-th run of `run` elements of `source` to run number `targets[i]` of a sum whose
-/// last axis has `columns` elements. A negative target drops the run.
-[[nodiscard]] TermPtr moved_term(TermPtr source, std::int64_t run,
+/// last axis has `columns` elements. A negative target drops the run. Null if nothing is left.
+[[nodiscard]] TermPtr moved_term(const TermPtr& source, std::int64_t run,
                                  const std::vector<std::int64_t>& targets, std::int64_t columns);
 
 [[nodiscard]] inline std::int64_t columns_of(const Shape& shape) {

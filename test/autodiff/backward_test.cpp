@@ -51,5 +51,28 @@ TEST_CASE("misuse is refused") {
   CHECK_REFUSES(backward(bad), "bad gave a gradient of shape []");
 }
 
+TEST_CASE("replacing rows one by one does not multiply the terms of a gradient") {
+  constexpr std::int64_t rows = 64;  // A term for each way through the views would make 2^64.
+  const Variable x(noise({rows, 3}));
+  Variable y = x;
+  for (std::int64_t i = 0; i < rows; ++i) {
+    y = concatenate(
+        {slice(y, 0, {0, i}), tanh(slice(y, 0, {i, i + 1})), slice(y, 0, {i + 1, rows})}, 0);
+  }
+  const Variable at_once(x.value());
+  const Tensor weights = normal({rows, 3}, {.seed = 5});
+  backward(y * 2.0, weights);
+  backward(tanh(at_once) * 2.0, weights);
+  CHECK(same_bits(x.grad(), at_once.grad()));
+}
+
+TEST_CASE("a long chain of views needs no deep stack") {
+  const Variable x(noise({2, 3, 2}));
+  Variable y = x;
+  for (int i = 0; i < 60'000; ++i) y = transpose(y, 0, 1);
+  backward(y * 2.0, x.value());
+  CHECK(same_bits(x.grad(), 2 * x.value()));
+}
+
 }  // namespace
 }  // namespace goldshard::test
