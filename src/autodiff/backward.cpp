@@ -68,8 +68,10 @@ void backward(const Variable& output, const Tensor& seed) {
     refuse("backward: the seed is ", describe(seed), ", but the output is ",
            describe(output.value()));
   }
+  const std::vector<Node*> tape = tape_behind(&root);
+  for (Node* node : tape) node->claim();
   add_terms(root, Sum::rounded(seed));
-  for (Node* node : tape_behind(&root)) run_backward(*node);
+  for (Node* node : tape) run_backward(*node);
 }
 
 void backward(const Variable& output) {

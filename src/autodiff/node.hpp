@@ -5,6 +5,8 @@
 
 #include <goldshard/autodiff/variable.hpp>
 
+#include "core/rank_mark.hpp"
+
 namespace goldshard {
 
 using detail::Node;
@@ -21,12 +23,17 @@ struct detail::Node {
     return Variable(std::move(node));
   }
 
+  /// Comes before any write. Throws InputError if another rank has written here.
+  void claim();
+
   std::string name;
   Tensor value;
   /// Rises with every op. Backward goes by it, so ranks meet their collectives in the same order
   /// even where their graphs differ.
   std::int64_t position;
   bool needs_gradient = false;
+  /// A parameter or a view of parameters, whose gradient is wanted in f32 whatever the dtype.
+  bool is_of_parameter = false;
 
   std::vector<std::shared_ptr<Node>> inputs;
   // An input has neither.
@@ -35,6 +42,7 @@ struct detail::Node {
 
   std::optional<Sum> gradient;
   std::vector<std::function<void(const Tensor&)>> observers;
+  RankMark writer;
 };
 
 }  // namespace goldshard

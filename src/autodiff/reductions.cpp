@@ -51,13 +51,14 @@ Variable matmul(const Variable& a, const Variable& b) {
 
 Variable linear(const Variable& x, const Variable& weight, const std::optional<Variable>& bias,
                 const LinearEnds& ends) {
-  const Tensor& w = weight.value();
-  if (w.ndim() != 2 || x.shape().empty() || x.shape().back() != w.size(1) ||
-      x.dtype() != w.dtype()) {
+  const Tensor w = weight.value();
+  require_same_dtype("linear", x.value(), w);
+  if (bias) require_same_dtype("linear", w, bias->value());
+  if (w.ndim() != 2 || x.shape().empty() || x.shape().back() != w.size(1)) {
     refuse("linear: the input ", describe(x.value()), " does not fit the weight ", describe(w),
            ", which is [out, in]");
   }
-  if (bias && (bias->shape() != Shape{w.size(0)} || bias->dtype() != w.dtype())) {
+  if (bias && bias->shape() != Shape{w.size(0)}) {
     refuse("linear: the bias ", describe(bias->value()), " does not fit the weight ", describe(w));
   }
   const Sum product = Sum::matmul(x.value(), transpose(w));

@@ -1,5 +1,6 @@
 #include <goldshard/autodiff/variable.hpp>
 
+#include <algorithm>
 #include <atomic>
 
 #include "autodiff/node.hpp"
@@ -38,6 +39,14 @@ Node::~Node() {
   }
 }
 
+void Node::claim() {
+  if (const std::optional<int> other = writer.claim()) {
+    refuse(
+        "this rank shares ", name, ", ", describe(value), ", with rank ", *other,
+        ", but each needs a gradient of its own; make it inside the function that run_ranks calls");
+  }
+}
+
 Variable::Variable(Tensor value) : node_(std::make_shared<Node>("input", std::move(value))) {
   require_float("Variable", node_->value);
   node_->needs_gradient = true;
@@ -45,8 +54,14 @@ Variable::Variable(Tensor value) : node_(std::make_shared<Node>("input", std::mo
 
 Variable::Variable(std::shared_ptr<Node> node) : node_(std::move(node)) {}
 
-const Tensor& Variable::value() const {
+Tensor Variable::value() const {
   return node_->value;
+}
+const Shape& Variable::shape() const {
+  return node_->value.shape();
+}
+DType Variable::dtype() const {
+  return node_->value.dtype();
 }
 
 Tensor Variable::grad() const {
@@ -55,14 +70,18 @@ Tensor Variable::grad() const {
     refuse("grad: only inputs keep their gradient, and this is the result of ", node_->name,
            "; use on_gradient to see it");
   }
+  node_->claim();
   return node_->gradient.value_or(Sum::zero(shape())).round(dtype());
 }
 
 void Variable::clear_grad() const {
+  node_->claim();
   node_->gradient.reset();
 }
 
 void Variable::on_gradient(std::function<void(const Tensor&)> observer) const {
+  if (!observer) refuse("on_gradient: the observer is empty");
+  node_->claim();
   node_->observers.push_back(std::move(observer));
 }
 
@@ -72,6 +91,7 @@ Variable constant(Tensor value) {
 
 Variable record(std::string name, Tensor result, const std::vector<Variable>& inputs,
                 std::function<Gradients(const Tensor&)> derivative) {
+  if (!derivative) refuse(name, ": the derivative is empty");
   auto node = op_node(std::move(name), std::move(result), inputs);
   if (node->needs_gradient) node->from_rounded = std::move(derivative);
   return Node::wrap(std::move(node));
@@ -79,8 +99,13 @@ Variable record(std::string name, Tensor result, const std::vector<Variable>& in
 
 Variable record_view(std::string name, Tensor result, const std::vector<Variable>& inputs,
                      std::function<Gradients(const Sum&)> derivative) {
+  if (!derivative) refuse(name, ": the derivative is empty");
   auto node = op_node(std::move(name), std::move(result), inputs);
-  if (node->needs_gradient) node->from_terms = std::move(derivative);
+  if (!node->needs_gradient) return Node::wrap(std::move(node));
+  node->from_terms = std::move(derivative);
+  node->is_of_parameter = std::all_of(
+      node->inputs.begin(), node->inputs.end(),
+      [](const auto& input) { return input->is_of_parameter || !input->needs_gradient; });
   return Node::wrap(std::move(node));
 }
 

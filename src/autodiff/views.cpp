@@ -16,11 +16,25 @@ Variable transpose(const Variable& x, int axis_a, int axis_b) {
                      [=](const Sum& dy) { return Gradients{dy.transpose(axis_a, axis_b)}; });
 }
 
+Variable unsqueeze(const Variable& x, int axis) {
+  return reshape(x, unsqueeze(x.value(), axis).shape());
+}
+
 Variable slice(const Variable& x, int axis, Range range) {
   const Tensor part = slice(x.value(), axis, range);
   return record_view("slice", part, {x}, [=, size = x.value().size(axis)](const Sum& dy) {
     return Gradients{dy.pad(axis, range.begin, size)};
   });
+}
+
+std::vector<Variable> split(const Variable& x, int axis, const std::vector<std::int64_t>& sizes) {
+  std::vector<Variable> parts;
+  std::int64_t begin = 0;
+  for (const Tensor& part : split(x.value(), axis, sizes)) {
+    parts.push_back(slice(x, axis, {begin, begin + part.size(axis)}));
+    begin += part.size(axis);
+  }
+  return parts;
 }
 
 Variable take(const Variable& x, int axis, const Tensor& indices) {
@@ -46,6 +60,12 @@ Variable concatenate(const std::vector<Variable>& parts, int axis) {
       gradients.push_back(dy.slice(axis, range_of(sizes, i)));
     return gradients;
   });
+}
+
+Variable stack(const std::vector<Variable>& parts, int axis) {
+  std::vector<Variable> rows = parts;
+  for (Variable& row : rows) row = unsqueeze(row, axis);
+  return concatenate(rows, axis);
 }
 
 }  // namespace goldshard

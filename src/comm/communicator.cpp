@@ -66,7 +66,15 @@ void Membership::record(std::int64_t sent_bytes, const std::function<CommEvent()
   whole.group_size = size();
   whole.sent_bytes = sent_bytes;
   whole.end = now();
-  for (const auto* listener : endpoint->listeners) (*listener)(whole);
+  if (std::exchange(endpoint->is_telling, true))
+    refuse("CommObserver: a listener must not communicate");
+  try {
+    for (const auto* listener : endpoint->listeners) (*listener)(whole);
+  } catch (...) {
+    endpoint->is_telling = false;
+    throw;
+  }
+  endpoint->is_telling = false;
 }
 
 void Membership::check_rank(std::string_view op, std::string_view role, int peer) const {

@@ -21,6 +21,7 @@ struct Endpoint {
   Backend* backend = nullptr;  // Null in a group of one that stands alone, and after the run.
   Traffic traffic;
   std::vector<const std::function<void(const CommEvent&)>*> listeners;  // Of its `CommObserver`s.
+  bool is_telling = false;  // Whether they are being called.
 };
 
 /// One rank's state in one group.

@@ -10,6 +10,7 @@
 #include "comm/communicator.hpp"
 #include "comm/plugin_loader.hpp"
 #include "core/ieee_mode.hpp"
+#include "core/rank_mark.hpp"
 #include "core/text.hpp"
 
 namespace goldshard {
@@ -46,6 +47,7 @@ class LocalRanks {
     endpoint->backend = backends_[index].get();
     guarded(index, [&] {
       const IeeeMode mode;
+      const ScopedRank rank(world_number_, backends_[index]->rank());
       const ScopedOpThreads share(threads_each_);
       body_(Communicator::world(endpoint, options_.reduction), index);
     });
@@ -111,6 +113,7 @@ class LocalRanks {
   const RunOptions& options_;
   const Body& body_;
   int threads_each_;
+  std::uint32_t world_number_ = new_world_number();
   std::atomic<bool> reported_ = false;
 };
 
@@ -127,6 +130,12 @@ void detail::run_ranks(int ranks, const RunOptions& options,
       ranks, std::min<std::chrono::milliseconds>(options.timeout, std::chrono::years(1))};
   Backends backends = (options.connect ? options.connect : find_backend(options.backend))(world);
   if (backends.empty()) refuse("run_ranks: the backend has no rank in this process");
+  for (const auto& backend : backends) {
+    if (!backend) refuse("run_ranks: the backend of a rank is null");
+    if (backend->size() == ranks && backend->rank() >= 0 && backend->rank() < ranks) continue;
+    refuse("run_ranks: asked for ", ranks, " ranks, but the backend made rank ", backend->rank(),
+           " of ", backend->size());
+  }
   prepare(backends.size());
 
   // A process that is one rank keeps it on the caller's thread, as MPI's thread levels may demand.

@@ -27,8 +27,8 @@ Module self_attention(Builder& build, const std::string& name, std::int64_t laye
   return [=, head_dim = build.config().head_dim](const Pass& pass, const Variable& x) {
     const Entering input = enter(x);
     const std::int64_t first = pass.first_position;
-    const Variable q = rotary(split_heads(q_proj(pass, input), head_dim), frequencies, first);
-    const Variable k = rotary(split_heads(k_proj(pass, input), head_dim), frequencies, first);
+    const Variable q = rotary(split_heads(q_proj(pass, input), head_dim), frequencies, {first});
+    const Variable k = rotary(split_heads(k_proj(pass, input), head_dim), frequencies, {first});
     const Variable v = split_heads(v_proj(pass, input), head_dim);
     return o_proj(pass, attend(pass, q, k, v));
   };

@@ -38,9 +38,9 @@ Tensor visible_keys(std::int64_t queries, std::int64_t keys, bool causal) {
 // q [B, H, T, D]; k and v [B, H, S, D]. The result is [B, T, H, D].
 Variable attend(const Variable& query, const Variable& key, const Variable& value,
                 const AttentionOptions& options) {
-  const Tensor& q = query.value();
-  const Tensor& k = key.value();
-  const Tensor& v = value.value();
+  const Tensor q = query.value();
+  const Tensor k = key.value();
+  const Tensor v = value.value();
   const DType wide = wide_dtype(q.dtype());
   const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3))));
   const Tensor visible = visible_keys(q.size(2), k.size(2), options.causal);

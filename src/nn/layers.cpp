@@ -1,5 +1,6 @@
 #include <goldshard/nn/layers.hpp>
 
+#include <algorithm>
 #include <cmath>
 
 #include <goldshard/tensor/elementwise.hpp>
@@ -15,7 +16,9 @@ namespace {
 Parameter drawn(const std::string& name, const Shape& shape, std::int64_t in_features,
                 const InitOptions& options) {
   const Tensor centered = 2 * uniform(shape, {.seed = options.seed, .name = name}) - 1;
-  return {name, centered / std::sqrt(static_cast<double>(in_features)), {.dtype = options.dtype}};
+  return {name,
+          centered / std::sqrt(static_cast<double>(std::max<std::int64_t>(in_features, 1))),
+          {.dtype = options.dtype}};
 }
 
 void require_matrix(std::string_view layer, const Parameter& weight) {

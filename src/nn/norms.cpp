@@ -18,7 +18,8 @@ Tensor row_mean(const Tensor& a, const Tensor& b) {
 }
 
 Tensor widened_row(std::string_view op, const Variable& row, const Variable& x) {
-  if (x.shape().empty() || row.shape() != Shape{x.shape().back()} || row.dtype() != x.dtype()) {
+  require_same_dtype(op, x.value(), row.value());
+  if (x.shape().empty() || row.shape() != Shape{x.shape().back()}) {
     refuse(op, ": ", describe(row.value()), " does not fit the last axis of ", describe(x.value()));
   }
   return widened(op, row.value());

@@ -33,6 +33,9 @@ Parameter::Parameter(std::string name, const Tensor& value, ParameterOptions opt
   options.summed_over = without_trivial(options.summed_over);
   state_ = std::make_shared<State>(
       State{std::move(name), std::move(options), std::move(slice), dtype, {}, Variable(Tensor())});
+  Node& node = *Node::of(state_->variable);
+  node.name = text("the parameter \"", state_->name, '"');
+  node.is_of_parameter = true;
   assign(value);
 }
 
@@ -45,10 +48,10 @@ const Slice& Parameter::slice() const {
 const ParameterOptions& Parameter::options() const {
   return state_->options;
 }
-const Tensor& Parameter::master() const {
+Tensor Parameter::master() const {
   return state_->master;
 }
-const Tensor& Parameter::value() const {
+Tensor Parameter::value() const {
   return state_->variable.value();
 }
 Parameter::operator const Variable&() const {
@@ -60,11 +63,13 @@ void Parameter::assign(const Tensor& master) const {
     refuse("Parameter \"", name(), "\": needs floats of shape ", slice().local_shape(), ", not ",
            describe(master));
   }
+  Node::of(state_->variable)->claim();
   state_->master = contiguous(cast(master, wide_dtype(state_->dtype)));
   Node::of(state_->variable)->value = cast(state_->master, state_->dtype);
 }
 
 std::optional<Sum> Parameter::grad_terms() const {
+  Node::of(state_->variable)->claim();
   std::optional<Sum> terms = Node::of(state_->variable)->gradient;
   for (const GroupRef& group : options().summed_over) {
     terms = terms.value_or(Sum::zero(master().shape())).partial_over(group);

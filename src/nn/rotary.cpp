@@ -29,14 +29,15 @@ Tensor rotary_frequencies(std::int64_t head_dim, double theta) {
   return 1 / Tensor({head_dim / 2}, periods);
 }
 
-Variable rotary(const Variable& x, const Tensor& frequencies, std::int64_t first_position) {
+Variable rotary(const Variable& x, const Tensor& frequencies, const RotaryOptions& options) {
   require_float("rotary", x.value());
   if (x.value().ndim() != 4 || frequencies.ndim() != 1 || x.shape()[3] != 2 * frequencies.numel()) {
     refuse("rotary: needs x [B, T, H, D] and D/2 frequencies, not ", describe(x.value()), " and ",
            describe(frequencies));
   }
   const std::int64_t length = x.shape()[1];
-  const Tensor positions = arange({first_position, first_position + length}, DType::f32);
+  const std::int64_t first = options.first_position;
+  const Tensor positions = arange({first, first + length}, DType::f32);
   const Tensor angles = reshape(positions, {length, 1, 1}) * cast(frequencies, DType::f32);
   const Tensor c = cos(angles);
   const Tensor s = sin(angles);

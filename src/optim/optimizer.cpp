@@ -9,6 +9,7 @@
 #include <goldshard/comm/collectives.hpp>
 #include <goldshard/tensor/elementwise.hpp>
 
+#include "autodiff/node.hpp"
 #include "core/text.hpp"
 #include "optim/agreement.hpp"
 #include "optim/roll_call.hpp"
@@ -36,6 +37,17 @@ Parameters distinct(const Parameters& parameters) {
     }
   }
   return result;
+}
+
+// Otherwise the norm would miss some elements of the weight, or count them twice.
+void require_groups_of_slice(const Parameter& parameter) {
+  const ParameterOptions& options = parameter.options();
+  if (options.split_over.empty() && !parameter.slice().is_whole()) {
+    refuse('"', parameter.name(), "\" holds only ", to_string(parameter.slice()),
+           ", but has no split_over to say who holds the rest");
+  }
+  if (!options.split_over.empty() && !options.slice)
+    refuse('"', parameter.name(), "\" has a split_over, but no slice to say which part this is");
 }
 
 void validate_loss_scale(double scale) {
@@ -161,6 +173,10 @@ class Optimizer::Engine {
   };
 
   std::string set_up(const Parameters& parameters) {
+    for (const Parameter& parameter : parameters) {
+      Node::of(parameter)->claim();
+      require_groups_of_slice(parameter);
+    }
     validate(rule_);
     if (kind_ == Kind::plain && groups_.data.size() > 1)
       refuse("there are ", groups_.data.size(), " data-parallel ranks; use DataParallel or Zero1");
@@ -248,11 +264,8 @@ Optimizer::Optimizer(Optimizer&&) noexcept = default;
 Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
 Optimizer::~Optimizer() = default;
 
-StepReport Optimizer::step() {
-  return engine_->step(std::nullopt);
-}
-StepReport Optimizer::step(std::int64_t local_weight) {
-  return engine_->step(local_weight);
+StepReport Optimizer::step(const StepOptions& options) {
+  return engine_->step(options.local_weight);
 }
 void Optimizer::set_learning_rate(double lr) {
   engine_->set_learning_rate(lr);

@@ -111,7 +111,7 @@ std::vector<Share> partition(const Parameters& parameters, const Group& data,
 
   std::vector<Share> shares;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const Tensor& master = parameters[i].master();
+    const Tensor master = parameters[i].master();
     const std::int64_t count = master.ndim() == 0 ? 1 : master.size(0);
     std::vector<std::int64_t> rows = balanced_sizes(owners.empty() ? count : 0, data.size());
     if (!owners.empty()) {

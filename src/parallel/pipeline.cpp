@@ -2,6 +2,7 @@
 
 #include <goldshard/comm/collectives.hpp>
 
+#include "autodiff/node.hpp"
 #include "core/text.hpp"
 
 namespace goldshard {
@@ -23,19 +24,21 @@ std::vector<Tensor> run_pipeline(const Group& stages, const StageForward& forwar
     for (; !in_flight.empty(); in_flight.pop_back()) {
       const auto& [number, input, output] = in_flight.back();
       const std::string tag = text("gradient of micro-batch ", number);
-      backward(output, is_last ? full(output.shape(), options.loss_gradient, output.dtype())
-                               : receive(stages, stage + 1, {.tag = tag}));
+      const Tensor seed = is_last ? full(output.shape(), options.loss_gradient, output.dtype())
+                                  : receive(stages, stage + 1, {.tag = tag});
+      const bool is_frozen = !is_last && !Node::of(output)->needs_gradient;
+      if (!is_frozen) backward(output, seed);
       if (input) send(input->grad(), stages, stage - 1, {.tag = tag});
     }
   };
 
   std::vector<Tensor> losses;
   for (int number = 0; number < options.micro_batches; ++number) {
-    const std::string tag = text("micro-batch ", number);
+    const std::string tag = text("micro-batch ", number, " of ", options.micro_batches);
     std::optional<Variable> input;
     if (stage > 0) input.emplace(receive(stages, stage - 1, {.tag = tag}));
     in_flight.push_back({number, input, forward(number, input)});
-    const Tensor& output = in_flight.back().output.value();
+    const Tensor output = in_flight.back().output.value();
     if (is_last) {
       losses.push_back(output);
     } else {

@@ -1,9 +1,11 @@
 #include <goldshard/parallel/regions.hpp>
 
+#include <goldshard/autodiff/ops.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "autodiff/node.hpp"
 #include "parallel/placement.hpp"
-#include "parallel/scatter.hpp"
+#include "tensor/widening.hpp"
 
 namespace goldshard {
 namespace {
@@ -26,24 +28,22 @@ Variable reduce_from_region(const Variable& x, const Group& group, Algorithm alg
                 [](const Tensor& dy) { return Gradients{Sum::rounded(dy)}; });
 }
 
-Variable scatter_range(const Variable& x, const Group& group, int axis, Range range) {
-  if (group.size() == 1) return x;
-  return record("scatter_to_region", slice(x.value(), axis, range), {x},
-                gather_gradient(group, axis));
-}
-
 Variable scatter_to_region(const Variable& x, const Group& group, int axis, Split split) {
-  return scatter_range(
-      x, group, axis,
-      shard_ranges(x.value().size(axis), group, {.split = split}, "scatter_to_region")[0]);
+  const Range mine =
+      shard_ranges(x.value().size(axis), group, {.split = split}, "scatter_to_region")[0];
+  if (group.size() == 1) return x;
+  // A parameter's gradient has more terms to come, from other samples, so it cannot be rounded yet.
+  if (Node::of(x)->is_of_parameter) return slice(copy_to_region(x, group), axis, mine);
+  return record("scatter_to_region", slice(x.value(), axis, mine), {x},
+                gather_gradient(group, axis));
 }
 
 Variable gather_from_region(const Variable& x, const Group& group, int axis) {
   if (group.size() == 1) return x;
   const auto sizes = sizes_on_ranks(x.value().size(axis), group);
+  const DType dtype = Node::of(x)->is_of_parameter ? wide_dtype(x.dtype()) : x.dtype();
   return record_view(
-      "gather_from_region", gather_tensor(x.value(), group, axis), {x},
-      [=, dtype = x.dtype()](const Sum& dy) {
+      "gather_from_region", gather_tensor(x.value(), group, axis), {x}, [=](const Sum& dy) {
         return Gradients{Sum::rounded(dy.round_scattered(dtype, group, axis, sizes))};
       });
 }

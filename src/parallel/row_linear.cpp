@@ -1,11 +1,12 @@
-#include <goldshard/comm/collectives.hpp>
+#include <goldshard/autodiff/ops.hpp>
 #include <goldshard/parallel/linear.hpp>
+#include <goldshard/parallel/regions.hpp>
 
 #include "autodiff/linear.hpp"
+#include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "nn/linear_inputs.hpp"
 #include "parallel/placement.hpp"
-#include "parallel/scatter.hpp"
 
 namespace goldshard {
 namespace {
@@ -21,14 +22,21 @@ Linear row_shard(const Linear& dense, const Group& group, const Sharding& shardi
   return Linear(shard_of(dense.weight(), group, dense.in_axis(), ranges), bias, dense.layout());
 }
 
-Variable own_features(const Variable& x, const Linear& local, const Group& group) {
+Variable own_features(const Variable& x, RowInput input, const Linear& local, const Group& group) {
   const Slice& part = local.weight().slice();
   const std::int64_t total = part.global_shape()[local.in_axis()];
+  if (input == RowInput::split) {
+    const std::int64_t own = local.weight().value().size(local.in_axis());
+    if (x.value().size(-1) == own) return x;
+    refuse(layer_name, ": this rank holds ", own, " of ", total, " input features, but was given ",
+           describe(x.value()), "; to pass all of them, use RowInput::whole");
+  }
   if (x.value().size(-1) != total) {
     refuse(layer_name, ": a whole input has ", total, " features, but this is ",
            describe(x.value()));
   }
-  return scatter_range(x, group, -1, part.ranges(local.in_axis())[0]);
+  // Not a scatter, which would round the gradient before that of any other use of `x` has joined.
+  return slice(copy_to_region(x, group), -1, part.ranges(local.in_axis())[0]);
 }
 
 }  // namespace
@@ -49,6 +57,9 @@ RowParallelLinear RowParallelLinear::from_shards(Linear local, const Group& grou
 
 Variable RowParallelLinear::operator()(const Variable& x) const {
   const std::optional<int> axis = options_.sequence_axis;
+  if (axis && checked_axis(layer_name, x.shape(), *axis) + 1 == x.value().ndim())
+    refuse(layer_name, ": the sequence axis ", *axis, " is that of the features of ",
+           describe(x.value()));
   LinearEnds ends;
   ends.round = [&](const Sum& product, const Sum& bias) {
     const Sum y = product.partial_over(group_) + bias;
@@ -62,7 +73,7 @@ Variable RowParallelLinear::operator()(const Variable& x) const {
       return gather_tensor(dy, group, axis);
     };
   }
-  const Variable features = options_.input == RowInput::whole ? own_features(x, local_, group_) : x;
+  const Variable features = own_features(x, options_.input, local_, group_);
   return linear(features, weight_out_in(local_), bias_of(local_), ends);
 }
 

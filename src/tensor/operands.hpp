@@ -7,7 +7,7 @@
 #include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"
-#include "core/text.hpp"
+#include "tensor/widening.hpp"
 
 namespace goldshard {
 
@@ -21,9 +21,7 @@ struct detail::Operands {
                                                        TensorOrNumber b) {
   const Tensor x = detail::Operands::beside(a, b);
   const Tensor y = detail::Operands::beside(b, a);
-  if (x.dtype() != y.dtype()) {
-    refuse(op, ": ", describe(x), " and ", describe(y), " differ in dtype; cast one of them");
-  }
+  require_same_dtype(op, x, y);
   const Shape shape = broadcast_shapes(op, x.shape(), y.shape());
   return {broadcast_to(x, shape), broadcast_to(y, shape)};
 }

@@ -169,19 +169,11 @@ Tensor stack(const std::vector<Tensor>& parts, int axis) {
   return concatenate(layers, axis);
 }
 
-Tensor assemble(const std::vector<Shard>& shards) {
-  if (shards.empty()) refuse("assemble: there are no shards");
+namespace {
+
+Tensor paste(const std::vector<Shard>& shards) {
   const Shape& shape = shards.front().slice.global_shape();
   const DType dtype = shards.front().value.dtype();
-  for (const Shard& shard : shards) {
-    if (shard.value.dtype() != dtype || shard.slice.global_shape() != shape ||
-        shard.value.shape() != shard.slice.local_shape()) {
-      refuse("assemble: ", describe(shard.value), " at ", to_string(shard.slice),
-             " is no shard of ", dtype, shape);
-    }
-  }
-  if (shards.front().slice.is_whole()) return shards.front().value;
-
   const auto out = allocate<std::byte>(shape, dtype);
   std::vector<Range> filled{{numel(shape), numel(shape)}};
   for (const Shard& shard : shards) {
@@ -200,6 +192,37 @@ Tensor assemble(const std::vector<Shard>& shards) {
     reached = std::max(reached, range.end);
   }
   return out.tensor;
+}
+
+void require_agreement(const Shard& shard, const Tensor& whole) {
+  const Buffer own = shard.value.buffer();
+  const Buffer kept = slice(whole, shard.slice).buffer();
+  const std::byte* first = own.data.get();
+  const std::int64_t byte = std::mismatch(first, first + own.size, kept.data.get()).first - first;
+  if (byte == own.size) return;
+  refuse("assemble: two shards of ", describe(whole), " differ at element ",
+         shard.slice.global_coordinates(byte / size_of(whole.dtype())));
+}
+
+}  // namespace
+
+Tensor assemble(const std::vector<Shard>& shards) {
+  if (shards.empty()) refuse("assemble: there are no shards");
+  const Shape& shape = shards.front().slice.global_shape();
+  const DType dtype = shards.front().value.dtype();
+  for (const Shard& shard : shards) {
+    if (shard.value.dtype() != dtype || shard.slice.global_shape() != shape ||
+        shard.value.shape() != shard.slice.local_shape()) {
+      refuse("assemble: ", describe(shard.value), " at ", to_string(shard.slice),
+             " is no shard of ", dtype, shape);
+    }
+  }
+  Tensor whole = shards.front().slice.is_whole() ? shards.front().value : paste(shards);
+  std::int64_t held = 0;
+  for (const Shard& shard : shards) held += shard.value.numel();
+  for (std::size_t i = 0; held > whole.numel() && i < shards.size(); ++i)
+    require_agreement(shards[i], whole);
+  return whole;
 }
 
 }  // namespace goldshard

@@ -8,6 +8,11 @@
 
 namespace goldshard {
 
+inline void require_same_dtype(std::string_view op, const Tensor& a, const Tensor& b) {
+  if (a.dtype() != b.dtype())
+    refuse(op, ": ", describe(a), " and ", describe(b), " differ in dtype; cast one of them");
+}
+
 /// The type in which composites work on inputs of `dtype`: f32, or f64 for gradient checks.
 [[nodiscard]] inline DType wide_dtype(DType dtype) {
   return dtype == DType::f64 ? DType::f64 : DType::f32;

@@ -60,5 +60,13 @@ TEST_CASE("the gradient check notices a wrong derivative") {
   CHECK(check.worst.find("of input 0") != std::string::npos);
 }
 
+TEST_CASE("split, stack and unsqueeze have the tensor ops' values, and the right gradients") {
+  const Tensor values = noise({2, 6});
+  CHECK(same_bits(stack(split(constant(values), -1, {2, 2, 2}), 1).value(),
+                  reshape(values, {2, 3, 2})));
+  CHECK_GRADIENTS(stack(split(x[0], 1, {3, 3}), -1), values);
+  CHECK_GRADIENTS(unsqueeze(split(x[0], 1, {1, 0, 5})[2], 1), values);
+}
+
 }  // namespace
 }  // namespace goldshard::test

@@ -1,6 +1,7 @@
 #include <future>
 #include <stdexcept>
 
+#include <goldshard/comm/observer.hpp>
 #include <goldshard/core/threads.hpp>
 
 #include "comm/support.hpp"
@@ -147,6 +148,24 @@ TEST_CASE("ranks share the threads of ops") {
   const auto count = [](const Group&) { return op_threads(); };
   CHECK(run_ranks(2, count) == std::vector{3, 3});
   CHECK(run_ranks(7, count) == std::vector(7, 1));
+}
+
+TEST_CASE("a listener that communicates gets an error, and does not hear of itself for ever") {
+  const auto program = [](const Group& world) {
+    const CommObserver observer(world, [&](const CommEvent&) { barrier(world); });
+    barrier(world);
+  };
+  CHECK_THROWS_WITH_AS(run_ranks(2, program), Contains("must not communicate"), InputError);
+}
+
+TEST_CASE("a connect function must make the world that was asked for") {
+  const auto run = [](const Connect& connect) {
+    run_ranks(2, [](const Group&) {}, {.connect = connect});
+  };
+  CHECK_THROWS_WITH_AS(run([](const WorldOptions&) { return connect_threads({.size = 3}); }),
+                       Contains("rank 0 of 3"), InputError);
+  CHECK_THROWS_WITH_AS(run([](const WorldOptions&) { return Backends(2); }), Contains("is null"),
+                       InputError);
 }
 
 }  // namespace

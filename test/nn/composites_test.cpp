@@ -29,7 +29,8 @@ TEST_CASE("attention and rotary agree with finite differences") {
   CHECK_GRADIENTS(attention(x[0], x[1], x[2]), q, k, v);
   CHECK_GRADIENTS(attention(x[0], x[1], x[2], {.scale = 2, .causal = false, .dropout = {0.3}}), q,
                   k, v);
-  CHECK_GRADIENTS(rotary(x[0], rotary_frequencies(4, 10), 3), noise({1, 3, 2, 4}));
+  CHECK_GRADIENTS(rotary(x[0], rotary_frequencies(4, 10), {.first_position = 3}),
+                  noise({1, 3, 2, 4}));
 }
 
 TEST_CASE("lookup and cross-entropy agree with finite differences") {
@@ -48,8 +49,9 @@ TEST_CASE("composites have the values of their formulas") {
   CHECK(same_bits(rms_norm(constant(Tensor({4}, {1, 1, 7, 7})), constant(ones({4})), 0).value(),
                   Tensor({4}, {1, 1, 7, 7}) * 0.2));
   // Pairs are (i, i + D/2), not neighbours.
-  const Tensor turned =
-      rotary(constant(Tensor({1, 1, 1, 4}, {1, 0, 0, 0})), rotary_frequencies(4), 1).value();
+  const Tensor turned = rotary(constant(Tensor({1, 1, 1, 4}, {1, 0, 0, 0})), rotary_frequencies(4),
+                               {.first_position = 1})
+                            .value();
   CHECK(same_bits(turned, Tensor({1, 1, 1, 4}, {std::cos(1.0), 0, std::sin(1.0), 0})));
   CHECK(rotary_frequencies(4, 500000).to_vector()[1] == doctest::Approx(0.00141421));
 }

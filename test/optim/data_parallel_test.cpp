@@ -39,7 +39,7 @@ TEST_CASE("every token weighs the same, whichever rank has it") {
       DataParallel optimizer({loss_of_token}, group, Sgd{});
       const Tensor factors = group.is_main() ? full({first_rank_is_empty ? 0 : 1}, 4) : ones({3});
       backward(sum(loss_of_token * constant(factors)));
-      const StepReport report = optimizer.step(factors.numel());
+      const StepReport report = optimizer.step({.local_weight = factors.numel()});
       CHECK(report.global_weight == (first_rank_is_empty ? 3 : 4));
       CHECK(report.gradients.at("w").value.item() == (first_rank_is_empty ? 1 : 1.75));
     });
@@ -52,7 +52,7 @@ TEST_CASE("a tied weight has one gradient and one state") {
     DataParallel optimizer({tied, tied}, group, AdamW{});
     const double lookup = 1 + 2 * group.rank();
     backward(tied * lookup + tied * (10 * lookup));
-    CHECK(optimizer.step(1).gradients.at("tied").value.item() == 22);
+    CHECK(optimizer.step({.local_weight = 1}).gradients.at("tied").value.item() == 22);
     CHECK(optimizer.state().parameters.size() == 1);
   });
 }
@@ -82,7 +82,7 @@ TEST_CASE("a parameter that no rank used is left alone, and one that some used c
     const Parameters w{{"p", ones({})}, {"q", ones({})}};
     DataParallel optimizer(w, group, AdamW{}, {.missing_gradient = MissingGradient::zero});
     if (group.is_main()) give_gradient(w[0], full({}, 6));
-    const StepReport report = optimizer.step(1);
+    const StepReport report = optimizer.step({.local_weight = 1});
     CHECK(report.gradients.at("p").value.item() == 3);
     CHECK(report.gradients.count("q") == 0);
     CHECK(w[1].master().item() == 1);
@@ -94,8 +94,8 @@ TEST_CASE("a rank of weight 0 adds nothing, and a total of 0 is an error") {
     const Parameter w("w", ones({}));
     DataParallel optimizer({w}, group, Sgd{});
     give_gradient(w, full({}, group.is_main() ? NAN : 6));
-    CHECK_REFUSES(optimizer.step(0), "the total weight is 0");
-    CHECK(optimizer.step(2 * group.rank()).gradients.at("w").value.item() == 3);
+    CHECK_REFUSES(optimizer.step({.local_weight = 0}), "the total weight is 0");
+    CHECK(optimizer.step({.local_weight = 2 * group.rank()}).gradients.at("w").value.item() == 3);
   });
 }
 
@@ -105,7 +105,7 @@ TEST_CASE("a rank of weight 0 still adds up the other ranks' tensor-parallel ter
     const Parameter gain("gain", zeros({2}));  // As of a norm that all heads share.
     Zero1 optimizer({gain}, groups.data, Sgd{.lr = 1});
     backward(copy_to_region(gain, groups.tensor), full({2}, 1 + world.rank()));
-    optimizer.step(groups.data.is_main() ? 1 : 0);
+    optimizer.step({.local_weight = groups.data.is_main() ? 1 : 0});
     CHECK(same_bits(gain.master(), full({2}, -3)));
   });
 }
@@ -192,6 +192,14 @@ TEST_CASE("a set-up that one rank refuses fails on all") {
     DataParallel optimizer({w}, group, AdamW{});
     optimizer.set_learning_rate(group.rank());
     CHECK_THROWS_WITH_AS(optimizer.step(), doctest::Contains("lr=1"), CommError);
+  });
+}
+
+TEST_CASE("a shard must say both which part it is and who holds the others") {
+  on_ranks(2, [](const Group& group) {
+    const Slice half = Slice({2}).with(0, balanced_range(2, 2, group.rank()));
+    CHECK_REFUSES(Optimizer({{"w", ones({1}), {.slice = half}}}, Sgd{}), "has no split_over");
+    CHECK_REFUSES(Optimizer({{"w", ones({1}), {.split_over = {group}}}}, Sgd{}), "no slice");
   });
 }
 

@@ -104,5 +104,21 @@ TEST_CASE("a shard must know its group") {
   });
 }
 
+TEST_CASE("a row layer on a whole input that has other uses has the dense gradient") {
+  on_ranks(2, [](const Group& group) {
+    const Linear dense("fc", 8, 8);
+    const auto input_gradient = [](const auto& layer) {
+      const Variable x(noise({25, 8}));
+      backward(x + layer(x), normal({25, 8}, {.seed = 3}));
+      return x.grad();
+    };
+    CHECK(same_bits(input_gradient(RowParallelLinear(dense, group, {.input = RowInput::whole})),
+                    input_gradient(dense)));
+    CHECK_REFUSES(RowParallelLinear(dense, group)(constant(noise({3, 8}))), "use RowInput::whole");
+    CHECK_REFUSES(RowParallelLinear(dense, group, {.sequence_axis = -1})(constant(noise({3, 4}))),
+                  "is that of the features");
+  });
+}
+
 }  // namespace
 }  // namespace goldshard::test

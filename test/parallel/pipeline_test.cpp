@@ -41,5 +41,23 @@ TEST_CASE("a pipeline with a weight tied across its ends has the dense bits") {
   });
 }
 
+TEST_CASE("a first stage may be frozen") {
+  on_ranks(2, [](const Group& stages) {
+    const Parameter w("w", full({}, 2));
+    run_pipeline(stages, [&](int, const std::optional<Variable>& input) {
+      return input ? *input * w : constant(full({}, 3));
+    });
+    CHECK(w.grad().item() == (stages.is_main() ? 0 : 3));
+  });
+}
+
+TEST_CASE("stages that disagree on the number of micro-batches are told so") {
+  on_ranks(2, [](const Group& stages) {
+    const auto forward = [](int, const std::optional<Variable>&) { return Variable(ones({})); };
+    CHECK_THROWS_WITH_AS(run_pipeline(stages, forward, {.micro_batches = 2 + stages.rank()}),
+                         doctest::Contains("micro-batch 0 of 3"), CommError);
+  });
+}
+
 }  // namespace
 }  // namespace goldshard::test

@@ -95,5 +95,34 @@ TEST_CASE("ranks are numbered with the tensor index fastest") {
   });
 }
 
+TEST_CASE("a bf16 parameter that is scattered or gathered has the dense gradient in f32") {
+  on_ranks(2, [](const Group& group) {
+    const Tensor x = cast(normal({6, 4, 4}, {.name = "x"}), DType::bf16);
+    const Tensor dy = cast(normal({6, 4, 4}, {.name = "dy"}), DType::bf16);
+    const auto make = [] { return Parameter("w", noise({4, 4}), {.dtype = DType::bf16}); };
+    const Range rows = balanced_range(4, 2, group.rank());
+
+    // A table of positions under sequence parallelism, over two micro-batches.
+    const Parameter dense_table = make();
+    const Parameter table = make();
+    backward(constant(x) * dense_table, dy);
+    for (const Range samples : {Range{0, 3}, Range{3, 6}}) {
+      const Slice part = Slice(x.shape()).with(0, samples).with(1, rows);
+      backward(constant(slice(x, part)) * scatter_to_region(table, group, 0), slice(dy, part));
+    }
+    CHECK(same_bits(table.grad(), dense_table.grad()));
+
+    // A weight that is stored in shards, and used whole on each rank's samples.
+    const Parameter dense = make();
+    const Parameter shard = shard_of(dense, group, 0, {rows});
+    const Range samples = balanced_range(6, 2, group.rank());
+    backward(linear(constant(x), dense), dy);
+    backward(linear(constant(slice(x, 0, samples)),
+                    copy_to_region(gather_from_region(shard, group, 0), group)),
+             slice(dy, 0, samples));
+    CHECK(same_bits(shard.grad(), slice(dense.grad(), 0, rows)));
+  });
+}
+
 }  // namespace
 }  // namespace goldshard::test

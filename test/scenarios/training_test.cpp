@@ -29,7 +29,7 @@ Tensor all_samples() {
 StepReport train_step(const Linear& model, Optimizer& optimizer, const Group& group) {
   const Tensor samples = split(all_samples(), 0, {2, 1})[group.rank()];
   backward(sum_of_squares(model(constant(samples))));
-  return optimizer.step(samples.size(0));
+  return optimizer.step({.local_weight = samples.size(0)});
 }
 
 TEST_CASE("ZeRO-1 trains like a dense run, with each parameter's state on its owner") {
@@ -45,7 +45,7 @@ TEST_CASE("ZeRO-1 trains like a dense run, with each parameter's state on its ow
     for (int step = 0; step < 3; ++step) {
       CHECK(train_step(model, optimizer, group).global_weight == 3);
       backward(sum_of_squares(sums_first(constant(all_samples()))));
-      sums_first_optimizer.step(3);
+      sums_first_optimizer.step({.local_weight = 3});
       backward(sum_of_squares(divides_first(constant(all_samples()))) / 3);
       divides_first_optimizer.step();
       for (int i = 0; i < 2; ++i) {
@@ -98,8 +98,8 @@ TEST_CASE("a missing gradient fails on all ranks, or counts as zeros") {
     DataParallel strict({w}, group, adamw);
     DataParallel lenient({w}, group, adamw, {.missing_gradient = MissingGradient::zero});
     if (group.is_main()) backward(w * 6);
-    CHECK_REFUSES(strict.step(1), "rank 1 has no gradient for \"w\"");
-    CHECK(lenient.step(1).gradients.at("w").value.item() == 3);
+    CHECK_REFUSES(strict.step({.local_weight = 1}), "rank 1 has no gradient for \"w\"");
+    CHECK(lenient.step({.local_weight = 1}).gradients.at("w").value.item() == 3);
   });
 }
 

@@ -143,6 +143,9 @@ TEST_CASE("shards of several ranges assemble to the global tensor") {
   CHECK(slice(x, second).to_vector<int>() == std::vector{2, 5, 8, 11});
   CHECK(same_bits(assemble({{slice(x, first), first}, {slice(x, second), second}}), x));
   CHECK_REFUSES(assemble({{slice(x, first), first}}), "no shard holds element [0, 2]");
+  const Shard all{x, Slice(x.shape())};
+  CHECK(same_bits(assemble({{slice(x, second), second}, all}), x));
+  CHECK_REFUSES(assemble({all, {slice(x, second) + 1, second}}), "differ at element [0, 2]");
 }
 
 TEST_CASE("a random value depends on the key and the global index alone") {

@@ -46,8 +46,12 @@ namespace goldshard {
 // Views: in backward they move a gradient's terms and round nothing.
 [[nodiscard]] Variable reshape(const Variable& x, const Shape& shape);
 [[nodiscard]] Variable transpose(const Variable& x, int axis_a = -2, int axis_b = -1);
+[[nodiscard]] Variable unsqueeze(const Variable& x, int axis);
 [[nodiscard]] Variable slice(const Variable& x, int axis, Range range);
+[[nodiscard]] std::vector<Variable> split(const Variable& x, int axis,
+                                          const std::vector<std::int64_t>& sizes);
 [[nodiscard]] Variable take(const Variable& x, int axis, const Tensor& indices);
 [[nodiscard]] Variable concatenate(const std::vector<Variable>& parts, int axis);
+[[nodiscard]] Variable stack(const std::vector<Variable>& parts, int axis = 0);
 
 }  // namespace goldshard

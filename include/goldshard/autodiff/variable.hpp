@@ -17,22 +17,24 @@ struct Node;
 /// A tensor that remembers how it was computed. Copies refer to the same variable.
 ///
 /// A gradient is one `Sum` over the terms from all of a variable's uses, and is rounded once.
-/// `backward` writes to the variables that it reaches, so each rank needs its own.
+/// `backward` writes to the variables that it reaches, so each rank needs its own: the second
+/// rank of a world to write to one gets an InputError.
 class Variable {
  public:
   /// An input whose gradient is wanted.
   explicit Variable(Tensor value);
 
-  [[nodiscard]] const Tensor& value() const;
-  [[nodiscard]] const Shape& shape() const { return value().shape(); }
-  [[nodiscard]] DType dtype() const { return value().dtype(); }
+  [[nodiscard]] Tensor value() const;
+  [[nodiscard]] const Shape& shape() const;
+  [[nodiscard]] DType dtype() const;
 
   /// An input's gradient from all calls of `backward` so far; zeros if none has reached it.
   /// If the input went into a sharded layer, each call is collective.
   [[nodiscard]] Tensor grad() const;
   void clear_grad() const;
 
-  /// Shows `observer` this variable's gradient when `backward` reaches it. Changes no result.
+  /// Shows `observer` this variable's gradient when `backward` reaches it. That changes no result,
+  /// but may take a collective, so all ranks ask for it or none.
   void on_gradient(std::function<void(const Tensor&)> observer) const;
 
  private:

@@ -103,7 +103,7 @@ struct ReceiveOptions {
 [[nodiscard]] std::vector<Tensor> sync_gradients(const std::vector<Tensor>& gradients,
                                                  const Group& group);
 
-/// The root's `x`. The others' values are ignored.
+/// The root's `x`. The others pass its shape and dtype, with any values, here and in the scatters.
 [[nodiscard]] Tensor broadcast(const Tensor& x, const Group& group,
                                const RootOptions& options = {});
 

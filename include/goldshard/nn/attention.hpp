@@ -24,9 +24,13 @@ struct AttentionOptions {
 /// The angle per position of each pair of a head's features: f32 [head_dim / 2].
 [[nodiscard]] Tensor rotary_frequencies(std::int64_t head_dim, double theta = 10000);
 
-/// Turns the pairs (i, i + D/2) of x [B, T, H, D], as transformers' Llama does. Its first row is
-/// at `first_position`.
+struct RotaryOptions {
+  /// The position of the first of the T rows.
+  std::int64_t first_position = 0;
+};
+
+/// Turns the pairs (i, i + D/2) of x [B, T, H, D], as transformers' Llama does.
 [[nodiscard]] Variable rotary(const Variable& x, const Tensor& frequencies,
-                              std::int64_t first_position = 0);
+                              const RotaryOptions& options = {});
 
 }  // namespace goldshard

@@ -18,8 +18,9 @@ struct ParameterOptions {
   /// Groups whose other ranks hold other elements of the weight.
   std::vector<GroupRef> split_over = {};
   /// Groups whose ranks hold the same elements but use them on different data, so that their terms
-  /// add: norms under sequence parallelism, or a weight tied across pipeline stages. Leave out the
-  /// data-parallel group, which the optimizer knows.
+  /// add: norms under sequence parallelism, or a weight tied across pipeline stages. The ranks
+  /// must start from the same values, and a term that all of them compute counts once for each.
+  /// Leave out the data-parallel group, which the optimizer knows.
   std::vector<GroupRef> summed_over = {};
 };
 
@@ -34,9 +35,9 @@ class Parameter {
   [[nodiscard]] const ParameterOptions& options() const;
 
   /// f32, or f64 if that is the working dtype.
-  [[nodiscard]] const Tensor& master() const;
+  [[nodiscard]] Tensor master() const;
   /// The master, rounded to the working dtype.
-  [[nodiscard]] const Tensor& value() const;
+  [[nodiscard]] Tensor value() const;
   operator const Variable&() const;  // NOLINT(google-explicit-constructor)
 
   /// Replaces the master. Ops that have already run keep the old value.

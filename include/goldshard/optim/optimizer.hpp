@@ -59,6 +59,13 @@ struct OptimizerState {
   double loss_scale = 1;
 };
 
+struct StepOptions {
+  /// Leave it out if the loss is already divided by the global count: the ranks' terms just add.
+  /// For a summed loss it is this rank's samples or tokens, and the rounded gradient is divided by
+  /// their total. A rank whose weight is 0 adds nothing.
+  std::optional<std::int64_t> local_weight = {};
+};
+
 struct StepReport {
   /// Before clipping.
   double grad_norm = 0;
@@ -87,11 +94,7 @@ class Optimizer {
   Optimizer& operator=(Optimizer&&) noexcept;
   virtual ~Optimizer();
 
-  /// For gradients of a loss that is already divided by the global count: the ranks' terms add.
-  StepReport step();
-  /// For gradients of a summed loss over `local_weight` samples or tokens: the rounded gradient is
-  /// divided by the total weight. A rank whose weight is 0 adds nothing.
-  StepReport step(std::int64_t local_weight);
+  StepReport step(const StepOptions& options = {});
 
   void set_learning_rate(double lr);
   /// What to multiply the next loss by.

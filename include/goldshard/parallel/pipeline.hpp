@@ -15,7 +15,8 @@ using StageForward = std::function<Variable(int micro_batch, const std::optional
 
 struct PipelineOptions {
   int micro_batches = 1;
-  /// The gradient of each element of the last stage's results: 1/N for a mean over N tokens.
+  /// The gradient of each element of the last stage's results: 1/N for a mean over N tokens,
+  /// times the optimizer's `loss_scale()`.
   double loss_gradient = 1;
 };
 

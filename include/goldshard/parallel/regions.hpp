@@ -28,7 +28,8 @@ namespace goldshard {
 [[nodiscard]] Variable reduce_from_region(const Variable& x, const Group& group,
                                           Algorithm algorithm = Algorithm::automatic);
 
-/// This rank's slice of a replicated value.
+/// This rank's slice of a replicated value. If `x` has other uses, write it as a `slice` of
+/// `copy_to_region`, which keeps the gradient one sum. A parameter is always treated so.
 [[nodiscard]] Variable scatter_to_region(const Variable& x, const Group& group, int axis,
                                          Split split = Split::even);
 

@@ -20,7 +20,7 @@ struct VocabOptions {
 };
 
 /// Each rank holds a range of the table's rows and looks up the ids in it. An all-reduce then
-/// gives every rank every row.
+/// gives every rank every row. All ranks must pass the same ids, which is not checked.
 class VocabParallelEmbedding {
  public:
   /// Keeps this rank's shard of `dense`.
@@ -45,7 +45,8 @@ class VocabParallelEmbedding {
 };
 
 /// `cross_entropy` of logits whose last axis is split over `group` in rank order, without
-/// gathering them. Every rank passes the same labels and gets the same losses.
+/// gathering them. All ranks must pass the same labels, which is not checked, and get the same
+/// losses.
 [[nodiscard]] Variable vocab_parallel_cross_entropy(const Variable& logits, const Tensor& labels,
                                                     const Group& group,
                                                     const CrossEntropyOptions& options = {});

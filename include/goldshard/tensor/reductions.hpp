@@ -5,7 +5,8 @@
 #include <goldshard/tensor/tensor.hpp>
 
 // Reductions over one axis, which they remove, or over all. Sums, means and products of matrices
-// are exact and rounded once; integers wrap, and their mean truncates.
+// are exact and rounded once; integers wrap, and their mean truncates. The mean of nothing is an
+// InputError.
 namespace goldshard {
 
 [[nodiscard]] Tensor sum(const Tensor& x);

@@ -37,7 +37,7 @@ struct Shard {
   Slice slice;
 };
 
-/// The global tensor. Shards may repeat each other; an element that none holds is an InputError.
+/// The global tensor. Throws InputError if no shard holds an element, or two hold different bits.
 [[nodiscard]] Tensor assemble(const std::vector<Shard>& shards);
 
 /// A copy that has memory of its own, so that a small view does not keep a large tensor alive.

@@ -93,7 +93,7 @@ NamedTensors run_rotary(const OpCall& call, const Group& world) {
   const Tensor frequencies = rotary_frequencies(call["x"].size(3), call.settings.theta);
   return differentiate(call, call.dtype, [&](const Variables& inputs) {
     const Variable x = own_rows(inputs.at("x"), world);
-    return gather_from_region(rotary(x, frequencies, call.settings.position), world, 0);
+    return gather_from_region(rotary(x, frequencies, {call.settings.position}), world, 0);
   });
 }
 
