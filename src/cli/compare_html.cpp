@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <array>
+#include <cmath>
 
 #include "cli/compare_report.hpp"
 #include "cli/terminal.hpp"

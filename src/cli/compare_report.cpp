@@ -1,6 +1,7 @@
 #include "cli/compare_report.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "cli/json_output.hpp"
 #include "cli/terminal.hpp"

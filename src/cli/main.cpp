@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <array>
 #include <csignal>
 #include <iostream>
 #include <list>

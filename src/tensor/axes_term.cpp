@@ -1,6 +1,7 @@
 // The term behind plain tensors, elementwise products, and their sums over axes.
 
 #include <algorithm>
+#include <array>
 
 #include "core/indexing.hpp"
 #include "core/lanes.hpp"

@@ -1,5 +1,6 @@
 // Every rank can work out every other rank's input, and so the right answer, without the backend.
 
+#include <algorithm>
 #include <array>
 
 #include <goldshard/comm/collectives.hpp>

@@ -2,6 +2,7 @@
 // The values are small whole numbers, so that every order of addition gives the same result.
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <random>
 #include <stdexcept>

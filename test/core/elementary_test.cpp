@@ -1,6 +1,7 @@
 #include "core/elementary.hpp"
 
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <random>

@@ -2,6 +2,8 @@
 
 #include "verify/compare/compare.hpp"
 
+#include <algorithm>
+
 #include <doctest/doctest.h>
 
 #include <goldshard/tensor/elementwise.hpp>

@@ -1,5 +1,7 @@
 #include "verify/compare/compare.hpp"
 
+#include <algorithm>
+
 #include "core/text.hpp"
 #include "io/text_file.hpp"
 #include "verify/compare/judge.hpp"

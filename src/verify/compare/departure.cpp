@@ -1,5 +1,7 @@
 #include "verify/compare/departure.hpp"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 
 #include "verify/replay/arrays.hpp"

@@ -1,5 +1,7 @@
 #include "verify/compare/diagnosis.hpp"
 
+#include <algorithm>
+#include <cmath>
 #include <span>
 
 #include <goldshard/tensor/elementwise.hpp>

@@ -1,5 +1,6 @@
 #include "verify/compare/heat_map.hpp"
 
+#include <algorithm>
 #include <set>
 
 #include "verify/replay/arrays.hpp"

@@ -1,6 +1,8 @@
 #include "verify/compare/judge.hpp"
 
+#include <algorithm>
 #include <set>
+#include <utility>
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>

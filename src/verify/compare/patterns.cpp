@@ -1,5 +1,7 @@
 #include "verify/compare/patterns.hpp"
 
+#include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <set>
 

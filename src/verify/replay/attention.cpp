@@ -1,6 +1,8 @@
 // Attention, step by step as an eager implementation rounds it. Fused kernels round less.
 // Outside, tensors are [B, T, heads · D]; inside, [B, heads, T, D] or [B, heads, T, T].
 
+#include <cmath>
+
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 

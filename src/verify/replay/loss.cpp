@@ -1,6 +1,8 @@
 // Cross-entropy. A token's loss is L - z[target], and its gradient is exp(z - L) - onehot, where L
 // is the log of the sum of exp(z). Most mistakes change L, or the weight of a token in the mean.
 
+#include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "core/text.hpp"

@@ -1,5 +1,8 @@
 // y = h w + b with h = (x - mean) r. RMS norm has neither the mean nor b.
 
+#include <algorithm>
+#include <cmath>
+
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {

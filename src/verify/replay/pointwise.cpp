@@ -1,5 +1,7 @@
 // Residual sums, dropout and activation functions.
 
+#include <algorithm>
+#include <cmath>
 #include <numbers>
 
 #include "verify/replay/parts.hpp"

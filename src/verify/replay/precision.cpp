@@ -1,5 +1,7 @@
 #include "verify/replay/precision.hpp"
 
+#include <algorithm>
+
 #include "verify/replay/arrays.hpp"
 
 namespace goldshard::replay {

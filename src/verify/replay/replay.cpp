@@ -1,5 +1,8 @@
 #include "verify/replay/replay.hpp"
 
+#include <algorithm>
+#include <cmath>
+
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/random.hpp>
 

@@ -1,5 +1,8 @@
 // The gradient norm, clipping and AdamW.
 
+#include <algorithm>
+#include <cmath>
+
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {

@@ -1,5 +1,7 @@
 #include <nccl.h>
 
+#include <algorithm>
+#include <cstring>
 #include <memory>
 #include <utility>
 
