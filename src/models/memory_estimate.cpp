@@ -46,11 +46,9 @@ double until_backward(const Sizes& n) {
   return n.l * layer + 2 * n.s * n.h + (4 + n.s) * n.v;
 }
 
-// The temporaries of the hungriest op: the loss, attention or the activation function. Each view
-// between GPT-2's fused projection and attention keeps f64 estimates of the gradient.
+// The temporaries of the hungriest op: the loss, attention or the activation function.
 double within_an_op(const Sizes& n) {
-  return std::max({(20 - 2 * n.s) * n.v, 16 * n.scores + 32 * n.q, (n.is_llama ? 20 : 12) * n.i,
-                   n.is_llama ? 0 : 256 * n.q});
+  return std::max({(20 - 2 * n.s) * n.v, 16 * n.scores + 32 * n.q, (n.is_llama ? 20 : 12) * n.i});
 }
 
 double in_a_trace(const Sizes& n) {
