@@ -75,7 +75,12 @@ class GenerateCommand final : public Command {
     decoding.on_progress = [&](std::int64_t done) {
       status.show(text(done, " of ", decoding_.new_tokens, " tokens"));
     };
-    return generate(open_model(options_.model, options_.recipe.seed), options_.layout, decoding);
+    const ModelSource model = open_model(options_.model, options_.recipe.seed);
+    const double plain = decoding.dtype == DType::f32 ? 4 : 6;  // A 16-bit weight has a master too.
+    const double bytes = decoding.quantization ? format_.bits / 8.0 : plain;
+    options_.require_memory(estimate_weights(model.config, options_.layout, bytes),
+                            options_.layout);
+    return generate(model, options_.layout, decoding);
   }
 
   void print(const Generation& result) const {

@@ -81,11 +81,6 @@ void JobOptions::declare(Flags& flags) {
 void JobOptions::declare_for_training(Flags& flags) {
   declare_data(flags, *this);
   declare_recipe(flags, recipe);
-  flags.add({"--memory-limit", "GIB", "Refuse a run that is estimated to need more",
-             [this](const std::string& digits) {
-               memory_limit = parse_real(digits, {0, 1e12});
-             },
-             "what the system allows"});
 }
 
 void JobOptions::declare_for_inference(Flags& flags) {
@@ -95,6 +90,11 @@ void JobOptions::declare_for_inference(Flags& flags) {
   flags.number("--timeout", timeout_seconds, {1}, "Seconds that a rank waits for a stuck one");
   flags.number("--threads", threads, {1, 1024}, "Threads for all ranks together; changes no bit")
       .default_text = "all cores";
+  flags.add({"--memory-limit", "GIB", "Refuse a run that is estimated to need more",
+             [this](const std::string& digits) {
+               memory_limit = parse_real(digits, {0, 1e12});
+             },
+             "what the system allows"});
   flags.toggle("--json", json, "Print one JSON object");
 }
 
@@ -121,18 +121,22 @@ RunOptions JobOptions::run_options() const {
 }
 
 void JobOptions::require_memory(Workload workload, const Job& job, const Layout& split) const {
-  const std::optional<MemoryLimit> limit =
-      memory_limit ? MemoryLimit{*memory_limit * 0x1p30, "--memory-limit"} : system_memory_limit();
   // A batch that is yet to be drawn may itself be too large.
   const Shape batch =
       batches.tokens.empty() ? Shape{batches.batch, batches.seq} : job.batches(0).input_ids.shape();
+  require_memory(estimate_memory(workload, job, batch, split), split);
+}
+
+void JobOptions::require_memory(double bytes, const Layout& split) const {
+  const std::optional<MemoryLimit> limit =
+      memory_limit ? MemoryLimit{*memory_limit * 0x1p30, "--memory-limit"} : system_memory_limit();
   // Processes may be on different machines, so this one answers for its share alone.
   const int processes = backend.starts_with("mpi") ? std::max(launched_processes(1), 1) : 1;
-  const double needed = estimate_memory(workload, job, batch, split) / processes;
+  const double needed = bytes / processes;
   if (!limit || needed <= limit->bytes) return;
 
   constexpr double most = 0x1p62;
-  const auto shown = [&](double bytes) { return in_bytes(std::llround(std::min(bytes, most))); };
+  const auto shown = [&](double size) { return in_bytes(std::llround(std::min(size, most))); };
   refuse("this run (", to_string(split), ") needs ", needed > most ? "over " : "about ",
          shown(needed), " of memory, but the limit is ", shown(limit->bytes), " (", limit->source,
          "); use a smaller batch or model, or fewer ranks, or raise --memory-limit to try anyway");

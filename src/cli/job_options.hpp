@@ -42,6 +42,8 @@ struct JobOptions {
 
   /// Throws an InputError with the estimate if `job` cannot fit in memory when it is split so.
   void require_memory(Workload workload, const Job& job, const Layout& split) const;
+  /// The same for an estimate over all ranks.
+  void require_memory(double bytes, const Layout& split) const;
 };
 
 /// --lr, --betas and --weight-decay.

@@ -102,4 +102,11 @@ double estimate_memory(Workload workload, const Job& job, const Shape& batch,
          std::max(split.traced_step, split.trace + dense.traced_step);
 }
 
+double estimate_weights(const ModelConfig& config, const Layout& layout, double element_bytes) {
+  double all = 0;
+  for (const auto& [name, shape] : parameter_shapes(config))
+    all += static_cast<double>(numel(shape));
+  return program_bytes + element_bytes * all * layout.dp;
+}
+
 }  // namespace goldshard

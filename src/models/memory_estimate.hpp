@@ -20,4 +20,8 @@ enum class Workload {
 [[nodiscard]] double estimate_memory(Workload workload, const Job& job, const Shape& batch,
                                      const Layout& layout);
 
+/// Only the weights, which is the least that decoding needs.
+[[nodiscard]] double estimate_weights(const ModelConfig& config, const Layout& layout,
+                                      double element_bytes);
+
 }  // namespace goldshard

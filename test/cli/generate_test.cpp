@@ -25,6 +25,7 @@ TEST_CASE("generate accepts the options of training, and says that they have no 
 
 TEST_CASE("generate refuses bad options by name") {
   check_bad_input(generate("--group-size 32"), {"--group-size needs --quantize"});
+  check_bad_input(generate("--memory-limit 0.001"), {"needs about", "--memory-limit"});
   check_bad_input(generate("--prompt-ids 1,x"), {"--prompt-ids"});
 }
 
