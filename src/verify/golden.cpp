@@ -4,6 +4,8 @@
 #include <map>
 
 #include <goldshard/core/threads.hpp>
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
 
 #include "core/text.hpp"
 #include "io/safetensors.hpp"
@@ -40,6 +42,16 @@ void write_moments(const fs::path& path, const Trainer& trainer) {
   file.commit();
 }
 
+// Any dump that had diverged too would agree with a folder of NaNs.
+void require_finite(const std::map<std::string, Tensor>& tensors,
+                    const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    if (!is_float(tensors.at(name).dtype()) || all(is_finite(tensors.at(name)))) continue;
+    throw Error(text(name, " has infinite or NaN values, so the step cannot serve as a reference; ",
+                     "check the weights, --lr and --eps"));
+  }
+}
+
 // Writes what does not depend on the layout, and returns a manifest without slices.
 GoldenSummary write_dense(const Job& job, const GoldenOptions& options, const fs::path& folder) {
   Trainer trainer(job, Layout{}, Group());
@@ -49,6 +61,8 @@ GoldenSummary write_dense(const Job& job, const GoldenOptions& options, const fs
   });
   std::map<std::string, Tensor> tensors;
   for (const Traced& record : trace) tensors.emplace(record.name, record.value);
+  const std::vector<std::string> names = replay::execution_order(job.model.config, job.recipe);
+  require_finite(tensors, names);
   write_safetensors(folder / "dense.safetensors", tensors);
   write_model_folder(folder / "model",
                      {job.model.config, [&](const std::string& name, const Slice& part) {
@@ -58,7 +72,7 @@ GoldenSummary write_dense(const Job& job, const GoldenOptions& options, const fs
   Manifest manifest{.model = options.model_name, .recipe = job.recipe, .steps = options.steps};
   manifest.recipe.loss_scale = trainer.optimizer().loss_scale();
   manifest.optimizer_step = trainer.optimizer().state().parameters.begin()->second.step;
-  for (const std::string& name : replay::execution_order(job.model.config, job.recipe))
+  for (const std::string& name : names)
     manifest.tensors.push_back({name, tensors.at(name).dtype(), tensors.at(name).shape()});
   if (manifest.tensors.size() != tensors.size())
     throw Error("the model traces tensors that its replay does not know");

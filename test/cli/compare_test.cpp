@@ -68,6 +68,15 @@ TEST_CASE("golden replaces only a golden folder") {
   CHECK(scratch.names() == std::vector<std::string>{"notes.txt"});
 }
 
+TEST_CASE("golden writes no folder for a run that diverged") {
+  const ScratchFolder scratch;
+  const Outcome outcome = run_program(words("golden --batch 2 --seq 4 --steps 3 --lr 1e30") +
+                                      Arguments{"--out", scratch / "golden"});
+  CHECK(outcome.status == 3);
+  CHECK(has(outcome.err, "infinite or NaN"));
+  CHECK(scratch.names().empty());
+}
+
 TEST_CASE("what is missing is listed, and fails under --require-all") {
   const ScratchFolder dump;
   write_renamed(dump, [](const std::string& name) { return name == "loss" ? "my_loss" : name; });

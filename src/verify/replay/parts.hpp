@@ -17,9 +17,8 @@ struct Step : Graph {
   const Setting& setting;
   Precision precision;
   NodeId input_ids = 0;
-  /// By parameter.
-
-  std::map<std::string, NodeId> weights = {};  ///< As layers use them: in the run's dtype.
+  /// By parameter. Weights are as layers use them: in the run's dtype.
+  std::map<std::string, NodeId> weights = {};
   std::map<std::string, NodeId> gradients = {};
 
   /// A tensor that comes from the golden folder.
