@@ -60,6 +60,7 @@ TEST_CASE_FIXTURE(OpFiles, "op refuses bad input with the cause, and writes noth
   check_bad_input(command("sum", {{"x", ones({})}}), {"x [..., N]"});
   check_bad_input(command("exp", {{"x", ones({2}, DType::f64)}}), {"f64", "f32, f16 or bf16"});
   check_bad_input(command("exp --out-dtype i32", x), {"--out-dtype", "i32"});
+  check_bad_input(command("rms_norm", {{"x", ones({2, 0})}}), {"empty last axis"});
   check_bad_input(command("sum --reduce max", x), {"does not take --reduce"});
   check_bad_input(command("all_reduce --ranks 2", x), {"3 ranks", "--ranks is 2"});
   check_bad_input(command("reduce_scatter", x), {"reduce_scatter", "3"});

@@ -23,6 +23,13 @@ Tensor out_of(const std::string& name, const NamedTensors& inputs,
   return run_op(find_op(name), read_call(find_op(name), as_file(inputs), settings)).at("out");
 }
 
+bool passes(const std::string& name, const NamedTensors& inputs, const NamedTensors& kernel,
+            const OpSettings& settings = {}) {
+  const Op& op = find_op(name);
+  const OpCall call = read_call(op, as_file(inputs), settings);
+  return judge(op, call, run_op(op, call), as_file(kernel)).passes();
+}
+
 TEST_CASE("matmul, sum and all_reduce round the exact result once, to any dtype") {
   std::uint64_t seed = 0;
   for (const std::string& kind : data_kinds()) {
@@ -147,6 +154,53 @@ TEST_CASE("every op ignores --ranks, matches its formula, and fails a result tha
       }
     }
   }
+}
+
+TEST_CASE("attention keeps a bound when rounding moves its scores by more than 1") {
+  NamedTensors inputs;
+  NamedTensors wide;
+  for (const std::string name : {"q", "k", "v"}) {
+    inputs[name] = cast(normal({1, 16, 2, 32}, {.name = name}), DType::bf16);
+    wide[name] = cast(inputs[name], DType::f32);
+  }
+  for (const bool causal : {false, true}) {
+    CAPTURE(causal);
+    const OpSettings steep{.scale = 200, .causal = causal};
+    const Tensor right = out_of("attention", wide, steep);
+    CHECK(passes("attention", inputs, {{"out", right * (1 + 0x1p-10)}}, steep));
+    CHECK(!passes("attention", inputs, {{"out", right + 1}}, steep));
+  }
+}
+
+TEST_CASE("a layer norm keeps a bound on a row that is nearly constant") {
+  const NamedTensors x{{"x", full({1, 4096}, 1000.1)}};
+  // What a mean that is one ulp low leads to.
+  CHECK(passes("layer_norm", x, {{"out", full({1, 4096}, 0x1p-14 / std::sqrt(layer_norm_eps))}}));
+  CHECK(!passes("layer_norm", x, {{"out", full({1, 4096}, 100)}}));
+}
+
+TEST_CASE("a kernel's result is judged in its own dtype, if that is the coarser") {
+  const Tensor x = Tensor({3}, {0.1, 0.7, 1e5});
+  CHECK(passes("relu", {{"x", x}}, {{"out", cast(x, DType::bf16)}}));
+  CHECK(!passes("relu", {{"x", x}}, {{"out", cast(x * 1.01, DType::bf16)}}));
+  CHECK(passes("sum", {{"x", x}}, {{"out", full({}, HUGE_VAL, DType::f16)}}));
+
+  const NamedTensors words{{"x", Tensor({1, 1}, {-1.0}, DType::i32)}};
+  CHECK(passes("broadcast", words, {{"out", Tensor({1}, {-1.0}, DType::i64)}}));
+  CHECK(!passes("broadcast", words, {{"out", Tensor({1}, {0x1p32 - 1}, DType::i64)}}));
+}
+
+TEST_CASE("a smoothed loss's gradient may use a sum of the targets that is not quite 1") {
+  // The softmax is the target, so the gradient is nothing but rounding.
+  const Tensor labels = zeros({1}, DType::i64);
+  const NamedTensors inputs{
+      {"logits", zeros({1, 4096})}, {"labels", labels}, {"out.grad", ones({1})}};
+  const auto with_sum_off_by = [&](double error) {
+    return passes("cross_entropy", inputs, {{"logits.grad", full({1, 4096}, error / 4096)}},
+                  {.label_smoothing = 1});
+  };
+  CHECK(with_sum_off_by(6e-5));
+  CHECK(!with_sum_off_by(1e-4));
 }
 
 }  // namespace

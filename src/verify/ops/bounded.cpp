@@ -117,6 +117,29 @@ Bounded cos(const Bounded& x) {
   return rounded({goldshard::cos(x.value), x.error});
 }
 
+Bounded inverse_root(const Bounded& x, double least) {
+  const Tensor value = 1 / goldshard::sqrt(x.value);
+  const Tensor high = 1 / goldshard::sqrt(maximum(x.value - x.error, least));
+  const Tensor low = 1 / goldshard::sqrt(x.value + x.error);
+  return rounded({value, maximum(high - value, value - low)}, 2 * operation_unit);
+}
+
+// A share is highest when its own score is high and all others are low. Dividing a bounded
+// exponential by a bounded sum would lose that, and all bounds once scores are uncertain by 1.
+Bounded softmax_of_shifted(const Bounded& x) {
+  const auto total = [](const Tensor& t) { return unsqueeze(goldshard::sum(t, -1), -1); };
+  const auto share = [&](const Tensor& own, const Tensor& others) {
+    return own / (own + maximum(total(others) - others, 0));
+  };
+  const Tensor doubt = minimum(rounded(x).error + operation_unit, 300);  // exp must not overflow.
+  const Tensor e = goldshard::exp(x.value);
+  const Tensor high = goldshard::exp(x.value + doubt);
+  const Tensor low = goldshard::exp(x.value - doubt);
+  const Tensor value = e / total(e);
+  return rounded({value, maximum(share(high, low) - value, value - share(low, high))},
+                 summing_unit(x.value.size(-1)) + operation_unit);
+}
+
 Bounded sum(const Bounded& x, int axis) {
   const Tensor errors = x.error + summing_unit(x.value.size(axis)) * largest(x);
   return {goldshard::sum(x.value, axis), goldshard::sum(errors, axis)};

@@ -45,6 +45,10 @@ struct Bounded {
 [[nodiscard]] Bounded erf(const Bounded& x);
 [[nodiscard]] Bounded sin(const Bounded& x);
 [[nodiscard]] Bounded cos(const Bounded& x);
+/// 1 / sqrt(x), for an `x` that no error takes below `least`.
+[[nodiscard]] Bounded inverse_root(const Bounded& x, double least);
+/// Over the last axis, of scores from which their maximum was subtracted.
+[[nodiscard]] Bounded softmax_of_shifted(const Bounded& x);
 
 // These add in f32, in any order.
 [[nodiscard]] Bounded sum(const Bounded& x, int axis);

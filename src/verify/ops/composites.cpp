@@ -76,6 +76,7 @@ Variable of_x(const Variables& inputs, const OpSettings& /*settings*/) {
 
 Variable or_constant(const Variables& inputs, const std::string& name, double value) {
   const Variable& x = inputs.at("x");
+  if (x.shape()[1] == 0) refuse("x has an empty last axis, which cannot be normalized");
   return inputs.contains(name) ? inputs.at(name) : constant(full({x.shape()[1]}, value, x.dtype()));
 }
 

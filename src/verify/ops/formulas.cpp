@@ -121,8 +121,7 @@ Bounded shifted(const Bounded& x) {
 }
 
 Bounded probabilities(const Bounded& x) {
-  const Bounded e = exp(shifted(x));
-  return e / row_sum(e);
+  return softmax_of_shifted(shifted(x));
 }
 
 Bounded softmax_backward(const Bounded& p, const Bounded& dp) {
@@ -143,7 +142,8 @@ Bounded sum_of_rows(const Bounded& x) {
 
 enum class Centering { none, mean };
 
-Results normalization(const OpCall& call, Centering centering, double eps) {
+Results normalization(const OpCall& call, Centering centering, double default_eps) {
+  const double eps = call.settings.eps.value_or(default_eps);
   const auto keep = [&](const Bounded& x) { return stored(x, call.dtype); };
   const auto center = [&](const Bounded& x) {
     return centering == Centering::mean ? row_mean(x) : Bounded(0.0);
@@ -152,7 +152,7 @@ Results normalization(const OpCall& call, Centering centering, double eps) {
   const Bounded w = call.has("weight") ? Bounded(call["weight"]) : 1.0;
   const Bounded mean = center(x);
   const Bounded centered = x - mean;
-  const Bounded r = 1 / sqrt(row_mean(centered * centered) + call.settings.eps.value_or(eps));
+  const Bounded r = inverse_root(row_mean(centered * centered) + eps, eps);
   Bounded out = keep(centered * r) * w;
   if (call.has("bias")) out = keep(out) + Bounded(call["bias"]);
   if (!call.has(upstream_name)) return {{"out", out}};
@@ -203,11 +203,15 @@ Results attention(const OpCall& call) {
       call.settings.causal
           ? less_equal(arange(shape[1]), unsqueeze(arange({shape[1] - queries, shape[1]}), 1))
           : ones({queries, shape[1]}, DType::boolean);
-  const Bounded scores = keep(keep(matmul(q, transpose(k))) * scale);
-  const Bounded p = keep(probabilities(select(visible, scores, -HUGE_VAL)));
+  const Bounded products = matmul(q, transpose(k));
+  const Bounded scores = keep(keep(products) * scale);
+  Bounded p = keep(probabilities(select(visible, scores, -HUGE_VAL)));
   const Bounded out = matmul(p, v);
   if (!call.has(upstream_name)) return {{"out", transpose(out, 1, 2)}};
 
+  // Fused kernels compute the scores again, but divide by the forward pass's sum.
+  const Bounded again = products * scale;
+  p = p * exp(again - again);  // NOLINT(misc-redundant-expression)
   const Bounded dy = transpose(Bounded(call[upstream_name]), 1, 2);
   const Bounded dp = keep(matmul(dy, transpose(v)));
   // Fused kernels get the sum of p · dp from the stored result, as the sum of dy · out.
@@ -244,8 +248,10 @@ Results cross_entropy(const OpCall& call) {
   const double spread = smoothing / static_cast<double>(classes);
   const Bounded target = select(is_label, Bounded(1 - smoothing + spread), spread);
   const Bounded dy(unsqueeze(call[upstream_name], -1));
+  // The backward of an unfused log-softmax adds up the targets, though they come to 1.
+  const Bounded p = smoothing == 0 ? exp(-surprise) : exp(-surprise) * row_sum(target);
   return {{"out", select(valid, loss, 0.0)},
-          {"logits.grad", select(valid, (exp(-surprise) - target) * dy, 0.0)}};
+          {"logits.grad", select(valid, (p - target) * dy, 0.0)}};
 }
 
 // Kernels may take 1 - β and its powers in f32, which loses digits.

@@ -13,7 +13,9 @@ namespace goldshard {
 namespace {
 
 OutputVerdict judge_integers(const std::string& name, const Tensor& theirs, const Tensor& ours) {
-  const BitComparison bits = same_bits(cast(theirs, ours.dtype()), ours);
+  // Packed codes may come as signed words, but a wider integer must not wrap to the right one.
+  const DType dtype = size_of(theirs.dtype()) > size_of(ours.dtype()) ? theirs.dtype() : ours.dtype();
+  const BitComparison bits = same_bits(cast(theirs, dtype), cast(ours, dtype));
   OutputVerdict verdict{name,           ours.dtype(),  bits.elements,
                         bits.differing, bits.max_ulps, bits.differing};
   if (bits.first) {
@@ -42,7 +44,7 @@ OutputVerdict judge_floats(const std::string& name, const Tensor& theirs, const 
                                       ? bounds::stored(formulas.at(name), verdict.dtype)
                                       : bounds::Bounded(ours);
   const std::vector<double> kernel = theirs.to_vector();
-  const std::vector<double> reference = ours.to_vector();
+  const std::vector<double> reference = cast(ours, verdict.dtype).to_vector();
   const std::vector<double> truth = bounded.value.to_vector();
   const std::vector<double> allowance = bounded.error.to_vector();
   for (std::int64_t i = 0; i < verdict.elements; ++i) {
