@@ -14,6 +14,7 @@ Any of the `add` calls may be left out. Without modules, call `watch` on your ow
 """
 
 import json
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor, Replicate
+from torch.utils.module_tracker import ModuleTracker
 
 # For each axis: None (whole, or as in the manifest), (begin, end), or a list of such pairs.
 Ranges = Sequence[Any]
@@ -71,6 +73,7 @@ class Dump:
         # A watched tensor has a part for each micro-batch.
         self.parts: dict[str, dict[int, torch.Tensor]] = {}
         self.ranges: dict[str, Ranges] = {}
+        self.recomputed: Counter[str] = Counter()
         self.hooks = []
         self.batch = 1
         if isinstance(model, Mapping):
@@ -99,8 +102,12 @@ class Dump:
 
     def watch(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Records an activation now, and its gradient in backward."""
-        part = len(self.parts.get(name, {}))
-        self.add(name, tensor, part)
+        if ModuleTracker().is_bw:  # Activation checkpointing is computing it again.
+            part = self.recomputed[name]
+            self.recomputed[name] += 1
+        else:
+            part = len(self.parts.get(name, {}))
+            self.add(name, tensor, part)
         if tensor.requires_grad:
             tensor.register_hook(lambda gradient: self.add(f"{name}.grad", gradient, part))
         return tensor
