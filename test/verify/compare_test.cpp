@@ -170,6 +170,20 @@ TEST_CASE("faults that show in the tensor itself are named") {
   CHECK(bench.diagnosis(sharded, one_ulp_or_two, {.exact = true}) == "rounding on 0");
 }
 
+TEST_CASE("AdamW may hold its betas as f32, as fused kernels do") {
+  const Bench bench(gpt2, {}, {});
+  const std::string name = "transformer.h.0.mlp.c_fc.bias";  // It starts at 0.
+  // In the first step, the error of 1 - beta2 scales the second moment and cancels in the weight.
+  const auto with_beta2 = [&](double beta2) {
+    return first_of(bench.edited([&](Tensors& tensors, int, Metadata&) {
+      Tensor& moment = tensors.at(name + ".exp_avg_sq");
+      moment = moment * ((1 - beta2) / (1 - 0.999));
+    }));
+  };
+  CHECK(with_beta2(0.999F) == "pass");
+  CHECK(with_beta2(0.9990002) == name + ".exp_avg_sq: scaled");
+}
+
 TEST_CASE("a mistake is recognised through layers that were not dumped") {
   const Bench bench(llama, {.tp = 2}, {.dtype = DType::bf16});
   const Comparison result = bench.edited([&](Tensors& tensors, int, Metadata&) {

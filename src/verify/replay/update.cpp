@@ -92,6 +92,10 @@ NodeId gradient_norm(Step& step, const std::vector<std::string>& parameters) {
   return step.label(step.add(node), "grad_norm");
 }
 
+// Fused kernels hold β as an f32, so 1 - β is off by this much: 0.003% of the usual 0.001. All
+// elements share the error, so its bound serves as its spread.
+constexpr double beta_error = 0x1p-25;
+
 // AdamW for one element. Clipping is part of it.
 struct Adam {
   AdamW rule;
@@ -121,8 +125,17 @@ struct Adam {
     return pointwise(of_element, weight, m, v);
   }
 
-  [[nodiscard]] double weight_spread(double w, double move_spread) const {
-    return in_quadrature(wide.spread(w, 2), wide.spread(rule.lr, 16), rule.lr * move_spread);
+  // The spread of the new weight. Bias corrections are 1 - β^step, with the power in f32 too.
+  [[nodiscard]] auto weight_spread() const {
+    const auto of_fade = [this](double beta) {
+      const double power = std::pow(beta, step);
+      return beta_error * in_quadrature(step, 2) * power / (1 - power);
+    };
+    return [this, fades = of_fade(rule.beta1) + of_fade(rule.beta2) / 2](double w, double move,
+                                                                         double move_spread) {
+      return in_quadrature(wide.spread(w, 2), wide.spread(rule.lr, 16),
+                           rule.lr * in_quadrature(move * fades, move_spread));
+    };
   }
 };
 
@@ -158,15 +171,16 @@ Node clipped(const Adam& adam, NodeId gradient, NodeId norm) {
 
 // Its inputs are the moment before the step and the clipped gradient.
 template <auto next>
-Node moment(const Adam& adam, NodeId before, NodeId gradient) {
+Node moment(const Adam& adam, double beta, NodeId before, NodeId gradient) {
   const auto compute = [=](const Values& in) {
     return pointwise([&](double old, double g) { return (adam.*next)(old, g); }, in[0], in[1]);
   };
   const auto spread = [=](const Operands& at) {
     const auto of_element = [&](double old, double g, double doubt) {
-      const double change =
-          (adam.*next)(0, std::abs(g) + reach * doubt) - (adam.*next)(0, std::abs(g));
-      return in_quadrature(change / reach, adam.precision.spread(old, 2));
+      const double added = (adam.*next)(0, std::abs(g));
+      const double change = (adam.*next)(0, std::abs(g) + reach * doubt) - added;
+      return in_quadrature(change / reach, adam.precision.spread(old, 2),
+                           added * beta_error / (1 - beta));
     };
     return pointwise(of_element, at.values[0], at.values[1], at.spreads[1]);
   };
@@ -193,10 +207,11 @@ void finish_update(Node& node, const Adam& adam,
 Node updated_from_moments(const Adam& adam, std::vector<NodeId> inputs) {
   const auto compute = [](const Adam& a, const Values& in) { return a.moved(in[0], in[1], in[2]); };
   const auto spread = [=](const Operands& at) {
-    const auto of_element = [&, move = adam.mover()](double w, double m, double v, double dm,
-                                                     double dv) {
+    const auto of_element = [move = adam.mover(), total = adam.weight_spread()](
+                                double w, double m, double v, double dm, double dv) {
       const double farthest = move(std::abs(m) + reach * dm, v - reach * dv);
-      return adam.weight_spread(w, std::min(farthest - move(std::abs(m), v), reach) / reach);
+      const double right = move(std::abs(m), v);
+      return total(w, right, std::min(farthest - right, reach) / reach);
     };
     return pointwise(of_element, at.values[0], at.values[1], at.values[2], at.spreads[1],
                      at.spreads[2]);
@@ -215,16 +230,15 @@ Node updated_from_gradient(const Adam& adam, std::vector<NodeId> inputs) {
                    pointwise([&](double v, double g) { return a.second(v, g); }, in[2], in[3]));
   };
   const auto spread = [=](const Operands& at) {
-    const auto of_element = [&, move = adam.mover()](double w, double m, double v, double g,
-                                                     double doubt) {
+    const auto of_element = [&, move = adam.mover(), total = adam.weight_spread()](
+                                double w, double m, double v, double g, double doubt) {
+      const double right = move(adam.first(m, g), adam.second(v, g));
       const auto change = [&](double by) {
-        return std::abs(move(adam.first(m, g + by), adam.second(v, g + by)) -
-                        move(adam.first(m, g), adam.second(v, g)));
+        return std::abs(move(adam.first(m, g + by), adam.second(v, g + by)) - right);
       };
       const auto within = [&](double by) { return std::max(change(by), change(-by)); };
       // A gradient that is all noise, such as a key bias's, has the other sign half of the time.
-      return adam.weight_spread(w,
-                                std::max(within(2 * reach * doubt) / reach, within(doubt) * 0.75));
+      return total(w, right, std::max(within(2 * reach * doubt) / reach, within(doubt) * 0.75));
     };
     return pointwise(of_element, at.values[0], at.values[1], at.values[2], at.values[3],
                      at.spreads[3]);
@@ -244,9 +258,10 @@ void update_parameter(Step& step, const Adam& adam, const std::string& name, Nod
   const NodeId old_m = before(".exp_avg");
   const NodeId old_v = before(".exp_avg_sq");
   const NodeId g = step.add(clipped(adam, step.gradients.at(name), norm));
-  const NodeId m = step.label(step.add(moment<&Adam::first>(adam, old_m, g)), name + ".exp_avg");
-  const NodeId v =
-      step.label(step.add(moment<&Adam::second>(adam, old_v, g)), name + ".exp_avg_sq");
+  const NodeId m = step.label(step.add(moment<&Adam::first>(adam, adam.rule.beta1, old_m, g)),
+                              name + ".exp_avg");
+  const NodeId v = step.label(step.add(moment<&Adam::second>(adam, adam.rule.beta2, old_v, g)),
+                              name + ".exp_avg_sq");
   const auto updated = [&](NodeId weight) {
     const bool has_moments =
         setting.is_dumped(name + ".exp_avg") && setting.is_dumped(name + ".exp_avg_sq");
