@@ -75,7 +75,13 @@ std::string report(const OpOutcome& outcome) {
   std::string out = text(outcome.op, " on ", outcome.ranks, outcome.ranks == 1 ? " rank" : " ranks",
                          " gives ", listed(results), ".\n");
   if (!outcome.unused.empty()) out += text("Not used: ", listed(outcome.unused), "\n");
-  return outcome.verdict ? out + report(*outcome.verdict) : out;
+  if (!outcome.verdict) return out;
+  out += report(*outcome.verdict);
+  if (!outcome.verdict->passes() && outcome.op.ends_with("matmul") && outcome.ranks == 1 &&
+      outcome.verdict->outputs[0].dtype != DType::f32) {
+    out += "If the kernel splits K and rounds the parts, as cuBLAS may, give --ranks 2.\n";
+  }
+  return out;
 }
 
 void print_json(const OpOutcome& outcome) {

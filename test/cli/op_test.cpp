@@ -51,6 +51,15 @@ TEST_CASE_FIXTURE(OpFiles, "op --against tells rounding from a bug") {
   check_bad_input(sum + against({{"out", ones({3})}}), {"f32[3]", "f32[2]"});
 }
 
+TEST_CASE_FIXTURE(OpFiles, "a 16-bit product that fails is told about --ranks") {
+  for (const DType dtype : {DType::bf16, DType::f32}) {
+    const Tensor one = ones({1, 1}, dtype);
+    const Outcome outcome =
+        run_program(command("matmul", {{"a", one}, {"b", one}}) + against({{"out", one * 2}}));
+    CHECK((outcome.out.find("--ranks 2") != std::string::npos) == (dtype == DType::bf16));
+  }
+}
+
 TEST_CASE_FIXTURE(OpFiles, "op refuses bad input with the cause, and writes nothing") {
   const NamedTensors x{{"x", ones({3, 2})}};
   check_bad_input(command("gemm", x), {"no op \"gemm\"", "matmul"});

@@ -203,5 +203,38 @@ TEST_CASE("a smoothed loss's gradient may use a sum of the targets that is not q
   CHECK(!with_sum_off_by(1e-4));
 }
 
+TEST_CASE("a long product of positive terms may come out as low as tensor cores leave it") {
+  constexpr std::int64_t terms = 1 << 16;
+  const NamedTensors inputs{{"a", ones({1, terms})}, {"b", full({terms, 1}, 1.0 / terms)}};
+  CHECK(passes("matmul", inputs, {{"out", full({1, 1}, 1 - 4e-4)}}));  // As measured on an H200.
+  CHECK(!passes("matmul", inputs, {{"out", full({1, 1}, 1 - 2e-3)}}));
+}
+
+TEST_CASE("--ranks grants a product whose parts were rounded, wherever it was cut") {
+  const Tensor a = cast(normal({64, 300}, {.name = "a"}), DType::bf16);
+  const Tensor b = cast(normal({300, 64}, {.name = "b"}), DType::bf16);
+  const auto in_parts = [&](std::int64_t size, DType accumulator) {
+    Tensor total = zeros({64, 64}, accumulator);
+    for (std::int64_t k = 0; k < 300; k += size) {
+      const Range part{k, k + size};
+      total = total + cast(matmul(slice(a, 1, part), slice(b, 0, part)), accumulator);
+    }
+    return NamedTensors{{"out", cast(total, DType::bf16)}};
+  };
+  const NamedTensors inputs{{"a", a}, {"b", b}};
+  CHECK(!passes("matmul", inputs, in_parts(60, DType::f32)));
+  CHECK(passes("matmul", inputs, in_parts(60, DType::f32), {.ranks = 2}));
+  CHECK(!passes("matmul", inputs, in_parts(2, DType::bf16), {.ranks = 2}));
+}
+
+TEST_CASE("softmax's gradient may store p times dy, as PyTorch's CUDA kernel does") {
+  const Tensor x = cast(normal({1, 20000}, {.name = "x"}), DType::f16);
+  const Tensor dy = cast(normal(x.shape(), {.name = "dy"}) / 8, DType::f16);
+  const Tensor p = out_of("softmax", {{"x", x}});
+  const Tensor weighted = cast(p * dy, DType::f32);
+  const Tensor dx = weighted - cast(p, DType::f32) * unsqueeze(sum(weighted, -1), -1);
+  CHECK(passes("softmax", {{"x", x}, {"out.grad", dy}}, {{"x.grad", cast(dx, DType::f16)}}));
+}
+
 }  // namespace
 }  // namespace goldshard::test

@@ -16,6 +16,9 @@ namespace {
 constexpr double operation_unit = 0x1p-22;
 // Tensor cores cut their sums short instead of rounding them.
 constexpr double accumulator_unit = 0x1p-23;
+// They also cut each product short, two bits below the running sum's last. Where the terms share a
+// sign these losses add up, and the running sum is on average half of the result.
+constexpr double truncation_unit = 0x1p-26;
 // GPUs may flush subnormals to zero.
 constexpr double smallest_normal = 0x1p-126;
 
@@ -147,10 +150,17 @@ Bounded sum(const Bounded& x, int axis) {
 
 Bounded matmul(const Bounded& a, const Bounded& b) {
   const Tensor of_a = a.error + summing_unit(a.value.size(-1)) * largest(a);
-  const double underflow = smallest_normal * static_cast<double>(a.value.size(-1));
-  return {
-      goldshard::matmul(a.value, b.value),
-      goldshard::matmul(of_a, largest(b)) + goldshard::matmul(abs(a.value), b.error) + underflow};
+  const Tensor value = goldshard::matmul(a.value, b.value);
+  const Tensor per_term = truncation_unit * abs(value) + smallest_normal;
+  return {value, goldshard::matmul(of_a, largest(b)) + goldshard::matmul(abs(a.value), b.error) +
+                     per_term * static_cast<double>(a.value.size(-1))};
+}
+
+// Parts that share a sign add up to the result. The rest of them cancels, and however many parts
+// there are, its roundings have the size of one rounding of the root of the terms' squares.
+Tensor split_error(const Tensor& a, const Tensor& b, DType dtype) {
+  const Tensor scatter = goldshard::sqrt(goldshard::matmul(a * a, b * b));
+  return unit_of(dtype) * (abs(goldshard::matmul(a, b)) + 4 * scatter);
 }
 
 Bounded row_sum(const Bounded& x) {

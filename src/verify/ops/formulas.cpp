@@ -34,12 +34,21 @@ Results product(const OpCall& call, const Bounded& a, const Bounded& b) {
     return matmul(a.viewed([=](const Tensor& t) { return slice(t, 1, k); }),
                   b.viewed([=](const Tensor& t) { return slice(t, 0, k); }));
   });
+  // --ranks also stands for a GEMM's own split, whose cuts nobody knows.
+  const auto cut = [&](Bounded result, const Bounded& x, const Bounded& y, DType dtype) {
+    if (call.ranks > 1) result.error = result.error + split_error(x.value, y.value, dtype);
+    return result;
+  };
+  out = cut(out, a, b, call.dtype);
   if (call.has("bias")) out = stored(out, call.dtype) + Bounded(call["bias"]);
   if (!call.has(upstream_name)) return {{"out", out}};
   const Bounded dy(call[upstream_name]);
+  const auto gradient = [&](const Bounded& x, const Bounded& y) {
+    return cut(matmul(x, y), x, y, call[upstream_name].dtype());
+  };
   return {{"out", out},
-          {"a.grad", matmul(dy, transpose(b))},
-          {"b.grad", matmul(transpose(a), dy)},
+          {"a.grad", gradient(dy, transpose(b))},
+          {"b.grad", gradient(transpose(a), dy)},
           {"bias.grad", sum(dy, 0)}};
 }
 
@@ -124,15 +133,12 @@ Bounded probabilities(const Bounded& x) {
   return softmax_of_shifted(shifted(x));
 }
 
-Bounded softmax_backward(const Bounded& p, const Bounded& dp) {
-  return p * (dp - row_sum(p * dp));
-}
-
 Results softmax(const OpCall& call) {
   const Bounded p = probabilities(Bounded(call["x"]));
   if (!call.has(upstream_name)) return {{"out", p}};
-  return {{"out", p},
-          {"x.grad", softmax_backward(stored(p, call.dtype), Bounded(call[upstream_name]))}};
+  const Bounded kept = stored(p, call.dtype);
+  const Bounded weighted = stored(kept * Bounded(call[upstream_name]), call.dtype);
+  return {{"out", p}, {"x.grad", weighted - kept * row_sum(weighted)}};
 }
 
 Bounded sum_of_rows(const Bounded& x) {
@@ -214,10 +220,11 @@ Results attention(const OpCall& call) {
   p = p * exp(again - again);  // NOLINT(misc-redundant-expression)
   const Bounded dy = transpose(Bounded(call[upstream_name]), 1, 2);
   const Bounded dp = keep(matmul(dy, transpose(v)));
+  const Bounded weighted = keep(p * dp);
   // Fused kernels get the sum of p · dp from the stored result, as the sum of dy · out.
-  const Bounded eager = row_sum(p * dp);
+  const Bounded eager = row_sum(weighted);
   const Bounded shift{eager.value, maximum(eager.error, row_sum(dy * keep(out)).error)};
-  const Bounded ds = keep(keep(p * (dp - shift)) * scale);
+  const Bounded ds = keep(keep(weighted - p * shift) * scale);
   const auto by_owner = [&](const Bounded& x) {
     const Shape grouped{shape[0], shape[1], shape[2], heads / shape[2], shape[3]};
     return sum(reshape(transpose(keep(x), 1, 2), grouped), 3);

@@ -14,7 +14,8 @@ namespace {
 
 OutputVerdict judge_integers(const std::string& name, const Tensor& theirs, const Tensor& ours) {
   // Packed codes may come as signed words, but a wider integer must not wrap to the right one.
-  const DType dtype = size_of(theirs.dtype()) > size_of(ours.dtype()) ? theirs.dtype() : ours.dtype();
+  const DType dtype =
+      size_of(theirs.dtype()) > size_of(ours.dtype()) ? theirs.dtype() : ours.dtype();
   const BitComparison bits = same_bits(cast(theirs, dtype), cast(ours, dtype));
   OutputVerdict verdict{name,           ours.dtype(),  bits.elements,
                         bits.differing, bits.max_ulps, bits.differing};
