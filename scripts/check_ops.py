@@ -1,29 +1,34 @@
 #!/usr/bin/env python3
-"""Checks `goldshard op` against PyTorch on the CPU. Needs torch and safetensors.
+"""Checks `goldshard op` against PyTorch. Needs torch and safetensors.
 
 For each op and dtype: our results must match PyTorch's in float64, --against must pass PyTorch's
-own kernel in that dtype, and it must fail the same kernel with a planted bug.
+own kernel in that dtype, and it must fail the same kernel with a planted bug. On a GPU,
+--against is also tried at the sizes of real models.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Tensors = dict[str, Any]
 Kernel = Callable[..., Any]
 
 # Relative L2 distance from float64: a few f32 roundings, or the one rounding of a 16-bit result.
 TOLERANCES = {torch.float32: 2e-6, torch.bfloat16: 2**-8, torch.float16: 2**-11}
+HALVES = (torch.bfloat16, torch.float16)
 
 
 @dataclass
@@ -33,6 +38,10 @@ class Case:
     kernel: Kernel
     bug: Kernel
     differentiable: bool = True
+    note: str = ""
+    dtypes: tuple[Any, ...] = tuple(TOLERANCES)
+    # Sums of positive terms are where truncation adds up.
+    positive: bool = False
 
 
 def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
@@ -49,14 +58,15 @@ def eager_attention(q: Any, k: Any, v: Any, scale: float = 0.25) -> Any:
 def rotary(x: Any, start: int) -> Any:
     wide = torch.promote_types(x.dtype, torch.float32)
     frequencies = 1 / 10000 ** (torch.arange(0, x.shape[3], 2, dtype=wide) / x.shape[3])
-    angles = torch.arange(start, start + x.shape[1])[:, None, None] * frequencies.repeat(2)
+    positions = torch.arange(start, start + x.shape[1])[:, None, None]
+    angles = (positions * frequencies.repeat(2)).to(x.device)
     low, high = x.chunk(2, -1)
     return x * angles.cos().to(x.dtype) + torch.cat([-high, low], -1) * angles.sin().to(x.dtype)
 
 
 def layer_norm(x: Any, weight: Any, bias: Any) -> Any:
-    """Widened, since the CPU kernel adds the rows of a 16-bit bias gradient in 16 bits."""
-    wide = torch.promote_types(x.dtype, torch.float32)
+    """Widened on the CPU, whose kernel adds the rows of a 16-bit bias gradient in 16 bits."""
+    wide = torch.promote_types(x.dtype, torch.float32) if x.is_cpu else x.dtype
     return functional.layer_norm(x.to(wide), bias.shape, weight.to(wide), bias.to(wide)).to(x.dtype)
 
 
@@ -69,8 +79,9 @@ def adamw(weight: Any, grad: Any, exp_avg: Any, exp_avg_sq: Any, step: int = 4) 
     wide = torch.promote_types(weight.dtype, torch.float32)
     master, gradient, m, v = (x.to(wide, copy=True) for x in (weight, grad, exp_avg, exp_avg_sq))
     master.grad = gradient
-    optimizer = torch.optim.AdamW([master], lr=0.1)
-    optimizer.state[master] = {"step": torch.tensor(step - 1.0), "exp_avg": m, "exp_avg_sq": v}
+    optimizer = torch.optim.AdamW([master], lr=0.1, fused=not master.is_cpu)
+    count = torch.tensor(step - 1.0, device=master.device)
+    optimizer.state[master] = {"step": count, "exp_avg": m, "exp_avg_sq": v}
     optimizer.step()
     return {"out": master.to(weight.dtype), "exp_avg": m, "exp_avg_sq": v}
 
@@ -123,26 +134,113 @@ def cases() -> list[Case]:
     ]  # fmt: skip
 
 
-def draw(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
+def large_matmul(m: int, k: int, n: int) -> Case:
+    return Case(
+        "matmul",
+        {"a": (m, k), "b": (k, n), "bias": (n,)},
+        lambda a, b, bias: torch.addmm(bias, a, b),
+        lambda a, b, bias: torch.addmm(bias, a[:, 64:], b[64:]),
+        note=f"{m} x {k} x {n}",
+    )
+
+
+def split_matmul(m: int, k: int, n: int) -> Case:
+    """Where N is no multiple of 8, cuBLAS likes to split K and store the parts in 16 bits."""
+    return Case("matmul --ranks 2", {"a": (m, k), "b": (k, n)}, torch.mm,
+                lambda a, b: a[:, 16:] @ b[16:], True, f"{m} x {k} x {n}", HALVES)  # fmt: skip
+
+
+def unsplit_matmul(k: int) -> Case:
+    """So many copies of the operands that cuBLAS gives each result one accumulator."""
+
+    def kernel(a: Any, b: Any) -> Any:
+        return torch.mm(a.repeat(256, 1), b.repeat(1, 256), out_dtype=torch.float32)[:16, :16]
+
+    return Case("matmul --out-dtype f32", {"a": (16, k), "b": (k, 16)}, kernel,
+                lambda a, b: kernel(a[:, k // 128 :], b[k // 128 :]),
+                False, f"{k} positive terms", HALVES, positive=True)  # fmt: skip
+
+
+def fused_attention(backend: SDPBackend, queries: int, keys: int, scale: float) -> Case:
+    def kernel(q: Any, k: Any, v: Any, factor: float = 1) -> Any:
+        with sdpa_kernel(backend):
+            k, v = (x.repeat_interleave(2, 2) for x in (k, v))
+            return attention(q, k, v, is_causal=queries > 1, scale=scale * factor)
+
+    has_f32 = backend == SDPBackend.EFFICIENT_ATTENTION
+    return Case(
+        f"attention --scale {scale}",
+        {"q": (1, queries, 2, 128), "k": (1, keys, 1, 128), "v": (1, keys, 1, 128)},
+        kernel,
+        lambda q, k, v: kernel(q, k, v, factor=2),
+        queries > 1,
+        f"{backend.name.lower()}, {queries} x {keys}",
+        tuple(TOLERANCES) if has_f32 else HALVES,
+    )
+
+
+def large_cases() -> list[Case]:
+    def resized(name: str, **shapes: tuple[int, ...]) -> Case:
+        case = next(case for case in cases() if case.command.split()[0] == name)
+        return replace(case, shapes=shapes, note="large")
+
+    products = [
+        (256, 4096, 256),
+        (1, 4096, 1024),
+        (8, 14336, 256),
+        (64, 16384, 64),
+        (16, 65536, 16),
+    ]
+    backends = [
+        SDPBackend.FLASH_ATTENTION,
+        SDPBackend.EFFICIENT_ATTENTION,
+        SDPBackend.CUDNN_ATTENTION,
+    ]
+    # The usual scale, then scores of up to about 50 and 200, then one step of decoding.
+    attentions = [(1024, 1024, 0.088), (256, 256, 1), (256, 256, 4), (1, 4096, 0.088)]
+    rows, width = (128, 2048), (2048,)
+    return [
+        *(large_matmul(*sizes) for sizes in products),
+        *(split_matmul(m, k, 100) for m, k in [(8, 512), (256, 1024), (64, 4096)]),
+        *(unsplit_matmul(k) for k in (4096, 32768, 131072)),
+        *(fused_attention(backend, *each) for backend in backends for each in attentions),
+        Case("sum", {"x": (4, 1 << 18)}, lambda x: x.sum(-1), lambda x: x[:, 65536:].sum(-1),
+             False, "large"),
+        Case("softmax", {"x": (16, 50257)}, lambda x: x.softmax(-1),
+             lambda x: x.exp() / x[:, 1024:].exp().sum(-1, keepdim=True), note="large"),
+        Case("rms_norm", {"x": rows, "weight": width},
+             lambda x, w: functional.rms_norm(x, width, w, 1e-6),
+             lambda x, w: functional.layer_norm(x, width, w), note="large"),
+        Case("layer_norm", {"x": rows, "weight": width, "bias": width}, layer_norm,
+             lambda x, w, b: functional.rms_norm(x, width, w) + b, note="large"),
+        Case("rotary --position 100000", {"x": (1, 256, 4, 128)},
+             lambda x: rotary(x, 100000), lambda x: rotary(x, 100001), note="large"),
+        resized("cross_entropy", logits=(16, 50257), labels=(16,)),
+        *(resized(name, x=rows) for name in ("sigmoid", "silu", "gelu", "gelu_tanh")),
+    ]  # fmt: skip
+
+
+def draw(case: Case, name: str, dtype: Any) -> Any:
+    shape = case.shapes[name]
     if name == "labels":
         return torch.randint(500, shape).index_fill(0, torch.tensor(3), -100)
     values = torch.randn(shape)
-    return (values.square() if name == "exp_avg_sq" else values).to(dtype)
+    return (values.square() if name == "exp_avg_sq" or case.positive else values).to(dtype)
 
 
-def evaluate(kernel: Kernel, inputs: Tensors) -> Tensors:
+def evaluate(kernel: Kernel, inputs: Tensors, device: str = "cpu") -> Tensors:
     """The kernel's results, and its gradients if the inputs hold out.grad."""
     upstream = inputs.get("out.grad")
-    leaves = {name: x.clone() for name, x in inputs.items() if name != "out.grad"}
+    leaves = {name: x.to(device, copy=True) for name, x in inputs.items() if name != "out.grad"}
     floats = {name: x for name, x in leaves.items() if x.is_floating_point()}
     for x in floats.values():
         x.requires_grad_(upstream is not None)
     out = kernel(*leaves.values())
     results = out if isinstance(out, dict) else {"out": out}
     if upstream is not None:
-        results["out"].backward(upstream)
+        results["out"].backward(upstream.to(device))
         results |= {f"{name}.grad": x.grad for name, x in floats.items()}
-    return {name: x.detach().contiguous() for name, x in results.items()}
+    return {name: x.detach().cpu().contiguous() for name, x in results.items()}
 
 
 def distance(ours: Any, exact: Any) -> float:
@@ -151,44 +249,59 @@ def distance(ours: Any, exact: Any) -> float:
     return float((ours - exact).nan_to_num().norm() / exact.nan_to_num().norm())
 
 
-def check(case: Case, dtype: Any, program: str, folder: Path) -> bool:
-    inputs = {name: draw(name, shape, dtype) for name, shape in case.shapes.items()}
+def prepare(case: Case, dtype: Any, device: str, folder: Path) -> None:
+    inputs = {name: draw(case, name, dtype) for name in case.shapes}
     if case.differentiable:
-        inputs["out.grad"] = torch.randn_like(evaluate(case.kernel, inputs)["out"])
+        inputs["out.grad"] = torch.randn_like(evaluate(case.kernel, inputs, device)["out"])
+    folder.mkdir(parents=True, exist_ok=True)
     save_file(inputs, folder / "in")
+    save_file(evaluate(case.kernel, inputs, device), folder / "kernel")
+    save_file(evaluate(case.bug, inputs, device), folder / "bug")
 
-    def worst_ratio(kernel: Kernel) -> float:
-        save_file(evaluate(kernel, inputs), folder / "kernel")
+
+def check(case: Case, dtype: Any, program: str, folder: Path) -> tuple[bool, str]:
+    def worst_ratio(file: str) -> float:
         command = [program, "op", *case.command.split(), "--json", "--in", str(folder / "in")]
-        command += ["--out", str(folder / "out"), "--against", str(folder / "kernel")]
+        command += ["--out", str(folder / "out"), "--against", str(folder / file)]
         report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
         return max(float(output["ratio"]) for output in report["compared"].values())
 
-    right, wrong = worst_ratio(case.kernel), worst_ratio(case.bug)
-    wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
-    ours, exact = load_file(folder / "out"), evaluate(case.kernel, wide)
-    error = max(distance(ours[name], exact[name]) for name in ours.keys() | exact.keys())
-    passed = error <= TOLERANCES[dtype] and right <= 1 < wrong
-    print(f"{case.command.split()[0]:15} {dtype!s:15} {error:9.2g} {right:9.2g} {wrong:9.2g}",
-          "" if passed else "FAILED", flush=True)  # fmt: skip
-    return passed
+    right, wrong = worst_ratio("kernel"), worst_ratio("bug")
+    passed, error = right <= 1 < wrong, ""
+    if not case.note:  # In the large cases, f32 itself is not that close to float64.
+        inputs = load_file(folder / "in")
+        wide = {name: inputs[name] for name in [*case.shapes, "out.grad"] if name in inputs}
+        wide = {name: x.double() if x.is_floating_point() else x for name, x in wide.items()}
+        ours, exact = load_file(folder / "out"), evaluate(case.kernel, wide)
+        most = max(distance(ours[name], exact[name]) for name in ours.keys() | exact.keys())
+        passed, error = passed and most <= TOLERANCES[dtype], f"{most:.2g}"
+    line = f"{dtype!s:15} {error:>9} {right:9.2g} {wrong:9.2g}  {case.command} {case.note}"
+    return passed, line.rstrip() + ("" if passed else "  FAILED")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", default="build/bin/goldshard")
+    parser.add_argument("--device", default="cpu", help="such as cuda")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep", type=Path, help="a folder in which each case's files stay")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
+    chosen = cases() + ([] if args.device == "cpu" else large_cases())
+    trials = [(case, dtype) for case in chosen for dtype in case.dtypes]
     print("Distance from float64, then error/allowance of PyTorch and of a planted bug:")
-    with tempfile.TemporaryDirectory() as folder:
-        verdicts = [
-            check(case, dtype, args.program, Path(folder))
-            for case in cases()
-            for dtype in TOLERANCES
-        ]
-    print(f"{sum(verdicts)} of {len(verdicts)} passed")
-    return 0 if all(verdicts) else 1
+    cores = len(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(cores) as pool:
+        checks = []
+        for number, (case, dtype) in enumerate(trials):
+            folder = (args.keep or Path(scratch)) / str(number)
+            prepare(case, dtype, args.device, folder)
+            checks.append(pool.submit(check, case, dtype, args.program, folder))
+        for number, each in enumerate(checks):
+            print(f"{number:3}", each.result()[1], flush=True)
+    passes = sum(each.result()[0] for each in checks)
+    print(f"{passes} of {len(checks)} passed")
+    return 0 if passes == len(checks) else 1
 
 
 if __name__ == "__main__":

@@ -10,8 +10,10 @@ DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 
 
 class Golden:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """Its tensors come on `device`."""
+
+    def __init__(self, folder: Path, device: str = "cpu") -> None:
+        self.folder, self.device = folder, device
         manifest = json.loads((folder / "manifest.json").read_text())
         self.options = manifest["options"]
         self.ranks = manifest["ranks"]
@@ -20,26 +22,33 @@ class Golden:
         self.tensors = {tensor["name"]: tensor for tensor in manifest["tensors"]}
         self.config = json.loads((folder / "model/config.json").read_text())
 
+    def load(self, file: str) -> dict[str, torch.Tensor]:
+        return dict(load_file(self.folder / file, self.device))
+
     def indices(self, name: str, rank: int, axis: int) -> torch.Tensor:
         """The global indices that `rank` holds on one axis of a tensor."""
         ranges = self.tensors[name]["slices"][rank][axis]
-        return torch.cat([torch.arange(begin, end) for begin, end in ranges])
+        return torch.cat([torch.arange(begin, end) for begin, end in ranges]).to(self.device)
 
     def shard(self, name: str, rank: int, whole: torch.Tensor) -> torch.Tensor:
         for axis in range(whole.ndim):
             whole = whole.index_select(axis, self.indices(name, rank, axis))
         return whole
 
-    def optimizer(self, weights: dict[str, torch.Tensor], rank: int | None) -> torch.optim.AdamW:
+    def optimizer(
+        self, weights: dict[str, torch.Tensor], rank: int | None, fused: bool = False
+    ) -> torch.optim.AdamW:
         """AdamW as it was before the step, for a rank's shards or for whole weights."""
         settings = {key: self.options[key] for key in ("lr", "betas", "eps", "weight_decay")}
-        optimizer = torch.optim.AdamW(weights.values(), **settings)
+        optimizer = torch.optim.AdamW(weights.values(), **settings, fused=fused or None)
         if self.optimizer_step == 1:
             return optimizer
-        moments = load_file(self.folder / "optimizer.safetensors")
+        moments = self.load("optimizer.safetensors")
         for name, weight in weights.items():
             state = optimizer.state[weight]
-            state["step"] = torch.tensor(self.optimizer_step - 1.0)
+            state["step"] = torch.tensor(self.optimizer_step - 1.0).to(
+                self.device if fused else "cpu"
+            )
             for key in ("exp_avg", "exp_avg_sq"):
                 whole = moments[f"{name}.{key}"].to(weight.dtype)
                 state[key] = whole if rank is None else self.shard(name, rank, whole)

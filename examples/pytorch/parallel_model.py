@@ -3,7 +3,7 @@
 import torch
 from golden_folder import Golden
 from goldshard_dump import Dump
-from safetensors.torch import load_file
+from kernel_choice import attention_kernel
 from torch import Tensor
 from torch.nn import functional
 from world import groups, pair, same
@@ -30,11 +30,11 @@ class ParallelModel:
         self.positions = golden.indices(f"{self.table}.output", rank, 1)
         self.length = golden.tensors["input_ids"]["shape"][1]
         # The batch and the dropout masks.
-        self.given = load_file(golden.folder / f"rank{rank}.safetensors")
+        self.given = golden.load(f"rank{rank}.safetensors")
         self.rows = torch.arange(0)
         self.masters = {
             name: self.load(name, whole).requires_grad_()
-            for name, whole in load_file(golden.folder / "model/model.safetensors").items()
+            for name, whole in golden.load("model/model.safetensors").items()
         }
         self.dump = Dump(golden.folder, self.masters, golden.options["loss_scale"])
 
@@ -140,7 +140,7 @@ class ParallelModel:
     def angles(self) -> Tensor:
         theta = self.golden.config.get("rope_theta", 10000.0)
         frequencies = 1 / theta ** (torch.arange(0, self.head_dim, 2) / self.head_dim)
-        return torch.outer(torch.arange(self.length), frequencies)
+        return torch.outer(torch.arange(self.length), frequencies).to(self.golden.device)
 
     def rotate(self, x: Tensor) -> Tensor:
         cos, sin = self.angles().cos().to(x.dtype), self.angles().sin().to(x.dtype)
@@ -160,10 +160,13 @@ class ParallelModel:
         if not self.gpt2:
             q, k = self.rotate(q), self.rotate(k)
         k, v = (x[:, self.kv_head_of_each_query()] for x in (k, v))
-        if self.attention == "sdpa" and self.golden.options["dropout"] == 0:
-            y = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale())
+        if self.attention != "eager" and self.golden.options["dropout"] == 0:
+            with attention_kernel(self.attention):
+                y = functional.scaled_dot_product_attention(
+                    q, k, v, is_causal=True, scale=self.scale()
+                )
         else:
-            future = torch.ones(self.length, self.length, dtype=torch.bool).triu(1)
+            future = q.new_ones(self.length, self.length, dtype=torch.bool).triu(1)
             scores = (q @ k.transpose(2, 3) * self.scale()).masked_fill(future, -torch.inf)
             y = self.dropout(dropout, scores.softmax(-1)) @ v
         return y.transpose(1, 2).flatten(2)

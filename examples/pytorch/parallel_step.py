@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from golden_folder import Golden
+from kernel_choice import add_kernel_options
 from parallel_model import ParallelModel
 from torch import Tensor
 from torch.distributed import ReduceOp
@@ -63,7 +64,7 @@ class ParallelStep(ParallelModel):
     def backward(self) -> None:
         labels = self.given["labels"]
         targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-        loss = torch.zeros(())
+        loss = torch.zeros((), device=self.golden.device)
         for rows in torch.arange(len(labels)).tensor_split(self.golden.options["micro_batches"]):
             share = self.summed_loss(self.logits(rows), targets[rows]) / self.divisor(targets, rows)
             (share * self.dump.gradient_scale).backward()
@@ -99,9 +100,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("golden", type=Path)
     parser.add_argument("dump", type=Path)
-    parser.add_argument("--attention", choices=["eager", "sdpa"], default="eager")
+    add_kernel_options(parser)
     args = parser.parse_args()
-    golden = Golden(args.golden)
+    golden = Golden(args.golden, args.device)
     if golden.options["pp"] > 1:
         parser.error("this example has no pipeline; write the golden folder with --pp 1")
     launch(golden.ranks, lambda rank: ParallelStep(golden, rank, args.attention).run(args.dump))

@@ -13,7 +13,7 @@ from parallel_step import IGNORED, ParallelStep
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import linear
-from trials import Bench, Trial, open_bench
+from trials import Bench, Trial, bench_options, open_bench
 from world import pair, same
 
 Step = ParallelStep
@@ -218,10 +218,11 @@ def brief(ratio: float) -> str:
 
 
 def main() -> int:
+    args = bench_options(__doc__).parse_args()
     misses = 0
     print("| Bug | Options | First tensor | Cause | Error ÷ tolerance | Default | 1e-2 |")
     print("|---|---|---|---|---|---|---|")
-    with open_bench(__doc__, BUGS) as (bench, chosen):
+    with open_bench(args, BUGS) as (bench, chosen):
         for bug in (each for each in BUGS if each in chosen):
             first = bench.compare(bug).get("first", {})
             default = assert_close_says(bench, bug, lambda _: True)

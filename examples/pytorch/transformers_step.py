@@ -8,17 +8,28 @@ If the golden folder has --tp N, a Llama's blocks are split with PyTorch's DTens
 """
 
 import argparse
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 import torch
 from golden_folder import Golden
 from goldshard_dump import Dump
+from kernel_choice import add_kernel_options, attention_kernel
 from safetensors import safe_open
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from transformers import AutoModelForCausalLM
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
 from world import groups, launch
+
+FEATURES = {
+    "autocast": "keep the weights in f32; without it, AdamW too runs in the run's dtype",
+    "fused-adamw": "use the fused AdamW kernel",
+    "checkpointing": "compute each block's activations again in backward",
+    "compile": "use torch.compile, and dump no activations, so that it may fuse across modules",
+}
 
 
 def split_blocks(model: torch.nn.Module, tp: int) -> None:
@@ -40,23 +51,33 @@ def clip(model: torch.nn.Module, limit: float) -> torch.Tensor:
     return norm
 
 
-def run(golden: Golden, folder: Path, attention: str, autocast: bool, rank: int = 0) -> None:
-    """With `autocast` the weights stay in f32. Without, AdamW too runs in the run's dtype."""
-    dtype = torch.float32 if autocast else golden.dtype
+def run(
+    golden: Golden, folder: Path, attention: str, features: Collection[str], rank: int = 0
+) -> None:
+    dtype = torch.float32 if "autocast" in features else golden.dtype
     model = AutoModelForCausalLM.from_pretrained(
-        golden.folder / "model", dtype=dtype, attn_implementation=attention
-    )  # In evaluation mode, so without dropout.
+        golden.folder / "model",
+        dtype=dtype,
+        attn_implementation="eager" if attention == "eager" else "sdpa",
+    ).to(golden.device)  # In evaluation mode, so without dropout.
+    for block in model.modules():
+        if "checkpointing" in features and isinstance(block, GradientCheckpointingLayer):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     if golden.ranks > 1:
         split_blocks(model, golden.ranks)
-    with safe_open(golden.folder / "dense.safetensors", "pt") as dense:
+    with safe_open(golden.folder / "dense.safetensors", "pt", golden.device) as dense:
         batch = {name: dense.get_tensor(name) for name in ("input_ids", "labels")}
     scale = golden.options["loss_scale"]
 
-    dump = Dump(golden.folder, model, scale)
-    with torch.autocast("cpu", golden.dtype, enabled=dtype != golden.dtype):
-        output = model(**batch)
-    dump.watch("logits", output.logits)
-    (output.loss * scale).backward()
+    compiled = "compile" in features
+    dump = Dump(golden.folder, dict(model.named_parameters()) if compiled else model, scale)
+    autocast = torch.autocast(model.device.type, golden.dtype, enabled=dtype != golden.dtype)
+    with attention_kernel(attention):
+        with autocast:
+            output = (torch.compile(model) if compiled else model)(**batch, use_cache=False)
+        if not compiled:
+            dump.watch("logits", output.logits)
+        (output.loss * scale).backward()
     for name, tensor in {**batch, "loss": output.loss}.items():
         dump.add(name, tensor)
     dump.add_gradients()
@@ -64,7 +85,9 @@ def run(golden: Golden, folder: Path, attention: str, autocast: bool, rank: int 
         for parameter in model.parameters():
             parameter.grad /= scale
         dump.add("grad_norm", clip(model, golden.options["clip"]))
-        optimizer = golden.optimizer(dict(model.named_parameters()), None)
+        optimizer = golden.optimizer(
+            dict(model.named_parameters()), None, "fused-adamw" in features
+        )
         optimizer.step()
         dump.add_update(optimizer)
     dump.save(folder, rank)
@@ -74,16 +97,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("golden", type=Path)
     parser.add_argument("dump", type=Path)
-    parser.add_argument("--attention", choices=["eager", "sdpa"], default="eager")
-    parser.add_argument("--autocast", action="store_true")
+    add_kernel_options(parser)
+    parser.set_defaults(features=[])
+    for name, text in FEATURES.items():
+        parser.add_argument(
+            f"--{name}", action="append_const", const=name, dest="features", help=text
+        )
     args = parser.parse_args()
-    golden = Golden(args.golden)
+    golden = Golden(args.golden, args.device)
     if golden.ranks != golden.options["tp"] or golden.options["sp"] or golden.options["dropout"]:
         parser.error("this example takes golden folders without --dp, --pp, --sp and --dropout")
+    if golden.ranks > 1 and args.device != "cpu":
+        parser.error("DTensor on gloo needs --device cpu; parallel_step.py can share a GPU")
     if golden.ranks == 1:
-        run(golden, args.dump, args.attention, args.autocast)
+        run(golden, args.dump, args.attention, args.features)
     else:
-        launch(golden.ranks, lambda r: run(golden, args.dump, args.attention, args.autocast, r))
+        launch(golden.ranks, lambda r: run(golden, args.dump, args.attention, args.features, r))
 
 
 if __name__ == "__main__":

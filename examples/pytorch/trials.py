@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from world import groups, launch
 
 RANKS = 4
+CORES = len(os.sched_getaffinity(0))
 
 
 def is_parameter(name: str) -> bool:
@@ -44,6 +48,7 @@ class Trial:
 class Bench:
     program: str
     folder: Path
+    device: str
 
     def golden(self, trial: Trial) -> Path:
         return self.folder / ("golden" + trial.options.replace(" ", "").replace("/", "-"))
@@ -51,17 +56,20 @@ class Bench:
     def dump(self, trial: Trial) -> Path:
         return self.folder / trial.name.replace(" ", "-")
 
+    def write_golden(self, trial: Trial) -> None:
+        command = [self.program, "golden", "--out", str(self.golden(trial)), "--threads", "1"]
+        subprocess.run(command + trial.options.split(), check=True, stdout=subprocess.PIPE)
+
     def prepare(self, trials: Sequence[Trial]) -> None:
         """Writes the golden folders and the dumps that are not there yet."""
-        for trial in trials:
-            if not self.golden(trial).exists():
-                command = [self.program, "golden", "--out", str(self.golden(trial))]
-                subprocess.run(command + trial.options.split(), check=True, stdout=subprocess.PIPE)
+        unwritten = {each.options: each for each in trials if not self.golden(each).exists()}
+        with ThreadPoolExecutor(CORES) as pool:
+            list(pool.map(self.write_golden, unwritten.values()))
         pending = [trial for trial in trials if not self.dump(trial).exists()]
 
         def run(rank: int) -> None:
             for trial in pending:
-                golden = Golden(self.golden(trial))
+                golden = Golden(self.golden(trial), self.device)
                 groups(golden.options["tp"], golden.options["dp"])
                 if rank < golden.ranks:
                     trial.dump(golden, rank, self.dump(trial))
@@ -78,20 +86,25 @@ class Bench:
                 with safe_open(path, "pt") as file:
                     save_file(kept, Path(part) / path.name, file.metadata())
             command = [self.program, "compare", str(self.golden(trial)), part, "--json"]
+            command += ["--threads", "1"]
             return json.loads(subprocess.run(command, check=False, stdout=subprocess.PIPE).stdout)
+
+
+def bench_options(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--program", default="build/bin/goldshard")
+    parser.add_argument("--device", default="cpu", help="such as cuda; all ranks share it")
+    parser.add_argument("--keep", type=Path, help="a folder in which dumps stay for the next run")
+    parser.add_argument("--only", default="", help="run the trials whose name this matches")
+    return parser
 
 
 @contextmanager
 def open_bench(
-    description: str | None, trials: Sequence[Trial]
+    args: argparse.Namespace, trials: Sequence[Trial]
 ) -> Iterator[tuple[Bench, list[Trial]]]:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--program", default="build/bin/goldshard")
-    parser.add_argument("--keep", type=Path, help="a folder in which dumps stay for the next run")
-    parser.add_argument("--only", default="", help="run the trials whose name has this in it")
-    args = parser.parse_args()
-    chosen = [trial for trial in trials if args.only in trial.name]
+    chosen = [trial for trial in trials if re.search(args.only, trial.name)]
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(args.program, args.keep or Path(scratch))
+        bench = Bench(args.program, args.keep or Path(scratch), args.device)
         bench.prepare(chosen)
         yield bench, chosen
