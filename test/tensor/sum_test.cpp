@@ -1,5 +1,6 @@
 #include <array>
 #include <cmath>
+#include <random>
 
 #include <goldshard/core/threads.hpp>
 #include <goldshard/tensor/sum.hpp>
@@ -124,6 +125,41 @@ TEST_CASE("views move terms and round nothing") {
                     concatenate({slice(y, 0, {3, 4}), zeros({1, 8}),
                                  exact_matmul(both, concatenate({b, b}, 0), DType::f32)},
                                 0)));
+  }
+}
+
+TEST_CASE("any chain of views of a sum puts its elements where the tensor's views do") {
+  std::mt19937 random(1);
+  const auto below = [&](std::int64_t bound) {
+    return static_cast<std::int64_t>(random() % bound);
+  };
+  for (int chain = 0; chain < 200; ++chain) {
+    CAPTURE(chain);
+    const auto [a, b] = hard_operands("cancelling", {6, 9, 10}, DType::f32, chain);
+    Sum terms = Sum::matmul(a, b).reshape({3, 4, 5});
+    Tensor y = reshape(exact_matmul(a, b, DType::f32), {3, 4, 5});
+    for (int view = 0; view < 6; ++view) {
+      const int axis = static_cast<int>(below(3));
+      const std::int64_t size = y.size(axis);
+      const std::int64_t kind = below(4);
+      if (kind == 0) {
+        terms = terms.transpose(axis, (axis + 1) % 3);
+        y = transpose(y, axis, (axis + 1) % 3);
+      } else if (kind == 1) {
+        y = reshape(y, {y.size(2), y.size(0), y.size(1)});
+        terms = terms.reshape(y.shape());
+      } else if (kind == 2) {
+        const std::int64_t begin = below(size);
+        const Range part{begin, begin + 1 + below(size - begin)};
+        terms = terms.slice(axis, part);
+        y = slice(y, axis, part);
+      } else {
+        const Tensor gap = zeros(slice(y, axis, {0, 1}).shape());
+        terms = terms.pad(axis, 1, size + 3);
+        y = concatenate({gap, y, gap, gap}, axis);
+      }
+    }
+    CHECK(same_bits(terms.round(DType::f32), y));
   }
 }
 
