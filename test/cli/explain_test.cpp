@@ -29,7 +29,7 @@ std::vector<std::string> calls_of(const json& phase) {
   return calls;
 }
 
-const json& weight_of(const json& rank, const std::string& name) {
+json weight_of(const json& rank, const std::string& name) {
   for (const json& weight : rank.at("weights")) {
     if (weight.at("name") == name) return weight;
   }
@@ -96,7 +96,7 @@ TEST_CASE("explain gives each rank's slices") {
   CHECK(rank.at("dp_index") == 1);
   CHECK(rank.at("samples") == json{2, 4});
   // The last two of eight heads, from each of q, k and v; and ZeRO-1's second half of the rows.
-  const json& fused = weight_of(rank, "transformer.h.1.attn.c_attn.weight");
+  const json fused = weight_of(rank, "transformer.h.1.attn.c_attn.weight");
   CHECK(fused.at("shape") == json{64, 192});
   CHECK(fused.at("slice").dump() == "[[[0,64]],[[48,64],[112,128],[176,192]]]");
   CHECK(fused.at("optimizer_slice").dump() == "[[[32,64]],[[48,64],[112,128],[176,192]]]");
