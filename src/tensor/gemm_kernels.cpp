@@ -42,23 +42,29 @@ constexpr std::int64_t columns_at_once = 96;
   for (int i = 0; i < 4; ++i) to[i] = from[i];
 }
 
+// Picks from the eight values of `a` and `b`. g++ 11 has no __builtin_shufflevector.
+template <int... index>
+[[gnu::always_inline]] inline Floats4 shuffle(Floats4 a, Floats4 b) {
+  return Floats4{(index < 4 ? a : b)[index % 4]...};
+}
+
 // Four steps of four lines, from line-major to step-major order.
 [[gnu::always_inline]] inline void transpose4(const float* from, std::int64_t from_stride,
                                               double* to, std::int64_t to_stride) {
   const auto line = [&](int i) {
     return *reinterpret_cast<const Floats4*>(from + i * from_stride);
   };
-  const Floats4 low01 = __builtin_shufflevector(line(0), line(1), 0, 4, 1, 5);
-  const Floats4 high01 = __builtin_shufflevector(line(0), line(1), 2, 6, 3, 7);
-  const Floats4 low23 = __builtin_shufflevector(line(2), line(3), 0, 4, 1, 5);
-  const Floats4 high23 = __builtin_shufflevector(line(2), line(3), 2, 6, 3, 7);
+  const Floats4 low01 = shuffle<0, 4, 1, 5>(line(0), line(1));
+  const Floats4 high01 = shuffle<2, 6, 3, 7>(line(0), line(1));
+  const Floats4 low23 = shuffle<0, 4, 1, 5>(line(2), line(3));
+  const Floats4 high23 = shuffle<2, 6, 3, 7>(line(2), line(3));
   const auto put = [&](int k, Floats4 step) {
     *reinterpret_cast<Doubles4*>(to + k * to_stride) = Doubles4{step[0], step[1], step[2], step[3]};
   };
-  put(0, __builtin_shufflevector(low01, low23, 0, 1, 4, 5));
-  put(1, __builtin_shufflevector(low01, low23, 2, 3, 6, 7));
-  put(2, __builtin_shufflevector(high01, high23, 0, 1, 4, 5));
-  put(3, __builtin_shufflevector(high01, high23, 2, 3, 6, 7));
+  put(0, shuffle<0, 1, 4, 5>(low01, low23));
+  put(1, shuffle<2, 3, 6, 7>(low01, low23));
+  put(2, shuffle<0, 1, 4, 5>(high01, high23));
+  put(3, shuffle<2, 3, 6, 7>(high01, high23));
 }
 
 // Packs `lines` as [panel, depth, width], filling the last panel with zeros.
