@@ -45,32 +45,42 @@ void register_flag(CLI::App& parser, Flag& flag) {
   parser.add_option_function<std::string>(flag.name, take, help)
       ->type_name(flag.value_name)
       ->required(flag.required)
-      ->group(flag.hidden ? "" : "Options")
+      ->group(flag.hidden ? "" : parser.option_defaults()->get_group())
       ->multi_option_policy(flag.name[0] == '-' ? CLI::MultiOptionPolicy::TakeLast
                                                 : CLI::MultiOptionPolicy::Throw);
+}
+
+// What ends --help. It is no footer of CLI11's, whose newer versions would reflow its columns.
+std::string epilogue(const std::list<Entry>& entries) {
+  for (const Entry& entry : entries) {
+    if (entry.parser->parsed()) return "Examples:\n" + entry.command->about().examples;
+  }
+  return "Exit status: 0 success or agreement, 1 disagreement, 2 bad usage or input, 3 failure.\n"
+         "`goldshard COMMAND --help` lists a command's options, with their defaults and examples.";
 }
 
 Exit run(int argc, char** argv) {
   CLI::App app("A CPU reference for distributed training: any split gives the dense run's bits.",
                "goldshard");
   app.set_version_flag("--version", "goldshard " GOLDSHARD_VERSION);
-  app.footer(
-      "Exit status: 0 success or agreement, 1 disagreement, 2 bad usage or input, 3 failure.\n"
-      "`goldshard COMMAND --help` lists a command's options, with their defaults and examples.");
   app.require_subcommand(0, 1);
   std::list<Entry> entries;
   for (const auto make : commands) {
     Entry& entry = entries.emplace_back(Entry{make()});
     const About about = entry.command->about();
-    entry.parser =
-        app.add_subcommand(about.name, about.summary)->footer("Examples:\n" + about.examples);
+    entry.parser = app.add_subcommand(about.name, about.summary);
     entry.command->declare(entry.flags);
     for (Flag& flag : entry.flags.all()) register_flag(*entry.parser, flag);
   }
 
   try {
     app.parse(argc, argv);
-  } catch (const CLI::Success& request) {  // --help and --version
+  } catch (const CLI::CallForHelp&) {
+    const std::string options = app.help();
+    std::cout << options.substr(0, options.find_last_not_of('\n') + 1) << "\n\n"
+              << epilogue(entries) << "\n";
+    return Exit::success;
+  } catch (const CLI::CallForVersion& request) {
     app.exit(request);
     return Exit::success;
   } catch (const CLI::ParseError& error) {
