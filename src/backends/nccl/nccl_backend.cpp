@@ -104,8 +104,9 @@ void NcclBackend::start() {
   const DescribeCall describe = [] { return "the start of NCCL"; };
   device_ = choose_device(describe);
   on_gpu([&] {
-    gpu_.emplace(
-        Gpu{Stream(), allocate_on_device(staging_bytes), allocate_on_device(staging_bytes), {}});
+    gpu_.emplace();  // Member by member: g++ 11 leaks from a braced list in which one throws.
+    gpu_->outgoing = allocate_on_device(staging_bytes);
+    gpu_->incoming = allocate_on_device(staging_bytes);
     clique_of(everyone_, describe);
   });
 }
