@@ -76,8 +76,8 @@ class GenerateCommand final : public Command {
       status.show(text(done, " of ", decoding_.new_tokens, " tokens"));
     };
     const ModelSource model = open_model(options_.model, options_.recipe.seed);
-    const double plain = decoding.dtype == DType::f32 ? 4 : 6;  // A 16-bit weight has a master too.
-    const double bytes = decoding.quantization ? format_.bits / 8.0 : plain;
+    const double bytes =
+        decoding.quantization ? format_.bits / 8.0 : bytes_per_weight(decoding.dtype);
     options_.require_memory(estimate_weights(model.config, options_.layout, bytes),
                             options_.layout);
     return generate(model, options_.layout, decoding);

@@ -72,6 +72,7 @@ Footprint footprint(const Job& job, const Shape& batch, const Layout& layout) {
   if (job.model.config.tie_embeddings && layout.pp > 1) all += largest;
   const Sizes n = sizes_of(job, batch, layout);
   const double copies = all * layout.dp;
+  const double weights = bytes_per_weight(job.recipe.dtype) * copies;
   const double owned = layout.zero ? all : copies;
   const double tokens = static_cast<double>(batch[0]) * static_cast<double>(batch[1]);
   // A pipeline runs all micro-batches forward before any goes backward.
@@ -81,7 +82,7 @@ Footprint footprint(const Job& job, const Shape& batch, const Layout& layout) {
   const double update = 4 * owned + 12 * largest;
   const double kept = tokens * until_update(n);
   const double trace = kept + tokens * in_a_trace(n) + 4 * owned + 4 * copies;
-  return {.model = (n.s == 4 ? 4 : 6) * copies + 8 * owned + rank_bytes * layout.ranks(),
+  return {.model = weights + 8 * owned + rank_bytes * layout.ranks(),
           .step = kept + std::max(passes, update),
           .traced_step = std::max(kept + tokens * in_a_trace(n) / 2 + passes, trace + 8 * largest),
           .trace = trace};
@@ -100,6 +101,10 @@ double estimate_memory(Workload workload, const Job& job, const Shape& batch,
   }
   return program_bytes + split.model + dense.model +
          std::max(split.traced_step, split.trace + dense.traced_step);
+}
+
+double bytes_per_weight(DType dtype) {
+  return dtype == DType::f32 ? 4 : 6;
 }
 
 double estimate_weights(const ModelConfig& config, const Layout& layout, double element_bytes) {

@@ -20,6 +20,9 @@ enum class Workload {
 [[nodiscard]] double estimate_memory(Workload workload, const Job& job, const Shape& batch,
                                      const Layout& layout);
 
+/// A 16-bit weight has a master too.
+[[nodiscard]] double bytes_per_weight(DType dtype);
+
 /// Only the weights, which is the least that decoding needs.
 [[nodiscard]] double estimate_weights(const ModelConfig& config, const Layout& layout,
                                       double element_bytes);

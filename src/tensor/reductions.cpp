@@ -14,6 +14,7 @@
 #include "tensor/extremes.hpp"
 #include "tensor/reader.hpp"
 #include "tensor/strided.hpp"
+#include "tensor/widening.hpp"
 
 namespace goldshard {
 namespace {
@@ -127,9 +128,7 @@ bool any(const Tensor& x) {
 }
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
-  if (a.dtype() != b.dtype()) {
-    refuse("matmul: ", describe(a), " and ", describe(b), " differ in dtype; cast one of them");
-  }
+  require_same_dtype("matmul", a, b);
   return Sum::matmul(a, b).round(a.dtype());
 }
 

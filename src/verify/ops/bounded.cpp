@@ -158,9 +158,9 @@ Bounded matmul(const Bounded& a, const Bounded& b) {
 
 // Parts that share a sign add up to the result. The rest of them cancels, and however many parts
 // there are, its roundings have the size of one rounding of the root of the terms' squares.
-Tensor split_error(const Tensor& a, const Tensor& b, DType dtype) {
+Tensor split_error(const Tensor& product, const Tensor& a, const Tensor& b, DType dtype) {
   const Tensor scatter = goldshard::sqrt(goldshard::matmul(a * a, b * b));
-  return unit_of(dtype) * (abs(goldshard::matmul(a, b)) + 4 * scatter);
+  return unit_of(dtype) * (abs(product) + 4 * scatter);
 }
 
 Bounded row_sum(const Bounded& x) {

@@ -57,8 +57,9 @@ struct Bounded {
 [[nodiscard]] Bounded row_sum(const Bounded& x);
 [[nodiscard]] Bounded row_mean(const Bounded& x);
 
-/// What `matmul(a, b)` loses if it is cut into parts, anywhere, and each is stored as `dtype`.
-[[nodiscard]] Tensor split_error(const Tensor& a, const Tensor& b, DType dtype);
+/// What the `product` of a and b loses if it is cut anywhere, and each part is stored as `dtype`.
+[[nodiscard]] Tensor split_error(const Tensor& product, const Tensor& a, const Tensor& b,
+                                 DType dtype);
 
 /// The ranks' `parts`, added in any order with every partial sum stored as `dtype`.
 [[nodiscard]] Bounded add_stored(const std::vector<Bounded>& parts, DType dtype);

@@ -36,7 +36,8 @@ Results product(const OpCall& call, const Bounded& a, const Bounded& b) {
   });
   // --ranks also stands for a GEMM's own split, whose cuts nobody knows.
   const auto cut = [&](Bounded result, const Bounded& x, const Bounded& y, DType dtype) {
-    if (call.ranks > 1) result.error = result.error + split_error(x.value, y.value, dtype);
+    if (call.ranks > 1)
+      result.error = result.error + split_error(result.value, x.value, y.value, dtype);
     return result;
   };
   out = cut(out, a, b, call.dtype);
