@@ -56,7 +56,7 @@ class LocalRanks {
   }
 
   void run_on_threads() {
-    std::vector<std::jthread> threads;
+    std::vector<std::thread> threads;
     threads.reserve(backends_.size());
     for (std::size_t index = 0; index < backends_.size(); ++index) {
       guarded(index, [&] {
@@ -68,6 +68,7 @@ class LocalRanks {
         }
       });
     }
+    for (std::thread& thread : threads) thread.join();
   }
 
   // The backend knows which failure came first; the other ranks' exceptions are echoes of it.
