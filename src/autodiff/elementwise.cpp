@@ -5,6 +5,7 @@
 
 #include "autodiff/broadcast.hpp"
 #include "autodiff/pointwise.hpp"
+#include "autodiff/record.hpp"
 
 namespace goldshard {
 namespace {
@@ -16,28 +17,28 @@ Variable beside(double number, const Variable& x) {
 }  // namespace
 
 Variable operator+(const Variable& a, const Variable& b) {
-  return record("add", a.value() + b.value(), {a, b},
+  return record(OpKind::addition, "add", a.value() + b.value(), {a, b},
                 [a = a.shape(), b = b.shape()](const Tensor& dy) {
                   return Gradients{sum_to(a, dy), sum_to(b, dy)};
                 });
 }
 
 Variable operator-(const Variable& a, const Variable& b) {
-  return record("subtract", a.value() - b.value(), {a, b},
+  return record(OpKind::addition, "subtract", a.value() - b.value(), {a, b},
                 [a = a.shape(), b = b.shape()](const Tensor& dy) {
                   return Gradients{sum_to(a, dy), sum_to(b, -dy)};
                 });
 }
 
 Variable operator*(const Variable& a, const Variable& b) {
-  return record("multiply", a.value() * b.value(), {a, b},
+  return record(OpKind::local, "multiply", a.value() * b.value(), {a, b},
                 [a = a.value(), b = b.value()](const Tensor& dy) {
                   return Gradients{sum_to(a.shape(), dy, b), sum_to(b.shape(), dy, a)};
                 });
 }
 
 Variable operator/(const Variable& a, const Variable& b) {
-  return record("divide", a.value() / b.value(), {a, b},
+  return record(OpKind::local, "divide", a.value() / b.value(), {a, b},
                 [a = a.value(), b = b.value()](const Tensor& dy) {
                   const Tensor divisor = widened("divide", b);
                   const Tensor da = widened("divide", dy) / divisor;
@@ -76,7 +77,7 @@ Variable operator-(const Variable& x) {
 
 Variable select(const Tensor& condition, const Variable& a, const Variable& b) {
   return record(
-      "select", select(condition, a.value(), b.value()), {a, b},
+      OpKind::addition, "select", select(condition, a.value(), b.value()), {a, b},
       [condition, a = a.shape(), b = b.shape()](const Tensor& dy) {
         return Gradients{sum_to(a, select(condition, dy, 0)), sum_to(b, select(condition, 0, dy))};
       });
@@ -86,7 +87,7 @@ Variable cast(const Variable& x, DType dtype) {
   if (dtype == x.dtype()) return x;
   if (!is_float(dtype)) return constant(cast(x.value(), dtype));
   return record(
-      "cast", cast(x.value(), dtype), {x},
+      OpKind::local, "cast", cast(x.value(), dtype), {x},
       [wide = wide_dtype(x.dtype())](const Tensor& dy) { return Gradients{Sum(cast(dy, wide))}; });
 }
 

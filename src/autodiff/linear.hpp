@@ -1,21 +1,33 @@
 #pragma once
 
-#include <functional>
 #include <optional>
+#include <vector>
 
 #include <goldshard/autodiff/variable.hpp>
 
 namespace goldshard {
 
-/// What a layer whose product is spread over ranks does differently.
-struct LinearEnds {
-  /// Rounds the product and the bias, as one sum, to the result.
-  std::function<Tensor(const Sum& product, const Sum& bias)> round;
-  /// Turns the result's gradient into that of the whole product, if they differ.
-  std::function<Tensor(const Tensor& dy)> whole_gradient = {};
+/// The pieces of y = x wᵀ + b, for `linear` and for the layer that adds across ranks.
+class LinearTerms {
+ public:
+  /// Throws InputError unless the shapes and dtypes fit.
+  LinearTerms(const Variable& x, const Variable& weight, const std::optional<Variable>& bias);
+
+  [[nodiscard]] Sum product() const;
+  /// In the shape of the product.
+  [[nodiscard]] Sum bias() const;
+  /// Of x, the weight and any bias.
+  [[nodiscard]] Gradients gradients(const Tensor& dy) const;
+
+ private:
+  Tensor x_;
+  Tensor w_;
+  std::optional<Tensor> b_;
 };
 
-[[nodiscard]] Variable linear(const Variable& x, const Variable& weight,
-                              const std::optional<Variable>& bias, const LinearEnds& ends);
+[[nodiscard]] inline std::vector<Variable> linear_inputs(const Variable& x, const Variable& weight,
+                                                         const std::optional<Variable>& bias) {
+  return bias ? std::vector{x, weight, *bias} : std::vector{x, weight};
+}
 
 }  // namespace goldshard

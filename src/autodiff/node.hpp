@@ -5,6 +5,8 @@
 
 #include <goldshard/autodiff/variable.hpp>
 
+#include "autodiff/record.hpp"
+#include "autodiff/strict.hpp"
 #include "core/rank_mark.hpp"
 
 namespace goldshard {
@@ -26,11 +28,28 @@ struct detail::Node {
   /// Comes before any write. Throws InputError if another rank has written here.
   void claim();
 
+  /// Its crossing of `group`, or null.
+  [[nodiscard]] const Crossing* crossing(const GroupRef& group) const;
+  /// Whether its gradient is rounded here, and not passed on as terms.
+  [[nodiscard]] bool rounds() const { return !from_terms || kind == OpKind::transfer; }
+  /// What it is rounded to there.
+  [[nodiscard]] DType gradient_dtype() const;
+  /// Whether this op may have used other ranks' values of `input` without saying so.
+  [[nodiscard]] bool may_have_exchanged(const Node& input) const {
+    return kind == OpKind::unknown && exchanges != input.exchanges;
+  }
+  /// "tanh (f32[2, 3])", for errors.
+  [[nodiscard]] std::string label() const;
+
   std::string name;
   Tensor value;
   /// Rises with every op. Backward goes by it, so ranks meet their collectives in the same order
   /// even where their graphs differ.
   std::int64_t position;
+  /// `exchanges_so_far()` when it was made.
+  std::int64_t exchanges = exchanges_so_far();
+  OpKind kind = OpKind::local;
+  std::vector<Crossing> crossings;
   bool needs_gradient = false;
   /// A parameter or a view of parameters, whose gradient is wanted in f32 whatever the dtype.
   bool is_of_parameter = false;
@@ -41,8 +60,19 @@ struct detail::Node {
   std::function<Gradients(const Sum&)> from_terms;
 
   std::optional<Sum> gradient;
+  /// Where the terms of `gradient` came from. Only strict mode keeps this.
+  Sources sources;
+  /// How many optimizers will clear this parameter's gradient.
+  int optimizers = 0;
   std::vector<std::function<void(const Tensor&)>> observers;
   RankMark writer;
 };
+
+/// The nodes that a backward pass visits, latest first.
+using Tape = std::vector<Node*>;
+
+/// Comes before the rounding of an input's gradient `terms` to `dtype`, and throws if that would
+/// give a wrong value. Collective, as the rounding is.
+void check_input_gradient(const Node& input, const Sum& terms, DType dtype);
 
 }  // namespace goldshard

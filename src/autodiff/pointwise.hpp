@@ -5,6 +5,7 @@
 
 #include <goldshard/autodiff/variable.hpp>
 
+#include "autodiff/record.hpp"
 #include "tensor/widening.hpp"
 
 namespace goldshard {
@@ -14,7 +15,7 @@ namespace goldshard {
 template <class Slope>
 [[nodiscard]] Variable pointwise(const char* name, const Variable& x, const Tensor& y,
                                  Slope slope) {
-  return record(name, cast(y, x.dtype()), {x},
+  return record(OpKind::local, name, cast(y, x.dtype()), {x},
                 [name, slope = std::move(slope), input = x.value()](const Tensor& dy) {
                   return Gradients{Sum::product(dy, slope(widened(name, input)))};
                 });

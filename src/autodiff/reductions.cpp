@@ -5,6 +5,7 @@
 
 #include "autodiff/broadcast.hpp"
 #include "autodiff/linear.hpp"
+#include "autodiff/record.hpp"
 #include "core/indexing.hpp"
 #include "tensor/widening.hpp"
 
@@ -19,17 +20,19 @@ Tensor as_rows(const Tensor& x) {
 }  // namespace
 
 Variable sum(const Variable& x, int axis) {
-  return record("sum", sum(x.value(), axis), {x}, [axis, shape = x.shape()](const Tensor& dy) {
-    return Gradients{Sum(broadcast_to(unsqueeze(dy, axis), shape))};
-  });
+  return record(OpKind::local, "sum", sum(x.value(), axis), {x},
+                [axis, shape = x.shape()](const Tensor& dy) {
+                  return Gradients{Sum(broadcast_to(unsqueeze(dy, axis), shape))};
+                });
 }
 
 Variable mean(const Variable& x, int axis) {
-  return record("mean", mean(x.value(), axis), {x}, [axis, x = x.value()](const Tensor& dy) {
-    const Tensor share =
-        full(x.shape(), 1 / static_cast<double>(x.size(axis)), wide_dtype(x.dtype()));
-    return Gradients{Sum::product(unsqueeze(dy, axis), share)};
-  });
+  return record(OpKind::local, "mean", mean(x.value(), axis), {x},
+                [axis, x = x.value()](const Tensor& dy) {
+                  const Tensor share =
+                      full(x.shape(), 1 / static_cast<double>(x.size(axis)), wide_dtype(x.dtype()));
+                  return Gradients{Sum::product(unsqueeze(dy, axis), share)};
+                });
 }
 
 Variable sum(const Variable& x) {
@@ -40,7 +43,7 @@ Variable mean(const Variable& x) {
 }
 
 Variable matmul(const Variable& a, const Variable& b) {
-  return record("matmul", matmul(a.value(), b.value()), {a, b},
+  return record(OpKind::local, "matmul", matmul(a.value(), b.value()), {a, b},
                 [a = a.value(), b = b.value()](const Tensor& dy) {
                   const bool b_is_shared = b.ndim() == 2;
                   return Gradients{Sum::matmul(dy, transpose(b)),
@@ -49,39 +52,41 @@ Variable matmul(const Variable& a, const Variable& b) {
                 });
 }
 
-Variable linear(const Variable& x, const Variable& weight, const std::optional<Variable>& bias,
-                const LinearEnds& ends) {
-  const Tensor w = weight.value();
-  require_same_dtype("linear", x.value(), w);
-  if (bias) require_same_dtype("linear", w, bias->value());
-  if (w.ndim() != 2 || x.shape().empty() || x.shape().back() != w.size(1)) {
-    refuse("linear: the input ", describe(x.value()), " does not fit the weight ", describe(w),
+LinearTerms::LinearTerms(const Variable& x, const Variable& weight,
+                         const std::optional<Variable>& bias)
+    : x_(x.value()), w_(weight.value()) {
+  if (bias) b_ = bias->value();
+  require_same_dtype("linear", x_, w_);
+  if (b_) require_same_dtype("linear", w_, *b_);
+  if (w_.ndim() != 2 || x_.ndim() == 0 || x_.size(-1) != w_.size(1)) {
+    refuse("linear: the input ", describe(x_), " does not fit the weight ", describe(w_),
            ", which is [out, in]");
   }
-  if (bias && bias->shape() != Shape{w.size(0)}) {
-    refuse("linear: the bias ", describe(bias->value()), " does not fit the weight ", describe(w));
-  }
-  const Sum product = Sum::matmul(x.value(), transpose(w));
-  const Sum offset =
-      bias ? Sum(broadcast_to(bias->value(), product.shape())) : Sum::zero(product.shape());
+  if (b_ && b_->shape() != Shape{w_.size(0)})
+    refuse("linear: the bias ", describe(*b_), " does not fit the weight ", describe(w_));
+}
 
-  auto derivative = [x = x.value(), w, has_bias = bias.has_value(),
-                     whole = ends.whole_gradient](const Tensor& seen) {
-    const Tensor dy = whole ? whole(seen) : seen;
-    Gradients gradients{Sum::matmul(dy, w),                                // dx [..., In]
-                        Sum::matmul(transpose(as_rows(dy)), as_rows(x))};  // dw [Out, In]
-    if (has_bias) gradients.push_back(sum_to({w.size(0)}, dy));
-    return gradients;
-  };
-  std::vector inputs{x, weight};
-  if (bias) inputs.push_back(*bias);
-  return record("linear", ends.round(product, offset), inputs, std::move(derivative));
+Sum LinearTerms::product() const {
+  return Sum::matmul(x_, transpose(w_));
+}
+
+Sum LinearTerms::bias() const {
+  const Shape shape = with_size(x_.shape(), -1, w_.size(0));
+  return b_ ? Sum(broadcast_to(*b_, shape)) : Sum::zero(shape);
+}
+
+Gradients LinearTerms::gradients(const Tensor& dy) const {
+  Gradients gradients{Sum::matmul(dy, w_),                                // dx [..., In]
+                      Sum::matmul(transpose(as_rows(dy)), as_rows(x_))};  // dw [Out, In]
+  if (b_) gradients.push_back(sum_to({w_.size(0)}, dy));
+  return gradients;
 }
 
 Variable linear(const Variable& x, const Variable& weight, const std::optional<Variable>& bias) {
-  return linear(x, weight, bias, {.round = [&](const Sum& product, const Sum& offset) {
-                  return (product + offset).round(x.dtype());
-                }});
+  const LinearTerms terms(x, weight, bias);
+  return record(OpKind::local, "linear", (terms.product() + terms.bias()).round(x.dtype()),
+                linear_inputs(x, weight, bias),
+                [terms](const Tensor& dy) { return terms.gradients(dy); });
 }
 
 }  // namespace goldshard

@@ -12,9 +12,10 @@ namespace {
 // Only the order within a thread matters, so sharing this counter tells ranks nothing.
 std::atomic<std::int64_t> next_position = 0;
 
-std::shared_ptr<Node> op_node(std::string name, Tensor result,
+std::shared_ptr<Node> op_node(OpKind kind, std::string name, Tensor result,
                               const std::vector<Variable>& inputs) {
   auto node = std::make_shared<Node>(std::move(name), std::move(result));
+  node->kind = kind;
   for (const Variable& input : inputs) {
     node->inputs.push_back(Node::of(input));
     node->needs_gradient = node->needs_gradient || Node::of(input)->needs_gradient;
@@ -47,6 +48,21 @@ void Node::claim() {
   }
 }
 
+const Crossing* Node::crossing(const GroupRef& group) const {
+  for (const Crossing& known : crossings) {
+    if (known.group.members() == group.members()) return &known;
+  }
+  return nullptr;
+}
+
+DType Node::gradient_dtype() const {
+  return is_of_parameter ? wide_dtype(value.dtype()) : value.dtype();
+}
+
+std::string Node::label() const {
+  return text(name, " (", describe(value), ")");
+}
+
 Variable::Variable(Tensor value) : node_(std::make_shared<Node>("input", std::move(value))) {
   require_float("Variable", node_->value);
   node_->needs_gradient = true;
@@ -71,12 +87,15 @@ Tensor Variable::grad() const {
            "; use on_gradient to see it");
   }
   node_->claim();
-  return node_->gradient.value_or(Sum::zero(shape())).round(dtype());
+  const Sum terms = node_->gradient.value_or(Sum::zero(shape()));
+  check_input_gradient(*node_, terms, dtype());
+  return terms.round(dtype());
 }
 
 void Variable::clear_grad() const {
   node_->claim();
   node_->gradient.reset();
+  node_->sources.clear();
 }
 
 void Variable::on_gradient(std::function<void(const Tensor&)> observer) const {
@@ -86,27 +105,44 @@ void Variable::on_gradient(std::function<void(const Tensor&)> observer) const {
 }
 
 Variable constant(Tensor value) {
-  return Node::wrap(op_node("constant", std::move(value), {}));
+  return Node::wrap(op_node(OpKind::local, "constant", std::move(value), {}));
 }
 
-Variable record(std::string name, Tensor result, const std::vector<Variable>& inputs,
+Variable record(OpKind kind, std::string name, Tensor result, const std::vector<Variable>& inputs,
                 std::function<Gradients(const Tensor&)> derivative) {
   if (!derivative) refuse(name, ": the derivative is empty");
-  auto node = op_node(std::move(name), std::move(result), inputs);
+  auto node = op_node(kind, std::move(name), std::move(result), inputs);
   if (node->needs_gradient) node->from_rounded = std::move(derivative);
   return Node::wrap(std::move(node));
 }
 
-Variable record_view(std::string name, Tensor result, const std::vector<Variable>& inputs,
+Variable record_view(OpKind kind, std::string name, Tensor result,
+                     const std::vector<Variable>& inputs,
                      std::function<Gradients(const Sum&)> derivative) {
   if (!derivative) refuse(name, ": the derivative is empty");
-  auto node = op_node(std::move(name), std::move(result), inputs);
+  auto node = op_node(kind, std::move(name), std::move(result), inputs);
   if (!node->needs_gradient) return Node::wrap(std::move(node));
   node->from_terms = std::move(derivative);
   node->is_of_parameter = std::all_of(
       node->inputs.begin(), node->inputs.end(),
       [](const auto& input) { return input->is_of_parameter || !input->needs_gradient; });
   return Node::wrap(std::move(node));
+}
+
+Variable record(std::string name, Tensor result, const std::vector<Variable>& inputs,
+                std::function<Gradients(const Tensor&)> derivative) {
+  return record(OpKind::unknown, std::move(name), std::move(result), inputs, std::move(derivative));
+}
+
+Variable record_view(std::string name, Tensor result, const std::vector<Variable>& inputs,
+                     std::function<Gradients(const Sum&)> derivative) {
+  return record_view(OpKind::unknown, std::move(name), std::move(result), inputs,
+                     std::move(derivative));
+}
+
+Variable crossed(const Crossing& crossing, const Variable& result) {
+  if (crossing.group.size() > 1) Node::of(result)->crossings.push_back(crossing);
+  return result;
 }
 
 }  // namespace goldshard

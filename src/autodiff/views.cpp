@@ -1,18 +1,19 @@
 #include <goldshard/autodiff/ops.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "autodiff/record.hpp"
 #include "core/indexing.hpp"
 
 namespace goldshard {
 
 Variable reshape(const Variable& x, const Shape& shape) {
   if (shape == x.shape()) return x;
-  return record_view("reshape", reshape(x.value(), shape), {x},
+  return record_view(OpKind::local, "reshape", reshape(x.value(), shape), {x},
                      [before = x.shape()](const Sum& dy) { return Gradients{dy.reshape(before)}; });
 }
 
 Variable transpose(const Variable& x, int axis_a, int axis_b) {
-  return record_view("transpose", transpose(x.value(), axis_a, axis_b), {x},
+  return record_view(OpKind::local, "transpose", transpose(x.value(), axis_a, axis_b), {x},
                      [=](const Sum& dy) { return Gradients{dy.transpose(axis_a, axis_b)}; });
 }
 
@@ -22,9 +23,10 @@ Variable unsqueeze(const Variable& x, int axis) {
 
 Variable slice(const Variable& x, int axis, Range range) {
   const Tensor part = slice(x.value(), axis, range);
-  return record_view("slice", part, {x}, [=, size = x.value().size(axis)](const Sum& dy) {
-    return Gradients{dy.pad(axis, range.begin, size)};
-  });
+  return record_view(OpKind::slice, "slice", part, {x},
+                     [=, size = x.value().size(axis)](const Sum& dy) {
+                       return Gradients{dy.pad(axis, range.begin, size)};
+                     });
 }
 
 std::vector<Variable> split(const Variable& x, int axis, const std::vector<std::int64_t>& sizes) {
@@ -39,7 +41,7 @@ std::vector<Variable> split(const Variable& x, int axis, const std::vector<std::
 
 Variable take(const Variable& x, int axis, const Tensor& indices) {
   return record_view(
-      "take", take(x.value(), axis, indices), {x},
+      OpKind::take, "take", take(x.value(), axis, indices), {x},
       [axis, indices, shape = x.shape()](const Sum& dy) {
         const Sum flat = dy.reshape(with_size(shape, axis, indices.numel()));
         const std::int64_t size = shape[checked_axis("take", shape, axis)];
@@ -54,12 +56,13 @@ Variable concatenate(const std::vector<Variable>& parts, int axis) {
     values.push_back(part.value());
     sizes.push_back(part.value().size(axis));
   }
-  return record_view("concatenate", concatenate(values, axis), parts, [=](const Sum& dy) {
-    Gradients gradients;
-    for (int i = 0; i < std::ssize(sizes); ++i)
-      gradients.push_back(dy.slice(axis, range_of(sizes, i)));
-    return gradients;
-  });
+  return record_view(OpKind::local, "concatenate", concatenate(values, axis), parts,
+                     [=](const Sum& dy) {
+                       Gradients gradients;
+                       for (int i = 0; i < std::ssize(sizes); ++i)
+                         gradients.push_back(dy.slice(axis, range_of(sizes, i)));
+                       return gradients;
+                     });
 }
 
 Variable stack(const std::vector<Variable>& parts, int axis) {

@@ -8,6 +8,7 @@
 #include "comm/algorithms.hpp"
 #include "comm/call.hpp"
 #include "comm/ring_cost.hpp"
+#include "core/rank_mark.hpp"
 #include "core/text.hpp"
 
 namespace goldshard {
@@ -43,6 +44,7 @@ Backend& Membership::backend() const {
 
 void Membership::exchange(std::vector<Message>& messages, const DescribeCall& describe) const {
   if (messages.empty()) return;
+  ++exchanges_so_far();
   for (const Message& message : messages) endpoint->traffic.exchanged_bytes += message.payload.size;
   backend().exchange(messages, describe);
 }
@@ -113,6 +115,10 @@ std::vector<Tensor> Communicator::exchange(const SumCall& call, std::vector<Tens
 void Communicator::finish(const SumCall& call) const {
   const auto start = std::exchange(membership_->sum_start, std::nullopt);
   Call(*membership_, signature_of(call, {}), start).done(ring_cost(call, *membership_));
+}
+
+std::vector<Tensor> Communicator::set_up(const Tensor& mine, std::string_view tag) const {
+  return Call(*membership_, {.name = "set-up", .tag = tag}).all_gather(mine);
 }
 
 Tensor Communicator::add_rounded(const SumCall& call, const Tensor& share) const {

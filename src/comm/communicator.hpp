@@ -70,6 +70,8 @@ class detail::Communicator final : public Reducer {
   [[nodiscard]] std::vector<Tensor> exchange(const SumCall& call,
                                              std::vector<Tensor> to_each) const override;
   void finish(const SumCall& call) const override;
+  [[nodiscard]] const std::string& name() const override { return membership_->name; }
+  [[nodiscard]] std::vector<Tensor> set_up(const Tensor& mine, std::string_view tag) const override;
   [[nodiscard]] Tensor add_rounded(const SumCall& call, const Tensor& share) const override;
 
  private:

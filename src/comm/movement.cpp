@@ -6,7 +6,6 @@
 #include "comm/call.hpp"
 #include "comm/pieces.hpp"
 #include "comm/ring_cost.hpp"
-#include "comm/set_up.hpp"
 #include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "tensor/strided.hpp"
@@ -108,18 +107,6 @@ void barrier(const Group& group, const TagOptions& options) {
   const Call call(Communicator::membership_of(group), {.name = "barrier", .tag = options.tag});
   call.agree();
   call.done(0);
-}
-
-std::vector<std::string> all_gather_text(const std::string& mine, const Group& group,
-                                         std::string_view tag) {
-  const Call call(Communicator::membership_of(group), {.name = "set-up", .tag = tag});
-  const std::int64_t length = std::ssize(mine);
-  std::vector<std::string> texts;
-  for (const Tensor& bytes :
-       call.all_gather(Tensor::from_bytes({length}, DType::u8, mine.data(), length))) {
-    texts.emplace_back(data_of<char>(bytes), data_of<char>(bytes) + bytes.numel());
-  }
-  return texts;
 }
 
 }  // namespace goldshard

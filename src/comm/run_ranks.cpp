@@ -47,7 +47,7 @@ class LocalRanks {
     endpoint->backend = backends_[index].get();
     guarded(index, [&] {
       const IeeeMode mode;
-      const ScopedRank rank(world_number_, backends_[index]->rank());
+      const ScopedRank rank(world_number_, backends_[index]->rank(), options_.strict);
       const ScopedOpThreads share(threads_each_);
       body_(Communicator::world(endpoint, options_.reduction), index);
     });

@@ -4,6 +4,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 
 #include "autodiff/pointwise.hpp"
+#include "autodiff/record.hpp"
 #include "nn/softmax.hpp"
 
 namespace goldshard {
@@ -16,9 +17,9 @@ constexpr double cubic = 0.044715;
 }  // namespace
 
 Variable relu(const Variable& x) {
-  return record("relu", maximum(x.value(), 0), {x}, [x = x.value()](const Tensor& dy) {
-    return Gradients{Sum(select(greater(x, 0), dy, 0))};
-  });
+  return record(
+      OpKind::local, "relu", maximum(x.value(), 0), {x},
+      [x = x.value()](const Tensor& dy) { return Gradients{Sum(select(greater(x, 0), dy, 0))}; });
 }
 
 Variable silu(const Variable& x) {
@@ -46,7 +47,7 @@ Variable gelu_tanh(const Variable& x) {
 
 Variable softmax(const Variable& x) {
   const Tensor p = probabilities(widened("softmax", x.value()));
-  return record("softmax", cast(p, x.dtype()), {x}, [p](const Tensor& dy) {
+  return record(OpKind::local, "softmax", cast(p, x.dtype()), {x}, [p](const Tensor& dy) {
     return Gradients{Sum::product(p, centered_gradient(p, widened("softmax", dy)))};
   });
 }

@@ -4,6 +4,7 @@
 
 #include <goldshard/autodiff/ops.hpp>
 
+#include "autodiff/record.hpp"
 #include "nn/dropper.hpp"
 #include "nn/softmax.hpp"
 #include "tensor/widening.hpp"
@@ -50,15 +51,16 @@ Variable attend(const Variable& query, const Variable& key, const Variable& valu
   const Dropper drop(p.shape(), options.dropout);
   const Tensor out = Sum::masked_matmul(drop(p), v, visible).round(q.dtype());
 
-  return record(
-      "attention", transpose(out, 1, 2), {query, key, value}, [=](const Tensor& gradient) {
-        const Tensor dy = transpose(gradient, 1, 2);
-        const Tensor dp = drop(select(visible, Sum::matmul(dy, transpose(v)).round(wide), 0));
-        const Tensor ds = p * centered_gradient(p, dp) * scale;
-        return Gradients{Sum::masked_matmul(ds, k, visible),
-                         Sum::masked_matmul(transpose(ds), q, transpose(visible)),
-                         Sum::masked_matmul(transpose(drop(p)), dy, transpose(visible))};
-      });
+  return record(OpKind::local, "attention", transpose(out, 1, 2), {query, key, value},
+                [=](const Tensor& gradient) {
+                  const Tensor dy = transpose(gradient, 1, 2);
+                  const Tensor dp =
+                      drop(select(visible, Sum::matmul(dy, transpose(v)).round(wide), 0));
+                  const Tensor ds = p * centered_gradient(p, dp) * scale;
+                  return Gradients{Sum::masked_matmul(ds, k, visible),
+                                   Sum::masked_matmul(transpose(ds), q, transpose(visible)),
+                                   Sum::masked_matmul(transpose(drop(p)), dy, transpose(visible))};
+                });
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <goldshard/tensor/elementwise.hpp>
 
+#include "autodiff/record.hpp"
 #include "nn/dropper.hpp"
 #include "tensor/widening.hpp"
 
@@ -28,7 +29,7 @@ Tensor Dropper::operator()(const Tensor& x) const {
 Variable dropout(const Variable& x, const DropoutOptions& options) {
   if (options.probability == 0) return x;
   const Dropper drop(x.shape(), options);
-  return record("dropout", cast(drop(widened("dropout", x.value())), x.dtype()), {x},
+  return record(OpKind::local, "dropout", cast(drop(widened("dropout", x.value())), x.dtype()), {x},
                 [drop](const Tensor& dy) { return Gradients{Sum(drop(widened("dropout", dy)))}; });
 }
 

@@ -4,6 +4,7 @@
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "autodiff/record.hpp"
 #include "core/indexing.hpp"
 #include "nn/vocabulary.hpp"
 #include "tensor/widening.hpp"
@@ -55,13 +56,14 @@ Variable cross_entropy(const Variable& logits, const Tensor& given_labels,
     loss = (1 - smoothing) * loss + smoothing * (log_total - mean_z);
   }
 
-  return record("cross_entropy", select(valid, loss, 0), {logits}, [=](const Tensor& dy) {
-    const double spread = smoothing / static_cast<double>(shard.total);
-    const Tensor is_label = equal(arange(shard.held), unsqueeze(labels, -1));
-    const Tensor target = select(is_label, full({}, 1 - smoothing + spread, wide), spread);
-    const Tensor slope = select(unsqueeze(valid, -1), e / unsqueeze(total, -1) - target, 0);
-    return Gradients{Sum::product(slope, unsqueeze(select(valid, dy, 0), -1))};
-  });
+  return record(
+      OpKind::local, "cross_entropy", select(valid, loss, 0), {logits}, [=](const Tensor& dy) {
+        const double spread = smoothing / static_cast<double>(shard.total);
+        const Tensor is_label = equal(arange(shard.held), unsqueeze(labels, -1));
+        const Tensor target = select(is_label, full({}, 1 - smoothing + spread, wide), spread);
+        const Tensor slope = select(unsqueeze(valid, -1), e / unsqueeze(total, -1) - target, 0);
+        return Gradients{Sum::product(slope, unsqueeze(select(valid, dy, 0), -1))};
+      });
 }
 
 Variable cross_entropy(const Variable& logits, const Tensor& labels,

@@ -4,6 +4,7 @@
 #include <goldshard/tensor/views.hpp>
 
 #include "autodiff/broadcast.hpp"
+#include "autodiff/record.hpp"
 #include "tensor/widening.hpp"
 
 namespace goldshard {
@@ -36,11 +37,12 @@ Variable layer_norm(const Variable& x, const Variable& weight, const Variable& b
   const Tensor h = centered * r;
   const Sum y = Sum::product(h, w) + Sum(broadcast_to(b, h.shape()));
 
-  return record("layer_norm", y.round(x.dtype()), {x, weight, bias}, [h, r, w](const Tensor& dy) {
-    const Tensor g = widened("layer_norm", dy) * w;
-    return Gradients{Sum::product(r, (g - row_mean(g)) - h * row_mean(g, h)),
-                     sum_to(w.shape(), dy, h), sum_to(w.shape(), dy)};
-  });
+  return record(OpKind::local, "layer_norm", y.round(x.dtype()), {x, weight, bias},
+                [h, r, w](const Tensor& dy) {
+                  const Tensor g = widened("layer_norm", dy) * w;
+                  return Gradients{Sum::product(r, (g - row_mean(g)) - h * row_mean(g, h)),
+                                   sum_to(w.shape(), dy, h), sum_to(w.shape(), dy)};
+                });
 }
 
 Variable rms_norm(const Variable& x, const Variable& weight, double eps) {
@@ -49,10 +51,11 @@ Variable rms_norm(const Variable& x, const Variable& weight, double eps) {
   const Tensor r = 1 / sqrt(row_mean(wide, wide) + eps);
   const Tensor h = wide * r;
 
-  return record("rms_norm", cast(h * w, x.dtype()), {x, weight}, [h, r, w](const Tensor& dy) {
-    const Tensor g = widened("rms_norm", dy) * w;
-    return Gradients{Sum::product(r, g - h * row_mean(g, h)), sum_to(w.shape(), dy, h)};
-  });
+  return record(
+      OpKind::local, "rms_norm", cast(h * w, x.dtype()), {x, weight}, [h, r, w](const Tensor& dy) {
+        const Tensor g = widened("rms_norm", dy) * w;
+        return Gradients{Sum::product(r, g - h * row_mean(g, h)), sum_to(w.shape(), dy, h)};
+      });
 }
 
 }  // namespace goldshard

@@ -36,6 +36,10 @@ Parameter::Parameter(std::string name, const Tensor& value, ParameterOptions opt
   Node& node = *Node::of(state_->variable);
   node.name = text("the parameter \"", state_->name, '"');
   node.is_of_parameter = true;
+  for (const GroupRef& group : state_->options.split_over)
+    node.crossings.push_back({group, Held::whole, Held::parts});
+  for (const GroupRef& group : state_->options.summed_over)
+    node.crossings.push_back({group, Held::whole, Held::copies});
   assign(value);
 }
 
@@ -78,9 +82,9 @@ std::optional<Sum> Parameter::grad_terms() const {
 }
 
 Tensor Parameter::grad() const {
-  return grad_terms()
-      .value_or(Sum::zero(master().shape()))
-      .round(master().dtype(), {.tag = name()});
+  const Sum terms = grad_terms().value_or(Sum::zero(master().shape()));
+  check_input_gradient(*Node::of(state_->variable), terms, master().dtype());
+  return terms.round(master().dtype(), {.tag = name()});
 }
 
 void Parameter::clear_grad() const {

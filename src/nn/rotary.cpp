@@ -4,6 +4,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "autodiff/record.hpp"
 #include "core/elementary.hpp"
 #include "tensor/widening.hpp"
 
@@ -43,7 +44,7 @@ Variable rotary(const Variable& x, const Tensor& frequencies, const RotaryOption
   const Tensor s = sin(angles);
   const Tensor cosines = concatenate({c, c}, 2);  // [T, 1, D]
   const Tensor sines = concatenate({-s, s}, 2);
-  return record("rotary", turn(x.value(), cosines, sines).round(x.dtype()), {x},
+  return record(OpKind::local, "rotary", turn(x.value(), cosines, sines).round(x.dtype()), {x},
                 [=](const Tensor& dy) { return Gradients{turn(dy, cosines, -sines)}; });
 }
 

@@ -1,4 +1,5 @@
 #include "nn/vocabulary.hpp"
+#include "autodiff/record.hpp"
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/views.hpp>
@@ -38,7 +39,7 @@ Variable look_up(const Variable& table, const Tensor& ids, const VocabularyShard
   Shape shape = ids.shape();
   shape.push_back(width);
   return record(
-      "embedding", reshape(concatenate(found, 0), shape), {table},
+      OpKind::lookup, "embedding", reshape(concatenate(found, 0), shape), {table},
       [rows, width, size = shard.held.size()](const Tensor& dy) {
         return Gradients{Sum(reshape(dy, {std::ssize(rows), width})).scatter_add(0, rows, size)};
       });

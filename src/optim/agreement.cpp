@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "comm/set_up.hpp"
 #include "core/text.hpp"
+#include "tensor/set_up.hpp"
 
 namespace goldshard {
 namespace {
@@ -26,7 +26,7 @@ void agree(std::string_view who, const Group& group, const std::function<std::st
   } catch (const InputError& error) {
     mine = text(refuses, error.what());
   }
-  const auto all = all_gather_text(mine, group, who);
+  const auto all = all_gather_list(mine, group, who);
   for (std::size_t rank = 0; rank < all.size(); ++rank) {
     if (all[rank][0] == accepts) continue;
     refuse(who, group.size() > 1 ? text(", on rank ", rank) : "", ": ", all[rank].substr(1));

@@ -12,9 +12,11 @@
 #include "autodiff/node.hpp"
 #include "core/text.hpp"
 #include "optim/agreement.hpp"
-#include "optim/roll_call.hpp"
+#include "optim/gradient_presence.hpp"
+#include "optim/replicas.hpp"
 #include "optim/share.hpp"
 #include "optim/update.hpp"
+#include "tensor/group_set.hpp"
 
 namespace goldshard {
 namespace {
@@ -95,12 +97,15 @@ class Optimizer::Engine {
   Engine(Kind kind, const Parameters& parameters, const ParallelGroups& groups,
          const UpdateRule& rule, const OptimizerOptions& options)
       : groups_(groups), rule_(rule), options_(options), kind_(kind), who_(name_of(kind)) {
-    agree(who_, groups_.data,
-          [&] { return text(to_string(rule_), "\n", set_up(distinct(parameters))); });
+    agree(who_, groups_.data, [&] {
+      parameters_ = distinct(parameters);
+      return text(to_string(rule_), "\n", set_up());
+    });
     for (const Share& share : shares_) {
       const Parameter& parameter = share.parameter();
-      parameter.assign(broadcast(parameter.master(), groups_.data,
-                                 {.root = options_.root, .tag = parameter.name()}));
+      parameter.assign(
+          broadcast(parameter.master(), replicas(),
+                    {.root = kind_ == Kind::plain ? 0 : options_.root, .tag = parameter.name()}));
       if (share.is_foreign()) continue;
       ParameterState& state = state_.parameters[parameter.name()] = {.slice = share.slice()};
       for (const std::string& key : state_names(rule_)) {
@@ -108,28 +113,49 @@ class Optimizer::Engine {
       }
     }
     state_.loss_scale = options_.loss_scale.value_or(1);
+    for (const Parameter& parameter : parameters_) {
+      ++Node::of(parameter)->optimizers;
+      crossed({replicas(), Held::whole, Held::copies}, parameter);
+    }
   }
+
+  ~Engine() {
+    for (const Parameter& parameter : parameters_) {
+      Node& node = *Node::of(parameter);
+      --node.optimizers;
+      const auto ours = std::find_if(node.crossings.rbegin(), node.crossings.rend(),
+                                     [&](const Crossing& crossing) {
+                                       return crossing.group.members() == replicas().members();
+                                     });
+      if (ours != node.crossings.rend()) node.crossings.erase(ours.base() - 1);
+    }
+  }
+
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
 
   StepReport step(std::optional<std::int64_t> local_weight) {
     agree(who_, groups_.data, [&] {
       validate(rule_);
       return text(to_string(rule_), "\na step ", local_weight ? "with" : "without", " a weight");
     });
-    const RollCall roll =
-        call_roll(who_, shares_, groups_.data, local_weight, options_.missing_gradient);
-    StepReport report{.global_weight = local_weight ? roll.total_weight : 0};
+    const auto [present, total_weight] =
+        find_gradients(who_, parameters_, groups_, local_weight, options_.missing_gradient);
+    StepReport report{.global_weight = local_weight ? total_weight : 0};
 
     std::vector<Gradient> gradients;
     for (std::size_t i = 0; i < shares_.size(); ++i) {
       const Share& share = shares_[i];
-      if (roll.present[i])
-        gradients.push_back({&share, reduce(share, local_weight == 0, report.global_weight)});
+      if (present[i])
+        gradients.push_back({&share, reduce(share, local_weight, report.global_weight)});
       share.parameter().clear_grad();
     }
     for (const auto& [share, value] : gradients) {
       if (!share->is_foreign())
         report.gradients[share->parameter().name()] = {value, share->slice()};
     }
+    for (const GroupRef& group : split_groups_)
+      require_equal_replicas(who_, parameters_, report.gradients, group);
 
     const Tensor norm = global_norm(gradients);
     report.grad_norm = norm.item();
@@ -153,6 +179,11 @@ class Optimizer::Engine {
   void load_state(const OptimizerState& given) {
     agree(who_, groups_.data, [&] {
       validate_loss_scale(given.loss_scale);
+      if (given.loss_scale != 1 && !options_.loss_scale) {
+        refuse("the state has a loss scale of ", given.loss_scale,
+               ", but this optimizer has none; give it OptimizerOptions::loss_scale, or set the "
+               "state's to 1");
+      }
       for (const OptimizerState* side : {&given, &std::as_const(state_)}) {
         for (const auto& [name, state] : side->parameters) {
           if (state.step < 0) refuse("the state of \"", name, "\" is at step ", state.step);
@@ -172,14 +203,24 @@ class Optimizer::Engine {
     Tensor value;
   };
 
-  std::string set_up(const Parameters& parameters) {
-    for (const Parameter& parameter : parameters) {
+  // The ranks for which this optimizer keeps copies of the model in step.
+  [[nodiscard]] const Group& replicas() const {
+    return kind_ == Kind::plain ? alone_ : groups_.data;
+  }
+
+  std::string set_up() {
+    insert(split_groups_, groups_.tensor);
+    for (const Parameter& parameter : parameters_) {
       Node::of(parameter)->claim();
       require_groups_of_slice(parameter);
+      for (const GroupRef& group : parameter.options().split_over) insert(split_groups_, group);
+      if (kind_ != Kind::plain || groups_.data.size() == 1 || lies_on(parameter, groups_.data))
+        continue;
+      refuse("there are ", groups_.data.size(),
+             " data-parallel ranks; use DataParallel or Zero1, or declare \"", parameter.name(),
+             "\" split_over or summed_over their group");
     }
     validate(rule_);
-    if (kind_ == Kind::plain && groups_.data.size() > 1)
-      refuse("there are ", groups_.data.size(), " data-parallel ranks; use DataParallel or Zero1");
     validate_loss_scale(options_.loss_scale.value_or(1));
     if (!(options_.max_grad_norm >= 0))
       refuse("max_grad_norm must be at least 0, not ", options_.max_grad_norm);
@@ -187,20 +228,23 @@ class Optimizer::Engine {
       refuse("the root is rank ", options_.root, ", but the group has ", groups_.data.size(),
              " ranks");
     if (kind_ == Kind::zero1) {
-      shares_ = partition(parameters, groups_.data, options_);
+      shares_ = partition(parameters_, groups_.data, options_);
     } else {
       if (!options_.owners.empty()) refuse("only Zero1 has owners");
-      for (const Parameter& parameter : parameters)
-        shares_.emplace_back(parameter, groups_.data, std::nullopt);
+      for (const Parameter& parameter : parameters_)
+        shares_.emplace_back(parameter, replicas(), std::nullopt);
     }
-    return describe_set_up(parameters, options_);
+    return describe_set_up(kind_ == Kind::plain ? Parameters{} : parameters_, options_);
   }
 
-  [[nodiscard]] Tensor reduce(const Share& share, bool weightless,
+  [[nodiscard]] Tensor reduce(const Share& share, std::optional<std::int64_t> local_weight,
                               std::int64_t total_weight) const {
     const Parameter& parameter = share.parameter();
     const Sum terms = parameter.grad_terms().value_or(Sum::zero(parameter.master().shape()));
-    Tensor gradient = share.reduce(weightless ? emptied(terms) : terms);
+    check_input_gradient(*Node::of(parameter), terms.partial_over(replicas()),
+                         parameter.master().dtype());
+    Tensor gradient =
+        share.reduce(counts_here(parameter, groups_.data, local_weight) ? terms : emptied(terms));
     if (state_.loss_scale != 1) gradient = gradient / state_.loss_scale;
     return total_weight > 0 ? gradient / static_cast<double>(total_weight) : gradient;
   }
@@ -209,6 +253,7 @@ class Optimizer::Engine {
     // Stages hold different parameters, so the groups are named first, in one order for all.
     Sum squares = Sum::zero({}).partial_over(groups_.tensor);
     if (kind_ == Kind::zero1) squares = squares.partial_over(groups_.data);
+    for (const GroupRef& group : split_groups_) squares = squares.partial_over(group);
     DType dtype = DType::f32;
     for (const auto& [share, value] : gradients) {
       squares += share->squares(value, groups_.pipeline);
@@ -233,7 +278,10 @@ class Optimizer::Engine {
   OptimizerOptions options_;
   Kind kind_;
   const char* who_;
-  std::vector<Share> shares_;
+  Group alone_;
+  Parameters parameters_;
+  std::vector<Share> shares_;           // One for each of them.
+  std::vector<GroupRef> split_groups_;  // In which the norm counts a replica once.
   OptimizerState state_;
 };
 

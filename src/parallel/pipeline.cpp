@@ -26,8 +26,11 @@ std::vector<Tensor> run_pipeline(const Group& stages, const StageForward& forwar
       const std::string tag = text("gradient of micro-batch ", number);
       const Tensor seed = is_last ? full(output.shape(), options.loss_gradient, output.dtype())
                                   : receive(stages, stage + 1, {.tag = tag});
-      const bool is_frozen = !is_last && !Node::of(output)->needs_gradient;
-      if (!is_frozen) backward(output, seed);
+      if (is_last) {
+        backward(output, seed);
+      } else if (Node::of(output)->needs_gradient) {  // A first stage may be frozen.
+        backward_from_receiver(output, seed);
+      }
       if (input) send(input->grad(), stages, stage - 1, {.tag = tag});
     }
   };

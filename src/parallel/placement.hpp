@@ -18,6 +18,9 @@ namespace goldshard {
 
 [[nodiscard]] std::int64_t total_of(const std::vector<std::int64_t>& sizes);
 
+/// Names the backward half of the collective that has just run, so that ranks cannot mix up two.
+[[nodiscard]] std::string tag_of_last_call(const Group& group);
+
 /// A shard that does not know its group would be miscounted in the gradient norm.
 void require_split(std::string_view layer, const Parameter& parameter, const Group& group);
 

@@ -1,31 +1,57 @@
 #include <goldshard/parallel/regions.hpp>
 
 #include <goldshard/autodiff/ops.hpp>
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 
 #include "autodiff/node.hpp"
+#include "comm/communicator.hpp"
+#include "core/text.hpp"
 #include "parallel/placement.hpp"
-#include "tensor/widening.hpp"
 
 namespace goldshard {
 namespace {
 
-auto gather_gradient(const Group& group, int axis) {
-  return [=](const Tensor& dy) { return Gradients{Sum::rounded(gather_tensor(dy, group, axis))}; };
+auto gather_gradient(const Group& group, int axis, const std::string& tag) {
+  return [=](const Tensor& dy) {
+    return Gradients{Sum::rounded(gather_tensor(dy, group, axis, {.tag = tag}))};
+  };
+}
+
+// In strict mode: a sum of rounded values is the dense one only if it has a single addend.
+void require_one_addend(const char* op, const Tensor& x, const Group& group) {
+  if (!is_strict()) return;
+  Tensor addends = zeros(x.shape());
+  for (const Tensor& theirs : Reducer::of(group).set_up(not_equal(x, 0), op)) {
+    if (theirs.shape() == x.shape()) addends = addends + cast(theirs, DType::f32);
+  }
+  if (!any(greater(addends, 1))) return;
+  refuse("strict: ", op, " adds ", describe(x), " over group \"", group.name(),
+         "\", but each rank has rounded its part already (condition 3); add the terms with "
+         "RowParallelLinear or Sum::partial_over");
 }
 
 }  // namespace
 
+std::string tag_of_last_call(const Group& group) {
+  return text("gradient of call ", Communicator::membership_of(group).calls);
+}
+
 Variable copy_to_region(const Variable& x, const Group& group) {
   if (group.size() == 1) return x;
-  return record_view("copy_to_region", x.value(), {x},
-                     [=](const Sum& dy) { return Gradients{dy.partial_over(group)}; });
+  return crossed({group, Held::whole, Held::copies},
+                 record_view(OpKind::local, "copy_to_region", x.value(), {x},
+                             [=](const Sum& dy) { return Gradients{dy.partial_over(group)}; }));
 }
 
 Variable reduce_from_region(const Variable& x, const Group& group, Algorithm algorithm) {
   if (group.size() == 1) return x;
-  return record("reduce_from_region", all_reduce(x.value(), group, {.algorithm = algorithm}), {x},
-                [](const Tensor& dy) { return Gradients{Sum::rounded(dy)}; });
+  const Tensor total = all_reduce(x.value(), group, {.algorithm = algorithm});
+  require_one_addend("reduce_from_region", x.value(), group);
+  return crossed({group, Held::parts, Held::whole},
+                 record(OpKind::transfer, "reduce_from_region", total, {x},
+                        [](const Tensor& dy) { return Gradients{Sum::rounded(dy)}; }));
 }
 
 Variable scatter_to_region(const Variable& x, const Group& group, int axis, Split split) {
@@ -34,18 +60,21 @@ Variable scatter_to_region(const Variable& x, const Group& group, int axis, Spli
   if (group.size() == 1) return x;
   // A parameter's gradient has more terms to come, from other samples, so it cannot be rounded yet.
   if (Node::of(x)->is_of_parameter) return slice(copy_to_region(x, group), axis, mine);
-  return record("scatter_to_region", slice(x.value(), axis, mine), {x},
-                gather_gradient(group, axis));
+  return crossed({group, Held::whole, Held::parts},
+                 record(OpKind::transfer, "scatter_to_region", slice(x.value(), axis, mine), {x},
+                        gather_gradient(group, axis, "gradient of scatter_to_region")));
 }
 
 Variable gather_from_region(const Variable& x, const Group& group, int axis) {
   if (group.size() == 1) return x;
   const auto sizes = sizes_on_ranks(x.value().size(axis), group);
-  const DType dtype = Node::of(x)->is_of_parameter ? wide_dtype(x.dtype()) : x.dtype();
-  return record_view(
-      "gather_from_region", gather_tensor(x.value(), group, axis), {x}, [=](const Sum& dy) {
-        return Gradients{Sum::rounded(dy.round_scattered(dtype, group, axis, sizes))};
-      });
+  const Tensor whole = gather_tensor(x.value(), group, axis);
+  const auto keep_own = [=, dtype = Node::of(x)->gradient_dtype(),
+                         tag = tag_of_last_call(group)](const Sum& dy) {
+    return Gradients{Sum::rounded(dy.round_scattered(dtype, group, axis, sizes, {.tag = tag}))};
+  };
+  return crossed({group, Held::parts, Held::whole},
+                 record_view(OpKind::transfer, "gather_from_region", whole, {x}, keep_own));
 }
 
 Variable reduce_scatter_to_region(const Variable& x, const Group& group, int axis, Split split) {
@@ -54,7 +83,10 @@ Variable reduce_scatter_to_region(const Variable& x, const Group& group, int axi
   (void)shard_ranges(size, group, {.split = split}, "reduce_scatter_to_region");  // May refuse.
   const Tensor part =
       reduce_scatter(x.value(), group, {.axis = axis, .sizes = balanced_sizes(size, group.size())});
-  return record("reduce_scatter_to_region", part, {x}, gather_gradient(group, axis));
+  require_one_addend("reduce_scatter_to_region", x.value(), group);
+  return crossed({group, Held::parts, Held::parts},
+                 record(OpKind::transfer, "reduce_scatter_to_region", part, {x},
+                        gather_gradient(group, axis, tag_of_last_call(group))));
 }
 
 }  // namespace goldshard

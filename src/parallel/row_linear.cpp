@@ -3,6 +3,7 @@
 #include <goldshard/parallel/regions.hpp>
 
 #include "autodiff/linear.hpp"
+#include "autodiff/record.hpp"
 #include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "nn/linear_inputs.hpp"
@@ -60,21 +61,24 @@ Variable RowParallelLinear::operator()(const Variable& x) const {
   if (axis && checked_axis(layer_name, x.shape(), *axis) + 1 == x.value().ndim())
     refuse(layer_name, ": the sequence axis ", *axis, " is that of the features of ",
            describe(x.value()));
-  LinearEnds ends;
-  ends.round = [&](const Sum& product, const Sum& bias) {
-    const Sum y = product.partial_over(group_) + bias;
-    const RoundOptions named{.tag = local_.weight().name()};
-    if (!axis) return y.round(x.dtype(), named);
-    return y.round_scattered(x.dtype(), group_, *axis,
-                             balanced_sizes(x.value().size(*axis), group_.size()), named);
-  };
-  if (axis) {
-    ends.whole_gradient = [group = group_, axis = *axis](const Tensor& dy) {
-      return gather_tensor(dy, group, axis);
-    };
-  }
   const Variable features = own_features(x, options_.input, local_, group_);
-  return linear(features, weight_out_in(local_), bias_of(local_), ends);
+  const Variable weight = weight_out_in(local_);
+  const LinearTerms terms(features, weight, bias_of(local_));
+
+  // Each rank has some of the products. All have the bias, which counts once.
+  const Sum sum = terms.product().partial_over(group_) + terms.bias();
+  const RoundOptions named{.tag = local_.weight().name()};
+  const Tensor y =
+      axis ? sum.round_scattered(x.dtype(), group_, *axis,
+                                 balanced_sizes(x.value().size(*axis), group_.size()), named)
+           : sum.round(x.dtype(), named);
+
+  const auto derivative = [=, group = group_, tag = tag_of_last_call(group_)](const Tensor& dy) {
+    return terms.gradients(axis ? gather_tensor(dy, group, *axis, {.tag = tag}) : dy);
+  };
+  return crossed({group_, Held::parts, axis ? Held::parts : Held::whole},
+                 record(OpKind::local, "linear", y,
+                        linear_inputs(features, weight, bias_of(local_)), derivative));
 }
 
 }  // namespace goldshard

@@ -4,19 +4,18 @@
 
 #include <goldshard/tensor/views.hpp>
 
-#include "comm/set_up.hpp"
 #include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "parallel/placement.hpp"
 #include "tensor/group_set.hpp"
+#include "tensor/set_up.hpp"
 
 namespace goldshard {
 
 std::vector<std::int64_t> sizes_on_ranks(std::int64_t size, const Group& group) {
   std::vector<std::int64_t> sizes;
-  for (const std::string& number : all_gather_text(text(size), group, "shard sizes")) {
-    sizes.push_back(std::stoll(number));
-  }
+  for (const Numbers& theirs : all_gather_list(Numbers{size}, group, "shard sizes"))
+    sizes.push_back(theirs[0]);
   return sizes;
 }
 

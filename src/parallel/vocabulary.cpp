@@ -2,6 +2,7 @@
 
 #include <goldshard/parallel/regions.hpp>
 
+#include "autodiff/record.hpp"
 #include "core/text.hpp"
 #include "nn/vocabulary.hpp"
 #include "parallel/placement.hpp"
@@ -53,8 +54,9 @@ Variable vocab_parallel_cross_entropy(const Variable& logits, const Tensor& labe
                                                     {.op = ReduceOp::max, .tag = "largest logit"});
                                 },
                             .sum = [&](const Sum& local) { return local.partial_over(group); }};
-  return cross_entropy(logits, labels, {total_of(sizes), range_of(sizes, group.rank())}, across,
-                       options);
+  const VocabularyShard shard{total_of(sizes), range_of(sizes, group.rank())};
+  return crossed({group, Held::parts, Held::whole},
+                 cross_entropy(logits, labels, shard, across, options));
 }
 
 }  // namespace goldshard

@@ -135,10 +135,12 @@ TermPtr axes_term(const std::vector<Tensor>& factors, const std::vector<int>& ax
   order.insert(addends_last ? order.end() : order.begin(), axes.begin(), axes.end());
 
   // Reading and widening an addend takes as long as about 16 multiply-adds in a matmul.
-  Term::Traits traits{.columns = columns_of(kept), .cost = 16 * addends, .is_f64 = false};
+  Term::Traits traits{
+      .columns = columns_of(kept), .cost = 16 * addends, .is_f64 = false, .bytes = 0};
   std::vector<Reader> readers;
   for (const Tensor& factor : factors) {
     traits.is_f64 = traits.is_f64 || factor.dtype() == DType::f64;
+    traits.bytes += factor.byte_count();
     readers.emplace_back(axes.empty() ? factor : permuted(factor, order));
   }
   return std::make_shared<AxesTerm>(traits, std::move(readers),

@@ -13,6 +13,15 @@ namespace goldshard {
                      [&](const GroupRef& known) { return known.members() == group.members(); });
 }
 
+/// The world ranks that are in both.
+[[nodiscard]] inline Shape shared_members(const GroupRef& a, const GroupRef& b) {
+  Shape shared;
+  for (const int member : a.members()) {
+    if (std::count(b.members().begin(), b.members().end(), member) > 0) shared.push_back(member);
+  }
+  return shared;
+}
+
 /// A group of one changes no sum, so it is left out.
 inline void insert(std::vector<GroupRef>& groups, const GroupRef& group) {
   if (group.size() > 1 && !contains(groups, group)) groups.push_back(group);

@@ -12,7 +12,8 @@ class MaskedMatmulTerm final : public Term {
   MaskedMatmulTerm(const Tensor& a, const Tensor& b, const Tensor& present)
       : Term({.columns = b.size(-1),
               .cost = 16 * a.size(-1),
-              .is_f64 = a.dtype() == DType::f64 || b.dtype() == DType::f64}),
+              .is_f64 = a.dtype() == DType::f64 || b.dtype() == DType::f64,
+              .bytes = 8 * (a.numel() + b.numel())}),
         rows_(a.size(-2)),
         depth_(a.size(-1)),
         a_(a.to_vector()),

@@ -34,7 +34,10 @@ class MatmulTerm final : public Term {
  public:
   // a [batch..., M, K] and b [batch..., N, K]: each element is the dot product of two lines.
   MatmulTerm(Tensor a, Tensor b)
-      : Term({.columns = b.size(-2), .cost = a.size(-1) + 16, .is_f64 = a.dtype() == DType::f64}),
+      : Term({.columns = b.size(-2),
+              .cost = a.size(-1) + 16,
+              .is_f64 = a.dtype() == DType::f64,
+              .bytes = a.byte_count() + b.byte_count()}),
         a_(std::move(a)),
         b_(std::move(b)),
         rows_(a_.size(-2)),

@@ -61,7 +61,10 @@ class MovedTerm final : public Term {
  public:
   MovedTerm(std::shared_ptr<Source> source, std::int64_t run, std::vector<Move> moves,
             std::int64_t columns)
-      : Term({.columns = columns, .cost = 16, .is_f64 = source->term().traits().is_f64}),
+      : Term({.columns = columns,
+              .cost = 16,
+              .is_f64 = source->term().traits().is_f64,
+              .bytes = source->term().traits().bytes + 16 * std::ssize(moves)}),
         source_(std::move(source)),
         run_(run),
         moves_(std::move(moves)) {

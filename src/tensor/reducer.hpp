@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <goldshard/tensor/sum.hpp>
@@ -44,6 +45,7 @@ class detail::Reducer {
   /// The world rank of each member.
   [[nodiscard]] virtual const std::vector<int>& members() const = 0;
   [[nodiscard]] int size() const { return static_cast<int>(members().size()); }
+  [[nodiscard]] virtual const std::string& name() const = 0;
   /// False under `Reduction::rounded`.
   [[nodiscard]] virtual bool is_exact() const = 0;
 
@@ -53,6 +55,10 @@ class detail::Reducer {
                                                      std::vector<Tensor> to_each) const = 0;
   /// Marks the end of an exact sum's exchanges, which count as one collective.
   virtual void finish(const SumCall& call) const = 0;
+
+  /// Every rank's tensor, of any size, for agreeing on something. Neither sent nor observed.
+  [[nodiscard]] virtual std::vector<Tensor> set_up(const Tensor& mine,
+                                                   std::string_view tag) const = 0;
 
   /// The whole of a `Reduction::rounded` sum: a ring all-reduce or reduce-scatter of `share`.
   [[nodiscard]] virtual Tensor add_rounded(const SumCall& call, const Tensor& share) const = 0;

@@ -20,13 +20,7 @@ namespace {
 void require_crossing(const std::vector<GroupRef>& groups) {
   for (auto a = groups.begin(); a != groups.end(); ++a) {
     for (auto b = groups.begin(); b != a; ++b) {
-      const std::vector<int>& others = b->members();
-      Shape shared;
-      for (const int member : a->members()) {
-        if (std::find(others.begin(), others.end(), member) != others.end())
-          shared.push_back(member);
-      }
-      if (shared.size() > 1) {
+      if (const Shape shared = shared_members(*a, *b); shared.size() > 1) {
         refuse("Sum: it is partial over two groups that share the world ranks ", shared,
                "; the groups of one sum must cross like the axes of a mesh");
       }

@@ -29,6 +29,8 @@ class detail::Term {
     std::int64_t cost;
     /// Whether an operand is f64. Then the estimate is all that there is.
     bool is_f64;
+    /// Roughly the memory that the term keeps alive.
+    std::int64_t bytes;
   };
 
   explicit Term(Traits traits) : traits_(traits) {}
@@ -66,6 +68,9 @@ class detail::Term {
 /// last axis has `columns` elements. A negative target drops the run. Null if nothing is left.
 [[nodiscard]] TermPtr moved_term(const TermPtr& source, std::int64_t run,
                                  const std::vector<std::int64_t>& targets, std::int64_t columns);
+
+/// One term with the exact total of `terms`, which keeps none of their operands. Making it is slow.
+[[nodiscard]] TermPtr folded_term(Terms terms, const Shape& shape);
 
 [[nodiscard]] inline std::int64_t columns_of(const Shape& shape) {
   return shape.empty() ? 1 : shape.back();

@@ -48,6 +48,9 @@ class Variable {
 [[nodiscard]] Variable constant(Tensor value);
 
 /// Runs the ops behind `output` in reverse, starting from `seed` as its gradient.
+///
+/// Throws InputError if the graph would count a gradient once for each rank or lose some ranks'
+/// parts of it, and CommError if the ranks would add the gradients of different tensors.
 void backward(const Variable& output, const Tensor& seed);
 /// The same for a scalar, with a seed of 1.
 void backward(const Variable& output);

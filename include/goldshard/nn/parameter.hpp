@@ -20,7 +20,7 @@ struct ParameterOptions {
   /// Groups whose ranks hold the same elements but use them on different data, so that their terms
   /// add: norms under sequence parallelism, or a weight tied across pipeline stages. The ranks
   /// must start from the same values, and a term that all of them compute counts once for each.
-  /// Leave out the data-parallel group, which the optimizer knows.
+  /// Leave out the group of a `DataParallel` or a `Zero1`, which they know.
   std::vector<GroupRef> summed_over = {};
 };
 

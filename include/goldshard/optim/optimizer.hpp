@@ -15,7 +15,8 @@
 namespace goldshard {
 
 /// What data parallelism does when some ranks have a gradient for a parameter and others do not.
-/// One that has a gradient on no rank is left alone, without weight decay, as in PyTorch.
+/// One that has a gradient on no rank is left alone, without weight decay, as in PyTorch. If any
+/// shard of a weight has a gradient, the other shards have zeros.
 enum class MissingGradient { error, zero };
 
 /// How `Zero1` shares out the parameters when no owners are given.
@@ -63,6 +64,9 @@ struct StepOptions {
   /// Leave it out if the loss is already divided by the global count: the ranks' terms just add.
   /// For a summed loss it is this rank's samples or tokens, and the rounded gradient is divided by
   /// their total. A rank whose weight is 0 adds nothing.
+  ///
+  /// The total is over the optimizer's data group. Ranks of any other group are taken to share
+  /// their samples, and must pass the same weight.
   std::optional<std::int64_t> local_weight = {};
 };
 
@@ -87,7 +91,8 @@ class Optimizer {
   /// A tied parameter may be listed more than once. Different ones need different names.
   Optimizer(const Parameters& parameters, const UpdateRule& rule,
             const OptimizerOptions& options = {});
-  /// Throws InputError if there are several data-parallel ranks.
+  /// With several data-parallel ranks, every parameter must be `split_over` or `summed_over` their
+  /// group, as in a model with experts; otherwise this throws InputError.
   Optimizer(const Parameters& parameters, const ParallelGroups& groups, const UpdateRule& rule,
             const OptimizerOptions& options = {});
   Optimizer(Optimizer&&) noexcept;
@@ -102,7 +107,8 @@ class Optimizer {
 
   [[nodiscard]] OptimizerState state() const;
   /// Takes a state with the names and slices of `state()`. Data-parallel ranks all take theirs, or
-  /// all throw. Weights are not part of it: see `Parameter::assign`.
+  /// all throw. A loss scale other than 1 needs an optimizer that was given one. Weights are not
+  /// part of the state: see `Parameter::assign`.
   void load_state(const OptimizerState& state);
 
  private:

@@ -20,7 +20,9 @@ namespace goldshard {
 /// Hands a replicated value to layers that each hold one shard of a weight.
 ///
 /// Each shard yields only part of dL/dx, so backward marks those terms as partial over `group`.
-/// They are added, with those of the other uses of `x`, when its gradient is rounded.
+/// They are added, with those of the other uses of `x`, when its gradient is rounded. So copy only
+/// once: if a value is computed from the copy and copied again, as by a column layer, `backward`
+/// throws InputError.
 [[nodiscard]] Variable copy_to_region(const Variable& x, const Group& group);
 
 /// Adds the ranks' values. They are rounded already, so this gives a dense run's bits only where

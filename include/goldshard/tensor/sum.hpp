@@ -14,6 +14,7 @@ namespace goldshard {
 namespace detail {
 class Term;
 struct SumCall;
+struct SumParts;
 }  // namespace detail
 
 /// What happens to the exact total before its one rounding.
@@ -88,6 +89,8 @@ class Sum {
                                        const RoundOptions& options = {}) const;
 
  private:
+  friend struct detail::SumParts;
+
   struct Entry {
     std::shared_ptr<const detail::Term> term;
     std::vector<GroupRef> partial_over;

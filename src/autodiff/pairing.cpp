@@ -1,0 +1,170 @@
+#include "autodiff/pairing.hpp"
+
+#include <algorithm>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+
+#include "core/text.hpp"
+#include "tensor/group_set.hpp"
+#include "tensor/set_up.hpp"
+#include "tensor/sum_parts.hpp"
+
+namespace goldshard {
+namespace {
+
+// The crossing of an op, if it goes from `from` to `to`.
+const Crossing* crossing_of(const Node& node, Held from, Held to) {
+  if (node.inputs.empty() || node.crossings.empty()) return nullptr;
+  const Crossing& crossing = node.crossings.front();
+  return crossing.from == from && crossing.to == to ? &crossing : nullptr;
+}
+
+const Crossing* scatter_of(const Node& node) {
+  return crossing_of(node, Held::whole, Held::parts);
+}
+
+// The tensor that all ranks hold.
+const Node& subject_of(const Node& node) {
+  return scatter_of(node) != nullptr ? *node.inputs[0] : node;
+}
+
+std::string label_of(const Node& node) {
+  return text(node.name, " (", describe(subject_of(node).value), ")");
+}
+
+// Whether the ranks' values of this input of `node` may differ, so that they cannot be compared.
+bool is_boundary(const Node& node, const Node& input) {
+  return node.may_have_exchanged(input) ||
+         (!node.crossings.empty() && node.crossings.front().from == Held::parts);
+}
+
+// The name of the parameter that `node` is a view of, or nothing.
+std::string parameter_behind(const Node* node) {
+  if (!node->is_of_parameter) return {};
+  while (!node->inputs.empty()) node = node->inputs[0].get();
+  return node->name;
+}
+
+}  // namespace
+
+void Pairing::check(const Node& node, const Sum& terms) {
+  for (const GroupRef& group : SumParts::groups(terms)) {
+    check_over(group, node);
+    require_common_terms(node, terms, group);
+  }
+  if (const Crossing* scatter = scatter_of(node)) check_over(scatter->group, node);
+  // Without a copy, each rank goes on with its own gradient. Only a further call can notice.
+  const Crossing* exit = crossing_of(node, Held::parts, Held::whole);
+  if (is_strict() && exit != nullptr && !contains(SumParts::groups(terms), exit->group))
+    require_common_terms(node, terms, exit->group);
+}
+
+void Pairing::index() {
+  for (const Node* node : tape_) {
+    by_label_[label_of(*node)].push_back(node);
+    if (crossing_of(*node, Held::whole, Held::copies) == nullptr &&
+        (node->rounds() || !copied_.contains(node)))
+      continue;
+    for (const auto& input : node->inputs) copied_.insert(input.get());
+  }
+}
+
+void Pairing::check_over(const GroupRef& group, const Node& node) {
+  if (by_label_.empty()) index();
+  const Node& subject = subject_of(node);
+  const std::vector<const Node*>& rivals = by_label_.at(label_of(node));
+  const auto with_bits = [&](std::int64_t bits) {
+    std::vector<const Node*> found = rivals;
+    std::erase_if(found, [&](const Node* rival) { return bits_of(subject_of(*rival)) != bits; });
+    return found;
+  };
+  const auto twins = with_bits(bits_of(subject));
+  const bool is_ambiguous = twins.size() > 1 && subject.value.numel() > 0;
+  const Numbers mine{bits_of(subject), is_ambiguous ? outline(node, twins) : 0};
+  const auto all = all_gather_list(mine, group, "gradient of " + node.name);
+
+  // An op of the user's may add up gradients of values that differ, and so may a bare input.
+  const bool must_agree =
+      (copied_.contains(&node) || &subject != &node) && (!subject.inputs.empty() || is_strict());
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const Numbers& theirs = all[rank];
+    const char* finding = nullptr;
+    if (theirs[0] != mine[0] && !with_bits(theirs[0]).empty()) {
+      finding = "reach different tensors; make the ops in the same order on all ranks";
+    } else if (theirs[0] != mine[0] && must_agree) {
+      finding =
+          "hold different values; what is copied or scattered must be the same on all ranks, and "
+          "be reached in the same order";
+    } else if (theirs[0] == mine[0] && theirs[1] != mine[1] && theirs[1] != 0 && mine[1] != 0) {
+      finding =
+          "may mean different tensors: several have these values, and the ranks made or used them "
+          "in different orders";
+    }
+    if (finding == nullptr) continue;
+    throw CommError(text("backward, at the gradient of ", label_of(node), ": ranks ",
+                         std::min(rank, group.rank()), " and ", std::max(rank, group.rank()),
+                         " of group \"", Reducer::of(group).name(), "\" ", finding));
+  }
+}
+
+std::int64_t Pairing::bits_of(const Node& node) {
+  const auto [known, is_new] = bits_.try_emplace(&node);
+  if (is_new) known->second = fingerprint(node.value);
+  return known->second;
+}
+
+// A hash of how the twins were made and are used: their ancestors, their views and copies, and the
+// weights that those meet, all in order.
+std::int64_t Pairing::outline(const Node& node, const std::vector<const Node*>& twins) {
+  std::unordered_set<const Node*> ancestors(twins.begin(), twins.end());
+  for (const Node* known : tape_) {
+    for (const auto& input : known->inputs) {
+      if (ancestors.contains(known) && !is_boundary(*known, *input)) ancestors.insert(input.get());
+    }
+  }
+
+  std::string lines;
+  std::unordered_map<const Node*, std::size_t> numbers;  // Of the ancestors.
+  std::unordered_map<const Node*, std::size_t> shows;    // The twin that a view shows.
+  for (const Node* twin : twins) shows.emplace(twin, shows.size());
+  for (auto place = tape_.rbegin(); place != tape_.rend(); ++place) {
+    const Node& op = **place;
+    if (ancestors.contains(&op)) {
+      numbers.emplace(&op, numbers.size());
+      lines += text('\n', op.name, &op == &node ? "*" : "");
+      for (const auto& input : op.inputs) {
+        if (is_boundary(op, *input)) continue;
+        lines += text(' ', numbers.contains(input.get()) ? numbers[input.get()] : 0, ':',
+                      bits_of(*input));
+      }
+    }
+    for (const auto& input : op.inputs) {
+      if (!shows.contains(input.get())) continue;
+      const std::size_t twin = shows[input.get()];
+      if (!op.rounds()) shows.emplace(&op, twin);
+      if (!op.crossings.empty()) lines += text('\n', op.name, " of ", twin);
+      for (const auto& other : op.inputs) {
+        const std::string weight = parameter_behind(other.get());
+        if (!weight.empty()) lines += text('\n', weight, " meets ", twin);
+      }
+    }
+  }
+  return fingerprint(lines) | 1;
+}
+
+void require_common_terms(const Node& node, const Sum& terms, const GroupRef& group) {
+  const std::optional<Tensor> common = SumParts::common_part(terms, group);
+  const bool has_any = common && any(not_equal(*common, 0));
+  const auto all = all_gather_list(has_any ? Numbers{fingerprint(*common)} : Numbers{}, group,
+                                   "terms of the gradient of " + node.name);
+  const bool may_be_absent = contains(SumParts::groups(terms), group);
+  for (int rank = 1; rank < group.size(); ++rank) {
+    if (all[rank] == all[0] || (all[rank].empty() && may_be_absent)) continue;
+    refuse("the gradient of ", node.label(), " has terms that differ between ranks 0 and ", rank,
+           " of group \"", Reducer::of(group).name(),
+           "\" and that nothing adds up; each use that splits the work needs a copy_to_region");
+  }
+}
+
+}  // namespace goldshard

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "autodiff/node.hpp"
+
+namespace goldshard {
+
+/// Makes sure that the ranks that meet over a gradient mean the same tensor.
+///
+/// No forward call pairs the ranks' copies or scatters, and backward meets them in the order in
+/// which each rank made its ops. So the ranks compare the tensor's bits, which they all hold. Only
+/// if the tape has twins, with the same bits, must they also agree on the graph around those.
+class Pairing {
+ public:
+  explicit Pairing(const Tape& tape) : tape_(tape) {}
+
+  /// Comes before `node` rounds `terms`, or gathers them. Collective over the same groups.
+  void check(const Node& node, const Sum& terms);
+
+ private:
+  void index();
+  void check_over(const GroupRef& group, const Node& node);
+  [[nodiscard]] std::int64_t bits_of(const Node& node);
+  [[nodiscard]] std::int64_t outline(const Node& node, const std::vector<const Node*>& twins);
+
+  const Tape& tape_;
+  std::map<std::string, std::vector<const Node*>> by_label_;
+  std::unordered_set<const Node*> copied_;  // Declared to be the same on all ranks.
+  std::unordered_map<const Node*, std::int64_t> bits_;
+};
+
+/// Throws InputError unless the `terms` that count once, on the first rank of `group`, are the same
+/// on all its ranks. A rank may have none, if the sum is partial over `group`. Collective.
+void require_common_terms(const Node& node, const Sum& terms, const GroupRef& group);
+
+}  // namespace goldshard

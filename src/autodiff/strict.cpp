@@ -1,0 +1,136 @@
+#include "autodiff/strict.hpp"
+
+#include <algorithm>
+#include <atomic>
+
+#include "autodiff/node.hpp"
+#include "core/text.hpp"
+#include "tensor/group_set.hpp"
+#include "tensor/set_up.hpp"
+#include "tensor/sum_parts.hpp"
+
+namespace goldshard {
+namespace {
+
+std::atomic<std::int64_t> next_number = 0;
+
+// Each sample may look up the same rows for itself. They are one activation only if it is
+// broadcast.
+bool is_lookup_by_sample(const Node& node) {
+  return node.kind == OpKind::lookup &&
+         std::none_of(node.sources.begin(), node.sources.end(),
+                      [](const auto& entry) { return entry.second.reshapes; });
+}
+
+[[noreturn]] void refuse_repeated(const Node& node, const Source& source,
+                                  const std::string& where) {
+  refuse("strict: the gradient of ", node.label(), " has terms from ", source.op,
+         ", which has the same inputs in ", where,
+         ", so its own gradient was rounded in pieces (condition 1); compute it before the "
+         "copy_to_region, or after the split into samples");
+}
+
+void require_no_early_rounding(const Node& node, const Sum& terms, DType dtype) {
+  for (const auto& [number, source] : node.sources) {
+    if (!source.rounded_early) continue;
+    std::string more;
+    if (source.rounded_early != dtype) more = text("is wanted in ", dtype);
+    if (!SumParts::groups(terms).empty()) more = "has more terms on other ranks";
+    if (node.sources.size() > 1 || source.overlaps) more = "has other terms too";
+    if (more.empty()) continue;
+    refuse("strict: the gradient of ", node.label(), " was rounded to ", *source.rounded_early,
+           " at ", source.op, ", but ", more,
+           " (condition 2); give the tensor no other use, or use a slice of copy_to_region");
+  }
+}
+
+void require_no_repeats_here(const Node& node) {
+  std::unordered_map<std::int64_t, std::int64_t> pass_of_work;
+  for (const auto& [number, source] : node.sources) {
+    if (source.work != 0 &&
+        pass_of_work.emplace(source.work, source.pass).first->second != source.pass)
+      refuse_repeated(node, source, "two calls of backward");
+  }
+}
+
+void require_no_repeats_over(const Node& node, const GroupRef& group) {
+  const std::string& name = Reducer::of(group).name();
+  if (!Reducer::of(group).is_exact()) {
+    refuse("strict: the gradient of ", node.label(), " is added over group \"", name,
+           "\", which has Reduction::rounded");
+  }
+  const bool all_add = node.inputs.empty() && node.crossing(group) != nullptr;
+  std::map<std::int64_t, const Source*> adding;
+  for (const auto& [number, source] : node.sources) {
+    if (source.work != 0 && (all_add || contains(source.groups, group)))
+      adding[source.work] = &source;
+  }
+  Numbers mine;
+  for (const auto& [work, source] : adding) mine.push_back(work);
+  const auto all = all_gather_list(mine, group, "sources of the gradient of " + node.name);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    for (const std::int64_t work : all[rank]) {
+      if (rank == group.rank() || !adding.contains(work)) continue;
+      refuse_repeated(node, *adding[work],
+                      text("ranks ", std::min(rank, group.rank()), " and ",
+                           std::max(rank, group.rank()), " of group \"", name, '"'));
+    }
+  }
+}
+
+}  // namespace
+
+SourceTracker::SourceTracker(const Tape& tape) : pass_(next_number++) {
+  for (auto place = tape.rbegin(); place != tape.rend(); ++place) {
+    const Node& node = **place;
+    std::string recipe = text(node.name, ' ', fingerprint(node.value));
+    for (const auto& input : node.inputs)
+      recipe += text(' ', input->needs_gradient ? work_[input.get()] : fingerprint(input->value));
+    // Parts are different tensors even where their values are equal.
+    for (const Crossing& crossing : node.crossings) {
+      if (crossing.to == Held::parts) recipe += text(" on ", crossing.group.rank());
+      if (crossing.to == Held::whole) recipe = text(node.name, ' ', fingerprint(node.value));
+    }
+    work_[&node] = fingerprint(recipe) | 1;
+  }
+}
+
+void SourceTracker::note_seed(Node& output, std::optional<DType> rounded_early) const {
+  output.sources[next_number++] = {.op = "the end of a pipeline stage",
+                                   .rounded_early = rounded_early};
+}
+
+void SourceTracker::note(const Node& node, Node& input, const Sum& terms) const {
+  if (node.rounds()) {
+    Source& source =
+        input.sources[next_number++] = {.op = node.name,
+                                        .pass = pass_,
+                                        .groups = SumParts::groups(terms),
+                                        .reshapes = node.value.shape() != input.value.shape()};
+    const bool is_empty = node.value.numel() == 0 || input.value.numel() == 0;
+    if (node.kind == OpKind::transfer) {
+      source.rounded_early = node.gradient_dtype();
+    } else if (!is_empty && !is_lookup_by_sample(node)) {
+      source.work = work_.at(&node);
+    }
+    return;
+  }
+  for (const auto& [number, source] : node.sources) {
+    const auto [place, is_new] = input.sources.try_emplace(number, source);
+    Source& passed = place->second;
+    passed.overlaps |= !is_new || node.kind == OpKind::take;
+    passed.reshapes |= node.value.shape() != input.value.shape();
+    for (const GroupRef& group : source.groups) insert(passed.groups, group);
+    for (const Crossing& copy : node.crossings) insert(passed.groups, copy.group);
+    if (node.kind != OpKind::unknown) continue;
+    for (const GroupRef& group : SumParts::groups(terms)) insert(passed.groups, group);
+  }
+}
+
+void require_one_rounding(const Node& node, const Sum& terms, DType dtype) {
+  require_no_early_rounding(node, terms, dtype);
+  require_no_repeats_here(node);
+  for (const GroupRef& group : SumParts::groups(terms)) require_no_repeats_over(node, group);
+}
+
+}  // namespace goldshard
