@@ -75,7 +75,8 @@ void declare_op_settings(Flags& flags, OpSettings& settings) {
 void check_options_apply(const Op& op, const Flags& flags) {
   for (const Op& other : all_ops()) {
     for (const std::string& option : other.options) {
-      if (!flags.given(option) || std::ranges::count(op.options, option) > 0) continue;
+      const bool applies = std::count(op.options.begin(), op.options.end(), option) > 0;
+      if (applies || !flags.given(option)) continue;
       refuse(op.name, " does not take ", option, "; it takes --ranks", joined(op.options));
     }
   }
