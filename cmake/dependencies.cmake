@@ -1,5 +1,6 @@
 # Each dependency is taken from the parent project or the system if it is there. Otherwise it is
-# downloaded, in the version that Debian 12 ships, which is the one that CI tests.
+# downloaded, in the version that Debian 12 ships, which is the one that CI tests. The exception is
+# nlohmann/json, whose 3.11.3 is the first to support libc++ 19 and later.
 include(FetchContent)
 
 find_package(Threads REQUIRED)
@@ -34,7 +35,7 @@ goldshard_find_headers(Eigen3 Eigen3::Eigen MINIMUM 3.4
 
 if(GOLDSHARD_TOOLS)
   goldshard_find_headers(nlohmann_json nlohmann_json::nlohmann_json MINIMUM 3.10
-    GIT https://github.com/nlohmann/json.git TAG v3.11.2 INCLUDE include)
+    GIT https://github.com/nlohmann/json.git TAG v3.11.3 INCLUDE include)
   goldshard_find_headers(CLI11 CLI11::CLI11 MINIMUM 2.1
     GIT https://github.com/CLIUtils/CLI11.git TAG v2.1.2 INCLUDE include)
 endif()

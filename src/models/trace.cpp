@@ -24,8 +24,8 @@ Tensor contents_of(const Trace& trace) {
     }
     list.push_back(std::move(entry));
   }
-  const std::vector<std::uint8_t> bytes = Json::to_cbor(list);
-  return Tensor::from_vector({std::ssize(bytes)}, bytes);
+  const std::string json = list.dump();
+  return Tensor::from_bytes({std::ssize(json)}, DType::u8, json.data(), std::ssize(json));
 }
 
 Slice slice_of(const Json& entry) {
@@ -54,8 +54,10 @@ void collect(const Trace& mine, const Group& world,
   };
   for (const Traced& record : mine) hand_on(record, 0);
   for (int rank = 1; rank < world.size(); ++rank) {
-    for (const Json& entry :
-         Json::from_cbor(receive(world, rank, {.tag = "trace"}).to_vector<std::uint8_t>())) {
+    const auto bytes = receive(world, rank, {.tag = "trace"}).to_vector<std::uint8_t>();
+    // As a string, since libc++ has no char_traits for other bytes, which nlohmann/json 3.11.2
+    // needs.
+    for (const Json& entry : Json::parse(std::string(bytes.begin(), bytes.end()))) {
       const std::string name = entry[0];
       hand_on({name, receive(world, rank, {.tag = name}), slice_of(entry)}, rank);
     }
