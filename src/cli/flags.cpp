@@ -4,19 +4,24 @@
 #include <charconv>
 
 #include "core/text.hpp"
+#include "io/text_file.hpp"
 
 namespace goldshard::cli {
 namespace {
 
 template <class T>
 T parse(std::string_view digits, Bounds<T> bounds) {
-  T value{};
-  const char* end = digits.data() + digits.size();
-  const auto [stop, error] = std::from_chars(digits.data(), end, value);
-  if (error == std::errc{} && stop == end && value >= bounds.least && value <= bounds.most)
-    return value;
-  const bool open =
-      bounds.most == std::numeric_limits<T>::max() && error != std::errc::result_out_of_range;
+  std::optional<T> value;
+  bool open = bounds.most == std::numeric_limits<T>::max();
+  if constexpr (std::is_integral_v<T>) {
+    const char* end = digits.data() + digits.size();
+    const auto [stop, error] = std::from_chars(digits.data(), end, value.emplace());
+    if (error != std::errc{} || stop != end) value.reset();
+    if (error == std::errc::result_out_of_range) open = false;
+  } else {
+    value = parse_decimal(digits);
+  }
+  if (value && *value >= bounds.least && *value <= bounds.most) return *value;
   refuse(
       "needs ", std::is_integral_v<T> ? "a whole" : "a finite", " number ",
       open ? text("of at least ", bounds.least) : text("from ", bounds.least, " to ", bounds.most),

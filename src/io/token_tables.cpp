@@ -1,7 +1,6 @@
 #include "io/token_tables.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <optional>
 
 #include "core/text.hpp"
@@ -50,12 +49,8 @@ std::optional<std::int64_t> parse_id(std::string_view field) {
   if (field.size() >= 2 && field.front() == '"' && field.back() == '"') {
     field = trimmed(field.substr(1, field.size() - 2));
   }
-  if (field.empty() || field.ends_with(".000")) return std::nullopt;
-  double number = 0;
-  const char* const end = field.data() + field.size();
-  const auto [stop, error] = std::from_chars(field.data(), end, number);
-  if (error != std::errc{} || stop != end) return std::nullopt;
-  return as_integer(number);
+  const std::optional<double> number = parse_decimal(field);
+  return number && !field.ends_with(".000") ? as_integer(*number) : std::nullopt;
 }
 
 // A line has one kind of separator, so that "1,024 2,048" is refused rather than read as four ids.

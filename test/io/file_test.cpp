@@ -59,6 +59,19 @@ TEST_CASE("a text file past the limit is refused unread") {
   check_refused([&] { (void)read_text(InputFile(folder / "x")); }, {"limit", "67108864"});
 }
 
+TEST_CASE("a decimal number is the whole text, and is in a double's range") {
+  CHECK(parse_decimal("-1.5E+3") == -1500);
+  CHECK(parse_decimal(".1") == 0.1);
+  CHECK(parse_decimal("5.") == 5);
+  CHECK(parse_decimal("0e-999") == 0);
+  CHECK(parse_decimal("5e-324") == 0x1p-1074);
+  for (const std::string other :
+       {"", "-", ".", "+1", " 1", "1 ", "1e", "1-2", "0x10", "inf", "nan", "1e999", "1e-999"}) {
+    CAPTURE(other);
+    CHECK_FALSE(parse_decimal(other).has_value());
+  }
+}
+
 TEST_CASE("an excerpt is short and printable") {
   CHECK(excerpt("a\x1b\n") == R"("a\x1b\x0a")");
   CHECK(excerpt(std::string(1000, 'a')) == '"' + std::string(120, 'a') + "...\"");
