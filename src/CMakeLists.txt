@@ -17,6 +17,8 @@ if(NOT GOLDSHARD_TOOLS)
   return()
 endif()
 
+find_package(Iconv REQUIRED)  # Part of the C library on Linux, but not on macOS.
+
 # What the program is made of, apart from its flags and printing.
 goldshard_sources(sources io models verify verify/replay verify/compare verify/ops)
 if(sources)
@@ -25,7 +27,7 @@ if(sources)
   # Apart from the digest, the hot loops are in the library.
   target_compile_options(goldshard_tools PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
   set_source_files_properties(models/digest.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
-  target_link_libraries(goldshard_tools PUBLIC goldshard nlohmann_json::nlohmann_json)
+  target_link_libraries(goldshard_tools PUBLIC goldshard nlohmann_json::nlohmann_json PRIVATE Iconv::Iconv)
 endif()
 
 goldshard_sources(sources cli)
@@ -44,4 +46,4 @@ goldshard_sources(sources io models ../scripts/builds)
 add_executable(training_digests EXCLUDE_FROM_ALL ${sources})
 goldshard_configure(training_digests)
 target_compile_options(training_digests PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
-target_link_libraries(training_digests PRIVATE goldshard nlohmann_json::nlohmann_json)
+target_link_libraries(training_digests PRIVATE goldshard nlohmann_json::nlohmann_json Iconv::Iconv)

@@ -1,5 +1,7 @@
 #include "io/text_file.hpp"
 
+#include <iconv.h>
+
 #include <array>
 #include <cerrno>
 #include <cmath>
@@ -30,30 +32,22 @@ constexpr std::array<Impostor, 10> impostors{{
     {"<html", web_page},
 }};
 
-void append_utf8(std::string& out, std::uint32_t code) {
-  constexpr std::array<std::uint32_t, 4> lead{0, 0xc0, 0xe0, 0xf0};
-  int more = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  out += static_cast<char>(lead[more] | (code >> (6 * more)));
-  while (more-- > 0) out += static_cast<char>(0x80 | ((code >> (6 * more)) & 0x3f));
-}
-
-// `bytes` starts with a byte-order mark.
-std::string from_utf16(std::string_view bytes) {
-  const std::size_t low_byte = bytes[0] == '\xff' ? 0 : 1;
-  const auto unit = [&](std::size_t at) -> std::uint32_t {
-    return static_cast<std::uint8_t>(bytes[at + low_byte]) |
-           static_cast<std::uint8_t>(bytes[at + 1 - low_byte]) << 8;
-  };
-  std::string out;
-  for (std::size_t at = 2; at < bytes.size(); at += 2) {
-    std::uint32_t code = unit(at);
-    if (code >> 10 == 0x36 && at + 2 < bytes.size() && unit(at + 2) >> 10 == 0x37) {
-      at += 2;  // A surrogate pair.
-      code = 0x10000 + ((code & 0x3ff) << 10) + (unit(at) & 0x3ff);
-    }
-    append_utf8(out, code);
+// `bytes` starts with a byte-order mark, and has an even size.
+std::string from_utf16(std::string bytes) {
+  std::string out(bytes.size() / 2 * 3, '\0');
+  char* from = bytes.data();
+  char* to = out.data();
+  std::size_t unread = bytes.size();
+  std::size_t room = out.size();
+  iconv_t converter = ::iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<std::intptr_t>(converter) == -1) throw Error("iconv cannot read UTF-16");
+  // Half a surrogate pair stays invalid, which matters anywhere but in a comment.
+  while (::iconv(converter, &from, &unread, &to, &room) == static_cast<std::size_t>(-1)) {
+    from += 2, unread -= 2;
+    *to++ = '\xff', --room;
   }
-  return out;
+  ::iconv_close(converter);
+  return out.erase(out.size() - room);
 }
 
 }  // namespace
@@ -66,7 +60,7 @@ std::string read_text(const InputFile& file) {
   }
   std::string contents = file.read(0, file.size());
   const bool marked = contents.starts_with("\xff\xfe") || contents.starts_with("\xfe\xff");
-  if (marked && contents.size() % 2 == 0) contents = from_utf16(contents);
+  if (marked && contents.size() % 2 == 0) contents = from_utf16(std::move(contents));
   if (contents.starts_with("\xef\xbb\xbf")) contents.erase(0, 3);
   if (contents.find('\0') != std::string::npos) {
     refuse(file.path().string(), ": has NUL bytes, so it is not text; save it as UTF-8");

@@ -50,6 +50,9 @@ TEST_CASE("text is decoded by its byte-order mark") {
                 "1\0\xe9\0\xac\x20\x3d\xd8\0\xde"s) == "1é€😀");
   CHECK(text_of("\xfe\xff\0"
                 "1\0\xe9\x20\xac\xd8\x3d\xde\0"s) == "1é€😀");
+  CHECK(text_of("\xff\xfe") == "");
+  CHECK(text_of("\xff\xfe\xac\x20\xac\x20") == "€€");
+  CHECK(text_of("\xfe\xff\xd8\x3d\0x\xde\0\0y\xd8\x3d"s) == "\xffx\xffy\xff");  // Halves of pairs.
   check_refused([] { text_of("1\0 \0"s); }, {"not text"});
 }
 
