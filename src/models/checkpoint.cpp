@@ -26,17 +26,6 @@ constexpr const char* config_file = "config.json";
 constexpr const char* weights_file = "model.safetensors";
 constexpr const char* optimizer_file = "optimizer.safetensors";
 
-std::string digest_of(const std::string& name, const Tensor& whole) {
-  Digest digest;
-  digest.add(name, whole);
-  return digest.hex();
-}
-
-std::string digest_of(const std::string& name, const std::string& bytes) {
-  const std::int64_t size = std::ssize(bytes);
-  return digest_of(name, Tensor::from_bytes({size}, DType::u8, bytes.data(), size));
-}
-
 std::vector<std::string> optimizer_names(const ModelConfig& config) {
   std::vector<std::string> names;
   for (const auto& [name, shape] : parameter_shapes(config)) {

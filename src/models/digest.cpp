@@ -56,4 +56,15 @@ std::string Digest::hex() const {
   return digits;
 }
 
+std::string digest_of(const std::string& name, const Tensor& whole) {
+  Digest digest;
+  digest.add(name, whole);
+  return digest.hex();
+}
+
+std::string digest_of(const std::string& name, const std::string& bytes) {
+  const std::int64_t size = std::ssize(bytes);
+  return digest_of(name, Tensor::from_bytes({size}, DType::u8, bytes.data(), size));
+}
+
 }  // namespace goldshard

@@ -24,4 +24,8 @@ class Digest {
   std::uint64_t total_ = 0;
 };
 
+/// The hexadecimal digest of one tensor, and of bytes taken as a tensor of u8.
+[[nodiscard]] std::string digest_of(const std::string& name, const Tensor& whole);
+[[nodiscard]] std::string digest_of(const std::string& name, const std::string& bytes);
+
 }  // namespace goldshard

@@ -7,12 +7,6 @@
 namespace goldshard::test {
 namespace {
 
-std::string digest_of(const std::string& name, const Tensor& x) {
-  Digest digest;
-  digest.add(name, x);
-  return digest.hex();
-}
-
 TEST_CASE("a digest depends on names, shapes, places and bits, and not on the split") {
   const Tensor x({2, 2}, {1, 2, 0, 4});
   const std::string whole = digest_of("x", x);
