@@ -112,6 +112,8 @@ void SourceTracker::note(const Node& node, Node& input, const Sum& terms) const 
       source.rounded_early = node.gradient_dtype();
     } else if (!is_empty && !is_lookup_by_sample(node)) {
       source.work = work_.at(&node);
+      // A row layer gives all ranks one result, but each has done other work for it.
+      for (const Crossing& crossing : node.crossings) source.work ^= 2 * crossing.group.rank();
     }
     return;
   }

@@ -1,7 +1,7 @@
 #include <goldshard/comm/observer.hpp>
 
-#include "comm/set_up.hpp"
 #include "comm/support.hpp"
+#include "tensor/set_up.hpp"
 
 namespace goldshard {
 namespace {
@@ -97,7 +97,7 @@ TEST_CASE("split orders by key and then by rank, and nests") {
     const Group inner = half.with_reduction(Reduction::rounded).split(half.rank() / 2);
     CHECK(inner.name() == (half.rank() < 2 ? "half/0" : "half/1"));
     CHECK(inner.reduction() == Reduction::rounded);
-    CHECK(all_gather_text(std::string(half.rank(), 'x'), half, "x") ==
+    CHECK(all_gather_list(std::string(half.rank(), 'x'), half, "x") ==
           std::vector<std::string>{"", "x", "xx"});
   });
 }
@@ -108,7 +108,7 @@ TEST_CASE("traffic follows the ring's formulas, and an observer sees every call"
     const CommObserver observer(world, [&](const CommEvent& event) { events.push_back(event); });
     const Group pair = world.split(world.rank() / 2, 0, "pair");
     const Tensor x = normal({100}, {.step = world.rank()});  // 400 bytes.
-    (void)all_gather_text("text", world, "x");
+    (void)all_gather_list(std::string("text"), world, "x");
     (void)all_reduce(x, world, {.tag = "x"});
     (void)Sum(x).partial_over(world).round(DType::bf16);
     (void)Sum(x).partial_over(pair).round_scattered(DType::f32, pair, 0, {50, 50});
