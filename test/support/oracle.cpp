@@ -98,6 +98,16 @@ double ExactSum::round(DType dtype, int divisor) const {
   return negative ? -magnitude : magnitude;
 }
 
+bool ExactSum::is_within(double bound) const {
+  for (const int sign : {1, -1}) {
+    ExactSum slack;
+    slack.add(bound);
+    for (std::size_t i = 0; i < ones_.size(); ++i) slack.ones_[i] += sign * ones_[i];
+    if (carry(slack.ones_)) return false;
+  }
+  return non_finite_ == 0 && std::isfinite(bound);
+}
+
 Tensor exact_matmul(const Tensor& a, const Tensor& b, DType dtype, const Tensor& bias) {
   const auto x = a.to_vector();
   const auto y = b.to_vector();

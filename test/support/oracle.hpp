@@ -15,6 +15,8 @@ class ExactSum {
   void add(double x);
   /// The total ÷ `divisor`, rounded to nearest, ties to even, in f32, f16 or bf16.
   [[nodiscard]] double round(DType dtype, int divisor = 1) const;
+  /// Whether the total is finite, and at most `bound` in magnitude.
+  [[nodiscard]] bool is_within(double bound) const;
 
  private:
   std::vector<std::int64_t> ones_ = std::vector<std::int64_t>(800);  // [i] counts 2^(i - 400).
