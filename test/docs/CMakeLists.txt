@@ -10,3 +10,4 @@ endfunction()
 
 goldshard_add_docs_test(fresh ${PROJECT_SOURCE_DIR}/scripts/docs/refresh.py --check)
 goldshard_add_docs_test(pages ${CMAKE_CURRENT_SOURCE_DIR}/pages_test.py)
+goldshard_add_docs_test(rebuild ${CMAKE_CURRENT_SOURCE_DIR}/rebuild_test.py)
