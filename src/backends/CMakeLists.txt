@@ -31,6 +31,13 @@ else()
   message(STATUS "The MPI plug-in is not built")
 endif()
 
+# Sets `result` to the number that `header` defines as `macro`, or to 0.
+function(goldshard_read_macro result header macro)
+  file(STRINGS ${header} line REGEX "^#define +${macro} +[0-9]+" LIMIT_COUNT 1)
+  string(REGEX MATCH "[0-9]+" number "${line} 0")
+  set(${result} ${number} PARENT_SCOPE)
+endfunction()
+
 # No device code is compiled, so the headers and libraries are enough, wherever they came from.
 if(GOLDSHARD_NCCL)
   set(places HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_ROOT} ENV CUDA_HOME ENV CUDA_PATH
@@ -40,10 +47,21 @@ if(GOLDSHARD_NCCL)
   find_library(CUDART_LIBRARY cudart ${places})
   find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 ${places})
 endif()
-if(GOLDSHARD_NCCL AND CUDART_INCLUDE_DIR AND NCCL_INCLUDE_DIR AND CUDART_LIBRARY AND NCCL_LIBRARY)
-  goldshard_add_plugin(nccl ${NCCL_LIBRARY} ${CUDART_LIBRARY})
-  target_include_directories(goldshard_nccl_objects SYSTEM PUBLIC
-                             ${NCCL_INCLUDE_DIR} ${CUDART_INCLUDE_DIR})
-else()
+if(NOT (GOLDSHARD_NCCL AND CUDART_INCLUDE_DIR AND NCCL_INCLUDE_DIR AND CUDART_LIBRARY AND NCCL_LIBRARY))
   message(STATUS "The NCCL plug-in is not built")
+  return()
 endif()
+
+# Non-blocking communicators came with NCCL 2.14, and bf16 with CUDA 11.
+goldshard_read_macro(major ${NCCL_INCLUDE_DIR}/nccl.h NCCL_MAJOR)
+goldshard_read_macro(minor ${NCCL_INCLUDE_DIR}/nccl.h NCCL_MINOR)
+goldshard_read_macro(cuda ${CUDART_INCLUDE_DIR}/cuda_runtime_api.h CUDART_VERSION)
+math(EXPR cuda "${cuda} / 1000")
+if("${major}.${minor}" VERSION_LESS 2.14 OR cuda LESS 11)
+  message(WARNING "The NCCL plug-in is not built: it needs NCCL 2.14 and CUDA 11 or later, but found "
+          "NCCL ${major}.${minor} in ${NCCL_INCLUDE_DIR} and CUDA ${cuda} in ${CUDART_INCLUDE_DIR}.")
+  return()
+endif()
+goldshard_add_plugin(nccl ${NCCL_LIBRARY} ${CUDART_LIBRARY})
+target_include_directories(goldshard_nccl_objects SYSTEM PUBLIC
+                           ${NCCL_INCLUDE_DIR} ${CUDART_INCLUDE_DIR})

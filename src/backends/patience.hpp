@@ -6,6 +6,9 @@
 
 namespace goldshard {
 
+/// How long ranks wait for each other to wind up, whatever the time-out.
+inline constexpr std::chrono::seconds grace{20};
+
 /// Paces a polling loop. It spins at first, and then sleeps for a small part of the time waited so
 /// far, so that a waiting rank leaves its core to the working ones.
 class Patience {

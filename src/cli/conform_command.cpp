@@ -37,7 +37,7 @@ class ConformCommand final : public Command {
   void declare(Flags& flags) override {
     flags.word("--backend", "NAME", backend_, "threads, mpi, nccl, mpi+nccl or a plug-in's path");
     flags.number("--ranks", ranks_, {1, 1 << 20}, "Ranks in the world").default_text =
-        "mpirun's processes, or 2";
+        "the launcher's processes, or 2";
     flags.toggle("--json", json_, "Print one JSON object");
   }
 
@@ -45,7 +45,8 @@ class ConformCommand final : public Command {
     const ConformanceReport report =
         check_backend(ranks_, {.backend = backend_, .timeout = std::chrono::minutes(2)});
     if (!report.is_main) {
-      if (!report) throw Error("the backend does not conform:\n" + to_string(report));
+      // A backend that fails may have hidden this from rank 0.
+      if (!report) std::cerr << text("Rank ", launched_rank(), " saw:\n", to_string(report));
     } else if (json_) {
       print_json(to_json(report));
     } else {

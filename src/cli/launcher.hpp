@@ -21,7 +21,11 @@ inline int first_set(std::initializer_list<const char*> variables, int otherwise
 }
 
 [[nodiscard]] inline int launched_processes(int otherwise) {
-  return detail::first_set({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}, otherwise);
+  // With PMIx, only Slurm's own variable has the size. But a shell in an allocation is a step too,
+  // of one task that no MPI has launched.
+  const int tasks = detail::first_set({"SLURM_STEP_NUM_TASKS"}, 0);
+  const bool is_job = tasks > (detail::first_set({"PMIX_RANK"}, -1) >= 0 ? 0 : 1);
+  return detail::first_set({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}, is_job ? tasks : otherwise);
 }
 
 }  // namespace goldshard::cli

@@ -14,13 +14,20 @@ function(goldshard_add_backend_program name source)
   target_link_libraries(${name} PRIVATE test_support ${ARGN})
 endfunction()
 
-add_library(old_plugin MODULE old_plugin.cpp)
-goldshard_configure(old_plugin)
-target_include_directories(old_plugin PRIVATE ${PROJECT_SOURCE_DIR}/include)
+foreach(plugin old_plugin lossy_plugin)
+  add_library(${plugin} MODULE ${plugin}.cpp)
+  goldshard_configure(${plugin})
+  target_include_directories(${plugin} PRIVATE ${PROJECT_SOURCE_DIR}/include)
+endforeach()
 goldshard_add_backend_program(test_loader loader_test.cpp)
-target_compile_definitions(test_loader PRIVATE OLD_PLUGIN="$<TARGET_FILE:old_plugin>")
+file(REAL_PATH ${PROJECT_BINARY_DIR} build)
+target_compile_definitions(test_loader PRIVATE OLD_PLUGIN="$<TARGET_FILE:old_plugin>"
+                           PLUGIN_FOLDER="${build}/lib/goldshard")
 add_dependencies(test_loader old_plugin)
 goldshard_add_backend_test(loader test_loader)
+
+goldshard_add_backend_test(nccl_version backends/nccl_version.sh ${CMAKE_COMMAND}
+                           -G ${CMAKE_GENERATOR} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER})
 
 if(TARGET goldshard_nccl)
   goldshard_sources(sources nccl_double)
@@ -50,11 +57,15 @@ find_package(MPI QUIET COMPONENTS CXX)
 goldshard_add_backend_program(test_mpi_host mpi_host.cpp MPI::MPI_CXX)
 add_dependencies(test_mpi_host goldshard_mpi)
 goldshard_add_backend_test(mpi_host ${launch} 3 $<TARGET_FILE:test_mpi_host>)
+goldshard_add_backend_program(test_mpi_exit mpi_exit.cpp)
+add_dependencies(test_mpi_exit goldshard_mpi)
+goldshard_add_backend_test(mpi_exit backends/mpi.sh $<TARGET_FILE:test_mpi_exit>
+                           ${MPIEXEC_EXECUTABLE} exit)
 
 if(TARGET goldshard_cli)
-  foreach(part conform check train errors)
+  foreach(part conform check train errors verdict srun)
     goldshard_add_backend_test(mpi_${part} backends/mpi.sh $<TARGET_FILE:goldshard_cli>
-                               ${MPIEXEC_EXECUTABLE} ${part})
+                               ${MPIEXEC_EXECUTABLE} ${part} $<TARGET_FILE:lossy_plugin>)
   endforeach()
   goldshard_add_backend_test(mpi_two_hosts ../scripts/two-hosts $<TARGET_FILE:goldshard_cli>)
 endif()

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# mpi.sh GOLDSHARD MPIEXEC PART: the program under a real mpirun.
+# mpi.sh GOLDSHARD MPIEXEC PART [LOSSY_PLUGIN]: the program under a real mpirun.
 source "$(dirname "$0")/common.sh"
 mpirun=("$launch" "$2")
 
@@ -9,6 +9,21 @@ fails_with() {
   "${@:3}" >"$scratch/out" 2>"$scratch/err" || status=$?
   if [[ $status != "$1" || $(grep -c "^goldshard: .*$2" "$scratch/err") != 1 ]]; then
     fail "${*:3}: expected status $1 and \"$2\", but got $status and: $(<"$scratch/err")"
+  fi
+}
+
+# statuses PROCESSES COMMAND...: prints how each process exits, and hides that from mpirun, which
+# then ends the job only if one has not finalized.
+statuses() {
+  # shellcheck disable=SC2016  # Each process expands its own.
+  "${mpirun[@]}" "$1" sh -c '"$@" >&2; echo $?' sh "${@:2}" 2>"$scratch/err" | grep -x '[0-9]*' | sort | xargs
+}
+
+# exits_with STATUSES PROCESSES COMMAND...: and every process must finalize.
+exits_with() {
+  local actual
+  if ! actual=$(statuses "${@:2}") || [[ $actual != "$1" ]]; then
+    fail "${*:3}: expected a clean end with $1, but got $actual and: $(<"$scratch/err")"
   fi
 }
 
@@ -50,6 +65,25 @@ case $3 in
     status=0
     "${mpirun[@]}" 2 "${check[@]}" --tp 2 --reduction rounded >"$scratch/out" 2>&1 || status=$?
     [[ $status == 1 && $(<"$scratch/out") == *DIFFERENT* ]] || fail "a difference should exit 1"
+    ;;
+  verdict)
+    exits_with "0 0 1" 3 "$goldshard" check --backend mpi --steps 1 --tp 3 --reduction rounded
+    exits_with "1 1" 2 "$goldshard" conform --backend "mpi+$4"
+    ;;
+  exit) # Here the program is mpi_exit.cpp.
+    exits_with "0 0 3" 3 "$goldshard" runs-again
+    grep -q "a process is exiting" "$scratch/err" || fail "nothing names the cause"
+    [[ $(statuses 2 "$goldshard" is-stuck) == 0 ]] || fail "rank 1 should leave without rank 0"
+    ;;
+  srun) # A double of `srun --mpi=pmix -n 3`, which sets PMIX_RANK and none of mpirun's variables.
+    srun=("${mpirun[@]}" 3 env -u OMPI_COMM_WORLD_RANK -u OMPI_COMM_WORLD_SIZE SLURM_STEP_NUM_TASKS=3)
+    [[ $("${srun[@]}" "$goldshard" conform --backend mpi) == *"on 3 ranks"*PASSED ]] ||
+      fail "conform should count the tasks"
+    [[ $(SLURM_STEP_NUM_TASKS=1 "$goldshard" conform) == *"on 2 ranks"* ]] ||
+      fail "a shell in an allocation is no job"
+    train=("$goldshard" train --backend mpi --dp 3 --memory-limit 0)
+    share=$("${mpirun[@]}" 3 "${train[@]}" 2>&1 | grep -o 'needs about [0-9.]* .iB') || true
+    fails_with 2 "${share:?}" "${srun[@]}" "${train[@]}"
     ;;
   *) fail "there is no part $3" ;;
 esac

@@ -3,7 +3,10 @@
 #include <doctest/doctest.h>
 #include <nccl.h>
 
+#include <future>
+
 #include <goldshard/comm/collectives.hpp>
+#include <goldshard/comm/plugin.hpp>
 #include <goldshard/testing/conformance.hpp>
 
 #include "backends/nccl_double/control.hpp"
@@ -26,6 +29,30 @@ void reduce_twice(const Group& world) {
   (void)all_reduce(ones({5}), world, {.algorithm = Algorithm::vendor});
 }
 
+// Each rank has a thread that stands for its process, and sees the given GPUs.
+void run_confined(const std::vector<std::vector<int>>& gpus) {
+  const int ranks = static_cast<int>(gpus.size());
+  Backends hosts = connect_threads({ranks});
+  const auto process = [&](int rank) {
+    nccl_double::confine_to(gpus[rank]);
+    const auto host = [&](const WorldOptions&) {
+      Backends mine;
+      mine.push_back(std::move(hosts[rank]));
+      return mine;
+    };
+    const auto connect = [&](const WorldOptions& options) {
+      Backends mine;
+      goldshard_plugin_connect(options, host, mine);
+      return mine;
+    };
+    run_ranks(ranks, reduce_twice, {.backend = "nccl", .connect = connect});
+  };
+  std::vector<std::future<void>> processes(ranks);
+  for (int rank = 0; rank < ranks; ++rank)
+    processes[rank] = std::async(std::launch::async, process, rank);
+  for (std::future<void>& each : processes) each.get();
+}
+
 TEST_CASE("the NCCL plug-in conforms") {
   for (const int ranks : {1, 2, 4}) {
     nccl_double::reset();
@@ -46,6 +73,28 @@ TEST_CASE("too few GPUs are refused") {
   nccl_double::reset({.devices = 0});
   CHECK_THROWS_WITH_AS(run_ranks(1, reduce_twice, on_double), Contains("needs an NVIDIA GPU"),
                        InputError);
+  expect_no_complaints();
+}
+
+TEST_CASE("GPUs are told apart by what they are, not by their numbers") {
+  nccl_double::reset();
+  CHECK_NOTHROW(run_confined({{5}, {2}, {7}}));
+  CHECK_NOTHROW(run_confined({{0, 1}, {2, 3}, {0, 1}, {2, 3}}));
+  CHECK_NOTHROW(run_confined({{0, 1}, {1, 2}, {0}}));
+  CHECK_THROWS_WITH_AS(run_confined({{3}, {0, 1, 2}, {3}}),
+                       Contains("a GPU for each of the 2 ranks on this host, but sees 1"),
+                       InputError);
+  expect_no_complaints();
+}
+
+TEST_CASE("ranks that wait on the host hear of a failure before any communicator is aborted") {
+  const auto program = [](const Group& world) {
+    const Group pair = world.split(world.rank() / 2);
+    (void)all_reduce(ones({5}), pair, {.algorithm = Algorithm::vendor});
+    barrier(world);
+  };
+  nccl_double::reset({.faulty_call = "ncclAllReduce", .fault = Fault::fails_later});
+  CHECK_THROWS_WITH_AS(run_ranks(4, program, on_double), Contains("network error"), CommError);
   expect_no_complaints();
 }
 

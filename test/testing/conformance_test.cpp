@@ -65,5 +65,22 @@ TEST_CASE("a backend that cuts long headers fails") {
   CHECK(report.checks[0].problem.find("arrived damaged") != std::string::npos);
 }
 
+TEST_CASE("a time-out at the start does not count as one in a wait") {
+  const auto problems = [](std::chrono::milliseconds start) {
+    const auto connect = [&](const WorldOptions& options) {
+      if (options.timeout < start) throw CommError("timed out while starting");
+      return connect_threads(options);
+    };
+    return to_string(check_backend(2, {.connect = connect}));
+  };
+  const auto has = [](const std::string& report, const char* words) {
+    return report.find(words) != std::string::npos;
+  };
+  const std::string never_waits = problems(std::chrono::minutes(1));
+  CHECK(has(never_waits, "FAILED  a stuck rank is timed out: the run failed before the planted"));
+  CHECK(has(never_waits, "FAILED  a cycle of waits"));
+  CHECK_FALSE(has(problems(std::chrono::milliseconds(100)), "FAILED"));
+}
+
 }  // namespace
 }  // namespace goldshard

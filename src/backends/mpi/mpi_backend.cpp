@@ -25,18 +25,18 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto probe_after = 100ms;
-constexpr auto grace_after_failure = 20s;  // For the others to reach an exchange, and hear of it.
 
 class MpiBackend final : public Backend {
  public:
   explicit MpiBackend(const WorldOptions& options)
       : timeout_(options.timeout),
-        comm_(open_world(options.size)),
+        comm_(open_world(options)),
         wire_(std::make_unique<Wire>(comm_, options.size)),
         vendor_(comm_),
         peers_(options.size) {
     check(MPI_Comm_rank(comm_, &rank_), "MPI_Comm_rank");
   }
+  ~MpiBackend() override { close_world(); }
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return static_cast<int>(peers_.size()); }
@@ -70,7 +70,7 @@ class MpiBackend final : public Backend {
     for (const Patience patience; !failure_ && !all_finished(); patience.pause())
       read_wire(nullptr);
     for (const Patience patience; !all_finished(); read_wire(nullptr)) {
-      if (patience.pause() < grace_after_failure) continue;
+      if (patience.pause() < grace) continue;  // For the others to hear of the failure.
       mark_lost();
       // NOLINTNEXTLINE(bugprone-unused-return-value): MPI may still touch the wire's buffers.
       (void)wire_.release();

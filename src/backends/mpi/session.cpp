@@ -1,7 +1,9 @@
 #include "backends/mpi/session.hpp"
 
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <optional>
 #include <string>
 
 #include "backends/mpi/check.hpp"
@@ -10,7 +12,10 @@
 namespace goldshard::mpi {
 namespace {
 
-bool lost = false;  // Of the process, as MPI itself is.
+// Of the process, as MPI itself is.
+bool lost = false;
+int open_worlds = 0;
+std::chrono::milliseconds longest_timeout = grace;
 
 bool is_finalized() {
   int finalized = 0;
@@ -18,18 +23,41 @@ bool is_finalized() {
   return finalized != 0;
 }
 
-// MPI_Finalize waits for every process. One that fails must not: by just leaving, it makes the
-// launcher end the job. The others then wait at a barrier, since Open MPI 4's mpirun can hang if it
-// has to end a process that is inside MPI_Finalize.
-void finalize(int exit_status, void* /*argument*/) {
-  if (exit_status != 0 || lost || is_finalized()) return;
-  MPI_Request barrier = MPI_REQUEST_NULL;
-  MPI_Ibarrier(MPI_COMM_WORLD, &barrier);
-  int passed = 0;
-  for (const Patience patience; passed == 0; patience.pause()) {
-    if (MPI_Test(&barrier, &passed, MPI_STATUS_IGNORE) != MPI_SUCCESS) return;
+int process_count() {
+  int processes = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &processes);
+  return processes;
+}
+
+enum class Next { run, exit };
+
+// MPI_Comm_dup and MPI_Finalize wait for every process, for ever. So all first say which of the two
+// they have come for. Returns how many are exiting, or nothing if one does not answer in time.
+std::optional<int> roll_call(Next next, std::chrono::milliseconds timeout) {
+  static int exiting = 0;  // MPI may write to it even after we have given up.
+  exiting = next == Next::exit ? 1 : 0;
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Iallreduce(MPI_IN_PLACE, &exiting, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request);
+  int done = 0;
+  for (const Patience patience; patience.pause() < timeout;) {
+    if (MPI_Test(&request, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS) break;
+    if (done != 0) return exiting;
   }
-  MPI_Finalize();
+  mark_lost();
+  return std::nullopt;
+}
+
+// A process that leaves without finalizing makes the launcher end the job, and Open MPI 4's mpirun
+// can hang if it has to end one that is inside MPI_Finalize. So it takes two unanimous calls: the
+// first may count a process that has since given up.
+void finalize() {
+  if (is_finalized()) return;
+  // Within a run, the others wait for this process and will not come.
+  const std::chrono::milliseconds timeout = open_worlds > 0 ? grace : longest_timeout;
+  for (int unanimous = 0; !lost && unanimous < 2;) {
+    if (roll_call(Next::exit, timeout) == process_count()) ++unanimous;
+  }
+  if (!lost) MPI_Finalize();
 }
 
 // Writing to a dead peer's socket would kill this process too, which might then get the blame.
@@ -46,7 +74,7 @@ void start() {
   if (started == 0) {
     int level = 0;
     check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &level), "MPI_Init_thread");
-    on_exit(finalize, nullptr);
+    std::atexit(finalize);
     survive_broken_pipes();
   }
   int level = 0;
@@ -62,20 +90,36 @@ void start() {
 
 }  // namespace
 
-MPI_Comm open_world(int size) {
+MPI_Comm open_world(const WorldOptions& options) {
   start();
   if (lost) throw CommError("an earlier run lost a process, so MPI cannot be used again");
-  int processes = 0;
-  check(MPI_Comm_size(MPI_COMM_WORLD, &processes), "MPI_Comm_size");
-  if (processes != size) {
-    throw InputError("the mpi backend runs one process for each of " + std::to_string(size) +
-                     " ranks, but this job has " + std::to_string(processes) +
-                     "; start it with mpirun -n " + std::to_string(size));
+  if (process_count() != options.size) {
+    const std::string ranks = std::to_string(options.size);
+    throw InputError("the mpi backend runs one process for each of " + ranks +
+                     " ranks, but this job has " + std::to_string(process_count()) +
+                     "; start it with mpirun -n " + ranks);
+  }
+  longest_timeout = std::max(longest_timeout, options.timeout);
+  const std::optional<int> exiting = roll_call(Next::run, longest_timeout);
+  if (!exiting) {
+    throw CommError("timed out after " + std::to_string(longest_timeout.count()) +
+                    " ms of waiting for the other processes to start a run; raise the time-out if "
+                    "they are merely slow");
+  }
+  if (*exiting > 0) {
+    throw CommError(
+        "a process is exiting, while this one starts a run; every process must make "
+        "the same runs");
   }
   MPI_Comm comm = MPI_COMM_NULL;
   check(MPI_Comm_dup(MPI_COMM_WORLD, &comm), "MPI_Comm_dup");
   check(MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+  ++open_worlds;
   return comm;
+}
+
+void close_world() {
+  --open_worlds;
 }
 
 void mark_lost() {

@@ -62,7 +62,7 @@ ncclUniqueId Clique::new_id() {
   return id;
 }
 
-Clique::Clique(const ncclUniqueId& id, int size, int rank, const Watchdog& watchdog) {
+void Clique::join(const ncclUniqueId& id, int size, int rank, const Watchdog& watchdog) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   ncclComm_t comm = nullptr;
@@ -74,17 +74,12 @@ Clique::Clique(const ncclUniqueId& id, int size, int rank, const Watchdog& watch
 
 // The work is on the stream only once the communicator has stopped saying "in progress".
 void Clique::await(const char* call, const Stream* stream, const Watchdog& watchdog) {
-  try {
-    while (true) {
-      ncclResult_t state = ncclSuccess;
-      check(ncclCommGetAsyncError(comm_.get(), &state), "ncclCommGetAsyncError");
-      check(state, call);
-      if (state == ncclSuccess && (stream == nullptr || stream->is_idle())) return;
-      watchdog();
-    }
-  } catch (...) {
-    comm_.reset();  // First of all: freeing memory would wait for the kernel that is stuck.
-    throw;
+  while (true) {
+    ncclResult_t state = ncclSuccess;
+    check(ncclCommGetAsyncError(comm_.get(), &state), "ncclCommGetAsyncError");
+    check(state, call);
+    if (state == ncclSuccess && (stream == nullptr || stream->is_idle())) return;
+    watchdog();
   }
 }
 

@@ -1,14 +1,11 @@
 #include "backends/nccl/nccl_backend.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
-#include <cstdlib>
 #include <cstring>
 #include <numeric>
 
 #include "backends/host_buffer.hpp"
+#include "backends/nccl/gpu_choice.hpp"
 #include "backends/patience.hpp"
 #include "comm/stalls.hpp"
 
@@ -17,18 +14,6 @@ namespace {
 
 // Allocated once, since allocating can wait for a kernel that is itself waiting for this rank.
 constexpr std::int64_t staging_bytes = 8 << 20;
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value != nullptr ? value : "";
-}
-
-// Equal for ranks that see the same GPUs. NCCL_HOSTID is NCCL's own way to name a host.
-std::string gpu_pool() {
-  std::array<char, 256> host{};
-  gethostname(host.data(), host.size() - 1);
-  return host.data() + ('\n' + variable("NCCL_HOSTID")) + '\n' + variable("CUDA_VISIBLE_DEVICES");
-}
 
 // The host carries a header with its payload's size at the end.
 Message announcement_of(const Message& message) {
@@ -47,13 +32,26 @@ std::int64_t take_size(std::string& header) {
 
 }  // namespace
 
-NcclBackend::NcclBackend(std::unique_ptr<Backend> host, const WorldOptions& options)
-    : host_(std::move(host)), timeout_(options.timeout), everyone_(options.size) {
+NcclBackend::NcclBackend(std::unique_ptr<Backend> host, const WorldOptions& options,
+                         std::shared_ptr<Teardown> teardown)
+    : host_(std::move(host)),
+      timeout_(options.timeout),
+      everyone_(options.size),
+      teardown_(std::move(teardown)) {
   std::iota(everyone_.begin(), everyone_.end(), 0);
 }
 
+// Whoever lets go of the GPU last frees its memory, and by then no kernel is left.
 NcclBackend::~NcclBackend() {
-  if (gpu_) cudaSetDevice(device_);
+  if (!gpu_) return;
+  cudaSetDevice(device_);
+  for (auto& entry : gpu_->cliques) {
+    teardown_->start([gpu = gpu_, device = device_, &clique = entry.second] {
+      cudaSetDevice(device);
+      clique.abort();
+    });
+  }
+  gpu_.reset();
 }
 
 // After an error nothing that was queued can be trusted, so the whole world stops.
@@ -83,28 +81,11 @@ std::vector<std::string> NcclBackend::meet(const std::vector<int>& members, cons
   return notes;
 }
 
-int NcclBackend::choose_device(const DescribeCall& describe) {
-  const std::vector<std::string> pools = meet(everyone_, gpu_pool(), describe);
-  const auto needed = std::count(pools.begin(), pools.end(), pools[rank()]);
-  int found = 0;
-  const cudaError_t status = cudaGetDeviceCount(&found);
-  if (status != cudaSuccess) {
-    throw InputError(std::string("the nccl backend needs an NVIDIA GPU and its driver, but CUDA ") +
-                     "says: " + cudaGetErrorString(status));
-  }
-  if (found < needed) {
-    throw InputError("the nccl backend needs a GPU for each of the " + std::to_string(needed) +
-                     " ranks on this host, but sees " + std::to_string(found) +
-                     "; use fewer ranks, or check CUDA_VISIBLE_DEVICES");
-  }
-  return static_cast<int>(std::count(pools.begin(), pools.begin() + rank(), pools[rank()]));
-}
-
 void NcclBackend::start() {
   const DescribeCall describe = [] { return "the start of NCCL"; };
-  device_ = choose_device(describe);
+  device_ = choose_gpu(meet(everyone_, visible_gpus(), describe), rank());
   on_gpu([&] {
-    gpu_.emplace();  // Member by member: g++ 11 leaks from a braced list in which one throws.
+    gpu_ = std::make_shared<Gpu>();  // No braced list: g++ 11 leaks from one that throws.
     gpu_->outgoing = allocate_on_device(staging_bytes);
     gpu_->incoming = allocate_on_device(staging_bytes);
     clique_of(everyone_, describe);
@@ -118,16 +99,20 @@ Clique& NcclBackend::clique_of(const std::vector<int>& members, const DescribeCa
   ncclUniqueId id = members[0] == rank() ? Clique::new_id() : ncclUniqueId{};
   meet(members, {id.internal, sizeof(id.internal)}, describe)[0].copy(id.internal, sizeof(id));
   const auto place = std::find(members.begin(), members.end(), rank()) - members.begin();
-  return gpu_->cliques
-      .try_emplace(members, id, static_cast<int>(members.size()), static_cast<int>(place),
-                   watch(members, describe))
-      .first->second;
+  Clique& clique = gpu_->cliques[members];
+  clique.join(id, static_cast<int>(members.size()), static_cast<int>(place),
+              watch(members, describe));
+  return clique;
+}
+
+void NcclBackend::throw_if_failed(const DescribeCall& describe) const {
+  std::vector<Message> none;
+  host_->exchange(none, describe);
 }
 
 Watchdog NcclBackend::watch(const std::vector<int>& members, const DescribeCall& describe) const {
   return [this, members, &describe, patience = Patience()] {
-    std::vector<Message> none;
-    host_->exchange(none, describe);  // Throws if another rank has failed.
+    throw_if_failed(describe);
     if (patience.pause() > timeout_) {
       throw CommError(timed_out(rank(), members, "NCCL, during " + describe(), timeout_));
     }
@@ -137,7 +122,7 @@ Watchdog NcclBackend::watch(const std::vector<int>& members, const DescribeCall&
 Buffer NcclBackend::swap(int peer, const Buffer& out, std::int64_t in_bytes,
                          const DescribeCall& describe) {
   const HostBuffer in(in_bytes);
-  const auto& [stream, outgoing, incoming, cliques] = *gpu_;
+  const auto& [stream, outgoing, incoming, operands, cliques] = *gpu_;
   meet({peer}, {}, describe);
   for (std::int64_t done = 0; done < std::max(out.size, in_bytes); done += staging_bytes) {
     const std::int64_t up = std::clamp<std::int64_t>(out.size - done, 0, staging_bytes);
@@ -177,18 +162,20 @@ std::optional<Buffer> NcclBackend::vendor_reduce(const VendorCall& call, const B
   if (!Clique::can_reduce(call.dtype)) return std::nullopt;
   const HostBuffer result(result_bytes(call, input.size));
   if (input.size == 0) return result.buffer;
+  throw_if_failed(describe);  // Or the copies below might wait behind a stuck kernel.
   on_gpu([&] {
     const Stream& stream = gpu_->stream;
     Clique& clique = clique_of(call.members, describe);
     // Whole, since NCCL chooses its order of addition by the size.
-    const DeviceMemory in = allocate_on_device(input.size);
-    const DeviceMemory out = allocate_on_device(result.buffer.size);
-    stream.copy(in.get(), input.data.get(), input.size, cudaMemcpyHostToDevice);
+    void* in = gpu_->operands.emplace_back(allocate_on_device(input.size)).get();
+    void* out = gpu_->operands.emplace_back(allocate_on_device(result.buffer.size)).get();
+    stream.copy(in, input.data.get(), input.size, cudaMemcpyHostToDevice);
     meet(call.members, {}, describe);
-    clique.reduce(call, in.get(), out.get(), result.buffer.size, stream,
-                  watch(call.members, describe));
-    if (call.kind == VendorCall::Kind::reduce && call.members[call.root] != rank()) return;
-    stream.copy(result.data, out.get(), result.buffer.size, cudaMemcpyDeviceToHost);
+    clique.reduce(call, in, out, result.buffer.size, stream, watch(call.members, describe));
+    if (call.kind != VendorCall::Kind::reduce || call.members[call.root] == rank()) {
+      stream.copy(result.data, out, result.buffer.size, cudaMemcpyDeviceToHost);
+    }
+    gpu_->operands.clear();
   });
   return result.buffer;
 }

@@ -10,6 +10,7 @@
 
 #include "backends/nccl/clique.hpp"
 #include "backends/nccl/device.hpp"
+#include "backends/nccl/teardown.hpp"
 
 namespace goldshard::nccl {
 
@@ -17,10 +18,12 @@ namespace goldshard::nccl {
 ///
 /// NCCL hangs or reads garbage unless both sides agree on a size, and cannot say whom it waits for.
 /// So two ranks enter NCCL only after they have met on the host, with nothing else left to wait
-/// for, and every stall that a program can cause is the host's to report.
+/// for, and every stall that a program can cause is the host's to report. A failure, too, stops
+/// only the host: aborting a communicator waits for peers, so it is left until all have finished.
 class NcclBackend final : public Backend {
  public:
-  NcclBackend(std::unique_ptr<Backend> host, const WorldOptions& options);
+  NcclBackend(std::unique_ptr<Backend> host, const WorldOptions& options,
+              std::shared_ptr<Teardown> teardown);
   ~NcclBackend() override;
 
   /// Picks a GPU and joins the world's communicator. Collective.
@@ -39,15 +42,16 @@ class NcclBackend final : public Backend {
     Stream stream;
     DeviceMemory outgoing;
     DeviceMemory incoming;
-    std::map<std::vector<int>, Clique> cliques;  // By their members. Released first.
+    std::vector<DeviceMemory> operands;  // Of the reduction that is under way, or has failed.
+    std::map<std::vector<int>, Clique> cliques;  // By their members.
   };
 
   template <class Work>
   void on_gpu(Work work);
   std::vector<std::string> meet(const std::vector<int>& members, const std::string& note,
                                 const DescribeCall& describe);
-  [[nodiscard]] int choose_device(const DescribeCall& describe);
   Clique& clique_of(const std::vector<int>& members, const DescribeCall& describe);
+  void throw_if_failed(const DescribeCall& describe) const;
   [[nodiscard]] Watchdog watch(const std::vector<int>& members, const DescribeCall& describe) const;
   [[nodiscard]] Buffer swap(int peer, const Buffer& out, std::int64_t in_bytes,
                             const DescribeCall& describe);
@@ -56,7 +60,8 @@ class NcclBackend final : public Backend {
   std::chrono::milliseconds timeout_;
   std::vector<int> everyone_;
   int device_ = 0;
-  std::optional<Gpu> gpu_;
+  std::shared_ptr<Gpu> gpu_;
+  std::shared_ptr<Teardown> teardown_;
 };
 
 }  // namespace goldshard::nccl

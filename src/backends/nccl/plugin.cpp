@@ -1,5 +1,5 @@
 #include <atomic>
-#include <thread>
+#include <future>
 
 #include <goldshard/comm/plugin.hpp>
 
@@ -24,8 +24,10 @@ void start_all(const Ranks& ranks) {
     }
   };
   {
-    std::vector<std::jthread> threads;
-    for (std::size_t i = 1; i < ranks.size(); ++i) threads.emplace_back(start, std::ref(*ranks[i]));
+    std::vector<std::future<void>> others;  // Each waits for its thread when it is destroyed.
+    for (std::size_t i = 1; i < ranks.size(); ++i) {
+      others.push_back(std::async(std::launch::async, start, std::ref(*ranks[i])));
+    }
     start(*ranks[0]);
   }
   if (!failed) return;
@@ -45,10 +47,12 @@ int goldshard_plugin_version() {
 void goldshard_plugin_connect(const goldshard::WorldOptions& options,
                               const goldshard::Connect& connect_host,
                               goldshard::Backends& backends) {
-  goldshard::nccl::Ranks ranks;
+  using namespace goldshard::nccl;
+  const auto teardown = std::make_shared<Teardown>();
+  Ranks ranks;
   for (auto& host : connect_host(options)) {
-    ranks.push_back(std::make_unique<goldshard::nccl::NcclBackend>(std::move(host), options));
+    ranks.push_back(std::make_unique<NcclBackend>(std::move(host), options, teardown));
   }
-  goldshard::nccl::start_all(ranks);
+  start_all(ranks);
   for (auto& backend : ranks) backends.push_back(std::move(backend));
 }

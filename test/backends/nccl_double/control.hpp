@@ -7,7 +7,8 @@
 // it.
 //
 // Device pointers fault when the host touches them. Nothing runs before its stream is queried or
-// synchronized, and a non-blocking communicator queues nothing before it has been polled.
+// synchronized, and a non-blocking communicator queues nothing before it has been polled. Aborting
+// one waits for its other members to do so.
 namespace goldshard::nccl_double {
 
 enum class Fault {
@@ -28,6 +29,9 @@ struct Setup {
 };
 
 void reset(const Setup& setup = {});
+
+/// Lets the calling thread see only these GPUs, numbered from 0, as a scheduler does to a process.
+void confine_to(const std::vector<int>& gpus);
 
 /// Misuse since the last `reset`, and whatever has not been released.
 [[nodiscard]] std::vector<std::string> complaints();

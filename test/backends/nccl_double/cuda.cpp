@@ -9,6 +9,15 @@ namespace goldshard::nccl_double {
 namespace {
 
 thread_local int device_of_thread = 0;
+thread_local std::vector<int> confinement;
+
+int device_count() {
+  return confinement.empty() ? machine().setup.devices : static_cast<int>(confinement.size());
+}
+
+int gpu_of(int device) {
+  return confinement.empty() ? device : confinement[device];
+}
 
 cudaError_t reject(const std::string& why) {
   machine().misuse.push_back(why);
@@ -28,7 +37,11 @@ Machine& machine() {
 }
 
 int current_device() {
-  return device_of_thread;
+  return gpu_of(device_of_thread);
+}
+
+void confine_to(const std::vector<int>& gpus) {
+  confinement = gpus;
 }
 
 std::byte* Machine::resolve(const void* pointer, std::size_t size, int device) {
@@ -76,13 +89,21 @@ const char* cudaGetErrorString(cudaError_t error) {
 
 cudaError_t cudaGetDeviceCount(int* count) {
   const std::lock_guard lock(machine().mutex);
-  *count = machine().setup.devices;
+  *count = device_count();
   return *count == 0 ? cudaErrorNoDevice : cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  const std::lock_guard lock(machine().mutex);
+  if (device < 0 || device >= device_count()) return reject("no such device");
+  *properties = {};
+  properties->uuid.bytes[15] = static_cast<char>(gpu_of(device));
+  return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device) {
   const std::lock_guard lock(machine().mutex);
-  if (device < 0 || device >= machine().setup.devices) return reject("no such device");
+  if (device < 0 || device >= device_count()) return reject("no such device");
   device_of_thread = device;
   return cudaSuccess;
 }

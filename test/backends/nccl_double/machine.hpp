@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <condition_variable>
 #include <cstddef>
 #include <deque>
 #include <functional>
@@ -30,6 +31,7 @@ struct Machine {
   };
 
   std::mutex mutex;
+  std::condition_variable aborted;
   Setup setup;
   std::vector<std::string> misuse;
   std::map<const std::byte*, Allocation> allocations;
@@ -42,6 +44,7 @@ struct Machine {
 };
 
 [[nodiscard]] Machine& machine();
+/// The GPU itself, whatever number the thread knows it by.
 [[nodiscard]] int current_device();
 
 }  // namespace goldshard::nccl_double

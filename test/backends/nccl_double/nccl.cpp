@@ -212,9 +212,19 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const std::lock_guard lock(machine().mutex);
-  member_of(comm)->aborted = true;
-  member_of(comm)->unlaunched.clear();
+  std::unique_lock lock(machine().mutex);
+  Member& member = *member_of(comm);
+  member.aborted = true;
+  member.unlaunched.clear();
+  machine().aborted.notify_all();
+  const auto may_go_on = [&] {
+    const auto is_gone = [](const auto& other) { return other.expired() || other.lock()->aborted; };
+    return !machine().misuse.empty() ||
+           std::all_of(member.clique->begin(), member.clique->end(), is_gone);
+  };
+  if (!machine().aborted.wait_for(lock, std::chrono::seconds(10), may_go_on)) {
+    reject("ncclCommAbort would wait for ever for the other ranks");
+  }
   --machine().communicators;
   delete &member_of(comm);
   return ncclSuccess;
