@@ -16,6 +16,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Empty if it is unknown. Linux's dladdr has only argv[0], but that of macOS has the whole path.
+fs::path running_program() {
+  std::error_code error;
+  fs::path program = fs::read_symlink("/proc/self/exe", error);
+  Dl_info image{};
+  if (error && dladdr(reinterpret_cast<void*>(&running_program), &image) != 0) {
+    program = fs::canonical(image.dli_fname, error);
+  }
+  return program;
+}
+
 // Those of GOLDSHARD_PLUGIN_PATH, and then the ones around the program.
 std::vector<fs::path> plugin_folders() {
   std::vector<fs::path> folders;
@@ -25,15 +36,15 @@ std::vector<fs::path> plugin_folders() {
     if (!folder.empty()) folders.emplace_back(folder);
     rest.remove_prefix(std::min(rest.size(), folder.size() + 1));
   }
-  std::error_code error;
-  const fs::path program = fs::read_symlink("/proc/self/exe", error);
-  if (!error) folders.push_back(program.parent_path().parent_path() / "lib" / "goldshard");
+  const fs::path program = running_program();
+  if (!program.empty())
+    folders.push_back(program.parent_path().parent_path() / "lib" / "goldshard");
   return folders;
 }
 
 std::string how_to_get(const std::string& name) {
   if (name == "mpi") return "install MPI (libopenmpi-dev and openmpi-bin) and build again";
-  if (name == "nccl") return "install the CUDA toolkit and NCCL (libnccl-dev) and build again";
+  if (name == "nccl") return "install CUDA and NCCL 2.14 or later (libnccl-dev) and build again";
   return "choose threads, mpi, nccl or mpi+nccl";
 }
 

@@ -1,6 +1,7 @@
 #include "io/memory_limit.hpp"
 
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
@@ -13,41 +14,71 @@ namespace {
 namespace fs = std::filesystem;
 using Limits = std::vector<MemoryLimit>;
 
-void add_machine(const fs::path& root, Limits& limits) {
+constexpr double unlimited = std::numeric_limits<double>::infinity();
+
+struct Machine {
+  double memory = 0;
+  double swap = 0;
+};
+
+// Only Linux has proc/meminfo. Elsewhere swap is not counted.
+Machine machine_at(const fs::path& root) {
+  Machine machine{static_cast<double>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE))};
   std::ifstream info(root / "proc/meminfo");
-  double total = 0;
   std::string key;
   for (double kibibytes = 0; info >> key >> kibibytes;) {
-    if (key == "MemTotal:" || key == "SwapTotal:") total += 1024 * kibibytes;
+    if (key == "MemTotal:") machine.memory = 1024 * kibibytes;
+    if (key == "SwapTotal:") machine.swap = 1024 * kibibytes;
     info.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
   }
-  if (total > 0) limits.push_back({total, "this machine's memory and swap"});
+  return machine;
 }
 
-// A group's ancestors bind it too. In a container only the innermost is mounted, as the top one.
-void add_group(const fs::path& mount, fs::path group, const char* file, Limits& limits) {
+// The least limit in `file` of a group and its ancestors, or nothing if none has that file. In a
+// container only the innermost group is mounted, as the top one.
+std::optional<double> tightest(const fs::path& mount, fs::path group, const char* file) {
+  std::optional<double> least;
   for (;; group = group.parent_path()) {
-    double bytes = 0;  // "max" is no number, and no limit.
-    if (std::ifstream(mount / group / file) >> bytes) {
-      limits.push_back({bytes, "this container or control group"});
+    if (std::ifstream setting(mount / group / file); setting) {
+      double bytes = 0;  // "max" is no number, and no limit.
+      least = std::min(least.value_or(unlimited), setting >> bytes ? bytes : unlimited);
     }
-    if (group.empty()) return;
+    if (group.empty()) return least;
   }
 }
 
-// Lines are "0::/path" in version 2, and "4:memory:/path" in version 1.
-void add_control_groups(const fs::path& root, Limits& limits) {
+// Version 2 limits swap by itself, and version 1 its sum with memory. A group that limits memory
+// and has no setting for swap is given none.
+double group_limit(const fs::path& mount, const fs::path& group, const Machine& machine) {
+  const auto read = [&](const char* file) { return tightest(mount, group, file); };
+  const double memory = std::min(read("memory.max").value_or(unlimited),
+                                 read("memory.limit_in_bytes").value_or(unlimited));
+  const std::optional<double> swap = read("memory.swap.max");
+  const std::optional<double> both = read("memory.memsw.limit_in_bytes");
+  if (!swap && !both) return memory;
+  return std::min(
+      std::min(memory, machine.memory) + std::min(swap.value_or(unlimited), machine.swap),
+      both.value_or(unlimited));
+}
+
+// Lines are "0::/path" in version 2. In version 1 they are "4:memory:/path" or
+// "4:cpu,memory:/path", and the mount is named after the list, or after each of its controllers.
+void add_control_groups(const fs::path& root, const Machine& machine, Limits& limits) {
   std::ifstream list(root / "proc/self/cgroup");
   std::string id;
   std::string controllers;
   std::string path;
+  const auto add = [&](const std::string& mount) {
+    limits.push_back(
+        {group_limit(root / "sys/fs/cgroup" / mount, fs::path(path).relative_path(), machine),
+         "this container or control group"});
+  };
   while (std::getline(list, id, ':') && std::getline(list, controllers, ':') &&
          std::getline(list, path)) {
-    const fs::path group = fs::path(path).relative_path();
-    if (controllers.empty()) add_group(root / "sys/fs/cgroup", group, "memory.max", limits);
-    if (controllers == "memory") {
-      add_group(root / "sys/fs/cgroup/memory", group, "memory.limit_in_bytes", limits);
-    }
+    if (controllers.empty()) add("");
+    if (("," + controllers + ",").find(",memory,") == std::string::npos) continue;
+    add(controllers);
+    add("memory");
   }
 }
 
@@ -63,9 +94,12 @@ void add_ulimits(Limits& limits) {
 }  // namespace
 
 std::optional<MemoryLimit> system_memory_limit(const fs::path& root) {
+  const Machine machine = machine_at(root);
   Limits limits;
-  add_machine(root, limits);
-  add_control_groups(root, limits);
+  if (machine.memory > 0) {
+    limits.push_back({machine.memory + machine.swap, "this machine's memory and swap"});
+  }
+  add_control_groups(root, machine, limits);
   add_ulimits(limits);
   if (limits.empty()) return std::nullopt;
   return *std::min_element(limits.begin(), limits.end(),

@@ -55,8 +55,7 @@ void collect(const Trace& mine, const Group& world,
   for (const Traced& record : mine) hand_on(record, 0);
   for (int rank = 1; rank < world.size(); ++rank) {
     const auto bytes = receive(world, rank, {.tag = "trace"}).to_vector<std::uint8_t>();
-    // As a string, since libc++ has no char_traits for other bytes, which nlohmann/json 3.11.2
-    // needs.
+    // nlohmann/json 3.11.2 cannot read other bytes than chars under libc++.
     for (const Json& entry : Json::parse(std::string(bytes.begin(), bytes.end()))) {
       const std::string name = entry[0];
       hand_on({name, receive(world, rank, {.tag = name}), slice_of(entry)}, rank);
