@@ -6,6 +6,8 @@
 #include <ctime>
 #include <initializer_list>
 
+#include "io/cleanup.hpp"
+
 namespace goldshard::cli {
 namespace {
 
@@ -19,10 +21,7 @@ void note_request(int number) {
   std::int64_t earlier = -1;
   if (first_request_ms.compare_exchange_strong(earlier, now_ms)) return;
   // One key press can arrive twice: from the terminal, and from a launcher that passes it on.
-  if (number == SIGINT && now_ms - earlier >= 1000) {
-    std::signal(SIGINT, SIG_DFL);
-    std::raise(SIGINT);
-  }
+  if (number == SIGINT && now_ms - earlier >= 1000) clean_up_and_end(SIGINT);
 }
 
 }  // namespace

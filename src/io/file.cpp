@@ -79,26 +79,25 @@ OutputFile::OutputFile(fs::path path) : path_(std::move(path)) {
   }
   if (!path_.has_filename()) refuse("\"", path_.string(), "\" is not the name of a file");
 
-  for (int attempt = 0; descriptor_ < 0; ++attempt) {
-    temporary_ = path_.parent_path() / text(".goldshard-", ::getpid(), "-", attempt, ".partial");
-    descriptor_ = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    if (descriptor_ >= 0 || errno == EEXIST) continue;
-    const bool full = errno == ENOSPC || errno == EDQUOT;
-    const std::string reason = last_failure();
+  try {
+    claim_.emplace(path_, Claim::Parents::must_exist);
+  } catch (const fs::filesystem_error& error) {
+    const std::string reason = error.code().message();
+    const bool full = error.code().value() == ENOSPC || error.code().value() == EDQUOT;
     if (full) throw Error(text(path_.string(), ": cannot be written: ", reason));
     refuse(path_.string(), ": cannot be created: ", reason);
   }
 }
 
-void OutputFile::discard() {
-  if (descriptor_ >= 0) ::close(std::exchange(descriptor_, -1));
-  if (!temporary_.empty()) ::unlink(temporary_.c_str());
-  temporary_.clear();
+std::unique_ptr<OutputFile> OutputFile::spool() const {
+  auto file = std::make_unique<OutputFile>(temporary_path());
+  file->path_ = path_;
+  return file;
 }
 
 void OutputFile::append(const void* bytes, std::int64_t count) {
   for (std::int64_t done = 0; done < count;) {
-    const auto put = ::write(descriptor_, static_cast<const char*>(bytes) + done, count - done);
+    const auto put = ::write(descriptor(), static_cast<const char*>(bytes) + done, count - done);
     if (put < 0 && errno == EINTR) continue;
     if (put < 0) fail();
     done += put;
@@ -107,9 +106,10 @@ void OutputFile::append(const void* bytes, std::int64_t count) {
 }
 
 void OutputFile::commit() {
-  if (::fsync(descriptor_) != 0 || ::close(std::exchange(descriptor_, -1)) != 0) fail();
-  if (::rename(temporary_.c_str(), path_.c_str()) != 0) fail();
-  temporary_.clear();
+  if (::fsync(descriptor()) != 0) fail();
+  const auto deferred = defer_signals();
+  if (::rename(temporary_path().c_str(), path_.c_str()) != 0) fail();
+  claim_.reset();
   sync_to_disk(path_.parent_path());
 }
 

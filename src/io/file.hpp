@@ -2,8 +2,12 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+
+#include "io/claim.hpp"
 
 namespace goldshard {
 
@@ -32,31 +36,32 @@ class InputFile {
   std::int64_t size_ = 0;
 };
 
-/// A file that appears whole or not at all: bytes go to a temporary file beside `path`, which
-/// `commit` renames and which the destructor otherwise removes.
+/// A file that appears whole or not at all: bytes go to the hidden file of a `Claim` on `path`,
+/// which `commit` renames.
 class OutputFile {
  public:
-  /// Throws InputError if nothing can be written at `path`.
+  /// Throws InputError if nothing can be written at `path`, or another process is writing it.
   explicit OutputFile(std::filesystem::path path);
-  ~OutputFile() { discard(); }
-  OutputFile(const OutputFile&) = delete;
-  OutputFile& operator=(const OutputFile&) = delete;
+  /// Room for what will go into this file later. Its errors name this file.
+  [[nodiscard]] std::unique_ptr<OutputFile> spool() const;
 
   /// These two throw an Error with the system's reason, such as a full disk.
   void append(const void* bytes, std::int64_t count);
   void commit();
   /// Removes what was written, as the destructor would.
-  void discard();
+  void discard() { claim_.reset(); }
 
   [[nodiscard]] std::int64_t size() const { return size_; }
-  [[nodiscard]] const std::filesystem::path& temporary_path() const { return temporary_; }
+  [[nodiscard]] const std::filesystem::path& temporary_path() const {
+    return claim_.value().path();
+  }
 
  private:
+  [[nodiscard]] int descriptor() const { return claim_ ? claim_->descriptor() : -1; }
   [[noreturn]] void fail();
 
   std::filesystem::path path_;
-  std::filesystem::path temporary_;
-  int descriptor_ = -1;
+  std::optional<Claim> claim_;
   std::int64_t size_ = 0;
 };
 

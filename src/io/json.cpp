@@ -175,6 +175,10 @@ std::vector<std::int64_t> as_counts(const Json& list, std::string_view name) {
   return counts;
 }
 
+std::string as_utf8(std::string_view bytes) {
+  return Json::parse(Json(bytes).dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
 std::string json_excerpt(const Json& value) {
   return shortened(value.dump(-1, ' ', /*ensure_ascii=*/true), 80);
 }

@@ -39,6 +39,9 @@ std::int64_t check_json_limits(std::string_view json_text, std::string_view sour
 /// message.
 [[nodiscard]] std::vector<std::int64_t> as_counts(const Json& list, std::string_view name);
 
+/// With U+FFFD in the place of bytes that are not UTF-8, as a path's may be.
+[[nodiscard]] std::string as_utf8(std::string_view bytes);
+
 /// The value as JSON, short enough for a message.
 [[nodiscard]] std::string json_excerpt(const Json& value);
 

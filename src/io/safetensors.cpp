@@ -83,7 +83,7 @@ Tensor SafetensorsReader::read(const std::string& name, const Slice& part) const
 }
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, Metadata metadata)
-    : file_(path), spool_(path), spooled_{.metadata = std::move(metadata)} {
+    : file_(path), spool_(file_.spool()), spooled_{.metadata = std::move(metadata)} {
   spooled_.metadata.emplace("format", "pt");
 }
 
@@ -92,8 +92,8 @@ void SafetensorsWriter::add(const std::string& name, const Tensor& tensor) {
     refuse("SafetensorsWriter: the name ", excerpt(name), " is already taken");
   }
   const Buffer buffer = tensor.buffer();
-  const Range bytes{spool_.size(), spool_.size() + buffer.size};
-  spool_.append(buffer.data.get(), buffer.size);
+  const Range bytes{spool_->size(), spool_->size() + buffer.size};
+  spool_->append(buffer.data.get(), buffer.size);
   spooled_.tensors.emplace(name, StoredTensor{stored_type(tensor.dtype()), tensor.shape(), bytes});
 }
 
@@ -116,9 +116,9 @@ void SafetensorsWriter::commit() {
   }
   const std::string encoded = encode_header(header);
   file_.append(encoded.data(), std::ssize(encoded));
-  const InputFile spool(spool_.temporary_path());
+  const InputFile spool(spool_->temporary_path());
   for (const Range bytes : sources) copy_bytes(spool, bytes, file_);
-  spool_.discard();
+  spool_->discard();
   file_.commit();
 }
 

@@ -57,7 +57,8 @@ class SafetensorsWriter {
 
  private:
   OutputFile file_;
-  OutputFile spool_;  // The header goes first but is known last, so the data waits here.
+  std::unique_ptr<OutputFile>
+      spool_;  // The header goes first but is known last, so the data waits here.
   SafetensorsHeader spooled_;
 };
 

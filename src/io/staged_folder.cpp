@@ -1,7 +1,6 @@
 #include "io/staged_folder.hpp"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -187,7 +186,9 @@ void recover(const fs::path& folder) {
 
 }  // namespace
 
-StagedFolder::StagedFolder(const fs::path& destination, std::string kind) : kind_(std::move(kind)) {
+StagedFolder::StagedFolder(const fs::path& destination, std::string kind,
+                           std::shared_ptr<const Claim> claim)
+    : kind_(std::move(kind)), claim_(std::move(claim)) {
   if (destination.empty()) refuse("the name of the ", kind_, "'s folder is empty");
   try {
     destination_ = resolved(destination);
@@ -195,56 +196,49 @@ StagedFolder::StagedFolder(const fs::path& destination, std::string kind) : kind
     (void)earlier_contents(destination_, kind_);
     open_staging();
   } catch (const fs::filesystem_error& error) {
-    discard();
     const std::string message =
         text(destination.string(), ": cannot be written: ", error.code().message());
     if (error.code().value() == ENOSPC || error.code().value() == EDQUOT) throw Error(message);
     throw InputError(message);
-  } catch (...) {
-    discard();
-    throw;
   }
 }
 
 void StagedFolder::open_staging() {
-  for (fs::path up = destination_.parent_path(); !is_present(up); up = up.parent_path()) {
-    new_parents_.push_back(up);
+  const auto deferred = defer_signals();
+  if (!claim_ || !claim_->covers(destination_)) {
+    claim_ = std::make_shared<Claim>(destination_, Claim::Parents::create);
   }
-  fs::create_directories(staging_);
+  fs::create_directory(staging_);
   if (fs::is_symlink(staging_)) refuse(staging_.string(), ": is in the way; remove it");
-  lock(staging_);
-  owns_staging_ = true;
+  remove_staging_.emplace([staging = staging_] {
+    std::error_code error;
+    fs::remove_all(staging, error);
+    if (error) fs::remove_all(staging, error);  // Another thread may just have made a subfolder.
+  });
   recover(destination_);
-  // Nobody held the lock, so whatever is here was left by a writer that was killed.
+  // Nobody had the claim, so whatever is here was left by a writer that was killed.
   for (const fs::directory_entry& entry : fs::directory_iterator(staging_)) fs::remove_all(entry);
 }
 
-// Where the file system has no locks, we go on without.
-void StagedFolder::lock(const fs::path& folder) {
-  locks_.push_back(::open(folder.c_str(), O_RDONLY | O_CLOEXEC));
-  if (::flock(locks_.back(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    refuse(destination_.string(), ": is being written by another process; name another folder");
-  }
-}
-
 void StagedFolder::commit() {
+  const auto deferred = defer_signals();
   try {
     const Names earlier = earlier_contents(destination_, kind_);
     // A second try must not list the user's files, which the first may have brought in.
     if (!is_present(staging_ / list_name)) write_list(staging_, kind_);
     if (is_present(destination_)) {
-      lock(destination_);  // It is about to take the staging folder's name.
       keep_additions(destination_, earlier, staging_);
       fs::permissions(staging_, fs::status(destination_).permissions());
     }
     sync_folders(staging_);
     swap_in();
-    if (owns_staging_) keep_latecomers(staging_, earlier, destination_);
+    keep_latecomers(staging_, earlier, destination_);
   } catch (const fs::filesystem_error& error) {
     throw Error(text(destination_.string(), ": cannot be written: ", error.code().message()));
   }
-  for (const fs::path& parent : std::exchange(new_parents_, {})) sync_to_disk(parent.parent_path());
-  discard();
+  for (const fs::path& parent : claim_->new_parents()) sync_to_disk(parent.parent_path());
+  remove_staging_.reset();
+  claim_.reset();
 }
 
 void StagedFolder::commit_as(const fs::path& other) {
@@ -257,7 +251,6 @@ void StagedFolder::swap_in() {
   const fs::path parent = destination_.parent_path();
   if (is_vacant(destination_)) {
     fs::rename(staging_, destination_);
-    owns_staging_ = false;
   } else if (!exchange_folders(staging_, destination_)) {  // NFS cannot, for one.
     const fs::path aside = set_aside_of(destination_);
     fs::rename(destination_, aside);
@@ -269,13 +262,6 @@ void StagedFolder::swap_in() {
     if (error) throw fs::filesystem_error("rename", error);
   }
   sync_to_disk(parent);
-}
-
-void StagedFolder::discard() {
-  std::error_code ignored;
-  if (std::exchange(owns_staging_, false)) fs::remove_all(staging_, ignored);
-  for (const fs::path& parent : std::exchange(new_parents_, {})) fs::remove(parent, ignored);
-  for (const int descriptor : std::exchange(locks_, {})) ::close(descriptor);
 }
 
 fs::path rescue_name(const fs::path& destination) {

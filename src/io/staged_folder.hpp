@@ -1,9 +1,12 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
+
+#include "io/claim.hpp"
 
 namespace goldshard {
 
@@ -15,11 +18,12 @@ namespace goldshard {
 class StagedFolder {
  public:
   /// `kind` is a noun, such as "checkpoint". Throws InputError if `destination` cannot be written
-  /// or must not be replaced, so make one before any long work.
-  StagedFolder(const std::filesystem::path& destination, std::string kind);
-  ~StagedFolder() { discard(); }
-  StagedFolder(const StagedFolder&) = delete;
-  StagedFolder& operator=(const StagedFolder&) = delete;
+  /// or must not be replaced, so make one before any long work. `claim` is an earlier one's.
+  StagedFolder(const std::filesystem::path& destination, std::string kind,
+               std::shared_ptr<const Claim> claim = {});
+
+  /// Whoever commits again and again keeps this, so that no other writer comes in between.
+  [[nodiscard]] std::shared_ptr<const Claim> claim() const { return claim_; }
 
   /// Where to write until `commit`, through `OutputFile`s, which are durable.
   [[nodiscard]] const std::filesystem::path& path() const { return staging_; }
@@ -34,16 +38,13 @@ class StagedFolder {
 
  private:
   void open_staging();
-  void lock(const std::filesystem::path& folder);
   void swap_in();
-  void discard();
 
   std::string kind_;
   std::filesystem::path destination_;
   std::filesystem::path staging_;
-  std::vector<std::filesystem::path> new_parents_;  // Innermost first.
-  std::vector<int> locks_;
-  bool owns_staging_ = false;
+  std::shared_ptr<const Claim> claim_;
+  std::optional<Cleanup> remove_staging_;
 };
 
 /// A name beside `destination` that nothing has yet: NAME.rescued, NAME.rescued-2 and so on.

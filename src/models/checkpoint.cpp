@@ -38,10 +38,13 @@ std::string encode(const CheckpointInfo& info) {
   Json json{{"format", format_version},  {"numerics", numerics_version},
             {"step", info.step},         {"loss_scale", format_number(info.loss_scale)},
             {"settings", info.settings}, {"digests", info.digests}};
-  // A path need not be UTF-8. One that was changed here is asked for again on resuming.
-  json["checksum"] =
-      digest_of(info_file, json.dump(-1, ' ', false, Json::error_handler_t::replace));
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  for (const auto& [key, value] : info.settings) {
+    if (as_utf8(value) == value) continue;
+    json["settings"][key] = as_utf8(value);
+    json["setting_bytes"][key] = std::vector<std::uint8_t>(value.begin(), value.end());
+  }
+  json["checksum"] = digest_of(info_file, json.dump());
+  return json.dump(2) + "\n";
 }
 
 CheckpointInfo decode(Json json, const std::string& source) {
@@ -61,8 +64,13 @@ CheckpointInfo decode(Json json, const std::string& source) {
   if (checksum != digest_of(info_file, json.dump())) {
     refuse(source, ": is damaged or was edited: it does not match its checksum");
   }
+  RunSettings settings = json.at("settings");
+  for (const auto& entry : json["setting_bytes"].items()) {
+    const std::vector<std::uint8_t> bytes = entry.value();
+    settings[entry.key()].assign(bytes.begin(), bytes.end());
+  }
   return {.step = json.at("step"),
-          .settings = json.at("settings"),
+          .settings = settings,
           .loss_scale = Json::parse(json.at("loss_scale").get<std::string>()),
           .digests = json.at("digests")};
 }
@@ -123,7 +131,7 @@ void write(const SaveRequest& request, double loss_scale,
   std::optional<StagedFolder> folder;
   std::string objection;
   try {
-    folder.emplace(request.folder, kind);
+    folder.emplace(request.folder, kind, request.claim);
   } catch (const InputError& error) {
     objection = error.what();
     folder.emplace(rescue_name(request.folder), kind);
@@ -188,8 +196,8 @@ void Checkpoint::restore(Trainer& trainer, const Group& world) const {
   load_optimizer(trainer.optimizer(), optimizer_, info_.loss_scale);
 }
 
-void check_can_save(const fs::path& folder) {
-  const StagedFolder trial(folder, kind);
+std::shared_ptr<const Claim> claim_for_saving(const fs::path& folder) {
+  return StagedFolder(folder, kind).claim();
 }
 
 void save_checkpoint(const SaveRequest& request, const Trainer& trainer, const Group& world) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <string>
 
 #include "io/safetensors.hpp"
@@ -53,10 +54,11 @@ struct SaveRequest {
   std::int64_t step = 0;
   RunSettings settings = {};
   bool interrupted = false;
+  std::shared_ptr<const Claim> claim = {};
 };
 
-/// Throws InputError if a checkpoint cannot go to `folder`.
-void check_can_save(const std::filesystem::path& folder);
+/// Keeps other runs from saving to `folder`. Throws InputError if a checkpoint cannot go there.
+[[nodiscard]] std::shared_ptr<const Claim> claim_for_saving(const std::filesystem::path& folder);
 
 /// Rank 0 gathers and writes one tensor at a time. The folder changes in one step, at the end.
 /// If it cannot or should not be replaced, the checkpoint goes beside it, and an Error says where.

@@ -30,7 +30,7 @@ Digest state_digest(const Trainer& trainer, const Group& world) {
 std::optional<Training> train_rank(const Job& job, const Layout& layout,
                                    const TrainOptions& options, const Group& world) {
   const bool saves = !options.save.empty();
-  if (saves && world.is_main()) check_can_save(options.save);
+  const auto claim = saves && world.is_main() ? claim_for_saving(options.save) : nullptr;
   Trainer trainer(job, layout, world);
   Training training;
   if (options.resume) {
@@ -43,8 +43,9 @@ std::optional<Training> train_rank(const Job& job, const Layout& layout,
     if (!saves || saved_at == training.steps_done()) return;
     saved_at = training.steps_done();
     if (world.is_main() && options.on_save) options.on_save();
-    save_checkpoint({options.save, job.model.config, saved_at, options.settings, interrupted},
-                    trainer, world);
+    save_checkpoint(
+        {options.save, job.model.config, saved_at, options.settings, interrupted, claim}, trainer,
+        world);
   };
   while (training.steps_done() < options.steps && !any_rank_wants_to_stop(options, world)) {
     training.steps.push_back(timed_step(trainer, training.steps_done()));

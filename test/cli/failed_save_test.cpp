@@ -213,6 +213,14 @@ TEST_CASE_FIXTURE(Saves, "a folder that is mounted inside a checkpoint is not em
   CHECK(fs::exists(disk / "data"));
 }
 
+TEST_CASE_FIXTURE(Saves, "a file system without locks is saved to all the same") {
+  const Outcome outcome = Program(command, [] { fail_system_call(SYS_flock, ENOSYS); }).wait();
+  if (was_skipped(outcome)) return;
+  CHECK(outcome.status == 0);
+  CHECK((on_disk() == later));
+  CHECK(scratch.names() == Arguments{"run"});
+}
+
 TEST_CASE_FIXTURE(Saves, "a full disk fails all ranks, and leaves the earlier checkpoint") {
   const auto check_fails = [&](const std::function<void()>& prepare, const std::string& reason) {
     const Outcome outcome = Program(command + words("--tp 2 --dp 2"), prepare).wait();

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <iterator>
 #include <sstream>
+#include <thread>
 #include <utility>
 
 namespace goldshard::test {
@@ -48,6 +49,7 @@ Program::Program(const Arguments& arguments, const std::function<void()>& prepar
   if (pid_ == 0) {
     redirect(STDOUT_FILENO, out);
     redirect(STDERR_FILENO, err);
+    for (const int number : {SIGINT, SIGHUP}) std::signal(number, SIG_DFL);  // Even under nohup.
     if (prepare) prepare();
     ::execv(argv[0], argv.data());
     ::_exit(127);
@@ -66,6 +68,13 @@ Outcome Program::wait() {
   REQUIRE(::waitpid(std::exchange(pid_, 0), &status, 0) > 0);
   return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status),
           contents_of(output_ / "out"), contents_of(output_ / "err")};
+}
+
+void wait_until(const std::function<bool()>& condition) {
+  for (int waits = 0; !condition(); ++waits) {
+    REQUIRE(waits < 60000);
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
 }
 
 Outcome run_program(const Arguments& arguments) {

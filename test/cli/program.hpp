@@ -44,6 +44,9 @@ class Program {
   int pid_ = 0;
 };
 
+/// Returns once `condition` holds. Fails the test if it never does.
+void wait_until(const std::function<bool()>& condition);
+
 [[nodiscard]] Outcome run_program(const Arguments& arguments);
 
 /// Adds --json, and requires exit `status` and an empty standard error.

@@ -2,7 +2,6 @@
 
 #include <csignal>
 #include <numeric>
-#include <thread>
 
 #include "cli/program.hpp"
 #include "io/safetensors.hpp"
@@ -84,9 +83,7 @@ TEST_CASE("Ctrl-C stops all ranks after one step, and saves it") {
     const ScratchFolder scratch;
     const fs::path run = scratch / "run";
     Program program(train("--tp 2 --dp 2 --steps 1000000 --save-every 2 --json") + save_to(run));
-    for (int waits = 0; waits < 60000 && !fs::exists(run); ++waits) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(5));
-    }
+    wait_until([&] { return fs::exists(run); });
     ::kill(program.pid(), number);
     const Outcome outcome = program.wait();
     REQUIRE(outcome.status == 0);
@@ -120,6 +117,18 @@ TEST_CASE("options that contradict a checkpoint are named") {
   CHECK(run_json(resume(run) + Arguments{"--text", scratch / "moved"}).at("digest") == digest);
   scratch.write("text", "1" + some_text().substr(1));
   check_bad_input(resume(run), {"does not hold what it was trained on"});
+}
+
+TEST_CASE("a run resumes from a data file whose path is not UTF-8") {
+  const ScratchFolder scratch;
+  const fs::path run = scratch / "r\xff";
+  for (const Arguments& data : {Arguments{"--text", scratch.write("caf\xe9.txt", some_text())},
+                                Arguments{"--tokens", scratch.write("\xc3/\xf0\x9f", "1 2 3")}}) {
+    run_json(words("train --steps 1") + data + save_to(run));
+    run_json(resume(run, "--steps 2") + save_to(run));
+    CHECK(run_json(resume(run, "--steps 3")).at("digest") ==
+          run_json(words("train --steps 3") + data).at("digest"));
+  }
 }
 
 TEST_CASE("a checkpoint of format 1 still resumes to the same bits") {
@@ -172,6 +181,23 @@ TEST_CASE("a run that cannot fit is refused with the estimate") {
     check_bad_input(command + words("--memory-limit 0.01"), {"MiB", "limit is 10.2 MiB"});
   }
   CHECK(scratch.names().empty());
+}
+
+TEST_CASE("the estimate splits no row over micro-batches or ranks") {
+  const ScratchFolder scratch;
+  const Arguments golden = Arguments{"golden", "--out", scratch / "out"};
+  for (const Arguments& command : {words("train"), words("check"), golden}) {
+    const auto estimate = [&](const std::string& options) {
+      const std::string err =
+          run_program(command + words("--seq 1600 --memory-limit 0 " + options)).err;
+      return err.substr(err.find("needs about"));
+    };
+    CHECK(estimate("--batch 1 --micro-batches 8") == estimate("--batch 1 --micro-batches 1"));
+    CHECK(estimate("--batch 3 --dp 3 --micro-batches 2") == estimate("--batch 3 --dp 3"));
+  }
+  check_bad_input(
+      words("train --steps 1 --batch 1 --seq 1600 --micro-batches 8 --memory-limit 0.5"),
+      {"needs about"});
 }
 
 }  // namespace

@@ -43,6 +43,19 @@ TEST_CASE("an output file appears only on commit, and is written through a link"
   CHECK(folder.names() == std::vector{"link"s, "target"s});
 }
 
+TEST_CASE("a file has one writer at a time, who takes over what a killed one left") {
+  const ScratchFolder folder;
+  const std::string name(255, 'n');
+  const fs::path hidden = OutputFile(folder / name).temporary_path();
+  folder.write(hidden.filename().string(), "left by a killed writer");
+  OutputFile file(folder / name);
+  file.append("1", 1);
+  check_refused([&] { write_file(folder / name, "22"); }, {"being written by another process"});
+  file.commit();
+  CHECK(contents_of(folder / name) == "1");
+  CHECK(folder.names() == std::vector{name});
+}
+
 TEST_CASE("text is decoded by its byte-order mark") {
   CHECK(text_of("\xef\xbb\xbf"
                 "1é") == "1é");

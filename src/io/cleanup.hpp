@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+
+namespace goldshard {
+
+/// Removes unfinished output at the end of the scope, or before SIGINT, SIGTERM or SIGHUP ends the
+/// process. A signal that is ignored or already handled is left so.
+class Cleanup {
+ public:
+  /// On a signal, `action` runs on another thread, after those of later `Cleanup`s.
+  explicit Cleanup(std::function<void()> action);
+  ~Cleanup();
+  Cleanup(const Cleanup&) = delete;
+  Cleanup& operator=(const Cleanup&) = delete;
+
+ private:
+  std::function<void()> action_;
+};
+
+/// While the result lives, a signal waits. Hold it to make a file and its `Cleanup` as one step.
+[[nodiscard]] std::unique_lock<std::recursive_mutex> defer_signals();
+
+/// For a signal handler: has every `Cleanup` run, and then the process end by signal `number`.
+void clean_up_and_end(int number);
+
+}  // namespace goldshard
