@@ -22,7 +22,8 @@ constexpr std::array<Impostor, 10> impostors{{
     {"version https://git-lfs", "a Git LFS pointer, not the file itself; run `git lfs pull`"},
     {"/annex/objects/", "a git-annex pointer, not the file itself; run `git annex get`"},
     {"PK\x03\x04",
-     "a zip archive, as from torch.save or a spreadsheet; save it as safetensors or text"},
+     "a zip archive, as from torch.save, numpy.savez or a spreadsheet; save it as safetensors or "
+     "text"},
     {"\x80\x02\x8a\x0a", "a PyTorch pickle; save it as safetensors"},
     {"\x93NUMPY", "a NumPy file; save it as safetensors"},
     {"GGUF", "a GGUF file; use the model's safetensors files"},

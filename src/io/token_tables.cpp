@@ -86,7 +86,8 @@ void add_json_row(TokenTable& table, const Json& row, const std::string& name) {
   const std::string place = text(name, ", row ", table.shape[0]);
   if (!row.is_array()) refuse(place, " is ", json_excerpt(row), ", not a list of numbers");
   for (const Json& item : row) {
-    const std::optional<std::int64_t> value = as_integer(item);
+    const bool is_flag = item.is_boolean() && name.ends_with("attention_mask");
+    const std::optional<std::int64_t> value = is_flag ? item.get<bool>() : as_integer(item);
     if (!value) refuse(place, " holds ", json_excerpt(item), ", which is not a whole number");
     add_value(table, *value, place);
   }
@@ -138,12 +139,47 @@ TokenTables parse_documents(std::string_view rest, const std::string& source) {
   return tables;
 }
 
+// What Python prints is not read, because it leaves out the middle of a long array.
+std::string_view advice_on_printed(std::string_view contents) {
+  const bool printed = contents.find("tensor([") != npos || contents.find("array([") != npos;
+  return printed ? "; a printed tensor is not read, so save or pass json.dumps(ids.tolist())" : "";
+}
+
 }  // namespace
+
+Shape table_shape(Shape stored, const std::string& place) {
+  if (stored.size() == 1) stored.insert(stored.begin(), 1);
+  if (stored.size() != 2) refuse(place, " has shape ", stored, ", not [batch, seq]");
+  if (stored[0] > max_tokens / std::max<std::int64_t>(stored[1], 1)) {
+    refuse(place, " has shape ", stored, ", past the limit of ", max_tokens, " tokens in a batch");
+  }
+  return stored;
+}
 
 TokenTables parse_token_text(std::string_view contents, const std::string& source) {
   const std::string_view start = trimmed(contents);
   const bool is_json = start.starts_with('[') || start.starts_with('{');
-  return is_json ? parse_documents(contents, source) : parse_lines(contents, source);
+  try {
+    return is_json ? parse_documents(contents, source) : parse_lines(contents, source);
+  } catch (const InputError& error) {
+    refuse(error.what(), advice_on_printed(contents));
+  }
+}
+
+std::vector<std::int64_t> parse_token_row(std::string_view typed) {
+  std::string row(trimmed(typed));
+  while ((row.starts_with('[') && row.ends_with(']')) ||
+         (row.starts_with('(') && row.ends_with(')'))) {
+    row = std::string(trimmed(std::string_view(row).substr(1, row.size() - 2)));
+    std::replace_if(
+        row.begin(), row.end(), [](char c) { return c == '\r' || c == '\n'; }, ' ');
+  }
+  if (row.find_first_of("[]") != npos) {
+    refuse("needs one row of ids, not ", excerpt(typed), advice_on_printed(typed));
+  }
+  TokenTable ids = parse_lines(row, "cannot be read").at("input_ids");
+  if (ids.shape[0] > 1 && ids.shape[1] > 1) refuse("needs one row of ids, not ", ids.shape[0]);
+  return ids.values;
 }
 
 }  // namespace goldshard

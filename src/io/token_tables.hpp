@@ -25,7 +25,13 @@ struct TokenTable {
 
 using TokenTables = std::map<std::string, TokenTable>;
 
+/// A stored array's shape as [batch, seq]. `place` opens an InputError's message.
+[[nodiscard]] Shape table_shape(Shape stored, const std::string& place);
+
 /// JSON, JSON Lines or rows of numbers. Throws an InputError that names `source` and the place.
 [[nodiscard]] TokenTables parse_token_text(std::string_view contents, const std::string& source);
+
+/// One row as people type or paste it: "1,2,3", "1 2 3", "[1, 2, 3]" or "[[1 2 3]]".
+[[nodiscard]] std::vector<std::int64_t> parse_token_row(std::string_view typed);
 
 }  // namespace goldshard

@@ -4,6 +4,7 @@
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
+#include "io/npy.hpp"
 #include "io/safetensors.hpp"
 #include "io/text_file.hpp"
 #include "io/token_tables.hpp"
@@ -13,12 +14,7 @@ namespace {
 
 TokenTable read_table(const SafetensorsReader& file, const std::string& name) {
   const std::string place = text(file.path().string(), ": ", name);
-  TokenTable table{.shape = file.shape(name)};
-  if (table.shape.size() == 1) table.shape.insert(table.shape.begin(), 1);
-  if (table.shape.size() != 2) refuse(place, " has shape ", table.shape, ", not [batch, seq]");
-  if (numel(table.shape) > max_tokens) {
-    refuse(place, " ", table.shape, " passes the limit of ", max_tokens, " tokens in a batch");
-  }
+  TokenTable table{table_shape(file.shape(name), place)};
   // A float may have rounded an id to another valid one, which nothing later would notice.
   if (name != "attention_mask" && !is_integer(file.dtype(name))) {
     refuse(place, " is ", file.dtype(name), "; store it as integers");
@@ -34,6 +30,7 @@ TokenTable read_table(const SafetensorsReader& file, const std::string& name) {
 
 TokenTables read_tables(const std::filesystem::path& path) {
   const InputFile file(path);
+  if (starts_like_npy(file)) return {{"input_ids", read_npy(file)}};
   if (!starts_like_safetensors(file)) return parse_token_text(read_text(file), path.string());
   const SafetensorsReader reader(path);
   TokenTables tables;
@@ -41,6 +38,19 @@ TokenTables read_tables(const std::filesystem::path& path) {
     if (name == "input_ids" || reader.contains(name)) tables[name] = read_table(reader, name);
   }
   return tables;
+}
+
+// As in transformers, one row of positions or of token types stands for every row.
+void broadcast_rows(TokenTables& tables) {
+  for (const char* name : {"position_ids", "token_type_ids"}) {
+    if (!tables.contains(name) || !tables.contains("input_ids")) continue;
+    TokenTable& table = tables.at(name);
+    const Shape& shape = tables.at("input_ids").shape;
+    if (table.shape != Shape{1, shape[1]}) continue;
+    table.shape = shape;
+    table.values.resize(numel(shape));
+    for (auto i = shape[1]; i < numel(shape); ++i) table.values[i] = table.values[i - shape[1]];
+  }
 }
 
 // Why element `i` of the table `name` cannot be used, or nothing. Under a causal mask, padding on
@@ -87,7 +97,8 @@ void check(const TokenTables& tables, const std::string& source) {
 }  // namespace
 
 TokenBatch read_tokens(const std::filesystem::path& path) {
-  const TokenTables tables = read_tables(path);
+  TokenTables tables = read_tables(path);
+  broadcast_rows(tables);
   check(tables, path.string());
 
   const TokenTable& ids = tables.at("input_ids");

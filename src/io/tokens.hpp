@@ -16,7 +16,7 @@ struct TokenBatch {
   Tensor labels;
 };
 
-/// Reads safetensors, JSON or text, which it tells apart by content; docs/files.md has the forms.
+/// Reads safetensors, .npy, JSON or text, told apart by content; docs/files.md has the forms.
 /// Right padding under an attention mask becomes ignored labels. The batch is not empty and no id
 /// is negative, but whether ids fit the vocabulary is for the caller to check.
 [[nodiscard]] TokenBatch read_tokens(const std::filesystem::path& path);

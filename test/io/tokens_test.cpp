@@ -26,6 +26,63 @@ TokenBatch from_tensors(const std::map<std::string, Tensor>& tensors) {
   return read_tokens(folder / "ids.dat");
 }
 
+// As numpy.save writes it. `type` is such as "<i2".
+std::string npy(const std::string& type, const std::string& rest, const std::vector<int>& values,
+                char version = 1) {
+  std::string header = text("{'descr': '", type, "', 'fortran_order': ", rest, ", }   \n");
+  std::string bytes = text("\x93NUMPY", version, '\0', static_cast<char>(header.size()),
+                           std::string(version == 1 ? 1 : 3, '\0'), header);
+  const int width = type.back() - '0';
+  for (const std::int64_t value : values) {
+    for (int i = 0; i < width; ++i) {
+      bytes += static_cast<char>(value >> 8 * (type[0] == '>' ? width - 1 - i : i));
+    }
+  }
+  return bytes;
+}
+
+TEST_CASE("a .npy is read in any width, byte order and order of axes") {
+  for (const std::string type : {"<i8", ">i8", "<u8", "<i4", ">u4", ">i2", "<u2"}) {
+    CAPTURE(type);
+    for (const std::string& file : {npy(type, "False, 'shape': (2, 3)", {1, 20, 3, 0, 5, 600}),
+                                    npy(type, "True, 'shape': (2, 3)", {1, 0, 20, 5, 3, 600}, 2)}) {
+      CHECK(same_bits(from_text(file).input_ids, two_rows(sample)));
+    }
+  }
+  CHECK(same_bits(from_text(npy("|u1", "False, 'shape': (2,)", {7, 200})).input_ids,
+                  Tensor({1, 2}, {7, 200}, DType::i64)));
+}
+
+TEST_CASE("a .npy that is not one batch of ids is refused") {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {npy("|i1", "False, 'shape': (2,)", {7, -3}), "input_ids[0, 1] is -3"},
+      {npy("<f4", "False, 'shape': (2,)", {0, 0}), "store the ids as integers"},
+      {npy("<U1", "False, 'shape': (1,)", {0}), "\"<U1\""},
+      {npy("<i4", "False, 'shape': (1, 1, 1)", {0}), "not [batch, seq]"},
+      {npy("<i4", "False, 'shape': (0, 2)", {}), "no token ids"},
+      {npy("<i4", "False, 'shape': (2,)", {1}), "has 4 bytes of data"},
+      {npy("<i4", "False, 'shape': (2,)", {1, 2, 3}), "has 12 bytes of data"},
+      {npy("<i4", "False, 'shape': (4294967296, 4294967296)", {}), "limit of 4194304"},
+      {npy("<i4", "False", {}), "shape is null"},
+      {npy("<i4", "False", {}).substr(0, 20), "cut short"}};
+  for (const auto& bad : cases) {
+    check_refused([&] { from_text(bad.first); }, {"ids.dat: ", bad.second});
+  }
+}
+
+TEST_CASE("a mask may be booleans, and one row of positions stands for all") {
+  const Tensor labels = two_rows({1, 20, 3, 0, 5, -100});
+  CHECK(same_bits(from_text(R"({"input_ids": [[1, 20, 3], [0, 5, 600]], "position_ids": [[0, 1, 2]],
+                    "attention_mask": [[true, true, true], [true, true, false]]})")
+                      .labels,
+                  labels));
+  const Tensor ids = two_rows(sample);
+  const TokenBatch batch = from_tensors({{"input_ids", ids},
+                                         {"position_ids", arange(3)},
+                                         {"token_type_ids", zeros({1, 3}, DType::u8)}});
+  CHECK(same_bits(batch.labels, ids));
+}
+
 TEST_CASE("token ids read the same however they were saved") {
   for (const std::string contents : {
            "1 20 3\n0 5 600\n",
@@ -102,6 +159,11 @@ TEST_CASE("token text that is ambiguous or unsupported is refused with its place
       {R"({"input_ids": [1, 2], "attention_mask": [2, 1]})", "only 0 and 1"},
       {R"({"input_ids": [1, 2], "position_ids": [0, 0]})", "position_ids[0, 1]"},
       {R"({"input_ids": [1, 2], "token_type_ids": [0, 1]})", "token_type_ids[0, 1]"},
+      {R"({"input_ids": [[1, 2], [3, 4]], "position_ids": [0, 2]})", "position_ids[0, 1]"},
+      {R"({"input_ids": [[1, 2], [3, 4]], "attention_mask": [1, 1]})", "has shape [1, 2]"},
+      {"[true, false]", "holds true"},
+      {"tensor([[1, 2],\n        [3, 4]])", "ids.tolist()"},
+      {"{'input_ids': array([1, 2])}", "ids.tolist()"},
       {"\x93NUMPY\1", "NumPy"},
   };
   for (const auto& bad : cases) {
@@ -155,8 +217,9 @@ TEST_CASE("random batches survive any mix of separators and line ends") {
 
 TEST_CASE("a mutated token file is refused, or gives a usable batch") {
   std::mt19937 random(2);
-  for (const char* clean :
-       {"1,20,3\n0,5,600\n", R"({"input_ids":[[1,2]],"attention_mask":[[1,0]]})"}) {
+  for (const std::string& clean : std::vector<std::string>{
+           "1,20,3\n0,5,600\n", R"({"input_ids":[[1,2]],"attention_mask":[[1,0]]})",
+           npy("<u4", "True, 'shape': (4, 8)", std::vector<int>(32, 7))}) {
     int accepted = 0;
     for (int trial = 0; trial < 1000; ++trial) {
       try {
