@@ -5,6 +5,7 @@
 #include "io/safetensors_header.hpp"
 #include "io/text_file.hpp"
 #include "models/config_fields.hpp"
+#include "models/config_warnings.hpp"
 
 // Keys and defaults are those of transformers 4 and 5. Keys that are not named here (dropout rates,
 // generation settings, other tools' notes) change neither the logits nor the gradients.
@@ -214,6 +215,7 @@ ModelConfig parse_config(std::string_view json_text, std::string_view source_nam
   config.initializer_range = fields.number("initializer_range", 0.02);
   config.weights_file = fields.string("transformers_weights", "");
   config.json = to_save(json, architecture);
+  config.warnings = config_warnings(fields, config);
   return config;
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace goldshard {
 
@@ -48,6 +49,8 @@ struct ModelConfig {
   std::string weights_file;
   /// The config.json to save beside f32 weights under their canonical names.
   std::string json;
+  /// For the user: where transformers would do otherwise.
+  std::vector<std::string> warnings;
 };
 
 /// Reads a config.json, given its path or its folder's. Throws an InputError that names the key

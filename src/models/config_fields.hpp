@@ -20,8 +20,9 @@ class ConfigFields {
   ConfigFields(const Json& object, std::string prefix)
       : object_(&object), prefix_(std::move(prefix)) {}
 
+  [[nodiscard]] bool contains(const std::string& key) const { return object_->contains(key); }
   [[nodiscard]] bool has(const std::string& key) const {
-    return object_->contains(key) && !at(key).is_null();
+    return contains(key) && !at(key).is_null();
   }
 
   /// Whether Python would take the value as true: not false, 0, or an empty list or object.
@@ -30,15 +31,20 @@ class ConfigFields {
   }
 
   [[nodiscard]] const Json& at(const std::string& key) const {
-    if (!object_->contains(key)) refuse(prefix_, key, " is missing");
+    if (!contains(key)) refuse(prefix_, key, " is missing");
     return (*object_)[key];
   }
 
-  /// Throws "<key> is <value>; <reason>".
+  /// "<key> is <value>; <reason>".
+  template <class... Pieces>
+  [[nodiscard]] std::string remark(const std::string& key, const Pieces&... reason) const {
+    return text(prefix_, key, " is ", contains(key) ? json_excerpt(at(key)) : "not given", "; ",
+                reason...);
+  }
+
   template <class... Pieces>
   [[noreturn]] void reject(const std::string& key, const Pieces&... reason) const {
-    refuse(prefix_, key, " is ", object_->contains(key) ? json_excerpt(at(key)) : "not given", "; ",
-           reason...);
+    throw InputError(remark(key, reason...));
   }
 
   [[nodiscard]] std::int64_t size(const std::string& key, std::optional<std::int64_t> fallback,
@@ -64,7 +70,7 @@ class ConfigFields {
 
   /// Here a null is false, as it is to Python.
   [[nodiscard]] bool flag(const std::string& key, bool fallback) const {
-    if (!has(key)) return fallback && !object_->contains(key);
+    if (!has(key)) return fallback && !contains(key);
     if (!at(key).is_boolean() && at(key) != 0 && at(key) != 1) reject(key, "use true or false");
     return is_set(key);
   }

@@ -84,9 +84,9 @@ void check_weight(const StoredWeight& weight, const Shape& shape) {
   }
 }
 
-// A few rows at a time, since these are the largest weights of a model.
+// A few rows at a time, since these may be the largest weights of a model.
 bool same_values(const StoredWeight& a, const StoredWeight& b, const Shape& shape) {
-  const std::int64_t rows = 1 + (1 << 20) / shape[1];
+  const std::int64_t rows = 1 + (1 << 20) / (numel(shape) / shape[0]);
   for (std::int64_t row = 0; row < shape[0]; row += rows) {
     const Slice part = Slice(shape).with(0, Range{row, std::min(row + rows, shape[0])});
     const Buffer from_a = read_f32(a, part).buffer();
@@ -114,6 +114,17 @@ void untangle_tie(Weights& weights, const std::string& embedding_name, const Sha
   }
 }
 
+// transformers reads an index's files in order and keeps the last copy, whatever the index says.
+void check_later_copies(const WeightFolder& folder, const StoredWeight& weight) {
+  for (const StoredWeight& copy : folder.unlisted) {
+    if (copy.key != weight.key || copy.file.path() == weight.file.path()) continue;
+    const Shape& shape = weight.file.shape(weight.key);
+    if (copy.file.shape(copy.key) == shape && same_values(weight, copy, shape)) continue;
+    refuse(place_of(copy), ", which transformers would take, differs from the copy in ",
+           weight.file.path().filename().string(), " that the index names; remove one of them");
+  }
+}
+
 [[noreturn]] void refuse_missing(const WeightFolder& folder, const std::string& name,
                                  const Weights& weights) {
   std::string hint;
@@ -137,6 +148,7 @@ WeightFiles::WeightFiles(const std::filesystem::path& folder, const ModelConfig&
   for (const auto& [name, shape] : parameters) {
     if (!weights_.contains(name)) refuse_missing(stored, name, weights_);
     check_weight(weights_.at(name), shape);
+    check_later_copies(stored, weights_.at(name));
   }
   for (const auto& [name, weight] : weights_) {
     if (needed.contains(name)) continue;

@@ -78,17 +78,10 @@ WeightFolder open_indexed(const fs::path& index) {
   }
   for (const auto& [path, file] : files) {
     for (const std::string& key : file.names()) {
-      if (!places.contains(key)) result.unlisted.push_back({file, key});
+      if (!places.contains(key) || places.at(key) < path) result.unlisted.push_back({file, key});
     }
   }
   return result;
-}
-
-// Saving one file over a sharded checkpoint can remove the shards and leave their index.
-bool is_stale(const fs::path& index) {
-  const std::map<std::string, fs::path> places = read_index(index);
-  return std::none_of(places.begin(), places.end(),
-                      [](const auto& place) { return is_present(place.second); });
 }
 
 std::set<std::string> names_in(const fs::path& folder) {
@@ -146,7 +139,8 @@ fs::path weights_or_index(const fs::path& folder, const ModelConfig& config) {
   }
   const fs::path single = folder / "model.safetensors";
   fs::path index = folder / "model.safetensors.index.json";
-  if (is_present(index) && !(is_present(single) && is_stale(index))) return index;
+  std::error_code ignored;  // As in transformers, a single file wins.
+  if (is_present(index) && !fs::is_regular_file(single, ignored)) return index;
   return is_present(single) ? single : only_variant(folder);
 }
 

@@ -15,7 +15,7 @@ struct WeightFolder {
   std::filesystem::path source;
   /// What `source` names. An index may name a tensor that its file lacks.
   std::vector<StoredWeight> listed;
-  /// What the files of an index hold besides.
+  /// What the files of an index hold besides, apart from copies in a file before the listed one.
   std::vector<StoredWeight> unlisted;
 };
 

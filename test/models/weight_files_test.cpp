@@ -229,12 +229,25 @@ TEST_CASE("an index decides which file a tensor comes from") {
   Checkpoint llama("llama");
   const std::string name = "model.norm.weight";
   llama.save_indexed(name);
-  SUBCASE("over a stale copy in another shard, or in a single file") {
+  SUBCASE("over an equal copy in a later file") {
+    write_safetensors(llama.folder / "two", llama.stored);
+    llama.check_loads_clean();
+  }
+  SUBCASE("but not over a different one, which transformers would take") {
     llama.stored[name] = zeros({24});
     write_safetensors(llama.folder / "two", llama.stored);
+    llama.check_refusal({"/two: ", name, "differs from the copy in one"});
+  }
+  SUBCASE("over a stale copy in an earlier file") {
+    write_safetensors(llama.folder / "one",
+                      {{name, llama.clean.at(name)}, {"lm_head.weight", zeros({2})}});
+    llama.check_loads_clean();
+  }
+  SUBCASE("unless there is a model.safetensors, as in transformers") {
+    write_safetensors(llama.folder / "one", {{name, zeros({24})}});
     llama.save().check_loads_clean();
   }
-  SUBCASE("unless it has outlived all its files") {
+  SUBCASE("which is also read if the index has outlived its files") {
     fs::remove(llama.folder / "one");
     fs::remove(llama.folder / "two");
     llama.save().check_loads_clean();
