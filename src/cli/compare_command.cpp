@@ -4,6 +4,7 @@
 
 #include "cli/command.hpp"
 #include "cli/compare_report.hpp"
+#include "cli/memory_option.hpp"
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
 #include "io/file.hpp"
@@ -28,6 +29,7 @@ class CompareCommand final : public Command {
     flags.toggle("--require-all", options_.require_all, "Fail if a tensor or a rank is missing");
     flags.path("--html", "FILE", html_, "Also write the report as a web page");
     flags.number("--threads", threads_, {1, 1024}, "Changes no result").default_text = "all cores";
+    memory_.declare(flags);
     flags.toggle("--json", json_, "Print one JSON object");
   }
 
@@ -58,6 +60,9 @@ class CompareCommand final : public Command {
     options.on_progress = [&](std::size_t done, std::size_t all) {
       status.show(text(done, " of ", all, " tensors compared"));
     };
+    options.on_estimate = [&](double bytes) {
+      memory_.require(bytes, "this comparison", "use a smaller batch or model");
+    };
     return compare(golden_, dump_, options);
   }
 
@@ -66,6 +71,7 @@ class CompareCommand final : public Command {
   std::filesystem::path html_;
   CompareOptions options_;
   int threads_ = op_threads();
+  MemoryOption memory_;
   bool json_ = false;
 };
 

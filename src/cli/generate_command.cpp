@@ -5,7 +5,9 @@
 #include "cli/job_options.hpp"
 #include "cli/json_output.hpp"
 #include "cli/terminal.hpp"
+#include "cli/warnings.hpp"
 #include "core/text.hpp"
+#include "io/token_tables.hpp"
 #include "models/generate.hpp"
 
 namespace goldshard::cli {
@@ -20,11 +22,12 @@ class GenerateCommand final : public Command {
   }
 
   void declare(Flags& flags) override {
-    flags.add({.name = "--prompt-ids",
-               .value_name = "ID,ID,...",
-               .help = "The prompt, as token ids",
-               .parse = [this](const std::string& list) { parse_prompt(list); },
-               .required = true});
+    flags.add(
+        {.name = "--prompt-ids",
+         .value_name = "ID,ID,...",
+         .help = "The prompt, as token ids",
+         .parse = [this](const std::string& list) { decoding_.prompt = parse_token_row(list); },
+         .required = true});
     flags.number("--max-new-tokens", decoding_.new_tokens, {0},
                  "How many to generate; no token ends the text early");
     flags
@@ -60,12 +63,6 @@ class GenerateCommand final : public Command {
   }
 
  private:
-  void parse_prompt(const std::string& list) {
-    decoding_.prompt.clear();
-    for (const std::string& id : split_list(list))
-      decoding_.prompt.push_back(parse_integer(id, {0}));
-  }
-
   [[nodiscard]] std::optional<Generation> decode() const {
     StatusLine status;
     GenerateOptions decoding = decoding_;
@@ -76,10 +73,10 @@ class GenerateCommand final : public Command {
       status.show(text(done, " of ", decoding_.new_tokens, " tokens"));
     };
     const ModelSource model = open_model(options_.model, options_.recipe.seed);
-    const double bytes =
-        decoding.quantization ? format_.bits / 8.0 : bytes_per_weight(decoding.dtype);
-    options_.require_memory(estimate_weights(model.config, options_.layout, bytes),
+    validate(decoding, model.config);
+    options_.require_memory(estimate_generation(model.config, options_.layout, decoding),
                             options_.layout);
+    print_warnings(model.config);
     return generate(model, options_.layout, decoding);
   }
 

@@ -4,10 +4,8 @@
 #include <array>
 #include <cmath>
 
-#include "cli/launcher.hpp"
-#include "cli/terminal.hpp"
+#include "cli/warnings.hpp"
 #include "core/text.hpp"
-#include "io/memory_limit.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -90,11 +88,7 @@ void JobOptions::declare_for_inference(Flags& flags) {
   flags.number("--timeout", timeout_seconds, {1}, "Seconds that a rank waits for a stuck one");
   flags.number("--threads", threads, {1, 1024}, "Threads for all ranks together; changes no bit")
       .default_text = "all cores";
-  flags.add({"--memory-limit", "GIB", "Refuse a run that is estimated to need more",
-             [this](const std::string& digits) {
-               memory_limit = parse_real(digits, {0, 1e12});
-             },
-             "what the system allows"});
+  memory.declare(flags);
   flags.toggle("--json", json, "Print one JSON object");
 }
 
@@ -113,6 +107,7 @@ Job JobOptions::open(const Flags& flags, const ModelSource& source) const {
       refuse("--batch and --seq do not apply to --tokens, whose batch is ", shape);
     }
   }
+  print_warnings(source.config);
   return job;
 }
 
@@ -128,18 +123,10 @@ void JobOptions::require_memory(Workload workload, const Job& job, const Layout&
 }
 
 void JobOptions::require_memory(double bytes, const Layout& split) const {
-  const std::optional<MemoryLimit> limit =
-      memory_limit ? MemoryLimit{*memory_limit * 0x1p30, "--memory-limit"} : system_memory_limit();
   // Processes may be on different machines, so this one answers for its share alone.
-  const int processes = backend.starts_with("mpi") ? std::max(launched_processes(1), 1) : 1;
-  const double needed = bytes / processes;
-  if (!limit || needed <= limit->bytes) return;
-
-  constexpr double most = 0x1p62;
-  const auto shown = [&](double size) { return in_bytes(std::llround(std::min(size, most))); };
-  refuse("this run (", to_string(split), ") needs ", needed > most ? "over " : "about ",
-         shown(needed), " of memory, but the limit is ", shown(limit->bytes), " (", limit->source,
-         "); use a smaller batch or model, or fewer ranks, or raise --memory-limit to try anyway");
+  const int processes = backend.starts_with("mpi") ? split.ranks() : 1;
+  memory.require(bytes / processes, text("this run (", to_string(split), ")"),
+                 "use a smaller batch or model, or fewer ranks");
 }
 
 void declare_adamw_rates(Flags& flags, AdamW& adamw) {

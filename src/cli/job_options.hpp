@@ -1,13 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 
 #include <goldshard/comm/run_ranks.hpp>
 #include <goldshard/core/threads.hpp>
 
 #include "cli/flags.hpp"
+#include "cli/memory_option.hpp"
 #include "models/job.hpp"
 #include "models/memory_estimate.hpp"
 
@@ -25,8 +25,7 @@ struct JobOptions {
   int timeout_seconds = 7200;
   /// For all ranks of this process together: make it a `ScopedOpThreads` around the run.
   int threads = op_threads();
-  /// In GiB. By default, what the system allows.
-  std::optional<double> memory_limit;
+  MemoryOption memory;
   bool json = false;
 
   void declare(Flags& flags);

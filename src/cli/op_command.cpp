@@ -1,9 +1,11 @@
 #include <iostream>
 
 #include "cli/command.hpp"
+#include "cli/memory_option.hpp"
 #include "cli/op_flags.hpp"
 #include "cli/op_report.hpp"
 #include "core/text.hpp"
+#include "verify/memory_estimate.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -27,6 +29,7 @@ class OpCommand final : public Command {
     flags.path("--out", "FILE", out_, "Where to write the results");
     flags.path("--against", "FILE", against_, "Your kernel's results, to be judged");
     declare_op_settings(flags, settings_);
+    memory_.declare(flags);
     flags.toggle("--json", json_, "Print one JSON object");
   }
 
@@ -35,6 +38,9 @@ class OpCommand final : public Command {
     check_options_apply(op, flags);
     check_paths();
     const SafetensorsReader file(in_);
+    memory_.require(
+        estimate_op(op, file, settings_, against_.empty() ? OpWork::run : OpWork::judge), op.name,
+        "use smaller inputs");
     const OpCall call = read_call(op, file, settings_);
     std::optional<SafetensorsReader> kernel;
     if (!against_.empty()) kernel.emplace(against_);
@@ -71,6 +77,7 @@ class OpCommand final : public Command {
   fs::path out_;
   fs::path against_;
   OpSettings settings_;
+  MemoryOption memory_;
   bool json_ = false;
 };
 

@@ -11,22 +11,6 @@
 namespace goldshard {
 namespace {
 
-void validate(const GenerateOptions& options, const ModelConfig& config) {
-  if (options.prompt.empty()) refuse("the prompt needs at least one token id");
-  for (std::size_t i = 0; i < options.prompt.size(); ++i) {
-    if (!Range{0, config.vocab_size}.contains(options.prompt[i])) {
-      refuse("token id ", options.prompt[i], " at position ", i,
-             " of the prompt is out of range: the model has ", config.vocab_size, " ids");
-    }
-  }
-  // Llama computes its positions, and has no limit. The last new token is never fed back.
-  if (config.architecture == Architecture::gpt2 &&
-      options.new_tokens - 1 > config.max_positions - std::ssize(options.prompt)) {
-    refuse("a prompt of ", options.prompt.size(), " and ", options.new_tokens,
-           " new tokens do not fit the model's ", config.max_positions, " positions");
-  }
-}
-
 // One rank's part of a model that predicts the token after a growing sequence.
 class Decoder {
  public:
@@ -84,6 +68,22 @@ class Decoder {
 };
 
 }  // namespace
+
+void validate(const GenerateOptions& options, const ModelConfig& config) {
+  if (options.prompt.empty()) refuse("the prompt needs at least one token id");
+  for (std::size_t i = 0; i < options.prompt.size(); ++i) {
+    if (!Range{0, config.vocab_size}.contains(options.prompt[i])) {
+      refuse("token id ", options.prompt[i], " at position ", i,
+             " of the prompt is out of range: the model has ", config.vocab_size, " ids");
+    }
+  }
+  // Llama computes its positions, and has no limit. The last new token is never fed back.
+  if (config.architecture == Architecture::gpt2 &&
+      options.new_tokens - 1 > config.max_positions - std::ssize(options.prompt)) {
+    refuse("a prompt of ", options.prompt.size(), " and ", options.new_tokens,
+           " new tokens do not fit the model's ", config.max_positions, " positions");
+  }
+}
 
 std::optional<Generation> generate(const ModelSource& model, const Layout& layout,
                                    const GenerateOptions& options) {

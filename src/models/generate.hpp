@@ -32,6 +32,9 @@ struct Generation {
   Digest digest;
 };
 
+/// Throws InputError if the prompt or the new tokens do not fit the model.
+void validate(const GenerateOptions& options, const ModelConfig& config);
+
 /// Greedy decoding. Returns nothing in a process that does not hold rank 0.
 [[nodiscard]] std::optional<Generation> generate(const ModelSource& model, const Layout& layout,
                                                  const GenerateOptions& options);

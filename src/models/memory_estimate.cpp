@@ -18,10 +18,9 @@ struct Sizes {
   bool is_llama;
 };
 
-Sizes sizes_of(const Job& job, const Shape& batch, const Layout& layout) {
-  const ModelConfig& config = job.model.config;
+Sizes sizes_of(const ModelConfig& config, DType dtype, double row_length, const Layout& layout) {
   const auto real = [](std::int64_t size) { return static_cast<double>(size); };
-  return {.s = real(size_of(job.recipe.dtype)),
+  return {.s = real(size_of(dtype)),
           .l = real(config.layers),
           .h = real(config.hidden_size) *
                (layout.sequence_parallel ? (2 + layout.tp) / 3.0 : layout.tp),
@@ -29,11 +28,11 @@ Sizes sizes_of(const Job& job, const Shape& batch, const Layout& layout) {
           .k = real(config.kv_heads * config.head_dim),
           .i = real(config.intermediate_size),
           .v = real(config.vocab_size),
-          .scores = real(config.heads) * real(batch[1]),
+          .scores = real(config.heads) * row_length,
           .is_llama = config.architecture == Architecture::llama};
 }
 
-// The next four are per token. These are the operands of the weights' gradients.
+// The next five are per token. These are the operands of the weights' gradients.
 double until_update(const Sizes& n) {
   const double layer =
       (8 + 6 * n.s) * n.h + 2 * n.s * (n.q + n.k) + (n.is_llama ? 3 : 2) * n.s * n.i;
@@ -55,6 +54,22 @@ double in_a_trace(const Sizes& n) {
   return n.l * n.s * (7 * n.h + 2 * n.q + 2 * n.k + (n.is_llama ? 3 : 2) * n.i) + n.s * n.v;
 }
 
+// The tape of some layers, and the temporaries of attention or of the logits.
+double in_decoding(const Sizes& n, double taped_layers) {
+  const double layer = (until_backward(n) + until_update(n) - (4 + 2 * n.s) * n.v) / n.l;
+  return taped_layers * layer + std::max(12 * n.scores, n.s * n.v);
+}
+
+// A row is never split, so each data-parallel rank's first micro-batch is its largest.
+std::int64_t rows_at_once(std::int64_t batch, const Layout& layout) {
+  std::int64_t rows = 0;
+  for (int rank = 0; rank < layout.dp; ++rank) {
+    rows += balanced_range(balanced_range(batch, layout.dp, rank).size(), layout.micro_batches, 0)
+                .size();
+  }
+  return rows;
+}
+
 struct Footprint {
   double model;        // Between steps.
   double step;         // More at the peak of a step,
@@ -70,13 +85,14 @@ Footprint footprint(const Job& job, const Shape& batch, const Layout& layout) {
     largest = std::max(largest, static_cast<double>(numel(shape)));
   }
   if (job.model.config.tie_embeddings && layout.pp > 1) all += largest;
-  const Sizes n = sizes_of(job, batch, layout);
+  const auto length = static_cast<double>(batch[1]);
+  const Sizes n = sizes_of(job.model.config, job.recipe.dtype, length, layout);
   const double copies = all * layout.dp;
   const double weights = bytes_per_weight(job.recipe.dtype) * copies;
   const double owned = layout.zero ? all : copies;
-  const double tokens = static_cast<double>(batch[0]) * static_cast<double>(batch[1]);
+  const double tokens = static_cast<double>(batch[0]) * length;
+  const double part = static_cast<double>(rows_at_once(batch[0], layout)) * length;
   // A pipeline runs all micro-batches forward before any goes backward.
-  const double part = tokens / layout.micro_batches;
   const double passes =
       (layout.pp > 1 ? tokens : part) * until_backward(n) + part * within_an_op(n);
   const double update = 4 * owned + 12 * largest;
@@ -107,11 +123,20 @@ double bytes_per_weight(DType dtype) {
   return dtype == DType::f32 ? 4 : 6;
 }
 
-double estimate_weights(const ModelConfig& config, const Layout& layout, double element_bytes) {
-  double all = 0;
+double estimate_generation(const ModelConfig& config, const Layout& layout,
+                           const GenerateOptions& options) {
+  const double element_bytes =
+      options.quantization ? options.quantization->bits / 8.0 : bytes_per_weight(options.dtype);
+  double weights = program_bytes;
   for (const auto& [name, shape] : parameter_shapes(config))
-    all += static_cast<double>(numel(shape));
-  return program_bytes + element_bytes * all * layout.dp;
+    weights += element_bytes * layout.dp * static_cast<double>(numel(shape));
+  if (options.new_tokens == 0) return weights;
+  const auto prompt = static_cast<double>(options.prompt.size());
+  const double all = prompt + static_cast<double>(options.new_tokens) - 1;
+  const double longest = options.use_cache ? prompt : all;  // The most tokens in one pass.
+  const Sizes n = sizes_of(config, options.dtype, longest, layout);
+  const double cache = options.use_cache ? 2 * n.s * (n.l * n.k + n.q) * all : 0;
+  return weights + cache + longest * in_decoding(n, options.use_cache ? 1 : n.l);
 }
 
 }  // namespace goldshard

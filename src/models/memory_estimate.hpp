@@ -2,6 +2,7 @@
 
 #include <goldshard/core/shape.hpp>
 
+#include "models/generate.hpp"
 #include "models/job.hpp"
 
 // The peak memory of a run, in bytes, over all its ranks. docs/training.md gives the formula, and
@@ -23,8 +24,8 @@ enum class Workload {
 /// A 16-bit weight has a master too.
 [[nodiscard]] double bytes_per_weight(DType dtype);
 
-/// Only the weights, which is the least that decoding needs.
-[[nodiscard]] double estimate_weights(const ModelConfig& config, const Layout& layout,
-                                      double element_bytes);
+/// The weights, the KV cache and the longest forward pass.
+[[nodiscard]] double estimate_generation(const ModelConfig& config, const Layout& layout,
+                                         const GenerateOptions& options);
 
 }  // namespace goldshard

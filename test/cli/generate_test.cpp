@@ -23,6 +23,35 @@ TEST_CASE("generate accepts the options of training, and says that they have no 
   CHECK(outcome.json() == run_json(generate("--tp 1")));
 }
 
+TEST_CASE("a prompt may be typed or pasted in any plain form") {
+  const nlohmann::json clean = run_json(generate(""));
+  for (const std::string ids : {"[1, 2, 3]", "1 2 3", " [[1, 2, 3]]\n", "[  1   2\n   3]",
+                                "(1, 2, 3)", "1\n2\n3\n", "1,2,3,", "[\n  1,\n  2,\n  3\n]"}) {
+    CAPTURE(ids);
+    CHECK(run_json(generate("--prompt-ids") + Arguments{ids}) == clean);
+  }
+  for (const auto& [ids, cause] : {std::pair{"tensor([[1, 2, 3]])", "tolist()"},
+                                   {"[[1, 2], [3, 4]]", "one row"},
+                                   {"1 2\n3 4", "one row"},
+                                   {"1,024 2,048", "\"024 2\""},
+                                   {"[1, 2, ..., 9]", "\"...\""},
+                                   {"[1, -2]", "out of range"},
+                                   {"[]", "at least one"}}) {
+    check_bad_input(generate("--prompt-ids") + Arguments{ids}, {cause});
+  }
+}
+
+TEST_CASE("generate counts the prompt and the cache in its estimate") {
+  std::string prompt = "1";
+  for (int i = 0; i < 1600; ++i) prompt += ",1";
+  const Arguments limited = generate("--memory-limit 0.1");
+  run_json(limited);
+  check_bad_input(limited + Arguments{"--prompt-ids", prompt}, {"needs about"});
+  check_bad_input(limited + words("--max-new-tokens 1000000"), {"needs about"});
+  check_bad_input(limited + words("--max-new-tokens 1600 --no-cache"), {"needs about"});
+  check_bad_input(limited + words("--max-new-tokens 1000000 --model tiny-gpt2"), {"256 positions"});
+}
+
 TEST_CASE("generate refuses bad options by name") {
   check_bad_input(generate("--group-size 32"), {"--group-size needs --quantize"});
   check_bad_input(generate("--memory-limit 0.001"), {"needs about", "--memory-limit"});

@@ -12,33 +12,22 @@
 namespace goldshard {
 namespace {
 
-// The sizes that the letters of the inputs' shapes have stood for so far.
-class ShapeBinder {
- public:
-  [[nodiscard]] bool bind(const std::string& pattern, const Shape& shape) {
-    std::vector<std::string> letters;
-    std::istringstream stream(pattern);
-    for (std::string letter; std::getline(stream >> std::ws, letter, ',');)
-      letters.push_back(letter);
-    const std::int64_t run = std::ssize(shape) - std::ssize(letters) + 1;
-    if (pattern.find("...") == std::string::npos ? run != 1 : run < 0) return false;
+// Whether `shape` fits `pattern`, whose letters keep the sizes that they have stood for so far.
+bool fits(Letters& bound, const std::string& pattern, const Shape& shape) {
+  std::vector<std::string> letters;
+  std::istringstream stream(pattern);
+  for (std::string letter; std::getline(stream >> std::ws, letter, ',');) letters.push_back(letter);
+  const std::int64_t run = std::ssize(shape) - std::ssize(letters) + 1;
+  if (pattern.find("...") == std::string::npos ? run != 1 : run < 0) return false;
 
-    auto next = shape.begin();
-    for (const std::string& letter : letters) {
-      const Shape sizes(next, next + (letter == "..." ? run : 1));
-      next += std::ssize(sizes);
-      if (bound_.emplace(letter, sizes).first->second != sizes) return false;
-    }
-    return true;
+  auto next = shape.begin();
+  for (const std::string& letter : letters) {
+    const Shape sizes(next, next + (letter == "..." ? run : 1));
+    next += std::ssize(sizes);
+    if (bound.emplace(letter, sizes).first->second != sizes) return false;
   }
-
-  [[nodiscard]] std::optional<std::int64_t> size_of(const std::string& letter) const {
-    return bound_.contains(letter) ? std::optional(bound_.at(letter)[0]) : std::nullopt;
-  }
-
- private:
-  std::map<std::string, Shape> bound_;
-};
+  return true;
+}
 
 void check_kind(const Op& op, const OpInput& input, const Tensor& value) {
   const DType dtype = value.dtype();
@@ -51,15 +40,16 @@ void check_kind(const Op& op, const OpInput& input, const Tensor& value) {
   }
 }
 
-int count_ranks(const Op& op, std::optional<std::int64_t> rows, std::optional<int> given) {
-  if (!rows) return given.value_or(1);
-  if (*rows < 1 || *rows > max_op_ranks) {
-    refuse(op.name, ": x needs a row for each of 1 to ", max_op_ranks, " ranks, but has ", *rows);
+int count_ranks(const Op& op, const Letters& letters, std::optional<int> given) {
+  if (!letters.contains("R")) return given.value_or(1);
+  const std::int64_t rows = letters.at("R")[0];
+  if (rows < 1 || rows > max_op_ranks) {
+    refuse(op.name, ": x needs a row for each of 1 to ", max_op_ranks, " ranks, but has ", rows);
   }
-  if (given && *given != *rows) {
-    refuse(op.name, ": x has a row for each of ", *rows, " ranks, but --ranks is ", *given);
+  if (given && *given != rows) {
+    refuse(op.name, ": x has a row for each of ", rows, " ranks, but --ranks is ", *given);
   }
-  return static_cast<int>(*rows);
+  return static_cast<int>(rows);
 }
 
 // Ops that only move values would otherwise pass on the sign and payload of the user's NaNs.
@@ -98,25 +88,31 @@ std::string describe_inputs(const Op& op) {
   return out;
 }
 
-OpCall read_call(const Op& op, const SafetensorsReader& file, const OpSettings& settings) {
-  NamedTensors inputs;
-  ShapeBinder shapes;
+Letters bind_shapes(const Op& op, const SafetensorsReader& file) {
+  Letters letters;
   std::string found;
   for (const OpInput& input : op.inputs) {
     if (input.optional && !file.contains(input.name)) continue;
-    const Tensor& value = inputs[input.name] = file.read(input.name);
-    check_kind(op, input, value);
-    found += text(found.empty() ? "" : ", ", input.name, " ", value.shape());
-    if (!shapes.bind(input.shape, value.shape())) {
-      refuse(op.name, " takes ", describe_inputs(op), ", but ", file.path().string(), " has ",
-             found);
-    }
+    found += text(found.empty() ? "" : ", ", input.name, " ", file.shape(input.name));
+    if (fits(letters, input.shape, file.shape(input.name))) continue;
+    refuse(op.name, " takes ", describe_inputs(op), ", but ", file.path().string(), " has ", found);
   }
+  return letters;
+}
+
+OpCall read_call(const Op& op, const SafetensorsReader& file, const OpSettings& settings) {
+  const Letters letters = bind_shapes(op, file);
+  NamedTensors inputs;
+  for (const OpInput& input : op.inputs) {
+    if (file.contains(input.name))
+      check_kind(op, input, inputs[input.name] = file.read(input.name));
+  }
+
   const DType dtype = settings.out_dtype.value_or(inputs.at(op.inputs[0].name).dtype());
   if (settings.out_dtype && op.name != "cast" && (!is_float(dtype) || dtype == DType::f64)) {
     refuse(op.name, ": --out-dtype must be f32, f16 or bf16, not ", dtype);
   }
-  return {inputs, settings, count_ranks(op, shapes.size_of("R"), settings.ranks), dtype};
+  return {inputs, settings, count_ranks(op, letters, settings.ranks), dtype};
 }
 
 NamedTensors run_op(const Op& op, const OpCall& call) {

@@ -98,6 +98,11 @@ struct Op {
 /// "a [M, K], b [K, N], optional bias [N]".
 [[nodiscard]] std::string describe_inputs(const Op& op);
 
+/// The sizes that each letter of the inputs' shapes stands for.
+using Letters = std::map<std::string, Shape>;
+/// Reads no tensor. Throws InputError if one is missing, or if the shapes do not fit.
+[[nodiscard]] Letters bind_shapes(const Op& op, const SafetensorsReader& file);
+
 /// Reads the tensors that `op` takes. Throws InputError if one is missing or does not fit.
 [[nodiscard]] OpCall read_call(const Op& op, const SafetensorsReader& file,
                                const OpSettings& settings);

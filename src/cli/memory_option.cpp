@@ -1,0 +1,32 @@
+#include "cli/memory_option.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cli/terminal.hpp"
+#include "core/text.hpp"
+#include "io/memory_limit.hpp"
+
+namespace goldshard::cli {
+
+void MemoryOption::declare(Flags& flags) {
+  flags.add({"--memory-limit", "GIB", "Refuse a run that is estimated to need more",
+             [this](const std::string& digits) {
+               gibibytes_ = parse_real(digits, {0, 1e12});
+             },
+             "what the system allows"});
+}
+
+void MemoryOption::require(double bytes, std::string_view work, std::string_view remedy) const {
+  const std::optional<MemoryLimit> limit =
+      gibibytes_ ? MemoryLimit{*gibibytes_ * 0x1p30, "--memory-limit"} : system_memory_limit();
+  if (!limit || bytes <= limit->bytes) return;
+
+  constexpr double most = 0x1p62;
+  const auto shown = [&](double size) { return in_bytes(std::llround(std::min(size, most))); };
+  refuse(work, " needs ", bytes > most ? "over " : "about ", shown(bytes),
+         " of memory, but the limit is ", shown(limit->bytes), " (", limit->source, "); ", remedy,
+         ", or raise --memory-limit to try anyway");
+}
+
+}  // namespace goldshard::cli

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "cli/flags.hpp"
+
+namespace goldshard::cli {
+
+/// --memory-limit.
+class MemoryOption {
+ public:
+  void declare(Flags& flags);
+
+  /// Throws an InputError with the estimate if `bytes` are too many for `work`. `remedy` says how
+  /// to need fewer.
+  void require(double bytes, std::string_view work, std::string_view remedy) const;
+
+ private:
+  std::optional<double> gibibytes_;  // By default, what the system allows.
+};
+
+}  // namespace goldshard::cli

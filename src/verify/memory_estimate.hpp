@@ -1,0 +1,17 @@
+#pragma once
+
+#include "verify/compare/compare.hpp"
+#include "verify/ops/op.hpp"
+
+// The peak memory of `op` and `compare`, in bytes, from shapes alone.
+namespace goldshard {
+
+enum class OpWork { run, judge };
+
+[[nodiscard]] double estimate_op(const Op& op, const SafetensorsReader& inputs,
+                                 const OpSettings& settings, OpWork work);
+
+/// `stock` needs only its manifest and what is missing.
+[[nodiscard]] double estimate_comparison(const Comparison& stock, const ModelConfig& config);
+
+}  // namespace goldshard
