@@ -7,6 +7,7 @@
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
 #include "io/text_file.hpp"
+#include "verify/names.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -16,15 +17,6 @@ constexpr std::size_t most_listed = 8;
 std::string name_of(Departure::Test test) {
   constexpr std::array names{"element", "rms", "shape", "finite", "bits"};
   return names.at(static_cast<std::size_t>(test));
-}
-
-template <class T, class Show>
-std::string listed(const std::vector<T>& items, Show show) {
-  constexpr std::size_t shown = 3;
-  std::string out;
-  for (std::size_t i = 0; i < std::min(items.size(), shown); ++i)
-    out += text(i == 0 ? "" : ", ", show(items[i]));
-  return items.size() > shown ? text(out, " and ", items.size() - shown, " more") : out;
 }
 
 template <class Test>
@@ -68,8 +60,20 @@ std::vector<std::string> caveats_of(const Comparison& result) {
                          " of the tensors: layers before ",
                          "them were not dumped, so their tolerance includes simulated noise."));
   }
-  lines.insert(lines.end(), result.notes.begin(), result.notes.end());
+  for (const std::string& note : result.notes) lines.push_back(printable(note));
   return lines;
+}
+
+// A pass must not look like more than it is.
+std::string limits_of(const Comparison& result) {
+  std::string out;
+  if (!result.missing.empty()) {
+    out += text(" Only ", with_commas(std::ssize(result.tensors)), " of the step's ",
+                with_commas(std::ssize(result.manifest.tensors)), " tensors could be judged.");
+  }
+  if (!result.incomplete.empty())
+    out += text(" The dump has only a part of ", with_commas(std::ssize(result.incomplete)), ".");
+  return out;
 }
 
 std::string table_of(std::vector<Judgement> tensors) {
@@ -103,7 +107,7 @@ CompareSummary summarize(const Comparison& result) {
   return {
       text("Step ", manifest.steps, " in ", manifest.recipe.dtype, " (", to_string(manifest.layout),
            "): compared ", count, " of ", with_commas(std::ssize(manifest.tensors)), " tensors."),
-      !result.first ? text("PASS: all ", count, " agree ", how, ".")
+      !result.first ? text("PASS: all ", count, " agree ", how, ".", limits_of(result))
       : failed == 0 ? "FAIL: the dump is incomplete."
                     : text("FAIL: ", failed, " of ", count, failed == 1 ? " does" : " do",
                            " not agree ", how, "."),

@@ -45,13 +45,14 @@ class GoldenCommand final : public Command {
                   {"grad_norm", json_number(summary.grad_norm)}});
       return;
     }
+    const std::string folder = printable(folder_.string());
     std::cout << text("Wrote ", with_commas(std::ssize(manifest.tensors)), " tensors of step ",
-                      manifest.steps, " of ", manifest.model, " in ", manifest.recipe.dtype, " (",
-                      to_string(manifest.layout), ") to ", folder_.string(), ".\nThe loss is ",
-                      fixed(summary.loss, 6), " and the gradient norm ",
+                      manifest.steps, " of ", printable(manifest.model), " in ",
+                      manifest.recipe.dtype, " (", to_string(manifest.layout), ") to ", folder,
+                      ".\nThe loss is ", fixed(summary.loss, 6), " and the gradient norm ",
                       fixed(summary.grad_norm, 6),
                       ".\nDump the same step from your own code, then run: goldshard compare ",
-                      folder_.string(), " DUMP\n");
+                      folder, " DUMP\n");
   }
 
   std::filesystem::path folder_;

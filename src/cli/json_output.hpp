@@ -21,8 +21,9 @@ using Json = nlohmann::ordered_json;
   return list;
 }
 
+/// In ASCII, so that no control character of a user's text reaches a terminal.
 inline void print_json(const Json& object) {
-  std::cout << object.dump(2, ' ', false, Json::error_handler_t::replace) << "\n";
+  std::cout << object.dump(2, ' ', true, Json::error_handler_t::replace) << "\n";
 }
 
 }  // namespace goldshard::cli

@@ -1,6 +1,7 @@
 #include <CLI/CLI.hpp>
 #include <array>
 #include <csignal>
+#include <cstdlib>
 #include <iostream>
 #include <list>
 #include <new>
@@ -8,6 +9,7 @@
 
 #include "cli/command.hpp"
 #include "cli/launcher.hpp"
+#include "cli/terminal.hpp"
 #include "core/ieee_mode.hpp"
 #include "core/text.hpp"
 
@@ -96,8 +98,10 @@ Exit report(std::string_view message, Exit status) {
   // Rank 0 has most likely heard of this too, and its exit makes the launcher end the job. So any
   // other process speaks only if it is still alive after a while.
   if (launched_rank() != 0) std::this_thread::sleep_for(std::chrono::seconds(5));
-  std::cerr << text("goldshard: ", message, "\n");
-  return status;
+  std::cerr << text("goldshard: ", printable(message), "\n");
+  if (launched_processes(1) == 1) return status;
+  std::cout.flush();
+  std::_Exit(static_cast<int>(status));  // At an ordinary exit, MPI would wait for the others.
 }
 
 Exit run_and_report(int argc, char** argv) {

@@ -5,14 +5,16 @@
 #include "cli/json_output.hpp"
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
+#include "io/text_file.hpp"
+#include "verify/names.hpp"
 
 namespace goldshard::cli {
 namespace {
 
-std::string listed(const std::vector<std::string>& items) {
-  std::string out;
-  for (const std::string& item : items) out += (out.empty() ? "" : ", ") + item;
-  return out;
+constexpr std::size_t most_listed = 8;
+
+std::string mention(const char* what, const std::vector<std::string>& names) {
+  return names.empty() ? "" : text(what, ": ", listed(names, excerpt, most_listed), "\n");
 }
 
 std::string roughly(double value) {
@@ -43,9 +45,14 @@ std::string report(const OpVerdict& verdict) {
                      roughly(worst.allowance), " is allowed.\n");
   }
   std::string out = "\n" + table(rows, "llrrrr") + "\n";
-  if (!verdict.missing.empty())
-    out += text("Not in the kernel's file: ", listed(verdict.missing), "\n");
-  return out + (verdict.passes() ? "PASS: rounding explains every difference.\n" : failures);
+  std::string pass = "PASS: rounding explains every difference.";
+  if (!verdict.missing.empty()) {
+    out += text("Not in the kernel's file: ", listed(verdict.missing, {}, most_listed), "\n");
+    pass += text(" Only ", verdict.outputs.size(), " of the op's ",
+                 verdict.outputs.size() + verdict.missing.size(), " results could be judged.");
+  }
+  out += mention("In the kernel's file, but not judged", verdict.unknown);
+  return out + (verdict.passes() ? pass + "\n" : failures);
 }
 
 Json to_json(const OutputVerdict& output) {
@@ -73,8 +80,8 @@ std::string report(const OpOutcome& outcome) {
   for (const auto& [name, value] : outcome.outputs)
     results.push_back(text(name, " ", describe(value)));
   std::string out = text(outcome.op, " on ", outcome.ranks, outcome.ranks == 1 ? " rank" : " ranks",
-                         " gives ", listed(results), ".\n");
-  if (!outcome.unused.empty()) out += text("Not used: ", listed(outcome.unused), "\n");
+                         " gives ", listed(results, {}, most_listed), ".\n");
+  out += mention("Not used", outcome.unused);
   if (!outcome.verdict) return out;
   out += report(*outcome.verdict);
   if (!outcome.verdict->passes() && outcome.op.ends_with("matmul") && outcome.ranks == 1 &&
@@ -92,6 +99,7 @@ void print_json(const OpOutcome& outcome) {
   if (outcome.verdict) {
     object["verdict"] = outcome.verdict->passes() ? "pass" : "fail";
     object["missing"] = outcome.verdict->missing;
+    object["unknown"] = outcome.verdict->unknown;
     for (const OutputVerdict& output : outcome.verdict->outputs) {
       object["compared"][output.name] = to_json(output);
     }

@@ -2,10 +2,15 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 // Text for people.
 namespace goldshard::cli {
+
+/// A user's text, such as a path, as one line that cannot steer a terminal: control characters
+/// become \xNN, and bytes that are not UTF-8 become U+FFFD.
+[[nodiscard]] std::string printable(std::string_view raw);
 
 /// "1,234,567".
 [[nodiscard]] std::string with_commas(std::int64_t count);

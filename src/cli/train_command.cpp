@@ -42,10 +42,11 @@ class TrainCommand final : public Command {
     if (options_.json) {
       print_json(*training, plan);
     } else {
-      std::cout << text(train_.resume ? resume_.string() : options_.model, " in ", job.recipe.dtype,
-                        ": AdamW on ", batch[0], " x ", batch[1], " tokens (",
+      std::cout << text(printable(train_.resume ? resume_.string() : options_.model), " in ",
+                        job.recipe.dtype, ": AdamW on ", batch[0], " x ", batch[1], " tokens (",
                         to_string(options_.layout), ").\n", report(*training, plan));
-      if (!train_.save.empty()) std::cout << text("Saved to ", train_.save.string(), "\n");
+      if (!train_.save.empty())
+        std::cout << text("Saved to ", printable(train_.save.string()), "\n");
     }
     return Exit::success;
   }

@@ -12,6 +12,7 @@
 #include "io/staged_folder.hpp"
 #include "models/model_folder.hpp"
 #include "models/trainer.hpp"
+#include "verify/file_digest.hpp"
 #include "verify/replay/step.hpp"
 
 namespace goldshard {
@@ -138,6 +139,13 @@ void write_ranks(RankRecords& records, Manifest& manifest, const fs::path& folde
   for (SafetensorsWriter& file : files) file.commit();
 }
 
+void record_digests(Manifest& manifest, const fs::path& folder) {
+  for (const fs::path& file : fs::recursive_directory_iterator(folder)) {
+    if (file.extension() == ".json" || file.extension() == ".safetensors")
+      manifest.digests[file.lexically_relative(folder).string()] = file_digest(file);
+  }
+}
+
 }  // namespace
 
 std::optional<GoldenSummary> write_golden(const Job& job, const Layout& layout,
@@ -165,6 +173,7 @@ std::optional<GoldenSummary> write_golden(const Job& job, const Layout& layout,
     if (!folder || !summary) return std::nullopt;
     summary->manifest.layout = layout;
     write_ranks(records, summary->manifest, folder->path());
+    record_digests(summary->manifest, folder->path());
     write_manifest(*folder / "manifest.json", summary->manifest);
     folder->commit();
     return summary;

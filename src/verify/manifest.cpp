@@ -4,6 +4,7 @@
 #include "io/file.hpp"
 #include "io/json.hpp"
 #include "io/text_file.hpp"
+#include "verify/file_digest.hpp"
 
 namespace goldshard {
 namespace {
@@ -144,7 +145,7 @@ ManifestTensor read_tensor(const Json& entry, int ranks) {
   return tensor;
 }
 
-Manifest manifest_of(const Json& json) {
+Manifest manifest_of(Json json) {
   if (json.at("format") != golden_format) {
     refuse("has format ", json_excerpt(json.at("format")), ", but this goldshard reads format ",
            golden_format, "; use the version that wrote it, or write the folder again");
@@ -155,6 +156,13 @@ Manifest manifest_of(const Json& json) {
                     count_at(json, "optimizer_step", max_index)};
   for (const Json& entry : json.at("tensors"))
     manifest.tensors.push_back(read_tensor(entry, manifest.layout.ranks()));
+  if (!json.contains("digests") && !json.contains("checksum")) return manifest;
+
+  manifest.digests = json.at("digests");
+  const Json checksum = json.at("checksum");
+  json.erase("checksum");
+  if (checksum != json_digest(std::move(json)))
+    refuse("is damaged or was edited: it does not match its checksum; write the folder again");
   return manifest;
 }
 
@@ -169,13 +177,15 @@ void write_manifest(const std::filesystem::path& path, const Manifest& manifest)
            ",\n  \"ranks\": ", manifest.layout.ranks(), ",\n  \"tensors\": [");
   for (const ManifestTensor& tensor : manifest.tensors)
     out += text(out.back() == '[' ? "" : ",", "\n    ", dumped(tensor_json(tensor)));
-  write_file(path, out + "\n  ]\n}\n");
+  out += text("\n  ],\n  \"digests\": ", dumped(manifest.digests));
+  const std::string checksum = json_digest(Json::parse(out + "}"));
+  write_file(path, text(out, ",\n  \"checksum\": \"", checksum, "\"\n}\n"));
 }
 
 Manifest read_manifest(const std::filesystem::path& path) {
-  const Json json = read_json(path);
+  Json json = read_json(path);
   try {
-    return manifest_of(json);
+    return manifest_of(std::move(json));
   } catch (const Json::exception& error) {
     const std::string_view message = error.what();  // "[json.exception.<kind>] <reason>"
     refuse(path.string(),

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -35,6 +36,8 @@ struct Manifest {
   std::int64_t optimizer_step = 1;
   /// In execution order.
   std::vector<ManifestTensor> tensors = {};
+  /// The `file_digest` of each other file, by its path in the folder. Older folders have none.
+  std::map<std::string, std::string> digests = {};
 };
 
 void write_manifest(const std::filesystem::path& path, const Manifest& manifest);

@@ -2,8 +2,7 @@
 
 #include <doctest/doctest.h>
 
-#include "cli/program.hpp"
-#include "io/safetensors.hpp"
+#include "cli/golden_run.hpp"
 
 namespace goldshard::test {
 namespace {
@@ -87,6 +86,42 @@ TEST_CASE("what is missing is listed, and fails under --require-all") {
   CHECK(result["incomplete"][0] == "input_ids");
   CHECK(run_json({"compare", golden, dump.path(), "--require-all"}, 1)["first"]["cause"] ==
         "missing");
+}
+
+TEST_CASE("results under other names are refused") {
+  const ScratchFolder dump;
+  const auto check_renamed = [&](const std::string& part, const std::string& expected) {
+    write_renamed(dump,
+                  [&](const std::string& name) { return has(name, part) ? name + "2" : name; });
+    check_bad_input({"compare", golden, dump.path()}, {expected, part, "manifest.json"});
+  };
+  check_renamed(".weight.grad", "lm_head.weight.grad");
+  check_renamed("down_proj.weight.updated", "down_proj.weight.updated");
+  check_renamed("logits", "logits, logits.grad");
+}
+
+TEST_CASE("a subset passes beside tensors that hide no result, and its last line says how little") {
+  const GoldenRun run("--model fixtures/dumps/gpt2.json --batch 3 --seq 5");
+  const Tensors all = run.read();
+  const Tensor& tied = all.at("transformer.wte.weight.grad");
+  Tensors dump{{"loss", all.at("loss")},
+               {"step", ones({})},
+               {"attention_mask", all.at("labels")},
+               {"lm_head.weight.grad", tied}};
+  check_bad_input(run.compare(dump), {"transformer.wte.weight.grad", "\"lm_head.weight.grad\""});
+  dump.emplace("transformer.wte.weight.grad", tied);
+  const Outcome outcome = run_program(run.compare(dump));
+  CHECK(outcome.status == 0);
+  CHECK(outcome.out.ends_with("Only 2 of the step's " + std::to_string(all.size()) +
+                              " tensors could be judged.\n"));
+  CHECK(run_program(run.compare(all)).out.ends_with("agree to within rounding.\n"));
+}
+
+TEST_CASE("a comparison that cannot fit in memory is refused") {
+  const GoldenRun run("--model fixtures/dumps/llama.json --batch 1 --seq 500");
+  const Arguments limited = run.compare(run.read()) + words("--memory-limit 0.05");
+  check_bad_input(limited, {"needs about", "--memory-limit"});
+  run_json(limited + Arguments{"--exact"});
 }
 
 TEST_CASE("comparing nothing is an error that suggests the prefix") {

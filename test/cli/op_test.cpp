@@ -51,6 +51,36 @@ TEST_CASE_FIXTURE(OpFiles, "op --against tells rounding from a bug") {
   check_bad_input(sum + against({{"out", ones({3})}}), {"f32[3]", "f32[2]"});
 }
 
+TEST_CASE_FIXTURE(OpFiles, "results under other names are refused, and a subset passes as one") {
+  const Tensor q = normal({1, 3, 4, 8}, {});
+  const Tensor kv = normal({1, 5, 2, 8}, {});
+  NamedTensors kernel{{"q", q}, {"k", kv}, {"v", kv}, {"out.grad", q}};
+  const Arguments attention = command("attention", kernel);
+  run_json(attention);
+  kernel["out"] = read_safetensors(out).at("out");
+  kernel["lse"] = zeros({1, 4, 3});
+  CHECK(run_json(attention + against(kernel)).at("unknown") == Arguments{"lse"});
+  CHECK(run_program(attention + against(kernel))
+            .out.ends_with("Only 1 of the op's 4 results could be judged.\n"));
+
+  for (const Tensor& dk : {kv * 0, transpose(kv, 1, 2), reshape(kv, {5, 2, 8})}) {
+    kernel["dk"] = dk;
+    check_bad_input(attention + against(kernel), {"lacks k.grad, v.grad,", "\"dk\""});
+  }
+  kernel.merge(read_safetensors(out));
+  CHECK(run_program(attention + against(kernel)).out.ends_with("every difference.\n"));
+}
+
+TEST_CASE_FIXTURE(OpFiles, "small inputs whose result cannot fit in memory are refused") {
+  const Tensor line = ones({1, 1 << 20, 1, 1});
+  check_bad_input(command("attention", {{"q", line}, {"k", line}, {"v", line}}), {"needs about"});
+  const Tensor column = ones({1 << 20, 1});
+  check_bad_input(command("matmul", {{"a", column}, {"b", transpose(column)}}), {"needs about"});
+  const Arguments exp = command("exp", {{"x", column}}) + words("--memory-limit 0.1");
+  run_json(exp);
+  check_bad_input(exp + against({{"out", column}}), {"exp needs about", "--memory-limit"});
+}
+
 TEST_CASE_FIXTURE(OpFiles, "a 16-bit product that fails is told about --ranks") {
   for (const DType dtype : {DType::bf16, DType::f32}) {
     const Tensor one = ones({1, 1}, dtype);

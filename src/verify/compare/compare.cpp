@@ -1,10 +1,13 @@
 #include "verify/compare/compare.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "core/text.hpp"
 #include "io/text_file.hpp"
+#include "models/weight_files.hpp"
 #include "verify/compare/judge.hpp"
+#include "verify/memory_estimate.hpp"
 
 namespace goldshard {
 namespace {
@@ -50,6 +53,35 @@ void take_stock(const Dump& dump, Comparison& result) {
     result.notes.push_back(advice + ".");
 }
 
+// What the step computes and the dump lacks, in each shape that a rank may hold. Scalars are left
+// out, since a step count or a learning rate looks like any of them.
+std::vector<NamedShape> lacking_results(const Comparison& result) {
+  std::set<std::string> lacking(result.missing.begin(), result.missing.end());
+  lacking.insert(result.incomplete.begin(), result.incomplete.end());
+  std::vector<NamedShape> shapes;
+  for (const auto& [name, dtype, shape, slices] : result.manifest.tensors) {
+    const bool is_input = !is_float(dtype) || replay::parameter_of(name) == name;
+    if (is_input || shape.empty() || !lacking.contains(name)) continue;
+    shapes.push_back({name, shape});
+    for (const std::optional<Slice>& slice : slices) {
+      if (slice && numel(slice->local_shape()) > 1) shapes.push_back({name, slice->local_shape()});
+    }
+  }
+  return shapes;
+}
+
+// A state dict has a tied weight under the head's name too. Such a copy hides nothing.
+std::vector<NamedShape> unread_tensors(const GoldenFolder& golden, const Dump& dump) {
+  constexpr std::string_view head = "lm_head.weight";
+  const std::string embedding = parameter_shapes(golden.config()).front().first;
+  std::vector<NamedShape> unread = dump.unknown_shapes();
+  std::erase_if(unread, [&](const NamedShape& tensor) {
+    return golden.config().tie_embeddings && tensor.name.starts_with(head) &&
+           !dump.pieces(embedding + tensor.name.substr(head.size())).empty();
+  });
+  return unread;
+}
+
 void judge_with_tolerance(const GoldenFolder& golden, const Dump& dump,
                           const CompareOptions& options, Comparison& result) {
   const Judge judge(golden, dump, options);
@@ -67,8 +99,10 @@ void judge_with_tolerance(const GoldenFolder& golden, const Dump& dump,
 class BitJudge {
  public:
   BitJudge(const GoldenFolder& golden, const Dump& dump) : golden_(golden), dump_(dump) {
-    if (golden.manifest().layout.reduction == Reduction::rounded)
-      split_run_.emplace(golden.path(), golden);
+    const Layout& layout = golden.manifest().layout;
+    if (layout.reduction == Reduction::exact) return;
+    for (int rank = 0; rank < layout.ranks(); ++rank) golden.verify(rank_file_name(rank));
+    split_run_.emplace(golden.path(), golden);
   }
 
   [[nodiscard]] Judgement judge(const std::string& name) const {
@@ -153,6 +187,16 @@ std::optional<FirstDeparture> first_gap(const Comparison& result) {
   return std::nullopt;
 }
 
+// The dumped run may have taken its weights, batch or masks from these. They need not be kept.
+void verify_starting_points(const GoldenFolder& golden) {
+  std::vector<std::string> files{"model/model.safetensors"};
+  for (int rank = 0; rank < golden.manifest().layout.ranks(); ++rank)
+    files.push_back(rank_file_name(rank));
+  for (const std::string& file : files) {
+    if (std::filesystem::exists(golden.path() / file)) golden.verify(file);
+  }
+}
+
 }  // namespace
 
 Comparison compare(const std::filesystem::path& golden_folder,
@@ -169,11 +213,19 @@ Comparison compare(const std::filesystem::path& golden_folder,
            result.notes.empty() ? example + "; manifest.json lists the right ones"
                                 : dump.prefix_advice());
   }
+  refuse_misnamed(dump_folder.string(), unread_tensors(golden, dump), lacking_results(result),
+                  text(" as in manifest.json",
+                       result.notes.empty() ? "" : text(" (", dump.prefix_advice(), ")")));
+  if (options.on_estimate) options.on_estimate(estimate_comparison(result, golden.config()));
+  golden.verify("dense.safetensors");
+  golden.verify("optimizer.safetensors");
   if (options.exact) {
     judge_bits(golden, dump, result);
   } else {
     judge_with_tolerance(golden, dump, options, result);
   }
+  if (result.first && !std::filesystem::equivalent(golden_folder, dump_folder))
+    verify_starting_points(golden);
   if (!result.first && options.require_all) result.first = first_gap(result);
   return result;
 }

@@ -20,6 +20,8 @@ struct CompareOptions {
   bool require_all = false;
   /// Called with the number of tensors that are done, and of all.
   std::function<void(std::size_t, std::size_t)> on_progress = {};
+  /// Called with the expected peak memory in bytes, before any tensor is read. It may throw.
+  std::function<void(double)> on_estimate = {};
 };
 
 /// The verdict on one dumped tensor: on its first rank that fails, or else on its worst.
@@ -56,7 +58,7 @@ struct Comparison {
 };
 
 /// Judges a dump as docs/golden-values.md describes. Throws InputError if a folder cannot be used,
-/// or if they have no tensor in common.
+/// if they have no tensor in common, or if results seem to be in the dump under other names.
 [[nodiscard]] Comparison compare(const std::filesystem::path& golden_folder,
                                  const std::filesystem::path& dump_folder,
                                  const CompareOptions& options = {});

@@ -203,6 +203,16 @@ std::vector<int> Dump::missing_ranks() const {
   return missing;
 }
 
+std::vector<NamedShape> Dump::unknown_shapes() const {
+  std::vector<NamedShape> shapes;
+  for (const std::string& name : unknown_) {
+    for (const auto& [rank, file] : files_) {
+      if (file.contains(name)) shapes.push_back({name, file.shape(name)});
+    }
+  }
+  return shapes;
+}
+
 std::string Dump::prefix_advice() const {
   // Golden names, also without their first word, which a bare transformer lacks.
   std::map<std::string_view, std::string_view> endings;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "verify/compare/golden_folder.hpp"
+#include "verify/names.hpp"
 
 namespace goldshard {
 
@@ -41,6 +42,8 @@ class Dump {
   [[nodiscard]] std::vector<int> missing_ranks() const;
   /// Names that the golden folder does not have, sorted.
   [[nodiscard]] const std::vector<std::string>& unknown_names() const { return unknown_; }
+  /// The same, with their shape on each rank.
+  [[nodiscard]] std::vector<NamedShape> unknown_shapes() const;
   /// A sentence about a prefix that would make those match, or nothing.
   [[nodiscard]] std::string prefix_advice() const;
 

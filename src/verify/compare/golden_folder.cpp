@@ -4,6 +4,7 @@
 
 #include "core/text.hpp"
 #include "models/weight_files.hpp"
+#include "verify/file_digest.hpp"
 #include "verify/replay/step.hpp"
 
 namespace goldshard {
@@ -23,11 +24,23 @@ Manifest manifest_in(const std::filesystem::path& folder) {
 GoldenFolder::GoldenFolder(const std::filesystem::path& path)
     : path_(path),
       manifest_(manifest_in(path)),
-      config_(read_config(path / "model")),
+      config_(verified_config()),
       dense_(path / "dense.safetensors") {
   if (manifest_.steps > 1) moments_.emplace(path / "optimizer.safetensors");
   for (std::size_t i = 0; i < manifest_.tensors.size(); ++i) index_[manifest_.tensors[i].name] = i;
   check_consistency();
+}
+
+void GoldenFolder::verify(const std::string& file) const {
+  const auto expected = manifest_.digests.find(file);
+  if (expected == manifest_.digests.end() || expected->second == file_digest(path_ / file)) return;
+  refuse((path_ / file).string(), ": is damaged or was edited: it does not match its digest in ",
+         "manifest.json; write the folder again");
+}
+
+ModelConfig GoldenFolder::verified_config() const {
+  verify("model/config.json");
+  return read_config(path_ / "model");
 }
 
 void GoldenFolder::check_consistency() const {

@@ -13,7 +13,11 @@ namespace goldshard {
 /// An open golden folder, whose manifest, config and dense file are known to fit each other.
 class GoldenFolder {
  public:
+  /// Reads no tensor, so only the manifest and the config are known to be undamaged.
   explicit GoldenFolder(const std::filesystem::path& path);
+
+  /// Throws InputError if the manifest has a digest of `file`, and the file does not match it.
+  void verify(const std::string& file) const;
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
@@ -26,6 +30,7 @@ class GoldenFolder {
   [[nodiscard]] Tensor earlier_moment(const std::string& name) const;
 
  private:
+  [[nodiscard]] ModelConfig verified_config() const;
   void check_consistency() const;
 
   std::filesystem::path path_;

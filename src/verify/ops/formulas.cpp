@@ -281,6 +281,10 @@ Results adamw(const OpCall& call) {
           {"exp_avg_sq", v}};
 }
 
+Results exact(const OpCall& /*call*/) {
+  return {};
+}
+
 }  // namespace
 
 Results evaluate(const Op& op, const OpCall& call) {
@@ -309,9 +313,18 @@ Results evaluate(const Op& op, const OpCall& call) {
       {"rotary", rotary},
       {"attention", attention},
       {"cross_entropy", cross_entropy},
-      {"adamw", adamw}};
+      {"adamw", adamw},
+      {"cast", exact},
+      {"quantize", exact},
+      {"relu", exact},
+      {"all_gather", exact},
+      {"gather", exact},
+      {"broadcast", exact},
+      {"scatter", exact},
+      {"all_to_all", exact}};
   const auto found = formulas.find(op.name);
-  return found == formulas.end() ? Results() : found->second(call);
+  if (found == formulas.end()) throw Error(op.name + " has no formula, and is not declared exact");
+  return found->second(call);
 }
 
 }  // namespace goldshard::bounds

@@ -7,6 +7,7 @@
 
 #include "core/rounding.hpp"
 #include "core/text.hpp"
+#include "verify/names.hpp"
 #include "verify/ops/formulas.hpp"
 
 namespace goldshard {
@@ -64,6 +65,27 @@ OutputVerdict judge_floats(const std::string& name, const Tensor& theirs, const 
   return verdict;
 }
 
+// A verdict that has only the names that do not match.
+OpVerdict take_stock(const Op& op, const NamedTensors& outputs, const SafetensorsReader& kernel) {
+  OpVerdict verdict;
+  std::vector<NamedShape> missing;
+  for (const auto& [name, ours] : outputs) {
+    if (!kernel.contains(name))
+      missing.push_back({verdict.missing.emplace_back(name), ours.shape()});
+  }
+  if (missing.size() == outputs.size()) {
+    refuse(kernel.path().string(), ": holds no result of ", op.name, "; name the tensor \"out\"");
+  }
+  std::vector<NamedShape> unread;
+  for (const std::string& name : kernel.names()) {
+    const auto is_named_so = [&](const OpInput& input) { return input.name == name; };
+    if (!outputs.contains(name) && std::none_of(op.inputs.begin(), op.inputs.end(), is_named_so))
+      unread.push_back({verdict.unknown.emplace_back(name), kernel.shape(name)});
+  }
+  refuse_misnamed(kernel.path().string(), unread, missing);
+  return verdict;
+}
+
 }  // namespace
 
 bool OpVerdict::passes() const {
@@ -73,13 +95,10 @@ bool OpVerdict::passes() const {
 
 OpVerdict judge(const Op& op, const OpCall& call, const NamedTensors& outputs,
                 const SafetensorsReader& kernel) {
+  OpVerdict verdict = take_stock(op, outputs, kernel);
   const bounds::Results formulas = bounds::evaluate(op, call);
-  OpVerdict verdict;
   for (const auto& [name, ours] : outputs) {
-    if (!kernel.contains(name)) {
-      verdict.missing.push_back(name);
-      continue;
-    }
+    if (!kernel.contains(name)) continue;
     const Tensor theirs = kernel.read(name);
     if (theirs.shape() != ours.shape() || is_float(theirs.dtype()) != is_float(ours.dtype())) {
       refuse(kernel.path().string(), ": ", name, " is ", describe(theirs), ", but ", op.name,
@@ -87,9 +106,6 @@ OpVerdict judge(const Op& op, const OpCall& call, const NamedTensors& outputs,
     }
     verdict.outputs.push_back(is_float(ours.dtype()) ? judge_floats(name, theirs, ours, formulas)
                                                      : judge_integers(name, theirs, ours));
-  }
-  if (verdict.outputs.empty()) {
-    refuse(kernel.path().string(), ": holds no result of ", op.name, "; name the tensor \"out\"");
   }
   return verdict;
 }

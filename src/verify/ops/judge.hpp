@@ -36,12 +36,14 @@ struct OpVerdict {
   std::vector<OutputVerdict> outputs;
   /// Our outputs that the kernel's file lacks.
   std::vector<std::string> missing;
+  /// Its tensors that are neither an output nor an input.
+  std::vector<std::string> unknown;
 
   [[nodiscard]] bool passes() const;
 };
 
 /// Judges the tensors in `kernel` that have the names of `outputs`. Throws InputError if there is
-/// none, or if one has another shape or kind of dtype.
+/// none, if one has another shape or kind of dtype, or if one seems to be there under another name.
 [[nodiscard]] OpVerdict judge(const Op& op, const OpCall& call, const NamedTensors& outputs,
                               const SafetensorsReader& kernel);
 
