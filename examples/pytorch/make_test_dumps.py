@@ -1,11 +1,13 @@
-"""Writes the small dumps in test/fixtures/dumps, with which ctest covers `goldshard compare`.
+"""Writes the small dumps in test/fixtures/dumps, with which ctest covers `goldshard compare`, and
+records what it says of them in pins.json. A dump that is there already is kept."""
 
-They belong to test/fixtures/golden-format-1, which stays as format 1 wrote it:
-
-    goldshard golden --model config.json --tp 2 --dp 2 --dtype bf16 --batch 4 --seq 8
-"""
-
+import argparse
+import json
+import os
+import subprocess
+import tempfile
 from pathlib import Path
+from typing import Any
 
 from golden_folder import Golden
 from planted_bugs import BUGS
@@ -13,25 +15,63 @@ from safetensors.torch import load_file, save_file
 from trials import SUBSETS
 from world import launch
 
-FIXTURES = Path(__file__).resolve().parents[2] / "test/fixtures"
+TESTS = Path(__file__).resolve().parents[2] / "test"
+# These options give test/fixtures/golden-format-1 again, which stays as format 1 wrote it.
+KEPT = "--model fixtures/golden-format-1/model --tp 2 --dp 2 --dtype bf16 --batch 4 --seq 8"
+LLAMA = "--model fixtures/dumps/llama.json --batch 2 --seq 6"
+GPT2 = "--model fixtures/dumps/gpt2.json --batch 2 --seq 6"
+CORRECT, OUTPUTS = "none (a correct run)", "outputs and gradients"
+
+# The golden folder's options, the planted bug, and the subset of tensors.
 DUMPS = {
-    "correct": "none (a correct run)",
-    "bias-per-rank": "bias added before the reduce",
-    "mean-of-means": "mean of the ranks' means",
-    "missing-reduce": "input gradient is not reduced",
+    "correct": (KEPT, CORRECT, "everything"),
+    "bias-per-rank": (KEPT, "bias added before the reduce", OUTPUTS),
+    "mean-of-means": (KEPT, "mean of the ranks' means", OUTPUTS),
+    "missing-reduce": (KEPT, "input gradient is not reduced", OUTPUTS),
+    "llama-f32": (f"{LLAMA} --steps 2", CORRECT, "everything"),
+    "llama-f32-kv-heads": (LLAMA, "kv heads taken in turn", OUTPUTS),
+    "gpt2-f32": (f"{GPT2} --tp 2 --sp", CORRECT, "everything"),
+    "gpt2-bf16": (f"{GPT2} --dtype bf16 --dropout 0.1 --steps 2", CORRECT, "everything"),
+    "gpt2-bf16-tied": (f"{GPT2} --dtype bf16", "tied weight misses the head's gradient", OUTPUTS),
+    "gpt2-bf16-sparse": (f"{GPT2} --dtype bf16", CORRECT, "no activations"),
 }
 
 
-def write(rank: int) -> None:
-    golden = Golden(FIXTURES / "golden-format-1")
-    for folder, name in DUMPS.items():
-        next(bug for bug in BUGS if bug.name == name).dump(
-            golden, rank, FIXTURES / "dumps" / folder
-        )
-        path = FIXTURES / f"dumps/{folder}/rank{rank}.safetensors"
-        keep = SUBSETS["everything" if folder == "correct" else "outputs and gradients"]
-        save_file({key: value.clone() for key, value in load_file(path).items() if keep(key)}, path)
+def write_dump(golden: Golden, folder: Path, bug: str, subset: str) -> None:
+    def write(rank: int) -> None:
+        next(each for each in BUGS if each.name == bug).dump(golden, rank, folder)
+        path = folder / f"rank{rank}.safetensors"
+        kept = {key: x.clone() for key, x in load_file(path).items() if SUBSETS[subset](key)}
+        save_file(kept, path)
+
+    launch(golden.ranks, write)
+
+
+def pin(result: Any) -> dict[str, Any]:
+    first = result.get("first")
+    ratios = {each["tensor"]: float(f"{each['ratio']:.3g}") for each in result["tensors"]}
+    return ({"first": first["tensor"], "cause": first["cause"]} if first else {}) | {
+        "ratios": ratios
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--program", type=Path, default="build/bin/goldshard")
+    program = parser.parse_args().program.resolve()
+    os.chdir(TESTS)
+    pins = {}
+    for name, (options, bug, subset) in DUMPS.items():
+        dump = Path("fixtures/dumps", name)
+        with tempfile.TemporaryDirectory() as golden:
+            subprocess.run([program, "golden", "--out", golden, *options.split()], check=True)
+            if not dump.exists():
+                write_dump(Golden(Path(golden)), dump, bug, subset)
+            command = [program, "compare", golden, dump, "--json"]
+            result = json.loads(subprocess.run(command, check=False, stdout=subprocess.PIPE).stdout)
+        pins[name] = {"golden": options} | pin(result)
+    Path("fixtures/dumps/pins.json").write_text(json.dumps(pins, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    launch(4, write)
+    main()

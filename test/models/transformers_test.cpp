@@ -1,7 +1,10 @@
 // The models against values that transformers computed: scripts/fixtures/make_models.py.
 
 #include <array>
+#include <set>
+#include <sstream>
 
+#include "io/json.hpp"
 #include "io/safetensors.hpp"
 #include "models/trainer.hpp"
 #include "support/checks.hpp"
@@ -26,6 +29,25 @@ Tensor six_losses(const std::string& name, DType dtype) {
 
 double largest_gap(const Tensor& losses, const Tensor& expected) {
   return max(abs(losses - cast(expected, DType::f64)), 0).item();
+}
+
+// Nothing else checks a model's wiring against the outside world.
+TEST_CASE("every supported architecture has a fixture") {
+  std::set<std::string> covered;
+  for (const std::string name : fixtures)
+    covered.insert(
+        read_json("fixtures/models/" + name + "/config.json").at("model_type").get<std::string>());
+
+  std::set<std::string> supported;
+  try {
+    (void)parse_config(R"({"model_type": "other"})", "config");
+  } catch (const InputError& refusal) {
+    const std::string message = refusal.what();
+    std::istringstream list(message.substr(message.find("supported models")));
+    for (std::string type; std::getline(list, type, '"') && std::getline(list, type, '"');)
+      supported.insert(type);
+  }
+  CHECK(supported == covered);
 }
 
 TEST_CASE("logits, loss and every gradient are within 1e-5 of transformers in float64") {

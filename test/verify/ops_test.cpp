@@ -3,6 +3,7 @@
 
 #include "support/checks.hpp"
 #include "support/files.hpp"
+#include "support/op_inputs.hpp"
 #include "support/oracle.hpp"
 #include "verify/ops/formulas.hpp"
 #include "verify/ops/judge.hpp"
@@ -100,34 +101,6 @@ TEST_CASE("collectives give what each rank ends with") {
   CHECK(same_bits(out_of("all_to_all", x), integers({2, 2}, {1, 30, 2, 40})));
 }
 
-// Random inputs of the shapes that the table asks for, with every optional one.
-NamedTensors inputs_for(const Op& op, DType dtype) {
-  const std::map<std::string, Shape> shapes{{"M, K", {5, 64}},
-                                            {"K, N", {64, 12}},
-                                            {"N, K", {12, 64}},
-                                            {"M, N", {5, 12}},
-                                            {"N", {12}},
-                                            {"...", {2, 5}},
-                                            {"..., N", {2, 5, 12}},
-                                            {"..., V", {2, 5, 12}},
-                                            {"R, ...", {3, 4}},
-                                            {"R, N, ...", {3, 6, 2}},
-                                            {"B, T, H, D", {2, 3, 4, 8}},
-                                            {"B, S, KV, D", {2, 5, 2, 8}}};
-  const QuantizedTensor packed = quantize(cast(normal({12, 64}, {}), dtype));
-  NamedTensors inputs{
-      {"w", packed.codes()}, {"scales", packed.scales()}, {"biases", packed.biases()}};
-  for (const OpInput& input : op.inputs) {
-    if (!shapes.contains(input.shape)) continue;
-    const Tensor noise = normal(shapes.at(input.shape), {.name = input.name});
-    const bool stays_f32 = op.name == "cross_entropy" && input.name == upstream_name;
-    inputs[input.name] = input.name == "labels"       ? cast(abs(noise) * 3, DType::i64)
-                         : input.name == "exp_avg_sq" ? noise * noise
-                                                      : cast(noise, stays_f32 ? DType::f32 : dtype);
-  }
-  return inputs;
-}
-
 // The allowances come from formulas in f64 that share no code with the layers. A result
 // that equals the reference passes without a look at them, so the last check swaps the two.
 TEST_CASE("every op ignores --ranks, matches its formula, and fails a result that is 25% off") {
@@ -154,6 +127,14 @@ TEST_CASE("every op ignores --ranks, matches its formula, and fails a result tha
       }
     }
   }
+}
+
+TEST_CASE("an op without a formula is not taken to be exact") {
+  Op op = find_op("relu");
+  op.name = "new";
+  const OpCall call = read_call(op, as_file({{"x", ones({1})}}), {});
+  CHECK_THROWS_WITH((void)judge(op, call, run_op(op, call), as_file({{"out", ones({1})}})),
+                    doctest::Contains("no formula"));
 }
 
 TEST_CASE("attention keeps a bound when rounding moves its scores by more than 1") {

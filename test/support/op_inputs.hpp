@@ -1,0 +1,37 @@
+#pragma once
+
+#include "support/checks.hpp"
+#include "verify/ops/op.hpp"
+
+namespace goldshard::test {
+
+/// Random inputs of the shapes that the table asks for, with every optional one.
+[[nodiscard]] inline NamedTensors inputs_for(const Op& op, DType dtype) {
+  const std::map<std::string, Shape> shapes{{"M, K", {5, 64}},
+                                            {"K, N", {64, 12}},
+                                            {"N, K", {12, 64}},
+                                            {"M, N", {5, 12}},
+                                            {"N", {12}},
+                                            {"...", {2, 5}},
+                                            {"..., N", {2, 5, 12}},
+                                            {"..., V", {2, 5, 12}},
+                                            {"R, ...", {3, 4}},
+                                            {"R, N, ...", {3, 6, 2}},
+                                            {"B, T, H, D", {2, 3, 4, 8}},
+                                            {"B, S, KV, D", {2, 5, 2, 8}}};
+  const QuantizedTensor packed = quantize(cast(normal({12, 64}, {}), dtype));
+  NamedTensors inputs{
+      {"w", packed.codes()}, {"scales", packed.scales()}, {"biases", packed.biases()}};
+  for (const OpInput& input : op.inputs) {
+    if (!shapes.contains(input.shape)) continue;
+    Tensor noise = normal(shapes.at(input.shape), {.name = input.name});
+    if (op.name == "log" || op.name == "sqrt") noise = abs(noise);
+    const bool stays_f32 = op.name == "cross_entropy" && input.name == upstream_name;
+    inputs[input.name] = input.name == "labels"       ? cast(abs(noise) * 3, DType::i64)
+                         : input.name == "exp_avg_sq" ? noise * noise
+                                                      : cast(noise, stays_f32 ? DType::f32 : dtype);
+  }
+  return inputs;
+}
+
+}  // namespace goldshard::test
