@@ -13,19 +13,6 @@
 namespace goldshard {
 namespace {
 
-// Everything that `output` depends on and that needs a gradient.
-Tape tape_behind(Node* output) {
-  Tape tape{output};
-  std::unordered_set<Node*> seen{output};
-  for (std::size_t i = 0; i < tape.size(); ++i) {
-    for (const auto& input : tape[i]->inputs) {
-      if (input->needs_gradient && seen.insert(input.get()).second) tape.push_back(input.get());
-    }
-  }
-  std::sort(tape.begin(), tape.end(), [](Node* a, Node* b) { return a->position > b->position; });
-  return tape;
-}
-
 void add_terms(Node& node, const Sum& terms) {
   if (node.gradient) {
     *node.gradient += terms;
@@ -81,7 +68,7 @@ void run_from(const Variable& output, const Tensor& seed, std::optional<DType> r
     refuse("backward: the seed is ", describe(seed), ", but the output is ",
            describe(output.value()));
   }
-  const Tape tape = tape_behind(&root);
+  const Tape tape = tape_behind(root);
   for (Node* node : tape) node->claim();
   check_regions(tape);
   for (Node* node : tape) {
@@ -102,7 +89,20 @@ void run_from(const Variable& output, const Tensor& seed, std::optional<DType> r
 
 }  // namespace
 
+Tape tape_behind(const Node& output) {
+  Tape tape{const_cast<Node*>(&output)};
+  std::unordered_set<Node*> seen{tape[0]};
+  for (std::size_t i = 0; i < tape.size(); ++i) {
+    for (const auto& input : tape[i]->inputs) {
+      if (input->needs_gradient && seen.insert(input.get()).second) tape.push_back(input.get());
+    }
+  }
+  std::sort(tape.begin(), tape.end(), [](Node* a, Node* b) { return a->position > b->position; });
+  return tape;
+}
+
 void check_input_gradient(const Node& input, const Sum& terms, DType dtype) {
+  if (!input.fault.empty()) refuse(input.fault);
   for (const GroupRef& group : SumParts::groups(terms)) {
     if (input.crossing(group) == nullptr) require_common_terms(input, terms, group);
   }

@@ -62,6 +62,8 @@ struct detail::Node {
   std::optional<Sum> gradient;
   /// Where the terms of `gradient` came from. Only strict mode keeps this.
   Sources sources;
+  /// Why `gradient` is wrong, if it is.
+  std::string fault;
   /// How many optimizers will clear this parameter's gradient.
   int optimizers = 0;
   std::vector<std::function<void(const Tensor&)>> observers;
@@ -70,6 +72,9 @@ struct detail::Node {
 
 /// The nodes that a backward pass visits, latest first.
 using Tape = std::vector<Node*>;
+
+/// `output`, and everything that it depends on and that needs a gradient.
+[[nodiscard]] Tape tape_behind(const Node& output);
 
 /// Comes before the rounding of an input's gradient `terms` to `dtype`, and throws if that would
 /// give a wrong value. Collective, as the rounding is.

@@ -1,6 +1,8 @@
 #include "autodiff/pairing.hpp"
 
 #include <algorithm>
+#include <deque>
+#include <set>
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
@@ -39,20 +41,47 @@ bool is_boundary(const Node& node, const Node& input) {
          (!node.crossings.empty() && node.crossings.front().from == Held::parts);
 }
 
-// The name of the parameter that `node` is a view of, or nothing.
+// The name of the parameter that `node` is a view of, or nothing. Unless it is declared to lie on a
+// group, each rank may have a name of its own for it.
 std::string parameter_behind(const Node* node) {
   if (!node->is_of_parameter) return {};
   while (!node->inputs.empty()) node = node->inputs[0].get();
-  return node->name;
+  return !node->crossings.empty() || is_strict() ? node->name : "";
+}
+
+struct Turn {
+  std::int64_t overtaken = 0;  // By so many tensors like it, which were made later.
+  bool has_twin = false;
+};
+
+// Notes that this rank takes up a tensor now, and compares it with the last few before it.
+Turn take_turn(const GroupRef& group, const Node& node, std::int64_t bits) {
+  struct Visit {
+    std::string kind;
+    std::int64_t bits, position;
+  };
+  thread_local std::deque<Visit> visits;
+  const Visit now{text(Reducer::of(group).name(), ' ', label_of(node)), bits, node.position};
+  Turn turn;
+  for (const Visit& past : visits) {
+    if (past.kind != now.kind || past.position == now.position) continue;
+    turn.overtaken += past.position > now.position ? 1 : 0;
+    turn.has_twin |= past.bits == bits;
+  }
+  visits.push_back(now);
+  if (visits.size() > 256) visits.pop_front();
+  return turn;
 }
 
 }  // namespace
 
+void Pairing::check_identity(const Node& node, const Sum& terms) {
+  for (const GroupRef& group : SumParts::groups(terms)) check_over(group, node);
+}
+
 void Pairing::check(const Node& node, const Sum& terms) {
-  for (const GroupRef& group : SumParts::groups(terms)) {
-    check_over(group, node);
-    require_common_terms(node, terms, group);
-  }
+  check_identity(node, terms);
+  for (const GroupRef& group : SumParts::groups(terms)) require_common_terms(node, terms, group);
   if (const Crossing* scatter = scatter_of(node)) check_over(scatter->group, node);
   // Without a copy, each rank goes on with its own gradient. Only a further call can notice.
   const Crossing* exit = crossing_of(node, Held::parts, Held::whole);
@@ -81,17 +110,21 @@ void Pairing::check_over(const GroupRef& group, const Node& node) {
   };
   const auto twins = with_bits(bits_of(subject));
   const bool is_ambiguous = twins.size() > 1 && subject.value.numel() > 0;
-  const Numbers mine{bits_of(subject), is_ambiguous ? outline(node, twins) : 0};
+  const Turn turn = take_turn(group, node, bits_of(subject));
+  const Numbers mine{bits_of(subject), is_ambiguous ? outline(node, twins) : 0, turn.overtaken};
   const auto all = all_gather_list(mine, group, "gradient of " + node.name);
 
   // An op of the user's may add up gradients of values that differ, and so may a bare input.
   const bool must_agree =
-      (copied_.contains(&node) || &subject != &node) && (!subject.inputs.empty() || is_strict());
+      subject.inputs.empty() ? is_strict() : copied_.contains(&node) || &subject != &node;
   for (int rank = 0; rank < group.size(); ++rank) {
     const Numbers& theirs = all[rank];
     const char* finding = nullptr;
-    if (theirs[0] != mine[0] && !with_bits(theirs[0]).empty()) {
-      finding = "reach different tensors; make the ops in the same order on all ranks";
+    const bool is_out_of_turn = theirs[2] != mine[2] && (theirs[0] != mine[0] || turn.has_twin);
+    if (is_out_of_turn || (theirs[0] != mine[0] && !with_bits(theirs[0]).empty())) {
+      finding =
+          "reach different tensors; make the ops, and call backward and grad, in the same order on "
+          "all ranks";
     } else if (theirs[0] != mine[0] && must_agree) {
       finding =
           "hold different values; what is copied or scattered must be the same on all ranks, and "
@@ -127,6 +160,10 @@ std::int64_t Pairing::outline(const Node& node, const std::vector<const Node*>& 
   std::string lines;
   std::unordered_map<const Node*, std::size_t> numbers;  // Of the ancestors.
   std::unordered_map<const Node*, std::size_t> shows;    // The twin that a view shows.
+  std::set<std::string> uses;                            // A rank may repeat one.
+  const auto note_use = [&](const std::string& use) {
+    if (uses.insert(use).second) lines += use;
+  };
   for (const Node* twin : twins) shows.emplace(twin, shows.size());
   for (auto place = tape_.rbegin(); place != tape_.rend(); ++place) {
     const Node& op = **place;
@@ -143,10 +180,10 @@ std::int64_t Pairing::outline(const Node& node, const std::vector<const Node*>& 
       if (!shows.contains(input.get())) continue;
       const std::size_t twin = shows[input.get()];
       if (!op.rounds()) shows.emplace(&op, twin);
-      if (!op.crossings.empty()) lines += text('\n', op.name, " of ", twin);
+      if (!op.crossings.empty()) note_use(text('\n', op.name, " of ", twin));
       for (const auto& other : op.inputs) {
         const std::string weight = parameter_behind(other.get());
-        if (!weight.empty()) lines += text('\n', weight, " meets ", twin);
+        if (!weight.empty()) note_use(text('\n', weight, " meets ", twin));
       }
     }
   }

@@ -14,12 +14,15 @@ namespace goldshard {
 /// No forward call pairs the ranks' copies or scatters, and backward meets them in the order in
 /// which each rank made its ops. So the ranks compare the tensor's bits, which they all hold. Only
 /// if the tape has twins, with the same bits, must they also agree on the graph around those.
+/// Across calls, they must take up tensors in the same order of making.
 class Pairing {
  public:
-  explicit Pairing(const Tape& tape) : tape_(tape) {}
+  explicit Pairing(Tape tape) : tape_(std::move(tape)) {}
 
   /// Comes before `node` rounds `terms`, or gathers them. Collective over the same groups.
   void check(const Node& node, const Sum& terms);
+  /// The part of that which concerns `node` itself, and not its terms.
+  void check_identity(const Node& node, const Sum& terms);
 
  private:
   void index();
@@ -27,7 +30,7 @@ class Pairing {
   [[nodiscard]] std::int64_t bits_of(const Node& node);
   [[nodiscard]] std::int64_t outline(const Node& node, const std::vector<const Node*>& twins);
 
-  const Tape& tape_;
+  Tape tape_;
   std::map<std::string, std::vector<const Node*>> by_label_;
   std::unordered_set<const Node*> copied_;  // Declared to be the same on all ranks.
   std::unordered_map<const Node*, std::int64_t> bits_;

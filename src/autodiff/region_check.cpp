@@ -5,6 +5,7 @@
 
 #include <unordered_map>
 
+#include "core/rank_mark.hpp"
 #include "core/text.hpp"
 #include "tensor/group_set.hpp"
 #include "tensor/reducer.hpp"
@@ -18,12 +19,31 @@ struct Standing {
   const Node* entry = nullptr;
   // Its terms no longer go straight back to a copy, so it cannot be copied again.
   bool is_derived = false;
-  // All ranks have computed the same, from copies alone.
-  bool is_uniform = false;
+  // It comes from a shard or a scattered tensor, and not from copies alone.
+  bool has_parts = false;
   // It left the region here, and has not been copied since. A loss that adds a local penalty has
   // both an entry and an exit.
   const Node* exit = nullptr;
+  // It is outside, and comes from this trained parameter, which says nothing of the group.
+  const Node* undeclared = nullptr;
 };
+
+// The inputs of the graph behind `node`, if they are all parameters that no optimizer trains.
+std::vector<Node*> frozen_behind(const Node& node) {
+  std::vector<Node*> found;
+  for (Node* known : tape_behind(node)) {
+    if (!known->observers.empty() || known->optimizers > 0) return {};
+    if (!known->inputs.empty()) continue;
+    if (!known->is_of_parameter) return {};
+    found.push_back(known);
+  }
+  return found;
+}
+
+// A loss may add a term of which each rank has a share.
+bool is_scalar_sum(const Node& node) {
+  return node.kind == OpKind::addition && node.value.ndim() == 0;
+}
 
 class RegionCheck {
  public:
@@ -49,34 +69,39 @@ class RegionCheck {
     if (crossing.to == Held::whole) return {.exit = &node};
     return {.entry = &node,
             .is_derived = crossing.to == Held::parts,
-            .is_uniform = crossing.to == Held::copies};
+            .has_parts = crossing.to == Held::parts};
   }
 
   Standing inherit(const Node& node) {
-    // Over a group that overlaps this one, as in a reduction in two levels, all bets are off.
     for (const Crossing& other : node.crossings) {
-      if (other.from == Held::parts && shared_members(other.group, group_).size() > 1) return {};
+      if (node.inputs.empty() || shared_members(other.group, group_).size() < 2) continue;
+      // Over a group that overlaps this one, as in a reduction in two levels, all bets are off.
+      if (other.from == Held::parts) return {};
+      const Standing input = standings_[node.inputs[0].get()];
+      if (other.to == Held::copies && input.is_derived && !input.has_parts)
+        refuse_twice(node, *node.inputs[0], *input.entry);
     }
-    // A slice or a lookup may pick other elements on each rank.
     const bool picks =
         node.kind == OpKind::slice || node.kind == OpKind::take || node.kind == OpKind::lookup;
-    const bool is_opaque = picks || node.kind == OpKind::unknown;
-
-    Standing result{.is_uniform = !is_opaque};
+    Standing result;
     for (const auto& pointer : node.inputs) {
       const Standing input = standings_[pointer.get()];
       if (node.may_have_exchanged(*pointer)) continue;
-      if (!is_opaque && input.exit != nullptr) {
+      // Of a gathered tensor, each rank may pick the very part whose gradient it keeps.
+      if (input.exit != nullptr && node.kind != OpKind::unknown &&
+          !(picks && input.exit->from_terms)) {
         check_meeting(node, *pointer, *input.exit);
         result.exit = input.exit;
       }
       if (result.entry == nullptr) result.entry = input.entry;
       result.is_derived |= input.is_derived || (input.entry != nullptr && node.rounds());
-      // A number keeps a tensor uniform, but may give a loss the factor of 1/ranks that it needs.
-      const bool is_number = !pointer->needs_gradient && pointer->value.ndim() == 0;
-      result.is_uniform &= input.is_uniform || (is_number && node.value.ndim() > 0);
+      result.has_parts |= input.has_parts;
+      if (input.undeclared != nullptr) result.undeclared = input.undeclared;
     }
-    result.is_uniform &= result.entry != nullptr;
+    if (node.optimizers > 0) result.undeclared = &node;
+    if (is_strict() && result.undeclared != nullptr && result.has_parts && !is_scalar_sum(node))
+      refuse_undeclared(node, *result.undeclared);
+    if (result.entry != nullptr) result.undeclared = nullptr;
     return result;
   }
 
@@ -86,8 +111,11 @@ class RegionCheck {
     for (const auto& other : node.inputs) {
       const Standing input = standings_[other.get()];
       if (other.get() == &outside || input.entry == nullptr) continue;
-      if (!is_linear) refuse_uncopied(node, exit);
-      if (input.is_uniform) refuse_twice(node, *other, *input.entry);
+      if (!is_linear) {
+        refuse_uncopied(node, exit);
+      } else if (node.kind == OpKind::addition && !input.has_parts && other->value.ndim() > 0) {
+        refuse_twice(node, *other, *input.entry);
+      }
     }
   }
 
@@ -100,10 +128,22 @@ class RegionCheck {
            "summed_over and data parallelism copy a parameter");
   }
 
-  [[noreturn]] void refuse_uncopied(const Node& node, const Node& exit) const {
-    refuse("backward: all ranks of group \"", Reducer::of(group_).name(), "\" share the result of ",
-           exit.label(), ", but ", node.name,
-           " gives each only its own part of the gradient; put a copy_to_region before it");
+  [[noreturn]] void refuse_undeclared(const Node& node, const Node& parameter) const {
+    refuse("strict: at ", node.name, ", ", parameter.name,
+           " meets what differs between the ranks of group \"", Reducer::of(group_).name(),
+           "\"; if all hold it, declare it summed_over the group or put a copy_to_region in "
+           "between, and if it is a shard, split_over");
+  }
+
+  // The gradient of a frozen weight does no harm until it is asked for.
+  void refuse_uncopied(const Node& node, const Node& exit) const {
+    const std::string fault =
+        text("backward: all ranks of group \"", Reducer::of(group_).name(),
+             "\" share the result of ", exit.label(), ", but ", node.name,
+             " gives each only its own part of the gradient; put a copy_to_region before it");
+    const std::vector<Node*> frozen = frozen_behind(exit);
+    if (frozen.empty()) refuse(fault);
+    for (Node* parameter : frozen) parameter->fault = fault;
   }
 
   const GroupRef& group_;

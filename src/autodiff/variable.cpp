@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "autodiff/node.hpp"
+#include "autodiff/pairing.hpp"
 #include "tensor/widening.hpp"
 
 namespace goldshard {
@@ -88,6 +89,7 @@ Tensor Variable::grad() const {
   }
   node_->claim();
   const Sum terms = node_->gradient.value_or(Sum::zero(shape()));
+  if (!node_->is_of_parameter) Pairing({node_.get()}).check_identity(*node_, terms);
   check_input_gradient(*node_, terms, dtype());
   return terms.round(dtype());
 }
@@ -96,6 +98,7 @@ void Variable::clear_grad() const {
   node_->claim();
   node_->gradient.reset();
   node_->sources.clear();
+  node_->fault.clear();
 }
 
 void Variable::on_gradient(std::function<void(const Tensor&)> observer) const {

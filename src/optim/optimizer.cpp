@@ -144,10 +144,12 @@ class Optimizer::Engine {
     StepReport report{.global_weight = local_weight ? total_weight : 0};
 
     std::vector<Gradient> gradients;
+    std::set<std::string> used;
     for (std::size_t i = 0; i < shares_.size(); ++i) {
       const Share& share = shares_[i];
       if (present[i])
         gradients.push_back({&share, reduce(share, local_weight, report.global_weight)});
+      if (Node::of(share.parameter())->gradient) used.insert(share.parameter().name());
       share.parameter().clear_grad();
     }
     for (const auto& [share, value] : gradients) {
@@ -155,7 +157,7 @@ class Optimizer::Engine {
         report.gradients[share->parameter().name()] = {value, share->slice()};
     }
     for (const GroupRef& group : split_groups_)
-      require_equal_replicas(who_, parameters_, report.gradients, group);
+      require_equal_replicas(who_, parameters_, report.gradients, used, group);
 
     const Tensor norm = global_norm(gradients);
     report.grad_norm = norm.item();

@@ -13,16 +13,18 @@
 namespace goldshard {
 
 void require_equal_replicas(std::string_view who, const Parameters& parameters,
-                            const std::map<std::string, Shard>& gradients, const GroupRef& group) {
+                            const std::map<std::string, Shard>& gradients,
+                            const std::set<std::string>& used, const GroupRef& group) {
   // For each replica, fingerprints of its name, its weight, the part that is updated here, and the
-  // gradient of that. A gradient of zeros counts as none.
+  // gradient of that, if it was used.
   constexpr std::size_t fields = 4;
   Numbers mine;
   std::map<std::int64_t, std::string> names;
   for (const Parameter& parameter : parameters) {
     if (contains(parameter.options().split_over, group)) continue;
     const auto found = gradients.find(parameter.name());
-    const bool has_any = found != gradients.end() && any(not_equal(found->second.value, 0));
+    const bool has_any = found != gradients.end() && (used.contains(parameter.name()) ||
+                                                      any(not_equal(found->second.value, 0)));
     names[fingerprint(parameter.name())] = parameter.name();
     mine.insert(mine.end(),
                 {fingerprint(parameter.name()), fingerprint(parameter.master()),

@@ -48,7 +48,9 @@ double estimate_op(const Op& op, const SafetensorsReader& inputs, const OpSettin
   const double backward = inputs.contains(upstream_name) ? 1.4 : 1;
   const double judging = bytes_to_judge(op, is_collective);
   const double each = work == OpWork::judge ? judging : 4 + judging / 16;
-  return program_bytes + backward * each * all + 4.0 * (copies - 1) * largest;
+  // Ranks that split a product's K each estimate all of it.
+  const double each_copy = 4 * largest + 16 * product("MN");
+  return program_bytes + backward * each * all + (copies - 1) * each_copy;
 }
 
 double estimate_comparison(const Comparison& stock, const ModelConfig& config) {

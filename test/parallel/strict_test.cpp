@@ -106,6 +106,15 @@ TEST_CASE("strict mode refuses Reduction::rounded") {
   CHECK_REFUSES(on_three_ranks(graph, {.strict = true}), "Reduction::rounded");
 }
 
+TEST_CASE("strict mode notices a missing copy even if all ranks find the same gradient") {
+  const auto program = [](const Group& g) {
+    const Parameter gain("gain", ones({1}));
+    const Optimizer optimizer({gain}, Sgd{});
+    backward(sum(scatter_to_region(Variable(ones({6})), g, 0) * gain));
+  };
+  CHECK_REFUSES(run_ranks(2, program, {.strict = true}), "\"gain\" meets what differs");
+}
+
 TEST_CASE("strict mode notices replicas that are about to drift apart") {
   const auto program = [](const Group& g) {
     const Parameter gain("gain", ones({1}));  // It needs summed_over.

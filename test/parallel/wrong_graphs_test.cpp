@@ -40,18 +40,63 @@ TEST_CASE("a gradient that would count once for each rank is refused") {
     const Variable x = copy_to_region(Variable(ones({1, 1})), g);
     backward(sum(x + row(g)(column("w", 1, g)(x))));
   });
+  check_refused(words, [](const Group& g) {  // The same, through a layer.
+    const Variable x = copy_to_region(Variable(ones({1, 1})), g);
+    backward(sum(row(g)(column("w", 1, g)(x)) + Linear("skip", 1, 1)(x)));
+  });
+  check_refused(words, [](const Group& g) {  // The second copy is over a part of the group.
+    const Variable x = copy_to_region(Variable(ones({1, 1})), g);
+    backward(sum(column("w", 1, g.split(g.rank() / 3))(tanh(x))));
+  });
   check_refused(words, [](const Group& g) {  // summed_over is a copy too.
     const Parameter gain("gain", ones({1, 1}), {.summed_over = {g}});
     backward(sum(column("w", 1, g)(tanh(gain))));
   });
 }
 
+Variable times_a_shard(const Variable& x, const Group& g) {
+  return sum(linear(x, shard_of(Parameter("v", ones({6, 1})), g, 0, shard_ranges(6, g))));
+}
+
 TEST_CASE("a gradient that would lack the other ranks' parts is refused") {
-  check_refused("put a copy_to_region before it", [](const Group& g) {
-    const Variable whole = row(g)(column("w", 1, g)(Variable(ones({1, 1}))));
-    const Parameter weight = shard_of(Parameter("v", ones({6, 1})), g, 0, shard_ranges(6, g));
-    backward(sum(linear(whole, weight)));
+  const char* words = "put a copy_to_region before it";
+  check_refused(words, [](const Group& g) {
+    backward(times_a_shard(row(g)(column("w", 1, g)(Variable(ones({1, 1})))), g));
   });
+  check_refused(words, [](const Group& g) {
+    const Variable whole = row(g)(column("w", 1, g)(Variable(ones({3, 1}))));
+    backward(times_a_shard(slice(whole, 0, {2, 3}), g));
+  });
+}
+
+TEST_CASE("the incomplete gradient of a frozen weight is refused only if it is asked for") {
+  const auto program = [](const Group& g) {
+    const VocabParallelEmbedding frozen(Embedding("frozen", 6, 1), g);
+    backward(times_a_shard(frozen(arange(3)), g));
+    return frozen.parameters()[0];
+  };
+  CHECK_NOTHROW(run_ranks(3, [&](const Group& g) { (void)program(g); }));
+  CHECK_REFUSES(run_ranks(3, [&](const Group& g) { return program(g).grad(); }), "copy_to_region");
+}
+
+TEST_CASE("a loss may add a penalty of which each rank has a share") {
+  const auto program = [](const Group& g) {
+    const Parameter w("w", full({2}, 3), {.summed_over = {g}});
+    const Variable loss = reduce_from_region(sum(w * constant(ones({4 / g.size(), 2}))), g);
+    backward(loss + sum(w * w * (0.5 / g.size())));
+    return w.grad();
+  };
+  for (const Tensor& gradient : run_ranks(2, program)) CHECK(same_bits(gradient, full({2}, 7)));
+}
+
+TEST_CASE("a replica that only one rank's data moves is refused") {
+  const auto program = [](const Group& g) {
+    const Parameter gain("gain", ones({1}));
+    Optimizer optimizer({gain}, ParallelGroups{.tensor = g}, Sgd{});
+    backward(sum(relu(gain * constant(full({1}, g.rank() == 0 ? 1 : -1)))));
+    (void)optimizer.step();
+  };
+  check_refused("different gradients", program);
 }
 
 TEST_CASE("a copy of a copy, or of a view of one, counts once") {
@@ -97,6 +142,38 @@ TEST_CASE("ranks never add the gradients of different tensors, even of equal one
       });
     });
   }
+}
+
+TEST_CASE("nor do they in separate calls of backward or grad") {
+  for (const double second : {1, 2}) {
+    for (const bool swaps_backward : {true, false}) {
+      check_right_or_stopped([=](const Group& g) {
+        const std::vector inputs{Variable(ones({1, 1})), Variable(full({1, 1}, second))};
+        std::vector<Variable> losses;
+        for (const int i : {0, 1})
+          losses.push_back(
+              sum(column("w", 1 + i, g)(swaps_backward ? inputs[i] * 1.0 : inputs[i])));
+        std::vector<double> gradients(2);
+        for (const int i : {g.rank() % 2, 1 - g.rank() % 2}) backward(losses[i]);
+        for (const int i : {g.rank() % 2, 1 - g.rank() % 2}) gradients[i] = inputs[i].grad().item();
+        return gradients;
+      });
+    }
+  }
+}
+
+TEST_CASE("equal activations may meet weights that each rank names for itself") {
+  const auto program = [](const Group& g) {
+    const Variable x(ones({1, 1}));
+    Variable h = x;
+    for (const char* layer : {"a", "b", "c"}) {
+      const Parameter expert(layer + std::to_string(g.rank()), zeros({1, 1}));
+      h = h + reduce_from_region(linear(copy_to_region(h, g), expert), g);
+    }
+    backward(sum(h));
+    return x.grad().item();
+  };
+  for (const double gradient : run_ranks(2, program)) CHECK(gradient == 1);
 }
 
 TEST_CASE("ranks never gather the gradients of different tensors") {
