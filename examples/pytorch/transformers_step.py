@@ -4,7 +4,8 @@ goldshard golden --out golden --model path/to/gpt2 --batch 2 --seq 64 --dtype bf
 python transformers_step.py golden dump
 goldshard compare golden dump
 
-If the golden folder has --tp N, a Llama's blocks are split with PyTorch's DTensor.
+The batch may be padded or packed. If the golden folder has --tp N, the blocks of any model but
+GPT-2 are split with PyTorch's DTensor.
 """
 
 import argparse
@@ -16,9 +17,8 @@ import torch
 from golden_folder import Golden
 from goldshard_dump import Dump
 from kernel_choice import add_kernel_options, attention_kernel
-from safetensors import safe_open
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
@@ -31,13 +31,28 @@ FEATURES = {
     "compile": "use torch.compile, and dump no activations, so that it may fuse across modules",
 }
 
+# The linear layers that end a branch. A block's others are split by output features.
+ROWWISE = {"o_proj", "down_proj", "dense", "dense_4h_to_h"}
+# These have neither fused projections nor norms of queries and keys.
+SEPARABLE = {"llama", "mistral", "qwen2", "gemma2"}
+
 
 def split_blocks(model: torch.nn.Module, tp: int) -> None:
+    """Activations stay split where even shards are whole heads, and are gathered elsewhere."""
+    config = model.config
+    separable = config.model_type in SEPARABLE and not (
+        config.num_key_value_heads % tp or config.intermediate_size % tp
+    )
+    layout = None if separable else Replicate()
     mesh = DeviceMesh.from_group(groups(tp, 1)[0].handle, "cpu")
-    columns = [f"self_attn.{x}_proj" for x in "qkv"] + ["mlp.gate_proj", "mlp.up_proj"]
-    plan = {name: ColwiseParallel() for name in columns}
-    plan |= {name: RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
-    for block in model.model.layers:
+    for block in model.base_model.layers:
+        plan = {
+            name: RowwiseParallel(input_layouts=layout)
+            if name.split(".")[-1] in ROWWISE
+            else ColwiseParallel(output_layouts=layout)
+            for name, module in block.named_modules()
+            if isinstance(module, torch.nn.Linear)
+        }
         parallelize_module(block, mesh, plan)
 
 
@@ -65,21 +80,21 @@ def run(
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     if golden.ranks > 1:
         split_blocks(model, golden.ranks)
-    with safe_open(golden.folder / "dense.safetensors", "pt", golden.device) as dense:
-        batch = {name: dense.get_tensor(name) for name in ("input_ids", "labels")}
+    batch = golden.batch()
     scale = golden.options["loss_scale"]
 
     compiled = "compile" in features
     dump = Dump(golden.folder, dict(model.named_parameters()) if compiled else model, scale)
     autocast = torch.autocast(model.device.type, golden.dtype, enabled=dtype != golden.dtype)
     with attention_kernel(attention):
-        with autocast:
+        with autocast:  # With a cache, transformers would not look for packed documents.
             output = (torch.compile(model) if compiled else model)(**batch, use_cache=False)
         if not compiled:
             dump.watch("logits", output.logits)
         (output.loss * scale).backward()
     for name, tensor in {**batch, "loss": output.loss}.items():
-        dump.add(name, tensor)
+        if name in golden.tensors:
+            dump.add(name, tensor)
     dump.add_gradients()
     if dtype != torch.float16:  # There, AdamW's squares and its epsilon would underflow.
         for parameter in model.parameters():
@@ -107,6 +122,8 @@ def main() -> None:
     golden = Golden(args.golden, args.device)
     if golden.ranks != golden.options["tp"] or golden.options["sp"] or golden.options["dropout"]:
         parser.error("this example takes golden folders without --dp, --pp, --sp and --dropout")
+    if golden.ranks > 1 and golden.config["model_type"] == "gpt2":
+        parser.error("DTensor cannot split GPT-2's Conv1D layers; parallel_step.py splits them")
     if golden.ranks > 1 and args.device != "cpu":
         parser.error("DTensor on gloo needs --device cpu; parallel_step.py can share a GPU")
     if golden.ranks == 1:
