@@ -43,6 +43,7 @@
 #include <goldshard/parallel/groups.hpp>
 #include <goldshard/parallel/heads.hpp>
 #include <goldshard/parallel/linear.hpp>
+#include <goldshard/parallel/norms.hpp>
 #include <goldshard/parallel/pipeline.hpp>
 #include <goldshard/parallel/quantized_linear.hpp>
 #include <goldshard/parallel/regions.hpp>

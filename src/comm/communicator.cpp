@@ -68,6 +68,7 @@ void Membership::record(std::int64_t sent_bytes, const std::function<CommEvent()
   whole.group_size = size();
   whole.sent_bytes = sent_bytes;
   whole.end = now();
+  whole.number = calls;
   if (std::exchange(endpoint->is_telling, true))
     refuse("CommObserver: a listener must not communicate");
   try {

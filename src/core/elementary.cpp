@@ -98,6 +98,10 @@ void evaluate(Elementary function, const float* x, void* y, DType dtype, std::in
   throw Error("elementary functions are correctly rounded to f32, f16 and bf16 only");
 }
 
+double portable_log(double x) {
+  return series::log<DoubleDouble>(x).high;
+}
+
 double portable_pow(double base, double exponent) {
   if (base == 1 || exponent == 0) return 1;
   if (base == 0) return exponent > 0 ? 0 : HUGE_VAL;

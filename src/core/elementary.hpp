@@ -14,5 +14,7 @@ void evaluate(Elementary function, const float* x, void* y, DType dtype, std::in
 
 /// base^exponent for a positive, finite base: within an f64 ulp, and the same on every machine.
 [[nodiscard]] double portable_pow(double base, double exponent);
+/// The same for the logarithm of a positive number that is not subnormal.
+[[nodiscard]] double portable_log(double x);
 
 }  // namespace goldshard

@@ -45,6 +45,12 @@ Variable gelu_tanh(const Variable& x) {
   });
 }
 
+Variable softcap(const Variable& x, double cap) {
+  require_cap("softcap", cap);
+  const Tensor t = tanh(widened("softcap", x.value()) / cap);
+  return pointwise("softcap", x, cap * t, [t](const Tensor&) { return 1 - t * t; });
+}
+
 Variable softmax(const Variable& x) {
   const Tensor p = probabilities(widened("softmax", x.value()));
   return record(OpKind::local, "softmax", cast(p, x.dtype()), {x}, [p](const Tensor& dy) {

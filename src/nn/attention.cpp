@@ -5,6 +5,7 @@
 #include <goldshard/autodiff/ops.hpp>
 
 #include "autodiff/record.hpp"
+#include "core/indexing.hpp"
 #include "nn/dropper.hpp"
 #include "nn/softmax.hpp"
 #include "tensor/widening.hpp"
@@ -28,12 +29,25 @@ void check_shapes(const Tensor& q, const Tensor& k, const Tensor& v,
   if (options.causal && q.size(1) > k.size(1)) {
     refuse("attention: ", q.size(1), " causal queries need at least as many keys, not ", k.size(1));
   }
+  if (options.window && (*options.window < 1 || !options.causal))
+    refuse("attention: a window needs causal attention and a size from 1, not ", *options.window);
+  if (options.softcap) require_cap("attention", *options.softcap);
+  const Shape scores{q.size(0), q.size(2), q.size(1), k.size(1)};
+  if (options.mask && (options.mask->dtype() != DType::boolean ||
+                       broadcast_shapes("attention", options.mask->shape(), scores) != scores)) {
+    refuse("attention: the mask must be booleans that broadcast to ", scores, ", not ",
+           describe(*options.mask));
+  }
 }
 
-// [T, S]
-Tensor visible_keys(std::int64_t queries, std::int64_t keys, bool causal) {
-  if (!causal) return ones({queries, keys}, DType::boolean);
-  return less_equal(arange(keys), unsqueeze(arange({keys - queries, keys}), 1));
+// [..., T, S]
+Tensor visible_keys(std::int64_t queries, std::int64_t keys, const AttentionOptions& options) {
+  const Tensor own = unsqueeze(arange({keys - queries, keys}), 1);
+  Tensor visible =
+      options.causal ? less_equal(arange(keys), own) : ones({queries, keys}, DType::boolean);
+  if (options.window && *options.window < keys)
+    visible = logical_and(visible, less(own - arange(keys), static_cast<double>(*options.window)));
+  return options.mask ? logical_and(visible, *options.mask) : visible;
 }
 
 // q [B, H, T, D]; k and v [B, H, S, D]. The result is [B, T, H, D].
@@ -44,10 +58,16 @@ Variable attend(const Variable& query, const Variable& key, const Variable& valu
   const Tensor v = value.value();
   const DType wide = wide_dtype(q.dtype());
   const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3))));
-  const Tensor visible = visible_keys(q.size(2), k.size(2), options.causal);
+  const Tensor visible = visible_keys(q.size(2), k.size(2), options);
 
-  const Tensor scores = Sum::matmul(q, transpose(k)).round(wide) * scale;
-  const Tensor p = probabilities(select(visible, scores, -HUGE_VAL));
+  Tensor scores = Sum::matmul(q, transpose(k)).round(wide) * scale;
+  std::optional<Tensor> t;
+  if (options.softcap) {
+    t = tanh(scores / *options.softcap);
+    scores = *options.softcap * *t;
+  }
+  Tensor p = probabilities(select(visible, scores, -HUGE_VAL));
+  if (options.mask) p = select(visible, p, 0);  // A row without a key is NaN so far.
   const Dropper drop(p.shape(), options.dropout);
   const Tensor out = Sum::masked_matmul(drop(p), v, visible).round(q.dtype());
 
@@ -56,7 +76,9 @@ Variable attend(const Variable& query, const Variable& key, const Variable& valu
                   const Tensor dy = transpose(gradient, 1, 2);
                   const Tensor dp =
                       drop(select(visible, Sum::matmul(dy, transpose(v)).round(wide), 0));
-                  const Tensor ds = p * centered_gradient(p, dp) * scale;
+                  Tensor ds = p * centered_gradient(p, dp);
+                  if (t) ds = ds * (1 - *t * *t);
+                  ds = ds * scale;
                   return Gradients{Sum::masked_matmul(ds, k, visible),
                                    Sum::masked_matmul(transpose(ds), q, transpose(visible)),
                                    Sum::masked_matmul(transpose(drop(p)), dy, transpose(visible))};

@@ -11,10 +11,27 @@
 namespace goldshard {
 namespace {
 
-// (a, b) becomes (a·cos - b·sin, b·cos + a·sin), given `sines` as (-sin, sin).
+// (a, b) becomes (a·cos - b·sin, b·cos + a·sin), given `sines` as (-sin, sin). Features for which
+// there is no angle stay.
 Sum turn(const Tensor& x, const Tensor& cosines, const Tensor& sines) {
-  const auto halves = split(x, 3, {x.size(3) / 2, x.size(3) / 2});
-  return Sum::product(x, cosines) + Sum::product(concatenate({halves[1], halves[0]}, 3), sines);
+  const std::int64_t turned = cosines.size(3);
+  const auto parts = split(x, 3, {turned / 2, turned / 2, x.size(3) - turned});
+  Sum y = Sum::product(slice(x, 3, {0, turned}), cosines) +
+          Sum::product(concatenate({parts[1], parts[0]}, 3), sines);
+  if (turned == x.size(3)) return y;
+  return y.pad(3, 0, x.size(3)) + Sum(parts[2]).pad(3, turned, x.size(3));
+}
+
+// f32 [B or 1, T, 1, 1]
+Tensor positions_of(const Shape& x, const RotaryOptions& options) {
+  const Tensor given = options.positions.value_or(unsqueeze(arange(x[1]), 0));
+  if (!is_integer(given.dtype()) ||
+      (given.shape() != Shape{1, x[1]} && given.shape() != Shape{x[0], x[1]})) {
+    refuse("rotary: x is ", x, ", so positions must be integers [B, T] or [1, T], not ",
+           describe(given));
+  }
+  const Tensor first = Tensor::from_vector({}, std::vector{options.first_position});
+  return reshape(cast(cast(given, DType::i64) + first, DType::f32), {given.size(0), x[1], 1, 1});
 }
 
 }  // namespace
@@ -32,18 +49,17 @@ Tensor rotary_frequencies(std::int64_t head_dim, double theta) {
 
 Variable rotary(const Variable& x, const Tensor& frequencies, const RotaryOptions& options) {
   require_float("rotary", x.value());
-  if (x.value().ndim() != 4 || frequencies.ndim() != 1 || x.shape()[3] != 2 * frequencies.numel()) {
-    refuse("rotary: needs x [B, T, H, D] and D/2 frequencies, not ", describe(x.value()), " and ",
-           describe(frequencies));
+  const std::int64_t turned = 2 * frequencies.numel();
+  if (x.value().ndim() != 4 || frequencies.ndim() != 1 ||
+      (options.partial ? x.shape()[3] < turned : x.shape()[3] != turned)) {
+    refuse("rotary: needs x [B, T, H, D] and ", options.partial ? "at most " : "",
+           "D/2 frequencies, not ", describe(x.value()), " and ", describe(frequencies));
   }
-  const std::int64_t length = x.shape()[1];
-  const std::int64_t first = options.first_position;
-  const Tensor positions = arange({first, first + length}, DType::f32);
-  const Tensor angles = reshape(positions, {length, 1, 1}) * cast(frequencies, DType::f32);
-  const Tensor c = cos(angles);
-  const Tensor s = sin(angles);
-  const Tensor cosines = concatenate({c, c}, 2);  // [T, 1, D]
-  const Tensor sines = concatenate({-s, s}, 2);
+  const Tensor angles = positions_of(x.shape(), options) * cast(frequencies, DType::f32);
+  const Tensor c = cos(angles) * options.scale;
+  const Tensor s = sin(angles) * options.scale;
+  const Tensor cosines = concatenate({c, c}, 3);  // [B or 1, T, 1, turned]
+  const Tensor sines = concatenate({-s, s}, 3);
   return record(OpKind::local, "rotary", turn(x.value(), cosines, sines).round(x.dtype()), {x},
                 [=](const Tensor& dy) { return Gradients{turn(dy, cosines, -sines)}; });
 }

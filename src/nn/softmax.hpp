@@ -5,8 +5,14 @@
 #include <goldshard/tensor/sum.hpp>
 #include <goldshard/tensor/views.hpp>
 
-// The steps that softmax and attention share. All tensors are already widened.
+#include "core/text.hpp"
+
+// The steps that attention shares with softmax and softcap. All tensors are already widened.
 namespace goldshard {
+
+inline void require_cap(std::string_view op, double cap) {
+  if (!(cap >= 1e-38 && cap <= 1e38)) refuse(op, ": a cap must be from 1e-38 to 1e38, not ", cap);
+}
 
 [[nodiscard]] inline Tensor probabilities(const Tensor& x) {
   const Tensor e = exp(x - unsqueeze(max(x, -1), -1));

@@ -59,6 +59,10 @@ void validate_loss_scale(double scale) {
   }
 }
 
+bool decays(const Parameter& parameter, const OptimizerOptions& options) {
+  return std::count(options.no_decay.begin(), options.no_decay.end(), parameter.name()) == 0;
+}
+
 // What must be the same on all data-parallel ranks, a line each.
 std::string describe_set_up(const Parameters& parameters, const OptimizerOptions& options) {
   std::string lines = text(
@@ -69,7 +73,7 @@ std::string describe_set_up(const Parameters& parameters, const OptimizerOptions
       options.max_grad_norm, "\nloss scale ", options.loss_scale.value_or(0));
   for (const Parameter& parameter : parameters) {
     lines += text("\n\"", parameter.name(), "\" as ", parameter.value().dtype(),
-                  to_string(parameter.slice()));
+                  to_string(parameter.slice()), decays(parameter, options) ? "" : " without decay");
   }
   return lines;
 }
@@ -222,6 +226,11 @@ class Optimizer::Engine {
              " data-parallel ranks; use DataParallel or Zero1, or declare \"", parameter.name(),
              "\" split_over or summed_over their group");
     }
+    for (const std::string& name : options_.no_decay) {
+      const auto has_name = [&](const Parameter& parameter) { return parameter.name() == name; };
+      if (std::none_of(parameters_.begin(), parameters_.end(), has_name))
+        refuse("no_decay names \"", name, "\", which is none of the parameters");
+    }
     validate(rule_);
     validate_loss_scale(options_.loss_scale.value_or(1));
     if (!(options_.max_grad_norm >= 0))
@@ -267,10 +276,12 @@ class Optimizer::Engine {
 
   void apply(const std::vector<Gradient>& gradients, double clip) {
     for (const auto& [share, value] : gradients) {
+      const Parameter& parameter = share->parameter();
+      UpdateRule rule = rule_;
+      if (!decays(parameter, options_)) std::visit([](auto& own) { own.weight_decay = 0; }, rule);
       Tensor weight = share->weight();
       if (!share->is_foreign())
-        weight =
-            update(rule_, weight, value, clip, state_.parameters.at(share->parameter().name()));
+        weight = update(rule, weight, value, clip, state_.parameters.at(parameter.name()));
       share->publish(weight);
     }
   }

@@ -18,7 +18,7 @@ class MaskedMatmulTerm final : public Term {
         depth_(a.size(-1)),
         a_(a.to_vector()),
         b_(transpose(b).to_vector()),
-        present_(present.to_vector<std::uint8_t>()) {}
+        present_(broadcast_to(present, a.shape()).to_vector<std::uint8_t>()) {}
 
   void estimate(const Tile& tile, Estimates& into) const override {
     for_each_stretch(tile, traits().columns, [&](Range stretch, std::int64_t offset) {
@@ -41,8 +41,7 @@ class MaskedMatmulTerm final : public Term {
     const std::int64_t row = index / traits().columns;
     const std::int64_t column = row / rows_ * traits().columns + index % traits().columns;
     for (std::int64_t k = 0; k < depth_; ++k) {
-      if (present_[row % rows_ * depth_ + k] != 0)
-        visit(a_[row * depth_ + k] * b_[column * depth_ + k]);
+      if (present_[row * depth_ + k] != 0) visit(a_[row * depth_ + k] * b_[column * depth_ + k]);
     }
   }
 
@@ -50,7 +49,7 @@ class MaskedMatmulTerm final : public Term {
   std::int64_t depth_;
   std::vector<double> a_;              // [batch, M, K]
   std::vector<double> b_;              // [batch, N, K]
-  std::vector<std::uint8_t> present_;  // [M, K]
+  std::vector<std::uint8_t> present_;  // [batch, M, K]
 };
 
 }  // namespace

@@ -89,8 +89,9 @@ Sum Sum::matmul(const Tensor& a, const Tensor& b) {
 
 Sum Sum::masked_matmul(const Tensor& a, const Tensor& b, const Tensor& present) {
   Shape shape = product_shape(a, b);
-  if (a.ndim() != b.ndim() || present.dtype() != DType::boolean ||
-      present.shape() != Shape{a.size(-2), a.size(-1)}) {
+  if (a.ndim() != b.ndim() || present.dtype() != DType::boolean || present.ndim() < 2 ||
+      present.size(-2) != a.size(-2) || present.size(-1) != a.size(-1) ||
+      broadcast_shapes("masked_matmul", present.shape(), a.shape()) != a.shape()) {
     refuse("masked_matmul: ", describe(present), " is no mask for ", describe(a), " times ",
            describe(b));
   }

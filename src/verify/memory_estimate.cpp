@@ -49,8 +49,9 @@ double estimate_op(const Op& op, const SafetensorsReader& inputs, const OpSettin
   const double judging = bytes_to_judge(op, is_collective);
   const double each = work == OpWork::judge ? judging : 4 + judging / 16;
   // Ranks that split a product's K each estimate all of it.
-  const double each_copy = 4 * largest + 16 * product("MN");
-  return program_bytes + backward * each * all + (copies - 1) * each_copy;
+  const double each_copy = 4 * largest + 12 * product("MN");
+  const double messages = op.name == "all_to_all" ? product("RR") : 0;
+  return program_bytes + backward * each * all + (copies - 1) * each_copy + 1024 * messages;
 }
 
 double estimate_comparison(const Comparison& stock, const ModelConfig& config) {

@@ -28,6 +28,8 @@ struct CommEvent {
   std::int64_t sent_bytes = 0;
   std::chrono::steady_clock::time_point start = {};
   std::chrono::steady_clock::time_point end = {};
+  /// Which of its group's collectives this is, as errors and the tags of gradients count them.
+  std::int64_t number = 0;
 };
 
 /// While it lives, hears of each call that this rank finishes in any group of `group`'s world.

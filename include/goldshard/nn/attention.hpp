@@ -14,6 +14,13 @@ struct AttentionOptions {
   bool causal = true;
   /// Applied to the probabilities, which are [B, H, T, S].
   DropoutOptions dropout = {};
+  /// A causal query sees only the last so many positions, its own included.
+  std::optional<std::int64_t> window = {};
+  /// Scaled scores pass through `softcap` with this cap.
+  std::optional<double> softcap = {};
+  /// Booleans that broadcast to [B, H, T, S]: a query sees no key where it is false, whatever else
+  /// allows it. A query that is left with no key gives zeros.
+  std::optional<Tensor> mask = {};
 };
 
 /// softmax(q kᵀ · scale) v, for q [B, T, H, D] and k, v [B, S, KV, D]; the result is shaped like q.
@@ -27,6 +34,12 @@ struct AttentionOptions {
 struct RotaryOptions {
   /// The position of the first of the T rows.
   std::int64_t first_position = 0;
+  /// Integers [B, T] or [1, T] that take the place of 0, 1, 2, ...; `first_position` is added.
+  std::optional<Tensor> positions = {};
+  /// Multiplies the cosines and sines, as YaRN and LongRoPE do.
+  double scale = 1;
+  /// Allows fewer than D/2 frequencies. With d/2 of them, the first d features turn.
+  bool partial = false;
 };
 
 /// Turns the pairs (i, i + D/2) of x [B, T, H, D], as transformers' Llama does.

@@ -15,11 +15,17 @@ namespace goldshard {
 [[nodiscard]] Variable gelu(const Variable& x);
 [[nodiscard]] Variable gelu_tanh(const Variable& x);
 
+/// cap · tanh(x / cap), which keeps values within ±cap.
+[[nodiscard]] Variable softcap(const Variable& x, double cap);
+
 // These work along the last axis.
 [[nodiscard]] Variable softmax(const Variable& x);
 [[nodiscard]] Variable layer_norm(const Variable& x, const Variable& weight, const Variable& bias,
                                   double eps = 1e-5);
 [[nodiscard]] Variable rms_norm(const Variable& x, const Variable& weight, double eps = 1e-6);
+/// Gemma's form, whose gain is 1 + weight.
+[[nodiscard]] Variable offset_rms_norm(const Variable& x, const Variable& weight,
+                                       double eps = 1e-6);
 
 struct DropoutOptions {
   double probability = 0;

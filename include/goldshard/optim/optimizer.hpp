@@ -43,6 +43,9 @@ struct OptimizerOptions {
   /// The rank that owns each parameter, in the order given, with a tied one listed once.
   std::vector<int> owners = {};
   Partition partition = Partition::rows;
+
+  /// For all three: the names of parameters that get no weight decay.
+  std::vector<std::string> no_decay = {};
 };
 
 /// What a rank keeps for the part of one parameter that it updates.

@@ -51,8 +51,8 @@ class Sum {
                                    const std::vector<int>& axes = {});
   /// a [..., M, K] times b [K, N] or [..., K, N].
   [[nodiscard]] static Sum matmul(const Tensor& a, const Tensor& b);
-  /// The same, but a[..., m, k] has terms only where the boolean `present` [M, K] holds. That is
-  /// not the same as a zero in `a`, which would turn an infinity in `b` into NaN.
+  /// The same, but a[..., m, k] has terms only where the boolean `present` [..., M, K] holds. That
+  /// is not the same as a zero in `a`, which would turn an infinity in `b` into NaN.
   [[nodiscard]] static Sum masked_matmul(const Tensor& a, const Tensor& b, const Tensor& present);
 
   [[nodiscard]] const Shape& shape() const { return shape_; }
