@@ -20,13 +20,14 @@ endif()
 find_package(Iconv REQUIRED)  # Part of the C library on Linux, but not on macOS.
 
 # What the program is made of, apart from its flags and printing.
-goldshard_sources(sources io models verify verify/replay verify/compare verify/ops)
+goldshard_sources(sources io layout bounds ops graph models models/architectures weights train
+                  verify verify/replay verify/compare)
 if(sources)
   add_library(goldshard_tools STATIC ${sources})
   goldshard_configure(goldshard_tools)
   # Apart from the digest, the hot loops are in the library.
   target_compile_options(goldshard_tools PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
-  set_source_files_properties(models/digest.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
+  set_source_files_properties(train/digest.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
   target_link_libraries(goldshard_tools PUBLIC goldshard nlohmann_json::nlohmann_json PRIVATE Iconv::Iconv)
 endif()
 
@@ -42,7 +43,7 @@ if(sources)
 endif()
 
 # For scripts/check-builds.
-goldshard_sources(sources io models ../scripts/builds)
+goldshard_sources(sources io layout graph models models/architectures weights train ../scripts/builds)
 add_executable(training_digests EXCLUDE_FROM_ALL ${sources})
 goldshard_configure(training_digests)
 target_compile_options(training_digests PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)

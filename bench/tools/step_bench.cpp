@@ -7,8 +7,8 @@
 #include <goldshard/comm/run_ranks.hpp>
 
 #include "core/text.hpp"
-#include "models/generate.hpp"
-#include "models/trainer.hpp"
+#include "train/generate.hpp"
+#include "train/trainer.hpp"
 
 namespace goldshard {
 namespace {

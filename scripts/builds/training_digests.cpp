@@ -6,8 +6,8 @@
 
 #include <goldshard/comm/run_ranks.hpp>
 
-#include "models/digest.hpp"
-#include "models/trainer.hpp"
+#include "train/digest.hpp"
+#include "train/trainer.hpp"
 
 namespace goldshard {
 namespace {

@@ -215,9 +215,8 @@ std::string calls_section(const ExplainedRank& rank, int number, const Layout& l
 
 std::string report(const Explanation& ranks, const Layout& layout) {
   std::string out = "\n" + ranks_table(ranks);
-  const int per_stage = layout.tp * layout.dp;
   for (int stage = 0; stage < layout.pp; ++stage) {
-    const int first = stage * per_stage;
+    const int first = layout.peer(0, Axis::pipeline, stage);
     out += text("\nWho holds what", layout.pp > 1 ? text(" in stage ", stage) : "", ":\n\n",
                 weights_table(&ranks[first], layout.tp), "\n",
                 calls_section(ranks[first], first, layout));

@@ -8,7 +8,7 @@
 #include "cli/warnings.hpp"
 #include "core/text.hpp"
 #include "io/token_tables.hpp"
-#include "models/generate.hpp"
+#include "train/generate.hpp"
 
 namespace goldshard::cli {
 namespace {

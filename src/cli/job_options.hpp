@@ -8,8 +8,8 @@
 
 #include "cli/flags.hpp"
 #include "cli/memory_option.hpp"
-#include "models/job.hpp"
-#include "models/memory_estimate.hpp"
+#include "train/job.hpp"
+#include "train/memory_estimate.hpp"
 
 namespace goldshard::cli {
 

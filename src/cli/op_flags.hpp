@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/flags.hpp"
-#include "verify/ops/op.hpp"
+#include "ops/op.hpp"
 
 namespace goldshard::cli {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "verify/ops/judge.hpp"
+#include "verify/op_judge.hpp"
 
 namespace goldshard::cli {
 

@@ -5,7 +5,7 @@
 
 #include "core/text.hpp"
 #include "io/json.hpp"
-#include "models/digest.hpp"
+#include "train/digest.hpp"
 
 namespace goldshard::cli {
 namespace {

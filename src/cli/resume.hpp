@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/job_options.hpp"
-#include "models/checkpoint.hpp"
+#include "train/checkpoint.hpp"
 
 // How a checkpoint's settings and the command line meet.
 namespace goldshard::cli {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "models/train.hpp"
+#include "train/train.hpp"
 
 namespace goldshard::cli {
 

@@ -6,7 +6,7 @@
 #include <goldshard/core/threads.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
-#include "models/trainer.hpp"
+#include "train/trainer.hpp"
 
 namespace goldshard {
 namespace {

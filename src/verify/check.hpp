@@ -7,7 +7,7 @@
 
 #include <goldshard/comm/run_ranks.hpp>
 
-#include "models/job.hpp"
+#include "train/job.hpp"
 #include "verify/trace_comparison.hpp"
 
 namespace goldshard {

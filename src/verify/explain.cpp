@@ -119,9 +119,9 @@ void take_stock(const Trainer& trainer, ExplainedRank& rank) {
 }
 
 ExplainedRank watch_step(const Job& job, const Layout& layout, const Group& world) {
-  ExplainedRank rank{.tp_index = world.rank() % layout.tp,
-                     .dp_index = world.rank() / layout.tp % layout.dp,
-                     .pp_index = world.rank() / layout.tp / layout.dp};
+  ExplainedRank rank{.tp_index = layout.index(world.rank(), Axis::tensor),
+                     .dp_index = layout.index(world.rank(), Axis::data),
+                     .pp_index = layout.index(world.rank(), Axis::pipeline)};
   Trainer trainer(job, layout, world);
   take_stock(trainer, rank);
   barrier(world);  // So that loading is not on the timeline.

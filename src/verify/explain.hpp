@@ -8,7 +8,7 @@
 
 #include <goldshard/comm/observer.hpp>
 
-#include "models/trainer.hpp"
+#include "train/trainer.hpp"
 
 namespace goldshard {
 

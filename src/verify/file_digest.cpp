@@ -2,7 +2,7 @@
 
 #include "io/safetensors.hpp"
 #include "io/text_file.hpp"
-#include "models/digest.hpp"
+#include "train/digest.hpp"
 
 namespace goldshard {
 namespace {

@@ -10,10 +10,10 @@
 #include "core/text.hpp"
 #include "io/safetensors.hpp"
 #include "io/staged_folder.hpp"
-#include "models/model_folder.hpp"
-#include "models/trainer.hpp"
+#include "train/trainer.hpp"
 #include "verify/file_digest.hpp"
 #include "verify/replay/step.hpp"
+#include "weights/model_folder.hpp"
 
 namespace goldshard {
 namespace {
@@ -101,8 +101,7 @@ class RankRecords {
     if (found == first_slices_.end()) return std::nullopt;
     Slice slice = found->second;
     if (!parameter && !slice.global_shape().empty()) {
-      slice = slice.with(
-          0, balanced_range(slice.global_shape()[0], layout_.dp, rank / layout_.tp % layout_.dp));
+      slice = slice.with(0, layout_.share(rank, Axis::data, slice.global_shape()[0]));
     }
     const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
     if ((has(".k_proj.") || has(".v_proj.")) && !has(".input"))
@@ -112,7 +111,7 @@ class RankRecords {
 
  private:
   [[nodiscard]] Range used_kv_features(int rank) const {
-    const Range queries = balanced_range(config_.heads, layout_.tp, rank % layout_.tp);
+    const Range queries = layout_.share(rank, Axis::tensor, config_.heads);
     const std::int64_t group = config_.heads / config_.kv_heads;
     return {queries.begin / group * config_.head_dim,
             ((queries.end - 1) / group + 1) * config_.head_dim};

@@ -10,7 +10,7 @@
 
 #include <goldshard/core/slice.hpp>
 
-#include "models/job.hpp"
+#include "train/job.hpp"
 
 namespace goldshard {
 

@@ -17,14 +17,6 @@ double elements(const Shape& shape) {
   return count;
 }
 
-// A formula keeps two f64s for each element of each of its steps.
-double bytes_to_judge(const Op& op, bool is_collective) {
-  const std::map<std::string, double> unusual{{"quantize", 6},   {"sum", 36},    {"cast", 60},
-                                              {"relu", 50},      {"matmul", 80}, {"adamw", 280},
-                                              {"gelu_tanh", 270}};
-  return unusual.contains(op.name) ? unusual.at(op.name) : is_collective ? 45 : 180;
-}
-
 }  // namespace
 
 double estimate_op(const Op& op, const SafetensorsReader& inputs, const OpSettings& settings,
@@ -46,7 +38,7 @@ double estimate_op(const Op& op, const SafetensorsReader& inputs, const OpSettin
   // Each rank gathers a whole result, except that collectives pass theirs on without a copy.
   const int copies = !is_collective ? settings.ranks.value_or(1) : op.name == "all_gather" ? 4 : 1;
   const double backward = inputs.contains(upstream_name) ? 1.4 : 1;
-  const double judging = bytes_to_judge(op, is_collective);
+  const double judging = op.bytes_to_judge;
   const double each = work == OpWork::judge ? judging : 4 + judging / 16;
   // Ranks that split a product's K each estimate all of it.
   const double each_copy = 4 * largest + 12 * product("MN");

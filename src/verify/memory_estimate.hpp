@@ -1,7 +1,7 @@
 #pragma once
 
+#include "ops/op.hpp"
 #include "verify/compare/compare.hpp"
-#include "verify/ops/op.hpp"
 
 // The peak memory of `op` and `compare`, in bytes, from shapes alone.
 namespace goldshard {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "models/digest.hpp"
-#include "models/trace.hpp"
+#include "train/digest.hpp"
+#include "train/trace.hpp"
 
 namespace goldshard {
 

@@ -2,8 +2,8 @@
 
 #include "cli/program.hpp"
 #include "io/safetensors.hpp"
+#include "ops/op.hpp"
 #include "support/checks.hpp"
-#include "verify/ops/op.hpp"
 
 namespace goldshard::test {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "cli/program.hpp"
 #include "io/safetensors.hpp"
-#include "models/digest.hpp"
+#include "train/digest.hpp"
 
 namespace goldshard::test {
 namespace {

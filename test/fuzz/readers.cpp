@@ -10,9 +10,9 @@
 
 #include "io/safetensors.hpp"
 #include "io/tokens.hpp"
-#include "models/weight_files.hpp"
 #include "support/files.hpp"
 #include "verify/manifest.hpp"
+#include "weights/weight_files.hpp"
 
 namespace goldshard::test {
 namespace {

@@ -6,9 +6,9 @@
 #include <goldshard/testing/same_bits.hpp>
 
 #include "core/text.hpp"
-#include "models/blueprint.hpp"
-#include "models/weight_files.hpp"
 #include "support/files.hpp"
+#include "train/blueprint.hpp"
+#include "weights/weight_files.hpp"
 
 namespace goldshard::test {
 namespace {

@@ -1,8 +1,8 @@
-#include "models/digest.hpp"
+#include "train/digest.hpp"
 
-#include "models/trainer.hpp"
 #include "support/checks.hpp"
 #include "support/jobs.hpp"
+#include "train/trainer.hpp"
 
 namespace goldshard::test {
 namespace {

@@ -1,8 +1,8 @@
-#include "models/generate.hpp"
+#include "train/generate.hpp"
 
 #include "core/text.hpp"
-#include "models/transformer.hpp"
 #include "support/checks.hpp"
+#include "train/transformer.hpp"
 
 namespace goldshard {
 namespace {

@@ -1,4 +1,4 @@
-#include "models/optimizer_file.hpp"
+#include "train/optimizer_file.hpp"
 
 #include <goldshard/comm/run_ranks.hpp>
 #include <goldshard/parallel/sharding.hpp>

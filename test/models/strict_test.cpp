@@ -2,8 +2,8 @@
 
 #include <goldshard/comm/run_ranks.hpp>
 
-#include "models/trainer.hpp"
 #include "support/jobs.hpp"
+#include "train/trainer.hpp"
 
 namespace goldshard::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "models/train.hpp"
+#include "train/train.hpp"
 
 #include <doctest/doctest.h>
 

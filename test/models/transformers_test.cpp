@@ -6,9 +6,9 @@
 
 #include "io/json.hpp"
 #include "io/safetensors.hpp"
-#include "models/trainer.hpp"
 #include "support/checks.hpp"
 #include "support/jobs.hpp"
+#include "train/trainer.hpp"
 
 namespace goldshard::test {
 namespace {

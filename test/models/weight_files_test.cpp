@@ -1,12 +1,12 @@
-#include "models/weight_files.hpp"
+#include "weights/weight_files.hpp"
 
 #include <doctest/doctest.h>
 #include <goldshard/tensor/views.hpp>
 #include <goldshard/testing/same_bits.hpp>
 
 #include "core/text.hpp"
-#include "models/model_source.hpp"
 #include "support/files.hpp"
+#include "weights/model_source.hpp"
 
 namespace goldshard::test {
 namespace {

@@ -5,15 +5,16 @@ cmake_minimum_required(VERSION 3.22)
 
 # A layer may include itself and the layers before it...
 set(layers core tensor autodiff nn comm mesh parallel optim testing
-           interop backends io models verify cli)
+           interop backends io layout bounds ops graph models weights train verify cli)
 # ...but these only the ones named here.
 set(only_comm core tensor comm)
 set(only_interop core tensor interop)
+set(only_bounds core tensor bounds)
 
 # Who may include each outside library, by the first word of its header.
 set(users_Eigen tensor interop)
 set(users_unsupported ${users_Eigen})
-set(users_nlohmann io models verify cli)
+set(users_nlohmann io models weights train verify cli)
 set(users_CLI cli)
 foreach(header mpi nccl cuda cuda_runtime cuda_runtime_api)
   set(users_${header} backends)

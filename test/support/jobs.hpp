@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "models/job.hpp"
+#include "train/job.hpp"
 
 // For the tests that link the models.
 namespace goldshard::test {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "ops/op.hpp"
 #include "support/checks.hpp"
-#include "verify/ops/op.hpp"
 
 namespace goldshard::test {
 

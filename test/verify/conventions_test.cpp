@@ -6,13 +6,13 @@
 #include <goldshard/nn/attention.hpp>
 
 #include "io/safetensors.hpp"
-#include "models/blueprint.hpp"
-#include "models/model_folder.hpp"
 #include "support/checks.hpp"
 #include "support/files.hpp"
 #include "support/jobs.hpp"
+#include "train/blueprint.hpp"
 #include "verify/compare/compare.hpp"
 #include "verify/golden.hpp"
+#include "weights/model_folder.hpp"
 
 namespace goldshard::test {
 namespace {

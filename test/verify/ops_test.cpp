@@ -5,8 +5,7 @@
 #include "support/files.hpp"
 #include "support/op_inputs.hpp"
 #include "support/oracle.hpp"
-#include "verify/ops/formulas.hpp"
-#include "verify/ops/judge.hpp"
+#include "verify/op_judge.hpp"
 
 namespace goldshard::test {
 namespace {
@@ -121,7 +120,7 @@ TEST_CASE("every op ignores --ranks, matches its formula, and fails a result tha
       for (const OutputVerdict& output : judge(op, call, outputs, as_file(wrong)).outputs) {
         CHECK_MESSAGE(output.beyond_allowance > 0, output.name);
       }
-      if (bounds::evaluate(op, call).empty()) continue;
+      if (op.formula(call).empty()) continue;
       for (const OutputVerdict& output : judge(op, call, wrong, as_file(outputs)).outputs) {
         CHECK_MESSAGE(output.worst.ratio() <= 1, output.name);
       }
@@ -131,7 +130,7 @@ TEST_CASE("every op ignores --ranks, matches its formula, and fails a result tha
 
 TEST_CASE("an op without a formula is not taken to be exact") {
   Op op = find_op("relu");
-  op.name = "new";
+  op.formula = nullptr;
   const OpCall call = read_call(op, as_file({{"x", ones({1})}}), {});
   CHECK_THROWS_WITH((void)judge(op, call, run_op(op, call), as_file({{"out", ones({1})}})),
                     doctest::Contains("no formula"));

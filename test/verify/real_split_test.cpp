@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "models/trainer.hpp"
 #include "support/checks.hpp"
 #include "support/jobs.hpp"
+#include "train/trainer.hpp"
 #include "verify/check.hpp"
 
 namespace goldshard::test {

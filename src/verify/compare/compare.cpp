@@ -5,9 +5,9 @@
 
 #include "core/text.hpp"
 #include "io/text_file.hpp"
-#include "models/weight_files.hpp"
 #include "verify/compare/judge.hpp"
 #include "verify/memory_estimate.hpp"
+#include "weights/weight_files.hpp"
 
 namespace goldshard {
 namespace {

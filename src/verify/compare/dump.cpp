@@ -187,9 +187,10 @@ Slice Dump::locate(const std::string& name, int rank) const {
   if (const std::optional<Slice>& listed = tensor.slices[rank]) return *listed;
   // On another stage, a parameter is absent, and an activation is split as on its own stage.
   if (replay::parameter_of(name)) return whole.with(0, Range{});
-  const int stage = golden_.manifest().layout.tp * golden_.manifest().layout.dp;
-  for (int peer = rank % stage; peer < std::ssize(tensor.slices); peer += stage) {
-    if (const std::optional<Slice>& listed = tensor.slices[peer]) return *listed;
+  const Layout& layout = golden_.manifest().layout;
+  for (int stage = 0; stage < layout.pp; ++stage) {
+    if (const auto& listed = tensor.slices[layout.peer(rank, Axis::pipeline, stage)])
+      return *listed;
   }
   return whole;
 }

@@ -3,9 +3,9 @@
 #include <goldshard/tensor/views.hpp>
 
 #include "core/text.hpp"
-#include "models/weight_files.hpp"
 #include "verify/file_digest.hpp"
 #include "verify/replay/step.hpp"
+#include "weights/weight_files.hpp"
 
 namespace goldshard {
 namespace {

@@ -174,12 +174,12 @@ Evidence Judge::evidence(const Piece& piece, const Reading& reading) const {
   const DType dtype = setting_.recipe.dtype;
   const double run_roundings =
       node.narrow_roundings > 0 && fits_in(actual, dtype) ? node.narrow_roundings : 0;
-  const auto widened = [&, as_stored = precision_of(stored.dtype()),
-                        as_run = precision_of(dtype)](const Tensor& spread) {
+  const auto widened = [&, as_stored = computing_in(stored.dtype()),
+                        as_run = computing_in(dtype)](const Tensor& spread) {
     const auto of_element = [&](double own, double x) {
       return options_.tolerance_scale *
-             in_quadrature(own, as_stored.spread(x, stored_roundings),
-                           as_run.spread(std::abs(x) + node.narrow_operand, run_roundings));
+             in_quadrature(own, as_stored.error_stddev(x, stored_roundings),
+                           as_run.error_stddev(std::abs(x) + node.narrow_operand, run_roundings));
     };
     return pointwise(of_element, slice(spread, piece.slice), value);
   };

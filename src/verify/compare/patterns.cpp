@@ -44,12 +44,12 @@ bool is_remedy(const Suspect& suspect, const Tensor& values) {
 
 // The tensor, data and pipeline groups of the first rank that failed, and the world.
 std::vector<std::function<bool(int)>> groups_of_first(const Suspect& suspect) {
-  const int bad = suspect.first().rank;
-  const int tp = suspect.layout.tp;
-  const int stage = tp * suspect.layout.dp;
-  return {[=](int rank) { return rank / tp == bad / tp; },
-          [=](int rank) { return rank % tp == bad % tp && rank / stage == bad / stage; },
-          [=](int rank) { return rank % stage == bad % stage; }, [](int) { return true; }};
+  const auto along = [&](Axis axis) {
+    return [axis, &layout = suspect.layout, bad = suspect.first().rank](int rank) {
+      return layout.peer(rank, axis, 0) == layout.peer(bad, axis, 0);
+    };
+  };
+  return {along(Axis::tensor), along(Axis::data), along(Axis::pipeline), [](int) { return true; }};
 }
 
 // Whether the replicas on these ranks add up, or average, to the right value.
@@ -111,7 +111,7 @@ bool same_values(const std::vector<const Evidence*>& ranks, DType dtype) {
   std::vector<float> a = has.to_vector<float>();
   std::vector<float> b = wants.to_vector<float>();
   const double spread = spreads / std::sqrt(static_cast<double>(a.size()));
-  const Precision precision = precision_of(dtype);
+  const Rounding precision = computing_in(dtype);
   if (!same_odd_moments(a, b, spread, precision.unit)) return false;
   std::sort(a.begin(), a.end());
   std::sort(b.begin(), b.end());

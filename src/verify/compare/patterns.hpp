@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "models/job.hpp"
+#include "train/job.hpp"
 #include "verify/compare/departure.hpp"
 
 // Tests for faults that show in a tensor itself, whatever computed it. Each returns a sentence with

@@ -6,7 +6,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
-#include "models/blueprint.hpp"
+#include "train/blueprint.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
@@ -56,9 +56,9 @@ NodeId rotate(Step& step, NodeId input, double sign) {
   };
   const auto spread = [&config, sign, p = step.precision](const Operands& at) {
     const Rotation rotation = rotation_of(at.values[0], config, Pairing::halves, sign);
-    const auto of_element = [=, wide = precision_of(DType::f32)](double a, double b, double t) {
+    const auto of_element = [=, wide = bounds::operation](double a, double b, double t) {
       const double size = in_quadrature(a, b);
-      return in_quadrature(p.spread(size, 2), size * wide.spread(t));
+      return in_quadrature(p.error_stddev(size, 2), size * wide.error_stddev(t));
     };
     return pointwise(of_element, at.values[0], rotation.partners, rotation.angles);
   };
@@ -142,8 +142,9 @@ class Heads {
 
   [[nodiscard]] NodeId probabilities(NodeId scores) const {
     const auto spread = [precision = step_.precision](const Operands& at) {
-      const auto of_element = [=, wide = precision_of(DType::f32)](double p, double score) {
-        return p == 0 ? 0 : in_quadrature(precision.spread(p, 3), p * wide.spread(score));
+      const auto of_element = [=, wide = bounds::operation](double p, double score) {
+        return p == 0 ? 0
+                      : in_quadrature(precision.error_stddev(p, 3), p * wide.error_stddev(score));
       };
       return pointwise(of_element, at.result, at.values[0]);
     };

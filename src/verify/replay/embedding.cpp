@@ -72,7 +72,7 @@ Node with_tied_use(const Step& step, const Node& lookup, const TiedUse& tied) {
       [=](const Values& in, const Share&) { return head.compute(in); });
   add("the first and the last stage do not add their gradients of the tied weight",
       [=](const Values& in, const Share& share) {
-        return (share.rank < share.layout.tp * share.layout.dp ? lookup : head).compute(in);
+        return (share.index(Axis::pipeline) == 0 ? lookup : head).compute(in);
       });
   add("the gradient is not reduced over the data-parallel ranks",
       [=](Values in, const Share& share) {
@@ -88,7 +88,8 @@ Alternative summed_over_samples(Step& step, NodeId dy, int groups) {
     const std::int64_t batch = in[0].size(0);
     Tensor together = groups == 1 ? ones({batch, batch}) : zeros({batch, batch});
     for (int group = 0; groups > 1 && group < groups; ++group) {
-      const auto samples = setting.locate("input_ids", group * setting.layout.tp).ranges(0);
+      const auto samples =
+          setting.locate("input_ids", setting.layout.peer(0, Axis::data, group)).ranges(0);
       together = plus(together, only(only(ones({batch, batch}), 0, samples), 1, samples));
     }
     return Product::Factors{together, reshape(in[0], {batch, -1})};

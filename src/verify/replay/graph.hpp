@@ -7,7 +7,7 @@
 
 #include <goldshard/core/slice.hpp>
 
-#include "models/job.hpp"
+#include "train/job.hpp"
 #include "verify/replay/precision.hpp"
 
 // A training step as a graph of small steps. Each node knows its exact value given its inputs, how
@@ -26,11 +26,9 @@ struct Share {
   [[nodiscard]] std::vector<Range> held(const std::string& name, int axis) const {
     return locate(name, rank).ranges(axis);
   }
-  [[nodiscard]] Share tensor_peer(int index) const {
-    return {layout, rank - rank % layout.tp + index, locate};
-  }
-  [[nodiscard]] Share data_peer(int index) const {
-    return {layout, rank + (index - rank / layout.tp % layout.dp) * layout.tp, locate};
+  [[nodiscard]] int index(Axis axis) const { return layout.index(rank, axis); }
+  [[nodiscard]] Share peer(Axis axis, int coordinate) const {
+    return {layout, layout.peer(rank, axis, coordinate), locate};
   }
 };
 

@@ -122,14 +122,14 @@ void add_row_mistakes(Node& node, const Layer& layer, int tp) {
         text("a row-parallel layer's partial products are not reduced over the ranks", bias_words),
         [bias_share, input = layer.name() + ".input"](Values& in, const Share& share) {
           in[0] = only(in[0], 2, share.held(input, 2));
-          if (in.size() > 2) in[2] = times(in[2], bias_share(share.rank));
+          if (in.size() > 2) in[2] = times(in[2], bias_share(share.index(Axis::tensor)));
         });
   };
   add_unreduced("", [](int) { return 1.0; });
   if (!layer.has_bias()) return;
   add_unreduced(", and have no bias yet", [](int) { return 0.0; });
   add_unreduced(", and share the bias", [tp](int) { return 1.0 / tp; });
-  add_unreduced(", and the first has the bias", [tp](int rank) { return rank % tp == 0 ? 1. : 0; });
+  add_unreduced(", and the first has the bias", [](int index) { return index == 0 ? 1. : 0; });
   Layer::add_mistake(node, "bias-per-rank",
                      text("each of the ", tp, " tensor ranks adds the bias before the reduce"),
                      [tp](Values& in, const Share&) { in[2] = times(in[2], tp); });

@@ -65,7 +65,7 @@ class Tokens {
   Tokens& with_shards(const Share& share) {
     shards_.clear();
     for (int index = 0; index < share.layout.tp; ++index)
-      shards_.push_back(share.tensor_peer(index).held("logits", 2).front());
+      shards_.push_back(share.peer(Axis::tensor, index).held("logits", 2).front());
     return *this;
   }
 
@@ -144,11 +144,9 @@ Range samples_of(const Share& share) {
 std::vector<Range> batches_of(const Share& share, int micro_batches) {
   std::vector<Range> batches;
   for (int index = 0; index < share.layout.dp; ++index) {
-    const Range mine = samples_of(share.data_peer(index));
-    for (int part = 0; part < micro_batches; ++part) {
-      const Range rows = balanced_range(mine.size(), micro_batches, part);
-      batches.push_back({mine.begin + rows.begin, mine.begin + rows.end});
-    }
+    const Range mine = samples_of(share.peer(Axis::data, index));
+    for (int part = 0; part < micro_batches; ++part)
+      batches.push_back(Layout{.micro_batches = micro_batches}.micro_batch(mine, part));
   }
   return batches;
 }
@@ -187,7 +185,7 @@ struct Mistakes {
                                return Tokens(in)
                                    .with_shards(share)
                                    .with_normalizer(normalizer)
-                                   .loss(share.rank % share.layout.tp);
+                                   .loss(share.index(Axis::tensor));
                              }});
   }
 
@@ -239,8 +237,8 @@ struct Mistakes {
 }  // namespace
 
 NodeId cross_entropy(Step& step, NodeId logits, NodeId labels) {
-  const Precision p = step.precision;
-  const Precision wide = precision_of(DType::f32);
+  const Rounding p = step.precision;
+  const Rounding wide = bounds::operation;
   // Granted: log-probabilities in the run's dtype, and f32 sums of exponentials and of losses.
   // Once a sum of exponentials is near 1, it rounds at that size for each further one.
   const auto loss_spread = [=](const Operands& at) {
@@ -248,15 +246,17 @@ NodeId cross_entropy(Step& step, NodeId logits, NodeId labels) {
     const double each =
         std::sqrt(std::inner_product(terms.begin(), terms.end(), terms.begin(), 0.));
     const auto tokens = static_cast<double>(terms.size());
-    return full({}, in_quadrature(p.spread(each), wide.spread(at.result.item(), 2 + tokens / 32),
-                                  wide.spread(1, static_cast<double>(at.values[0].size(2)))));
+    return full({}, in_quadrature(p.error_stddev(each),
+                                  wide.error_stddev(at.result.item(), 2 + tokens / 32),
+                                  wide.error_stddev(1, static_cast<double>(at.values[0].size(2)))));
   };
   const auto gradient_spread = [=](const Operands& at) {
     const auto terms = static_cast<double>(at.result.size(2));
     return Tokens(at.values).map([=](double weight, double q, bool hit, double z, double log_sum) {
-      return in_quadrature(p.spread(weight * in_quadrature(q, hit ? 1 : 0), 3),
-                           p.spread(weight * q * (z - log_sum)),
-                           wide.spread(weight * q * in_quadrature(log_sum, std::sqrt(terms))));
+      return in_quadrature(
+          p.error_stddev(weight * in_quadrature(q, hit ? 1 : 0), 3),
+          p.error_stddev(weight * q * (z - log_sum)),
+          wide.error_stddev(weight * q * in_quadrature(log_sum, std::sqrt(terms))));
     });
   };
   Node loss{{logits, labels}, [](const Values& in) { return Tokens(in).loss(); }, loss_spread};

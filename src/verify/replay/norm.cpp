@@ -49,7 +49,7 @@ Node forward(const Step& step, const Norm& norm, std::vector<NodeId> inputs) {
     // x, the mean square, r, h, and the product with w.
     const Tensor own = hypot(rounded(size, precision, 5), rounded(at.result, precision));
     // The mean's terms are far larger than it is, and its error shifts h even where h is 0.
-    const Tensor shift = rounded(at.values[1], precision_of(DType::f32), norm.centers ? 1 : 0);
+    const Tensor shift = rounded(at.values[1], bounds::operation, norm.centers ? 1 : 0);
     return with_statistic(hypot(own, shift), size);
   };
   const auto by_shard = [=](const Values& in, const Share& share) {
@@ -100,10 +100,9 @@ Part normalization(Step& step, const std::string& name, NodeId x) {
   if (norm.centers) inputs.push_back(step.weights.at(name + ".bias"));
   const NodeId y = step.label(step.add(forward(step, norm, inputs)), name + ".output");
 
-  // PyTorch's layer norm on the CPU adds token after token in the run's dtype. The limit keeps a
-  // long batch from excusing everything.
-  const std::int64_t parts = step.setting.token_parts + 4 +
-                             (norm.centers ? std::min<std::int64_t>(step.setting.tokens, 512) : 0);
+  const std::int64_t parts =
+      step.setting.token_parts + 4 +
+      (norm.centers ? std::min(step.setting.tokens, bounds::narrow_norm_gradient_tokens) : 0);
   return {y, [=, &step](NodeId dy) {
             step.label(dy, name + ".output.grad");
             const auto set = [&](const char* kind, const std::function<Tensor(const Values&)>& f) {

@@ -15,7 +15,7 @@ namespace goldshard::replay {
 /// A graph under construction.
 struct Step : Graph {
   const Setting& setting;
-  Precision precision;
+  Rounding precision;
   NodeId input_ids = 0;
   /// By parameter. Weights are as layers use them: in the run's dtype.
   std::map<std::string, NodeId> weights = {};

@@ -44,8 +44,9 @@ Node activated(const Step& step, std::vector<NodeId> inputs) {
     // GELU's gate is (1 + t) / 2, which keeps the absolute error of t even where it is near 0.
     const double gate_error = kind == Activation::silu || kind == Activation::relu ? 0 : 0.5;
     const auto of_element = [=](double y, double x, double by) {
-      return in_quadrature(p.spread(y, 4), p.spread(x * by * gate_error), p.spread(0) * by,
-                           p.spread(x * x * gate_of(kind, x).slope * by, 4));
+      return in_quadrature(p.error_stddev(y, 4), p.error_stddev(x * by * gate_error),
+                           p.error_stddev(0) * by,
+                           p.error_stddev(x * x * gate_of(kind, x).slope * by, 4));
     };
     return pointwise(of_element, at.result, at.values[0], multiplier(at.values));
   };
@@ -66,7 +67,7 @@ Node slope(const Step& step, std::vector<NodeId> inputs) {
     const auto of_element = [=](double x, double x_spread, double by) {
       if (kind == Activation::relu && std::abs(x) < 4 * x_spread) return std::abs(by) / 2;
       // 1 - t² cancels, and is multiplied by x and by the inner slope until t rounds to 1.
-      return p.spread(by * in_quadrature(1, std::min(x * x / 2, 4.0)), 5);
+      return p.error_stddev(by * in_quadrature(1, std::min(x * x / 2, 4.0)), 5);
     };
     return pointwise(of_element, at.values[0], at.spreads[0], multiplier(at.values));
   };
@@ -81,8 +82,9 @@ Node slope(const Step& step, std::vector<NodeId> inputs) {
 NodeId sum_of(Step& step, NodeId a, NodeId b) {
   // A fused kernel may add operands that it has not rounded as they were dumped.
   const auto spread = [p = step.precision](const Operands& at) {
-    return pointwise([=](double y, double u, double v) { return p.spread(in_quadrature(y, u, v)); },
-                     at.result, at.values[0], at.values[1]);
+    return pointwise(
+        [=](double y, double u, double v) { return p.error_stddev(in_quadrature(y, u, v)); },
+        at.result, at.values[0], at.values[1]);
   };
   return step.add({{a, b}, [](const Values& in) { return plus(in[0], in[1]); }, spread});
 }

@@ -122,7 +122,7 @@ void Replay::adopt(NodeId id, Estimate& estimate, const Observation& observed) c
 
   // The run went on with more digits than the dump has. If it was stored in the run's own dtype,
   // the next node's spread allows for that already.
-  const auto lost = [&] { return rounded(estimate.value, precision_of(observed.stored)); };
+  const auto lost = [&] { return rounded(estimate.value, computing_in(observed.stored)); };
   if (uses_[id].spread_is_read) estimate.spread = hypot(lost(), estimate.spread);
   if (observed.stored != dtype_ && uses_[id].last_sampler > id)
     perturb(estimate.samples, estimate.value, lost(), -id);

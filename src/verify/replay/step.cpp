@@ -1,8 +1,8 @@
 #include "verify/replay/step.hpp"
 
 #include "core/text.hpp"
-#include "models/weight_files.hpp"
 #include "verify/replay/parts.hpp"
+#include "weights/weight_files.hpp"
 
 namespace goldshard::replay {
 namespace {
@@ -134,7 +134,7 @@ std::function<Tensor(const Operands&)> Step::roundings(double count) const {
 }
 
 Graph step_graph(const Setting& setting) {
-  Step step{{}, setting, precision_of(setting.recipe.dtype)};
+  Step step{{}, setting, computing_in(setting.recipe.dtype)};
   step.input_ids = step.given("input_ids");
   const NodeId labels = step.given("labels");
   std::vector<std::string> parameters;

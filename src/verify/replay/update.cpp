@@ -47,18 +47,17 @@ Mistake norm_over(std::string cause, std::string claim,
 }
 
 std::vector<Mistake> norm_mistakes(const Setting& setting) {
-  const int tp = setting.layout.tp;
-  const int dp = setting.layout.dp;
   std::vector<Mistake> mistakes{
       norm_over("local-statistic", "each rank takes the norm of its own gradients only",
                 [](int peer, const Share& share) { return peer == share.rank; }),
-      norm_over("double-counted", "a gradient is counted once for every rank that holds it",
-                [=](int peer, const Share&) { return peer / tp % dp == 0; }),
+      norm_over(
+          "double-counted", "a gradient is counted once for every rank that holds it",
+          [](int peer, const Share& share) { return share.layout.index(peer, Axis::data) == 0; }),
       {"local-statistic", "each stage takes the norm of its own gradients only",
-       [=](const Values& in, const Share& share) {
+       [](const Values& in, const Share& share) {
          return total_norm(in, [&](double all, const double* ranks) {
-           const double* stage = ranks + (share.rank - share.rank % tp);
-           return *std::max_element(stage, stage + tp) > 0 ? all * all : 0;
+           const double* stage = ranks + share.peer(Axis::tensor, 0).rank;
+           return *std::max_element(stage, stage + share.layout.tp) > 0 ? all * all : 0;
          });
        }}};
   if (!setting.config.tie_embeddings) return mistakes;
@@ -79,11 +78,11 @@ NodeId gradient_norm(Step& step, const std::vector<std::string>& parameters) {
   // Each gradient's norm may come from one f32 accumulator, and be rounded to the run's dtype.
   node.spread = [p = step.precision](const Operands& at) {
     const double total = std::max(at.result.item(), 0x1p-126);
-    double spread = precision_of(DType::f32).spread(total, 4);
+    double spread = bounds::operation.error_stddev(total, 4);
     for (const Tensor& norms : at.values) {
       const std::vector<double> values = norms.to_vector();
       const double share = square(values[1]) / total;
-      spread = in_quadrature(spread, p.spread(share), share * 0x1p-24 * std::sqrt(values[0]));
+      spread = in_quadrature(spread, p.error_stddev(share), share * 0x1p-24 * std::sqrt(values[0]));
     }
     return full({}, spread);
   };
@@ -92,17 +91,16 @@ NodeId gradient_norm(Step& step, const std::vector<std::string>& parameters) {
   return step.label(step.add(node), "grad_norm");
 }
 
-// Fused kernels hold β as an f32, so 1 - β is off by this much: 0.003% of the usual 0.001. All
-// elements share the error, so its bound serves as its spread.
-constexpr double beta_error = 0x1p-25;
+// All elements share this error, so its bound serves as its spread.
+using bounds::beta_error;
 
 // AdamW for one element. Clipping is part of it.
 struct Adam {
   AdamW rule;
   double clip;
   double step;
-  Precision precision;
-  Precision wide = precision_of(DType::f32);
+  Rounding precision;
+  Rounding wide = bounds::operation;
 
   [[nodiscard]] double factor(double norm) const {
     return clip == 0 ? 1 : std::min(1.0, clip / (norm + 1e-6));
@@ -133,7 +131,7 @@ struct Adam {
     };
     return [this, fades = of_fade(rule.beta1) + of_fade(rule.beta2) / 2](double w, double move,
                                                                          double move_spread) {
-      return in_quadrature(wide.spread(w, 2), wide.spread(rule.lr, 16),
+      return in_quadrature(wide.error_stddev(w, 2), wide.error_stddev(rule.lr, 16),
                            rule.lr * in_quadrature(move * fades, move_spread));
     };
   }
@@ -159,7 +157,7 @@ Node clipped(const Adam& adam, NodeId gradient, NodeId norm) {
                           adam.factor(total + reach * at.spreads[1].item())) /
                          reach;
     const auto of_element = [=](double g, double own) {
-      return in_quadrature(own * factor, g * doubt, adam.precision.spread(g * factor, 3));
+      return in_quadrature(own * factor, g * doubt, adam.precision.error_stddev(g * factor, 3));
     };
     return pointwise(of_element, at.values[0], at.spreads[0]);
   };
@@ -179,7 +177,7 @@ Node moment(const Adam& adam, double beta, NodeId before, NodeId gradient) {
     const auto of_element = [&](double old, double g, double doubt) {
       const double added = (adam.*next)(0, std::abs(g));
       const double change = (adam.*next)(0, std::abs(g) + reach * doubt) - added;
-      return in_quadrature(change / reach, adam.precision.spread(old, 2),
+      return in_quadrature(change / reach, adam.precision.error_stddev(old, 2),
                            added * beta_error / (1 - beta));
     };
     return pointwise(of_element, at.values[0], at.values[1], at.spreads[1]);

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include <goldshard/core/dtype.hpp>
+
+// The roundings that a correct kernel may make. `op` turns them into worst cases, and `compare`
+// into standard deviations.
+namespace goldshard::bounds {
+
+/// Moves x by at most unit · |x| + floor.
+struct Rounding {
+  double unit;
+  double floor = 0;
+
+  /// Of the error that `count` of them add to a value of this size. Each is uniform in its bounds.
+  [[nodiscard]] double error_stddev(double size, double count = 1) const {
+    return std::sqrt(count / 3) * (unit * std::abs(size) + floor);
+  }
+};
+
+/// GPUs may flush subnormals to zero.
+inline constexpr double smallest_normal = 0x1p-126;
+
+/// One f32 operation: two units in the last place, as GPUs' division, rsqrt and exp need.
+inline constexpr Rounding operation{0x1p-22, smallest_normal};
+/// One step of an f32 sum. Tensor cores cut their sums short instead of rounding them.
+inline constexpr Rounding accumulation{0x1p-23};
+/// They also cut each product short, two bits below the running sum's last. Where the terms share a
+/// sign these losses add up, and the running sum is on average half of the result.
+inline constexpr Rounding product_truncation{0x1p-26, smallest_normal};
+
+/// Writing a value to memory. f16's floor is that of a run without a loss scale.
+[[nodiscard]] inline Rounding storing(DType dtype) {
+  if (dtype == DType::bf16) return {0x1p-8, smallest_normal};
+  if (dtype == DType::f16) return {0x1p-11, 0x1p-25};
+  return {dtype == DType::f64 ? 0x1p-53 : 0x1p-24, smallest_normal};
+}
+
+/// An operation together with storing its result: the coarser of the two.
+[[nodiscard]] inline Rounding computing_in(DType dtype) {
+  return dtype == DType::bf16 || dtype == DType::f16 ? storing(dtype) : operation;
+}
+
+/// Fused optimizers hold β as an f32, so 1 - β is off by this much: 0.003% of the usual 0.001.
+inline constexpr double beta_error = 0x1p-25;
+
+/// How many tokens a layer norm may add to its parameters' gradients one by one in the run's dtype,
+/// as PyTorch does on the CPU. The limit keeps a long batch from excusing everything. Only
+/// `compare` grants this: a kernel that `op` judges must accumulate in f32.
+inline constexpr std::int64_t narrow_norm_gradient_tokens = 512;
+
+}  // namespace goldshard::bounds

@@ -1,0 +1,142 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <goldshard/comm/collectives.hpp>
+#include <goldshard/nn/quantize.hpp>
+#include <goldshard/optim/rules.hpp>
+
+#include "bounds/bounded.hpp"
+#include "io/safetensors.hpp"
+
+// The table of ops that `goldshard op` runs on a user's own tensors.
+namespace goldshard {
+
+using NamedTensors = std::map<std::string, Tensor>;
+
+/// The gradient of `out`. An op that finds it also gives <input>.grad for each float input.
+inline constexpr const char* upstream_name = "out.grad";
+
+inline constexpr int max_op_ranks = 1024;
+inline constexpr double layer_norm_eps = 1e-5;
+inline constexpr double rms_norm_eps = 1e-6;
+
+/// Each op reads a few of these, and lists them in `Op::options`.
+struct OpSettings {
+  std::optional<int> ranks = {};
+  std::optional<DType> out_dtype = {};
+  ReduceOp reduce = ReduceOp::sum;
+  Algorithm algorithm = Algorithm::exact;
+  int root = 0;
+  std::optional<double> eps = {};
+  std::optional<double> scale = {};
+  bool causal = true;
+  double theta = 10000;
+  std::int64_t position = 0;
+  double label_smoothing = 0;
+  Quantization quantization = {};
+  AdamW adamw = {};
+  std::int64_t step = 1;
+
+  [[nodiscard]] AdamW adamw_rule() const {
+    AdamW rule = adamw;
+    rule.eps = eps.value_or(adamw.eps);
+    return rule;
+  }
+};
+
+/// An op's inputs, checked against its table entry, and its settings.
+struct OpCall {
+  NamedTensors inputs;
+  OpSettings settings;
+  int ranks;
+  /// Of `out`.
+  DType dtype;
+
+  [[nodiscard]] bool has(const std::string& name) const { return inputs.contains(name); }
+  [[nodiscard]] const Tensor& operator[](const std::string& name) const { return inputs.at(name); }
+};
+
+struct OpInput {
+  enum class Kind {
+    /// f32, f16 or bf16.
+    real,
+    integer,
+    any,
+  };
+
+  std::string name;
+  /// "..., N": a letter stands for one size in all of an op's inputs, and so does "..." for
+  /// several. The letter R is the number of ranks.
+  std::string shape;
+  Kind kind = Kind::real;
+  bool optional = false;
+};
+
+using bounds::Bounded;
+
+/// An op's outputs before their last rounding, as the least careful kernel that is still correct
+/// would compute them. An output that must be exact is left out.
+using Results = std::map<std::string, Bounded>;
+
+/// The formula of an op that rounds nothing but its result.
+[[nodiscard]] inline Results exact(const OpCall& /*call*/) {
+  return {};
+}
+
+[[nodiscard]] inline OpInput optional_input(std::string name, std::string shape) {
+  return {std::move(name), std::move(shape), OpInput::Kind::real, true};
+}
+
+struct Op {
+  std::string name;
+  std::string summary;
+  /// By default `out` has the dtype of the first.
+  std::vector<OpInput> inputs;
+  /// The command line's options that it takes, besides --ranks.
+  std::vector<std::string> options;
+  /// Every rank makes this call, and what rank 0 returns is the result.
+  NamedTensors (*run)(const OpCall&, const Group&);
+  /// The textbook's, with `stored` where unfused kernels write to memory. It shares no code with
+  /// `run`, so each checks the other.
+  Results (*formula)(const OpCall&);
+  /// For each element, as scripts/check_memory.py measures it: two f64s for each step of the
+  /// formula.
+  double bytes_to_judge = 180;
+};
+
+// A file for each family.
+[[nodiscard]] std::vector<Op> product_ops();
+[[nodiscard]] std::vector<Op> elementary_ops();
+[[nodiscard]] std::vector<Op> collective_ops();
+[[nodiscard]] std::vector<Op> activation_ops();
+[[nodiscard]] std::vector<Op> norm_ops();
+[[nodiscard]] std::vector<Op> attention_ops();
+[[nodiscard]] std::vector<Op> training_ops();
+
+[[nodiscard]] const std::vector<Op>& all_ops();
+[[nodiscard]] const Op& find_op(const std::string& name);
+
+/// "a [M, K], b [K, N], optional bias [N]".
+[[nodiscard]] std::string describe_inputs(const Op& op);
+
+/// The sizes that each letter of the inputs' shapes stands for.
+using Letters = std::map<std::string, Shape>;
+/// Reads no tensor. Throws InputError if one is missing, or if the shapes do not fit.
+[[nodiscard]] Letters bind_shapes(const Op& op, const SafetensorsReader& file);
+
+/// Reads the tensors that `op` takes. Throws InputError if one is missing or does not fit.
+[[nodiscard]] OpCall read_call(const Op& op, const SafetensorsReader& file,
+                               const OpSettings& settings);
+
+/// Runs `op` on `call.ranks` threads. Every NaN in the result is the canonical one.
+[[nodiscard]] NamedTensors run_op(const Op& op, const OpCall& call);
+
+/// This rank's balanced share of an axis of `x`.
+[[nodiscard]] Tensor own_share(const Tensor& x, int axis, const Group& group);
+
+}  // namespace goldshard

@@ -1,0 +1,218 @@
+#include "train/checkpoint.hpp"
+
+#include <optional>
+
+#include <goldshard/comm/collectives.hpp>
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+
+#include "core/text.hpp"
+#include "io/json.hpp"
+#include "io/staged_folder.hpp"
+#include "train/digest.hpp"
+#include "train/optimizer_file.hpp"
+#include "weights/model_folder.hpp"
+#include "weights/weight_files.hpp"
+
+namespace goldshard {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int format_version = 1;
+constexpr const char* kind = "checkpoint";
+constexpr const char* info_file = "checkpoint.json";
+constexpr const char* config_file = "config.json";
+constexpr const char* weights_file = "model.safetensors";
+constexpr const char* optimizer_file = "optimizer.safetensors";
+
+std::vector<std::string> optimizer_names(const ModelConfig& config) {
+  std::vector<std::string> names;
+  for (const auto& [name, shape] : parameter_shapes(config)) {
+    for (const char* key : {".exp_avg", ".exp_avg_sq", ".step"}) names.push_back(name + key);
+  }
+  return names;
+}
+
+std::string encode(const CheckpointInfo& info) {
+  Json json{{"format", format_version},  {"numerics", numerics_version},
+            {"step", info.step},         {"loss_scale", format_number(info.loss_scale)},
+            {"settings", info.settings}, {"digests", info.digests}};
+  for (const auto& [key, value] : info.settings) {
+    if (as_utf8(value) == value) continue;
+    json["settings"][key] = as_utf8(value);
+    json["setting_bytes"][key] = std::vector<std::uint8_t>(value.begin(), value.end());
+  }
+  json["checksum"] = digest_of(info_file, json.dump());
+  return json.dump(2) + "\n";
+}
+
+CheckpointInfo decode(Json json, const std::string& source) {
+  if (json.at("format") != format_version) {
+    refuse(source, ": has format ", json_excerpt(json["format"]),
+           ", but this goldshard reads only ", format_version,
+           "; use the release that wrote it, or a later one");
+  }
+  if (json.at("numerics") != numerics_version) {
+    refuse(source, ": has numerics version ", json_excerpt(json["numerics"]),
+           ", but this goldshard", " has ", numerics_version,
+           " and would go on with other bits; use the release that",
+           " wrote it, or start a new run from its weights with --model");
+  }
+  const Json checksum = json.at("checksum");
+  json.erase("checksum");
+  if (checksum != digest_of(info_file, json.dump())) {
+    refuse(source, ": is damaged or was edited: it does not match its checksum");
+  }
+  RunSettings settings = json.at("settings");
+  for (const auto& entry : json["setting_bytes"].items()) {
+    const std::vector<std::uint8_t> bytes = entry.value();
+    settings[entry.key()].assign(bytes.begin(), bytes.end());
+  }
+  return {.step = json.at("step"),
+          .settings = settings,
+          .loss_scale = Json::parse(json.at("loss_scale").get<std::string>()),
+          .digests = json.at("digests")};
+}
+
+CheckpointInfo read_info(const fs::path& folder) {
+  const fs::path file = folder / info_file;
+  std::error_code error;
+  if (!fs::exists(file, error) && !error) {
+    refuse(
+        folder.string(),
+        fs::exists(folder, error) ? ": has no checkpoint.json" : ": does not exist",
+        ", so it is not a checkpoint",
+        fs::exists(folder / config_file, error) ? "; to start from its weights, use --model" : "");
+  }
+  try {
+    return decode(read_json(file), file.string());
+  } catch (const Json::exception& problem) {
+    refuse(file.string(), ": is damaged: ", problem.what());
+  }
+}
+
+ModelSource read_model(const fs::path& folder, const CheckpointInfo& info) {
+  const fs::path file = folder / config_file;
+  const auto expected = info.digests.find(config_file);
+  if (expected == info.digests.end() ||
+      expected->second != digest_of(config_file, InputFile(file).head(1 << 26))) {
+    refuse(file.string(), ": is damaged or was edited: it does not match its digest in ",
+           info_file);
+  }
+  return open_model(fs::path(folder / "").string(), 0);  // The slash rules out a built-in name.
+}
+
+std::optional<std::int64_t> steps_saved_in(const fs::path& folder) {
+  try {
+    return read_info(folder).step;
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+// Why the checkpoint that is in the folder is worth more than this one, or nothing.
+std::string reason_to_keep(const SaveRequest& request, bool finite) {
+  const std::optional<std::int64_t> earlier = steps_saved_in(request.folder);
+  if (!earlier) return "";
+  const std::string start = text(request.folder.string(), ": still holds step ", *earlier);
+  if (!finite) return start + ", because this run has diverged: its weights are not finite";
+  // Whoever forgot --resume will press Ctrl-C.
+  if (request.interrupted && request.step < *earlier) {
+    return start + ", because this run was interrupted before it got as far";
+  }
+  return "";
+}
+
+// Rank 0's side of a save. `gather` must be called in the order that the other ranks expect.
+void write(const SaveRequest& request, double loss_scale,
+           const std::function<Tensor(const std::string&)>& gather) {
+  // The folder was fit before the first step. Whatever has happened to it since, keep the work.
+  std::optional<StagedFolder> folder;
+  std::string objection;
+  try {
+    folder.emplace(request.folder, kind, request.claim);
+  } catch (const InputError& error) {
+    objection = error.what();
+    folder.emplace(rescue_name(request.folder), kind);
+  }
+
+  CheckpointInfo info{request.step, request.settings, loss_scale};
+  info.digests[config_file] = digest_of(config_file, request.config.json);
+  const auto take = [&](const std::string& name) {
+    Tensor whole = gather(name);
+    info.digests[name] = digest_of(name, whole);
+    return whole;
+  };
+  bool finite = true;
+  const auto take_weight = [&](const std::string& name, const Slice&) {
+    Tensor whole = take(name);
+    finite = finite && all(is_finite(whole));
+    return whole;
+  };
+  write_model_folder(folder->path(), {request.config, take_weight});
+  SafetensorsWriter optimizer(*folder / optimizer_file);
+  for (const std::string& name : optimizer_names(request.config)) optimizer.add(name, take(name));
+  optimizer.commit();
+  write_file(*folder / info_file, encode(info));
+
+  if (objection.empty()) objection = reason_to_keep(request, finite);
+  try {
+    if (objection.empty()) return folder->commit();
+  } catch (const Error& error) {
+    objection = error.what();
+  }
+  const fs::path rescued = rescue_name(request.folder);
+  folder->commit_as(rescued);
+  throw Error(text(objection, ". Step ", request.step, " was saved to ", rescued.string()));
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const fs::path& folder)
+    : folder_(committed_folder(folder)),
+      info_(read_info(folder_)),
+      model_(read_model(folder_, info_)),
+      optimizer_(folder_ / optimizer_file) {}
+
+void Checkpoint::verify(const std::string& file, const std::string& name,
+                        const Tensor& value) const {
+  const auto expected = info_.digests.find(name);
+  if (expected != info_.digests.end() && expected->second == digest_of(name, value)) return;
+  refuse((folder_ / file).string(), ": is damaged, or belongs to another checkpoint: \"", name,
+         "\" does not match its digest in ", info_file);
+}
+
+void Checkpoint::restore(Trainer& trainer, const Group& world) const {
+  int turn = 0;
+  const auto is_my_turn = [&] { return turn++ % world.size() == world.rank(); };
+  for (const auto& [name, shape] : parameter_shapes(model_.config)) {
+    if (is_my_turn()) verify(weights_file, name, model_.read(name, Slice(shape)));
+  }
+  for (const std::string& name : optimizer_names(model_.config)) {
+    if (is_my_turn()) verify(optimizer_file, name, optimizer_.read(name));
+  }
+  barrier(world, {.tag = "checkpoint verified"});
+  load_optimizer(trainer.optimizer(), optimizer_, info_.loss_scale);
+}
+
+std::shared_ptr<const Claim> claim_for_saving(const fs::path& folder) {
+  return StagedFolder(folder, kind).claim();
+}
+
+void save_checkpoint(const SaveRequest& request, const Trainer& trainer, const Group& world) {
+  Trace mine = optimizer_records(trainer.optimizer());
+  for (const Parameter& parameter : trainer.parameters()) {
+    mine.push_back({parameter.name(), parameter.master(), parameter.slice()});
+  }
+  const auto gather = [&](const std::string& name) { return gather_whole(mine, name, world); };
+  if (world.is_main()) {
+    write(request, trainer.optimizer().loss_scale(), gather);
+  } else {
+    for (const auto& [name, shape] : parameter_shapes(request.config)) gather(name);
+    for (const std::string& name : optimizer_names(request.config)) gather(name);
+  }
+  barrier(world, {.tag = "checkpoint saved"});  // If rank 0 failed, all do.
+}
+
+}  // namespace goldshard

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <goldshard/comm/group.hpp>
+#include <goldshard/optim/rules.hpp>
+
+#include "layout/layout.hpp"
+#include "train/batches.hpp"
+#include "weights/model_source.hpp"
+
+namespace goldshard {
+
+/// Changes whenever any result of any job changes by a bit.
+inline constexpr int numerics_version = 1;
+
+struct Recipe {
+  DType dtype = DType::f32;
+  AdamW adamw = {};
+  /// The largest gradient norm; 0 is off.
+  double clip = 1;
+  double dropout = 0;
+  /// By default 65536 for f16, and none otherwise.
+  std::optional<double> loss_scale = {};
+  std::uint64_t seed = 0;
+
+  [[nodiscard]] std::optional<double> first_loss_scale() const {
+    return dtype == DType::f16 ? loss_scale.value_or(65536) : loss_scale;
+  }
+};
+
+/// What is computed. It alone decides the bits.
+struct Job {
+  ModelSource model;
+  Batches batches;
+  Recipe recipe = {};
+};
+
+/// Throws InputError if the model cannot be split so.
+void validate(const Layout& layout, const ModelConfig& config);
+
+}  // namespace goldshard

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <goldshard/core/shape.hpp>
+
+#include "train/generate.hpp"
+#include "train/job.hpp"
+
+// The peak memory of a run, in bytes, over all its ranks. docs/training.md gives the formula, and
+// scripts/check_memory.py holds it to measurement. Doubles, so that absurd sizes cannot overflow.
+namespace goldshard {
+
+enum class Workload {
+  train,
+  /// Traces a dense and a split run, and keeps both models.
+  check,
+  /// Traces one after the other.
+  golden,
+};
+
+/// `batch` is the global [rows, tokens].
+[[nodiscard]] double estimate_memory(Workload workload, const Job& job, const Shape& batch,
+                                     const Layout& layout);
+
+/// A 16-bit weight has a master too.
+[[nodiscard]] double bytes_per_weight(DType dtype);
+
+/// The weights, the KV cache and the longest forward pass.
+[[nodiscard]] double estimate_generation(const ModelConfig& config, const Layout& layout,
+                                         const GenerateOptions& options);
+
+}  // namespace goldshard

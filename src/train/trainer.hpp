@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#include <goldshard/optim/optimizer.hpp>
+
+#include "train/job.hpp"
+#include "train/transformer.hpp"
+
+namespace goldshard {
+
+/// The same on every rank.
+struct StepResult {
+  /// The mean over all valid tokens, before the update.
+  double loss;
+  double grad_norm;
+  /// Whether a gradient overflowed, so that only the loss scale changed.
+  bool skipped;
+};
+
+/// A step is a forward and a backward pass for each micro-batch, and then one update.
+enum class Phase { forward, backward, update };
+
+/// One rank's side of a training run. Construction and steps are collective over `world`.
+class Trainer {
+ public:
+  Trainer(const Job& job, const Layout& layout, const Group& world);
+
+  /// Runs step `number`, counted from 0, and appends all its tensors to `trace` if there is one.
+  StepResult step(std::int64_t number, Trace* trace = nullptr);
+
+  /// This rank's master weights and its optimizer state, as <parameter>`weight_suffix`,
+  /// <parameter>.exp_avg and <parameter>.exp_avg_sq.
+  [[nodiscard]] Trace state(const std::string& weight_suffix = "") const;
+
+  /// What this rank stores: its weights, in both dtypes if there are two, and its moments.
+  [[nodiscard]] std::int64_t parameter_bytes() const;
+  [[nodiscard]] std::int64_t optimizer_bytes() const;
+
+  /// Tells `observer` when this rank begins to compute a phase, and of which micro-batch.
+  void observe(std::function<void(Phase, int)> observer) { observer_ = std::move(observer); }
+
+  [[nodiscard]] const Parameters& parameters() const { return model_.parameters(); }
+  [[nodiscard]] Optimizer& optimizer() const { return *optimizer_; }
+
+ private:
+  [[nodiscard]] Tensor forward_and_backward(std::int64_t number, Trace* trace) const;
+
+  Batches batches_;
+  Recipe recipe_;
+  Layout layout_;
+  ParallelGroups groups_;
+  Transformer model_;
+  std::unique_ptr<Optimizer> optimizer_;
+  std::function<void(Phase, int)> observer_;
+};
+
+}  // namespace goldshard

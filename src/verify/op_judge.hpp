@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "ops/op.hpp"
+
+namespace goldshard {
+
+struct WorstElement {
+  Shape index = {};
+  double kernel = 0;
+  double reference = 0;
+  /// The distance from the true value, and the most that rounding explains.
+  double error = 0;
+  double allowance = 0;
+
+  /// Above 1 fails.
+  [[nodiscard]] double ratio() const { return error == 0 ? 0 : error / allowance; }
+};
+
+/// One of a kernel's outputs against ours.
+struct OutputVerdict {
+  std::string name;
+  /// Whose last place `max_ulps` counts: the coarser of the two tensors' dtypes.
+  DType dtype;
+  std::int64_t elements = 0;
+  std::int64_t differing = 0;
+  std::uint64_t max_ulps = 0;
+  std::int64_t beyond_allowance = 0;
+  WorstElement worst = {};
+};
+
+struct OpVerdict {
+  std::vector<OutputVerdict> outputs;
+  /// Our outputs that the kernel's file lacks.
+  std::vector<std::string> missing;
+  /// Its tensors that are neither an output nor an input.
+  std::vector<std::string> unknown;
+
+  [[nodiscard]] bool passes() const;
+};
+
+/// Judges the tensors in `kernel` that have the names of `outputs`. Throws InputError if there is
+/// none, if one has another shape or kind of dtype, or if one seems to be there under another name.
+[[nodiscard]] OpVerdict judge(const Op& op, const OpCall& call, const NamedTensors& outputs,
+                              const SafetensorsReader& kernel);
+
+}  // namespace goldshard

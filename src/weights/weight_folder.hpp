@@ -1,0 +1,40 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "weights/weight_files.hpp"
+
+// Where a Hugging Face folder keeps its tensors, and what their keys mean.
+namespace goldshard {
+
+struct WeightFolder {
+  /// The one file of weights, or the index.
+  std::filesystem::path source;
+  /// What `source` names. An index may name a tensor that its file lacks.
+  std::vector<StoredWeight> listed;
+  /// What the files of an index hold besides, apart from copies in a file before the listed one.
+  std::vector<StoredWeight> unlisted;
+};
+
+/// For a repository in the Hub's cache (models--x--y), the snapshot of its main branch, or else its
+/// only one. For any other folder, that folder.
+[[nodiscard]] std::filesystem::path snapshot_of(const std::filesystem::path& folder);
+
+[[nodiscard]] WeightFolder open_weight_folder(const std::filesystem::path& folder,
+                                              const ModelConfig& config);
+
+struct KeyMeaning {
+  /// The name in GPT2LMHeadModel or LlamaForCausalLM. Empty for a buffer, and for a tensor that is
+  /// plainly outside the language model, such as a classifier's head.
+  std::string name;
+  /// Whether it is inside a module of the user's own, as in "policy.model.norm.weight".
+  bool is_nested = false;
+};
+
+/// For a key with any prefix and wrappers.
+[[nodiscard]] KeyMeaning meaning_of(std::string_view key, Architecture architecture);
+
+}  // namespace goldshard
