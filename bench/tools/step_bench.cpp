@@ -4,6 +4,7 @@
 
 #include <chrono>
 
+#include <goldshard/comm/collectives.hpp>
 #include <goldshard/comm/run_ranks.hpp>
 
 #include "core/text.hpp"

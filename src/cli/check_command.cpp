@@ -50,7 +50,8 @@ class CheckCommand final : public Command {
                                 {.pp = 2, .micro_batches = 3},
                                 {.tp = 2, .dp = 2, .pp = 2}};
     for (Layout& layout : layouts) {
-      layout.tp = static_cast<int>(std::min<std::int64_t>(layout.tp, job.model.config.heads));
+      layout.tp =
+          static_cast<int>(std::min<std::int64_t>(layout.tp, job.model.config.graph->heads));
       layout.reduction = options_.layout.reduction;
       options_.require_memory(Workload::check, job, layout);
     }

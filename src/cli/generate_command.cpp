@@ -72,7 +72,7 @@ class GenerateCommand final : public Command {
     decoding.on_progress = [&](std::int64_t done) {
       status.show(text(done, " of ", decoding_.new_tokens, " tokens"));
     };
-    const ModelSource model = open_model(options_.model, options_.recipe.seed);
+    const ModelSource model = options_.model_source();
     validate(decoding, model.config);
     options_.require_memory(estimate_generation(model.config, options_.layout, decoding),
                             options_.layout);

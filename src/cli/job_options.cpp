@@ -6,6 +6,7 @@
 
 #include "cli/warnings.hpp"
 #include "core/text.hpp"
+#include "io/text_file.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -23,6 +24,9 @@ double parse_fraction(const std::string& digits) {
 void declare_model(Flags& flags, JobOptions& options) {
   flags.word("--model", "M", options.model,
              "tiny-llama, tiny-gpt2, a Hugging Face folder, or a config.json for random weights");
+  flags.add({"--layers", "N", "Keep only the model's first N blocks",
+             [&options](const std::string& digits) { options.layers = parse_integer(digits, {1}); },
+             "all"});
   flags.number("--seed", options.recipe.seed, "Of random weights, batches and dropout");
   flags.choice("--dtype", options.recipe.dtype,
                {{"f32", DType::f32}, {"bf16", DType::bf16}, {"f16", DType::f16}},
@@ -54,6 +58,8 @@ void declare_layout(Flags& flags, Layout& layout) {
 
 void declare_recipe(Flags& flags, Recipe& recipe) {
   declare_adamw_rates(flags, recipe.adamw);
+  flags.add({"--no-decay", "GLOB,GLOB", "Parameters without weight decay, such as '*bias,*norm*'",
+             [&recipe](const std::string& list) { recipe.no_decay = split_list(list); }});
   flags.number("--eps", recipe.adamw.eps, {0}, "AdamW's epsilon");
   flags.number("--clip", recipe.clip, {0}, "The largest gradient norm; 0 is off");
   flags.add({"--dropout", "X", "Probability; the config's is ignored",
@@ -67,6 +73,18 @@ void declare_recipe(Flags& flags, Recipe& recipe) {
                  refuse("needs a power of two, not ", digits);
              },
              "1; 65536 for f16"});
+}
+
+// Only a warning, since one list may serve several architectures.
+void warn_of_idle_patterns(const Recipe& recipe, const graph::Graph& model) {
+  for (const std::string& pattern : recipe.no_decay) {
+    const auto decays = [one = Recipe{.no_decay = {pattern}}](const graph::Weight& weight) {
+      return one.decays(weight.name);
+    };
+    if (!std::all_of(model.weights.begin(), model.weights.end(), decays)) continue;
+    print_warning(text("--no-decay ", excerpt(pattern), " matches no parameter; a pattern must ",
+                       "match a whole name, such as ", model.weights.back().name));
+  }
 }
 
 }  // namespace
@@ -93,7 +111,7 @@ void JobOptions::declare_for_inference(Flags& flags) {
 }
 
 Job JobOptions::open(const Flags& flags) const {
-  return open(flags, open_model(model, recipe.seed));
+  return open(flags, model_source());
 }
 
 Job JobOptions::open(const Flags& flags, const ModelSource& source) const {
@@ -108,6 +126,7 @@ Job JobOptions::open(const Flags& flags, const ModelSource& source) const {
     }
   }
   print_warnings(source.config);
+  warn_of_idle_patterns(recipe, *source.config.graph);
   return job;
 }
 
@@ -140,7 +159,7 @@ void declare_adamw_rates(Flags& flags, AdamW& adamw) {
                adamw.beta2 = parse_fraction(parts[1]);
              },
              text(adamw.beta1, ",", adamw.beta2)});
-  flags.number("--weight-decay", adamw.weight_decay, {0}, "On every parameter");
+  flags.number("--weight-decay", adamw.weight_decay, {0}, "AdamW's decoupled weight decay");
 }
 
 bool gives_layout(const Flags& flags) {

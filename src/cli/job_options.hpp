@@ -16,6 +16,7 @@ namespace goldshard::cli {
 /// The options that check, train, generate and golden share.
 struct JobOptions {
   std::string model = "tiny-llama";
+  std::optional<std::int64_t> layers;
   BatchOptions batches;
   Recipe recipe;
   Layout layout;
@@ -33,6 +34,7 @@ struct JobOptions {
   void declare_for_inference(Flags& flags);
   void declare_for_training(Flags& flags);
 
+  [[nodiscard]] ModelSource model_source() const { return open_model(model, recipe.seed, layers); }
   /// Opens the model and the batches, and checks that they fit each other and the layout.
   [[nodiscard]] Job open(const Flags& flags) const;
   /// The same with `source` in the place of --model.

@@ -80,7 +80,7 @@ std::vector<std::string> contradictions(const RunSettings& saved, const RunSetti
 // The weights come from the checkpoint, so only the config of a --model can contradict it.
 std::optional<std::string> config_contradiction(const ModelConfig& saved,
                                                 const JobOptions& options) {
-  const Json given = Json::parse(open_model(options.model, 0).config.json);
+  const Json given = Json::parse(options.model_source().config.json);
   const Json changes = Json::diff(Json::parse(saved.json), given);
   if (changes.empty()) return std::nullopt;
   return text("--model ", options.model, " has another config, starting with \"",
@@ -103,6 +103,9 @@ RunSettings settings_of(const JobOptions& options) {
       {"dropout", text(recipe.dropout)},
       {"reduction", options.layout.reduction == Reduction::exact ? "exact" : "rounded"}};
   if (const auto scale = recipe.first_loss_scale()) settings["loss-scale"] = text(*scale);
+  if (options.layers) settings["layers"] = text(*options.layers);
+  for (const std::string& pattern : recipe.no_decay)
+    settings["no-decay"] += (&pattern == recipe.no_decay.data() ? "" : ",") + pattern;
   add_data_settings(options.batches, settings);
   return settings;
 }

@@ -2,6 +2,9 @@
 
 #include <cmath>
 
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+
 #include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "io/npy.hpp"
@@ -53,25 +56,17 @@ void broadcast_rows(TokenTables& tables) {
   }
 }
 
-// Why element `i` of the table `name` cannot be used, or nothing. Under a causal mask, padding on
-// the right cannot reach a real token, which is why no other attention mask is accepted.
+// Why element `i` of the table `name` cannot be used, or nothing.
 std::string_view objection(const TokenTables& tables, const std::string& name, std::int64_t i) {
-  const TokenTable& table = tables.at(name);
-  const std::int64_t value = table.values[i];
-  const std::int64_t position = i % table.shape[1];
+  const std::int64_t value = tables.at(name).values[i];
   if (name == "input_ids" && value < 0) return "token ids cannot be negative";
   if (name == "labels" && value < 0 && value != ignored_label) {
     return "a label is a token id, or -100 to be ignored";
   }
-  if (name == "attention_mask") {
-    if (value != 0 && value != 1) return "a mask holds only 0 and 1";
-    if (position > 0 && value > table.values[i - 1]) {
-      return "it follows a 0, and only right padding is supported, not left padding or holes";
-    }
-  }
+  if (name == "attention_mask" && value != 0 && value != 1) return "a mask holds only 0 and 1";
   const auto mask = tables.find("attention_mask");
   if (mask != tables.end() && mask->second.values[i] == 0) return {};
-  if (name == "position_ids" && value != position) return "positions must be 0, 1, 2, ...";
+  if (name == "position_ids" && value < 0) return "positions cannot be negative";
   if (name == "token_type_ids" && value != 0) return "token types are not supported";
   return {};
 }
@@ -101,14 +96,26 @@ TokenBatch read_tokens(const std::filesystem::path& path) {
   broadcast_rows(tables);
   check(tables, path.string());
 
-  const TokenTable& ids = tables.at("input_ids");
-  std::vector<std::int64_t> labels = (tables.contains("labels") ? tables.at("labels") : ids).values;
-  if (const auto mask = tables.find("attention_mask"); mask != tables.end()) {
-    for (std::size_t i = 0; i < labels.size(); ++i) {
-      if (mask->second.values[i] == 0) labels[i] = ignored_label;
-    }
-  }
-  return {Tensor::from_vector(ids.shape, ids.values), Tensor::from_vector(ids.shape, labels)};
+  const auto tensor_of = [&](const std::string& name) -> std::optional<Tensor> {
+    if (!tables.contains(name)) return std::nullopt;
+    return Tensor::from_vector(tables.at(name).shape, tables.at(name).values);
+  };
+  const Tensor ids = tensor_of("input_ids").value();
+  TokenBatch batch{ids, tensor_of("labels").value_or(ids), tensor_of("attention_mask"),
+                   tensor_of("position_ids")};
+  auto& [input_ids, labels, mask, positions] = batch;
+  if (mask) labels = select(equal(*mask, 0), ignored_label, labels);
+  if (positions && all(equal(*positions, arange(ids.size(1))))) positions.reset();
+  // Beside positions, even a mask of ones matters: it says that the rows are not packed.
+  if (mask && !positions && all(equal(*mask, 1))) mask.reset();
+  return batch;
+}
+
+std::map<std::string, Tensor> TokenBatch::extras() const {
+  std::map<std::string, Tensor> tensors;
+  if (attention_mask) tensors.emplace("attention_mask", *attention_mask);
+  if (position_ids) tensors.emplace("position_ids", *position_ids);
+  return tensors;
 }
 
 }  // namespace goldshard

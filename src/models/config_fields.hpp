@@ -3,92 +3,77 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <utility>
+#include <vector>
 
 #include "core/text.hpp"
 #include "io/json.hpp"
 
-namespace goldshard {
+namespace goldshard::models {
 
 inline constexpr std::int64_t max_config_size = std::int64_t{1} << 28;
+inline constexpr std::int64_t max_layers = 1 << 12;
 
-/// Typed access to one object of a config. A null counts as absent, and so takes the fallback; a
-/// key without a fallback is required.
-class ConfigFields {
+/// Typed access to one object of a config.json. A key that is absent or null takes the
+/// architecture's default, or else the `fallback`; with neither it is required. A bad value gets an
+/// InputError that names its key.
+class Config {
  public:
   /// `prefix` starts every message: "config.json: " or "config.json: rope_scaling.".
-  ConfigFields(const Json& object, std::string prefix)
-      : object_(&object), prefix_(std::move(prefix)) {}
+  Config(const Json& given, const Json& defaults, std::string prefix,
+         std::vector<std::string>& warnings)
+      : given_(&given), defaults_(&defaults), prefix_(std::move(prefix)), warnings_(&warnings) {}
 
-  [[nodiscard]] bool contains(const std::string& key) const { return object_->contains(key); }
-  [[nodiscard]] bool has(const std::string& key) const {
-    return contains(key) && !at(key).is_null();
-  }
-
+  [[nodiscard]] bool is_given(const std::string& key) const { return given_->contains(key); }
+  /// Here a null hides the default, as it does for a window, a cap or a padding id.
+  [[nodiscard]] bool has(const std::string& key) const;
   /// Whether Python would take the value as true: not false, 0, or an empty list or object.
-  [[nodiscard]] bool is_set(const std::string& key) const {
-    return has(key) && !at(key).empty() && at(key) != false && at(key) != 0;
-  }
+  [[nodiscard]] bool is_set(const std::string& key) const;
+  [[nodiscard]] const Json& at(const std::string& key) const;
 
-  [[nodiscard]] const Json& at(const std::string& key) const {
-    if (!contains(key)) refuse(prefix_, key, " is missing");
-    return (*object_)[key];
-  }
-
-  /// "<key> is <value>; <reason>".
-  template <class... Pieces>
-  [[nodiscard]] std::string remark(const std::string& key, const Pieces&... reason) const {
-    return text(prefix_, key, " is ", contains(key) ? json_excerpt(at(key)) : "not given", "; ",
-                reason...);
-  }
-
-  template <class... Pieces>
-  [[noreturn]] void reject(const std::string& key, const Pieces&... reason) const {
-    throw InputError(remark(key, reason...));
-  }
-
-  [[nodiscard]] std::int64_t size(const std::string& key, std::optional<std::int64_t> fallback,
-                                  std::int64_t limit = max_config_size) const {
-    const std::int64_t value = !has(key) && fallback ? *fallback : as_integer(at(key)).value_or(0);
-    if (value < 1 || value > limit) reject(key, "it must be a whole number from 1 to ", limit);
-    return value;
-  }
-
+  [[nodiscard]] std::int64_t size(const std::string& key, std::optional<std::int64_t> fallback = {},
+                                  std::int64_t limit = max_config_size) const;
+  /// The same, but from 0.
+  [[nodiscard]] std::int64_t count(const std::string& key) const;
   /// A number that is not negative, and that an f32 can hold.
-  [[nodiscard]] double number(const std::string& key, std::optional<double> fallback) const {
-    if (!has(key) && fallback) return *fallback;
-    const double value = at(key).is_number() ? at(key).get<double>() : -1;
-    if (value < 0 || value > 1e38) reject(key, "it must be a number from 0 to 1e38");
-    return value;
-  }
-
-  [[nodiscard]] double positive(const std::string& key, std::optional<double> fallback) const {
-    const double value = number(key, fallback);
-    if (value < 1e-38) reject(key, "it must be above 0");
-    return value;
-  }
-
+  [[nodiscard]] double number(const std::string& key, std::optional<double> fallback = {}) const;
+  [[nodiscard]] double positive(const std::string& key, std::optional<double> fallback = {}) const;
   /// Here a null is false, as it is to Python.
-  [[nodiscard]] bool flag(const std::string& key, bool fallback) const {
-    if (!has(key)) return fallback && !contains(key);
-    if (!at(key).is_boolean() && at(key) != 0 && at(key) != 1) reject(key, "use true or false");
-    return is_set(key);
-  }
+  [[nodiscard]] bool flag(const std::string& key, bool fallback = false) const;
+  [[nodiscard]] std::string string(const std::string& key, const std::string& fallback = "") const;
+  /// A list of so many numbers, each at least `least`.
+  [[nodiscard]] std::vector<double> numbers(const std::string& key, std::int64_t count,
+                                            double least = 0) const;
+  /// Empty unless the key `is_set`.
+  [[nodiscard]] Config nested(const std::string& key) const;
 
-  [[nodiscard]] std::string string(const std::string& key, const std::string& fallback) const {
-    if (!has(key)) return fallback;
-    if (!at(key).is_string()) reject(key, "it must be a string");
-    return at(key).get<std::string>();
-  }
+  // For what a null switches off.
+  [[nodiscard]] std::optional<std::int64_t> optional_size(const std::string& key) const;
+  [[nodiscard]] std::optional<double> optional_positive(const std::string& key) const;
 
-  [[nodiscard]] ConfigFields nested(const std::string& key) const {
-    if (!at(key).is_object()) reject(key, "it must be an object");
-    return {at(key), prefix_ + key + "."};
+  // These say "<key> is <value>; <reason>".
+  template <class... Words>
+  [[noreturn]] void reject(const std::string& key, const Words&... reason) const {
+    throw InputError(remark(key, text(reason...)));
+  }
+  void warn(const std::string& key, const std::string& reason) const {
+    warnings_->push_back(remark(key, reason));
+  }
+  /// `rule` completes "it must".
+  template <class... Words>
+  void warn_unloadable(const std::string& key, const Words&... rule) const {
+    warn(key, text("transformers 5 cannot load this config, or a model saved with it, because it ",
+                   "must ", rule...));
   }
 
  private:
-  const Json* object_;
+  [[nodiscard]] std::string remark(const std::string& key, const std::string& reason) const;
+  /// Null if neither the config nor the defaults have a value.
+  [[nodiscard]] const Json* find(const std::string& key) const;
+
+  const Json* given_;
+  const Json* defaults_;
   std::string prefix_;
+  std::vector<std::string>* warnings_;
 };
 
-}  // namespace goldshard
+}  // namespace goldshard::models

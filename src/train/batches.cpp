@@ -1,5 +1,7 @@
 #include "train/batches.hpp"
 
+#include <algorithm>
+#include <cmath>
 #include <memory>
 
 #include <goldshard/tensor/elementwise.hpp>
@@ -7,6 +9,7 @@
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "io/file.hpp"
 #include "nn/vocabulary.hpp"
@@ -14,30 +17,50 @@
 namespace goldshard {
 namespace {
 
-void check_length(std::int64_t length, const ModelConfig& config) {
+// Beyond this, an f32 angle cannot tell one position from the next.
+constexpr std::int64_t max_position = 1 << 24;
+
+void check_length(std::int64_t length, std::optional<std::int64_t> limit) {
   if (length < 2)
     refuse("rows of ", length, " token leave nothing to predict; they need at least 2");
-  // Llama computes its positions, so it can run past the length that it was trained on.
-  if (config.architecture == Architecture::gpt2 && length > config.max_positions) {
-    refuse("rows of ", length, " tokens do not fit the model's ", config.max_positions,
-           " positions");
-  }
+  if (limit && length > *limit)
+    refuse("rows of ", length, " tokens do not fit the model's ", *limit, " positions");
 }
 
-Batches from_token_file(const std::filesystem::path& path, const ModelConfig& config) {
+// Padding may have any position, and one that the model cannot take becomes 0.
+Tensor checked_positions(const Tensor& given, const std::optional<Tensor>& mask, std::int64_t limit,
+                         const std::string& source) {
+  const Tensor fits = logical_and(less_equal(0, given), less(given, static_cast<double>(limit)));
+  Tensor positions = mask ? select(logical_or(fits, equal(*mask, 1)), given, 0) : given;
+  const std::vector<std::int64_t> values = positions.to_vector<std::int64_t>();
+  if (const auto worst = std::max_element(values.begin(), values.end()); *worst >= limit) {
+    refuse(source, ": position_ids", coordinates(given.shape(), worst - values.begin()), " is ",
+           *worst, ", but the model has ", limit, " positions");
+  }
+  return positions;
+}
+
+Batches from_token_file(const std::filesystem::path& path, const graph::Graph& model) {
   TokenBatch batch = read_tokens(path);
-  check_length(batch.input_ids.size(1), config);
-  (void)checked_ids(path.string() + ": token id", batch.input_ids, config.vocab_size);
-  (void)checked_ids(path.string() + ": label", batch.labels, config.vocab_size, ignored_label);
+  const bool is_packed = batch.position_ids && !batch.attention_mask;
+  check_length(batch.input_ids.size(1), is_packed ? std::nullopt : model.position_limit);
+  if (batch.position_ids) {
+    batch.position_ids =
+        checked_positions(*batch.position_ids, batch.attention_mask,
+                          model.position_limit.value_or(max_position), path.string());
+  }
+  (void)checked_ids(path.string() + ": token id", batch.input_ids, model.vocabulary());
+  (void)checked_ids(path.string() + ": label", batch.labels, model.vocabulary(), ignored_label);
   if (all(equal(shifted_labels(batch), ignored_label))) {
     refuse(path.string(), ": every label after the first position is ignored, so there is no loss");
   }
   return [batch](std::int64_t) { return batch; };
 }
 
-Batches from_text_file(const BatchOptions& options, const ModelConfig& config, std::uint64_t seed) {
-  if (config.vocab_size < 256) {
-    refuse("--text uses bytes as token ids, but the model has only ", config.vocab_size, " tokens");
+Batches from_text_file(const BatchOptions& options, const graph::Graph& model, std::uint64_t seed) {
+  if (model.vocabulary() < 256) {
+    refuse("--text uses bytes as token ids, but the model has only ", model.vocabulary(),
+           " tokens");
   }
   const auto file = std::make_shared<const InputFile>(options.text);
   if (file->size() < options.seq) {
@@ -60,8 +83,8 @@ Batches from_text_file(const BatchOptions& options, const ModelConfig& config, s
 
 // Rows after the first end early, so that a mean of the ranks' means would show. The batch is
 // drawn when it is asked for, by which time its size has been checked against the memory.
-Batches from_seed(const BatchOptions& options, const ModelConfig& config, std::uint64_t seed) {
-  return [options, seed, vocabulary = config.vocab_size](std::int64_t) {
+Batches from_seed(const BatchOptions& options, const graph::Graph& model, std::uint64_t seed) {
+  return [options, seed, vocabulary = model.vocabulary()](std::int64_t) {
     const Tensor ids = random_integers({options.batch, options.seq}, vocabulary,
                                        {.seed = seed, .name = "input_ids"});
     const Tensor dropped =
@@ -72,14 +95,30 @@ Batches from_seed(const BatchOptions& options, const ModelConfig& config, std::u
   };
 }
 
+// Whether each position lies after the last unmasked one of its row.
+Tensor is_trailing(const Tensor& mask) {
+  const Tensor index = arange(mask.size(1));
+  return less(unsqueeze(max(select(equal(mask, 1), index, -1), 1), 1), index);
+}
+
+// A document begins wherever a position is not the one before plus 1.
+Tensor documents_of(const Tensor& positions) {
+  const std::vector<std::int64_t> values = positions.to_vector<std::int64_t>();
+  std::vector<std::int64_t> documents(values.size());
+  for (std::size_t i = 1; i < values.size(); ++i)
+    documents[i] = documents[i - 1] + (values[i] == values[i - 1] + 1 ? 0 : 1);
+  return Tensor::from_vector(positions.shape(), documents);
+}
+
 }  // namespace
 
 Batches open_batches(const BatchOptions& options, const ModelConfig& config, std::uint64_t seed) {
   if (!options.tokens.empty() && !options.text.empty()) refuse("give --tokens or --text, not both");
-  if (!options.tokens.empty()) return from_token_file(options.tokens, config);
-  check_length(options.seq, config);
-  return options.text.empty() ? from_seed(options, config, seed)
-                              : from_text_file(options, config, seed);
+  const graph::Graph& model = *config.graph;
+  if (!options.tokens.empty()) return from_token_file(options.tokens, model);
+  check_length(options.seq, model.position_limit);
+  return options.text.empty() ? from_seed(options, model, seed)
+                              : from_text_file(options, model, seed);
 }
 
 Tensor shifted_labels(const TokenBatch& batch) {
@@ -87,6 +126,29 @@ Tensor shifted_labels(const TokenBatch& batch) {
   return concatenate(
       {slice(labels, 1, {1, labels.size(1)}), full({labels.size(0), 1}, ignored_label, DType::i64)},
       1);
+}
+
+ModelInput model_input(const TokenBatch& batch) {
+  const auto& [ids, labels, mask, given] = batch;
+  const Tensor index = broadcast_to(arange(ids.size(1)), ids.shape());
+  ModelInput input{ids, given.value_or(index), ids.size(1) - 1};
+  if (given) input.last_position = std::llround(max(reshape(*given, {-1}), 0).item());
+  if (mask) {
+    // Padding at the end reaches no other token, so it is computed as if it were text.
+    const Tensor trailing = is_trailing(*mask);
+    input.positions = select(trailing, index, input.positions);
+    const Tensor keys = logical_or(equal(*mask, 1), trailing);
+    if (!all(keys)) input.visible = reshape(keys, {ids.size(0), 1, 1, -1});
+  } else if (given) {
+    const Tensor documents = unsqueeze(documents_of(*given), 1);
+    input.visible = equal(unsqueeze(documents, 2), unsqueeze(documents, 3));
+  }
+  return input;
+}
+
+ModelInput ModelInput::rows(Range range) const {
+  return {slice(ids, 0, range), slice(positions, 0, range), last_position,
+          visible ? std::optional(slice(*visible, 0, range)) : std::nullopt};
 }
 
 }  // namespace goldshard

@@ -27,4 +27,19 @@ struct BatchOptions {
 /// The label that each position predicts: the next one, and none for the last.
 [[nodiscard]] Tensor shifted_labels(const TokenBatch& batch);
 
+/// What a model reads of some rows of a batch. docs/numerics.md says how it follows.
+struct ModelInput {
+  /// Both [rows, T].
+  Tensor ids;
+  Tensor positions;
+  /// The largest of the whole batch.
+  std::int64_t last_position;
+  /// Booleans [rows, 1, T or 1, T]: the keys that padding and packing leave to each query.
+  std::optional<Tensor> visible = {};
+
+  [[nodiscard]] ModelInput rows(Range range) const;
+};
+
+[[nodiscard]] ModelInput model_input(const TokenBatch& batch);
+
 }  // namespace goldshard

@@ -12,7 +12,6 @@
 #include "train/digest.hpp"
 #include "train/optimizer_file.hpp"
 #include "weights/model_folder.hpp"
-#include "weights/weight_files.hpp"
 
 namespace goldshard {
 namespace {
@@ -28,8 +27,8 @@ constexpr const char* optimizer_file = "optimizer.safetensors";
 
 std::vector<std::string> optimizer_names(const ModelConfig& config) {
   std::vector<std::string> names;
-  for (const auto& [name, shape] : parameter_shapes(config)) {
-    for (const char* key : {".exp_avg", ".exp_avg_sq", ".step"}) names.push_back(name + key);
+  for (const graph::Weight& weight : config.graph->weights) {
+    for (const char* key : {".exp_avg", ".exp_avg_sq", ".step"}) names.push_back(weight.name + key);
   }
   return names;
 }
@@ -186,8 +185,9 @@ void Checkpoint::verify(const std::string& file, const std::string& name,
 void Checkpoint::restore(Trainer& trainer, const Group& world) const {
   int turn = 0;
   const auto is_my_turn = [&] { return turn++ % world.size() == world.rank(); };
-  for (const auto& [name, shape] : parameter_shapes(model_.config)) {
-    if (is_my_turn()) verify(weights_file, name, model_.read(name, Slice(shape)));
+  for (const graph::Weight& weight : model_.config.graph->weights) {
+    if (is_my_turn())
+      verify(weights_file, weight.name, model_.read(weight.name, Slice(weight.shape)));
   }
   for (const std::string& name : optimizer_names(model_.config)) {
     if (is_my_turn()) verify(optimizer_file, name, optimizer_.read(name));
@@ -209,7 +209,7 @@ void save_checkpoint(const SaveRequest& request, const Trainer& trainer, const G
   if (world.is_main()) {
     write(request, trainer.optimizer().loss_scale(), gather);
   } else {
-    for (const auto& [name, shape] : parameter_shapes(request.config)) gather(name);
+    for (const graph::Weight& weight : request.config.graph->weights) gather(weight.name);
     for (const std::string& name : optimizer_names(request.config)) gather(name);
   }
   barrier(world, {.tag = "checkpoint saved"});  // If rank 0 failed, all do.

@@ -1,12 +1,13 @@
 #include "train/generate.hpp"
 
+#include <utility>
+
 #include <goldshard/comm/collectives.hpp>
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
 #include "core/text.hpp"
-#include "train/kv_cache.hpp"
-#include "train/transformer.hpp"
+#include "train/interpreter.hpp"
 
 namespace goldshard {
 namespace {
@@ -16,52 +17,52 @@ class Decoder {
  public:
   Decoder(const ModelSource& source, const Group& world, const Layout& layout,
           const GenerateOptions& options)
-      : groups_(make_parallel_groups(world, {layout.tp, layout.dp, layout.pp})),
-        model_options_{options.dtype, layout.sequence_parallel, options.quantization},
-        model_(source, groups_, model_options_),
-        vocabulary_(source.config.vocab_size),
+      : model_(source, layout, world, options.dtype, options.quantization),
+        dtype_(options.dtype),
         use_cache_(options.use_cache) {}
 
   // On every rank. `tokens` begins with those of the previous call.
   Tensor next_logits(const std::vector<std::int64_t>& tokens) {
-    const Pass pass = pass_over({tokens.begin() + cached_, tokens.end()});
-    if (use_cache_) cached_ = std::ssize(tokens);
-
-    const Group& stages = groups_.pipeline;
+    const Pass pass = pass_over(tokens);
+    const Group& stages = model_.groups().pipeline;
     const int last = stages.size() - 1;
+
     std::optional<Variable> input;
     if (stages.rank() > 0) input = constant(receive(stages, stages.rank() - 1));
-    const Tensor output = model_.forward(pass, input).value();
-    if (stages.rank() == last) return broadcast(last_position(output), stages, {.root = last});
+    const Tensor output = forward(model_, pass, input).value();
+    if (model_.is_last()) return broadcast(last_position(output), stages, {.root = last});
     send(output, stages, stages.rank() + 1);
-    return broadcast(zeros({vocabulary_}, model_options_.dtype), stages, {.root = last});
+    return broadcast(zeros({model_.graph().vocabulary()}, dtype_), stages, {.root = last});
   }
 
  private:
   // The batch is one sample, so every data-parallel rank but the first has none.
-  Pass pass_over(const std::vector<std::int64_t>& fresh) {
-    const std::int64_t length = std::ssize(fresh);
-    const Range samples = balanced_range(1, groups_.data.size(), groups_.data.rank());
-    return {.input_ids = slice(Tensor::from_vector({1, length}, fresh), 0, samples),
+  Pass pass_over(const std::vector<std::int64_t>& tokens) {
+    const std::int64_t length = std::ssize(tokens);
+    // Where the rotary frequencies change, the cached keys are of no more use.
+    if (!use_cache_ || model_.graph().long_from.contains(length - 1)) {
+      cache_.clear();
+      cached_ = 0;
+    }
+    const Range fresh{std::exchange(cached_, length), length};
+    const ModelInput input{slice(Tensor::from_vector({1, length}, tokens), 1, fresh),
+                           unsqueeze(arange(fresh), 0), length - 1};
+    const Range samples = model_.layout().share(model_.rank(), Axis::data, 1);
+    return {.input = input.rows(samples),
             .global_batch = 1,
             .samples = samples,
-            .positions = model_options_.sequence_parallel
-                             ? balanced_range(length, groups_.tensor.size(), groups_.tensor.rank())
-                             : Range{0, length},
-            .cache = use_cache_ ? &cache_ : nullptr,
-            .first_position = cached_};
+            .cache = use_cache_ ? &cache_ : nullptr};
   }
 
   // From this rank's [samples, T, some ids] to [all ids].
   [[nodiscard]] Tensor last_position(const Tensor& logits) const {
     const Tensor own = slice(logits, 1, {logits.size(1) - 1, logits.size(1)});
-    return reshape(gather_tensor(gather_tensor(own, groups_.tensor, 2), groups_.data, 0), {-1});
+    const ParallelGroups& groups = model_.groups();
+    return reshape(gather_tensor(gather_tensor(own, groups.tensor, 2), groups.data, 0), {-1});
   }
 
-  ParallelGroups groups_;
-  ModelOptions model_options_;
-  Transformer model_;
-  std::int64_t vocabulary_;
+  Stage model_;
+  DType dtype_;
   bool use_cache_;
   KvCache cache_;
   std::int64_t cached_ = 0;
@@ -72,16 +73,16 @@ class Decoder {
 void validate(const GenerateOptions& options, const ModelConfig& config) {
   if (options.prompt.empty()) refuse("the prompt needs at least one token id");
   for (std::size_t i = 0; i < options.prompt.size(); ++i) {
-    if (!Range{0, config.vocab_size}.contains(options.prompt[i])) {
+    if (!Range{0, config.graph->vocabulary()}.contains(options.prompt[i])) {
       refuse("token id ", options.prompt[i], " at position ", i,
-             " of the prompt is out of range: the model has ", config.vocab_size, " ids");
+             " of the prompt is out of range: the model has ", config.graph->vocabulary(), " ids");
     }
   }
-  // Llama computes its positions, and has no limit. The last new token is never fed back.
-  if (config.architecture == Architecture::gpt2 &&
-      options.new_tokens - 1 > config.max_positions - std::ssize(options.prompt)) {
+  // The last new token is never fed back.
+  const std::optional<std::int64_t> limit = config.graph->position_limit;
+  if (limit && options.new_tokens - 1 > *limit - std::ssize(options.prompt)) {
     refuse("a prompt of ", options.prompt.size(), " and ", options.new_tokens,
-           " new tokens do not fit the model's ", config.max_positions, " positions");
+           " new tokens do not fit the model's ", *limit, " positions");
   }
 }
 
@@ -90,7 +91,7 @@ std::optional<Generation> generate(const ModelSource& model, const Layout& layou
   validate(layout, model.config);
   validate(options, model.config);
   const auto decode = [&](const Group& world) -> std::optional<Generation> {
-    Decoder decoder(model, world.with_reduction(layout.reduction), layout, options);
+    Decoder decoder(model, world, layout, options);
     std::vector<std::int64_t> tokens = options.prompt;
     Generation result;
     for (std::int64_t step = 0; step < options.new_tokens; ++step) {

@@ -1,12 +1,22 @@
 #include "train/job.hpp"
 
+#include <fnmatch.h>
+
+#include <algorithm>
+
 #include "core/text.hpp"
 
 namespace goldshard {
 
+bool Recipe::decays(const std::string& parameter) const {
+  return std::none_of(no_decay.begin(), no_decay.end(), [&](const std::string& pattern) {
+    return fnmatch(pattern.c_str(), parameter.c_str(), FNM_NOESCAPE) == 0;
+  });
+}
+
 void validate(const Layout& layout, const ModelConfig& config) {
-  if (layout.tp > config.heads) {
-    refuse("--tp ", layout.tp, " is more than the model's ", config.heads,
+  if (layout.tp > config.graph->heads) {
+    refuse("--tp ", layout.tp, " is more than the model's ", config.graph->heads,
            " query heads; each tensor-parallel rank needs at least one");
   }
 }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <goldshard/comm/group.hpp>
 #include <goldshard/optim/rules.hpp>
@@ -25,7 +26,10 @@ struct Recipe {
   /// By default 65536 for f16, and none otherwise.
   std::optional<double> loss_scale = {};
   std::uint64_t seed = 0;
+  /// Shell patterns for the parameters that get no weight decay.
+  std::vector<std::string> no_decay = {};
 
+  [[nodiscard]] bool decays(const std::string& parameter) const;
   [[nodiscard]] std::optional<double> first_loss_scale() const {
     return dtype == DType::f16 ? loss_scale.value_or(65536) : loss_scale;
   }

@@ -1,8 +1,7 @@
 #include "train/memory_estimate.hpp"
 
 #include <algorithm>
-
-#include "weights/weight_files.hpp"
+#include <span>
 
 namespace goldshard {
 namespace {
@@ -10,54 +9,81 @@ namespace {
 constexpr double program_bytes = 28 << 20;  // With the freed blocks that it keeps for reuse.
 constexpr double rank_bytes = 1 << 20;      // Its thread's GEMM buffers and messages.
 
-// The letters of docs/training.md.
-struct Sizes {
-  double s;  // Bytes in an element of the working dtype.
-  double l, h, q, k, i, v;
-  double scores;  // Heads times tokens in a row.
-  bool is_llama;
+// Bytes for each token, over all tensor ranks.
+struct TokenBytes {
+  double until_update = 0;    // The operands of the weights' gradients.
+  double until_backward = 0;  // The rest of the tape.
+  double within_an_op = 0;    // The temporaries of the hungriest one.
+  double in_a_trace = 0;
+  double in_a_cache = 0;
+  double scores = 0;  // The most elements of them in one attention.
+  double repeated_keys = 0;
 };
 
-Sizes sizes_of(const ModelConfig& config, DType dtype, double row_length, const Layout& layout) {
-  const auto real = [](std::int64_t size) { return static_cast<double>(size); };
-  return {.s = real(size_of(dtype)),
-          .l = real(config.layers),
-          .h = real(config.hidden_size) *
-               (layout.sequence_parallel ? (2 + layout.tp) / 3.0 : layout.tp),
-          .q = real(config.heads * config.head_dim),
-          .k = real(config.kv_heads * config.head_dim),
-          .i = real(config.intermediate_size),
-          .v = real(config.vocab_size),
-          .scores = real(config.heads) * row_length,
-          .is_llama = config.architecture == Architecture::llama};
-}
+// Adds up what each call holds. `s` is the size of an element in the run's dtype.
+struct Tally {
+  double s;
+  double row_length;
+  double in = 0;   // Elements in the call's last input,
+  double out = 0;  // and in its result.
+  const graph::Call* call = nullptr;
+  TokenBytes bytes = {};
 
-// The next five are per token. These are the operands of the weights' gradients.
-double until_update(const Sizes& n) {
-  const double layer =
-      (8 + 6 * n.s) * n.h + 2 * n.s * (n.q + n.k) + (n.is_llama ? 3 : 2) * n.s * n.i;
-  return n.l * layer + (4 + 3 * n.s) * n.h + n.s * n.v;
-}
+  void hold(double until_update, double until_backward, double meanwhile = 0) {
+    bytes.until_update += until_update;
+    bytes.until_backward += until_backward;
+    bytes.within_an_op = std::max(bytes.within_an_op, meanwhile);
+  }
 
-double until_backward(const Sizes& n) {
-  const double layer = 4 * n.s * (n.h + n.q) + (n.is_llama ? 2 * n.s * (n.k + n.i) : 0) +
-                       (4 + n.s) * n.i + 4 * n.scores;
-  return n.l * layer + 2 * n.s * n.h + (4 + n.s) * n.v;
-}
+  void operator()(const graph::TokenEmbedding&) { hold(s * out, 2 * s * out); }
+  void operator()(const graph::PositionEmbedding&) {}
+  void operator()(const graph::Norm&) { hold((4 + 2 * s) * out, 0); }
+  void operator()(const graph::Column&) { hold(s * out, 0); }
+  void operator()(const graph::Row&) { hold(s * (in + out), s * out); }
+  void operator()(const graph::View&) {}
+  void operator()(const graph::Part&) {}
+  void operator()(const graph::Attention& op) {
+    const double scores = static_cast<double>(call->features.parts[0].count) * row_length;
+    hold(0, 4 * s * out + (op.rope ? 2 * s * in : 0) + (op.softcap ? 8 : 4) * scores,
+         (op.softcap ? 20 : 16) * scores + 32 * out);
+    bytes.in_a_cache += 2 * s * in;
+    bytes.scores = std::max(bytes.scores, scores);
+    bytes.repeated_keys = std::max(bytes.repeated_keys, 2 * s * out);
+  }
+  void operator()(graph::Activation) {
+    const bool is_gated = call->inputs.size() > 1;
+    hold(0, (4 + (is_gated ? 3 : 1) * s) * out, (is_gated ? 20 : 12) * out);
+  }
+  void operator()(const graph::Add&) { hold(0, s * out); }
+  void operator()(const graph::Scale&) { hold(0, s * out); }
+  void operator()(const graph::Softcap&) { hold(0, (4 + s) * out); }
+  void operator()(const graph::Dropout&) {}
+  void operator()(const graph::Name&) {}
+};
 
-// The temporaries of the hungriest op: the loss, attention or the activation function.
-double within_an_op(const Sizes& n) {
-  return std::max({(20 - 2 * n.s) * n.v, 16 * n.scores + 32 * n.q, (n.is_llama ? 20 : 12) * n.i});
-}
-
-double in_a_trace(const Sizes& n) {
-  return n.l * n.s * (7 * n.h + 2 * n.q + 2 * n.k + (n.is_llama ? 3 : 2) * n.i) + n.s * n.v;
-}
-
-// The tape of some layers, and the temporaries of attention or of the logits.
-double in_decoding(const Sizes& n, double taped_layers) {
-  const double layer = (until_backward(n) + until_update(n) - (4 + 2 * n.s) * n.v) / n.l;
-  return taped_layers * layer + std::max(12 * n.scores, n.s * n.v);
+TokenBytes bytes_of(const graph::Graph& model, std::span<const graph::Section> sections,
+                    DType dtype, double row_length, const Layout& layout) {
+  // Under sequence parallelism, about a third of what is not split is gathered.
+  const double copies = layout.sequence_parallel ? (2 + layout.tp) / 3.0 : layout.tp;
+  const auto elements = [&](graph::ValueId id) {
+    const graph::Features& features = model.calls[id].features;
+    return static_cast<double>(features.size()) * (features.is_split ? 1 : copies);
+  };
+  Tally tally{static_cast<double>(size_of(dtype)), row_length};
+  for (const graph::Section& section : sections) {
+    for (graph::ValueId id = section.begin; id < section.end; ++id) {
+      tally.call = &model.calls[id];
+      tally.in = tally.call->inputs.empty() ? 0 : elements(tally.call->inputs.back());
+      tally.out = elements(id);
+      std::visit(tally, tally.call->op);
+      if (!tally.call->traced_as.empty()) tally.bytes.in_a_trace += tally.s * tally.out;
+    }
+  }
+  if (&sections.back() == &model.sections.back()) {
+    const auto logits = static_cast<double>(model.vocabulary());  // For the loss.
+    tally.hold(0, (4 + tally.s) * logits, (20 - 2 * tally.s) * logits);
+  }
+  return tally.bytes;
 }
 
 // A row is never split, so each data-parallel rank's first micro-batch is its largest.
@@ -76,29 +102,30 @@ struct Footprint {
 };
 
 Footprint footprint(const Job& job, const Shape& batch, const Layout& layout) {
+  const graph::Graph& model = *job.model.config.graph;
   double all = 0;
   double largest = 0;
-  for (const auto& [name, shape] : parameter_shapes(job.model.config)) {
-    all += static_cast<double>(numel(shape));
-    largest = std::max(largest, static_cast<double>(numel(shape)));
+  for (const graph::Weight& weight : model.weights) {
+    all += static_cast<double>(numel(weight.shape));
+    largest = std::max(largest, static_cast<double>(numel(weight.shape)));
   }
-  if (job.model.config.tie_embeddings && layout.pp > 1) all += largest;
+  if (model.is_tied && layout.pp > 1) all += largest;
+
   const auto length = static_cast<double>(batch[1]);
-  const Sizes n = sizes_of(job.model.config, job.recipe.dtype, length, layout);
+  const TokenBytes n = bytes_of(model, model.sections, job.recipe.dtype, length, layout);
   const double copies = all * layout.dp;
   const double weights = bytes_per_weight(job.recipe.dtype) * copies;
   const double owned = layout.zero ? all : copies;
   const double tokens = static_cast<double>(batch[0]) * length;
   const double part = static_cast<double>(rows_at_once(batch[0], layout)) * length;
   // A pipeline runs all micro-batches forward before any goes backward.
-  const double passes =
-      (layout.pp > 1 ? tokens : part) * until_backward(n) + part * within_an_op(n);
+  const double passes = (layout.pp > 1 ? tokens : part) * n.until_backward + part * n.within_an_op;
   const double update = 4 * owned + 12 * largest;
-  const double kept = tokens * until_update(n);
-  const double trace = kept + tokens * in_a_trace(n) + 4 * owned + 4 * copies;
+  const double kept = tokens * n.until_update;
+  const double trace = kept + tokens * n.in_a_trace + 4 * owned + 4 * copies;
   return {.model = weights + 8 * owned + rank_bytes * layout.ranks(),
           .step = kept + std::max(passes, update),
-          .traced_step = std::max(kept + tokens * in_a_trace(n) / 2 + passes, trace + 8 * largest),
+          .traced_step = std::max(kept + tokens * n.in_a_trace / 2 + passes, trace + 8 * largest),
           .trace = trace};
 }
 
@@ -125,16 +152,27 @@ double estimate_generation(const ModelConfig& config, const Layout& layout,
                            const GenerateOptions& options) {
   const double element_bytes =
       options.quantization ? options.quantization->bits / 8.0 : bytes_per_weight(options.dtype);
+  const graph::Graph& model = *config.graph;
   double weights = program_bytes;
-  for (const auto& [name, shape] : parameter_shapes(config))
-    weights += element_bytes * layout.dp * static_cast<double>(numel(shape));
+  for (const graph::Weight& weight : model.weights)
+    weights += element_bytes * layout.dp * static_cast<double>(numel(weight.shape));
   if (options.new_tokens == 0) return weights;
+
   const auto prompt = static_cast<double>(options.prompt.size());
   const double all = prompt + static_cast<double>(options.new_tokens) - 1;
-  const double longest = options.use_cache ? prompt : all;  // The most tokens in one pass.
-  const Sizes n = sizes_of(config, options.dtype, longest, layout);
-  const double cache = options.use_cache ? 2 * n.s * (n.l * n.k + n.q) * all : 0;
-  return weights + cache + longest * in_decoding(n, options.use_cache ? 1 : n.l);
+  double longest = options.use_cache ? prompt : all;  // The most tokens in one pass.
+  for (const std::int64_t position : model.long_from) {
+    const auto refilled = static_cast<double>(position) + 1;
+    if (refilled <= all) longest = std::max(longest, refilled);
+  }
+  // With a cache, only one block at a time is on the tape.
+  const auto layers = static_cast<double>(model.layers());
+  const TokenBytes n = bytes_of(model, std::span(model.sections).first(model.layers() + 1),
+                                options.dtype, longest, layout);
+  const double tape = (n.until_backward + n.until_update) / (options.use_cache ? layers : 1);
+  const auto logits = static_cast<double>(size_of(options.dtype) * model.vocabulary());
+  const double cache = options.use_cache ? (n.in_a_cache + n.repeated_keys) * all : 0;
+  return weights + cache + longest * (tape + std::max(12 * n.scores, logits));
 }
 
 }  // namespace goldshard

@@ -1,6 +1,7 @@
 #include "train/trainer.hpp"
 
 #include <goldshard/parallel/pipeline.hpp>
+#include <goldshard/parallel/vocabulary.hpp>
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
@@ -9,12 +10,14 @@
 namespace goldshard {
 namespace {
 
-std::unique_ptr<Optimizer> make_optimizer(const Parameters& parameters, const Recipe& recipe,
-                                          const Layout& layout, const ParallelGroups& groups) {
-  const OptimizerOptions options{.max_grad_norm = recipe.clip,
-                                 .loss_scale = recipe.first_loss_scale()};
-  if (layout.zero) return std::make_unique<Zero1>(parameters, groups, recipe.adamw, options);
-  return std::make_unique<DataParallel>(parameters, groups, recipe.adamw, options);
+std::unique_ptr<Optimizer> make_optimizer(const Stage& model, const Recipe& recipe) {
+  OptimizerOptions options{.max_grad_norm = recipe.clip, .loss_scale = recipe.first_loss_scale()};
+  for (const Parameter& parameter : model.parameters()) {
+    if (!recipe.decays(parameter.name())) options.no_decay.push_back(parameter.name());
+  }
+  if (model.layout().zero)
+    return std::make_unique<Zero1>(model.parameters(), model.groups(), recipe.adamw, options);
+  return std::make_unique<DataParallel>(model.parameters(), model.groups(), recipe.adamw, options);
 }
 
 void record_whole(Trace* trace, const std::string& name, const Tensor& value) {
@@ -26,52 +29,56 @@ void record_whole(Trace* trace, const std::string& name, const Tensor& value) {
 Trainer::Trainer(const Job& job, const Layout& layout, const Group& world)
     : batches_(job.batches),
       recipe_(job.recipe),
-      layout_(layout),
-      groups_(layout.groups(world)),
-      model_(job.model, groups_, {recipe_.dtype, layout.sequence_parallel}),
-      optimizer_(make_optimizer(model_.parameters(), recipe_, layout, groups_)) {}
+      model_(job.model, layout, world, recipe_.dtype),
+      optimizer_(make_optimizer(model_, recipe_)) {}
 
 Tensor Trainer::forward_and_backward(std::int64_t number, Trace* trace) const {
+  const Layout& layout = model_.layout();
+  const ParallelGroups& groups = model_.groups();
   const TokenBatch batch = batches_(number);
+  const ModelInput tokens = model_input(batch);
   const Tensor targets = shifted_labels(batch);
   // Every rank sees the global batch, so all count the same N without being told.
   const auto valid_tokens =
       static_cast<std::int64_t>(sum(not_equal(targets, ignored_label)).item());
-  const Range samples = layout_.share(groups_.world.rank(), Axis::data, targets.size(0));
+  const Range samples = layout.share(model_.rank(), Axis::data, targets.size(0));
   if (trace != nullptr) {
     const Slice mine = Slice(targets.shape()).with(0, samples);
     trace->push_back({"input_ids", slice(batch.input_ids, mine), mine});
     trace->push_back({"labels", slice(batch.labels, mine), mine});
   }
 
-  const auto forward = [&](int micro_batch, const std::optional<Variable>& input) {
-    if (observer_) observer_(Phase::forward, micro_batch);
-    const Range rows = layout_.micro_batch(samples, micro_batch);
-    const Pass pass{.input_ids = slice(batch.input_ids, 0, rows),
+  const auto run_forward = [&](int micro_batch, const std::optional<Variable>& input) {
+    if (observer_.on_phase) observer_.on_phase(Phase::forward, micro_batch);
+    const Range rows = layout.micro_batch(samples, micro_batch);
+    const Pass pass{.input = tokens.rows(rows),
                     .global_batch = targets.size(0),
                     .samples = rows,
-                    .positions = layout_.positions(groups_.world.rank(), targets.size(1)),
-                    .dropout_probability = recipe_.dropout,
+                    .dropout = recipe_.dropout,
                     .seed = recipe_.seed,
                     .step = number,
                     .trace = trace,
-                    .loss_scale = optimizer_->loss_scale()};
-    Variable output = model_.forward(pass, input);
-    if (groups_.pipeline.rank() + 1 == layout_.pp)
-      output = vocab_parallel_cross_entropy(output, slice(targets, 0, rows), groups_.tensor);
-    if (observer_)
-      output.on_gradient([=, this](const Tensor&) { observer_(Phase::backward, micro_batch); });
+                    .loss_scale = optimizer_->loss_scale(),
+                    .on_subject = observer_.on_subject};
+    Variable output = forward(model_, pass, input);
+    if (pass.on_subject) pass.on_subject("");
+    if (model_.is_last())
+      output = vocab_parallel_cross_entropy(output, slice(targets, 0, rows), groups.tensor);
+    if (observer_.on_phase) {
+      output.on_gradient(
+          [=, this](const Tensor&) { observer_.on_phase(Phase::backward, micro_batch); });
+    }
     return output;
   };
   const double seed = optimizer_->loss_scale() / static_cast<double>(valid_tokens);
-
   Sum total = Sum::zero({});
   for (const Tensor& losses :
-       run_pipeline(groups_.pipeline, forward, {layout_.micro_batches, seed}))
+       run_pipeline(groups.pipeline, run_forward, {layout.micro_batches, seed}))
     total += Sum::over(losses, {0, 1});
-  if (observer_) observer_(Phase::update, 0);
-  return total.partial_over(groups_.data)
-      .partial_over(groups_.pipeline)
+
+  if (observer_.on_phase) observer_.on_phase(Phase::update, 0);
+  return total.partial_over(groups.data)
+      .partial_over(groups.pipeline)
       .round(DType::f32, {.divisor = valid_tokens, .tag = "loss"});
 }
 

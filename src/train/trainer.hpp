@@ -6,8 +6,8 @@
 
 #include <goldshard/optim/optimizer.hpp>
 
+#include "train/interpreter.hpp"
 #include "train/job.hpp"
-#include "train/transformer.hpp"
 
 namespace goldshard {
 
@@ -22,6 +22,13 @@ struct StepResult {
 
 /// A step is a forward and a backward pass for each micro-batch, and then one update.
 enum class Phase { forward, backward, update };
+
+struct StepObserver {
+  /// Hears when a rank begins to compute a phase, and of which micro-batch.
+  std::function<void(Phase, int)> on_phase;
+  /// Hears which tensor the next collectives of a forward pass are for.
+  std::function<void(const std::string&)> on_subject;
+};
 
 /// One rank's side of a training run. Construction and steps are collective over `world`.
 class Trainer {
@@ -39,8 +46,7 @@ class Trainer {
   [[nodiscard]] std::int64_t parameter_bytes() const;
   [[nodiscard]] std::int64_t optimizer_bytes() const;
 
-  /// Tells `observer` when this rank begins to compute a phase, and of which micro-batch.
-  void observe(std::function<void(Phase, int)> observer) { observer_ = std::move(observer); }
+  void observe(StepObserver observer) { observer_ = std::move(observer); }
 
   [[nodiscard]] const Parameters& parameters() const { return model_.parameters(); }
   [[nodiscard]] Optimizer& optimizer() const { return *optimizer_; }
@@ -50,11 +56,9 @@ class Trainer {
 
   Batches batches_;
   Recipe recipe_;
-  Layout layout_;
-  ParallelGroups groups_;
-  Transformer model_;
+  Stage model_;
   std::unique_ptr<Optimizer> optimizer_;
-  std::function<void(Phase, int)> observer_;
+  StepObserver observer_;
 };
 
 }  // namespace goldshard

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstring>
 
+#include <goldshard/comm/collectives.hpp>
 #include <goldshard/core/threads.hpp>
 #include <goldshard/tensor/reductions.hpp>
 

@@ -2,12 +2,16 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
+#include <map>
 #include <set>
 #include <utility>
 
 #include <goldshard/comm/collectives.hpp>
 #include <goldshard/comm/run_ranks.hpp>
 #include <goldshard/tensor/reductions.hpp>
+
+#include "core/text.hpp"
 
 namespace goldshard {
 namespace {
@@ -20,8 +24,8 @@ bool is_gather(const CommEvent& event) {
 
 // Listens to one rank's step, and works out what each call was for.
 //
-// The library's ops do not know their names in a model, but the trace does. A gather spreads an
-// output that has just been traced, and a reduction completes the one that is traced next.
+// The library's ops do not know their names in a model. In forward the interpreter announces them.
+// In backward a call's tag refers to a forward call, or it completes the gradient traced next.
 class Listener {
  public:
   Listener(ExplainedRank& rank, const Parameters& parameters) : rank_(rank) {
@@ -48,16 +52,15 @@ class Listener {
     } else {
       read_trace();
       calls().push_back({event, event.tag});
-      if (is_gather(event)) return name_gathers();
-      unnamed_.push_back(calls().size() - 1);
+      name_last_call();
     }
   }
 
-  // Reductions that no output follows, which are those of the loss, keep their tags.
+  void announce(const std::string& subject) { subject_ = subject; }
+
   void end_phase(Clock::time_point time) {
     read_trace();
     unnamed_.clear();
-    outputs_.clear();
     if (!rank_.phases.empty() && !rank_.phases.back().end) rank_.phases.back().end = time;
   }
 
@@ -77,20 +80,25 @@ class Listener {
   void read_trace() {
     for (const Traced& record : std::exchange(trace_, {})) {
       if (record.name == "input_ids") rank_.samples = samples_of(record.slice);
-      if (!record.name.ends_with(".output") && !record.name.ends_with(".output.grad")) continue;
-      outputs_.push_back(record.name);
-      gathers_ = 0;
-      if (unnamed_.empty()) continue;
+      if (!record.name.ends_with(".grad") || unnamed_.empty()) continue;
       calls()[unnamed_.front()].subject = record.name;
       unnamed_.erase(unnamed_.begin());
     }
   }
 
-  // Several in a row, as for keys and values, are for as many of the last outputs.
-  void name_gathers() {
-    ++gathers_;
-    for (std::size_t back = 1; back <= std::min(gathers_, outputs_.size()); ++back)
-      calls()[calls().size() - back].subject = outputs_[outputs_.size() - back];
+  // The calls of the loss keep their tags.
+  void name_last_call() {
+    auto& [event, subject] = calls().back();
+    if (rank_.phases.back().phase == Phase::forward) {
+      if (subject_.empty()) return;
+      subject = subject_;
+      gradients_[text("gradient of call ", event.number)] = gradients_[event.tag] =
+          subject + ".grad";
+    } else if (!event.tag.empty() && gradients_.contains(event.tag)) {
+      subject = gradients_.at(event.tag);
+    } else {
+      unnamed_.push_back(calls().size() - 1);
+    }
   }
 
   [[nodiscard]] static Range samples_of(const Slice& ids) {
@@ -101,9 +109,9 @@ class Listener {
   std::set<std::string> weights_;
   Trace trace_;
   std::optional<CommEvent> received_;  // For the phase that begins next.
-  std::vector<std::string> outputs_;   // Traced so far in this phase.
-  std::vector<std::size_t> unnamed_;   // Reductions that wait for their output.
-  std::size_t gathers_ = 0;            // Since the last output.
+  std::string subject_;
+  std::map<std::string, std::string> gradients_;  // The subjects of backward calls, by their tags.
+  std::vector<std::size_t> unnamed_;              // Reductions that wait for their gradient.
 };
 
 void take_stock(const Trainer& trainer, ExplainedRank& rank) {
@@ -129,7 +137,8 @@ ExplainedRank watch_step(const Job& job, const Layout& layout, const Group& worl
   const Traffic before = world.traffic();
   const std::int64_t flops_before = matmul_flops();
   Listener listener(rank, trainer.parameters());
-  trainer.observe([&](Phase phase, int micro_batch) { listener.begin(phase, micro_batch); });
+  trainer.observe({std::bind_front(&Listener::begin, &listener),
+                   std::bind_front(&Listener::announce, &listener)});
   const CommObserver observer(world, [&](const CommEvent& event) { listener.hear(event); });
   rank.skipped = trainer.step(0, listener.trace()).skipped;
   listener.end_phase(Clock::now());

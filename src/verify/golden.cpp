@@ -3,6 +3,7 @@
 #include <list>
 #include <map>
 
+#include <goldshard/comm/collectives.hpp>
 #include <goldshard/core/threads.hpp>
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
@@ -53,6 +54,11 @@ void require_finite(const std::map<std::string, Tensor>& tensors,
   }
 }
 
+// The first format in which a reader finds all that decides the step.
+int format_of(const Recipe& recipe, const TokenBatch& batch) {
+  return recipe.no_decay.empty() && !batch.position_ids && !model_input(batch).visible ? 1 : 2;
+}
+
 // Writes what does not depend on the layout, and returns a manifest without slices.
 GoldenSummary write_dense(const Job& job, const GoldenOptions& options, const fs::path& folder) {
   Trainer trainer(job, Layout{}, Group());
@@ -64,6 +70,10 @@ GoldenSummary write_dense(const Job& job, const GoldenOptions& options, const fs
   for (const Traced& record : trace) tensors.emplace(record.name, record.value);
   const std::vector<std::string> names = replay::execution_order(job.model.config, job.recipe);
   require_finite(tensors, names);
+  if (names.size() != tensors.size())
+    throw Error("the model traces tensors that its replay does not know");
+  const TokenBatch batch = job.batches(options.steps - 1);
+  tensors.merge(batch.extras());
   write_safetensors(folder / "dense.safetensors", tensors);
   write_model_folder(folder / "model",
                      {job.model.config, [&](const std::string& name, const Slice& part) {
@@ -75,8 +85,7 @@ GoldenSummary write_dense(const Job& job, const GoldenOptions& options, const fs
   manifest.optimizer_step = trainer.optimizer().state().parameters.begin()->second.step;
   for (const std::string& name : names)
     manifest.tensors.push_back({name, tensors.at(name).dtype(), tensors.at(name).shape()});
-  if (manifest.tensors.size() != tensors.size())
-    throw Error("the model traces tensors that its replay does not know");
+  manifest.format = format_of(job.recipe, batch);
   return {manifest, result.loss, result.grad_norm};
 }
 
@@ -84,7 +93,7 @@ GoldenSummary write_dense(const Job& job, const GoldenOptions& options, const fs
 // keeps: micro-batches are joined, ZeRO's split is undone, and a borrowed kv head is included.
 class RankRecords {
  public:
-  RankRecords(const ModelConfig& config, const Layout& layout) : config_(config), layout_(layout) {}
+  RankRecords(const graph::Graph& model, const Layout& layout) : model_(model), layout_(layout) {}
 
   void add(const Traced& record, const Origin& origin) {
     first_slices_.try_emplace({record.name, origin.rank}, record.slice);
@@ -103,30 +112,32 @@ class RankRecords {
     if (!parameter && !slice.global_shape().empty()) {
       slice = slice.with(0, layout_.share(rank, Axis::data, slice.global_shape()[0]));
     }
-    const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
-    if ((has(".k_proj.") || has(".v_proj.")) && !has(".input"))
-      slice = slice.with(parameter ? 0 : 2, used_kv_features(rank));
-    return slice;
+    const auto with_borrowed = [&](const graph::Features& features, int axis) {
+      return features.is_split ? slice.with(axis, features.used(layout_, rank)) : slice;
+    };
+    if (parameter) {
+      const graph::Weight& weight = model_.weight(*parameter);
+      return with_borrowed(weight.features, weight.axis);
+    }
+    const graph::Call* call = model_.find(name);
+    return call == nullptr ? slice : with_borrowed(call->features, call->features.axis());
   }
 
  private:
-  [[nodiscard]] Range used_kv_features(int rank) const {
-    const Range queries = layout_.share(rank, Axis::tensor, config_.heads);
-    const std::int64_t group = config_.heads / config_.kv_heads;
-    return {queries.begin / group * config_.head_dim,
-            ((queries.end - 1) / group + 1) * config_.head_dim};
-  }
-
-  const ModelConfig& config_;
+  const graph::Graph& model_;
   Layout layout_;
   std::map<std::pair<std::string, int>, Slice> first_slices_;
   std::map<std::string, std::vector<Shard>> shards_;
 };
 
-void write_ranks(RankRecords& records, Manifest& manifest, const fs::path& folder) {
+void write_ranks(RankRecords& records, const TokenBatch& batch, Manifest& manifest,
+                 const fs::path& folder) {
   std::list<SafetensorsWriter> files;
-  for (int rank = 0; rank < manifest.layout.ranks(); ++rank)
-    files.emplace_back(folder / rank_file_name(rank));
+  for (int rank = 0; rank < manifest.layout.ranks(); ++rank) {
+    SafetensorsWriter& file = files.emplace_back(folder / rank_file_name(rank));
+    for (const auto& [name, rows] : batch.extras())
+      file.add(name, slice(rows, 0, manifest.layout.share(rank, Axis::data, rows.size(0))));
+  }
   for (ManifestTensor& tensor : manifest.tensors) {
     const Tensor global = records.take_global(tensor.name);
     int rank = 0;
@@ -161,7 +172,7 @@ std::optional<GoldenSummary> write_golden(const Job& job, const Layout& layout,
     }
     barrier(world);  // So that the two runs are not in memory at once.
 
-    RankRecords records(job.model.config, layout);
+    RankRecords records(*job.model.config.graph, layout);
     {
       Trainer trainer(job, layout, world);
       Trace trace;
@@ -171,7 +182,7 @@ std::optional<GoldenSummary> write_golden(const Job& job, const Layout& layout,
     }
     if (!folder || !summary) return std::nullopt;
     summary->manifest.layout = layout;
-    write_ranks(records, summary->manifest, folder->path());
+    write_ranks(records, job.batches(options.steps - 1), summary->manifest, folder->path());
     record_digests(summary->manifest, folder->path());
     write_manifest(*folder / "manifest.json", summary->manifest);
     folder->commit();

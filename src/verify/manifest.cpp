@@ -20,24 +20,26 @@ std::string dumped(const OrderedJson& value) {
 OrderedJson options_json(const Manifest& manifest) {
   const Recipe& recipe = manifest.recipe;
   const Layout& layout = manifest.layout;
-  return {{"model", manifest.model},
-          {"dtype", to_string(recipe.dtype)},
-          {"steps", manifest.steps},
-          {"seed", recipe.seed},
-          {"tp", layout.tp},
-          {"dp", layout.dp},
-          {"pp", layout.pp},
-          {"sp", layout.sequence_parallel},
-          {"micro_batches", layout.micro_batches},
-          {"zero", layout.zero ? 1 : 0},
-          {"reduction", layout.reduction == Reduction::exact ? "exact" : "rounded"},
-          {"lr", recipe.adamw.lr},
-          {"betas", {recipe.adamw.beta1, recipe.adamw.beta2}},
-          {"eps", recipe.adamw.eps},
-          {"weight_decay", recipe.adamw.weight_decay},
-          {"clip", recipe.clip},
-          {"dropout", recipe.dropout},
-          {"loss_scale", recipe.loss_scale.value_or(1)}};
+  OrderedJson options{{"model", manifest.model},
+                      {"dtype", to_string(recipe.dtype)},
+                      {"steps", manifest.steps},
+                      {"seed", recipe.seed},
+                      {"tp", layout.tp},
+                      {"dp", layout.dp},
+                      {"pp", layout.pp},
+                      {"sp", layout.sequence_parallel},
+                      {"micro_batches", layout.micro_batches},
+                      {"zero", layout.zero ? 1 : 0},
+                      {"reduction", layout.reduction == Reduction::exact ? "exact" : "rounded"},
+                      {"lr", recipe.adamw.lr},
+                      {"betas", {recipe.adamw.beta1, recipe.adamw.beta2}},
+                      {"eps", recipe.adamw.eps},
+                      {"weight_decay", recipe.adamw.weight_decay},
+                      {"clip", recipe.clip},
+                      {"dropout", recipe.dropout},
+                      {"loss_scale", recipe.loss_scale.value_or(1)}};
+  if (!recipe.no_decay.empty()) options["no_decay"] = recipe.no_decay;
+  return options;
 }
 
 OrderedJson slice_json(const std::optional<Slice>& slice) {
@@ -124,7 +126,8 @@ Recipe read_recipe(const Json& options) {
           .clip = options.at("clip"),
           .dropout = options.at("dropout"),
           .loss_scale = options.at("loss_scale").get<double>(),
-          .seed = options.at("seed")};
+          .seed = options.at("seed"),
+          .no_decay = options.value("no_decay", std::vector<std::string>())};
 }
 
 ManifestTensor read_tensor(const Json& entry, int ranks) {
@@ -146,14 +149,17 @@ ManifestTensor read_tensor(const Json& entry, int ranks) {
 }
 
 Manifest manifest_of(Json json) {
-  if (json.at("format") != golden_format) {
-    refuse("has format ", json_excerpt(json.at("format")), ", but this goldshard reads format ",
-           golden_format, "; use the version that wrote it, or write the folder again");
+  const std::int64_t format = as_integer(json.at("format")).value_or(0);
+  if (format < 1 || format > golden_format) {
+    refuse("has format ", json_excerpt(json.at("format")),
+           ", but this goldshard reads formats 1 to ", golden_format,
+           "; use the version that wrote it, or write the folder again");
   }
   const Json& options = json.at("options");
   Manifest manifest{options.at("model"), read_recipe(options), read_layout(options),
                     count_at(options, "steps", max_index),
                     count_at(json, "optimizer_step", max_index)};
+  manifest.format = format;
   for (const Json& entry : json.at("tensors"))
     manifest.tensors.push_back(read_tensor(entry, manifest.layout.ranks()));
   if (!json.contains("digests") && !json.contains("checksum")) return manifest;
@@ -171,7 +177,7 @@ Manifest manifest_of(Json json) {
 // A line for each tensor, so that the file can be read and searched.
 void write_manifest(const std::filesystem::path& path, const Manifest& manifest) {
   std::string out =
-      text("{\n  \"format\": ", golden_format, ",\n  \"numerics\": ", numerics_version,
+      text("{\n  \"format\": ", manifest.format, ",\n  \"numerics\": ", numerics_version,
            ",\n  \"options\": ", dumped(options_json(manifest)),
            ",\n  \"optimizer_step\": ", manifest.optimizer_step,
            ",\n  \"ranks\": ", manifest.layout.ranks(), ",\n  \"tensors\": [");

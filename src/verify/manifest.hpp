@@ -14,8 +14,8 @@
 
 namespace goldshard {
 
-/// Changes only if an older program would misread a golden folder.
-inline constexpr int golden_format = 1;
+/// The latest. A folder has the first that can hold it, so that older programs read all they can.
+inline constexpr int golden_format = 2;
 
 struct ManifestTensor {
   std::string name;
@@ -38,6 +38,7 @@ struct Manifest {
   std::vector<ManifestTensor> tensors = {};
   /// The `file_digest` of each other file, by its path in the folder. Older folders have none.
   std::map<std::string, std::string> digests = {};
+  std::int64_t format = golden_format;
 };
 
 void write_manifest(const std::filesystem::path& path, const Manifest& manifest);

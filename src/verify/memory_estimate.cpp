@@ -59,7 +59,8 @@ double estimate_comparison(const Comparison& stock, const ModelConfig& config) {
     if (parameter == name) weights += elements(shape);
     if (!parameter) activations += elements(shape);
     if (!parameter && missing.contains(name)) undumped += elements(shape);
-    if (name == "input_ids") scores = elements({config.heads, shape.back()}) * elements(shape);
+    if (name == "input_ids")
+      scores = elements({config.graph->heads, shape.back()}) * elements(shape);
   }
   if (stock.exact) return program_bytes + 35 * largest;
   // The replay keeps four noisy samples of what was not dumped.

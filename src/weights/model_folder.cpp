@@ -1,7 +1,7 @@
 #include "weights/model_folder.hpp"
 
 #include "core/text.hpp"
-#include "weights/weight_files.hpp"
+#include "io/safetensors.hpp"
 
 namespace goldshard {
 
@@ -12,8 +12,10 @@ void write_model_folder(const std::filesystem::path& folder, const ModelSource& 
 
   write_file(folder / "config.json", model.config.json);
   SafetensorsWriter weights(folder / "model.safetensors");
-  for (const auto& [name, shape] : parameter_shapes(model.config)) {
-    weights.add(name, model.read(name, Slice(shape)));
+  for (const graph::Weight& weight : model.config.graph->weights) {
+    weights.add(
+        weight.name == graph::head_weight ? model.config.stored_head + ".weight" : weight.name,
+        model.read(weight.name, Slice(weight.shape)));
   }
   weights.commit();
 }

@@ -7,7 +7,7 @@
 namespace goldshard {
 
 /// Writes config.json and model.safetensors, in f32, as transformers' `from_pretrained` loads them.
-/// Creates `folder` if need be. Reads each weight once, in the order of `parameter_shapes`, and
+/// Creates `folder` if need be. Reads each weight once, in the graph's order, and
 /// holds one at a time.
 void write_model_folder(const std::filesystem::path& folder, const ModelSource& model);
 

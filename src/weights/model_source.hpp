@@ -22,7 +22,8 @@ struct ModelSource {
 [[nodiscard]] ModelSource with_random_weights(const ModelConfig& config, std::uint64_t seed);
 
 /// `model` is "tiny-llama", "tiny-gpt2", a Hugging Face folder or a lone config.json. All but the
-/// folder get random weights from `seed`.
-[[nodiscard]] ModelSource open_model(const std::string& model, std::uint64_t seed);
+/// folder get random weights from `seed`. With `layers`, only so many blocks are kept.
+[[nodiscard]] ModelSource open_model(const std::string& model, std::uint64_t seed,
+                                     std::optional<std::int64_t> layers = {});
 
 }  // namespace goldshard

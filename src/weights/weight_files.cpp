@@ -6,13 +6,12 @@
 #include "core/text.hpp"
 #include "io/text_file.hpp"
 #include "weights/weight_folder.hpp"
+#include "weights/weight_keys.hpp"
 
 namespace goldshard {
 namespace {
 
 using Weights = std::map<std::string, StoredWeight>;
-
-constexpr const char* head_name = "lm_head.weight";
 
 std::string place_of(const StoredWeight& weight) {
   return text(weight.file.path().string(), ": ", excerpt(weight.key));
@@ -22,10 +21,10 @@ Tensor read_f32(const StoredWeight& weight, const Slice& part) {
   return cast(weight.file.read(weight.key, part), DType::f32);
 }
 
-Weights by_canonical_name(const std::vector<StoredWeight>& stored, Architecture architecture) {
+Weights by_canonical_name(const std::vector<StoredWeight>& stored, const WeightKeys& keys) {
   Weights weights;
   for (const StoredWeight& weight : stored) {
-    const std::string name = meaning_of(weight.key, architecture).name;
+    const std::string name = keys.meaning_of(weight.key).name;
     if (name.empty()) continue;
     const auto [first, is_new] = weights.emplace(name, weight);
     if (!is_new) {
@@ -40,31 +39,30 @@ Weights by_canonical_name(const std::vector<StoredWeight>& stored, Architecture 
 // If the language model is at the top, a module beside it ("value_head.norm.weight", or a copy
 // under "ema.") is none of its own, whatever the names inside.
 std::vector<StoredWeight> without_neighbours(std::vector<StoredWeight> stored,
-                                             Architecture architecture) {
+                                             const WeightKeys& keys, const std::string& block) {
   const auto is_first_block_at_top = [&](const StoredWeight& weight) {
-    const auto [name, is_nested] = meaning_of(weight.key, architecture);
-    return !is_nested &&
-           (name.starts_with("model.layers.0.") || name.starts_with("transformer.h.0."));
+    const auto [name, is_nested] = keys.meaning_of(weight.key);
+    return !is_nested && name.starts_with(block);
   };
   if (std::any_of(stored.begin(), stored.end(), is_first_block_at_top)) {
-    std::erase_if(stored, [&](const StoredWeight& weight) {
-      return meaning_of(weight.key, architecture).is_nested;
-    });
+    std::erase_if(
+        stored, [&](const StoredWeight& weight) { return keys.meaning_of(weight.key).is_nested; });
   }
   return stored;
 }
 
 // What an index forgot to list is still of use, if the model needs it.
 Weights gather(const WeightFolder& folder, const std::map<std::string, Shape>& needed,
-               Architecture architecture) {
-  Weights weights =
-      by_canonical_name(without_neighbours(folder.listed, architecture), architecture);
+               const ModelConfig& config) {
+  const WeightKeys keys(config);
+  const std::string first_block = config.graph->block_prefix + "0.";
+  Weights weights = by_canonical_name(without_neighbours(folder.listed, keys, first_block), keys);
   std::vector<StoredWeight> forgotten = folder.unlisted;
   std::erase_if(forgotten, [&](const StoredWeight& weight) {
-    const std::string name = meaning_of(weight.key, architecture).name;
+    const std::string name = keys.meaning_of(weight.key).name;
     return !needed.contains(name) || weights.contains(name);
   });
-  weights.merge(by_canonical_name(forgotten, architecture));
+  weights.merge(by_canonical_name(forgotten, keys));
   return weights;
 }
 
@@ -98,7 +96,7 @@ bool same_values(const StoredWeight& a, const StoredWeight& b, const Shape& shap
 
 // A tied weight may be stored under either name, or both. This leaves it under the embedding's.
 void untangle_tie(Weights& weights, const std::string& embedding_name, const Shape& shape) {
-  const auto node = weights.extract(head_name);
+  const auto node = weights.extract(graph::head_weight);
   if (node.empty() || !node.mapped().file.contains(node.mapped().key)) return;
   const StoredWeight& head = node.mapped();
   const auto embedding = weights.find(embedding_name);
@@ -128,7 +126,7 @@ void check_later_copies(const WeightFolder& folder, const StoredWeight& weight) 
 [[noreturn]] void refuse_missing(const WeightFolder& folder, const std::string& name,
                                  const Weights& weights) {
   std::string hint;
-  if (name == head_name) {
+  if (name == graph::head_weight) {
     hint = "; if it is the embedding, set tie_word_embeddings to true in the config";
   } else if (weights.size() <= 1 && !folder.listed.empty()) {
     hint = text("; its keys, such as ", excerpt(folder.listed.back().key), ", fit another model");
@@ -139,16 +137,17 @@ void check_later_copies(const WeightFolder& folder, const StoredWeight& weight) 
 }  // namespace
 
 WeightFiles::WeightFiles(const std::filesystem::path& folder, const ModelConfig& config) {
-  const auto parameters = parameter_shapes(config);
-  const std::map<std::string, Shape> needed(parameters.begin(), parameters.end());
+  const graph::Graph& model = *config.graph;
+  std::map<std::string, Shape> needed;
+  for (const graph::Weight& weight : model.weights) needed[weight.name] = weight.shape;
   const WeightFolder stored = open_weight_folder(folder, config);
-  weights_ = gather(stored, needed, config.architecture);
-  if (config.tie_embeddings) untangle_tie(weights_, parameters[0].first, parameters[0].second);
+  weights_ = gather(stored, needed, config);
+  if (model.is_tied) untangle_tie(weights_, model.token_table().name, model.token_table().shape);
 
-  for (const auto& [name, shape] : parameters) {
-    if (!weights_.contains(name)) refuse_missing(stored, name, weights_);
-    check_weight(weights_.at(name), shape);
-    check_later_copies(stored, weights_.at(name));
+  for (const graph::Weight& weight : model.weights) {
+    if (!weights_.contains(weight.name)) refuse_missing(stored, weight.name, weights_);
+    check_weight(weights_.at(weight.name), weight.shape);
+    check_later_copies(stored, weights_.at(weight.name));
   }
   for (const auto& [name, weight] : weights_) {
     if (needed.contains(name)) continue;

@@ -3,8 +3,6 @@
 #include <filesystem>
 #include <map>
 #include <string>
-#include <utility>
-#include <vector>
 
 #include <goldshard/core/slice.hpp>
 #include <goldshard/tensor/tensor.hpp>
@@ -13,11 +11,6 @@
 #include "models/config.hpp"
 
 namespace goldshard {
-
-/// Every parameter's canonical name and shape, in the order of `named_parameters()` of
-/// GPT2LMHeadModel or LlamaForCausalLM. A tied weight appears once, under the embedding's name.
-[[nodiscard]] std::vector<std::pair<std::string, Shape>> parameter_shapes(
-    const ModelConfig& config);
 
 /// A tensor in a checkpoint, under the key that it has there.
 struct StoredWeight {

@@ -7,25 +7,13 @@
 #include "core/text.hpp"
 #include "io/json.hpp"
 #include "io/text_file.hpp"
+#include "weights/weight_keys.hpp"
 
 namespace goldshard {
 namespace {
 
 namespace fs = std::filesystem;
 using namespace std::string_view_literals;
-
-// Left in keys, at any depth, by DistributedDataParallel, torch.compile, FSDP and checkpointing.
-constexpr std::array wrappers{"module"sv, "_orig_mod"sv, "_fsdp_wrapped_module"sv,
-                              "_checkpoint_wrapped_module"sv};
-constexpr std::array gpt2_modules{"wte"sv, "wpe"sv, "h"sv, "ln_f"sv};
-constexpr std::array llama_modules{"embed_tokens"sv, "layers"sv, "norm"sv};
-// Masks and tables that follow from the config. The dots matter: "c_attn.bias" is a parameter.
-constexpr std::array buffers{".attn.bias"sv, ".masked_bias"sv, ".causal_mask"sv, ".position_ids"sv,
-                             "inv_freq"sv,   "cos_cached"sv,   "sin_cached"sv,   "._extra_state"sv};
-
-bool is_among(std::string_view part, const auto& list) {
-  return std::find(list.begin(), list.end(), part) != list.end();
-}
 
 // Also true of a broken link, which deserves its own message when it is opened.
 bool is_present(const fs::path& path) {
@@ -65,8 +53,9 @@ WeightFolder open_single(const fs::path& path) {
   return result;
 }
 
-WeightFolder open_indexed(const fs::path& index) {
-  const std::map<std::string, fs::path> places = read_index(index);
+WeightFolder open_indexed(const fs::path& index, const WeightKeys& keys) {
+  std::map<std::string, fs::path> places = read_index(index);
+  std::erase_if(places, [&](const auto& place) { return keys.is_cut_off(place.first); });
   std::map<fs::path, SafetensorsReader> files;
   WeightFolder result{.source = index};
   for (const auto& [key, path] : places) {
@@ -96,7 +85,9 @@ std::set<std::string> names_in(const fs::path& folder) {
 
 bool has_other_format(const std::string& name) {
   constexpr std::array extensions{".bin"sv, ".pt"sv, ".pth"sv, ".h5"sv, ".msgpack"sv, ".gguf"sv};
-  return is_among(fs::path(name).extension().string(), extensions) && name != "training_args.bin";
+  const std::string extension = fs::path(name).extension().string();
+  return std::count(extensions.begin(), extensions.end(), extension) > 0 &&
+         name != "training_args.bin";
 }
 
 // What save_pretrained(variant="fp16") writes, apart from shards.
@@ -165,31 +156,7 @@ fs::path snapshot_of(const fs::path& folder) {
 
 WeightFolder open_weight_folder(const fs::path& folder, const ModelConfig& config) {
   const fs::path path = weights_or_index(folder, config);
-  return path.extension() == ".json" ? open_indexed(path) : open_single(path);
-}
-
-KeyMeaning meaning_of(std::string_view key, Architecture architecture) {
-  const bool gpt2 = architecture == Architecture::gpt2;
-  std::string name;  // Empty while the prefix lasts.
-  bool is_nested = false;
-  while (!key.empty()) {
-    const std::string_view part = key.substr(0, key.find('.'));
-    key.remove_prefix(std::min(part.size() + 1, key.size()));
-    if (is_among(part, wrappers)) continue;
-    if (!name.empty()) {
-      name += text('.', part);
-    } else if (part == "lm_head") {
-      name = part;
-    } else if (gpt2 ? is_among(part, gpt2_modules) : is_among(part, llama_modules)) {
-      name = text(gpt2 ? "transformer." : "model.", part);
-    } else if (part != "model" && part != "transformer") {
-      is_nested = true;
-    }
-  }
-  if (name == "lm_head.decoder.weight") name = "lm_head.weight";  // From before transformers 2.
-  const auto ends_name = [&](std::string_view suffix) { return name.ends_with(suffix); };
-  if (std::any_of(buffers.begin(), buffers.end(), ends_name)) return {};
-  return {name, is_nested};
+  return path.extension() == ".json" ? open_indexed(path, WeightKeys(config)) : open_single(path);
 }
 
 }  // namespace goldshard

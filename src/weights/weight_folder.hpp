@@ -1,13 +1,11 @@
 #pragma once
 
 #include <filesystem>
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "weights/weight_files.hpp"
 
-// Where a Hugging Face folder keeps its tensors, and what their keys mean.
+// Where a Hugging Face folder keeps its tensors.
 namespace goldshard {
 
 struct WeightFolder {
@@ -25,16 +23,5 @@ struct WeightFolder {
 
 [[nodiscard]] WeightFolder open_weight_folder(const std::filesystem::path& folder,
                                               const ModelConfig& config);
-
-struct KeyMeaning {
-  /// The name in GPT2LMHeadModel or LlamaForCausalLM. Empty for a buffer, and for a tensor that is
-  /// plainly outside the language model, such as a classifier's head.
-  std::string name;
-  /// Whether it is inside a module of the user's own, as in "policy.model.norm.weight".
-  bool is_nested = false;
-};
-
-/// For a key with any prefix and wrappers.
-[[nodiscard]] KeyMeaning meaning_of(std::string_view key, Architecture architecture);
 
 }  // namespace goldshard

@@ -144,7 +144,7 @@ TEST_CASE("a damaged or newer manifest is refused") {
     copy.write("manifest.json", manifest.dump());
     check_bad_input({"compare", copy.path(), correct}, {words});
   };
-  with("/format", 2, "has format 2");
+  with("/format", 3, "has format 3");
   with("/options/tp", 0, "tp must be");
   with("/options/tp", 3, "4 slices for 6 ranks");
   with("/options/lr", "fast", "manifest.json");

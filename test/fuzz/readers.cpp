@@ -43,7 +43,7 @@ void fuzz_tokens(std::string_view input) {
 void fuzz_config(std::string_view input) {
   const ModelConfig config = read_config(folder.write("input", input));
   try {
-    for (const auto& [name, shape] : parameter_shapes(config)) require(numel(shape) > 0);
+    for (const graph::Weight& weight : config.graph->weights) require(numel(weight.shape) > 0);
     require(parse_config(config.json, "saved").json == config.json);
   } catch (const InputError&) {
     std::abort();  // What was accepted must be usable.

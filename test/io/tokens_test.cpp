@@ -130,6 +130,24 @@ TEST_CASE("labels stay unshifted, and right padding is ignored") {
   CHECK(same_bits(from_tensors(tensors).input_ids, two_rows(sample)));
 }
 
+TEST_CASE("a mask and positions are kept unless they change nothing") {
+  const auto extras = [](const std::string& fields) {
+    std::string names;
+    for (const auto& [name, value] :
+         from_text(R"({"input_ids": [4, 5, 6], )" + fields + "}").extras())
+      names += name + " ";
+    return names;
+  };
+  CHECK(extras(R"("attention_mask": [1, 1, 1], "position_ids": [0, 1, 2])").empty());
+  CHECK(extras(R"("attention_mask": [0, 1, 0])") == "attention_mask ");
+  CHECK(extras(R"("position_ids": [0, 1, 0])") == "position_ids ");
+  // The mask says that this is one document.
+  CHECK(extras(R"("attention_mask": [1, 1, 1], "position_ids": [0, 1, 0])") ==
+        "attention_mask position_ids ");
+  CHECK(same_bits(from_text(R"({"input_ids": [4, 5, 6], "attention_mask": [0, 1, 0]})").labels,
+                  Tensor({1, 3}, {-100, 5, -100}, DType::i64)));
+}
+
 TEST_CASE("token text that is ambiguous or unsupported is refused with its place") {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"", "no token ids"},
@@ -155,11 +173,10 @@ TEST_CASE("token text that is ambiguous or unsupported is refused with its place
       {R"({"tokens": [1]})", "without \"input_ids\""},
       {R"({"input_ids": [1, 2], "labels": [1]})", "labels has shape [1, 1]"},
       {R"({"input_ids": [1, 2], "labels": [1, -1]})", "labels[0, 1] is -1"},
-      {R"({"input_ids": [1, 2], "attention_mask": [0, 1]})", "left padding"},
       {R"({"input_ids": [1, 2], "attention_mask": [2, 1]})", "only 0 and 1"},
-      {R"({"input_ids": [1, 2], "position_ids": [0, 0]})", "position_ids[0, 1]"},
+      {R"({"input_ids": [1, 2], "position_ids": [0, -1]})", "position_ids[0, 1]"},
       {R"({"input_ids": [1, 2], "token_type_ids": [0, 1]})", "token_type_ids[0, 1]"},
-      {R"({"input_ids": [[1, 2], [3, 4]], "position_ids": [0, 2]})", "position_ids[0, 1]"},
+      {R"({"input_ids": [[1, 2], [3, 4]], "position_ids": [0, -2]})", "position_ids[0, 1]"},
       {R"({"input_ids": [[1, 2], [3, 4]], "attention_mask": [1, 1]})", "has shape [1, 2]"},
       {"[true, false]", "holds true"},
       {"tensor([[1, 2],\n        [3, 4]])", "ids.tolist()"},

@@ -3,15 +3,17 @@
 #include <array>
 
 #include <doctest/doctest.h>
+#include <goldshard/nn/attention.hpp>
+#include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/testing/same_bits.hpp>
 
 #include "core/text.hpp"
 #include "support/files.hpp"
-#include "train/blueprint.hpp"
-#include "weights/weight_files.hpp"
 
 namespace goldshard::test {
 namespace {
+
+using namespace graph;
 
 ModelConfig config_with(const std::string& type, const std::string& fields) {
   return parse_config(
@@ -20,24 +22,45 @@ ModelConfig config_with(const std::string& type, const std::string& fields) {
 
 std::int64_t parameter_count(const ModelConfig& config) {
   std::int64_t count = 0;
-  for (const auto& [name, shape] : parameter_shapes(config)) count += numel(shape);
+  for (const Weight& weight : config.graph->weights) count += numel(weight.shape);
   return count;
+}
+
+template <class T>
+std::vector<T> all_of(const ModelConfig& config) {
+  std::vector<T> ops;
+  for (const Call& call : config.graph->calls) {
+    if (call.is<T>()) ops.push_back(std::get<T>(call.op));
+  }
+  return ops;
+}
+
+template <class T>
+T first(const ModelConfig& config) {
+  return all_of<T>(config).at(0);
+}
+
+Rope rope_of(const std::string& type, const std::string& fields) {
+  return first<Attention>(config_with(type, fields)).rope.value();
+}
+
+Tensor llama_frequencies(const std::string& fields) {
+  return rope_of("llama", fields).frequencies(false);
 }
 
 TEST_CASE("a config's defaults are GPT-2 small and Llama 7B") {
   const ModelConfig gpt2 = config_with("gpt2", R"("n_inner": null)");
   CHECK(parameter_count(gpt2) == 124'439'808);
-  CHECK(gpt2.head_dim == 64);
-  CHECK(gpt2.norm_eps == 1e-5);
-  CHECK(gpt2.activation == Activation::gelu_tanh);
-  CHECK((gpt2.scale_attention && !gpt2.scale_attention_by_layer));
+  CHECK(first<Norm>(gpt2).eps == 1e-5);
+  CHECK(first<Activation>(gpt2) == Activation::gelu_tanh);
+  CHECK(all_of<Attention>(gpt2).back().scale == 0.125);
 
   const ModelConfig llama = config_with("llama", "");
   CHECK(parameter_count(llama) == 6'738'415'616);
-  CHECK(llama.norm_eps == 1e-6);
-  CHECK(llama.rope_theta == 10000);
-  CHECK(llama.activation == Activation::silu);
-  CHECK_FALSE(llama.padding_id.has_value());
+  CHECK(first<Norm>(llama).eps == 1e-6);
+  CHECK(same_bits(llama_frequencies(""), rotary_frequencies(128, 10000)));
+  CHECK(first<Activation>(llama) == Activation::silu);
+  CHECK_FALSE(first<TokenEmbedding>(llama).padding.has_value());
 }
 
 TEST_CASE("GPT-2's config takes the common names, and a class in place of a type") {
@@ -46,11 +69,12 @@ TEST_CASE("GPT-2's config takes the common names, and a class in place of a type
           "max_position_embeddings": 9, "scale_attn_weights": false, "pruned_heads": {},
           "activation_function": "gelu", "tie_word_embeddings": 0, "add_cross_attention": false})",
       "c.json");
-  CHECK(Shape{config.hidden_size, config.intermediate_size, config.layers, config.max_positions} ==
-        Shape{24, 96, 3, 9});
-  CHECK(config.activation == Activation::gelu_erf);
-  CHECK_FALSE(config.scale_attention);
-  CHECK_FALSE(config.tie_embeddings);
+  CHECK(config.graph->weight("transformer.h.2.mlp.c_fc.weight").shape == Shape{24, 96});
+  CHECK(config.graph->layers() == 3);
+  CHECK(config.graph->position_limit == 9);
+  CHECK(first<Activation>(config) == Activation::gelu_erf);
+  CHECK(first<Attention>(config).scale == 1);
+  CHECK_FALSE(config.graph->is_tied);
 }
 
 TEST_CASE("rope_theta is found wherever transformers 4 or 5 put it") {
@@ -63,48 +87,49 @@ TEST_CASE("rope_theta is found wherever transformers 4 or 5 put it") {
            R"("rope_theta": 1, "rope_scaling": {}, "rope_parameters": {"rope_theta": 5e5})",
        }) {
     CAPTURE(fields);
-    const ModelConfig config = config_with("llama", fields + R"(, "head_dim": 4)");
-    CHECK((config.rope_theta == 500000 && config.rope_scaling == RopeScaling::none));
-    CHECK(rotary_frequencies(config).to_vector()[1] * 1000 == doctest::Approx(1.41421));
+    CHECK(llama_frequencies(fields + R"(, "head_dim": 4)").to_vector()[1] * 1000 ==
+          doctest::Approx(1.41421));
   }
-  const ModelConfig without = config_with("llama", R"("head_dim": 4, "rope_parameters": {})");
-  CHECK(same_bits(rotary_frequencies(without), Tensor({2}, {1, 0.01})));
+  CHECK(same_bits(llama_frequencies(R"("head_dim": 4, "rope_parameters": {})"),
+                  Tensor({2}, {1, 0.01})));
 }
 
 TEST_CASE("rotary scaling is read under its old and new keys") {
   for (const char* key : {"rope_scaling", "rope_parameters"}) {
     for (const char* type : {"type", "rope_type"}) {
-      const std::string start = text('"', key, R"(": {"factor": 8, ")", type, "\": ");
-      const ModelConfig linear = config_with("llama", start + R"("linear"})");
-      CHECK((linear.rope_scaling == RopeScaling::linear && linear.rope_factor == 8));
+      const std::string start =
+          text(R"("head_dim": 4, ")", key, R"(": {"factor": 8, ")", type, "\": ");
+      CHECK(same_bits(llama_frequencies(start + R"("linear"})"), Tensor({2}, {0.125, 0.01 / 8})));
 
+      // The second pair turns 3.26 times in 2,048 positions, and so keeps 42% of its speed.
       const std::string llama3 = start + R"("llama3", "low_freq_factor": 2, "high_freq_factor": 5)";
-      const ModelConfig config = config_with("llama", llama3 + "}");
-      CHECK(config.rope_scaling == RopeScaling::llama3);
-      CHECK((config.rope_low_freq_factor == 2 && config.rope_high_freq_factor == 5));
-      CHECK(config.rope_original_max_positions == 2048);
-      CHECK(config_with("llama", llama3 + R"(, "original_max_position_embeddings": 7})")
-                .rope_original_max_positions == 7);
+      CHECK(llama_frequencies(llama3 + "}").to_vector()[1] * 100 ==
+            doctest::Approx(0.42 + 0.58 / 8).epsilon(1e-3));
+      CHECK(same_bits(llama_frequencies(llama3 + R"(, "original_max_position_embeddings": 7})"),
+                      Tensor({2}, {0.125, 0.01 / 8})));
     }
   }
 }
 
 TEST_CASE("an explicit head_dim shapes the projections") {
   const std::string sizes = R"("hidden_size": 8, "num_attention_heads": 2)";
-  CHECK(config_with("llama", sizes).head_dim == 4);
-  CHECK(config_with("llama", sizes + R"(, "head_dim": null)").head_dim == 4);
-  const auto shapes = parameter_shapes(config_with("llama", sizes + R"(, "head_dim": 6)"));
-  const std::map<std::string, Shape> named(shapes.begin(), shapes.end());
-  CHECK(named.at("model.layers.0.self_attn.q_proj.weight") == Shape{12, 8});
-  CHECK(named.at("model.layers.0.self_attn.o_proj.weight") == Shape{8, 12});
-  CHECK(rotary_frequencies(config_with("llama", sizes + R"(, "head_dim": 6)")).shape() == Shape{3});
+  const auto shape = [&](const char* more, const char* module) {
+    return config_with("llama", sizes + more)
+        .graph->weight(text("model.layers.0.self_attn.", module, ".weight"))
+        .shape;
+  };
+  CHECK(shape("", "q_proj") == Shape{8, 8});
+  CHECK(shape(R"(, "head_dim": null)", "q_proj") == Shape{8, 8});
+  CHECK(shape(R"(, "head_dim": 6)", "q_proj") == Shape{12, 8});
+  CHECK(shape(R"(, "head_dim": 6)", "o_proj") == Shape{8, 12});
+  CHECK(llama_frequencies(sizes + R"(, "head_dim": 6)").shape() == Shape{3});
 }
 
 TEST_CASE("a null flag is false, as it is to transformers 4") {
   const ModelConfig config =
       config_with("gpt2", R"("tie_word_embeddings": null, "scale_attn_weights": null)");
-  CHECK_FALSE(config.tie_embeddings);
-  CHECK_FALSE(config.scale_attention);
+  CHECK_FALSE(config.graph->is_tied);
+  CHECK(first<Attention>(config).scale == 1);
 }
 
 TEST_CASE("a config may hold Python's Infinity, and name GPT-2 as gpt-sw3") {
@@ -112,16 +137,19 @@ TEST_CASE("a config may hold Python's Infinity, and name GPT-2 as gpt-sw3") {
   CHECK(config.json == config_with("gpt2", R"("best_loss": {"__float__": "Infinity"})").json);
 }
 
-TEST_CASE("only Llama's embedding has a padding id") {
-  CHECK(config_with("llama", R"("pad_token_id": 0)").padding_id == 0);
-  CHECK(config_with("llama", R"("pad_token_id": -1)").padding_id == 31999);
-  CHECK_FALSE(config_with("llama", R"("pad_token_id": 32000)").padding_id.has_value());
-  CHECK_FALSE(config_with("gpt2", R"("pad_token_id": 0)").padding_id.has_value());
+TEST_CASE("an embedding has a padding id only where transformers gives it one") {
+  const auto padding = [](const char* type, const char* fields) {
+    return first<TokenEmbedding>(config_with(type, fields)).padding;
+  };
+  CHECK(padding("llama", R"("pad_token_id": 0)") == 0);
+  CHECK(padding("llama", R"("pad_token_id": -1)") == 31999);
+  CHECK_FALSE(padding("llama", R"("pad_token_id": 32000)").has_value());
+  CHECK_FALSE(padding("gpt2", R"("pad_token_id": 0)").has_value());
 }
 
 TEST_CASE("what a config asks for in vain is refused by name") {
   const std::vector<std::array<std::string, 3>> cases{
-      {"mistral", "", R"(model_type is "mistral")"},
+      {"mamba", "", R"(model_type is "mamba")"},
       {"gpt2", R"("add_cross_attention": true)", "add_cross_attention"},
       {"gpt2", R"("pruned_heads": {"0": [1]})", "pruned_heads"},
       {"gpt2", R"("activation_function": "mish")", R"(activation_function is "mish")"},
@@ -147,7 +175,7 @@ TEST_CASE("what a config asks for in vain is refused by name") {
       {"llama", R"("rope_theta": 0)", "rope_theta"},
       {"llama", R"("rope_scaling": "linear")", "must be an object"},
       {"llama", R"("rope_scaling": {"type": "dynamic"})", R"(rope_scaling.type is "dynamic")"},
-      {"llama", R"("rope_parameters": {"rope_type": "yarn"})", "yarn"},
+      {"llama", R"("rope_parameters": {"rope_type": "longrope"})", "short_factor"},
       {"llama", R"("rope_parameters": {"full_attention": {}})", "layer type"},
       {"llama", R"("rope_scaling": {"type": "linear"})", "rope_scaling.factor is missing"},
   };
@@ -167,7 +195,7 @@ TEST_CASE("read_config takes a file or its folder, as Windows saves it") {
   check_refused([&] { (void)read_config(folder.path()); }, {"config.json: ", "No such file"});
   folder.write("config.json", "\xef\xbb\xbf{\r\n\t\"model_type\": \"gpt2\"\r\n}\r\n");
   CHECK(read_config(folder.path()).json == config_with("gpt2", "").json);
-  CHECK(read_config(folder / "config.json").layers == 12);
+  CHECK(read_config(folder / "config.json").graph->layers() == 12);
   check_refused([] { (void)read_config("fixtures/models/gpt2/model.safetensors"); },
                 {"the folder"});
 }

@@ -2,7 +2,7 @@
 
 #include "core/text.hpp"
 #include "support/checks.hpp"
-#include "train/transformer.hpp"
+#include "train/interpreter.hpp"
 
 namespace goldshard {
 namespace {
@@ -17,7 +17,7 @@ std::string digest_of(const ModelSource& model, const Layout& layout, GenerateOp
 
 // The model with each matrix of its blocks quantized whole, and decoded again.
 ModelSource dequantized(const ModelSource& model, const Quantization& format, DType dtype) {
-  const int in_axis = model.config.architecture == Architecture::gpt2 ? 0 : 1;
+  const int in_axis = model.config.graph->block_prefix == "transformer.h." ? 0 : 1;
   return {model.config, [=](const std::string& name, const Slice& part) {
             const bool in_block =
                 name.starts_with("transformer.h.") || name.starts_with("model.layers.");
@@ -38,8 +38,8 @@ TEST_CASE("cached decoding has the bits of one forward pass over the finished te
 
       std::vector<std::int64_t> ids = prompt;
       ids.insert(ids.end(), cached.tokens.begin(), cached.tokens.end());
-      const Pass pass{Tensor::from_vector({1, 16}, ids), 1, {0, 1}, {0, 16}};
-      const Tensor all_logits = Transformer(model, {}, {.dtype = dtype}).forward(pass).value();
+      const Pass pass{model_input({Tensor::from_vector({1, 16}, ids), {}}), 1, {0, 1}};
+      const Tensor all_logits = forward(Stage(model, {}, Group(), dtype), pass).value();
       const Tensor logits = reshape(slice(all_logits, 1, {3, 15}), {12, 256});
       Digest expected;
       for (std::int64_t step = 0; step < 12; ++step) {

@@ -5,6 +5,7 @@
 #include <goldshard/testing/same_bits.hpp>
 
 #include "core/text.hpp"
+#include "io/json.hpp"
 #include "support/files.hpp"
 #include "weights/model_source.hpp"
 
@@ -31,6 +32,12 @@ struct Checkpoint {
           tensor;
     }
     stored = renamed;
+  }
+
+  void configure(const char* key, const Json& value) {
+    Json json = Json::parse(config.json);
+    json[key] = value;
+    config = parse_config(json.dump(), "config.json");
   }
 
   Checkpoint& save() {
@@ -69,16 +76,17 @@ struct Checkpoint {
   Tensors stored;
 };
 
-TEST_CASE("parameter_shapes lists what transformers has gradients for") {
+TEST_CASE("a graph has the weights that transformers has gradients for") {
   for (const auto& entry : fs::directory_iterator("fixtures/models")) {
     const ModelConfig config = read_config(entry.path());
     const SafetensorsReader expected(entry.path() / "expected.safetensors");
     std::vector<std::string> gradients = expected.names();
     std::erase_if(gradients, [](const std::string& name) { return !name.ends_with(".grad"); });
-    CHECK(parameter_shapes(config).size() == gradients.size());
+    CHECK(config.graph->weights.size() == gradients.size());
     const WeightFiles files(entry.path(), config);
-    for (const auto& [name, shape] : parameter_shapes(config)) {
-      CHECK(files.read(name, Slice(shape)).shape() == expected.shape(name + ".grad"));
+    for (const auto& weight : config.graph->weights) {
+      CHECK(files.read(weight.name, Slice(weight.shape)).shape() ==
+            expected.shape(weight.name + ".grad"));
     }
   }
 }
@@ -199,7 +207,7 @@ TEST_CASE("weights that do not fit the config are refused by name") {
     cause = "both mean";
   }
   SUBCASE("shape") {
-    llama.config.vocab_size = 44;
+    llama.configure("vocab_size", 44);
     cause = "[43, 16], but the config asks for [44";
   }
   SUBCASE("transposed") {
@@ -211,11 +219,11 @@ TEST_CASE("weights that do not fit the config are refused by name") {
     cause = "is i8";
   }
   SUBCASE("a layer too many") {
-    llama.config.layers = 1;
+    llama.configure("num_hidden_layers", 1);
     cause = "\"model.layers.1.";
   }
   SUBCASE("a bias too many") {
-    llama.config.mlp_bias = false;
+    llama.configure("mlp_bias", false);
     cause = "bias\" has no place";
   }
   SUBCASE("another model") {

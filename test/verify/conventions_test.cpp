@@ -9,7 +9,6 @@
 #include "support/checks.hpp"
 #include "support/files.hpp"
 #include "support/jobs.hpp"
-#include "train/blueprint.hpp"
 #include "verify/compare/compare.hpp"
 #include "verify/golden.hpp"
 #include "weights/model_folder.hpp"
@@ -129,7 +128,10 @@ TEST_CASE("rotary pairs are half a head apart; neighbours agree once q and k are
   const auto turned = [](const std::vector<double>& second) {
     return concatenate({Tensor({1, 1, 1, 4}, {1, 0, 0, 0}), Tensor({1, 1, 1, 4}, second)}, 1);
   };
-  const Tensor frequencies = rotary_frequencies(parse_config(llama(4), "config"));
+  const ModelConfig config = parse_config(llama(4), "config");
+  const graph::Call* attention = config.graph->find("model.layers.0.self_attn.o_proj.input");
+  const Tensor frequencies =
+      std::get<graph::Attention>(attention->op).rope.value().frequencies(false);
   CHECK(relative_error(rotary(constant(q), frequencies).value(), turned({.540302, 0, .841471, 0})) <
         1e-6);
   CHECK(relative_error(rotate_neighbours(q), turned({.540302, .841471, 0, 0})) < 1e-6);

@@ -56,7 +56,7 @@ TEST_CASE("random mixes of all axes, dtypes and dropout have the dense bits") {
                         .seed = seed};
     // Small batches leave ranks and micro-batches without samples, or without positions.
     const Job job = job_of(model, recipe, {.batch = up_to(7), .seq = 1 + up_to(7)});
-    const Layout layout{.tp = up_to(std::min<std::int64_t>(job.model.config.heads, 5)),
+    const Layout layout{.tp = up_to(std::min<std::int64_t>(job.model.config.graph->heads, 5)),
                         .dp = up_to(3),
                         .pp = up_to(4),
                         .sequence_parallel = up_to(2) == 1,

@@ -1,13 +1,16 @@
 #include "verify/compare/compare.hpp"
 
 #include <algorithm>
+#include <memory>
 #include <set>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
 
 #include "core/text.hpp"
 #include "io/text_file.hpp"
 #include "verify/compare/judge.hpp"
 #include "verify/memory_estimate.hpp"
-#include "weights/weight_files.hpp"
 
 namespace goldshard {
 namespace {
@@ -72,22 +75,45 @@ std::vector<NamedShape> lacking_results(const Comparison& result) {
 
 // A state dict has a tied weight under the head's name too. Such a copy hides nothing.
 std::vector<NamedShape> unread_tensors(const GoldenFolder& golden, const Dump& dump) {
-  constexpr std::string_view head = "lm_head.weight";
-  const std::string embedding = parameter_shapes(golden.config()).front().first;
+  constexpr std::string_view head = graph::head_weight;
+  const std::string& embedding = golden.model().token_table().name;
   std::vector<NamedShape> unread = dump.unknown_shapes();
   std::erase_if(unread, [&](const NamedShape& tensor) {
-    return golden.config().tie_embeddings && tensor.name.starts_with(head) &&
+    return golden.model().is_tied && tensor.name.starts_with(head) &&
            !dump.pieces(embedding + tensor.name.substr(head.size())).empty();
   });
   return unread;
 }
 
+// Only then do the values at masked positions reach the loss.
+bool predicts_from_padding(const TokenBatch& batch) {
+  return batch.attention_mask && any(logical_and(equal(*batch.attention_mask, 0),
+                                                 not_equal(shifted_labels(batch), ignored_label)));
+}
+
+std::ptrdiff_t failures(const Judge& judge) {
+  const std::vector<Judgement> all = judge.judgements();
+  return std::count_if(all.begin(), all.end(),
+                       [](const Judgement& each) { return each.departure.fails(); });
+}
+
 void judge_with_tolerance(const GoldenFolder& golden, const Dump& dump,
                           const CompareOptions& options, Comparison& result) {
-  const Judge judge(golden, dump, options);
-  result.tensors = judge.judgements();
-  result.first = judge.first_departure();
-  for (const auto& [meaning, count] : judge.readings())
+  auto judge = std::make_unique<Judge>(golden, dump, options);
+  if (failures(*judge) > 0 && predicts_from_padding(golden.batch())) {
+    auto eager = std::make_unique<Judge>(golden, dump, options, replay::Keyless::average);
+    if (failures(*eager) < failures(*judge)) {
+      judge = std::move(eager);
+      result.notes.emplace_back(
+          "Read as if a query with no key averages its whole row, as in eager attention. The "
+          "golden "
+          "values have zeros there, so the losses differ. They agree if the first label after "
+          "padding is -100.");
+    }
+  }
+  result.tensors = judge->judgements();
+  result.first = judge->first_departure();
+  for (const auto& [meaning, count] : judge->readings())
     result.notes.push_back(text("Read as ", meaning, ": ", count, " of the tensors."));
   const std::string bad = result.first ? result.first->judgement.name : "";
   if (replay::parameter_of(bad) == bad) {
@@ -108,9 +134,7 @@ class BitJudge {
   [[nodiscard]] Judgement judge(const std::string& name) const {
     const Tensor wanted = expected(name);
     for (const Piece& piece : dump_.pieces(name)) {
-      const Departure found = piece.misfit.empty()
-                                  ? bitwise_departure(dump_.read(piece), slice(wanted, piece.slice))
-                                  : misplaced;
+      const Departure found = piece.misfit.empty() ? evidence(piece, wanted).departure : misplaced;
       if (found.fails()) return {name, piece.rank, found};
     }
     return {name, dump_.pieces(name).at(0).rank, {Departure::Test::bits}};
@@ -120,15 +144,7 @@ class BitJudge {
   [[nodiscard]] FirstDeparture explain(const Judgement& bad) const {
     const Tensor wanted = expected(bad.name);
     std::vector<Evidence> ranks;
-    for (const Piece& piece : dump_.pieces(bad.name)) {
-      const Tensor part = slice(wanted, piece.slice);
-      const Tensor actual = dump_.read(piece);
-      ranks.push_back({piece.rank,
-                       piece.slice,
-                       actual,
-                       {part, zeros({}), zeros({})},
-                       bitwise_departure(actual, part)});
-    }
+    for (const Piece& piece : dump_.pieces(bad.name)) ranks.push_back(evidence(piece, wanted));
     const Suspect suspect{ranks};
     const Evidence& first = suspect.first();
     const auto twin = std::find_if(ranks.begin(), ranks.end(), [&](const Evidence& other) {
@@ -144,6 +160,17 @@ class BitJudge {
   }
 
  private:
+  [[nodiscard]] Evidence evidence(const Piece& piece, const Tensor& wanted) const {
+    const std::optional<Tensor> padding = golden_.padding(piece.name, piece.slice);
+    const Tensor part = without(padding, slice(wanted, piece.slice));
+    const Tensor actual = without(padding, dump_.read(piece));
+    return {piece.rank,
+            piece.slice,
+            actual,
+            {part, zeros({}), zeros({})},
+            bitwise_departure(actual, part)};
+  }
+
   // Only with exact reductions does the split run have the dense run's bits.
   [[nodiscard]] Tensor expected(const std::string& name) const {
     return split_run_ ? observe(*split_run_, name).value().value : golden_.read(name);

@@ -4,6 +4,8 @@
 #include <array>
 #include <charconv>
 
+#include <goldshard/tensor/elementwise.hpp>
+
 #include "verify/replay/arrays.hpp"
 
 namespace goldshard {
@@ -97,6 +99,10 @@ Departure bitwise_departure(const Tensor& actual, const Tensor& expected) {
     result = {result.test, error, 0, HUGE_VAL, static_cast<std::int64_t>(i), result.outliers};
   }
   return result;
+}
+
+Tensor without(const std::optional<Tensor>& padding, const Tensor& x) {
+  return padding ? select(*padding, 0, x) : x;
 }
 
 std::string brief(double value, int digits) {

@@ -42,7 +42,12 @@ struct Evidence {
   Tensor actual;
   replay::Expectation expected;
   Departure departure = {};
+  /// Where it is set, the values are not judged, and both have zeros.
+  std::optional<Tensor> padding = {};
 };
+
+/// `x` with zeros at any padding.
+[[nodiscard]] Tensor without(const std::optional<Tensor>& padding, const Tensor& x);
 
 /// With three significant digits, or as many as asked for.
 [[nodiscard]] std::string brief(double value, int digits = 3);

@@ -95,9 +95,9 @@ Slice without_padding(AxisRanges ranges, const Shape& global) {
 }
 
 // A scalar may have axes of size 1, and a position embedding's one row stands for every sample.
-Shape effective_shape(const Piece& piece, Shape stored) {
+Shape effective_shape(const Piece& piece, Shape stored, const graph::Call* source) {
   if (piece.ranges.empty() && numel(stored) == 1) return {};
-  const bool is_shared = piece.name.find(".wpe.output") != std::string::npos;
+  const bool is_shared = source != nullptr && source->is<graph::PositionEmbedding>();
   if (is_shared && stored.size() == 3 && stored[0] == 1) stored[0] = shape_of(piece.ranges)[0];
   return stored;
 }
@@ -122,7 +122,7 @@ Dump::Dump(const fs::path& folder, const GoldenFolder& golden)
     for (const std::string& name : file.names()) {
       if (const ManifestTensor* tensor = golden.find(name)) {
         pieces_[name].push_back(place(*tensor, rank));
-      } else {
+      } else if (!golden.batch().extras().contains(name)) {
         unknown.insert(name);
       }
     }
@@ -145,7 +145,7 @@ Piece Dump::place(const ManifestTensor& tensor, int rank) const {
               .rank = rank,
               .declared = declared.has_value(),
               .ranges = ranges_of(stored, listed, declared)};
-  if (effective_shape(piece, stored) != shape_of(piece.ranges))
+  if (effective_shape(piece, stored, golden_.model().find(tensor.name)) != shape_of(piece.ranges))
     piece.misfit = misfit_of(piece, stored, listed);
   try {
     piece.slice = without_padding(piece.ranges, tensor.shape);
@@ -216,12 +216,13 @@ std::vector<NamedShape> Dump::unknown_shapes() const {
 
 std::string Dump::prefix_advice() const {
   // Golden names, also without their first word, which a bare transformer lacks.
+  const std::string& table = golden_.model().token_table().name;
+  const std::string body = table.substr(0, table.find('.') + 1);
   std::map<std::string_view, std::string_view> endings;
   for (const ManifestTensor& tensor : golden_.manifest().tensors) {
     const std::string_view name = tensor.name;
     endings[name] = name;
-    if (name.starts_with("model.") || name.starts_with("transformer."))
-      endings.try_emplace(name.substr(name.find('.') + 1), name);
+    if (name.starts_with(body)) endings.try_emplace(name.substr(body.size()), name);
   }
   for (const std::string_view name : unknown_) {
     for (std::size_t cut = 0; cut != std::string::npos; cut = name.find('.', cut + 1)) {

@@ -2,10 +2,11 @@
 
 #include <goldshard/tensor/views.hpp>
 
+#include <goldshard/tensor/elementwise.hpp>
+
 #include "core/text.hpp"
 #include "verify/file_digest.hpp"
 #include "verify/replay/step.hpp"
-#include "weights/weight_files.hpp"
 
 namespace goldshard {
 namespace {
@@ -29,6 +30,10 @@ GoldenFolder::GoldenFolder(const std::filesystem::path& path)
   if (manifest_.steps > 1) moments_.emplace(path / "optimizer.safetensors");
   for (std::size_t i = 0; i < manifest_.tensors.size(); ++i) index_[manifest_.tensors[i].name] = i;
   check_consistency();
+  const auto extra = [&](const char* name) {
+    return dense_.contains(name) ? std::optional(read(name)) : std::nullopt;
+  };
+  batch_ = {read("input_ids"), read("labels"), extra("attention_mask"), extra("position_ids")};
 }
 
 void GoldenFolder::verify(const std::string& file) const {
@@ -54,11 +59,24 @@ void GoldenFolder::check_consistency() const {
   for (const std::string& name : names)
     require(find(name) != nullptr && dense_.shape(name) == find(name)->shape, name);
   require(names.size() == manifest_.tensors.size(), "the number of tensors");
-  for (const auto& [name, shape] : parameter_shapes(config_))
-    require(find(name)->shape == shape, name);
+  for (const graph::Weight& weight : model().weights)
+    require(find(weight.name)->shape == weight.shape, weight.name);
   const Shape& batch = find("input_ids")->shape;
   require(batch.size() == 2 && find("labels")->shape == batch, "the batch");
-  require(find("logits")->shape == Shape{batch[0], batch[1], config_.vocab_size}, "logits");
+  for (const char* name : {"attention_mask", "position_ids"})
+    require(!dense_.contains(name) || dense_.shape(name) == batch, name);
+  for (const auto& [name, value] : model().traced)
+    require(find(name)->shape == model().calls[value].features.shape(batch[0], batch[1]), name);
+}
+
+std::optional<Tensor> GoldenFolder::padding(const std::string& name, const Slice& part) const {
+  const graph::Call* call = model().find(name);
+  if (call == nullptr || !batch_.attention_mask) return std::nullopt;
+  Shape shape(part.global_shape().size(), 1);
+  shape[0] = batch_.input_ids.size(0);
+  shape[call->features.position_axis()] = batch_.input_ids.size(1);
+  const Tensor is_masked = reshape(equal(*batch_.attention_mask, 0), shape);
+  return slice(broadcast_to(is_masked, part.global_shape()), part);
 }
 
 const ManifestTensor* GoldenFolder::find(const std::string& name) const {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "io/safetensors.hpp"
+#include "io/tokens.hpp"
 #include "verify/manifest.hpp"
 
 namespace goldshard {
@@ -13,7 +14,7 @@ namespace goldshard {
 /// An open golden folder, whose manifest, config and dense file are known to fit each other.
 class GoldenFolder {
  public:
-  /// Reads no tensor, so only the manifest and the config are known to be undamaged.
+  /// Reads no tensor but the batch, so only the manifest and the config are known to be undamaged.
   explicit GoldenFolder(const std::filesystem::path& path);
 
   /// Throws InputError if the manifest has a digest of `file`, and the file does not match it.
@@ -22,10 +23,14 @@ class GoldenFolder {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
   [[nodiscard]] const ModelConfig& config() const { return config_; }
+  [[nodiscard]] const graph::Graph& model() const { return *config_.graph; }
+  [[nodiscard]] const TokenBatch& batch() const { return batch_; }
 
   /// Null if there is no such tensor.
   [[nodiscard]] const ManifestTensor* find(const std::string& name) const;
   [[nodiscard]] Tensor read(const std::string& name) const { return dense_.read(name); }
+  /// Which elements of that part of a tensor lie at masked positions. Nothing if none can.
+  [[nodiscard]] std::optional<Tensor> padding(const std::string& name, const Slice& part) const;
   /// An Adam moment as it was before the step.
   [[nodiscard]] Tensor earlier_moment(const std::string& name) const;
 
@@ -37,6 +42,7 @@ class GoldenFolder {
   Manifest manifest_;
   ModelConfig config_;
   SafetensorsReader dense_;
+  TokenBatch batch_;
   std::optional<SafetensorsReader> moments_;
   std::map<std::string, std::size_t> index_;
 };

@@ -18,7 +18,7 @@ using namespace replay;
 // How closely f32 arithmetic reproduces a loss or a norm, as a share of it.
 constexpr double scalar_precision = 2e-6;
 
-Setting setting_of(const GoldenFolder& golden, const Dump& dump) {
+Setting setting_of(const GoldenFolder& golden, const Dump& dump, Keyless keyless) {
   const Manifest& manifest = golden.manifest();
   const Layout& layout = manifest.layout;
   // A dump with more ranks than the manifest may have split any sum over all of them.
@@ -28,13 +28,14 @@ Setting setting_of(const GoldenFolder& golden, const Dump& dump) {
           manifest.recipe,
           layout,
           manifest.optimizer_step,
-          numel(golden.find("input_ids")->shape),
+          model_input(golden.batch()),
           std::max(layout.tp, surplus),
           std::max(token_ranks, surplus) * layout.micro_batches,
           [&](const std::string& name) { return golden.read(name); },
           [&](const std::string& name) { return golden.earlier_moment(name); },
           [&](const std::string& name) { return !dump.pieces(name).empty(); },
-          [&](const std::string& name, int rank) { return dump.locate(name, rank); }};
+          [&](const std::string& name, int rank) { return dump.locate(name, rank); },
+          keyless};
 }
 
 bool is_narrow(DType dtype) {
@@ -82,11 +83,12 @@ std::string example_of(const Evidence& evidence) {
               at(evidence.expected.value));
 }
 
-Judge::Judge(const GoldenFolder& golden, const Dump& dump, const CompareOptions& options)
+Judge::Judge(const GoldenFolder& golden, const Dump& dump, const CompareOptions& options,
+             Keyless keyless)
     : golden_(golden),
       dump_(dump),
       options_(options),
-      setting_(setting_of(golden, dump)),
+      setting_(setting_of(golden, dump, keyless)),
       graph_(step_graph(setting_)) {
   std::vector<const Label*> dumped;
   for (const Label& label : graph_.labels) {
@@ -114,8 +116,32 @@ std::optional<Observation> Judge::judge_node(const Replay& run, NodeId node,
     // In f16 a second moment is mostly 0, from which no update follows.
     if (observed && observed->stored == DType::f16 && graph_.nodes[node].role == Role::update)
       observed.reset();
-    if (observed) adopted_[node] = label.name;
+    if (!observed) continue;
+    const Adoption& how =
+        adopted_[node] = {label.name, stray_padding(label.name, *observed, expected)};
+    observed = mended(*observed, how);
   }
+  return observed;
+}
+
+// Padding is not judged, but the token after it may be predicted from it. So the replay follows the
+// dump there too, as far as its values could be right, and otherwise the golden ones.
+std::optional<Tensor> Judge::stray_padding(const std::string& name, const Observation& observed,
+                                           const Expectation& expected) const {
+  const std::optional<Tensor> padding = golden_.padding(name, Slice(observed.value.shape()));
+  if (!padding) return std::nullopt;
+  const double limit = options_.tolerance_scale * element_limit(padding->numel());
+  const auto fits = [&, stored = computing_in(observed.stored)](double x, double right,
+                                                                double peak) {
+    return std::abs(x - right) <= limit * in_quadrature(peak, stored.error_stddev(right)) ? 1 : 0;
+  };
+  return logical_and(*padding,
+                     equal(pointwise(fits, observed.value, expected.value, expected.peak), 0));
+}
+
+Observation Judge::mended(Observation observed, const Adoption& how) const {
+  if (how.stray)
+    observed.value = select(*how.stray, cast(golden_.read(how.name), DType::f32), observed.value);
   return observed;
 }
 
@@ -168,8 +194,9 @@ bool Judge::matches_a_mistake(const Replay& run, const Label& label, const Readi
 Evidence Judge::evidence(const Piece& piece, const Reading& reading) const {
   const Node& node = graph_.nodes[reading.node];
   const Tensor stored = dump_.read(piece);
-  const Tensor actual = cast(stored, DType::f32);
-  const Tensor value = slice(reading.expected.value, piece.slice);
+  const std::optional<Tensor> padding = golden_.padding(piece.name, piece.slice);
+  const Tensor actual = without(padding, cast(stored, DType::f32));
+  const Tensor value = without(padding, slice(reading.expected.value, piece.slice));
   const double stored_roundings = is_narrow(stored.dtype()) ? 1 : 0;
   const DType dtype = setting_.recipe.dtype;
   const double run_roundings =
@@ -181,12 +208,12 @@ Evidence Judge::evidence(const Piece& piece, const Reading& reading) const {
              in_quadrature(own, as_stored.error_stddev(x, stored_roundings),
                            as_run.error_stddev(std::abs(x) + node.narrow_operand, run_roundings));
     };
-    return pointwise(of_element, slice(spread, piece.slice), value);
+    return without(padding, pointwise(of_element, slice(spread, piece.slice), value));
   };
   const Tensor spread = widened(reading.expected.spread);
   const Expectation expected{
       value, spread, reading.expected.inherits_noise ? widened(reading.expected.peak) : spread};
-  return {piece.rank, piece.slice, actual, expected, departure(actual, expected)};
+  return {piece.rank, piece.slice, actual, expected, departure(actual, expected), padding};
 }
 
 Judgement Judge::judge_reading(const std::string& name, const Reading& reading) const {
@@ -212,8 +239,10 @@ FirstDeparture Judge::diagnose_reading(const Judgement& judgement, const Reading
     if (piece.misfit.empty() && numel(piece.slice.local_shape()) > 0)
       suspect.ranks.push_back(evidence(piece, reading));
   }
-  const Hypotheses hypotheses(graph_, reading.node, [&](NodeId node) {
-    return adopted_.contains(node) ? observe(dump_, adopted_.at(node)) : std::nullopt;
+  const Hypotheses hypotheses(graph_, reading.node, [&](NodeId node) -> std::optional<Observation> {
+    const auto how = adopted_.find(node);
+    if (how == adopted_.end()) return std::nullopt;
+    return mended(observe(dump_, how->second.name).value(), how->second);
   });
   const Diagnosis found = diagnose(suspect, hypotheses, golden_, dump_);
   const Evidence& bad = suspect.first();

@@ -17,7 +17,8 @@ namespace goldshard {
 /// Replays a step from a dump's own tensors, and judges each of them.
 class Judge {
  public:
-  Judge(const GoldenFolder& golden, const Dump& dump, const CompareOptions& options);
+  Judge(const GoldenFolder& golden, const Dump& dump, const CompareOptions& options,
+        replay::Keyless keyless = replay::Keyless::zeros);
   Judge(const Judge&) = delete;
   Judge& operator=(const Judge&) = delete;
 
@@ -35,6 +36,16 @@ class Judge {
     replay::Expectation expected;
   };
 
+  // The name whose dumped values took a node's place, and those of them that did not.
+  struct Adoption {
+    std::string name;
+    std::optional<Tensor> stray;
+  };
+
+  [[nodiscard]] std::optional<Tensor> stray_padding(const std::string& name,
+                                                    const replay::Observation& observed,
+                                                    const replay::Expectation& expected) const;
+  [[nodiscard]] replay::Observation mended(replay::Observation observed, const Adoption& how) const;
   [[nodiscard]] std::optional<replay::Observation> judge_node(const replay::Replay& run,
                                                               replay::NodeId node,
                                                               const replay::Expectation& expected);
@@ -55,8 +66,7 @@ class Judge {
   /// The dumped labels. Their addresses are in execution order.
   std::multimap<replay::NodeId, const replay::Label*> labels_;
   std::map<const replay::Label*, Judgement> judgements_;
-  /// The name whose dumped values took each node's place.
-  std::map<replay::NodeId, std::string> adopted_;
+  std::map<replay::NodeId, Adoption> adopted_;
   std::map<std::string, int> readings_;
   const replay::Label* first_bad_ = nullptr;
   std::vector<Reading> first_bad_readings_;

@@ -157,7 +157,8 @@ Suspect Suspect::failing_only() const {
   return fewer;
 }
 
-double Suspect::misfit(const Evidence& evidence, const Tensor& candidate) const {
+double Suspect::misfit(const Evidence& evidence, Tensor candidate) const {
+  candidate = without(evidence.padding, candidate);
   if (evidence.departure.fails() && !is_much_closer(evidence, evidence.actual - candidate))
     return HUGE_VAL;
   // The candidate's own rounding is not known, so the right value's is carried over to its sizes.

@@ -27,7 +27,7 @@ struct Suspect {
 
   /// Error over tolerance if `candidate` were the right value. Infinite unless the candidate is
   /// much closer than the right value was.
-  [[nodiscard]] double misfit(const Evidence& evidence, const Tensor& candidate) const;
+  [[nodiscard]] double misfit(const Evidence& evidence, Tensor candidate) const;
 };
 
 /// The factor that brings `candidate` closest to the evidence.

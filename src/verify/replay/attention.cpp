@@ -6,7 +6,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
-#include "train/blueprint.hpp"
+#include "core/text.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
@@ -20,74 +20,56 @@ Tensor merged(const Tensor& x) {
   return reshape(transpose(x, 1, 2), {x.size(0), x.size(2), -1});
 }
 
-// x · cos + partner(x) · sin, where each feature has an angle and a partner in its head.
-struct Rotation {
-  Tensor angles;
-  Tensor partners;
-};
+// Which keys a query sees.
+struct Mask {
+  const Setting& setting;
+  std::optional<std::int64_t> window;
+  bool is_causal = true;
+  bool obeys_batch = true;
 
-enum class Pairing { halves, neighbours };
-
-Rotation rotation_of(const Tensor& x, const ModelConfig& config, Pairing pairing, double sign) {
-  const std::vector<double> frequencies = rotary_frequencies(config).to_vector();
-  const std::int64_t half = config.head_dim / 2;
-  const std::int64_t apart = pairing == Pairing::halves ? half : 1;
-  std::vector<double> speeds;
-  std::vector<std::int64_t> partners;
-  for (std::int64_t i = 0; i < x.size(2); ++i) {
-    const bool leads = i / apart % 2 == 0;
-    const std::int64_t pair = pairing == Pairing::halves ? i % half : i / 2 % half;
-    speeds.push_back(frequencies[pair] * (leads ? -sign : sign));
-    partners.push_back(leads ? i + apart : i - apart);
-  }
-  const Tensor positions = broadcast_to(unsqueeze(arange(x.size(1)), 1), {x.size(1), x.size(2)});
-  return {times(positions, Tensor({x.size(2)}, speeds)),
-          take(x, 2, Tensor::from_vector({x.size(2)}, partners))};
-}
-
-// `sign` is -1 in backward.
-NodeId rotate(Step& step, NodeId input, double sign) {
-  const ModelConfig& config = step.setting.config;
-  if (config.architecture != Architecture::llama) return input;
-  const auto turn = [&config, sign](const Tensor& x, Pairing pairing) {
-    const Rotation rotation = rotation_of(x, config, pairing, sign);
-    return pointwise([](double a, double b, double t) { return a * std::cos(t) + b * std::sin(t); },
-                     x, rotation.partners, rotation.angles);
-  };
-  const auto spread = [&config, sign, p = step.precision](const Operands& at) {
-    const Rotation rotation = rotation_of(at.values[0], config, Pairing::halves, sign);
-    const auto of_element = [=, wide = bounds::operation](double a, double b, double t) {
-      const double size = in_quadrature(a, b);
-      return in_quadrature(p.error_stddev(size, 2), size * wide.error_stddev(t));
+  [[nodiscard]] Tensor softmax(const Tensor& scores) const {
+    const Tensor keys = arange(scores.size(-1));
+    const Tensor distance = unsqueeze(keys, 1) - keys;
+    Tensor seen = logical_and(less_equal(is_causal ? 0 : -keys.numel(), distance),
+                              less(distance, window.value_or(keys.numel())));
+    if (obeys_batch && setting.batch.visible) seen = logical_and(seen, *setting.batch.visible);
+    const Tensor kept = select(seen, scores, -HUGE_VAL);
+    const auto weight = [keyless = setting.keyless == Keyless::average ? 1.0 : 0](double s,
+                                                                                  double top) {
+      return top == -HUGE_VAL ? keyless : std::exp(s - top);
     };
-    return pointwise(of_element, at.values[0], rotation.partners, rotation.angles);
-  };
-  const Mistake interleaved{
-      "rotary-pairs", "rotary embeddings turn neighbouring features, and not i with i + D/2",
-      [=](const Values& in, const Share&) { return turn(in[0], Pairing::neighbours); }};
-  const auto compute = [=](const Values& in) { return turn(in[0], Pairing::halves); };
-  return step.add({{input}, compute, spread, {interleaved}});
-}
+    const Tensor e = pointwise(weight, kept, unsqueeze(max(kept, -1), -1));
+    return pointwise([](double x, double total) { return total == 0 ? 0 : x / total; }, e,
+                     unsqueeze(sum(e, -1), -1));
+  }
 
-Tensor softmax(const Tensor& scores) {
-  const Tensor e = pointwise([](double s, double top) { return std::exp(s - top); }, scores,
-                             unsqueeze(max(scores, -1), -1));
-  return pointwise([](double x, double total) { return x / total; }, e, unsqueeze(sum(e, -1), -1));
-}
-
-Tensor causal_softmax(const Values& in) {
-  const Tensor positions = arange(in[0].size(-1));
-  return softmax(select(less_equal(positions, unsqueeze(positions, 1)), in[0], -HUGE_VAL));
-}
+  [[nodiscard]] std::vector<Mistake> mistakes() const {
+    std::vector<Mistake> all;
+    const auto add = [&](const std::string& claim, const Mask& wrong) {
+      all.push_back({"attention-mask", claim,
+                     [=](const Values& in, const Share&) { return wrong.softmax(in[0]); }});
+    };
+    add("attention has no causal mask", {.setting = setting, .window = window, .is_causal = false});
+    if (setting.batch.visible) {
+      add("queries see padding, or the other documents in their row",
+          {.setting = setting, .window = window, .obeys_batch = false});
+    }
+    if (!window) return all;
+    add("attention has no window", {setting, std::nullopt});
+    for (const std::int64_t keys : {*window + 1, *window - 1})
+      add(text("the window holds ", keys, " keys, and not ", *window), {setting, keys});
+    return all;
+  }
+};
 
 class Heads {
  public:
-  Heads(Step& step, AttentionSite site, const std::vector<NodeId>& qkv)
-      : step_(step), site_(std::move(site)), qkv_(qkv), mask_(dropout_mask(step, site_.dropout)) {
-    const ModelConfig& config = step.setting.config;
-    if (config.scale_attention) scale_ /= std::sqrt(static_cast<double>(config.head_dim));
-    if (config.scale_attention_by_layer) scale_ /= static_cast<double>(site_.layer + 1);
-  }
+  Heads(Step& step, const Site& site, const graph::Attention& op)
+      : step_(step),
+        site_(site),
+        op_(op),
+        heads_(site.call.features.parts[0]),
+        mask_(dropout_mask(step, site.call.name)) {}
 
   [[nodiscard]] NodeId forward() const {
     const Inside at = inside();
@@ -96,7 +78,7 @@ class Heads {
 
   // As fused kernels do, it computes the probabilities again, which spares the replay's memory, and
   // centres their gradient on Σ dy·y, whose rounding does not cancel against that of dp.
-  [[nodiscard]] std::vector<NodeId> backward(NodeId merged_dy) const {
+  [[nodiscard]] NodeIds backward(NodeId merged_dy) const {
     const Inside at = inside();
     const NodeId dy = for_each_query_head(merged_dy);
     const NodeId y = step_.add(product(at.dropped, Side::plain, at.v, Side::plain));
@@ -105,12 +87,13 @@ class Heads {
       return pointwise([](double p, double d, double centre) { return p * (d - centre); }, in[0],
                        in[1], in[2]);
     };
-    const NodeId ds = step_.add({{at.p, dp, row_dots(dy, y)}, centred, step_.roundings(3)});
+    NodeId ds = step_.add({{at.p, dp, row_dots(dy, y)}, centred, step_.roundings(3)});
+    if (op_.softcap) ds = at.scores.backward(ds)[0];
     const NodeId dq =
-        step_.add(product(ds, Side::plain, at.k, Side::plain, scale_, Result::merged));
-    const NodeId dk = step_.add(product(ds, Side::turned, at.q, Side::plain, scale_));
+        step_.add(product(ds, Side::plain, at.k, Side::plain, op_.scale, Result::merged));
+    const NodeId dk = step_.add(product(ds, Side::turned, at.q, Side::plain, op_.scale));
     const NodeId dv = step_.add(product(at.dropped, Side::turned, dy, Side::plain));
-    return {rotate(step_, dq, -1), rotate(step_, sum_over_group(dk), -1), sum_over_group(dv)};
+    return {turned(dq, -1), turned(sum_over_group(dk), -1), sum_over_group(dv)};
   }
 
  private:
@@ -118,26 +101,36 @@ class Heads {
   enum class Result { by_head, merged };
   struct Inside {
     NodeId q, k, v, p, dropped;
+    Replayed scores;
   };
 
+  [[nodiscard]] NodeId turned(NodeId x, double sign) const {
+    return op_.rope ? rotate(step_, x, *op_.rope, heads_.width, sign) : x;
+  }
+
   [[nodiscard]] Inside inside() const {
-    const NodeId q = for_each_query_head(rotate(step_, qkv_[0], 1));
-    const NodeId k = for_each_query_head(rotate(step_, qkv_[1], 1));
-    Node scores = product(q, Side::plain, k, Side::turned, scale_);
+    const NodeId q = for_each_query_head(turned(site_.inputs[0], 1));
+    const NodeId k = for_each_query_head(turned(site_.inputs[1], 1));
+    Node scores = product(q, Side::plain, k, Side::turned, op_.scale);
     const auto add_scale_mistake = [&](const char* claim, double factor) {
       scores.mistakes.push_back(
           {"attention-scale", claim, [=, right = scores.compute](const Values& in, const Share&) {
              return times(right(in), factor);
            }});
     };
-    const auto heads = static_cast<double>(step_.setting.config.heads);
-    add_scale_mistake("the attention scores are not scaled", 1 / scale_);
-    add_scale_mistake("the attention scores are scaled twice", scale_);
+    const auto heads = static_cast<double>(heads_.count);
+    add_scale_mistake("the attention scores are not scaled", 1 / op_.scale);
+    add_scale_mistake("the attention scores are scaled twice", op_.scale);
     add_scale_mistake("the scores are scaled by the width of all heads", 1 / std::sqrt(heads));
     add_scale_mistake("the scores are scaled by the width of the rank's heads",
                       std::sqrt(step_.setting.layout.tp / heads));
-    const NodeId p = probabilities(step_.add(scores));
-    return {q, k, for_each_query_head(qkv_[2]), p, masked(step_, p, mask_)};
+    if (const double usual = 1 / std::sqrt(heads_.width); usual != op_.scale)
+      add_scale_mistake("the scores are scaled by the width of a head", usual / op_.scale);
+    Replayed capped{step_.add(scores), {}};
+    if (op_.softcap)
+      capped = replay(step_, {site_.call, {capped.output}}, graph::Softcap{*op_.softcap});
+    const NodeId p = probabilities(capped.output);
+    return {q, k, for_each_query_head(site_.inputs[2]), p, masked(step_, p, mask_), capped};
   }
 
   [[nodiscard]] NodeId probabilities(NodeId scores) const {
@@ -148,9 +141,9 @@ class Heads {
       };
       return pointwise(of_element, at.result, at.values[0]);
     };
-    const Mistake unmasked{"attention-mask", "attention has no causal mask",
-                           [](const Values& in, const Share&) { return softmax(in[0]); }};
-    return step_.add({{scores}, causal_softmax, spread, {unmasked}});
+    const Mask mask{step_.setting, op_.window};
+    const auto compute = [=](const Values& in) { return mask.softmax(in[0]); };
+    return step_.add({{scores}, compute, spread, mask.mistakes()});
   }
 
   [[nodiscard]] Node product(NodeId a, Side left, NodeId b, Side right, double scale = 1,
@@ -174,12 +167,12 @@ class Heads {
   }
 
   [[nodiscard]] NodeId for_each_query_head(NodeId x) const {
-    const auto repeated = [&config = step_.setting.config](const Tensor& features, auto choose) {
-      const Tensor own = by_head(features, config.head_dim);
-      std::vector<std::int64_t> sources(config.heads);
-      for (std::int64_t head = 0; head < config.heads; ++head)
-        sources[head] = choose(head, own.size(1), config.heads);
-      return take(own, 1, Tensor::from_vector({config.heads}, sources));
+    const auto repeated = [heads = heads_](const Tensor& features, auto choose) {
+      const Tensor own = by_head(features, heads.width);
+      std::vector<std::int64_t> sources(heads.count);
+      for (std::int64_t head = 0; head < heads.count; ++head)
+        sources[head] = choose(head, own.size(1), heads.count);
+      return take(own, 1, Tensor::from_vector({heads.count}, sources));
     };
     const auto in_runs = [=](const Values& in) {
       return repeated(in[0], [](auto head, auto own, auto all) { return head * own / all; });
@@ -194,8 +187,7 @@ class Heads {
 
   // From a gradient for each query head to one for each kv head.
   [[nodiscard]] NodeId sum_over_group(NodeId x) const {
-    const ModelConfig& config = step_.setting.config;
-    const std::int64_t group = config.heads / config.kv_heads;
+    const std::int64_t group = step_.model.input(site_.call, 1).features.parts[0].sharers;
     const auto factors = [=](const Values& in) {
       const Tensor grouped = reshape(in[0], {-1, group, in[0].size(2) * in[0].size(3)});
       return Product::Factors{transpose(grouped), ones({group, 1})};
@@ -206,38 +198,27 @@ class Heads {
     Node node = Product{factors, arrange, group}.node(step_, {x});
     node.mistakes.push_back(
         {"missing-reduce", "the ranks that share a kv head do not add their gradients of it",
-         [right = node.compute, queries = site_.queries](const Values& in, const Share& share) {
-           return right({by_head(only(merged(in[0]), 2, share.held(queries, 2)), in[0].size(3))});
+         [right = node.compute, &call = site_.call](const Values& in, const Share& share) {
+           const std::vector<Range> own = call.traced_as.empty()
+                                              ? call.features.held(share.layout, share.rank)
+                                              : share.held(call.traced_as, 2);
+           return right({by_head(only(merged(in[0]), 2, own), in[0].size(3))});
          }});
     return step_.add(node);
   }
 
   Step& step_;
-  AttentionSite site_;
-  std::vector<NodeId> qkv_;
+  Site site_;
+  const graph::Attention& op_;
+  graph::Pieces heads_;
   std::optional<NodeId> mask_;
-  double scale_ = 1;
 };
-
-NodeId third_of(Step& step, NodeId fused, int index) {
-  return step.add({{fused}, [index](const Values& in) {
-                     return split(in[0], 2, balanced_sizes(in[0].size(2), 3))[index];
-                   }});
-}
 
 }  // namespace
 
-Junction attention(Step& step, const AttentionSite& site, const std::vector<NodeId>& inputs) {
-  const bool fused = inputs.size() == 1;
-  std::vector<NodeId> qkv = fused ? std::vector<NodeId>() : inputs;
-  for (int index = 0; fused && index < 3; ++index) qkv.push_back(third_of(step, inputs[0], index));
-  const Heads heads(step, site, qkv);
-  return {heads.forward(), [=, &step](NodeId dy) -> std::vector<NodeId> {
-            std::vector<NodeId> gradients = heads.backward(dy);
-            if (!fused) return gradients;
-            const auto join = [](const Values& in) { return concatenate(in, 2); };
-            return {step.add({gradients, join, step.roundings(1)})};
-          }};
+Replayed replay(Step& step, const Site& site, const graph::Attention& op) {
+  const Heads heads(step, site, op);
+  return {heads.forward(), [=](NodeId dy) { return heads.backward(dy); }};
 }
 
 }  // namespace goldshard::replay

@@ -52,7 +52,7 @@ struct Scatter {
 };
 
 // One node, not a sum of two, so that a replay holds few tensors of the table's size.
-Node with_tied_use(const Step& step, const Node& lookup, const TiedUse& tied) {
+Node with_tied_use(const Step& step, const Node& lookup) {
   const auto factors = [](const Values& in) {
     return Product::Factors{transpose(as_matrix(in[2])), as_matrix(in[3])};
   };
@@ -62,7 +62,7 @@ Node with_tied_use(const Step& step, const Node& lookup, const TiedUse& tied) {
     const Tensor of_head = head.spread(at);
     return hypot(of_head, lookup.spread(at));
   };
-  Node node{{lookup.inputs[0], lookup.inputs[1], tied.gradient, tied.input}, both, spread};
+  Node node{{lookup.inputs[0], lookup.inputs[1], step.tied_use[0], step.tied_use[1]}, both, spread};
   const auto add = [&](const char* claim, auto compute) {
     node.mistakes.push_back({"missing-reduce", claim, compute});
   };
@@ -101,38 +101,38 @@ Alternative summed_over_samples(Step& step, NodeId dy, int groups) {
 
 }  // namespace
 
-Lookup token_embedding(Step& step, const std::string& name) {
-  const std::string table = name + ".weight";
+Replayed replay(Step& step, const Site& site, const graph::TokenEmbedding& op) {
+  const std::string& table = site.call.weights[0];
   Node node{{step.weights.at(table), step.input_ids}, look_up, step.roundings(1)};
   node.mistakes.push_back({"missing-reduce",
                            "each rank looks up its own vocabulary, and the ranks do not add up",
                            [table](const Values& in, const Share& share) {
                              return look_up({only(in[0], 0, share.held(table, 0)), in[1]});
                            }});
-  return {step.label(step.add(node), name + ".output"),
-          [=, &step](NodeId dy, const std::optional<TiedUse>& tied) {
-            const ModelConfig& config = step.setting.config;
-            const Node lookup = Scatter{config.vocab_size, config.padding_id}.node(
-                step, step.label(dy, name + ".output.grad"), step.input_ids);
-            step.set_gradient(table, tied ? with_tied_use(step, lookup, *tied)
-                                          : with_token_mistakes(step, lookup, name + ".output"));
+  return {step.add(node), [=, &step](NodeId dy) {
+            const Node lookup =
+                Scatter{step.model.vocabulary(), op.padding}.node(step, dy, step.input_ids);
+            step.set_gradient(table, step.model.is_tied
+                                         ? with_tied_use(step, lookup)
+                                         : with_token_mistakes(step, lookup, site.call));
+            return NodeIds{};
           }};
 }
 
-Lookup position_embedding(Step& step, const std::string& name) {
-  const NodeId ids = step.add({{step.input_ids}, [](const Values& in) {
-                                 return broadcast_to(arange(in[0].size(1)), in[0].shape());
-                               }});
-  const NodeId y = step.add({{step.weights.at(name + ".weight"), ids}, look_up, step.roundings(1)});
-
-  return {step.label(y, name + ".output"), [=, &step](NodeId dy, const std::optional<TiedUse>&) {
-            std::vector<Alternative> sums;
-            for (const int groups : {1, step.setting.layout.dp})
-              sums.push_back(summed_over_samples(step, dy, groups));
-            step.label(dy, name + ".output.grad", sums);
-            const Node node = Scatter{step.setting.config.max_positions}.node(step, dy, ids);
-            step.set_gradient(name + ".weight", with_token_mistakes(step, node, name + ".output"));
+Replayed replay(Step& step, const Site& site, const graph::PositionEmbedding&) {
+  const std::string& table = site.call.weights[0];
+  const NodeId ids =
+      step.add({{}, [&batch = step.setting.batch](const Values&) { return batch.positions; }});
+  return {step.add({{step.weights.at(table), ids}, look_up, step.roundings(1)}),
+          [=, &step](NodeId dy) {
+            const Node node = Scatter{step.model.weight(table).shape[0]}.node(step, dy, ids);
+            step.set_gradient(table, with_token_mistakes(step, node, site.call));
+            return NodeIds{};
           }};
+}
+
+std::vector<Alternative> sums_over_samples(Step& step, NodeId dy) {
+  return {summed_over_samples(step, dy, 1), summed_over_samples(step, dy, step.setting.layout.dp)};
 }
 
 }  // namespace goldshard::replay

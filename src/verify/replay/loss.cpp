@@ -230,7 +230,7 @@ struct Mistakes {
       add_local("the softmax subtracts the maximum of the rank's own vocabulary", local_maximum);
     }
     for (const int multiple : {1, 8, 64, 128})
-      add_padding(setting.config.vocab_size, multiple * layout.tp);
+      add_padding(setting.config.graph->vocabulary(), multiple * layout.tp);
   }
 };
 
@@ -265,7 +265,7 @@ NodeId cross_entropy(Step& step, NodeId logits, NodeId labels) {
                 gradient_spread};
   Mistakes{loss, gradient}.add_all(step.setting);
   step.label(step.add(loss), "loss");
-  return step.label(step.add(gradient), "logits.grad");
+  return step.add(gradient);
 }
 
 }  // namespace goldshard::replay

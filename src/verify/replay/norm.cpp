@@ -52,16 +52,7 @@ Node forward(const Step& step, const Norm& norm, std::vector<NodeId> inputs) {
     const Tensor shift = rounded(at.values[1], bounds::operation, norm.centers ? 1 : 0);
     return with_statistic(hypot(own, shift), size);
   };
-  const auto by_shard = [=](const Values& in, const Share& share) {
-    Values shards;
-    for (const Tensor& x : split(in[0], 2, balanced_sizes(in[0].size(2), share.layout.tp)))
-      shards.push_back(norm(x).h);
-    return affine(concatenate(shards, 2), in);
-  };
-  const Mistake local{"local-statistic",
-                      "the norm's statistics are taken over each rank's share of the features",
-                      by_shard};
-  return {std::move(inputs), compute, spread, {local}, Role::layer};
+  return {std::move(inputs), compute, spread, {}, Role::layer};
 }
 
 // dx = r (g - mean(g) - h mean(g h)) with g = dy w. Its inputs are dy, x and w.
@@ -91,27 +82,56 @@ Node input_gradient(const Step& step, const Norm& norm, std::vector<NodeId> inpu
   return {std::move(inputs), compute, spread};
 }
 
+// Every input of the node has the features as its last axis.
+Node with_local_statistic(Node node, graph::Features features) {
+  features.is_split = true;
+  const auto by_shard = [=, right = node.compute](const Values& in, const Share& share) {
+    Values shards;
+    for (int index = 0; index < share.layout.tp; ++index) {
+      const Range own = features.held(share.layout, share.peer(Axis::tensor, index).rank).front();
+      Values part;
+      for (const Tensor& x : in) part.push_back(slice(x, -1, own));
+      if (own.size() > 0) shards.push_back(right(part));
+    }
+    return concatenate(shards, -1);
+  };
+  node.mistakes.push_back({"local-statistic",
+                           "the norm's statistics are taken over each rank's share of the features",
+                           by_shard});
+  return node;
+}
+
+NodeId one_plus(Step& step, NodeId weight) {
+  const Mistake plain{"missing-offset", "the norm's gain is its weight, and not 1 + weight",
+                      [](const Values& in, const Share&) { return in[0]; }};
+  return step.add({{weight}, [](const Values& in) { return plus(in[0], ones({})); }, {}, {plain}});
+}
+
 }  // namespace
 
-Part normalization(Step& step, const std::string& name, NodeId x) {
-  const Norm norm{step.weights.contains(name + ".bias"), step.setting.config.norm_eps};
-  const NodeId weight = step.weights.at(name + ".weight");
-  std::vector<NodeId> inputs{step.label(x, name + ".input"), weight};
-  if (norm.centers) inputs.push_back(step.weights.at(name + ".bias"));
-  const NodeId y = step.label(step.add(forward(step, norm, inputs)), name + ".output");
+Replayed replay(Step& step, const Site& site, const graph::Norm& op) {
+  const Norm norm{op.kind == graph::Norm::Kind::layer, op.eps};
+  const graph::Features& features = site.call.features;
+  const bool by_head = features.form != graph::Form::flat;
+  const NodeId x = site.inputs[0];
+  NodeIds inputs = step.with_weights(x, site.call);
+  if (op.kind == graph::Norm::Kind::offset_rms) inputs[1] = one_plus(step, inputs[1]);
+  const Node y = forward(step, norm, inputs);
 
+  const Setting& setting = step.setting;
   const std::int64_t parts =
-      step.setting.token_parts + 4 +
-      (norm.centers ? std::min(step.setting.tokens, bounds::narrow_norm_gradient_tokens) : 0);
-  return {y, [=, &step](NodeId dy) {
-            step.label(dy, name + ".output.grad");
-            const auto set = [&](const char* kind, const std::function<Tensor(const Values&)>& f) {
-              const Node sum = token_sum(step, {dy, x}, f, parts);
-              step.set_gradient(name + kind, with_token_mistakes(step, sum, name + ".output"));
+      setting.token_parts * (by_head ? setting.feature_parts : 1) + 4 +
+      (norm.centers ? std::min(setting.batch.ids.numel(), bounds::narrow_norm_gradient_tokens) : 0);
+  return {step.add(by_head ? y : with_local_statistic(y, features)), [=, &step](NodeId dy) {
+            const auto set = [&](int i, const std::function<Tensor(const Values&)>& term) {
+              const Node sum = token_sum(step, {dy, x}, term, parts);
+              step.set_gradient(site.call.weights[i], with_token_mistakes(step, sum, site.call));
             };
-            set(".weight", [=](const Values& in) { return times(in[0], norm(in[1]).h); });
-            if (norm.centers) set(".bias", [](const Values& in) { return in[0]; });
-            return step.add(input_gradient(step, norm, {dy, x, weight}));
+            set(0, [=](const Values& in) { return times(in[0], norm(in[1]).h); });
+            if (norm.centers) set(1, [](const Values& in) { return in[0]; });
+            const Node dx = input_gradient(step, norm, {dy, x, inputs[1]});
+            const bool crosses_ranks = features.is_split && !by_head;
+            return NodeIds{step.add(crosses_ranks ? with_local_statistic(dx, features) : dx)};
           }};
 }
 

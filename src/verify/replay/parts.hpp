@@ -8,36 +8,50 @@
 #include "verify/replay/arrays.hpp"
 #include "verify/replay/step.hpp"
 
-// The parts of a step's graph. Each adds its forward nodes, and returns a function that adds its
-// backward ones. They share no kernel with the models but the exact matrix product.
+// The nodes for each op of a model's graph. They share no kernel with the library's layers but the
+// exact matrix product.
 namespace goldshard::replay {
+
+using NodeIds = std::vector<NodeId>;
+
+/// A call of the model, and the nodes of its inputs.
+struct Site {
+  const graph::Call& call;
+  NodeIds inputs;
+};
+
+/// What a call's forward nodes end in, and how to add its backward ones.
+struct Replayed {
+  NodeId output;
+  /// From the output's gradient to this call's share of each input's. Sets its weights' gradients.
+  std::function<NodeIds(NodeId)> backward;
+};
+
+/// A call that read some value, and the gradient of that call's output.
+struct Use {
+  const graph::Call* call;
+  NodeId dy;
+};
 
 /// A graph under construction.
 struct Step : Graph {
   const Setting& setting;
+  const graph::Graph& model;
   Rounding precision;
   NodeId input_ids = 0;
   /// By parameter. Weights are as layers use them: in the run's dtype.
   std::map<std::string, NodeId> weights = {};
   std::map<std::string, NodeId> gradients = {};
+  /// Of a tied output layer: its output's gradient, and its input.
+  NodeIds tied_use = {};
 
   /// A tensor that comes from the golden folder.
   NodeId given(const std::string& name);
+  /// `first`, followed by the call's weights.
+  [[nodiscard]] NodeIds with_weights(NodeId first, const graph::Call& call) const;
   void set_gradient(const std::string& parameter, Node node);
   /// The spread of `count` roundings of a node's result.
   [[nodiscard]] std::function<Tensor(const Operands&)> roundings(double count) const;
-};
-
-struct Part {
-  NodeId output;
-  /// From the gradient of the output to this part's share of the input's.
-  std::function<NodeId(NodeId)> backward;
-};
-
-/// A part with several inputs.
-struct Junction {
-  NodeId output;
-  std::function<std::vector<NodeId>(NodeId)> backward;
 };
 
 // products.cpp
@@ -58,64 +72,61 @@ struct Product {
   [[nodiscard]] Node node(const Step& step, std::vector<NodeId> inputs) const;
 };
 
-/// The first input is a gradient [B, T, ...] of `activation`, and the node sums it over tokens.
-/// Adds the mistakes of leaving out other ranks' tokens.
-[[nodiscard]] Node with_token_mistakes(const Step& step, Node node, const std::string& activation);
+/// The first input is the gradient of the call's output, and the node sums it over tokens. Adds the
+/// mistakes of leaving out other ranks' tokens.
+[[nodiscard]] Node with_token_mistakes(const Step& step, Node node, const graph::Call& call);
 
 /// The node for the sum over tokens of `term(inputs)` [B, T, N].
 [[nodiscard]] Node token_sum(const Step& step, std::vector<NodeId> inputs,
                              const std::function<Tensor(const Values&)>& term, std::int64_t parts);
 
-// linear.cpp
-
-/// Column-parallel layers that share an input.
-struct Columns {
-  std::vector<NodeId> outputs;
-  std::function<NodeId(const std::vector<NodeId>&)> backward;
-};
-[[nodiscard]] Columns columns(Step& step, const std::vector<std::string>& names, NodeId x);
-[[nodiscard]] Part row(Step& step, const std::string& name, NodeId x);
-
 // embedding.cpp
 
-/// An output layer's input and its output's gradient.
-struct TiedUse {
-  NodeId input;
-  NodeId gradient;
-};
-struct Lookup {
-  NodeId output;
-  std::function<void(NodeId, const std::optional<TiedUse>&)> backward;
-};
-[[nodiscard]] Lookup token_embedding(Step& step, const std::string& name);
-[[nodiscard]] Lookup position_embedding(Step& step, const std::string& name);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::TokenEmbedding& op);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::PositionEmbedding& op);
+/// Other correct gradients of a position embedding's output than `dy`.
+[[nodiscard]] std::vector<Alternative> sums_over_samples(Step& step, NodeId dy);
+
+// linear.cpp
+
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Column& op);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Row& op);
+/// Column layers that share an input reduce its gradient together.
+[[nodiscard]] NodeId column_input_gradient(Step& step, const std::vector<Use>& columns);
 
 // norm.cpp
 
-/// Backward leaves the input's gradient unnamed, since the residual branch adds to it.
-[[nodiscard]] Part normalization(Step& step, const std::string& name, NodeId x);
-
-// pointwise.cpp
-
-[[nodiscard]] NodeId sum_of(Step& step, NodeId a, NodeId b);
-[[nodiscard]] Part dropout(Step& step, const std::string& name, NodeId x);
-/// Applies a dropout's mask, if there is one.
-[[nodiscard]] NodeId masked(Step& step, NodeId x, std::optional<NodeId> mask);
-[[nodiscard]] std::optional<NodeId> dropout_mask(Step& step, const std::string& name);
-/// act(x), or act(gate) · up.
-[[nodiscard]] Junction activation(Step& step, const std::vector<NodeId>& inputs);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Norm& op);
 
 // attention.cpp
 
-struct AttentionSite {
-  std::int64_t layer;
-  std::string dropout;
-  /// The tensor whose features tell which query heads a rank has.
-  std::string queries;
-};
-/// From q, k and v, or from one fused tensor.
-[[nodiscard]] Junction attention(Step& step, const AttentionSite& site,
-                                 const std::vector<NodeId>& inputs);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Attention& op);
+
+// rotary.cpp
+
+/// Of [B, T, heads · head_dim]. `sign` is -1 in backward.
+[[nodiscard]] NodeId rotate(Step& step, NodeId x, const graph::Rope& rope, std::int64_t head_dim,
+                            double sign);
+
+// views.cpp
+
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::View& op);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Part& op);
+/// The gradient of a fused projection, from those of its parts.
+[[nodiscard]] NodeId joined_parts(Step& step, const std::vector<Use>& parts);
+
+// pointwise.cpp
+
+[[nodiscard]] Replayed replay(Step& step, const Site& site, graph::Activation op);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Add& op);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Scale& op);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Softcap& op);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Dropout& op);
+/// `b` may stand for several terms, which are added to `a` one by one.
+[[nodiscard]] NodeId sum_of(Step& step, NodeId a, NodeId b, double terms = 1);
+[[nodiscard]] std::optional<NodeId> dropout_mask(Step& step, const std::string& name);
+/// Applies a dropout's mask, if there is one.
+[[nodiscard]] NodeId masked(Step& step, NodeId x, std::optional<NodeId> mask);
 
 // loss.cpp
 
@@ -125,6 +136,6 @@ struct AttentionSite {
 // update.cpp
 
 /// Adds the gradient norm and AdamW.
-void update(Step& step, const std::vector<std::string>& parameters);
+void update(Step& step);
 
 }  // namespace goldshard::replay

@@ -1,13 +1,16 @@
-// Residual sums, dropout and activation functions.
+// Sums, factors, caps, dropout and activation functions.
 
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 
+#include "core/text.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
 namespace {
+
+using graph::Activation;
 
 // Every activation is x · gate(x), with a gate between 0 and 1.
 struct Gate {
@@ -34,8 +37,7 @@ Tensor multiplier(const Values& in) {
 }
 
 // act(x) times the other inputs.
-Node activated(const Step& step, std::vector<NodeId> inputs) {
-  const Activation kind = step.setting.config.activation;
+Node activated(const Step& step, Activation kind, NodeIds inputs) {
   const auto compute = [=](const Values& in) {
     return pointwise([=](double x, double by) { return x * gate_of(kind, x).value * by; }, in[0],
                      multiplier(in));
@@ -54,8 +56,7 @@ Node activated(const Step& step, std::vector<NodeId> inputs) {
 }
 
 // act'(x) times the other inputs.
-Node slope(const Step& step, std::vector<NodeId> inputs) {
-  const Activation kind = step.setting.config.activation;
+Node slope(const Step& step, Activation kind, NodeIds inputs) {
   const auto compute = [=](const Values& in) {
     const auto of_element = [=](double x, double by) {
       const Gate gate = gate_of(kind, x);
@@ -77,13 +78,29 @@ Node slope(const Step& step, std::vector<NodeId> inputs) {
           .reads_spreads = kind == Activation::relu};
 }
 
+// What passes a cap of x: 1 - t², with t = tanh(x / cap). Its inputs are dy and x.
+Node cap_gradient(const Step& step, double cap, NodeIds inputs) {
+  const auto compute = [=](const Values& in) {
+    return pointwise([=](double dy, double x) { return dy / square(std::cosh(x / cap)); }, in[0],
+                     in[1]);
+  };
+  // 1 - t² keeps the absolute error of t², in which t has been rounded twice.
+  const auto spread = [=, p = step.precision](const Operands& at) {
+    const auto of_element = [=](double dx, double dy) {
+      return in_quadrature(p.error_stddev(dx, 4), p.error_stddev(2 * (dy - dx), 3));
+    };
+    return pointwise(of_element, at.result, at.values[0]);
+  };
+  return {std::move(inputs), compute, spread};
+}
+
 }  // namespace
 
-NodeId sum_of(Step& step, NodeId a, NodeId b) {
+NodeId sum_of(Step& step, NodeId a, NodeId b, double terms) {
   // A fused kernel may add operands that it has not rounded as they were dumped.
-  const auto spread = [p = step.precision](const Operands& at) {
+  const auto spread = [terms, p = step.precision](const Operands& at) {
     return pointwise(
-        [=](double y, double u, double v) { return p.error_stddev(in_quadrature(y, u, v)); },
+        [=](double y, double u, double v) { return p.error_stddev(in_quadrature(y, u, v), terms); },
         at.result, at.values[0], at.values[1]);
   };
   return step.add({{a, b}, [](const Values& in) { return plus(in[0], in[1]); }, spread});
@@ -102,16 +119,43 @@ NodeId masked(Step& step, NodeId x, std::optional<NodeId> mask) {
   return step.add({{x, *mask}, compute, step.roundings(3)});
 }
 
-Part dropout(Step& step, const std::string& name, NodeId x) {
-  const std::optional<NodeId> mask = dropout_mask(step, name);
-  return {masked(step, x, mask), [=, &step](NodeId dy) { return masked(step, dy, mask); }};
+Replayed replay(Step& step, const Site& site, const graph::Dropout&) {
+  const std::optional<NodeId> mask = dropout_mask(step, site.call.name);
+  return {masked(step, site.inputs[0], mask),
+          [=, &step](NodeId dy) { return NodeIds{masked(step, dy, mask)}; }};
 }
 
-Junction activation(Step& step, const std::vector<NodeId>& inputs) {
-  return {step.add(activated(step, inputs)), [=, &step](NodeId dy) -> std::vector<NodeId> {
-            if (inputs.size() == 1) return {step.add(slope(step, {inputs[0], dy}))};
-            return {step.add(slope(step, {inputs[0], inputs[1], dy})),
-                    step.add(activated(step, {inputs[0], dy}))};
+Replayed replay(Step& step, const Site& site, Activation op) {
+  return {step.add(activated(step, op, site.inputs)), [op, in = site.inputs, &step](NodeId dy) {
+            if (in.size() == 1) return NodeIds{step.add(slope(step, op, {in[0], dy}))};
+            return NodeIds{step.add(slope(step, op, {in[0], in[1], dy})),
+                           step.add(activated(step, op, {in[0], dy}))};
+          }};
+}
+
+Replayed replay(Step& step, const Site& site, const graph::Add&) {
+  return {sum_of(step, site.inputs[0], site.inputs[1]), [](NodeId dy) { return NodeIds{dy, dy}; }};
+}
+
+// The factor may be rounded too.
+Replayed replay(Step& step, const Site& site, const graph::Scale& op) {
+  const auto scaled = [&step, factor = op.factor_in(step.setting.recipe.dtype)](NodeId x) {
+    return step.add(
+        {{x}, [=](const Values& in) { return times(in[0], factor); }, step.roundings(3)});
+  };
+  return {scaled(site.inputs[0]), [=](NodeId dy) { return NodeIds{scaled(dy)}; }};
+}
+
+Replayed replay(Step& step, const Site& site, const graph::Softcap& op) {
+  const Mistake uncapped{"missing-cap", text("the soft cap of ", op.cap, " is left out"),
+                         [](const Values& in, const Share&) { return in[0]; }};
+  const auto compute = [cap = op.cap](const Values& in) {
+    return pointwise([=](double x) { return cap * std::tanh(x / cap); }, in[0]);
+  };
+  return {step.add({site.inputs, compute, step.roundings(3), {uncapped}}), [=, &step](NodeId dy) {
+            Node node = cap_gradient(step, op.cap, {dy, site.inputs[0]});
+            node.mistakes.push_back(uncapped);
+            return NodeIds{step.add(node)};
           }};
 }
 

@@ -34,7 +34,8 @@ Node token_sum(const Step& step, std::vector<NodeId> inputs,
   return Product{factors, as_vector, parts}.node(step, std::move(inputs));
 }
 
-Node with_token_mistakes(const Step& step, Node node, const std::string& activation) {
+Node with_token_mistakes(const Step& step, Node node, const graph::Call& call) {
+  const std::string activation = call.name + ".output";
   const auto add = [&](const std::string& claim, const std::vector<int>& axes) {
     node.mistakes.push_back(
         {"missing-reduce", claim, [=, right = node.compute](Values in, const Share& share) {
@@ -44,7 +45,10 @@ Node with_token_mistakes(const Step& step, Node node, const std::string& activat
   };
   const Layout& layout = step.setting.layout;
   if (layout.dp > 1) add("the gradient is not reduced over the data-parallel ranks", {0});
-  if (layout.sequence_parallel && layout.tp > 1) {
+  if (layout.tp == 1) return node;
+  if (call.features.form != graph::Form::flat) {
+    add("the gradient is not reduced over the ranks that share the heads", {call.features.axis()});
+  } else if (layout.sequence_parallel) {
     add("the gradient is not reduced over the ranks that share the sequence", {1});
     if (layout.dp > 1) add("the gradient is summed over the rank's own tokens only", {0, 1});
   }

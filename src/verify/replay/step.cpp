@@ -2,92 +2,80 @@
 
 #include "core/text.hpp"
 #include "verify/replay/parts.hpp"
-#include "weights/weight_files.hpp"
 
 namespace goldshard::replay {
 namespace {
 
-// Half of a block: x + dropout(row(middle(columns(norm(x))))). Names follow the block's.
-struct Branch {
-  std::string norm;
-  std::vector<std::string> columns;
-  std::string row;
-  std::optional<std::string> dropout = {};
-};
+Replayed replay(Step& step, const Site& site, const graph::Name&) {
+  return {step.label(site.inputs[0], site.call.name), [](NodeId dy) { return NodeIds{dy}; }};
+}
 
-struct Names {
-  std::string tokens;
-  std::optional<std::string> positions;
-  std::string blocks;
-  Branch attention;
-  std::string attention_dropout;
-  Branch mlp;
-  std::string final_norm;
-};
-
-Names names_of(Architecture architecture) {
-  if (architecture == Architecture::gpt2) {
-    return {
-        "transformer.wte",    "transformer.wpe",
-        "transformer.h.",     {".ln_1", {".attn.c_attn"}, ".attn.c_proj", ".attn.resid_dropout"},
-        ".attn.attn_dropout", {".ln_2", {".mlp.c_fc"}, ".mlp.c_proj", ".mlp.dropout"},
-        "transformer.ln_f"};
+// What the calls that read a value have passed back to it, the last call first.
+class Gradient {
+ public:
+  void add(const Use& use, NodeId share) {
+    const graph::Call& call = *use.call;
+    own_[call.name + ".input"] = share;
+    if (!call.is<graph::Column>() && !call.is<graph::Part>()) return shares_.push_back(share);
+    std::vector<Use>& together = call.is<graph::Part>() ? parts_ : columns_;
+    together.insert(together.begin(), use);
   }
-  return {"model.embed_tokens",
-          std::nullopt,
-          "model.layers.",
-          {".input_layernorm",
-           {".self_attn.q_proj", ".self_attn.k_proj", ".self_attn.v_proj"},
-           ".self_attn.o_proj"},
-          ".self_attn",
-          {".post_attention_layernorm", {".mlp.gate_proj", ".mlp.up_proj"}, ".mlp.down_proj"},
-          "model.norm"};
+
+  void add_name(const std::string& name) { names_.push_back(name); }
+
+  // Adds the shares up, and labels the sum.
+  NodeId finish(Step& step, const graph::Call& source) {
+    if (!parts_.empty()) shares_.push_back(joined_parts(step, parts_));
+    if (columns_.size() == 1) shares_.push_back(own_.at(columns_[0].call->name + ".input"));
+    if (columns_.size() > 1) shares_.push_back(column_input_gradient(step, columns_));
+    if (shares_.empty()) throw Error("nothing uses the result of " + source.name);
+    NodeId total = shares_[0];
+    for (std::size_t i = 1; i < shares_.size(); ++i) {
+      const bool is_joint = i + 1 == shares_.size() && !columns_.empty();
+      total = sum_of(step, total, shares_[i], is_joint ? static_cast<double>(columns_.size()) : 1);
+    }
+    for (const std::string& name : names_) {
+      std::vector<Alternative> others;
+      if (source.is<graph::PositionEmbedding>()) others = sums_over_samples(step, total);
+      if (const auto own = own_.find(name); own != own_.end() && own->second != total)
+        others.push_back({own->second, "the gradient through their own module alone"});
+      step.label(total, name + ".grad", others);
+    }
+    return total;
+  }
+
+ private:
+  NodeIds shares_;
+  std::vector<Use> columns_;
+  std::vector<Use> parts_;
+  std::map<std::string, NodeId> own_;  // By the name of the reader's input.
+  std::vector<std::string> names_;
+};
+
+std::vector<Replayed> forward(Step& step) {
+  std::vector<Replayed> results;
+  for (const graph::Call& call : step.model.calls) {
+    Site site{call, {}};
+    for (const graph::ValueId input : call.inputs) site.inputs.push_back(results[input].output);
+    results.push_back(std::visit([&](const auto& op) { return replay(step, site, op); }, call.op));
+  }
+  return results;
 }
 
-Part residual_branch(Step& step, const std::string& block, const Branch& branch, NodeId x,
-                     const std::function<Junction(const std::vector<NodeId>&)>& make_middle) {
-  std::vector<std::string> column_names;
-  for (const std::string& name : branch.columns) column_names.push_back(block + name);
-  const Part normed = normalization(step, block + branch.norm, x);
-  const Columns spread_out = columns(step, column_names, normed.output);
-  const Junction middle = make_middle(spread_out.outputs);
-  const Part joined = row(step, block + branch.row, middle.output);
-  const Part dropped = branch.dropout ? dropout(step, block + *branch.dropout, joined.output)
-                                      : Part{joined.output, std::identity()};
-  return {sum_of(step, x, dropped.output), [=, &step, name = block + branch.norm](NodeId dy) {
-            const NodeId own = normed.backward(
-                spread_out.backward(middle.backward(joined.backward(dropped.backward(dy)))));
-            return step.label(sum_of(step, dy, own), name + ".input.grad",
-                              {{own, "the gradient through their own module alone"}});
-          }};
-}
-
-Part block(Step& step, const Names& names, std::int64_t layer, NodeId x) {
-  const std::string name = text(names.blocks, layer);
-  const AttentionSite site{layer, name + names.attention_dropout,
-                           name + names.attention.row + ".input"};
-  const Part first = residual_branch(step, name, names.attention, step.label(x, name + ".input"),
-                                     [&](const auto& in) { return attention(step, site, in); });
-  const Part second = residual_branch(step, name, names.mlp, first.output,
-                                      [&](const auto& in) { return activation(step, in); });
-  return {step.label(second.output, name + ".output"), [=, &step](NodeId dy) {
-            const NodeId dx =
-                first.backward(second.backward(step.label(dy, name + ".output.grad")));
-            return step.label(dx, name + ".input.grad");
-          }};
-}
-
-Lookup embeddings(Step& step, const Names& names) {
-  Lookup tokens = token_embedding(step, names.tokens);
-  if (!names.positions) return tokens;
-  const Lookup positions = position_embedding(step, *names.positions);
-  const Part dropped =
-      dropout(step, "transformer.drop", sum_of(step, tokens.output, positions.output));
-  return {dropped.output, [=](NodeId dy, const std::optional<TiedUse>& tied) {
-            const NodeId dx = dropped.backward(dy);
-            positions.backward(dx, std::nullopt);
-            tokens.backward(dx, tied);
-          }};
+void backward(Step& step, const std::vector<Replayed>& results, NodeId dlogits) {
+  std::vector<Gradient> gradients(results.size());
+  gradients[step.model.sections.back().output].add({&step.model.calls.back(), dlogits}, dlogits);
+  for (auto id = std::ssize(results) - 1; id >= 0; --id) {
+    const graph::Call& call = step.model.calls[id];
+    if (call.is<graph::Name>()) {
+      gradients[call.inputs[0]].add_name(call.name);
+      continue;
+    }
+    const NodeId dy = gradients[id].finish(step, call);
+    const NodeIds shares = results[id].backward(dy);
+    for (std::size_t i = 0; i < shares.size(); ++i)
+      gradients[call.inputs[i]].add({&call, dy}, shares[i]);
+  }
 }
 
 void add_weight(Step& step, const std::string& name) {
@@ -98,31 +86,17 @@ void add_weight(Step& step, const std::string& name) {
                                  }});
 }
 
-void forward_and_backward(Step& step, const Names& names, NodeId labels) {
-  const ModelConfig& config = step.setting.config;
-  const Lookup embedded = embeddings(step, names);
-  std::vector<Part> blocks;
-  NodeId x = embedded.output;
-  for (std::int64_t layer = 0; layer < config.layers; ++layer)
-    x = blocks.emplace_back(block(step, names, layer, x)).output;
-  const Part normed = normalization(step, names.final_norm, x);
-  if (config.tie_embeddings)
-    step.weights["lm_head.weight"] = step.weights.at(names.tokens + ".weight");
-  const Columns head = columns(step, {"lm_head"}, normed.output);
-
-  const NodeId dlogits = cross_entropy(step, step.label(head.outputs[0], "logits"), labels);
-  NodeId dx =
-      step.label(normed.backward(head.backward({dlogits})), names.final_norm + ".input.grad");
-  for (auto part = blocks.rbegin(); part != blocks.rend(); ++part) dx = part->backward(dx);
-  embedded.backward(
-      dx, config.tie_embeddings ? std::optional(TiedUse{normed.output, dlogits}) : std::nullopt);
-}
-
 }  // namespace
 
 NodeId Step::given(const std::string& name) {
   const auto read = [name, &source = setting](const Values&) { return source.golden(name); };
   return label(add({.inputs = {}, .compute = read, .role = Role::given}), name);
+}
+
+NodeIds Step::with_weights(NodeId first, const graph::Call& call) const {
+  NodeIds inputs{first};
+  for (const std::string& name : call.weights) inputs.push_back(weights.at(name));
+  return inputs;
 }
 
 void Step::set_gradient(const std::string& parameter, Node node) {
@@ -134,14 +108,13 @@ std::function<Tensor(const Operands&)> Step::roundings(double count) const {
 }
 
 Graph step_graph(const Setting& setting) {
-  Step step{{}, setting, computing_in(setting.recipe.dtype)};
+  Step step{{}, setting, *setting.config.graph, computing_in(setting.recipe.dtype)};
   step.input_ids = step.given("input_ids");
   const NodeId labels = step.given("labels");
-  std::vector<std::string> parameters;
-  for (const auto& [name, shape] : parameter_shapes(setting.config))
-    add_weight(step, parameters.emplace_back(name));
-  forward_and_backward(step, names_of(setting.config.architecture), labels);
-  update(step, parameters);
+  for (const graph::Weight& weight : step.model.weights) add_weight(step, weight.name);
+  const std::vector<Replayed> results = forward(step);
+  backward(step, results, cross_entropy(step, results.back().output, labels));
+  update(step);
   return {std::move(step.nodes), std::move(step.labels)};
 }
 

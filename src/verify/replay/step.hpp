@@ -6,9 +6,14 @@
 #include <string>
 #include <vector>
 
+#include "train/batches.hpp"
 #include "verify/replay/graph.hpp"
 
 namespace goldshard::replay {
+
+/// What attention gives for a query that padding leaves no key. Under a mask that is added to the
+/// scores, as in transformers' eager attention, it is the average of the whole row.
+enum class Keyless { zeros, average };
 
 /// What a step's graph is made from. The graph refers to it.
 struct Setting {
@@ -16,7 +21,7 @@ struct Setting {
   Recipe recipe;
   Layout layout = {};
   std::int64_t optimizer_step = 1;
-  std::int64_t tokens = 1;
+  ModelInput batch = {};
   /// The most ranks that may have split a sum over features, and over tokens with micro-batches.
   std::int64_t feature_parts = 1;
   std::int64_t token_parts = 1;
@@ -26,6 +31,7 @@ struct Setting {
   std::function<bool(const std::string& name)> is_dumped = [](const std::string&) { return false; };
   /// Which part of a tensor a rank holds.
   std::function<Slice(const std::string& name, int rank)> locate = {};
+  Keyless keyless = Keyless::zeros;
 };
 
 /// Forward, loss, backward, gradient norm and update. Computes nothing yet.

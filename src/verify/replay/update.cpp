@@ -60,7 +60,7 @@ std::vector<Mistake> norm_mistakes(const Setting& setting) {
            return *std::max_element(stage, stage + share.layout.tp) > 0 ? all * all : 0;
          });
        }}};
-  if (!setting.config.tie_embeddings) return mistakes;
+  if (!setting.config.graph->is_tied) return mistakes;
   mistakes.push_back(
       {"double-counted", "the tied weight is counted twice", [](Values in, const Share&) {
          in.push_back(in[0]);
@@ -69,12 +69,14 @@ std::vector<Mistake> norm_mistakes(const Setting& setting) {
   return mistakes;
 }
 
-NodeId gradient_norm(Step& step, const std::vector<std::string>& parameters) {
+NodeId gradient_norm(Step& step) {
   Node node{{}, [](const Values& in) {
               return total_norm(in, [](double all, const double*) { return all * all; });
             }};
-  for (const std::string& name : parameters)
-    node.inputs.push_back(step.add(norms_of(step.setting, name, step.gradients.at(name))));
+  for (const graph::Weight& weight : step.model.weights) {
+    node.inputs.push_back(
+        step.add(norms_of(step.setting, weight.name, step.gradients.at(weight.name))));
+  }
   // Each gradient's norm may come from one f32 accumulator, and be rounded to the run's dtype.
   node.spread = [p = step.precision](const Operands& at) {
     const double total = std::max(at.result.item(), 0x1p-126);
@@ -100,6 +102,8 @@ struct Adam {
   double clip;
   double step;
   Rounding precision;
+  // The decay that the other parameters have, if this one is exempt.
+  double waived_decay = 0;
   Rounding wide = bounds::operation;
 
   [[nodiscard]] double factor(double norm) const {
@@ -196,6 +200,10 @@ void finish_update(Node& node, const Adam& adam,
   node.narrow_operand = 2 * adam.rule.lr;
   add("not-updated", "the weight is not updated", [](Adam& a) { a.rule.lr = 0; });
   add("weight-decay", "there is no weight decay", [](Adam& a) { a.rule.weight_decay = 0; });
+  if (adam.waived_decay != 0) {
+    add("weight-decay", "the weight decays, although --no-decay exempts it",
+        [](Adam& a) { a.rule.weight_decay = a.waived_decay; });
+  }
   add("step-count", "Adam's step count starts again at 1", [](Adam& a) { a.step = 1; });
   add("step-count", "Adam's step count is one ahead", [](Adam& a) { a.step += 1; });
   add("step-count", "Adam has no bias correction", [](Adam& a) { a.step = HUGE_VAL; });
@@ -246,8 +254,11 @@ Node updated_from_gradient(const Adam& adam, std::vector<NodeId> inputs) {
   return node;
 }
 
-void update_parameter(Step& step, const Adam& adam, const std::string& name, NodeId norm) {
+void update_parameter(Step& step, const std::string& name, NodeId norm) {
   const Setting& setting = step.setting;
+  Adam adam{setting.recipe.adamw, setting.recipe.clip, static_cast<double>(setting.optimizer_step),
+            step.precision};
+  if (!setting.recipe.decays(name)) std::swap(adam.rule.weight_decay, adam.waived_decay);
   const auto before = [&](const char* key) {
     return step.add({{}, [&setting, full_name = name + key](const Values&) {
                        return setting.earlier_moment(full_name);
@@ -281,12 +292,9 @@ void update_parameter(Step& step, const Adam& adam, const std::string& name, Nod
 
 }  // namespace
 
-void update(Step& step, const std::vector<std::string>& parameters) {
-  const Setting& setting = step.setting;
-  const Adam adam{setting.recipe.adamw, setting.recipe.clip,
-                  static_cast<double>(setting.optimizer_step), step.precision};
-  const NodeId norm = gradient_norm(step, parameters);
-  for (const std::string& name : parameters) update_parameter(step, adam, name, norm);
+void update(Step& step) {
+  const NodeId norm = gradient_norm(step);
+  for (const graph::Weight& weight : step.model.weights) update_parameter(step, weight.name, norm);
 }
 
 }  // namespace goldshard::replay

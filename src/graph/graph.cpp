@@ -1,0 +1,31 @@
+#include "graph/graph.hpp"
+
+#include <algorithm>
+
+#include <goldshard/tensor/elementwise.hpp>
+
+#include "core/text.hpp"
+
+namespace goldshard::graph {
+
+double Scale::factor_in(DType dtype) const {
+  return cast(full({}, factor), is_narrow ? dtype : DType::f32).item();
+}
+
+const Weight& Graph::weight(const std::string& name) const {
+  const auto found = weight_index.find(name);
+  if (found == weight_index.end()) refuse("the model has no parameter \"", name, "\"");
+  return weights[found->second];
+}
+
+const Call* Graph::find(const std::string& name) const {
+  const auto found = traced.find(name.ends_with(".grad") ? name.substr(0, name.size() - 5) : name);
+  return found == traced.end() ? nullptr : &calls[found->second];
+}
+
+const std::string& Graph::name_of(ValueId value) const {
+  const Call& call = calls[value];
+  return call.traced_as.empty() ? name_of(call.inputs.at(0)) : call.traced_as;
+}
+
+}  // namespace goldshard::graph

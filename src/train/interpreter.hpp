@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "train/batches.hpp"
+#include "train/stage.hpp"
+#include "train/trace.hpp"
+
+namespace goldshard {
+
+/// The keys and values [B, T, heads, D] of earlier positions, for the heads that one rank owns.
+using KvCache = std::map<std::string, Tensor>;
+
+/// One forward pass over one rank's micro-batch.
+struct Pass {
+  /// The rows of `samples`, in a global batch of so many.
+  ModelInput input;
+  std::int64_t global_batch;
+  Range samples;
+
+  double dropout = 0;
+  std::uint64_t seed = 0;
+  std::int64_t step = 0;
+
+  /// Null if nothing is to be recorded.
+  Trace* trace = nullptr;
+  /// Recorded gradients are divided by this.
+  double loss_scale = 1;
+  /// Hears which tensor the next collectives are for.
+  std::function<void(const std::string&)> on_subject = {};
+
+  /// Set when decoding: the input then goes on from the tokens that the cache has seen.
+  KvCache* cache = nullptr;
+};
+
+/// Runs a stage's calls with the library's layers. The first stage starts from the tokens, and the
+/// others from `input`. The last returns its share of the logits, and the others the next one's
+/// input.
+[[nodiscard]] Variable forward(const Stage& stage, const Pass& pass,
+                               std::optional<Variable> input = {});
+
+}  // namespace goldshard

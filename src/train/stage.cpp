@@ -1,0 +1,59 @@
+#include "train/stage.hpp"
+
+namespace goldshard {
+
+Stage::Stage(const ModelSource& source, const Layout& layout, const Group& world, DType dtype,
+             const std::optional<Quantization>& quantization)
+    : graph_(source.config.graph), layout_(layout), groups_(layout.groups(world)) {
+  // The first stage has the embedding's section too, and the last the output layer's.
+  const Range blocks = layout.share(rank(), Axis::pipeline, graph_->layers());
+  const auto first_block = graph_->sections.begin() + 1;
+  sections_ = {first_block + blocks.begin - (groups_.pipeline.rank() == 0 ? 1 : 0),
+               first_block + blocks.end + (is_last() ? 1 : 0)};
+
+  std::map<std::string, const graph::Call*> users;
+  for (const graph::Section& section : sections_) {
+    for (graph::ValueId id = section.begin; id < section.end; ++id) {
+      for (const std::string& name : graph_->calls[id].weights) users[name] = &graph_->calls[id];
+    }
+  }
+  for (const graph::Weight& weight : graph_->weights) {
+    if (!users.contains(weight.name)) continue;
+    const graph::Call& user = *users.at(weight.name);
+    const Slice part = Slice(weight.shape).with(weight.axis, weight.features.held(layout, rank()));
+    if (quantization && weight.shape.size() == 2 && user.name.starts_with(graph_->block_prefix)) {
+      const int in_axis = user.is<graph::Row>() ? weight.axis : 1 - weight.axis;
+      packed_.try_emplace(weight.name, source, weight.name, part, in_axis, dtype, *quantization);
+      continue;
+    }
+    index_[weight.name] = parameters_.size();
+    parameters_.emplace_back(
+        weight.name, source.read(weight.name, part),
+        ParameterOptions{.dtype = dtype,
+                         .slice = part,
+                         .split_over = {weight.features.is_split ? groups_.tensor : Group()},
+                         .summed_over = {sharers_of(weight)}});
+  }
+}
+
+// The ranks that hold the same part of a weight and use it for different things.
+Group Stage::sharers_of(const graph::Weight& weight) const {
+  using enum graph::Weight::Sees;
+  if (graph_->is_tied && &weight == &graph_->token_table()) return groups_.ends;
+  const bool differs =
+      weight.sees == own_heads || (weight.sees == own_positions && layout_.sequence_parallel);
+  return differs ? groups_.tensor : Group();
+}
+
+Linear Stage::linear(const graph::Call& call, WeightLayout layout) const {
+  const std::string& name = call.weights[0];
+  std::optional<Parameter> bias;
+  if (call.weights.size() > 1) bias = parameter(call.weights[1]);
+  if (!packed_.contains(name)) return Linear(parameter(name), bias, layout);
+  const Shard decoded = packed_.at(name).decode();
+  return Linear(
+      Parameter(name, decoded.value, {.slice = decoded.slice, .split_over = {groups_.tensor}}),
+      bias);
+}
+
+}  // namespace goldshard

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+
+#include <goldshard/nn/layers.hpp>
+
+#include "weights/packed_weight.hpp"
+
+namespace goldshard {
+
+/// One rank's part of a model: its slices of the weights of its pipeline stage. The dense model is
+/// the same on a world of one.
+class Stage {
+ public:
+  /// With a `quantization`, the weights of the blocks' linear layers are no parameters. Collective.
+  Stage(const ModelSource& source, const Layout& layout, const Group& world, DType dtype,
+        const std::optional<Quantization>& quantization = {});
+
+  [[nodiscard]] const graph::Graph& graph() const { return *graph_; }
+  [[nodiscard]] std::span<const graph::Section> sections() const { return sections_; }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] const ParallelGroups& groups() const { return groups_; }
+  [[nodiscard]] int rank() const { return groups_.world.rank(); }
+  [[nodiscard]] bool is_last() const { return groups_.pipeline.rank() + 1 == layout_.pp; }
+
+  /// In the graph's order.
+  [[nodiscard]] const Parameters& parameters() const { return parameters_; }
+  [[nodiscard]] const Parameter& parameter(const std::string& name) const {
+    return parameters_[index_.at(name)];
+  }
+  /// This rank's part of a column or row layer. A quantized weight is decoded each time.
+  [[nodiscard]] Linear linear(const graph::Call& call, WeightLayout layout) const;
+
+ private:
+  [[nodiscard]] Group sharers_of(const graph::Weight& weight) const;
+
+  std::shared_ptr<const graph::Graph> graph_;
+  std::span<const graph::Section> sections_;
+  Layout layout_;
+  ParallelGroups groups_;
+  Parameters parameters_;
+  std::map<std::string, std::size_t> index_;
+  std::map<std::string, PackedWeight> packed_;
+};
+
+}  // namespace goldshard

@@ -1,0 +1,68 @@
+// Rotary embeddings: scale · (x · cos + partner(x) · sin), where each feature has an angle and a
+// partner in its head.
+#include <cmath>
+
+#include "verify/replay/parts.hpp"
+
+namespace goldshard::replay {
+namespace {
+
+enum class Pairing { halves, neighbours };
+
+struct Rotation {
+  const graph::Rope& rope;
+  const ModelInput& batch;
+  std::int64_t head_dim;
+  double sign;
+
+  // `f(x, partner, angle, scale)` of each element.
+  template <class F>
+  [[nodiscard]] Tensor map(const Tensor& x, Pairing pairing, F f) const {
+    const auto frequencies = rope.frequencies(batch.last_position >= rope.long_from).to_vector();
+    const std::int64_t pairs = std::ssize(frequencies);
+    const std::int64_t apart = pairing == Pairing::halves ? pairs : 1;
+    const Shape features{x.size(2)};
+    std::vector<double> speeds(x.size(2));
+    std::vector<double> scales(x.size(2), 1);
+    std::vector<std::int64_t> partners(x.size(2));
+    for (std::int64_t i = 0; i < x.size(2); ++i) {
+      const std::int64_t j = i % head_dim;
+      partners[i] = i;
+      if (j >= 2 * pairs) continue;
+      const bool leads = j / apart % 2 == 0;
+      speeds[i] =
+          frequencies[pairing == Pairing::halves ? j % pairs : j / 2] * (leads ? -sign : sign);
+      scales[i] = rope.scale;
+      partners[i] += leads ? apart : -apart;
+    }
+    const Tensor positions = broadcast_to(unsqueeze(batch.positions, 2), x.shape());
+    return pointwise(f, x, take(x, 2, Tensor::from_vector(features, partners)),
+                     times(positions, Tensor(features, speeds)), Tensor(features, scales));
+  }
+
+  [[nodiscard]] Tensor operator()(const Tensor& x, Pairing pairing) const {
+    return map(x, pairing, [](double a, double b, double t, double scale) {
+      return scale * (a * std::cos(t) + b * std::sin(t));
+    });
+  }
+};
+
+}  // namespace
+
+NodeId rotate(Step& step, NodeId x, const graph::Rope& rope, std::int64_t head_dim, double sign) {
+  const Rotation rotation{rope, step.setting.batch, head_dim, sign};
+  const auto spread = [=, p = step.precision](const Operands& at) {
+    return rotation.map(
+        at.values[0], Pairing::halves, [=](double a, double b, double t, double by) {
+          const double size = by * in_quadrature(a, b);
+          return in_quadrature(p.error_stddev(size, 2), size * bounds::operation.error_stddev(t));
+        });
+  };
+  const Mistake interleaved{
+      "rotary-pairs", "rotary embeddings turn neighbouring features, and not i with i + D/2",
+      [=](const Values& in, const Share&) { return rotation(in[0], Pairing::neighbours); }};
+  const auto compute = [=](const Values& in) { return rotation(in[0], Pairing::halves); };
+  return step.add({{x}, compute, spread, {interleaved}});
+}
+
+}  // namespace goldshard::replay
