@@ -142,6 +142,13 @@ std::vector<std::optional<std::int64_t>> read_windows(
   return windows;
 }
 
+std::vector<std::optional<std::int64_t>> read_late_windows(const Config& config) {
+  const std::int64_t first = config.count("max_window_layers");
+  auto windows = read_windows(config, [=](std::int64_t layer) { return layer >= first; });
+  if (!config.flag("use_sliding_window")) windows.assign(windows.size(), std::nullopt);
+  return windows;
+}
+
 void warn_unless_heads_divide(const Config& config) {
   const std::int64_t heads = config.size("num_attention_heads");
   if (config.size("hidden_size") % heads != 0)

@@ -57,6 +57,8 @@ struct Decoder {
 /// `sliding_window` for those layers.
 [[nodiscard]] std::vector<std::optional<std::int64_t>> read_windows(
     const Config& config, const std::function<bool(std::int64_t)>& pattern);
+/// With `use_sliding_window`, from layer `max_window_layers` on.
+[[nodiscard]] std::vector<std::optional<std::int64_t>> read_late_windows(const Config& config);
 
 /// Some of transformers' configs demand this even if they have a `head_dim`.
 void warn_unless_heads_divide(const Config& config);

@@ -8,8 +8,16 @@ namespace goldshard::models {
 
 std::vector<const Architecture*> architectures() {
   std::vector<const Architecture*> all;
+  ADD(gemma2);
+  ADD(gemma3_text);
   ADD(gpt2);
+  ADD(gpt_neox);
   ADD(llama);
+  ADD(mistral);
+  ADD(olmo2);
+  ADD(phi3);
+  ADD(qwen2);
+  ADD(qwen3);
   return all;
 }
 

@@ -1,27 +1,24 @@
 // The models against values that transformers computed: scripts/fixtures/make_models.py.
 
-#include <array>
 #include <set>
-#include <sstream>
 
 #include "io/json.hpp"
 #include "io/safetensors.hpp"
+#include "models/architecture.hpp"
 #include "support/checks.hpp"
 #include "support/jobs.hpp"
+#include "train/generate.hpp"
 #include "train/trainer.hpp"
 
 namespace goldshard::test {
 namespace {
 
-constexpr std::array fixtures{"gpt2",         "gpt2-variant", "llama",
-                              "llama-biased", "llama3",       "llama-padded"};
-
 SafetensorsReader expected_of(const std::string& name) {
   return SafetensorsReader("fixtures/models/" + name + "/expected.safetensors");
 }
 
-Tensor six_losses(const std::string& name, DType dtype) {
-  Trainer trainer(fixture_job(name, {.dtype = dtype}), {}, Group());
+Tensor six_losses(const std::string& name, DType dtype, const std::string& batch = "tokens") {
+  Trainer trainer(fixture_job(name, {.dtype = dtype}, batch), {}, Group());
   std::vector<double> losses(6);
   for (int step = 0; step < 6; ++step) losses[step] = trainer.step(step).loss;
   return Tensor::from_vector({6}, losses);
@@ -34,24 +31,18 @@ double largest_gap(const Tensor& losses, const Tensor& expected) {
 // Nothing else checks a model's wiring against the outside world.
 TEST_CASE("every supported architecture has a fixture") {
   std::set<std::string> covered;
-  for (const std::string name : fixtures)
+  for (const std::string& name : fixture_names())
     covered.insert(
         read_json("fixtures/models/" + name + "/config.json").at("model_type").get<std::string>());
 
   std::set<std::string> supported;
-  try {
-    (void)parse_config(R"({"model_type": "other"})", "config");
-  } catch (const InputError& refusal) {
-    const std::string message = refusal.what();
-    std::istringstream list(message.substr(message.find("supported models")));
-    for (std::string type; std::getline(list, type, '"') && std::getline(list, type, '"');)
-      supported.insert(type);
-  }
+  for (const models::Architecture* architecture : models::architectures())
+    supported.emplace(architecture->type);
   CHECK(supported == covered);
 }
 
 TEST_CASE("logits, loss and every gradient are within 1e-5 of transformers in float64") {
-  for (const std::string name : fixtures) {
+  for (const std::string& name : fixture_names()) {
     const SafetensorsReader expected = expected_of(name);
     Trainer trainer(fixture_job(name), {}, Group());
     Trace trace;
@@ -68,14 +59,45 @@ TEST_CASE("logits, loss and every gradient are within 1e-5 of transformers in fl
 }
 
 TEST_CASE("six AdamW steps have transformers' losses") {
-  for (const std::string name : fixtures) {
+  for (const std::string& name : fixture_names()) {
     CAPTURE(name);
     CHECK(largest_gap(six_losses(name, DType::f32), expected_of(name).read("losses")) < 2e-5);
   }
 }
 
+TEST_CASE("so have those on padded and packed batches") {
+  for (const std::string name : fixtures_with_batches) {
+    const SafetensorsReader expected("fixtures/models/" + name + "/batches.safetensors");
+    for (const std::string batch : {"left", "right", "packed"}) {
+      INFO(name, " ", batch);
+      const Tensor losses = six_losses(name, DType::f32, batch);
+      CHECK(largest_gap(losses, expected.read(batch + ".losses")) < 2e-5);
+    }
+  }
+}
+
+TEST_CASE("greedy decoding gives transformers' tokens, with and without the cache, and split") {
+  int decoded = 0;
+  for (const std::string& name : fixture_names()) {
+    const SafetensorsReader expected = expected_of(name);
+    if (!expected.contains("prompt")) continue;
+    CAPTURE(name);
+    const ModelSource model = open_model("fixtures/models/" + name, 0);
+    const auto tokens = expected.read("greedy").to_vector<std::int64_t>();
+    GenerateOptions options{expected.read("prompt").to_vector<std::int64_t>(), std::ssize(tokens)};
+    const Generation dense = generate(model, {}, options).value();
+    CHECK(dense.tokens == tokens);
+    const Layout split{.tp = 4, .pp = 2, .sequence_parallel = true};
+    CHECK(generate(model, split, options).value().digest.hex() == dense.digest.hex());
+    options.use_cache = false;
+    CHECK(generate(model, {}, options).value().digest.hex() == dense.digest.hex());
+    ++decoded;
+  }
+  CHECK(decoded >= 12);
+}
+
 TEST_CASE("bf16 and f16 losses are close to PyTorch's in that dtype, and differ from f32's") {
-  for (const std::string name : fixtures) {
+  for (const std::string& name : fixture_names()) {
     for (const DType dtype : {DType::bf16, DType::f16}) {
       INFO(name, " ", to_string(dtype));
       const Tensor losses = six_losses(name, dtype);

@@ -5,6 +5,7 @@
 
 #include "support/checks.hpp"
 #include "support/jobs.hpp"
+#include "train/train.hpp"
 #include "verify/check.hpp"
 
 namespace goldshard::test {
@@ -45,9 +46,9 @@ TEST_CASE("every tensor and data layout of a built-in model has one digest") {
 }
 
 TEST_CASE("random mixes of all axes, dtypes and dropout have the dense bits") {
-  const std::vector<std::string> models{"tiny-llama", "tiny-gpt2", "fixtures/models/gpt2-variant",
-                                        "fixtures/models/llama", "fixtures/models/llama-biased"};
-  for (std::uint64_t seed = 0; seed < (is_full_sweep() ? 300 : 25); ++seed) {
+  std::vector<std::string> models{"tiny-llama", "tiny-gpt2"};
+  for (const std::string& name : fixture_names()) models.push_back("fixtures/models/" + name);
+  for (std::uint64_t seed = 0; seed < (is_full_sweep() ? 600 : 40); ++seed) {
     std::mt19937_64 dice(seed);
     const auto up_to = [&](std::int64_t most) { return 1 + static_cast<int>(dice() % most); };
     const std::string& model = models[seed % models.size()];
@@ -64,6 +65,30 @@ TEST_CASE("random mixes of all axes, dtypes and dropout have the dense bits") {
                         .zero = up_to(2) == 1};
     INFO("seed ", seed, ": ", model, " in ", to_string(recipe.dtype));
     check_identical(job, layout, 2);
+  }
+}
+
+// Tracing rounds the gradients of views on the side, so a run without it takes another path.
+std::string untraced_weights(const Job& job, const Layout& layout) {
+  return train(job, layout, {.steps = 2}).value().digest.hex();
+}
+
+TEST_CASE("each fixture and batch has the dense bits on an uneven layout of all axes") {
+  std::vector<std::pair<std::string, std::string>> cases;
+  for (const std::string& name : fixture_names()) cases.emplace_back(name, "tokens");
+  for (const char* name : fixtures_with_batches) {
+    for (const char* batch : {"left", "right", "packed"}) cases.emplace_back(name, batch);
+  }
+  for (const auto& [name, batch] : cases) {
+    for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+      INFO(name, " on ", batch, " in ", to_string(dtype));
+      const Job job =
+          fixture_job(name, {.dtype = dtype, .loss_scale = 64, .no_decay = {"*norm*"}}, batch);
+      const int tp = job.model.config.graph->heads == 6 ? 4 : 3;
+      const Layout layout{.tp = tp, .dp = 3, .pp = 2, .sequence_parallel = true};
+      check_identical(job, layout, 1);
+      if (dtype == DType::bf16) CHECK(untraced_weights(job, layout) == untraced_weights(job, {}));
+    }
   }
 }
 
