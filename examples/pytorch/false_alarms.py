@@ -82,7 +82,7 @@ def gpu_cases() -> list[Case]:
 
 def main() -> int:
     parser = bench_options(__doc__)
-    parser.add_argument("--seed", type=int, default=0, help="of the first run")
+    parser.add_argument("--seed", type=int, default=0, help="of the first run; 5000 gave the H100's figures")
     args = parser.parse_args()
     logging.disable_progress_bar()
     cases = cpu_cases() if args.device == "cpu" else gpu_cases()

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <memory>
 #include <set>
 #include <utility>
 
@@ -14,8 +15,8 @@
 #include "optim/agreement.hpp"
 #include "optim/gradient_presence.hpp"
 #include "optim/replicas.hpp"
-#include "optim/share.hpp"
 #include "optim/update.hpp"
+#include "optim/zero.hpp"
 #include "tensor/group_set.hpp"
 
 namespace goldshard {
@@ -105,13 +106,13 @@ class Optimizer::Engine {
       parameters_ = distinct(parameters);
       return text(to_string(rule_), "\n", set_up());
     });
-    for (const Share& share : shares_) {
-      const Parameter& parameter = share.parameter();
+    for (const std::unique_ptr<Share>& share : shares_) {
+      const Parameter& parameter = share->parameter();
       parameter.assign(
           broadcast(parameter.master(), replicas(),
                     {.root = kind_ == Kind::plain ? 0 : options_.root, .tag = parameter.name()}));
-      if (share.is_foreign()) continue;
-      ParameterState& state = state_.parameters[parameter.name()] = {.slice = share.slice()};
+      if (share->is_foreign()) continue;
+      ParameterState& state = state_.parameters[parameter.name()] = {.slice = share->slice()};
       for (const std::string& key : state_names(rule_)) {
         state.tensors[key] = zeros(state.slice.local_shape(), parameter.master().dtype());
       }
@@ -150,7 +151,7 @@ class Optimizer::Engine {
     std::vector<Gradient> gradients;
     std::set<std::string> used;
     for (std::size_t i = 0; i < shares_.size(); ++i) {
-      const Share& share = shares_[i];
+      const Share& share = *shares_[i];
       if (present[i])
         gradients.push_back({&share, reduce(share, local_weight, report.global_weight)});
       if (Node::of(share.parameter())->gradient) used.insert(share.parameter().name());
@@ -239,11 +240,11 @@ class Optimizer::Engine {
       refuse("the root is rank ", options_.root, ", but the group has ", groups_.data.size(),
              " ranks");
     if (kind_ == Kind::zero1) {
-      shares_ = partition(parameters_, groups_.data, options_);
+      shares_ = zero_shares(parameters_, groups_.data, options_);
     } else {
       if (!options_.owners.empty()) refuse("only Zero1 has owners");
       for (const Parameter& parameter : parameters_)
-        shares_.emplace_back(parameter, replicas(), std::nullopt);
+        shares_.push_back(std::make_unique<Share>(parameter, replicas()));
     }
     return describe_set_up(kind_ == Kind::plain ? Parameters{} : parameters_, options_);
   }
@@ -293,8 +294,8 @@ class Optimizer::Engine {
   const char* who_;
   Group alone_;
   Parameters parameters_;
-  std::vector<Share> shares_;           // One for each of them.
-  std::vector<GroupRef> split_groups_;  // In which the norm counts a replica once.
+  std::vector<std::unique_ptr<Share>> shares_;  // One for each of them.
+  std::vector<GroupRef> split_groups_;          // In which the norm counts a replica once.
   OptimizerState state_;
 };
 

@@ -1,44 +1,40 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <vector>
+#include <utility>
 
 #include <goldshard/optim/optimizer.hpp>
 
 namespace goldshard {
 
-/// The part of one parameter that this rank updates: all of it, or under ZeRO-1 some rows.
+/// The part of one parameter that this rank updates. Here that is all of it; zero.cpp has the rest.
 class Share {
  public:
-  /// `rows` says how many indices of the first axis each rank of `data` owns; a scalar has one.
-  Share(Parameter parameter, Group data, std::optional<std::vector<std::int64_t>> rows);
+  Share(Parameter parameter, Group data)
+      : parameter_(std::move(parameter)), data_(std::move(data)) {}
+  Share(const Share&) = delete;
+  Share& operator=(const Share&) = delete;
+  virtual ~Share() = default;
 
   [[nodiscard]] const Parameter& parameter() const { return parameter_; }
   /// Whether other ranks own all of it.
-  [[nodiscard]] bool is_foreign() const;
-  [[nodiscard]] Slice slice() const;
+  [[nodiscard]] virtual bool is_foreign() const { return false; }
+  [[nodiscard]] virtual Slice slice() const { return parameter_.slice(); }
 
   /// This rank's part of the gradient, given its own `terms`. Collective.
-  [[nodiscard]] Tensor reduce(const Sum& terms) const;
+  [[nodiscard]] virtual Tensor reduce(const Sum& terms) const;
   /// The terms that this part of the gradient adds to the square of the global norm, in which
   /// every element of the model counts once.
-  [[nodiscard]] Sum squares(const Tensor& gradient, const Group& stages) const;
-  [[nodiscard]] Tensor weight() const;
+  [[nodiscard]] virtual Sum squares(const Tensor& gradient, const Group& stages) const;
+  [[nodiscard]] virtual Tensor weight() const { return parameter_.master(); }
   /// Gives the parameter the ranks' new parts. Collective.
-  void publish(const Tensor& weight) const;
+  virtual void publish(const Tensor& weight) const { parameter_.assign(weight); }
+
+ protected:
+  [[nodiscard]] const Group& data() const { return data_; }
 
  private:
-  [[nodiscard]] Shape as_rows() const;
-  [[nodiscard]] Tensor own_rows(const Tensor& whole) const;
-
   Parameter parameter_;
   Group data_;
-  std::optional<std::vector<std::int64_t>> rows_;
 };
-
-/// ZeRO-1's shares of distinct parameters.
-[[nodiscard]] std::vector<Share> partition(const Parameters& parameters, const Group& data,
-                                           const OptimizerOptions& options);
 
 }  // namespace goldshard

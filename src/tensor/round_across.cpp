@@ -1,9 +1,9 @@
 // An exact sum across ranks: the steps of `Rounder`, with an exchange before each decision.
 //
-// Each rank of the first group, the dealers, decides one area of the sum. All dealers estimate
-// their terms on every area and send that to its owner. Any further groups, the sharers, then add
-// up what their ranks hold of that area, all in rank order, so that they all get the same bits and
-// find the same elements undecided. Those go the same way once more, as exact totals.
+// Each rank of the first group, the owners, decides one area of the sum. All owners estimate
+// their terms on every area and send that to the one who owns it. Any further groups, the sharers,
+// then add up what their ranks hold of that area, all in rank order, so that they all get the same
+// bits and find the same elements undecided. Those go the same way once more, as exact totals.
 
 #include "tensor/round_across.hpp"
 
@@ -127,8 +127,8 @@ Fresh<Accumulator> add_totals(const std::vector<Tensor>& messages) {
 
 class Exchange {
  public:
-  Exchange(const Rounder& rounder, const Party& dealers, const std::vector<Party>& sharers)
-      : rounder_(rounder), dealers_(dealers), sharers_(sharers) {}
+  Exchange(const Rounder& rounder, const Party& owners, const std::vector<Party>& sharers)
+      : rounder_(rounder), owners_(owners), sharers_(sharers) {}
 
   // Returns the undecided elements of this rank's area.
   [[nodiscard]] std::vector<std::int64_t> decide(const std::vector<Tile>& areas) const {
@@ -139,16 +139,16 @@ class Exchange {
     // Even an empty sum has one exchange, in which the ranks' calls are compared.
     const std::size_t rounds = std::max<std::size_t>(most_portions(tiles, tiles_in_a_message), 1);
     for (std::size_t round = 0; round < rounds; ++round) {
-      const int me = dealers_.rank();
+      const int me = owners_.rank();
       std::vector<Tensor> messages(tiles.size());
-      for (int rank = 0; rank < dealers_.size(); ++rank) {
+      for (int rank = 0; rank < owners_.size(); ++rank) {
         if (rank != me)
           messages[rank] =
               estimate_message(rounder_, portion(tiles[rank], round, tiles_in_a_message)).tensor;
       }
       const auto own = portion(tiles[me], round, tiles_in_a_message);
       Fresh<double> total = estimate_message(rounder_, own);
-      add_estimates(total.data, dealers_.exchange(std::move(messages)), me, own);
+      add_estimates(total.data, owners_.exchange(std::move(messages)), me, own);
       for (const Party& party : sharers_) total = add_shared(party.share(total.tensor), own);
       for (const Tile& tile : own) {
         const auto left = rounder_.decide(tile, total.data);
@@ -162,7 +162,7 @@ class Exchange {
   void settle(const std::vector<std::int64_t>& undecided) const {
     std::vector<std::vector<std::int64_t>> wanted;
     for (const Tensor& list :
-         dealers_.share(Tensor::from_vector({std::ssize(undecided)}, undecided))) {
+         owners_.share(Tensor::from_vector({std::ssize(undecided)}, undecided))) {
       wanted.push_back(list.to_vector<std::int64_t>());
     }
     for (std::size_t batch = 0; batch < most_portions(wanted, Rounder::batch_size); ++batch) {
@@ -173,7 +173,7 @@ class Exchange {
         rounder_.add_exactly(indices, {totals.data, indices.size()});
         messages.push_back(totals.tensor);
       }
-      Fresh<Accumulator> totals = add_totals(dealers_.exchange(std::move(messages)));
+      Fresh<Accumulator> totals = add_totals(owners_.exchange(std::move(messages)));
       for (const Party& party : sharers_) totals = add_totals(party.share(totals.tensor));
       const auto own = portion(undecided, batch, Rounder::batch_size);
       rounder_.settle(own, {totals.data, own.size()});
@@ -182,7 +182,7 @@ class Exchange {
 
  private:
   const Rounder& rounder_;
-  const Party& dealers_;
+  const Party& owners_;
   const std::vector<Party>& sharers_;
 };
 
@@ -196,13 +196,12 @@ Tensor round_across(Terms terms, const std::vector<GroupRef>& groups, const SumC
   const auto is_large = [&](std::size_t i) {
     return numel(call.shape) * groups[i].size() > small_sum;
   };
-  const bool has_dealers = call.axis || is_large(0);
-  const Party dealers{has_dealers ? &Reducer::of(groups[0]) : nullptr, call,
-                      groups_after(groups, 0)};
+  const bool has_owners = call.axis || is_large(0);
+  const Party owners{has_owners ? &Reducer::of(groups[0]) : nullptr, call, groups_after(groups, 0)};
 
   const bool by_columns = call.axis ? *call.axis + 1 == std::ssize(call.shape) : columns > rows;
   std::vector<std::int64_t> sizes =
-      call.axis ? call.sizes : balanced_sizes(by_columns ? columns : rows, dealers.size());
+      call.axis ? call.sizes : balanced_sizes(by_columns ? columns : rows, owners.size());
   if (call.axis && !by_columns) {
     for (std::int64_t& size : sizes) size *= rows / std::max<std::int64_t>(call.shape[0], 1);
   }
@@ -215,25 +214,24 @@ Tensor round_across(Terms terms, const std::vector<GroupRef>& groups, const SumC
   }
 
   const Shape shape =
-      call.axis ? with_size(call.shape, *call.axis, call.sizes[dealers.rank()]) : call.shape;
-  const Tile& area = areas[dealers.rank()];
+      call.axis ? with_size(call.shape, *call.axis, call.sizes[owners.rank()]) : call.shape;
+  const Tile& area = areas[owners.rank()];
   const std::string after_others =
       text(", after another group, on ", area.rows, " by ", area.columns);
   std::vector<Party> sharers;
-  for (std::size_t i = has_dealers ? 1 : 0; i < groups.size(); ++i) {
+  for (std::size_t i = has_owners ? 1 : 0; i < groups.size(); ++i) {
     sharers.push_back({&Reducer::of(groups[i]),
                        {.shape = shape, .dtype = call.dtype, .tag = call.tag},
-                       (has_dealers || is_large(i) ? after_others : "") + groups_after(groups, i)});
+                       (has_owners || is_large(i) ? after_others : "") + groups_after(groups, i)});
   }
 
   const Rounder rounder(std::move(terms), columns, area, call.dtype, options);
-  const Exchange exchange(rounder, dealers, sharers);
+  const Exchange exchange(rounder, owners, sharers);
   exchange.settle(exchange.decide(areas));
-  const Tensor result = call.axis
-                            ? rounder.result()
-                            : concatenate(dealers.share(rounder.result()), by_columns ? 1 : 0);
+  const Tensor result = call.axis ? rounder.result()
+                                  : concatenate(owners.share(rounder.result()), by_columns ? 1 : 0);
 
-  if (has_dealers) dealers.group->finish(call);
+  if (has_owners) owners.group->finish(call);
   for (const Party& party : sharers) party.group->finish(party.call);
   return reshape(result, shape);
 }

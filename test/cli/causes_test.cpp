@@ -16,15 +16,6 @@ struct Step {
       "--model fixtures/dumps/llama.json --tp 2 --batch 2 --seq 6 --steps 2 "
       "--lr 0.1 --weight-decay 0.1 --clip 0.25"};
   Tensors right = golden.read();
-
-  [[nodiscard]] std::string cause(const std::string& name, const Tensor& value) const {
-    Tensors dump = right;
-    dump.at(name) = value;
-    const auto result = run_program(golden.compare(dump) + Arguments{"--json"}).json();
-    if (result.at("verdict") == "pass") return "pass";
-    CHECK(result.at("first").at("tensor") == name);
-    return result.at("first").at("cause");
-  }
 };
 
 TEST_CASE_FIXTURE(Step, "mistakes in attention are named") {
@@ -36,7 +27,7 @@ TEST_CASE_FIXTURE(Step, "mistakes in attention are named") {
   const Variable k = rotary(heads("k"), rotary_frequencies(4));
   const Variable v = heads("v");
   const auto cause_of = [&](const Variable& attended) {
-    return cause(layer + "o_proj.input", reshape(attended.value(), {2, 6, -1}));
+    return golden.cause(layer + "o_proj.input", reshape(attended.value(), {2, 6, -1}));
   };
   const auto tiled = [](const Variable& x) {
     return constant(concatenate({x.value(), x.value()}, 2));
@@ -52,7 +43,7 @@ TEST_CASE_FIXTURE(Step, "a bias that was left out is named") {
   for (const std::string layer :
        {"model.layers.0.self_attn.v_proj", "model.layers.0.mlp.down_proj"}) {
     const std::string name = layer + ".output";
-    CHECK(cause(name, right.at(name) - right.at(layer + ".bias")) == "missing-bias");
+    CHECK(golden.cause(name, right.at(name) - right.at(layer + ".bias")) == "missing-bias");
   }
 }
 
@@ -62,8 +53,8 @@ TEST_CASE_FIXTURE(Step, "a norm over each rank's features is named") {
     const Tensor normed = x / sqrt(unsqueeze(mean(x * x, -1), -1) + 1e-6);
     return reshape(normed, {2, 6, -1}) * right.at("model.norm.weight");
   };
-  CHECK(cause("model.norm.output", normed_in(1)) == "pass");
-  CHECK(cause("model.norm.output", normed_in(2)) == "local-statistic");
+  CHECK(golden.cause("model.norm.output", normed_in(1)) == "pass");
+  CHECK(golden.cause("model.norm.output", normed_in(2)) == "local-statistic");
 }
 
 TEST_CASE_FIXTURE(Step, "a softmax that counts padding is named") {
@@ -71,7 +62,7 @@ TEST_CASE_FIXTURE(Step, "a softmax that counts padding is named") {
   const Tensor total = sum(exp(right.at("logits")), -1);
   for (const double padded : {20, 32, 128}) {
     const Tensor extra = sum(counts * log((total + (padded - 19)) / total)) / sum(counts);
-    CHECK(cause("loss", right.at("loss") + extra) == "padded-vocabulary");
+    CHECK(golden.cause("loss", right.at("loss") + extra) == "padded-vocabulary");
   }
 }
 
@@ -85,9 +76,9 @@ TEST_CASE_FIXTURE(Step, "a gradient norm over too few or too many shards is name
     return total;
   };
   const Tensor own = squares_in("rank0.safetensors");
-  CHECK(cause("grad_norm", sqrt(squares_in("dense.safetensors"))) == "pass");
-  CHECK(cause("grad_norm", sqrt(own)) == "local-statistic");
-  CHECK(cause("grad_norm", sqrt(own + squares_in("rank1.safetensors"))) == "double-counted");
+  CHECK(golden.cause("grad_norm", sqrt(squares_in("dense.safetensors"))) == "pass");
+  CHECK(golden.cause("grad_norm", sqrt(own)) == "local-statistic");
+  CHECK(golden.cause("grad_norm", sqrt(own + squares_in("rank1.safetensors"))) == "double-counted");
 }
 
 TEST_CASE_FIXTURE(Step, "mistakes in AdamW are named") {
@@ -97,18 +88,18 @@ TEST_CASE_FIXTURE(Step, "mistakes in AdamW are named") {
     return 0.9 * golden.read("optimizer.safetensors").at(name + ".exp_avg") + 0.1 * gradient;
   };
   const Tensor& gradient = right.at(name + ".grad");
-  CHECK(cause(name + ".exp_avg", moment(gradient * 0.25 / right.at("grad_norm"))) == "pass");
-  CHECK(cause(name + ".exp_avg", moment(gradient)) == "not-clipped");
+  CHECK(golden.cause(name + ".exp_avg", moment(gradient * 0.25 / right.at("grad_norm"))) == "pass");
+  CHECK(golden.cause(name + ".exp_avg", moment(gradient)) == "not-clipped");
 
   const auto cause_with = [&](double step, double decay) {
     const Tensor m = right.at(name + ".exp_avg") / (1 - std::pow(0.9, step));
     const Tensor v = right.at(name + ".exp_avg_sq") / (1 - std::pow(0.999, step));
-    return cause(name + ".updated", weight * (1 - 0.1 * decay) - 0.1 * m / (sqrt(v) + 1e-8));
+    return golden.cause(name + ".updated", weight * (1 - 0.1 * decay) - 0.1 * m / (sqrt(v) + 1e-8));
   };
   CHECK(cause_with(2, 0.1) == "pass");
   CHECK(cause_with(2, 0) == "weight-decay");
   for (const double step : {1.0, 3.0, HUGE_VAL}) CHECK(cause_with(step, 0.1) == "step-count");
-  CHECK(cause(name + ".updated", weight) == "not-updated");
+  CHECK(golden.cause(name + ".updated", weight) == "not-updated");
 }
 
 }  // namespace

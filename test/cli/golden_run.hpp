@@ -3,6 +3,8 @@
 #include <map>
 #include <string>
 
+#include <doctest/doctest.h>
+
 #include "cli/program.hpp"
 #include "io/safetensors.hpp"
 
@@ -26,6 +28,16 @@ class GoldenRun {
   [[nodiscard]] Arguments compare(const Tensors& tensors) const {
     write_safetensors(scratch_ / "rank0.safetensors", tensors);
     return {"compare", folder(), scratch_.path()};
+  }
+
+  /// "pass", or why `compare` fails a dump that is right except that `name` is `value`.
+  [[nodiscard]] std::string cause(const std::string& name, const Tensor& value) const {
+    Tensors dump = read();
+    dump.at(name) = value;
+    const auto result = run_program(compare(dump) + Arguments{"--json"}).json();
+    if (result.at("verdict") == "pass") return "pass";
+    CHECK(result.at("first").at("tensor") == name);
+    return result.at("first").at("cause");
   }
 
  private:

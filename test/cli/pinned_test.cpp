@@ -22,6 +22,17 @@ TEST_CASE("check gives its pinned digests") {
       {"llama-biased", {"123ce1e5eaf73027", "18505db717eb5d13", "da16ec4b5c22d3a9"}},
       {"llama-padded", {"08fd3c88f7c32033", "6f0cb9d17256a0db", "163e19af9803679c"}},
       {"llama3", {"2a63564aad74d201", "b8d5d36289245dfc", "bacb4c3656fe2e22"}},
+      {"gemma2", {"241c7574776da398", "8f5ba4d677983de4", "96a7500fdc026ae1"}},
+      {"gemma3_text", {"e162ff5e1c55f586", "831974b3da5a0b52", "6ae475642bda0749"}},
+      {"gpt_neox", {"ed8d58f03007fa6d", "6b3edab184602893", "49b20ce23149173f"}},
+      {"gpt_neox-serial", {"1c19bcfa9522a0ae", "0b4aef7f7a0b08ae", "d589865e7b1dd33a"}},
+      {"llama-yarn", {"8d9ddc34a5b268ef", "60c3d4c9c7dd87aa", "0c36fcf376bcb89f"}},
+      {"mistral", {"e98e02950dab03b9", "84e338ce19272bce", "599885ed84710e3c"}},
+      {"olmo2", {"a5ec02b9b3483ddb", "8187f288f803c626", "a8c7e1aedfdee3ee"}},
+      {"phi3", {"89e38e184fb26577", "50a5bd5d31aa709e", "6e1a92334e52b3a5"}},
+      {"phi3-longrope", {"d658f4d0057df4c1", "91790f2b565a413d", "49990aad76a60b9f"}},
+      {"qwen2", {"45025cdac22b61e3", "21f04247e1c28133", "895e184735df2349"}},
+      {"qwen3", {"f75a96f1f72d5c02", "1292cebec12d58c4", "abe23718541323bf"}},
   };
   for (const auto& [model, digests] : pins) {
     const std::string folder = "fixtures/models/" + model;

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <limits>
 
+#include "comm/plain_all_reduce.hpp"
 #include "comm/support.hpp"
 
 namespace goldshard {
@@ -36,6 +37,24 @@ TEST_CASE("exact sums and averages equal the dense ones, for small and large ten
         const Tensor all = wide_range({ranks, length}, dtype);
         check_all_reduce(all, {}, sum(all, 0));
         check_all_reduce(all, {.op = ReduceOp::avg}, mean(all, 0));
+      }
+    }
+  }
+}
+
+TEST_CASE("the fast exact all-reduce has the plain one's bits, special values included") {
+  for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
+    for (const int ranks : {2, 3, 7}) {
+      const Shape shape{ranks, 9000};
+      const Tensor special({6}, {0, -0.0, -0.0, inf, -inf, nan}, dtype);
+      const Tensor all = concatenate({wide_range(shape, dtype), cast(normal(shape, {}), dtype),
+                                      take(special, 0, random_integers(shape, 6, {}))},
+                                     1);
+      for (const ReduceOp op : {ReduceOp::sum, ReduceOp::avg}) {
+        const auto plain = [&](const Group& world) {
+          return plain_all_reduce(row(all, world.rank()), world, op == ReduceOp::avg ? ranks : 1);
+        };
+        check_all_reduce(all, {.op = op}, run_ranks(ranks, plain)[0]);
       }
     }
   }

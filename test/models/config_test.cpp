@@ -63,6 +63,35 @@ TEST_CASE("a config's defaults are GPT-2 small and Llama 7B") {
   CHECK_FALSE(first<TokenEmbedding>(llama).padding.has_value());
 }
 
+TEST_CASE("the other defaults are those of transformers' classes") {
+  for (const auto& [type, count] : std::map<std::string, std::int64_t>{
+           {"gemma2", 2'614'341'888},
+           {"gemma3_text", 2'628'658'432},
+           {"gpt_neox", 20'554'567'680},
+           {"mistral", 7'241'732'096},
+           {"olmo2", 6'888'624'128},
+           {"phi3", 3'821'079'552},
+           {"qwen2", 12'049'846'272},
+           {"qwen3", 12'049'461'248},
+       }) {
+    CHECK_MESSAGE(parameter_count(config_with(type, "")) == count, type);
+  }
+}
+
+TEST_CASE("a null switches off a window, a cap or a padding id whose default is on") {
+  const ModelConfig usual = config_with("gemma2", "");
+  CHECK(first<Attention>(usual).window == 4096);
+  CHECK(first<Attention>(usual).softcap == 50);
+  CHECK(first<Softcap>(usual).cap == 30);
+  CHECK(first<TokenEmbedding>(usual).padding == 0);
+  const ModelConfig off = config_with("gemma2", R"("sliding_window": null, "pad_token_id": null,
+      "attn_logit_softcapping": null, "final_logit_softcapping": null)");
+  CHECK_FALSE(first<Attention>(off).window.has_value());
+  CHECK_FALSE(first<Attention>(off).softcap.has_value());
+  CHECK(all_of<Softcap>(off).empty());
+  CHECK_FALSE(first<TokenEmbedding>(off).padding.has_value());
+}
+
 TEST_CASE("GPT-2's config takes the common names, and a class in place of a type") {
   const ModelConfig config = parse_config(
       R"({"architectures": ["GPT2Model"], "n_embd": 4, "hidden_size": 24.0, "num_hidden_layers": 3,
@@ -150,6 +179,16 @@ TEST_CASE("an embedding has a padding id only where transformers gives it one") 
 TEST_CASE("what a config asks for in vain is refused by name") {
   const std::vector<std::array<std::string, 3>> cases{
       {"mamba", "", R"(model_type is "mamba")"},
+      {"olmo2", R"("sliding_window": 8)", "sliding_window"},
+      {"gpt_neox", R"("attention_chunk_size": 8)", "attention_chunk_size"},
+      {"gpt_neox", R"("rotary_pct": 0.1)", "rotary_pct"},
+      {"qwen2", R"("layer_types": ["full_attention"])", "32 layers"},
+      {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["linear_attention"])", "layer_types"},
+      {"gemma2", R"("attn_logit_softcapping": 0)", "attn_logit_softcapping"},
+      {"gemma3_text", R"("use_bidirectional_attention": true)", "use_bidirectional_attention"},
+      {"mistral", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
+      {"phi3", R"("num_hidden_layers": 1, "sliding_window": 4, "layer_types": ["full_attention"])",
+       "layer_types"},
       {"gpt2", R"("add_cross_attention": true)", "add_cross_attention"},
       {"gpt2", R"("pruned_heads": {"0": [1]})", "pruned_heads"},
       {"gpt2", R"("activation_function": "mish")", R"(activation_function is "mish")"},
@@ -202,7 +241,7 @@ TEST_CASE("read_config takes a file or its folder, as Windows saves it") {
 
 TEST_CASE("a mutated config is refused, or saves as the same model") {
   std::mt19937 random(1);
-  for (const std::string name : {"gpt2-variant", "llama3"}) {
+  for (const std::string name : {"gpt2-variant", "llama3", "gemma3_text", "phi3-longrope"}) {
     const std::string clean = contents_of("fixtures/models/" + name + "/config.json");
     int accepted = 0;
     for (int trial = 0; trial < 1500; ++trial) {

@@ -19,6 +19,8 @@ TEST_CASE("activations, softmax and norms agree with finite differences") {
   CHECK_GRADIENTS(softmax(x[0]), a);
   CHECK_GRADIENTS(layer_norm(x[0], x[1], x[2], 0.1), a, noise({5}, 2), noise({5}, 3));
   CHECK_GRADIENTS(rms_norm(x[0], x[1], 0.1), a, noise({5}, 2));
+  CHECK_GRADIENTS(offset_rms_norm(x[0], x[1], 0.1), a, noise({5}, 2));
+  CHECK_GRADIENTS(softcap(x[0], 1.5), a);
   CHECK_GRADIENTS(dropout(x[0], {.probability = 0.4}), a);
 }
 
@@ -31,6 +33,54 @@ TEST_CASE("attention and rotary agree with finite differences") {
                   k, v);
   CHECK_GRADIENTS(rotary(x[0], rotary_frequencies(4, 10), {.first_position = 3}),
                   noise({1, 3, 2, 4}));
+}
+
+TEST_CASE("so they do with windows, caps, masks, positions and partial turns") {
+  const Tensor q = noise({2, 4, 2, 2});
+  const Tensor k = noise({2, 4, 1, 2}, 2);
+  const Tensor mask({2, 1, 1, 4}, {0, 1, 1, 1, 1, 1, 0, 1}, DType::boolean);
+  CHECK_GRADIENTS(attention(x[0], x[1], x[2], {.window = 2, .softcap = 0.7, .mask = mask}), q, k,
+                  noise(k.shape(), 3));
+  const RotaryOptions options{
+      .positions = Tensor({2, 2}, {5, 0, 1, 9}, DType::i32), .scale = 1.3, .partial = true};
+  CHECK_GRADIENTS(rotary(x[0], rotary_frequencies(4, 10), options), noise({2, 2, 2, 5}));
+}
+
+TEST_CASE("a query averages the values that its window and mask leave, or gives zeros") {
+  const Variable flat = constant(zeros({1, 4, 1, 1}));
+  const auto attend = [&](const AttentionOptions& options, double second = 2) {
+    const Variable v = constant(Tensor({1, 4, 1, 1}, {1, second, 4, 8}));
+    return reshape(attention(flat, flat, v, options).value(), {4});
+  };
+  CHECK(same_bits(attend({.window = 2}), Tensor({4}, {1, 1.5, 3, 6})));
+  const Tensor mask({4}, {0, 0, 1, 1}, DType::boolean);
+  CHECK(same_bits(attend({.mask = mask}, NAN), Tensor({4}, {0, 0, 4, 6})));
+  CHECK(same_bits(attend({.window = 1, .mask = mask}), Tensor({4}, {0, 0, 4, 8})));
+
+  CHECK_REFUSES(attend({.window = 0}), "window");
+  CHECK_REFUSES(attend({.causal = false, .window = 2}), "window");
+  CHECK_REFUSES(attend({.softcap = 0}), "cap");
+  CHECK_REFUSES(attend({.mask = ones({4})}), "booleans");
+  CHECK_REFUSES(attend({.mask = ones({3}, DType::boolean)}), "attention");
+}
+
+TEST_CASE("rotary turns by the given positions, and only the features that have a frequency") {
+  const Variable x = constant(Tensor({1, 1, 1, 3}, {1, 0, 7}));
+  const Tensor two({1, 1}, {2}, DType::i64);
+  const RotaryOptions options{.first_position = 1, .positions = two, .scale = 2, .partial = true};
+  CHECK(same_bits(rotary(x, ones({1}), options).value(),
+                  Tensor({1, 1, 1, 3}, {2 * std::cos(3.0), 2 * std::sin(3.0), 7})));
+  CHECK_REFUSES(rotary(x, ones({1})), "D/2 frequencies");
+  CHECK_REFUSES(rotary(x, ones({1}), {.positions = ones({1, 1}), .partial = true}), "integers");
+}
+
+TEST_CASE("an offset norm adds its 1 in f32") {
+  // In bf16, 1 + w would round to 1, and the product with it to the smaller neighbour.
+  const Variable x = constant(Tensor({2}, {1, 7}, DType::bf16));
+  const Variable w = constant(full({2}, 0x1p-8, DType::bf16));
+  CHECK(same_bits(offset_rms_norm(x, w, 0).value(),
+                  cast(Tensor({2}, {0.2, 1.4}) * (1 + 0x1p-8), DType::bf16)));
+  CHECK_FALSE(same_bits(offset_rms_norm(x, w, 0).value(), rms_norm(x, w + 1.0, 0).value()));
 }
 
 TEST_CASE("lookup and cross-entropy agree with finite differences") {

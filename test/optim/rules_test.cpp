@@ -40,6 +40,19 @@ TEST_CASE("SGD with momentum and weight decay") {
   CHECK(w.master().item() == 3.25);
 }
 
+TEST_CASE("no_decay spares the parameters that it names") {
+  for (const UpdateRule& rule : {UpdateRule(Sgd{.lr = 0.5, .weight_decay = 0.5}),
+                                 UpdateRule(AdamW{.lr = 0.5, .weight_decay = 0.5})}) {
+    const Parameters w{{"a", full({}, 8)}, {"b", full({}, 8)}};
+    CHECK_REFUSES(Optimizer(w, rule, {.no_decay = {"c"}}), "none of the parameters");
+    Optimizer optimizer(w, rule, {.no_decay = {"b"}});
+    for (const Parameter& each : w) give_gradient(each, zeros({}));
+    optimizer.step();
+    CHECK(w[0].master().item() == 6);
+    CHECK(w[1].master().item() == 8);
+  }
+}
+
 TEST_CASE("clipping scales all gradients by one factor, and only downwards") {
   for (const double limit : {1.0, 20.0}) {
     const Parameters w{{"a", zeros({2})}, {"b", zeros({})}};

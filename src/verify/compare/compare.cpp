@@ -113,7 +113,7 @@ void judge_with_tolerance(const GoldenFolder& golden, const Dump& dump,
   }
   result.tensors = judge->judgements();
   result.first = judge->first_departure();
-  for (const auto& [meaning, count] : judge->readings())
+  for (const auto& [meaning, count] : judge->interpretations())
     result.notes.push_back(text("Read as ", meaning, ": ", count, " of the tensors."));
   const std::string bad = result.first ? result.first->judgement.name : "";
   if (replay::parameter_of(bad) == bad) {

@@ -14,9 +14,9 @@ namespace {
 using replay::floats;
 using replay::square;
 
-// Spreads are upper estimates, but errors that all elements share do not average out.
+// The σ are upper estimates, but errors that all elements share do not average out.
 constexpr double rms_limit = 1.5;
-constexpr double least_spread = 0x1p-149;
+constexpr double least_stddev = 0x1p-149;
 
 bool same(double a, double b) {
   return a == b || (std::isnan(a) && std::isnan(b));
@@ -25,18 +25,19 @@ bool same(double a, double b) {
 struct Totals {
   double count = 0;
   double errors = 0;  // Squared, as are the next two.
-  double spreads = 0;
+  double error_stddevs = 0;
   double relative = 0;
   double highest_peak = 0;
 };
 
-// Two ways to look at all elements: each in units of its own spread, which sees small elements
+// Two ways to look at all elements: each in units of its own σ, which sees small elements
 // beside large ones, and all together, which sees a few large ones that are all slightly off.
 Departure overall(const Totals& totals, double limit) {
   if (totals.count == 0) return {};
   const double error = std::sqrt(totals.errors / totals.count);
-  const double together = (rms_limit * std::sqrt(totals.spreads) + limit * totals.highest_peak) /
-                          std::sqrt(totals.count);
+  const double together =
+      (rms_limit * std::sqrt(totals.error_stddevs) + limit * totals.highest_peak) /
+      std::sqrt(totals.count);
   const double each =
       std::sqrt(totals.relative / totals.count) / (rms_limit + limit / std::sqrt(totals.count));
   const double ratio = std::max(each, error / together);
@@ -53,8 +54,8 @@ double element_limit(std::int64_t count) {
 Departure departure(const Tensor& actual, const replay::Expectation& expected) {
   const Shape& shape = actual.shape();
   const std::array held{floats(actual, shape), floats(expected.value, shape),
-                        floats(expected.spread, shape), floats(expected.peak, shape)};
-  const auto [values, wanted, spreads, peaks] =
+                        floats(expected.error_stddev, shape), floats(expected.peak, shape)};
+  const auto [values, wanted, error_stddevs, peaks] =
       std::array{data_of<float>(held[0]), data_of<float>(held[1]), data_of<float>(held[2]),
                  data_of<float>(held[3])};
   const std::int64_t count = actual.numel();
@@ -69,10 +70,11 @@ Departure departure(const Tensor& actual, const replay::Expectation& expected) {
       continue;
     }
     if (error == 0 && wanted[i] == 0) continue;  // Structural zeros would dilute the rest.
-    const double spread = std::max<double>(least_spread, spreads[i]);
-    const double peak = std::max<double>(least_spread, peaks[i]);
-    totals = {totals.count + 1, totals.errors + square(error), totals.spreads + square(spread),
-              totals.relative + square(std::min(error / spread, limit)),
+    const double error_stddev = std::max<double>(least_stddev, error_stddevs[i]);
+    const double peak = std::max<double>(least_stddev, peaks[i]);
+    totals = {totals.count + 1, totals.errors + square(error),
+              totals.error_stddevs + square(error_stddev),
+              totals.relative + square(std::min(error / error_stddev, limit)),
               std::max(totals.highest_peak, peak)};
     const double ratio = error / (limit * peak);
     element.outliers += ratio > 1 ? 1 : 0;

@@ -28,7 +28,7 @@ struct Departure {
 /// Of a tensor that could not be compared at all.
 inline constexpr Departure misplaced{Departure::Test::shape, HUGE_VAL, 0, HUGE_VAL};
 
-/// How many spreads the worst of `count` elements may be off.
+/// How many σ the worst of `count` elements may be off.
 [[nodiscard]] double element_limit(std::int64_t count);
 
 [[nodiscard]] Departure departure(const Tensor& actual, const replay::Expectation& expected);

@@ -145,35 +145,37 @@ Observation Judge::mended(Observation observed, const Adoption& how) const {
   return observed;
 }
 
-bool Judge::judge_label(const Replay& run, const Label& label, Reading own) {
-  Judgement& judgement = judgements_[&label] = judge_reading(label.name, own);
+bool Judge::judge_label(const Replay& run, const Label& label, Interpretation own) {
+  Judgement& judgement = judgements_[&label] = judge_interpretation(label.name, own);
   if (!judgement.departure.fails() && matches_a_mistake(run, label, own)) {
-    own.expected.spread = own.expected.peak = abs(own.expected.value) * scalar_precision;
-    judgement = judge_reading(label.name, own);
+    own.expected.error_stddev = own.expected.peak = abs(own.expected.value) * scalar_precision;
+    judgement = judge_interpretation(label.name, own);
   }
   if (!judgement.departure.fails()) return true;
 
-  std::vector<Reading> readings{own};
+  std::vector<Interpretation> interpretations{own};
   for (const Alternative& alternative : label.alternatives) {
-    readings.push_back({alternative.node, run.expect(alternative.node)});
-    const Judgement other = judge_reading(label.name, readings.back());
+    interpretations.push_back({alternative.node, run.expect(alternative.node)});
+    const Judgement other = judge_interpretation(label.name, interpretations.back());
     if (other.departure.fails()) continue;
     judgement = other;
-    ++readings_[alternative.meaning];
+    ++interpretations_[alternative.meaning];
     return false;
   }
   if (first_bad_ == nullptr || &label < first_bad_) {
     first_bad_ = &label;
-    first_bad_readings_ = readings;
+    first_bad_interpretations_ = interpretations;
   }
   return label.alternatives.empty();
 }
 
 // A scalar's tolerance is wide enough for careless rounding, and so for small bugs too. But if it
 // equals the outcome of a known mistake to f32's precision, that is no accident of rounding.
-bool Judge::matches_a_mistake(const Replay& run, const Label& label, const Reading& reading) const {
-  if (reading.expected.value.ndim() > 0 || reading.expected.inherits_noise) return false;
-  const double right = reading.expected.value.item();
+bool Judge::matches_a_mistake(const Replay& run, const Label& label,
+                              const Interpretation& interpretation) const {
+  if (interpretation.expected.value.ndim() > 0 || interpretation.expected.inherits_noise)
+    return false;
+  const double right = interpretation.expected.value.item();
   const double close = scalar_precision * std::abs(right);
   for (const Piece& piece : dump_.pieces(label.name)) {
     const Tensor stored = dump_.read(piece);
@@ -191,37 +193,41 @@ bool Judge::matches_a_mistake(const Replay& run, const Label& label, const Readi
   return false;
 }
 
-Evidence Judge::evidence(const Piece& piece, const Reading& reading) const {
-  const Node& node = graph_.nodes[reading.node];
+Evidence Judge::evidence(const Piece& piece, const Interpretation& interpretation) const {
+  const Node& node = graph_.nodes[interpretation.node];
   const Tensor stored = dump_.read(piece);
   const std::optional<Tensor> padding = golden_.padding(piece.name, piece.slice);
   const Tensor actual = without(padding, cast(stored, DType::f32));
-  const Tensor value = without(padding, slice(reading.expected.value, piece.slice));
+  const Tensor value = without(padding, slice(interpretation.expected.value, piece.slice));
   const double stored_roundings = is_narrow(stored.dtype()) ? 1 : 0;
   const DType dtype = setting_.recipe.dtype;
   const double run_roundings =
       node.narrow_roundings > 0 && fits_in(actual, dtype) ? node.narrow_roundings : 0;
   const auto widened = [&, as_stored = computing_in(stored.dtype()),
-                        as_run = computing_in(dtype)](const Tensor& spread) {
+                        as_run = computing_in(dtype)](const Tensor& error_stddev) {
     const auto of_element = [&](double own, double x) {
       return options_.tolerance_scale *
              in_quadrature(own, as_stored.error_stddev(x, stored_roundings),
                            as_run.error_stddev(std::abs(x) + node.narrow_operand, run_roundings));
     };
-    return without(padding, pointwise(of_element, slice(spread, piece.slice), value));
+    return without(padding, pointwise(of_element, slice(error_stddev, piece.slice), value));
   };
-  const Tensor spread = widened(reading.expected.spread);
-  const Expectation expected{
-      value, spread, reading.expected.inherits_noise ? widened(reading.expected.peak) : spread};
+  const Tensor error_stddev = widened(interpretation.expected.error_stddev);
+  const Expectation expected{value, error_stddev,
+                             interpretation.expected.inherits_noise
+                                 ? widened(interpretation.expected.peak)
+                                 : error_stddev};
   return {piece.rank, piece.slice, actual, expected, departure(actual, expected), padding};
 }
 
-Judgement Judge::judge_reading(const std::string& name, const Reading& reading) const {
+Judgement Judge::judge_interpretation(const std::string& name,
+                                      const Interpretation& interpretation) const {
   std::optional<Judgement> worst;
   for (const Piece& piece : dump_.pieces(name)) {
-    const Departure found = piece.misfit.empty() ? evidence(piece, reading).departure : misplaced;
+    const Departure found =
+        piece.misfit.empty() ? evidence(piece, interpretation).departure : misplaced;
     if (!worst || found.ratio > worst->departure.ratio)
-      worst = {name, piece.rank, found, reading.expected.undumped_layers > 0};
+      worst = {name, piece.rank, found, interpretation.expected.undumped_layers > 0};
     if (found.fails()) break;
   }
   return worst.value();
@@ -233,17 +239,19 @@ std::vector<Judgement> Judge::judgements() const {
   return all;
 }
 
-FirstDeparture Judge::diagnose_reading(const Judgement& judgement, const Reading& reading) const {
-  Suspect suspect{{}, reading.expected.value, setting_.layout, setting_.recipe.dtype};
+FirstDeparture Judge::diagnose_interpretation(const Judgement& judgement,
+                                              const Interpretation& interpretation) const {
+  Suspect suspect{{}, interpretation.expected.value, setting_.layout, setting_.recipe.dtype};
   for (const Piece& piece : dump_.pieces(judgement.name)) {
     if (piece.misfit.empty() && numel(piece.slice.local_shape()) > 0)
-      suspect.ranks.push_back(evidence(piece, reading));
+      suspect.ranks.push_back(evidence(piece, interpretation));
   }
-  const Hypotheses hypotheses(graph_, reading.node, [&](NodeId node) -> std::optional<Observation> {
-    const auto how = adopted_.find(node);
-    if (how == adopted_.end()) return std::nullopt;
-    return mended(observe(dump_, how->second.name).value(), how->second);
-  });
+  const Hypotheses hypotheses(
+      graph_, interpretation.node, [&](NodeId node) -> std::optional<Observation> {
+        const auto how = adopted_.find(node);
+        if (how == adopted_.end()) return std::nullopt;
+        return mended(observe(dump_, how->second.name).value(), how->second);
+      });
   const Diagnosis found = diagnose(suspect, hypotheses, golden_, dump_);
   const Evidence& bad = suspect.first();
   return {{judgement.name, bad.rank, bad.departure, judgement.weak},
@@ -261,8 +269,8 @@ std::optional<FirstDeparture> Judge::first_departure() const {
     return FirstDeparture{{judgement.name, piece.rank, misplaced}, "shape", piece.misfit};
   }
   std::optional<FirstDeparture> vaguest;
-  for (const Reading& reading : first_bad_readings_) {
-    const FirstDeparture found = diagnose_reading(judgement, reading);
+  for (const Interpretation& interpretation : first_bad_interpretations_) {
+    const FirstDeparture found = diagnose_interpretation(judgement, interpretation);
     if (found.cause != "unknown" && found.cause != "replicas-differ") return found;
     if (!vaguest) vaguest = found;
   }

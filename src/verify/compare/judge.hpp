@@ -24,14 +24,16 @@ class Judge {
 
   /// In execution order.
   [[nodiscard]] std::vector<Judgement> judgements() const;
-  /// For each other reading that some tensors passed under, how many did.
-  [[nodiscard]] const std::map<std::string, int>& readings() const { return readings_; }
+  /// For each other interpretation that some tensors passed under, how many did.
+  [[nodiscard]] const std::map<std::string, int>& interpretations() const {
+    return interpretations_;
+  }
   /// Diagnoses the first tensor that failed.
   [[nodiscard]] std::optional<FirstDeparture> first_departure() const;
 
  private:
   // A tensor that failed, as one node.
-  struct Reading {
+  struct Interpretation {
     replay::NodeId node;
     replay::Expectation expected;
   };
@@ -50,13 +52,14 @@ class Judge {
                                                               replay::NodeId node,
                                                               const replay::Expectation& expected);
   /// Returns whether the label's dumped values are those of its own node.
-  bool judge_label(const replay::Replay& run, const replay::Label& label, Reading own);
-  [[nodiscard]] Judgement judge_reading(const std::string& name, const Reading& reading) const;
-  [[nodiscard]] Evidence evidence(const Piece& piece, const Reading& reading) const;
+  bool judge_label(const replay::Replay& run, const replay::Label& label, Interpretation own);
+  [[nodiscard]] Judgement judge_interpretation(const std::string& name,
+                                               const Interpretation& interpretation) const;
+  [[nodiscard]] Evidence evidence(const Piece& piece, const Interpretation& interpretation) const;
   [[nodiscard]] bool matches_a_mistake(const replay::Replay& run, const replay::Label& label,
-                                       const Reading& reading) const;
-  [[nodiscard]] FirstDeparture diagnose_reading(const Judgement& judgement,
-                                                const Reading& reading) const;
+                                       const Interpretation& interpretation) const;
+  [[nodiscard]] FirstDeparture diagnose_interpretation(const Judgement& judgement,
+                                                       const Interpretation& interpretation) const;
 
   const GoldenFolder& golden_;
   const Dump& dump_;
@@ -67,9 +70,9 @@ class Judge {
   std::multimap<replay::NodeId, const replay::Label*> labels_;
   std::map<const replay::Label*, Judgement> judgements_;
   std::map<replay::NodeId, Adoption> adopted_;
-  std::map<std::string, int> readings_;
+  std::map<std::string, int> interpretations_;
   const replay::Label* first_bad_ = nullptr;
-  std::vector<Reading> first_bad_readings_;
+  std::vector<Interpretation> first_bad_interpretations_;
 };
 
 /// "element [1, 2] is 0.5, not 0.25", of the worst one.

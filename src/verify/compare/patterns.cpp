@@ -76,7 +76,7 @@ Finding find_unreduced_among(const Suspect& suspect, const std::function<bool(in
 
 // Sorting makes any two large samples of one distribution look alike. Sums of odd powers do not:
 // they agree to within rounding only if the values are the same.
-bool same_odd_moments(const std::vector<float>& a, const std::vector<float>& b, double spread,
+bool same_odd_moments(const std::vector<float>& a, const std::vector<float>& b, double error_stddev,
                       double unit) {
   for (const bool squared : {false, true}) {
     double difference = 0;
@@ -88,7 +88,7 @@ bool same_odd_moments(const std::vector<float>& a, const std::vector<float>& b, 
       total += power(b[i]);
       slopes += squared ? square(2.0 * b[i]) : 1;
     }
-    if (std::abs(difference) > 4 * (spread * std::sqrt(slopes) + unit * std::abs(total)))
+    if (std::abs(difference) > 4 * (error_stddev * std::sqrt(slopes) + unit * std::abs(total)))
       return false;
   }
   return true;
@@ -98,25 +98,27 @@ bool same_odd_moments(const std::vector<float>& a, const std::vector<float>& b, 
 bool same_values(const std::vector<const Evidence*>& ranks, DType dtype) {
   Values actual;
   Values expected;
-  double spreads = 0;
+  double error_stddevs = 0;
   for (const Evidence* evidence : ranks) {
     actual.push_back(reshape(evidence->actual, {-1}));
     expected.push_back(reshape(evidence->expected.value, {-1}));
-    spreads = in_quadrature(spreads, norm(evidence->expected.spread));
+    error_stddevs = in_quadrature(error_stddevs, norm(evidence->expected.error_stddev));
   }
   const Tensor has = concatenate(actual, 0);
   const Tensor wants = concatenate(expected, 0);
   // Values that were only a little off would also come closer by sorting.
-  if (has.numel() < 2 || !all(is_finite(wants)) || norm(has - wants) < 8 * spreads) return false;
+  if (has.numel() < 2 || !all(is_finite(wants)) || norm(has - wants) < 8 * error_stddevs)
+    return false;
   std::vector<float> a = has.to_vector<float>();
   std::vector<float> b = wants.to_vector<float>();
-  const double spread = spreads / std::sqrt(static_cast<double>(a.size()));
+  const double error_stddev = error_stddevs / std::sqrt(static_cast<double>(a.size()));
   const Rounding precision = computing_in(dtype);
-  if (!same_odd_moments(a, b, spread, precision.unit)) return false;
+  if (!same_odd_moments(a, b, error_stddev, precision.unit)) return false;
   std::sort(a.begin(), a.end());
   std::sort(b.begin(), b.end());
   const Tensor sorted = Tensor::from_vector(has.shape(), b);
-  const Tensor allowed = hypot(rounded(sorted, precision, spread == 0 ? 0 : 4), full({}, spread));
+  const Tensor allowed =
+      hypot(rounded(sorted, precision, error_stddev == 0 ? 0 : 4), full({}, error_stddev));
   return !departure(Tensor::from_vector(has.shape(), a), {sorted, allowed, allowed}).fails();
 }
 
@@ -165,14 +167,14 @@ double Suspect::misfit(const Evidence& evidence, Tensor candidate) const {
   const Expectation& right = evidence.expected;
   const double size = norm(right.value);
   const double growth = size == 0 ? 1 : norm(candidate) / size;
-  const double relative = size == 0 ? 0 : norm(right.spread) / size;
-  const auto adapted = [&](const Tensor& spread) {
+  const double relative = size == 0 ? 0 : norm(right.error_stddev) / size;
+  const auto adapted = [&](const Tensor& error_stddev) {
     const auto of_element = [=](double own, double usual, double value) {
       return std::max(std::max(own, usual) * std::max(growth, 0.25), relative * std::abs(value));
     };
-    return pointwise(of_element, spread, typical_size(spread), candidate);
+    return pointwise(of_element, error_stddev, typical_size(error_stddev), candidate);
   };
-  const Expectation supposed{candidate, adapted(right.spread), adapted(right.peak)};
+  const Expectation supposed{candidate, adapted(right.error_stddev), adapted(right.peak)};
   return departure(evidence.actual, supposed).ratio;
 }
 
@@ -267,7 +269,7 @@ Finding find_differing_replicas(const Suspect& suspect) {
     const Tensor theirs =
         select(equal(here(ones(other.actual.shape())), 0), bad.actual, here(other.actual));
     const Departure between =
-        departure(bad.actual, {theirs, bad.expected.spread, bad.expected.peak});
+        departure(bad.actual, {theirs, bad.expected.error_stddev, bad.expected.peak});
     if (!between.fails() && (other.departure.fails() || between.error == 0)) continue;
     return text("Ranks ", bad.rank, " and ", other.rank,
                 " should hold the same values, but differ by ", brief(between.error), ". Rank ",

@@ -134,7 +134,7 @@ class Heads {
   }
 
   [[nodiscard]] NodeId probabilities(NodeId scores) const {
-    const auto spread = [precision = step_.precision](const Operands& at) {
+    const auto error_stddev = [precision = step_.precision](const Operands& at) {
       const auto of_element = [=, wide = bounds::operation](double p, double score) {
         return p == 0 ? 0
                       : in_quadrature(precision.error_stddev(p, 3), p * wide.error_stddev(score));
@@ -143,7 +143,7 @@ class Heads {
     };
     const Mask mask{step_.setting, op_.window};
     const auto compute = [=](const Values& in) { return mask.softmax(in[0]); };
-    return step_.add({{scores}, compute, spread, mask.mistakes()});
+    return step_.add({{scores}, compute, error_stddev, mask.mistakes()});
   }
 
   [[nodiscard]] Node product(NodeId a, Side left, NodeId b, Side right, double scale = 1,

@@ -39,15 +39,15 @@ struct Scatter {
 
   // Kernels add one token at a time, in the table's dtype, so each token is a part.
   [[nodiscard]] Node node(const Step& step, NodeId dy, NodeId ids) const {
-    const auto spread = [*this, precision = step.precision,
-                         parts = step.setting.token_parts](const Operands& at) {
+    const auto error_stddev = [*this, precision = step.precision,
+                               parts = step.setting.token_parts](const Operands& at) {
       return by_row(at.values, [&](const Tensor& terms) {
         const std::int64_t count = terms.size(0);
-        return sum_spread(total(terms), term_norms(ones({1, count}), terms), {count, count + parts},
+        return sum_stddev(total(terms), term_norms(ones({1, count}), terms), {count, count + parts},
                           precision);
       });
     };
-    return {{dy, ids}, *this, spread};
+    return {{dy, ids}, *this, error_stddev};
   }
 };
 
@@ -58,11 +58,12 @@ Node with_tied_use(const Step& step, const Node& lookup) {
   };
   const Node head = Product{factors, {}, step.setting.token_parts + 1}.node(step, {});
   const auto both = [=](const Values& in) { return plus(lookup.compute(in), head.compute(in)); };
-  const auto spread = [=](const Operands& at) {
-    const Tensor of_head = head.spread(at);
-    return hypot(of_head, lookup.spread(at));
+  const auto error_stddev = [=](const Operands& at) {
+    const Tensor of_head = head.error_stddev(at);
+    return hypot(of_head, lookup.error_stddev(at));
   };
-  Node node{{lookup.inputs[0], lookup.inputs[1], step.tied_use[0], step.tied_use[1]}, both, spread};
+  Node node{
+      {lookup.inputs[0], lookup.inputs[1], step.tied_use[0], step.tied_use[1]}, both, error_stddev};
   const auto add = [&](const char* claim, auto compute) {
     node.mistakes.push_back({"missing-reduce", claim, compute});
   };

@@ -43,8 +43,8 @@ struct Mistake {
 
 struct Operands {
   const Values& values;
-  /// The spreads that the inputs come with, if the node `reads_spreads`.
-  const Values& spreads;
+  /// The σ that the inputs come with, if the node `reads_stddevs`.
+  const Values& error_stddevs;
   const Tensor& result;
 };
 
@@ -52,24 +52,24 @@ enum class Role {
   given,  ///< Comes from the golden folder: tokens, masks and weights.
   step,
   layer,   ///< A step with a weight. To replay across one that was not dumped weakens a verdict.
-  update,  ///< Too steep for sampling: its spread includes what its inputs' spreads lead to.
+  update,  ///< Too steep for sampling: its σ includes what its inputs' σ lead to.
 };
 
 struct Node {
   std::vector<NodeId> inputs;
   std::function<Tensor(const Values&)> compute;
   /// Empty if nothing is rounded.
-  std::function<Tensor(const Operands&)> spread = {};
+  std::function<Tensor(const Operands&)> error_stddev = {};
   std::vector<Mistake> mistakes = {};
   Role role = Role::step;
-  bool reads_spreads = false;
+  bool reads_stddevs = false;
   /// For a value that belongs in f32: the roundings to grant a run that keeps it in its own dtype.
   double narrow_roundings = 0;
   /// How much larger than the result the values may be that such a run rounds.
   double narrow_operand = 0;
 };
 
-/// Another correct reading of a name.
+/// Another correct interpretation of a name.
 struct Alternative {
   NodeId node;
   std::string meaning;

@@ -241,7 +241,7 @@ NodeId cross_entropy(Step& step, NodeId logits, NodeId labels) {
   const Rounding wide = bounds::operation;
   // Granted: log-probabilities in the run's dtype, and f32 sums of exponentials and of losses.
   // Once a sum of exponentials is near 1, it rounds at that size for each further one.
-  const auto loss_spread = [=](const Operands& at) {
+  const auto loss_stddev = [=](const Operands& at) {
     const std::vector<double> terms = Tokens(at.values).terms();
     const double each =
         std::sqrt(std::inner_product(terms.begin(), terms.end(), terms.begin(), 0.));
@@ -250,7 +250,7 @@ NodeId cross_entropy(Step& step, NodeId logits, NodeId labels) {
                                   wide.error_stddev(at.result.item(), 2 + tokens / 32),
                                   wide.error_stddev(1, static_cast<double>(at.values[0].size(2)))));
   };
-  const auto gradient_spread = [=](const Operands& at) {
+  const auto gradient_stddev = [=](const Operands& at) {
     const auto terms = static_cast<double>(at.result.size(2));
     return Tokens(at.values).map([=](double weight, double q, bool hit, double z, double log_sum) {
       return in_quadrature(
@@ -259,10 +259,10 @@ NodeId cross_entropy(Step& step, NodeId logits, NodeId labels) {
           wide.error_stddev(weight * q * in_quadrature(log_sum, std::sqrt(terms))));
     });
   };
-  Node loss{{logits, labels}, [](const Values& in) { return Tokens(in).loss(); }, loss_spread};
+  Node loss{{logits, labels}, [](const Values& in) { return Tokens(in).loss(); }, loss_stddev};
   loss.narrow_roundings = 3;
   Node gradient{loss.inputs, [](const Values& in) { return Tokens(in).gradient(); },
-                gradient_spread};
+                gradient_stddev};
   Mistakes{loss, gradient}.add_all(step.setting);
   step.label(step.add(loss), "loss");
   return step.add(gradient);

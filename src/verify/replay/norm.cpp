@@ -32,8 +32,9 @@ struct Norm {
 };
 
 // A row's statistic is itself a sum, and every element of the row shares its error.
-Tensor with_statistic(const Tensor& spread, const Tensor& size) {
-  return hypot(spread, times(size, 0x1p-24 * std::sqrt(static_cast<double>(size.size(-1)) / 6)));
+Tensor with_statistic(const Tensor& error_stddev, const Tensor& size) {
+  return hypot(error_stddev,
+               times(size, 0x1p-24 * std::sqrt(static_cast<double>(size.size(-1)) / 6)));
 }
 
 Tensor affine(const Tensor& h, const Values& in) {
@@ -44,7 +45,7 @@ Tensor affine(const Tensor& h, const Values& in) {
 // Its inputs are x, w and perhaps b.
 Node forward(const Step& step, const Norm& norm, std::vector<NodeId> inputs) {
   const auto compute = [=](const Values& in) { return affine(norm(in[0]).h, in); };
-  const auto spread = [=, precision = step.precision](const Operands& at) {
+  const auto error_stddev = [=, precision = step.precision](const Operands& at) {
     const Tensor size = times(norm(at.values[0]).size, at.values[1]);
     // x, the mean square, r, h, and the product with w.
     const Tensor own = hypot(rounded(size, precision, 5), rounded(at.result, precision));
@@ -52,7 +53,7 @@ Node forward(const Step& step, const Norm& norm, std::vector<NodeId> inputs) {
     const Tensor shift = rounded(at.values[1], bounds::operation, norm.centers ? 1 : 0);
     return with_statistic(hypot(own, shift), size);
   };
-  return {std::move(inputs), compute, spread, {}, Role::layer};
+  return {std::move(inputs), compute, error_stddev, {}, Role::layer};
 }
 
 // dx = r (g - mean(g) - h mean(g h)) with g = dy w. Its inputs are dy, x and w.
@@ -64,7 +65,7 @@ Node input_gradient(const Step& step, const Norm& norm, std::vector<NodeId> inpu
                         double mean_gh) { return r * (gi - mean_g - h * mean_gh); },
                      g, x.h, x.r, norm.mean_of(g), row_mean(times(g, x.h)));
   };
-  const auto spread = [=, precision = step.precision](const Operands& at) {
+  const auto error_stddev = [=, precision = step.precision](const Operands& at) {
     const Normalized x = norm(at.values[1]);
     const Tensor g = times(at.values[0], at.values[2]);
     // A mean is as uncertain as its terms, even if they cancel.
@@ -79,7 +80,7 @@ Node input_gradient(const Step& step, const Norm& norm, std::vector<NodeId> inpu
         g, x.size, x.r, size_of_mean(g), size_of_mean(times(g, x.size)));
     return with_statistic(rounded(size, precision, 6), size);
   };
-  return {std::move(inputs), compute, spread};
+  return {std::move(inputs), compute, error_stddev};
 }
 
 // Every input of the node has the features as its last axis.

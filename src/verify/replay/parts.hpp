@@ -50,7 +50,7 @@ struct Step : Graph {
   /// `first`, followed by the call's weights.
   [[nodiscard]] NodeIds with_weights(NodeId first, const graph::Call& call) const;
   void set_gradient(const std::string& parameter, Node node);
-  /// The spread of `count` roundings of a node's result.
+  /// The σ of `count` roundings of a node's result.
   [[nodiscard]] std::function<Tensor(const Operands&)> roundings(double count) const;
 };
 

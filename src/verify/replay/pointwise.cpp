@@ -42,7 +42,7 @@ Node activated(const Step& step, Activation kind, NodeIds inputs) {
     return pointwise([=](double x, double by) { return x * gate_of(kind, x).value * by; }, in[0],
                      multiplier(in));
   };
-  const auto spread = [=, p = step.precision](const Operands& at) {
+  const auto error_stddev = [=, p = step.precision](const Operands& at) {
     // GELU's gate is (1 + t) / 2, which keeps the absolute error of t even where it is near 0.
     const double gate_error = kind == Activation::silu || kind == Activation::relu ? 0 : 0.5;
     const auto of_element = [=](double y, double x, double by) {
@@ -52,7 +52,7 @@ Node activated(const Step& step, Activation kind, NodeIds inputs) {
     };
     return pointwise(of_element, at.result, at.values[0], multiplier(at.values));
   };
-  return {std::move(inputs), compute, spread};
+  return {std::move(inputs), compute, error_stddev};
 }
 
 // act'(x) times the other inputs.
@@ -64,18 +64,18 @@ Node slope(const Step& step, Activation kind, NodeIds inputs) {
     };
     return pointwise(of_element, in[0], multiplier(in));
   };
-  const auto spread = [=, p = step.precision](const Operands& at) {
-    const auto of_element = [=](double x, double x_spread, double by) {
-      if (kind == Activation::relu && std::abs(x) < 4 * x_spread) return std::abs(by) / 2;
+  const auto error_stddev = [=, p = step.precision](const Operands& at) {
+    const auto of_element = [=](double x, double x_stddev, double by) {
+      if (kind == Activation::relu && std::abs(x) < 4 * x_stddev) return std::abs(by) / 2;
       // 1 - t² cancels, and is multiplied by x and by the inner slope until t rounds to 1.
       return p.error_stddev(by * in_quadrature(1, std::min(x * x / 2, 4.0)), 5);
     };
-    return pointwise(of_element, at.values[0], at.spreads[0], multiplier(at.values));
+    return pointwise(of_element, at.values[0], at.error_stddevs[0], multiplier(at.values));
   };
   return {.inputs = std::move(inputs),
           .compute = compute,
-          .spread = spread,
-          .reads_spreads = kind == Activation::relu};
+          .error_stddev = error_stddev,
+          .reads_stddevs = kind == Activation::relu};
 }
 
 // What passes a cap of x: 1 - t², with t = tanh(x / cap). Its inputs are dy and x.
@@ -85,25 +85,25 @@ Node cap_gradient(const Step& step, double cap, NodeIds inputs) {
                      in[1]);
   };
   // 1 - t² keeps the absolute error of t², in which t has been rounded twice.
-  const auto spread = [=, p = step.precision](const Operands& at) {
+  const auto error_stddev = [=, p = step.precision](const Operands& at) {
     const auto of_element = [=](double dx, double dy) {
       return in_quadrature(p.error_stddev(dx, 4), p.error_stddev(2 * (dy - dx), 3));
     };
     return pointwise(of_element, at.result, at.values[0]);
   };
-  return {std::move(inputs), compute, spread};
+  return {std::move(inputs), compute, error_stddev};
 }
 
 }  // namespace
 
 NodeId sum_of(Step& step, NodeId a, NodeId b, double terms) {
   // A fused kernel may add operands that it has not rounded as they were dumped.
-  const auto spread = [terms, p = step.precision](const Operands& at) {
+  const auto error_stddev = [terms, p = step.precision](const Operands& at) {
     return pointwise(
         [=](double y, double u, double v) { return p.error_stddev(in_quadrature(y, u, v), terms); },
         at.result, at.values[0], at.values[1]);
   };
-  return step.add({{a, b}, [](const Values& in) { return plus(in[0], in[1]); }, spread});
+  return step.add({{a, b}, [](const Values& in) { return plus(in[0], in[1]); }, error_stddev});
 }
 
 std::optional<NodeId> dropout_mask(Step& step, const std::string& name) {

@@ -10,20 +10,20 @@ Tensor rounded(const Tensor& x, const Rounding& precision, double count) {
   return pointwise([=](double value) { return precision.error_stddev(value, count); }, x);
 }
 
-Tensor sum_spread(const Tensor& sums, const Tensor& term_norms, const SumForm& form,
+Tensor sum_stddev(const Tensor& sums, const Tensor& term_norms, const SumForm& form,
                   const Rounding& precision) {
   const auto parts = static_cast<double>(form.parts);
   // One f32 accumulator, which holds half of the sum on average and rounds after every term.
   const double accumulation =
       bounds::operation.unit * std::sqrt(static_cast<double>(form.terms) / 6);
-  const auto spread = [=](double sum, double terms, double typical) {
+  const auto error_stddev = [=](double sum, double terms, double typical) {
     // Partial sums may cancel, so a sum that is small by chance says little about their size.
     const double partial = std::max(terms, typical);
     return in_quadrature(precision.error_stddev(sum, 1 + parts), precision.error_stddev(terms, 2),
                          precision.error_stddev(partial, parts - 1),
                          accumulation * in_quadrature(sum, partial));
   };
-  return pointwise(spread, sums, term_norms, typical_size(sums));
+  return pointwise(error_stddev, sums, term_norms, typical_size(sums));
 }
 
 }  // namespace goldshard::replay

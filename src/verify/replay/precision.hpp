@@ -7,14 +7,14 @@
 
 #include "bounds/roundings.hpp"
 
-// What correct arithmetic may get wrong. A *spread* is the standard deviation of an element's
+// What correct arithmetic may get wrong. σ is the standard deviation of an element's
 // error in the least careful implementation that is still correct.
 namespace goldshard::replay {
 
 using bounds::computing_in;
 using bounds::Rounding;
 
-/// The spread of `count` roundings of each element.
+/// The σ of `count` roundings of each element.
 [[nodiscard]] Tensor rounded(const Tensor& x, const Rounding& precision, double count = 1);
 
 struct SumForm {
@@ -23,8 +23,8 @@ struct SumForm {
   std::int64_t parts = 1;
 };
 
-/// The spread of sums, given for each the root of the sum of its terms' squares.
-[[nodiscard]] Tensor sum_spread(const Tensor& sums, const Tensor& term_norms, const SumForm& form,
+/// The σ of sums, given for each the root of the sum of its terms' squares.
+[[nodiscard]] Tensor sum_stddev(const Tensor& sums, const Tensor& term_norms, const SumForm& form,
                                 const Rounding& precision);
 
 }  // namespace goldshard::replay

@@ -14,14 +14,14 @@ Tensor Product::operator()(const Values& in) const {
 }
 
 Node Product::node(const Step& step, std::vector<NodeId> inputs) const {
-  const auto spread = [*this, precision = step.precision](const Operands& at) {
+  const auto error_stddev = [*this, precision = step.precision](const Operands& at) {
     const auto [a, b, bias, scale] = factors(at.values);
     Tensor terms = times(term_norms(a, b), scale);
     if (bias) terms = hypot(terms, *bias);
-    return sum_spread(at.result, arrange ? arrange(terms, at.values) : terms, {a.size(-1), parts},
+    return sum_stddev(at.result, arrange ? arrange(terms, at.values) : terms, {a.size(-1), parts},
                       precision);
   };
-  return {std::move(inputs), *this, spread};
+  return {std::move(inputs), *this, error_stddev};
 }
 
 Node token_sum(const Step& step, std::vector<NodeId> inputs,

@@ -15,16 +15,16 @@ constexpr int sample_count = 4;
 // So few samples may understate one element's noise by about this much.
 constexpr double sampling_margin = 2.5;
 
-// Moves each element of each sample up or down by its spread. With noise of a fixed size, a few
+// Moves each element of each sample up or down by its σ. With noise of a fixed size, a few
 // samples measure a single dominant source exactly.
-void perturb(Values& samples, const Tensor& value, const Tensor& spread, NodeId node) {
+void perturb(Values& samples, const Tensor& value, const Tensor& error_stddev, NodeId node) {
   samples.resize(sample_count, value);
   const Tensor draws = uniform(value.shape(), {.name = "replay", .step = node});
   for (int k = 0; k < sample_count; ++k) {
     const auto moved = [k](double x, double by, double draw) {
       return (static_cast<int>(draw * (1 << sample_count)) >> k & 1) != 0 ? x + by : x - by;
     };
-    samples[k] = pointwise(moved, samples[k], spread, draws);
+    samples[k] = pointwise(moved, samples[k], error_stddev, draws);
   }
 }
 
@@ -64,7 +64,7 @@ void Replay::note_reads(NodeId reader, const Node& node) {
   for (const NodeId input : node.inputs) {
     Use& use = uses_[input];
     use.needed = true;
-    use.spread_is_read |= node.reads_spreads;
+    use.stddev_is_read |= node.reads_stddevs;
     use.last_reader = std::max(use.last_reader, reader);
     if (node.role != Role::update) use.last_sampler = std::max(use.last_sampler, reader);
     uses_[reader].reads.push_back(input);
@@ -77,19 +77,20 @@ Values Replay::inputs_of(NodeId node) const {
   return values;
 }
 
-// The samples lack the node's own rounding, and the spread is that alone.
+// The samples lack the node's own rounding, and the σ is that alone.
 Replay::Estimate Replay::evaluate(NodeId id) const {
   const Node& node = graph_.nodes[id];
   const Values values = inputs_of(id);
   Estimate result{node.compute(values)};
-  Values spreads;
+  Values error_stddevs;
   bool sampled = false;
   for (const NodeId input : node.inputs) {
-    spreads.push_back(estimates_[input].spread);
+    error_stddevs.push_back(estimates_[input].error_stddev);
     sampled |= !estimates_[input].samples.empty() && node.role != Role::update;
     result.undumped_layers = std::max(result.undumped_layers, estimates_[input].undumped_layers);
   }
-  if (node.spread) result.spread = node.spread({values, spreads, result.value});
+  if (node.error_stddev)
+    result.error_stddev = node.error_stddev({values, error_stddevs, result.value});
   for (int k = 0; sampled && k < sample_count; ++k) {
     Values noisy;
     for (const NodeId input : node.inputs) {
@@ -103,7 +104,7 @@ Replay::Estimate Replay::evaluate(NodeId id) const {
 
 Expectation Replay::expectation(const Estimate& estimate) const {
   const Tensor value = floats(estimate.value, estimate.value.shape());
-  const Tensor own = broadcast_to(estimate.spread, value.shape());
+  const Tensor own = broadcast_to(estimate.error_stddev, value.shape());
   if (estimate.samples.empty()) return {value, own, own, false, estimate.undumped_layers};
   const Tensor scatter = scatter_of(estimate.samples, value);
   return {value, hypot(own, scatter), hypot(own, times(scatter, sampling_margin)), true,
@@ -121,9 +122,9 @@ void Replay::adopt(NodeId id, Estimate& estimate, const Observation& observed) c
   if (observed.stored == DType::f32) return;
 
   // The run went on with more digits than the dump has. If it was stored in the run's own dtype,
-  // the next node's spread allows for that already.
+  // the next node's σ allows for that already.
   const auto lost = [&] { return rounded(estimate.value, computing_in(observed.stored)); };
-  if (uses_[id].spread_is_read) estimate.spread = hypot(lost(), estimate.spread);
+  if (uses_[id].stddev_is_read) estimate.error_stddev = hypot(lost(), estimate.error_stddev);
   if (observed.stored != dtype_ && uses_[id].last_sampler > id)
     perturb(estimate.samples, estimate.value, lost(), -id);
 }
@@ -133,20 +134,20 @@ void Replay::step(NodeId id, const Judge& judge) {
   const Use& use = uses_[id];
   Estimate estimate = evaluate(id);
   std::optional<Observation> observed;
-  Tensor spread = zeros({});
-  if (use.judged || use.spread_is_read) {
+  Tensor error_stddev = zeros({});
+  if (use.judged || use.stddev_is_read) {
     const Expectation expected = expectation(estimate);
     estimates_[id] = estimate;  // An alternative may read the node itself.
     if (use.judged) observed = judge(id, expected);
     estimates_[id] = {};
-    if (use.spread_is_read) spread = expected.peak;
+    if (use.stddev_is_read) error_stddev = expected.peak;
   }
   if (use.last_reader < id) return;
 
   const bool all_dumped = observed && !observed->covered;
-  if (node.spread && use.last_sampler > id && !all_dumped)
-    perturb(estimate.samples, estimate.value, estimate.spread, id);
-  estimate.spread = spread;
+  if (node.error_stddev && use.last_sampler > id && !all_dumped)
+    perturb(estimate.samples, estimate.value, estimate.error_stddev, id);
+  estimate.error_stddev = error_stddev;
   estimate.undumped_layers += node.role == Role::layer ? 1 : 0;
   if (observed) adopt(id, estimate, *observed);
   estimates_[id] = std::move(estimate);

@@ -13,7 +13,7 @@ namespace goldshard::replay {
 struct Expectation {
   Tensor value;
   /// The node's own rounding, and the noise that it inherits from nodes that were not dumped.
-  Tensor spread;
+  Tensor error_stddev;
   /// The same for judging single elements, where sampled noise needs a wider margin.
   Tensor peak;
   bool inherits_noise = false;
@@ -36,7 +36,7 @@ struct Observation {
 /// Evaluates a graph in order, and keeps each value only while something needs it.
 ///
 /// Rounding in a node that was not dumped cannot be seen, so it is simulated: a few copies of the
-/// computation add noise of each node's spread, and their scatter tells what a later node inherits.
+/// computation add noise of each node's σ, and their scatter tells what a later node inherits.
 class Replay {
  public:
   /// Only the nodes of `labels`, and those that they depend on, will be evaluated.
@@ -54,13 +54,13 @@ class Replay {
   struct Estimate {
     Tensor value;
     Values samples = {};
-    Tensor spread = zeros({});
+    Tensor error_stddev = zeros({});
     int undumped_layers = 0;
   };
   struct Use {
     bool needed = false;
     bool judged = false;
-    bool spread_is_read = false;
+    bool stddev_is_read = false;
     NodeId last_reader = -1;
     NodeId last_sampler = -1;
     /// The inputs of this node and of its alternatives.

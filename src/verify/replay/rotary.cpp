@@ -51,7 +51,7 @@ struct Rotation {
 
 NodeId rotate(Step& step, NodeId x, const graph::Rope& rope, std::int64_t head_dim, double sign) {
   const Rotation rotation{rope, step.setting.batch, head_dim, sign};
-  const auto spread = [=, p = step.precision](const Operands& at) {
+  const auto error_stddev = [=, p = step.precision](const Operands& at) {
     return rotation.map(
         at.values[0], Pairing::halves, [=](double a, double b, double t, double by) {
           const double size = by * in_quadrature(a, b);
@@ -62,7 +62,7 @@ NodeId rotate(Step& step, NodeId x, const graph::Rope& rope, std::int64_t head_d
       "rotary-pairs", "rotary embeddings turn neighbouring features, and not i with i + D/2",
       [=](const Values& in, const Share&) { return rotation(in[0], Pairing::neighbours); }};
   const auto compute = [=](const Values& in) { return rotation(in[0], Pairing::halves); };
-  return step.add({{x}, compute, spread, {interleaved}});
+  return step.add({{x}, compute, error_stddev, {interleaved}});
 }
 
 }  // namespace goldshard::replay

@@ -78,22 +78,23 @@ NodeId gradient_norm(Step& step) {
         step.add(norms_of(step.setting, weight.name, step.gradients.at(weight.name))));
   }
   // Each gradient's norm may come from one f32 accumulator, and be rounded to the run's dtype.
-  node.spread = [p = step.precision](const Operands& at) {
+  node.error_stddev = [p = step.precision](const Operands& at) {
     const double total = std::max(at.result.item(), 0x1p-126);
-    double spread = bounds::operation.error_stddev(total, 4);
+    double error_stddev = bounds::operation.error_stddev(total, 4);
     for (const Tensor& norms : at.values) {
       const std::vector<double> values = norms.to_vector();
       const double share = square(values[1]) / total;
-      spread = in_quadrature(spread, p.error_stddev(share), share * 0x1p-24 * std::sqrt(values[0]));
+      error_stddev = in_quadrature(error_stddev, p.error_stddev(share),
+                                   share * 0x1p-24 * std::sqrt(values[0]));
     }
-    return full({}, spread);
+    return full({}, error_stddev);
   };
   node.mistakes = norm_mistakes(step.setting);
   node.narrow_roundings = 2;
   return step.label(step.add(node), "grad_norm");
 }
 
-// All elements share this error, so its bound serves as its spread.
+// All elements share this error, so its bound serves as its σ.
 using bounds::beta_error;
 
 // AdamW for one element. Clipping is part of it.
@@ -127,45 +128,45 @@ struct Adam {
     return pointwise(of_element, weight, m, v);
   }
 
-  // The spread of the new weight. Bias corrections are 1 - β^step, with the power in f32 too.
-  [[nodiscard]] auto weight_spread() const {
+  // The σ of the new weight. Bias corrections are 1 - β^step, with the power in f32 too.
+  [[nodiscard]] auto weight_stddev() const {
     const auto of_fade = [this](double beta) {
       const double power = std::pow(beta, step);
       return beta_error * in_quadrature(step, 2) * power / (1 - power);
     };
     return [this, fades = of_fade(rule.beta1) + of_fade(rule.beta2) / 2](double w, double move,
-                                                                         double move_spread) {
+                                                                         double move_stddev) {
       return in_quadrature(wide.error_stddev(w, 2), wide.error_stddev(rule.lr, 16),
-                           rule.lr * in_quadrature(move * fades, move_spread));
+                           rule.lr * in_quadrature(move * fades, move_stddev));
     };
   }
 };
 
 // The update is steep where a gradient is near 0, so no derivative tells what its error leads to.
-// It is evaluated this many spreads to either side instead.
+// It is evaluated this many σ to either side instead.
 constexpr double reach = 4;
 
 Node update_node(std::vector<NodeId> inputs, std::function<Tensor(const Values&)> compute,
-                 std::function<Tensor(const Operands&)> spread, double narrow_roundings) {
-  return {std::move(inputs), std::move(compute), std::move(spread), {}, Role::update, true,
+                 std::function<Tensor(const Operands&)> error_stddev, double narrow_roundings) {
+  return {std::move(inputs), std::move(compute), std::move(error_stddev), {}, Role::update, true,
           narrow_roundings};
 }
 
 // Gradients may be clipped in the run's dtype, by a factor that is rounded to it too.
 Node clipped(const Adam& adam, NodeId gradient, NodeId norm) {
   const auto compute = [=](const Values& in) { return times(in[0], adam.factor(in[1].item())); };
-  const auto spread = [=](const Operands& at) {
+  const auto error_stddev = [=](const Operands& at) {
     const double total = at.values[1].item();
     const double factor = adam.factor(total);
-    const double doubt = (adam.factor(std::max(total - reach * at.spreads[1].item(), 0.0)) -
-                          adam.factor(total + reach * at.spreads[1].item())) /
+    const double doubt = (adam.factor(std::max(total - reach * at.error_stddevs[1].item(), 0.0)) -
+                          adam.factor(total + reach * at.error_stddevs[1].item())) /
                          reach;
     const auto of_element = [=](double g, double own) {
       return in_quadrature(own * factor, g * doubt, adam.precision.error_stddev(g * factor, 3));
     };
-    return pointwise(of_element, at.values[0], at.spreads[0]);
+    return pointwise(of_element, at.values[0], at.error_stddevs[0]);
   };
-  Node node = update_node({gradient, norm}, compute, spread, 0);
+  Node node = update_node({gradient, norm}, compute, error_stddev, 0);
   node.mistakes.push_back({"not-clipped", "the gradients are not clipped",
                            [](const Values& in, const Share&) { return in[0]; }});
   return node;
@@ -177,16 +178,16 @@ Node moment(const Adam& adam, double beta, NodeId before, NodeId gradient) {
   const auto compute = [=](const Values& in) {
     return pointwise([&](double old, double g) { return (adam.*next)(old, g); }, in[0], in[1]);
   };
-  const auto spread = [=](const Operands& at) {
+  const auto error_stddev = [=](const Operands& at) {
     const auto of_element = [&](double old, double g, double doubt) {
       const double added = (adam.*next)(0, std::abs(g));
       const double change = (adam.*next)(0, std::abs(g) + reach * doubt) - added;
       return in_quadrature(change / reach, adam.precision.error_stddev(old, 2),
                            added * beta_error / (1 - beta));
     };
-    return pointwise(of_element, at.values[0], at.values[1], at.spreads[1]);
+    return pointwise(of_element, at.values[0], at.values[1], at.error_stddevs[1]);
   };
-  return update_node({before, gradient}, compute, spread, 4);
+  return update_node({before, gradient}, compute, error_stddev, 4);
 }
 
 void finish_update(Node& node, const Adam& adam,
@@ -212,17 +213,17 @@ void finish_update(Node& node, const Adam& adam,
 // Its inputs are the weight and the new moments.
 Node updated_from_moments(const Adam& adam, std::vector<NodeId> inputs) {
   const auto compute = [](const Adam& a, const Values& in) { return a.moved(in[0], in[1], in[2]); };
-  const auto spread = [=](const Operands& at) {
-    const auto of_element = [move = adam.mover(), total = adam.weight_spread()](
+  const auto error_stddev = [=](const Operands& at) {
+    const auto of_element = [move = adam.mover(), total = adam.weight_stddev()](
                                 double w, double m, double v, double dm, double dv) {
       const double farthest = move(std::abs(m) + reach * dm, v - reach * dv);
       const double right = move(std::abs(m), v);
       return total(w, right, std::min(farthest - right, reach) / reach);
     };
-    return pointwise(of_element, at.values[0], at.values[1], at.values[2], at.spreads[1],
-                     at.spreads[2]);
+    return pointwise(of_element, at.values[0], at.values[1], at.values[2], at.error_stddevs[1],
+                     at.error_stddevs[2]);
   };
-  Node node = update_node(std::move(inputs), std::bind_front(compute, adam), spread, 3);
+  Node node = update_node(std::move(inputs), std::bind_front(compute, adam), error_stddev, 3);
   finish_update(node, adam, compute);
   return node;
 }
@@ -235,8 +236,8 @@ Node updated_from_gradient(const Adam& adam, std::vector<NodeId> inputs) {
                    pointwise([&](double m, double g) { return a.first(m, g); }, in[1], in[3]),
                    pointwise([&](double v, double g) { return a.second(v, g); }, in[2], in[3]));
   };
-  const auto spread = [=](const Operands& at) {
-    const auto of_element = [&, move = adam.mover(), total = adam.weight_spread()](
+  const auto error_stddev = [=](const Operands& at) {
+    const auto of_element = [&, move = adam.mover(), total = adam.weight_stddev()](
                                 double w, double m, double v, double g, double doubt) {
       const double right = move(adam.first(m, g), adam.second(v, g));
       const auto change = [&](double by) {
@@ -247,9 +248,9 @@ Node updated_from_gradient(const Adam& adam, std::vector<NodeId> inputs) {
       return total(w, right, std::max(within(2 * reach * doubt) / reach, within(doubt) * 0.75));
     };
     return pointwise(of_element, at.values[0], at.values[1], at.values[2], at.values[3],
-                     at.spreads[3]);
+                     at.error_stddevs[3]);
   };
-  Node node = update_node(std::move(inputs), std::bind_front(compute, adam), spread, 3);
+  Node node = update_node(std::move(inputs), std::bind_front(compute, adam), error_stddev, 3);
   finish_update(node, adam, compute);
   return node;
 }
