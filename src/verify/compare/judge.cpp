@@ -125,7 +125,7 @@ std::optional<Observation> Judge::judge_node(const Replay& run, NodeId node,
 }
 
 // Padding is not judged, but the token after it may be predicted from it. So the replay follows the
-// dump there too, as far as its values could be right, and otherwise the golden ones.
+// dump there too, in each row that could be right, and otherwise the golden values.
 std::optional<Tensor> Judge::stray_padding(const std::string& name, const Observation& observed,
                                            const Expectation& expected) const {
   const std::optional<Tensor> padding = golden_.padding(name, Slice(observed.value.shape()));
@@ -135,8 +135,8 @@ std::optional<Tensor> Judge::stray_padding(const std::string& name, const Observ
                                                                 double peak) {
     return std::abs(x - right) <= limit * in_quadrature(peak, stored.error_stddev(right)) ? 1 : 0;
   };
-  return logical_and(*padding,
-                     equal(pointwise(fits, observed.value, expected.value, expected.peak), 0));
+  const Tensor row_fits = min(pointwise(fits, observed.value, expected.value, expected.peak), -1);
+  return logical_and(*padding, equal(unsqueeze(row_fits, -1), 0));
 }
 
 Observation Judge::mended(Observation observed, const Adoption& how) const {
