@@ -77,10 +77,14 @@ def elementary(function):
     return lambda x: rounded(function(Decimal(x)))
 
 
+def periodic(function):
+    return elementary(lambda x: function(x % (2 * PI)))
+
+
 sqrt, exp, log = primitive(math.sqrt), elementary(Decimal.exp), elementary(Decimal.ln)
 tanh = elementary(lambda x: 1 - 2 / ((2 * x).exp() + 1))
-sin = elementary(lambda x: series(x, lambda n: -x * x / (2 * n * (2 * n + 1))))
-cos = elementary(lambda x: series(Decimal(1), lambda n: -x * x / (2 * n * (2 * n - 1))))
+sin = periodic(lambda x: series(x, lambda n: -x * x / (2 * n * (2 * n + 1))))
+cos = periodic(lambda x: series(Decimal(1), lambda n: -x * x / (2 * n * (2 * n - 1))))
 erf = elementary(
     lambda x: 2 / PI.sqrt() / (x * x).exp() * series(x, lambda n: 2 * x * x / (2 * n + 1))
 )

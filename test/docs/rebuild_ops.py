@@ -72,9 +72,16 @@ def relu(x):
 
 
 def activation(x, name):
-    y, slopes = each(*map({f.__name__: f for f in (silu, gelu, gelu_new, relu)}[name], x))
+    functions = {f.__name__: f for f in (silu, gelu, gelu_new, relu)}
+    y, slopes = each(*map(gelu_new if name == "gelu_pytorch_tanh" else functions[name], x))
     for xi, s, dy in each(x, slopes, (yield y)):
         xi.gains(dy, s)
+
+
+def soft_cap(x, c):
+    t = [tanh(xi / c) for xi in x]
+    for xi, ti, dy in each(x, t, (yield [c * ti for ti in t])):
+        xi.gains(dy, 1 - ti * ti)
 
 
 def drop(x, kept, rate):
@@ -101,11 +108,12 @@ def layer_norm(x, w, b, eps):
         b[i].gains(dy[i])
 
 
-def rms_norm(x, w, eps):
+def rms_norm(x, w, eps, offset=False):
+    gain = [1 + wi for wi in w] if offset else w
     r = 1 / sqrt(mean(x, x) + eps)
     h = [xi * r for xi in x]
-    dy = yield [hi * wi for hi, wi in each(h, w)]
-    g = [dyi * wi for dyi, wi in each(dy, w)]
+    dy = yield [hi * wi for hi, wi in each(h, gain)]
+    g = [dyi * wi for dyi, wi in each(dy, gain)]
     mean_gh = mean(g, h)
     for i in range(len(x)):
         x[i].gains(r, g[i] - h[i] * mean_gh)
@@ -114,28 +122,32 @@ def rms_norm(x, w, eps):
 
 def rotary(x, c, s):
     """One head at one position."""
-    half = len(x) // 2
+    half = len(c)
 
     def turn(v, s):
-        pairs = list(each(v[:half], v[half:], c, s))
+        pairs = list(each(v[:half], v[half : 2 * half], c, s))
         first = [[(a, ci), (-b, si)] for a, b, ci, si in pairs]
-        return first + [[(b, ci), (a, si)] for a, b, ci, si in pairs]
+        second = [[(b, ci), (a, si)] for a, b, ci, si in pairs]
+        return first + second + [[(other,)] for other in v[2 * half :]]
 
     dy = yield map(exact, turn(x, s))
     for xi, terms in each(x, turn(dy, [-si for si in s])):
         xi.terms += terms
 
 
-def attention(q, keys, values, scale, kept, rate):
+def attention(q, keys, values, scale, cap, kept, rate):
     """One query, with only the keys and values that it may see."""
-    scores = [dot(q, k) * scale for k in keys]
-    e = [exp(score - max(scores)) for score in scores]
+    z = [dot(q, k) * scale for k in keys]
+    if cap:
+        t = [tanh(zj / cap) for zj in z]
+        z = [cap * tj for tj in t]
+    e = [exp(zj - max(z)) for zj in z]
     p = [ei / dot(e) for ei in e]
     dropped = drop(p, kept, rate)
-    dy = yield [exact(each(dropped, column)) for column in each(*values)]
+    dy = yield [exact(each(dropped, [v[i] for v in values])) for i in range(len(q))]
     dp = drop([dot(dy, v) for v in values], kept, rate)
     for j, (k, v) in enumerate(each(keys, values)):
-        ds = p[j] * (dp[j] - dot(p, dp)) * scale
+        ds = p[j] * (dp[j] - dot(p, dp)) * (1 - t[j] * t[j] if cap else 1) * scale
         for i in range(len(q)):
             q[i].gains(ds, k[i])
             k[i].gains(ds, q[i])
