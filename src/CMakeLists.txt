@@ -20,7 +20,7 @@ endif()
 find_package(Iconv REQUIRED)  # Part of the C library on Linux, but not on macOS.
 
 # What the program is made of, apart from its flags and printing.
-goldshard_sources(sources io layout bounds ops graph models models/architectures weights train
+goldshard_sources(sources io layout bounds judge ops graph models models/architectures weights train
                   verify verify/replay verify/compare)
 if(sources)
   add_library(goldshard_tools STATIC ${sources})

@@ -1,16 +1,25 @@
-"""Dumps correct PyTorch runs, and fails if `goldshard compare` rejects any of them."""
+"""Dumps correct runs, and fails if `goldshard compare` rejects any of them."""
 
+import importlib
 import itertools
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from random import Random
 
 import transformers_step
+from data_parallel_step import RECIPES, DataParallelStep
 from golden_folder import Golden
 from kernel_choice import FUSED_ATTENTION
 from parallel_step import ParallelStep
 from transformers import GPT2LMHeadModel, LlamaForCausalLM, logging  # noqa: F401 (before forking)
 from trials import CORES, SUBSETS, Trial, bench_options, open_bench
+
+HERE = Path(__file__).resolve().parent
+FIXTURES = HERE.parents[1] / "test/fixtures/models"
+DTYPES = ["bf16", "f16", "f32"]
+sys.path.append(str(HERE.parent / "jax"))
 
 # Who computes, and the options of the golden folder.
 VARIANTS = [
@@ -38,26 +47,79 @@ WIDE_VARIANTS = [
 Case = tuple[str, str, str, tuple[str, str]]
 
 
+def source_of(model: str) -> str | Path:
+    if model.startswith("tiny"):
+        return model
+    return HERE / f"{model}.json" if model.startswith("wide") else FIXTURES / model / "config.json"
+
+
 def trial(seed: int, model: str, dtype: str, attention: str, variant: tuple[str, str]) -> Trial:
-    code, options = variant
+    code, options = variant[0].split(), variant[1]
 
     def dump(golden: Golden, rank: int, folder: Path) -> None:
-        if code == "own":
+        if code[0] == "own":
             ParallelStep(golden, rank, attention).run(folder)
+        elif code[0] == "jax":  # Imported late, since it does not survive a fork.
+            step = importlib.import_module("llama_step")
+            step.run(golden.folder, folder, attention == "sdpa", "jit" in code)
+        elif code[0] in RECIPES:
+            unlisted = 2 if "accumulating" in code else 0
+            recipe = DataParallelStep(golden, code[0], attention, "counting" in code, unlisted)
+            recipe.run(folder, rank)
         else:
-            transformers_step.run(golden, folder, attention, code.split(), rank)
+            transformers_step.run(golden, folder, attention, code, rank)
 
-    name = f"{seed} {model} {dtype} {attention} {code} {options}".strip()
-    source = model if model.startswith("tiny") else Path(__file__).with_name(f"{model}.json")
-    return Trial(name, f"--model {source} --dtype {dtype} --seed {seed} {options}", dump)
+    # A golden folder's loss scale is the largest at which its own step does not overflow.
+    options += " --loss-scale 8" if dtype == "f16" and "--harsh" in options else ""
+    name = f"{seed} {model} {dtype} {attention} {variant[0]} {options}".strip()
+    return Trial(name, f"--model {source_of(model)} --dtype {dtype} --seed {seed} {options}", dump)
 
 
-def cpu_cases() -> list[Case]:
+def built_in_cases(random: Random) -> list[Case]:
     return [
-        (model, dtype, attention, variant)
+        (model, dtype, attention, (code, options + random.choice(["", "", " --harsh"])))
         for model, more in [("tiny-llama", [("DTensor", "--tp 2")]), ("tiny-gpt2", [])]
-        for variant in VARIANTS + more
-        for dtype, attention in itertools.product(["bf16", "f16", "f32"], ["eager", "sdpa"])
+        for code, options in VARIANTS + more
+        for dtype, attention in itertools.product(DTYPES, ["eager", "sdpa"])
+    ]
+
+
+def recipe_cases(random: Random) -> list[Case]:
+    """Every architecture under every recipe, with all else drawn by lot."""
+    cases: list[Case] = []
+    for folder, recipe in itertools.product(sorted(FIXTURES.iterdir()), ["", "autocast", *RECIPES]):
+        config = json.loads((folder / "config.json").read_text())
+        kind = random.choice(["full", "full", "packed", "left", "right", "both"])
+        code, options = recipe or "transformers", random.choice(["", "--harsh"])
+        if recipe in RECIPES:
+            # Means of means are right only if every row has as many labels.
+            code += "" if kind in ("full", "packed") and random.random() < 0.8 else " counting"
+            options += f" --dp {random.choice([2, 3])}"
+            if (way := random.randrange(3)) == 1:
+                options += " --micro-batches 2"
+            code += " accumulating" if way == 2 else ""
+        length = random.randint(6, config.get("n_positions", 48))
+        options += f" --tokens {kind},{random.randrange(10**6)},12,{length},{config['vocab_size']}"
+        # transformers' SDPA leaves out a cap on the scores.
+        fused = not config.get("attn_logit_softcapping", config["model_type"] == "gemma2")
+        attention = random.choice(["eager", "sdpa"]) if fused else "eager"
+        cases.append((folder.name, random.choice(["bf16", *DTYPES]), attention, (code, options)))
+    return cases
+
+
+def cpu_cases(random: Random) -> list[Case]:
+    jax = [("jax", ""), ("jax", "--harsh"), ("jax jit", "--batch 2 --seq 200"), ("jax jit", "--harsh")]
+    # JAX's fused attention has no f16 on the CPU.
+    settings = [*itertools.product(["bf16", "f32"], ["eager", "sdpa"]), ("f16", "eager")]
+    wide = [("transformers", "--batch 1 --seq 256"), ("autocast", "--batch 2 --seq 128 --harsh")]
+    return [
+        *built_in_cases(random),
+        *recipe_cases(random),
+        *(("tiny-llama", *setting, variant) for setting in settings for variant in jax),
+        *(
+            (model, dtype, random.choice(["eager", "sdpa"]), variant)
+            for model, dtype, variant in itertools.product(["wide-llama", "wide-gpt2"], DTYPES, wide)
+        ),
     ]
 
 
@@ -82,10 +144,11 @@ def gpu_cases() -> list[Case]:
 
 def main() -> int:
     parser = bench_options(__doc__)
-    parser.add_argument("--seed", type=int, default=0, help="of the first run; 5000 gave the H100's figures")
+    parser.add_argument("--seed", type=int, default=0, help="of the first run")
     args = parser.parse_args()
     logging.disable_progress_bar()
-    cases = cpu_cases() if args.device == "cpu" else gpu_cases()
+    logging.set_verbosity_error()
+    cases = cpu_cases(Random(args.seed)) if args.device == "cpu" else gpu_cases()
     everything = [trial(seed, *case) for seed, case in enumerate(cases, args.seed)]
     parts = itertools.cycle([*list(SUBSETS)[1:] * 2, "loss and weights"])
     alarms = 0

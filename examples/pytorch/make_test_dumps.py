@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import transformers_step
+from data_parallel_step import RECIPES, DataParallelStep
 from golden_folder import Golden
 from planted_bugs import BUGS
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from trials import SUBSETS
 from world import launch
@@ -24,7 +26,7 @@ GPT2 = "--model fixtures/dumps/gpt2.json --batch 2 --seq 6"
 PADDED = "--layers 1 --tokens fixtures/dumps/left.json --dtype bf16 --model fixtures/models/"
 CORRECT, OUTPUTS = "none (a correct run)", "outputs and gradients"
 
-# The golden folder's options, the planted bug or transformers' attention, and the subset of tensors.
+# The golden folder's options, the planted bug, attention or recipe, and the subset of tensors.
 DUMPS = {
     "correct": (KEPT, CORRECT, "everything"),
     "bias-per-rank": (KEPT, "bias added before the reduce", OUTPUTS),
@@ -36,6 +38,7 @@ DUMPS = {
     "gpt2-bf16": (f"{GPT2} --dtype bf16 --dropout 0.1 --steps 2", CORRECT, "everything"),
     "gpt2-bf16-tied": (f"{GPT2} --dtype bf16", "tied weight misses the head's gradient", OUTPUTS),
     "gpt2-bf16-sparse": (f"{GPT2} --dtype bf16", CORRECT, "no activations"),
+    "fsdp-mixed": (f"{LLAMA} --dp 2 --dtype bf16 --harsh", "fsdp-mixed", OUTPUTS),
     "gemma2-eager": (f"{PADDED}gemma2", "eager", OUTPUTS),
     "gemma3-sdpa": (f"{PADDED}gemma3_text", "sdpa", OUTPUTS),
     "olmo2-sdpa": (f"{PADDED}olmo2", "sdpa", OUTPUTS),
@@ -46,11 +49,15 @@ def write_dump(golden: Golden, folder: Path, bug: str, subset: str) -> None:
     def write(rank: int) -> None:
         if bug in ("eager", "sdpa"):
             transformers_step.run(golden, folder, bug, [])
+        elif bug in RECIPES:
+            DataParallelStep(golden, bug, counts_tokens=True).run(folder, rank)
         else:
             next(each for each in BUGS if each.name == bug).dump(golden, rank, folder)
         path = folder / f"rank{rank}.safetensors"
         kept = {key: x.clone() for key, x in load_file(path).items() if SUBSETS[subset](key)}
-        save_file(kept, path)
+        with safe_open(path, "pt") as file:
+            ranges = file.metadata()
+        save_file(kept, path, ranges)
 
     launch(golden.ranks, write)
 

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from data_parallel_step import DataParallelStep
 from golden_folder import Golden
 from parallel_step import IGNORED, ParallelStep
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, rms_norm
+from transformers import logging
 from trials import Bench, Trial, bench_options, open_bench
 from world import pair, same
 
@@ -38,6 +40,31 @@ def plant(
         type("Faulty", (Step,), methods)(golden, rank).run(folder)
 
     BUGS.append(Bug(name, options, dump, tensor, cause))
+
+
+def plant_in_ddp(
+    name: str, options: str, cause: str, spoil: Callable[[Any], Any] = lambda _: None
+) -> None:
+    """Adds an ordinary DDP run, whose model is first passed to `spoil`."""
+
+    class Faulty(DataParallelStep):
+        def wrapped(self, model: Any) -> Any:
+            ddp = super().wrapped(model)
+            spoil(ddp)
+            return ddp
+
+    def dump(golden: Golden, rank: int, folder: Path) -> None:
+        Faulty(golden, "ddp").run(folder, rank)
+
+    BUGS.append(Bug(name, options, dump, "lm_head.weight.grad", cause))
+
+
+def sum_buckets(ddp: Any) -> None:
+    def hook(group: Any, bucket: torch.distributed.GradBucket) -> torch.futures.Future[Tensor]:
+        work = torch.distributed.all_reduce(bucket.buffer(), group=group, async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
+
+    ddp.register_comm_hook(ddp.process_group, hook)
 
 
 def bias_before_reduce(s: Step, name: str, x: Tensor) -> Tensor:
@@ -193,6 +220,13 @@ plant("Adam's step count lost on resume", f"{LLAMA} --tp 2 --steps 4",
       "model.embed_tokens.weight.updated", "step-count", optimizer=forgotten_step_count)
 plant("no weight decay", f"{LLAMA} --tp 2", "model.embed_tokens.weight.updated", "scaled",
       optimizer=no_decay)
+plant("a hard-coded epsilon", f"{LLAMA} --harsh", "model.layers.0.input_layernorm.output", "epsilon",
+      normalize=lambda s, name, x: rms_norm(x, x.shape[-1:], s.weight(f"{name}.weight"), 1e-6))
+EVEN = f"{LLAMA} --dp 2 --tokens full,0,6,32,250"
+plant_in_ddp("DDP sums the gradients", EVEN, "scaled", sum_buckets)
+plant_in_ddp("DDP never synchronizes", EVEN, "missing-reduce",
+             lambda ddp: setattr(ddp, "require_backward_grad_sync", False))
+plant_in_ddp("DDP over unequal token counts", f"{LLAMA} --dp 2", "mean-of-means")
 # fmt: on
 
 
@@ -219,6 +253,7 @@ def brief(ratio: float) -> str:
 
 def main() -> int:
     args = bench_options(__doc__).parse_args()
+    logging.disable_progress_bar()
     misses = 0
     print("| Bug | Options | First tensor | Cause | Error ÷ tolerance | Default | 1e-2 |")
     print("|---|---|---|---|---|---|---|")

@@ -12,6 +12,7 @@ import argparse
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from golden_folder import Golden
@@ -66,15 +67,33 @@ def clip(model: torch.nn.Module, limit: float) -> torch.Tensor:
     return norm
 
 
+def load_model(golden: Golden, dtype: torch.dtype, attention: str) -> Any:
+    """In evaluation mode, so without dropout."""
+    return AutoModelForCausalLM.from_pretrained(
+        golden.folder / "model",
+        dtype=dtype,
+        attn_implementation="eager" if attention == "eager" else "sdpa",
+    ).to(golden.device)
+
+
+def finish(golden: Golden, model: Any, dump: Dump, fused: bool = False) -> None:
+    """What follows backward."""
+    dump.add_gradients()
+    if model.dtype == torch.float16:  # There, AdamW's squares and its epsilon would underflow.
+        return
+    for parameter in model.parameters():
+        parameter.grad /= dump.gradient_scale
+    dump.add("grad_norm", clip(model, golden.options["clip"]))
+    optimizer = golden.optimizer(dict(model.named_parameters()), None, fused)
+    optimizer.step()
+    dump.add_update(optimizer)
+
+
 def run(
     golden: Golden, folder: Path, attention: str, features: Collection[str], rank: int = 0
 ) -> None:
     dtype = torch.float32 if "autocast" in features else golden.dtype
-    model = AutoModelForCausalLM.from_pretrained(
-        golden.folder / "model",
-        dtype=dtype,
-        attn_implementation="eager" if attention == "eager" else "sdpa",
-    ).to(golden.device)  # In evaluation mode, so without dropout.
+    model = load_model(golden, dtype, attention)
     for block in model.modules():
         if "checkpointing" in features and isinstance(block, GradientCheckpointingLayer):
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -95,16 +114,7 @@ def run(
     for name, tensor in {**batch, "loss": output.loss}.items():
         if name in golden.tensors:
             dump.add(name, tensor)
-    dump.add_gradients()
-    if dtype != torch.float16:  # There, AdamW's squares and its epsilon would underflow.
-        for parameter in model.parameters():
-            parameter.grad /= scale
-        dump.add("grad_norm", clip(model, golden.options["clip"]))
-        optimizer = golden.optimizer(
-            dict(model.named_parameters()), None, "fused-adamw" in features
-        )
-        optimizer.step()
-        dump.add_update(optimizer)
+    finish(golden, model, dump, "fused-adamw" in features)
     dump.save(folder, rank)
 
 

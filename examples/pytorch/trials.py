@@ -1,6 +1,7 @@
 """Runs many dumps in one set of processes, for false_alarms.py and planted_bugs.py."""
 
 import argparse
+import hashlib
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from golden_folder import Golden
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -44,6 +46,23 @@ class Trial:
     dump: Callable[[Golden, int, Path], None]
 
 
+def write_tokens(path: Path, kind: str, seed: int, shape: tuple[int, int], ids: int) -> None:
+    """A batch that is "full", "packed", or padded on the "left", the "right" or "both" sides."""
+    random = torch.Generator().manual_seed(seed)
+    rows, length = shape
+    batch = {"input_ids": torch.randint(ids, shape, generator=random)}
+    index = torch.arange(length).expand(shape)
+    first, last = torch.randint(length // 3, (2, rows, 1), generator=random)
+    batch["labels"] = batch["input_ids"].clone()
+    if kind == "packed":
+        batch["position_ids"] = torch.where(index > first, index - first - 1, index)
+    elif kind != "full":
+        mask = (index >= first * (kind != "right")) & (index < length - last * (kind != "left"))
+        batch["attention_mask"] = mask.long()
+        batch["labels"][~mask] = -100
+    save_file(batch, path)
+
+
 @dataclass
 class Bench:
     program: str
@@ -51,14 +70,21 @@ class Bench:
     device: str
 
     def golden(self, trial: Trial) -> Path:
-        return self.folder / ("golden" + trial.options.replace(" ", "").replace("/", "-"))
+        return self.folder / f"golden-{hashlib.sha256(trial.options.encode()).hexdigest()[:12]}"
 
     def dump(self, trial: Trial) -> Path:
         return self.folder / trial.name.replace(" ", "-")
 
     def write_golden(self, trial: Trial) -> None:
         command = [self.program, "golden", "--out", str(self.golden(trial)), "--threads", "1"]
-        subprocess.run(command + trial.options.split(), check=True, stdout=subprocess.PIPE)
+        options = trial.options.split()
+        if "--tokens" in options:  # As KIND,SEED,ROWS,LENGTH,IDS.
+            at = options.index("--tokens") + 1
+            kind, *numbers = options[at].split(",")
+            seed, rows, length, ids = map(int, numbers)
+            options[at] = f"{self.golden(trial)}.safetensors"
+            write_tokens(Path(options[at]), kind, seed, (rows, length), ids)
+        subprocess.run(command + options, check=True, capture_output=True)
 
     def prepare(self, trials: Sequence[Trial]) -> None:
         """Writes the golden folders and the dumps that are not there yet."""
@@ -106,5 +132,6 @@ def open_bench(
     chosen = [trial for trial in trials if re.search(args.only, trial.name)]
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(args.program, args.keep or Path(scratch), args.device)
+        bench.folder.mkdir(exist_ok=True)
         bench.prepare(chosen)
         yield bench, chosen

@@ -1,36 +1,66 @@
 #pragma once
 
-#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
 #include <vector>
 
 #include <goldshard/tensor/tensor.hpp>
 
-// Running error analysis (Higham, Accuracy and Stability of Numerical Algorithms, section 3.3).
-// A formula written with these operations yields its true value, and beside it how far a kernel
-// that evaluates the formula in f32 can be from that.
+#include "bounds/roundings.hpp"
+
+// Running error analysis (Higham, Accuracy and Stability of Numerical Algorithms, section 3.3),
+// with variances beside the worst cases. A formula written with these operations yields its true
+// value, and how far a kernel that evaluates it in f32 may be from that. docs/verdicts.md derives
+// the rules.
 namespace goldshard::bounds {
 
-/// Two f64 tensors of one shape.
-struct Bounded {
-  Tensor value;
-  Tensor error;
+/// A true value, and what is known of a correct kernel's error in it.
+struct Number {
+  double value = 0;
+  double worst = 0;
+  double variance = 0;
+  /// The parts of the variance that may be one error for the whole row, and for the whole tensor.
+  double in_row = 0;
+  double in_all = 0;
+};
 
+/// A tensor of those. Rows lie along the last axis.
+class Bounded {
+ public:
   /// An input, which has no error.
   explicit Bounded(const Tensor& exact);
   /// A constant, which the kernel holds as an f32.
   Bounded(double constant);  // NOLINT(google-explicit-constructor)
-  Bounded(Tensor true_value, const Tensor& bound);
+  /// Element i, in row-major order, is `make(i)`.
+  Bounded(Shape shape, const std::function<Number(std::int64_t)>& make);
 
+  [[nodiscard]] const Shape& shape() const { return shape_; }
+  [[nodiscard]] std::span<const Number> numbers() const { return *numbers_; }
+
+  /// `f` of each element, in f64.
+  [[nodiscard]] Tensor tensor(const std::function<double(const Number&)>& f) const;
+  [[nodiscard]] Tensor value() const { return tensor(&Number::value); }
+  [[nodiscard]] Bounded map(const std::function<Number(const Number&)>& f) const;
   /// Applies something that only moves elements.
-  template <class View>
-  [[nodiscard]] Bounded viewed(View view) const {
-    return {view(value), view(error)};
-  }
+  [[nodiscard]] Bounded viewed(const std::function<Tensor(const Tensor&)>& view) const;
+
+ private:
+  Shape shape_;
+  std::shared_ptr<const std::vector<Number>> numbers_;
 };
 
 /// After being written to memory as `dtype`.
 [[nodiscard]] Bounded stored(const Bounded& x, DType dtype);
+/// A constant that the kernel may hold in `dtype`, or divide by the inverse of.
+[[nodiscard]] Bounded held_as(double constant, DType dtype);
+/// The same values without their errors, and the errors without their values.
+[[nodiscard]] Bounded exactly(const Bounded& x);
+[[nodiscard]] Bounded error_of(const Bounded& x);
+/// `a`, with the errors of `b` too. It rounds nothing.
+[[nodiscard]] Bounded with_errors(const Bounded& a, const Bounded& b);
 
+// These broadcast.
 [[nodiscard]] Bounded operator+(const Bounded& a, const Bounded& b);
 [[nodiscard]] Bounded operator-(const Bounded& a, const Bounded& b);
 [[nodiscard]] Bounded operator-(const Bounded& x);
@@ -38,6 +68,8 @@ struct Bounded {
 [[nodiscard]] Bounded operator/(const Bounded& a, const Bounded& b);
 [[nodiscard]] Bounded select(const Tensor& condition, const Bounded& a, const Bounded& b);
 
+/// `x * x` would take the two errors for independent.
+[[nodiscard]] Bounded square(const Bounded& x);
 [[nodiscard]] Bounded sqrt(const Bounded& x);
 [[nodiscard]] Bounded exp(const Bounded& x);
 [[nodiscard]] Bounded log(const Bounded& x);
@@ -47,26 +79,14 @@ struct Bounded {
 [[nodiscard]] Bounded cos(const Bounded& x);
 /// 1 / sqrt(x), for an `x` that no error takes below `least`.
 [[nodiscard]] Bounded inverse_root(const Bounded& x, double least);
-/// Less the maximum of its row. Any shift gives the same softmax, so that has no error of its own.
-[[nodiscard]] Bounded shifted(const Bounded& x);
-/// Over the last axis.
-[[nodiscard]] Bounded softmax(const Bounded& scores);
-
-// These add in f32, in any order.
-[[nodiscard]] Bounded sum(const Bounded& x, int axis);
-[[nodiscard]] Bounded matmul(const Bounded& a, const Bounded& b);
-/// The last axis stays, with size 1.
-[[nodiscard]] Bounded row_sum(const Bounded& x);
-[[nodiscard]] Bounded row_mean(const Bounded& x);
-
-/// What the `product` of a and b loses if it is cut anywhere, and each part is stored as `dtype`.
-[[nodiscard]] Tensor split_error(const Tensor& product, const Tensor& a, const Tensor& b,
-                                 DType dtype);
-
-/// The ranks' `parts`, added in any order with every partial sum stored as `dtype`.
-[[nodiscard]] Bounded add_stored(const std::vector<Bounded>& parts, DType dtype);
 
 [[nodiscard]] Bounded transpose(const Bounded& x, int axis_a = -2, int axis_b = -1);
 [[nodiscard]] Bounded reshape(const Bounded& x, const Shape& shape);
+[[nodiscard]] Bounded slice(const Bounded& x, int axis, Range range);
+/// Along the first axis.
+[[nodiscard]] Bounded concatenate(const std::vector<Bounded>& parts);
+
+/// How far an error reaches: so far that nothing beyond needs a thought.
+[[nodiscard]] double reach(const Number& x);
 
 }  // namespace goldshard::bounds

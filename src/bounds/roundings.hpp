@@ -5,8 +5,7 @@
 
 #include <goldshard/core/dtype.hpp>
 
-// The roundings that a correct kernel may make. `op` turns them into worst cases, and `compare`
-// into standard deviations.
+// The roundings that a correct kernel may make, for `op` and `compare` alike.
 namespace goldshard::bounds {
 
 /// Moves x by at most unit · |x| + floor.
@@ -25,6 +24,8 @@ inline constexpr double smallest_normal = 0x1p-126;
 
 /// One f32 operation: two units in the last place, as GPUs' division, rsqrt and exp need.
 inline constexpr Rounding operation{0x1p-22, smallest_normal};
+/// Kernels often compute tanh and erf as 1 minus something, so their error is relative to 1.
+inline constexpr Rounding near_one{0, 2 * operation.unit};
 /// One step of an f32 sum. Tensor cores cut their sums short instead of rounding them.
 inline constexpr Rounding accumulation{0x1p-23};
 /// They also cut each product short, two bits below the running sum's last. Where the terms share a
@@ -43,12 +44,18 @@ inline constexpr Rounding product_truncation{0x1p-26, smallest_normal};
   return dtype == DType::bf16 || dtype == DType::f16 ? storing(dtype) : operation;
 }
 
+/// How many roundings all elements of a module's result may share, such as those of its constants.
+/// Only `compare` needs this, since an op's formula knows its constants.
+inline constexpr double shared_roundings = 2;
+
 /// Fused optimizers hold β as an f32, so 1 - β is off by this much: 0.003% of the usual 0.001.
 inline constexpr double beta_error = 0x1p-25;
 
-/// How many tokens a layer norm may add to its parameters' gradients one by one in the run's dtype,
-/// as PyTorch does on the CPU. The limit keeps a long batch from excusing everything. Only
-/// `compare` grants this: a kernel that `op` judges must accumulate in f32.
-inline constexpr std::int64_t narrow_norm_gradient_tokens = 512;
+/// How many tokens may be added to the gradient of a bias or a gain one by one in the run's dtype,
+/// as PyTorch's layer norm and XLA do on the CPU. The limit keeps a long batch from excusing
+/// everything. Only `compare` grants this: a kernel that `op` judges must accumulate in f32.
+inline constexpr std::int64_t narrow_vector_gradient_tokens = 512;
+/// The same for an embedding's gradient, counted for each row. It comes to about 2% of the row.
+inline constexpr std::int64_t narrow_embedding_gradient_tokens = 32;
 
 }  // namespace goldshard::bounds

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cli/compare_report.hpp"
+#include "cli/resolution.hpp"
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
 #include "verify/replay/step.hpp"
@@ -169,11 +170,11 @@ std::string heat_map_section(const std::string& name, const HeatMap& map) {
 std::string tensor_table(const std::vector<Judgement>& tensors) {
   std::string out =
       "<details><summary>All compared tensors</summary><table>\n"
-      "<tr><th>tensor<th>rank<th>error<th>tolerance<th>ratio\n";
+      "<tr><th>tensor<th>rank<th>error<th>tolerance<th>ratio<th>resolution\n";
   for (const auto& [name, rank, found, weak] : tensors) {
     out += text(found.fails() ? "<tr class=\"fail\">" : "<tr>", "<td>", escaped(name), "<td>", rank,
                 "<td>", brief(found.error), "<td>", brief(found.tolerance), "<td>",
-                brief(found.ratio), "\n");
+                brief(found.ratio), "<td>", as_share(found.resolution), "\n");
   }
   return out + "</table></details>\n";
 }

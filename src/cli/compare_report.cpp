@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "cli/json_output.hpp"
+#include "cli/resolution.hpp"
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
 #include "io/text_file.hpp"
@@ -13,11 +15,6 @@ namespace goldshard::cli {
 namespace {
 
 constexpr std::size_t most_listed = 8;
-
-std::string name_of(Departure::Test test) {
-  constexpr std::array names{"element", "rms", "shape", "finite", "bits"};
-  return names.at(static_cast<std::size_t>(test));
-}
 
 template <class Test>
 std::vector<Judgement> those(const Comparison& result, Test test) {
@@ -35,14 +32,30 @@ std::vector<std::string> finding_of(const FirstDeparture& first) {
   std::vector<std::string> lines{text("First departure: ", first.judgement.name, " on rank ",
                                       first.judgement.rank, " (", first.cause, ")"),
                                  first.explanation};
-  if (found.test == Departure::Test::element || found.test == Departure::Test::rms) {
-    lines.push_back(text(found.test == Departure::Test::rms ? "Its root mean square error is "
-                                                            : "Its worst element's error is ",
-                         brief(found.error), ", and rounding allows ", brief(found.tolerance),
-                         "."));
-  }
+  if (const std::string figures = describe(found); !figures.empty()) lines.push_back(figures);
   if (!first.example.empty()) lines.push_back(text("Where it is worst, ", first.example, "."));
   return lines;
+}
+
+std::vector<std::string> notes_of(const Comparison& result) {
+  std::vector<std::string> notes = result.notes;
+  const auto blind =
+      those(result, [](const Judgement& each) { return each.departure.shows_nothing(); });
+  if (blind.empty()) return notes;
+  const auto is_weak = [](const Judgement& each) { return each.weak; };
+  notes.push_back(text("Nothing was shown about ",
+                       listed(blind, [](const Judgement& each) { return each.name; }),
+                       ": rounding could explain even zeros there. ",
+                       std::any_of(blind.begin(), blind.end(), is_weak)
+                           ? "To show more, dump the activations and gradients before them."
+                           : "Their terms cancel. Unless they always do, as for a key bias, a "
+                             "wider dtype shows more."));
+  return notes;
+}
+
+double coverage_of(const Comparison& result) {
+  return static_cast<double>(result.tensors.size()) /
+         static_cast<double>(result.manifest.tensors.size());
 }
 
 std::vector<std::string> caveats_of(const Comparison& result) {
@@ -60,13 +73,16 @@ std::vector<std::string> caveats_of(const Comparison& result) {
                          " of the tensors: layers before ",
                          "them were not dumped, so their tolerance includes simulated noise."));
   }
-  for (const std::string& note : result.notes) lines.push_back(printable(note));
+  for (const std::string& note : notes_of(result)) lines.push_back(printable(note));
   return lines;
 }
 
 // A pass must not look like more than it is.
 std::string limits_of(const Comparison& result) {
-  std::string out;
+  std::vector<Departure> departures;
+  for (const Judgement& each : result.tensors) departures.push_back(each.departure);
+  std::string out = result.exact ? "" : " " + what_a_pass_shows(departures);
+  out += text(" The coverage is ", std::floor(100 * coverage_of(result)), "%.");
   if (!result.missing.empty()) {
     out += text(" Only ", with_commas(std::ssize(result.tensors)), " of the step's ",
                 with_commas(std::ssize(result.manifest.tensors)), " tensors could be judged.");
@@ -78,22 +94,23 @@ std::string limits_of(const Comparison& result) {
 
 std::string table_of(std::vector<Judgement> tensors) {
   tensors.resize(std::min(tensors.size(), most_listed));
-  std::vector<Row> rows{{"tensor", "rank", "test", "error", "tolerance", "ratio"}};
+  std::vector<Row> rows{{"tensor", "rank", "test", "error", "tolerance", "ratio", "resolution"}};
   for (const auto& [name, rank, found, weak] : tensors) {
-    rows.push_back({name, text(rank), name_of(found.test), brief(found.error),
-                    brief(found.tolerance), brief(found.ratio)});
+    rows.push_back({name, text(rank), to_string(found.test), brief(found.error),
+                    brief(found.tolerance), brief(found.ratio), as_share(found.resolution)});
   }
-  return table(rows, "lrlrrr");
+  return table(rows, "lrlrrrr");
 }
 
 Json to_json(const Judgement& judgement) {
   const Departure& found = judgement.departure;
   return {{"tensor", judgement.name},
           {"rank", judgement.rank},
-          {"test", name_of(found.test)},
+          {"test", to_string(found.test)},
           {"error", json_number(found.error)},
           {"tolerance", json_number(found.tolerance)},
           {"ratio", json_number(found.ratio)},
+          {"resolution", json_number(found.resolution)},
           {"weak", judgement.weak}};
 }
 
@@ -145,7 +162,8 @@ void print_json(const Comparison& result) {
   object["incomplete"] = result.incomplete;
   object["missing_ranks"] = result.missing_ranks;
   object["unknown"] = result.unknown;
-  object["notes"] = result.notes;
+  object["coverage"] = coverage_of(result);
+  object["notes"] = notes_of(result);
   for (const Judgement& judgement : result.tensors) object["tensors"].push_back(to_json(judgement));
   print_json(object);
 }

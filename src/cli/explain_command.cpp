@@ -24,9 +24,9 @@ class ExplainCommand final : public Command {
   void declare(Flags& flags) override {
     options_.declare(flags);
     // It is one step, on threads, and no value is shown.
-    const std::set<std::string> pointless{"--steps",        "--backend", "--timeout", "--seed",
-                                          "--text",         "--lr",      "--betas",   "--eps",
-                                          "--weight-decay", "--clip",    "--dropout", "--no-decay"};
+    const std::set<std::string> pointless{
+        "--steps", "--backend",      "--timeout", "--seed",    "--text",     "--lr",   "--betas",
+        "--eps",   "--weight-decay", "--clip",    "--dropout", "--no-decay", "--harsh"};
     std::erase_if(flags.all(), [&](const Flag& flag) { return pointless.contains(flag.name); });
     flags.path("--trace", "FILE", trace_,
                "Write a timeline for Perfetto, with a track for each rank");

@@ -40,6 +40,8 @@ void declare_data(Flags& flags, JobOptions& options) {
              "Bytes as token ids; each step draws new windows");
   flags.number("--batch", options.batches.batch, batch_sizes, "Rows in a batch, without --tokens");
   flags.number("--seq", options.batches.seq, batch_sizes, "Tokens in a row, without --tokens");
+  flags.toggle("--harsh", options.batches.harsh,
+               "Random weights and batches that provoke the faults which mild ones hide");
   flags.number("--steps", options.steps, {1}, "Training steps");
 }
 
@@ -111,6 +113,12 @@ void JobOptions::declare_for_inference(Flags& flags) {
 }
 
 Job JobOptions::open(const Flags& flags) const {
+  std::error_code ignored;
+  if (batches.harsh && std::filesystem::is_directory(model, ignored)) {
+    print_warning(
+        "--harsh leaves a folder's weights as they are; give its config.json as --model for harsh "
+        "ones");
+  }
   return open(flags, model_source());
 }
 

@@ -34,7 +34,9 @@ struct JobOptions {
   void declare_for_inference(Flags& flags);
   void declare_for_training(Flags& flags);
 
-  [[nodiscard]] ModelSource model_source() const { return open_model(model, recipe.seed, layers); }
+  [[nodiscard]] ModelSource model_source() const {
+    return open_model(model, recipe.seed, layers, batches.harsh);
+  }
   /// Opens the model and the batches, and checks that they fit each other and the layout.
   [[nodiscard]] Job open(const Flags& flags) const;
   /// The same with `source` in the place of --model.

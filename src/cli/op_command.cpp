@@ -34,7 +34,7 @@ class OpCommand final : public Command {
   }
 
   Exit run(const Flags& flags) override {
-    const Op& op = find_op(name_);
+    const Op op = find_op(name_, settings_);
     check_options_apply(op, flags);
     check_paths();
     const SafetensorsReader file(in_);
@@ -47,7 +47,7 @@ class OpCommand final : public Command {
     std::optional<SafetensorsWriter> writer;
     if (!out_.empty()) writer.emplace(out_);
 
-    OpOutcome outcome{op.name, call.ranks, run_op(op, call), file.names()};
+    OpOutcome outcome{op.name, call.ranks, run_op(op, call), file.names(), op.advice};
     std::erase_if(outcome.unused, [&](const std::string& name) { return call.has(name); });
     if (kernel) outcome.verdict = judge(op, call, outcome.outputs, *kernel);
     if (writer) {

@@ -39,8 +39,19 @@ void declare_layers(Flags& flags, OpSettings& settings) {
   declare_optional(flags, "--eps", settings.eps, {0},
                    "Of layer_norm (1e-5), rms_norm (1e-6) or adamw (1e-8)");
   declare_optional(flags, "--scale", settings.scale, {-1e30, 1e30}, "Of scores (1/sqrt(D))");
-  flags.choice("--mask", settings.causal, {{"causal", true}, {"none", false}},
-               "Causal queries are the last T of the S positions");
+  flags.choice("--mask", settings.causality,
+               {{"causal", Causality::bottom_right},
+                {"top-left", Causality::top_left},
+                {"none", Causality::none}},
+               "Causal queries are the last T of the S positions; top-left ones the first");
+  flags.add({"--window", "N", "A query sees the last N positions, its own included",
+             [&settings](const std::string& digits) {
+               settings.window = parse_integer(digits, {1, std::int64_t{1} << 40});
+             }});
+  declare_optional(flags, "--softcap", settings.softcap, {1e-30, 1e30},
+                   "Scores become X tanh(score / X)");
+  flags.choice("--layout", settings.heads_first, {{"bthd", false}, {"bhtd", true}},
+               "The axes of attention's tensors");
   flags.number("--theta", settings.theta, {0}, "The base of the rotary frequencies");
   flags.number("--position", settings.position, {0, 1 << 24}, "Of the first of the T tokens");
   flags.number("--label-smoothing", settings.label_smoothing, {0, 1}, "As in PyTorch");

@@ -1,8 +1,7 @@
 #include "cli/op_report.hpp"
 
-#include <sstream>
-
 #include "cli/json_output.hpp"
+#include "cli/resolution.hpp"
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
 #include "io/text_file.hpp"
@@ -17,58 +16,93 @@ std::string mention(const char* what, const std::vector<std::string>& names) {
   return names.empty() ? "" : text(what, ": ", listed(names, excerpt, most_listed), "\n");
 }
 
-std::string roughly(double value) {
-  std::ostringstream out;
-  out.precision(3);
-  out << value;
-  return out.str();
-}
-
 // A NaN is no number of steps from anything.
 double ulps_of(const OutputVerdict& output) {
   return output.max_ulps == UINT64_MAX ? HUGE_VAL : static_cast<double>(output.max_ulps);
 }
 
-std::string report(const OpVerdict& verdict) {
-  std::vector<Row> rows{
-      {"tensor", "dtype", "elements", "differing", "most ulps", "error/allowance"}};
-  std::string failures;
+std::string failure_of(const OutputVerdict& output, const Diagnosis& diagnosis) {
+  const Departure& found = output.departure;
+  std::string out = text("FAIL: rounding does not explain ", output.name, " (", diagnosis.cause,
+                         ").\n  ", diagnosis.explanation, "\n");
+  if (const std::string figures = describe(found); !figures.empty())
+    out += text("  ", figures, "\n");
+  return text(out, "  The worst element, at ", output.worst.index, ", is ", output.worst.kernel,
+              " instead of ", output.worst.reference, ".\n");
+}
+
+std::vector<std::string> showing_nothing(const OpVerdict& verdict) {
+  std::vector<std::string> names;
   for (const OutputVerdict& output : verdict.outputs) {
-    const WorstElement& worst = output.worst;
-    rows.push_back({output.name, to_string(output.dtype), with_commas(output.elements),
-                    with_commas(output.differing), fixed(ulps_of(output), 0),
-                    roughly(worst.ratio())});
-    if (output.beyond_allowance == 0) continue;
-    failures += text("FAIL: rounding does not explain ", with_commas(output.beyond_allowance),
-                     " of ", output.name, "'s elements. The worst, at ", worst.index, ", is ",
-                     worst.kernel, " instead of ", worst.reference, ", where ",
-                     roughly(worst.allowance), " is allowed.\n");
+    if (output.departure.shows_nothing()) names.push_back(output.name);
   }
-  std::string out = "\n" + table(rows, "llrrrr") + "\n";
-  std::string pass = "PASS: rounding explains every difference.";
+  return names;
+}
+
+std::vector<std::string> notes_of(const OpOutcome& outcome, const OpVerdict& verdict) {
+  std::vector<std::string> notes;
+  if (const auto names = showing_nothing(verdict); !names.empty()) {
+    notes.push_back(text("Nothing was shown about ", listed(names, {}, most_listed),
+                         ": on these inputs, rounding could explain even zeros. To show more, use ",
+                         outcome.advice, "."));
+  }
+  if (!verdict.passes() && outcome.op.ends_with("matmul") && outcome.ranks == 1 &&
+      verdict.outputs[0].dtype != DType::f32) {
+    notes.emplace_back(
+        "If the kernel splits K and rounds the parts, as cuBLAS may, give --ranks 2.");
+  }
+  return notes;
+}
+
+double coverage_of(const OpVerdict& verdict) {
+  const auto judged = static_cast<double>(verdict.outputs.size());
+  return judged / (judged + static_cast<double>(verdict.missing.size()));
+}
+
+std::string report(const OpOutcome& outcome, const OpVerdict& verdict) {
+  std::vector<Row> rows{{"tensor", "dtype", "elements", "differing", "most ulps", "test",
+                         "error/allowance", "resolution"}};
+  std::string failures;
+  std::vector<Departure> departures;
+  for (const OutputVerdict& output : verdict.outputs) {
+    const Departure& found = departures.emplace_back(output.departure);
+    rows.push_back({output.name, to_string(output.dtype), with_commas(output.elements),
+                    with_commas(output.differing), fixed(ulps_of(output), 0), to_string(found.test),
+                    brief(found.ratio), as_share(found.resolution)});
+    if (output.diagnosis) failures += failure_of(output, *output.diagnosis);
+  }
+  std::string out = "\n" + table(rows, "llrrrlrr") + "\n";
+  std::string pass = "PASS: rounding explains every difference. " + what_a_pass_shows(departures);
   if (!verdict.missing.empty()) {
     out += text("Not in the kernel's file: ", listed(verdict.missing, {}, most_listed), "\n");
     pass += text(" Only ", verdict.outputs.size(), " of the op's ",
                  verdict.outputs.size() + verdict.missing.size(), " results could be judged.");
   }
   out += mention("In the kernel's file, but not judged", verdict.unknown);
+  for (const std::string& note : notes_of(outcome, verdict)) out += note + "\n";
   return out + (verdict.passes() ? pass + "\n" : failures);
 }
 
 Json to_json(const OutputVerdict& output) {
-  const WorstElement& worst = output.worst;
+  const Departure& found = output.departure;
   Json object{{"dtype", to_string(output.dtype)},
               {"elements", output.elements},
               {"differing", output.differing},
               {"max_ulps", output.max_ulps == UINT64_MAX ? Json("inf") : Json(output.max_ulps)},
-              {"beyond_allowance", output.beyond_allowance},
-              {"ratio", json_number(worst.ratio())}};
-  if (worst.error > 0) {
-    object["worst"] = {{"index", worst.index},
-                       {"kernel", json_number(worst.kernel)},
-                       {"reference", json_number(worst.reference)},
-                       {"error", json_number(worst.error)},
-                       {"allowance", json_number(worst.allowance)}};
+              {"beyond_allowance", found.outliers},
+              {"test", to_string(found.test)},
+              {"ratio", json_number(found.ratio)},
+              {"resolution", json_number(found.resolution)}};
+  if (found.worst_error > 0) {
+    object["worst"] = {{"index", output.worst.index},
+                       {"kernel", json_number(output.worst.kernel)},
+                       {"reference", json_number(output.worst.reference)},
+                       {"error", json_number(found.worst_error)},
+                       {"allowance", json_number(found.worst_tolerance)}};
+  }
+  if (output.diagnosis) {
+    object["cause"] = output.diagnosis->cause;
+    object["explanation"] = output.diagnosis->explanation;
   }
   return object;
 }
@@ -82,13 +116,7 @@ std::string report(const OpOutcome& outcome) {
   std::string out = text(outcome.op, " on ", outcome.ranks, outcome.ranks == 1 ? " rank" : " ranks",
                          " gives ", listed(results, {}, most_listed), ".\n");
   out += mention("Not used", outcome.unused);
-  if (!outcome.verdict) return out;
-  out += report(*outcome.verdict);
-  if (!outcome.verdict->passes() && outcome.op.ends_with("matmul") && outcome.ranks == 1 &&
-      outcome.verdict->outputs[0].dtype != DType::f32) {
-    out += "If the kernel splits K and rounds the parts, as cuBLAS may, give --ranks 2.\n";
-  }
-  return out;
+  return outcome.verdict ? out + report(outcome, *outcome.verdict) : out;
 }
 
 void print_json(const OpOutcome& outcome) {
@@ -98,6 +126,8 @@ void print_json(const OpOutcome& outcome) {
   }
   if (outcome.verdict) {
     object["verdict"] = outcome.verdict->passes() ? "pass" : "fail";
+    object["coverage"] = coverage_of(*outcome.verdict);
+    object["notes"] = notes_of(outcome, *outcome.verdict);
     object["missing"] = outcome.verdict->missing;
     object["unknown"] = outcome.verdict->unknown;
     for (const OutputVerdict& output : outcome.verdict->outputs) {

@@ -14,6 +14,7 @@ struct OpOutcome {
   NamedTensors outputs;
   /// Tensors in the input file that the op does not take: a misspelt optional input, perhaps.
   std::vector<std::string> unused = {};
+  std::string advice;
   std::optional<OpVerdict> verdict = {};
 };
 

@@ -29,6 +29,7 @@ std::string digest_of_file(const fs::path& path) {
 }
 
 void add_data_settings(const BatchOptions& batches, RunSettings& settings) {
+  if (batches.harsh) settings["harsh"] = "";
   if (batches.tokens.empty()) {
     settings["batch"] = text(batches.batch);
     settings["seq"] = text(batches.seq);
@@ -64,7 +65,8 @@ std::vector<std::string> contradictions(const RunSettings& saved, const RunSetti
   std::vector<std::string> found;
   for (const std::string& key : keys) {
     const auto shown = [&](const RunSettings& side) {
-      return side.contains(key) ? text("--", key, " ", side.at(key)) : text("no --", key);
+      if (!side.contains(key)) return text("no --", key);
+      return text("--", key, side.at(key).empty() ? "" : " ", side.at(key));
     };
     if (key == "steps" || key == data_digest) continue;
     if ((key == "text" || key == "tokens") && saved.contains(key) && now.contains(key)) {

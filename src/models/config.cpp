@@ -25,6 +25,12 @@ const Architecture& find_architecture(const Config& config) {
     if (architecture->type == type) return *architecture;
     supported += text(supported.empty() ? "\"" : ", \"", architecture->type, '"');
   }
+  if (config.has("text_config")) {
+    config.reject("model_type",
+                  "save its language model, which text_config describes, on its own. The supported "
+                  "models are ",
+                  supported);
+  }
   config.reject("model_type", "the supported models are ", supported);
 }
 

@@ -45,6 +45,8 @@ void check_types(const Config& config, const Json& types) {
   for (const auto& entry : types.items()) {
     const std::string& key = entry.key();
     const bool has_default = !entry.value().is_null();
+    if (!has_default && config.has(key) && config.at(key).is_array())
+      continue;  // Its reader's job.
     const bool may_be_null = !has_default || key == "num_key_value_heads" || key.ends_with("_id") ||
                              key == "sliding_window" || key.ends_with("softcapping");
     const std::string type = has_default ? type_of(entry.value()) : "int";

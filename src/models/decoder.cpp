@@ -1,5 +1,6 @@
 #include "models/decoder.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -25,7 +26,8 @@ Pieces read_queries(const Config& config, std::int64_t width) {
 Pieces read_keys(const Config& config, const Pieces& queries) {
   const std::int64_t heads = config.optional_size("num_key_value_heads").value_or(queries.count);
   if (queries.count % heads != 0)
-    config.reject("num_key_value_heads", "it must divide the ", queries.count, " attention heads");
+    config.reject("num_key_value_heads", heads, " does not divide the ", queries.count,
+                  " attention heads");
   return {heads, queries.width, queries.count / heads};
 }
 
@@ -82,7 +84,7 @@ Value Decoder::llama_block(const Scope& s, Value x, std::int64_t layer) const {
 Value Decoder::logits(const Scope& root, const Block& block) const {
   const Scope model = root / "model";
   Value x = token_embedding(model / "embed_tokens", table, embedding, embedding_scale);
-  x = blocks(model / "layers", x, layers,
+  x = blocks(model / "layers", scaled(x, input_scale), layers,
              block ? block : std::bind_front(&Decoder::llama_block, this));
   return output_layer(norm(model / "norm", x, rms), is_tied);
 }
@@ -144,9 +146,12 @@ std::vector<std::optional<std::int64_t>> read_windows(
 
 std::vector<std::optional<std::int64_t>> read_late_windows(const Config& config) {
   const std::int64_t first = config.count("max_window_layers");
-  auto windows = read_windows(config, [=](std::int64_t layer) { return layer >= first; });
-  if (!config.flag("use_sliding_window")) windows.assign(windows.size(), std::nullopt);
-  return windows;
+  if (config.flag("use_sliding_window"))
+    return read_windows(config, [=](std::int64_t layer) { return layer >= first; });
+  const std::vector<bool> slides = read_sliding(config, [](std::int64_t) { return false; });
+  if (std::find(slides.begin(), slides.end(), true) != slides.end())
+    config.reject("layer_types", "sliding_attention needs use_sliding_window");
+  return std::vector<std::optional<std::int64_t>>(slides.size());
 }
 
 void warn_unless_heads_divide(const Config& config) {

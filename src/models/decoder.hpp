@@ -13,7 +13,9 @@ struct Decoder {
 
   Shape table;  // [vocab_size, hidden_size]
   TokenEmbedding embedding;
+  /// Factors on the embedding: within its module, whose traced output has it, and after that.
   Scale embedding_scale = {1};
+  Scale input_scale = {1};
   bool is_tied;
   std::int64_t layers;
   Norm rms;

@@ -12,12 +12,14 @@ std::vector<const Architecture*> architectures() {
   ADD(gemma3_text);
   ADD(gpt2);
   ADD(gpt_neox);
+  ADD(granite);
   ADD(llama);
   ADD(mistral);
   ADD(olmo2);
   ADD(phi3);
   ADD(qwen2);
   ADD(qwen3);
+  ADD(smollm3);
   return all;
 }
 

@@ -93,6 +93,12 @@ Config settings_of(const Config& config, const std::string& layer_type) {
   const char* key = is_old ? "rope_scaling" : "rope_parameters";
   Config rope = config.nested(key);
   if (!config.is_set(key)) return rope;
+  if (is_old && !layer_type.empty()) {  // transformers 5 lays it over other settings.
+    if (config.is_set("rope_parameters"))
+      config.reject(key, "give it or rope_parameters, not both");
+    if (rope.has("type") && !rope.has("rope_type"))
+      rope.reject("type", "transformers 4 obeys it, but 5 does not here; name it rope_type");
+  }
   const Json& object = config.at(key);
   const bool is_by_type =
       std::any_of(object.begin(), object.end(), [](const Json& x) { return x.is_object(); });
@@ -134,10 +140,7 @@ std::optional<Rope> read_rope(const Config& config, std::int64_t head_dim, const
   if (rope.has("type") && type_of(rope, "type", keys) != type)
     rope.reject("type", "transformers 4 obeys it, but 5 obeys rope_type; remove one of them");
 
-  // With rope_scaling, only the base of a layer type's own settings is left.
-  double theta = config.positive(keys.theta, keys.default_theta);
-  if (!keys.layer_type.empty())
-    theta = config.nested("rope_parameters").nested(keys.layer_type).positive("rope_theta", theta);
+  const double theta = config.positive(keys.theta, keys.default_theta);
   Plain plain{turned_features(config, rope, head_dim, keys), rope.positive("rope_theta", theta)};
   if (plain.turned == 0) return std::nullopt;
   if (type == "default") return Rope{[=](bool) { return plain.frequencies(); }};

@@ -38,6 +38,11 @@ void check_shapes(const Tensor& q, const Tensor& k, const Tensor& v,
     refuse("attention: the mask must be booleans that broadcast to ", scores, ", not ",
            describe(*options.mask));
   }
+  if (options.bias && (!is_float(options.bias->dtype()) ||
+                       broadcast_shapes("attention", options.bias->shape(), scores) != scores)) {
+    refuse("attention: the bias must be floats that broadcast to ", scores, ", not ",
+           describe(*options.bias));
+  }
 }
 
 // [..., T, S]
@@ -47,6 +52,7 @@ Tensor visible_keys(std::int64_t queries, std::int64_t keys, const AttentionOpti
       options.causal ? less_equal(arange(keys), own) : ones({queries, keys}, DType::boolean);
   if (options.window && *options.window < keys)
     visible = logical_and(visible, less(own - arange(keys), static_cast<double>(*options.window)));
+  if (options.bias) visible = logical_and(visible, not_equal(*options.bias, -HUGE_VAL));
   return options.mask ? logical_and(visible, *options.mask) : visible;
 }
 
@@ -66,8 +72,10 @@ Variable attend(const Variable& query, const Variable& key, const Variable& valu
     t = tanh(scores / *options.softcap);
     scores = *options.softcap * *t;
   }
+  if (options.bias) scores = scores + cast(*options.bias, wide);
   Tensor p = probabilities(select(visible, scores, -HUGE_VAL));
-  if (options.mask) p = select(visible, p, 0);  // A row without a key is NaN so far.
+  if (options.mask || options.bias)
+    p = select(visible, p, 0);  // A row without a key is NaN so far.
   const Dropper drop(p.shape(), options.dropout);
   const Tensor out = Sum::masked_matmul(drop(p), v, visible).round(q.dtype());
 

@@ -126,7 +126,7 @@ std::vector<Op> collective_ops() {
        exact},
       {"all_to_all", "out [R, N, ...]", divisible, {}, run_all_to_all, exact},
   };
-  for (Op& op : ops) op.bytes_to_judge = 45;
+  for (Op& op : ops) op.bytes_to_judge = 100;
   return ops;
 }
 

@@ -60,8 +60,7 @@ std::vector<Op> elementary_ops() {
        {{"x", "...", OpInput::Kind::any}},
        {"--out-dtype"},
        run_elementwise<cast>,
-       exact,
-       60},
+       exact},
   };
 }
 

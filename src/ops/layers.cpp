@@ -9,12 +9,14 @@
 namespace goldshard {
 namespace {
 
+bool has_gradient(const std::string& name, const Tensor& value) {
+  return name != upstream_name && name != "mask" && is_float(value.dtype());
+}
+
 // Layers take one dtype, so a mix is widened, and its results narrow at the end.
 DType working_dtype(const OpCall& call) {
   for (const auto& [name, value] : call.inputs) {
-    if (name != upstream_name && is_float(value.dtype()) && value.dtype() != call.dtype) {
-      return DType::f32;
-    }
+    if (has_gradient(name, value) && value.dtype() != call.dtype) return DType::f32;
   }
   return call.dtype;
 }
@@ -25,8 +27,7 @@ NamedTensors differentiate(const OpCall& call, DType out_dtype,
                            const std::function<Variable(const Variables&)>& forward) {
   Variables inputs;
   for (const auto& [name, value] : call.inputs) {
-    if (name == upstream_name || !is_float(value.dtype())) continue;
-    inputs.emplace(name, Variable(cast(value, working_dtype(call))));
+    if (has_gradient(name, value)) inputs.emplace(name, Variable(cast(value, working_dtype(call))));
   }
   const Variable out = forward(inputs);
   NamedTensors outputs{{"out", cast(out.value(), out_dtype)}};

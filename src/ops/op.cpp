@@ -14,6 +14,11 @@ namespace {
 
 // Whether `shape` fits `pattern`, whose letters keep the sizes that they have stood for so far.
 bool fits(Letters& bound, const std::string& pattern, const Shape& shape) {
+  if (pattern == "*") return true;
+  if (pattern.starts_with("(...), ")) {
+    const std::string rest = pattern.substr(pattern.find(' ') + 1);
+    return fits(bound, rest, shape) || fits(bound, "..., " + rest, shape);
+  }
   std::vector<std::string> letters;
   std::istringstream stream(pattern);
   for (std::string letter; std::getline(stream >> std::ws, letter, ',');) letters.push_back(letter);
@@ -52,6 +57,14 @@ int count_ranks(const Op& op, const Letters& letters, std::optional<int> given) 
   return static_cast<int>(rows);
 }
 
+Op with_heads_first(Op op) {
+  for (OpInput& input : op.inputs) {
+    if (input.shape == "B, T, H, D") input.shape = "B, H, T, D";
+    if (input.shape == "B, S, KV, D") input.shape = "B, KV, S, D";
+  }
+  return op;
+}
+
 // Ops that only move values would otherwise pass on the sign and payload of the user's NaNs.
 Tensor with_canonical_nans(const Tensor& x) {
   return is_float(x.dtype()) ? select(equal(x, x), x, std::nan("")) : x;
@@ -64,7 +77,7 @@ const std::vector<Op>& all_ops() {
     std::vector<Op> joined;
     for (const std::vector<Op>& list :
          {product_ops(), elementary_ops(), collective_ops(), activation_ops(), norm_ops(),
-          attention_ops(), training_ops()}) {
+          rotary_ops(), attention_ops(), training_ops()}) {
       joined.insert(joined.end(), list.begin(), list.end());
     }
     return joined;
@@ -72,10 +85,10 @@ const std::vector<Op>& all_ops() {
   return ops;
 }
 
-const Op& find_op(const std::string& name) {
+Op find_op(const std::string& name, const OpSettings& settings) {
   std::string names;
   for (const Op& op : all_ops()) {
-    if (op.name == name) return op;
+    if (op.name == name) return settings.heads_first ? with_heads_first(op) : op;
     names += (names.empty() ? "" : ", ") + op.name;
   }
   refuse("there is no op \"", name, "\"; the ops are ", names);
@@ -84,8 +97,8 @@ const Op& find_op(const std::string& name) {
 std::string describe_inputs(const Op& op) {
   std::string out;
   for (const OpInput& input : op.inputs) {
-    out += text(out.empty() ? "" : ", ", input.optional ? "optional " : "", input.name, " [",
-                input.shape, "]");
+    out += text(out.empty() ? "" : ", ", input.optional ? "optional " : "", input.name,
+                input.shape == "*" ? "" : " [" + input.shape + "]");
   }
   return out;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -10,8 +11,9 @@
 #include <goldshard/nn/quantize.hpp>
 #include <goldshard/optim/rules.hpp>
 
-#include "bounds/bounded.hpp"
+#include "bounds/sums.hpp"
 #include "io/safetensors.hpp"
+#include "judge/causes.hpp"
 
 // The table of ops that `goldshard op` runs on a user's own tensors.
 namespace goldshard {
@@ -25,6 +27,9 @@ inline constexpr int max_op_ranks = 1024;
 inline constexpr double layer_norm_eps = 1e-5;
 inline constexpr double rms_norm_eps = 1e-6;
 
+/// Which keys query i of T sees among S: up to i + S - T, up to i, or all.
+enum class Causality { bottom_right, top_left, none };
+
 /// Each op reads a few of these, and lists them in `Op::options`.
 struct OpSettings {
   std::optional<int> ranks = {};
@@ -34,7 +39,11 @@ struct OpSettings {
   int root = 0;
   std::optional<double> eps = {};
   std::optional<double> scale = {};
-  bool causal = true;
+  Causality causality = Causality::bottom_right;
+  std::optional<std::int64_t> window = {};
+  std::optional<double> softcap = {};
+  /// Whether attention's axes are [B, H, T, D].
+  bool heads_first = false;
   double theta = 10000;
   std::int64_t position = 0;
   double label_smoothing = 0;
@@ -56,6 +65,8 @@ struct OpCall {
   int ranks;
   /// Of `out`.
   DType dtype;
+  /// Whether the kernel's `out` has no more digits than the first input's dtype holds.
+  bool has_narrow_out = false;
 
   [[nodiscard]] bool has(const std::string& name) const { return inputs.contains(name); }
   [[nodiscard]] const Tensor& operator[](const std::string& name) const { return inputs.at(name); }
@@ -71,7 +82,7 @@ struct OpInput {
 
   std::string name;
   /// "..., N": a letter stands for one size in all of an op's inputs, and so does "..." for
-  /// several. The letter R is the number of ranks.
+  /// several. "(...)" may also stand for none, and "*" for any shape. R is the number of ranks.
   std::string shape;
   Kind kind = Kind::real;
   bool optional = false;
@@ -92,6 +103,18 @@ using Results = std::map<std::string, Bounded>;
   return {std::move(name), std::move(shape), OpInput::Kind::real, true};
 }
 
+/// A hypothesis about a wrong kernel.
+struct OpMistake {
+  const char* cause;
+  /// Completes "It is what results if". A "{}" stands for an epsilon, which is fitted.
+  std::string claim;
+  /// Some or all of the outputs, given the call in f32, and any epsilon in its settings.
+  std::function<NamedTensors(OpCall)> outcome;
+  /// Whether a kernel that matches it closely fails, even within its allowance.
+  bool is_telltale = false;
+};
+using OpMistakes = std::vector<OpMistake>;
+
 struct Op {
   std::string name;
   std::string summary;
@@ -104,9 +127,15 @@ struct Op {
   /// The textbook's, with `stored` where unfused kernels write to memory. It shares no code with
   /// `run`, so each checks the other.
   Results (*formula)(const OpCall&);
-  /// For each element, as scripts/check_memory.py measures it: two f64s for each step of the
-  /// formula.
-  double bytes_to_judge = 180;
+  /// Its usual faults, given the call and the kernel's results.
+  OpMistakes (*mistakes)(const OpCall&, const NamedTensors&) = nullptr;
+  /// The inputs that would show more, if an allowance is as large as its result.
+  std::string advice = "inputs whose terms do not cancel, or a wider dtype";
+  /// Results that only the formula gives. They are judged if a kernel has them.
+  std::vector<std::string> extras = {};
+  /// For each element, as scripts/check_memory.py measures it: five f64s for each value that the
+  /// formula holds at once.
+  double bytes_to_judge = 400;
 };
 
 // A file for each family.
@@ -115,11 +144,13 @@ struct Op {
 [[nodiscard]] std::vector<Op> collective_ops();
 [[nodiscard]] std::vector<Op> activation_ops();
 [[nodiscard]] std::vector<Op> norm_ops();
+[[nodiscard]] std::vector<Op> rotary_ops();
 [[nodiscard]] std::vector<Op> attention_ops();
 [[nodiscard]] std::vector<Op> training_ops();
 
 [[nodiscard]] const std::vector<Op>& all_ops();
-[[nodiscard]] const Op& find_op(const std::string& name);
+/// With the axes that `settings` give it.
+[[nodiscard]] Op find_op(const std::string& name, const OpSettings& settings = {});
 
 /// "a [M, K], b [K, N], optional bias [N]".
 [[nodiscard]] std::string describe_inputs(const Op& op);

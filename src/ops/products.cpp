@@ -7,7 +7,9 @@
 #include <goldshard/tensor/sum.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "core/indexing.hpp"
 #include "core/text.hpp"
+#include "judge/narrow.hpp"
 #include "ops/op.hpp"
 
 namespace goldshard {
@@ -26,43 +28,81 @@ Bounded split_sum(const OpCall& call, std::int64_t size, Part part) {
   return add_stored(parts, call.dtype);
 }
 
-NamedTensors run_matmul(const OpCall& call, const Group& world) {
-  const Tensor a = own_share(call["a"], 1, world);
-  const Tensor b = own_share(call["b"], 0, world);
-  Sum total = Sum::matmul(a, b).partial_over(world);
-  if (call.has("bias")) total += Sum(broadcast_to(call["bias"], total.shape()));
-  NamedTensors outputs{{"out", total.round(call.dtype)}};
-  if (!call.has(upstream_name)) return outputs;
-
-  const Tensor& dy = call[upstream_name];
-  outputs["a.grad"] = gather_tensor(Sum::matmul(dy, transpose(b)).round(a.dtype()), world, 1);
-  outputs["b.grad"] = gather_tensor(Sum::matmul(transpose(a), dy).round(b.dtype()), world, 0);
-  if (call.has("bias")) outputs["bias.grad"] = Sum::over(dy, {0}).round(call["bias"].dtype());
-  return outputs;
+// A b without batch axes serves all of a's, which then count as rows.
+Tensor as_rows_for(const Tensor& b, const Tensor& x) {
+  return b.ndim() > 2 ? x : reshape(x, {numel(without_axis(x.shape(), -1)), x.size(-1)});
 }
 
-Results product(const OpCall& call, const Bounded& a, const Bounded& b) {
-  Bounded out = split_sum(call, a.value.size(1), [&](Range k) {
-    return matmul(a.viewed([=](const Tensor& t) { return slice(t, 1, k); }),
-                  b.viewed([=](const Tensor& t) { return slice(t, 0, k); }));
+// The three products of a call and the bias's gradient, each as `compute(name, x, y)` gives x y.
+template <class Result, class Compute>
+std::map<std::string, Result> each_product(const OpCall& call, Compute compute) {
+  const Tensor& b = call["b"];
+  const Tensor a = as_rows_for(b, call["a"]);
+  std::map<std::string, Result> results{
+      {"out", reshape(compute("out", a, b), with_size(call["a"].shape(), -1, b.size(-1)))}};
+  if (!call.has(upstream_name)) return results;
+  const Tensor dy = as_rows_for(b, call[upstream_name]);
+  results.emplace("a.grad", reshape(compute("a", dy, transpose(b)), call["a"].shape()));
+  results.emplace("b.grad", compute("b", transpose(a), dy));
+  if (!call.has("bias")) return results;
+  const Tensor rows = as_rows_for(call["bias"], dy);
+  results.emplace("bias.grad", reshape(compute("bias", ones({1, rows.size(0)}, dy.dtype()), rows),
+                                       call["bias"].shape()));
+  return results;
+}
+
+NamedTensors run_matmul(const OpCall& call, const Group& world) {
+  return each_product<Tensor>(call, [&](const std::string& name, const Tensor& x, const Tensor& y) {
+    Sum total = Sum::matmul(own_share(x, -1, world), own_share(y, -2, world)).partial_over(world);
+    if (name != "out") return total.round(call[name].dtype());
+    if (call.has("bias")) total += Sum(broadcast_to(call["bias"], total.shape()));
+    return total.round(call.dtype);
   });
-  // --ranks also stands for a GEMM's own split, whose cuts nobody knows.
-  const auto cut = [&](Bounded result, const Bounded& x, const Bounded& y, DType dtype) {
-    if (call.ranks > 1)
-      result.error = result.error + bounds::split_error(result.value, x.value, y.value, dtype);
-    return result;
+}
+
+// `b` is the call's, with any errors.
+Results product(const OpCall& call, const Bounded& b) {
+  return each_product<Bounded>(call, [&](const std::string& name, const Tensor& x,
+                                         const Tensor& y) {
+    const Bounded left(x);
+    const Bounded right = name == "out" ? b : name == "a" ? transpose(b) : Bounded(y);
+    if (name == "bias") return sum(right, 0);
+    Bounded total = name != "out" ? matmul(left, right) : split_sum(call, x.size(-1), [&](Range k) {
+      return matmul(slice(left, -1, k), slice(right, -2, k));
+    });
+    // --ranks also stands for a GEMM's own split, whose cuts nobody knows.
+    const DType dtype = name == "out" ? call.dtype : call[upstream_name].dtype();
+    if (call.ranks > 1) total = with_cuts(total, left.value(), right.value(), dtype);
+    return name == "out" && call.has("bias") ? stored(total, dtype) + Bounded(call["bias"]) : total;
+  });
+}
+
+OpMistakes matmul_mistakes(const OpCall& call, const NamedTensors&) {
+  OpMistakes all;
+  const auto add = [&](const char* cause, const std::string& claim, bool is_telltale,
+                       auto multiply) {
+    const auto outcome = [=](const OpCall& wide) {
+      return each_product<Tensor>(wide, [&](const std::string& name, const Tensor& x,
+                                            const Tensor& y) {
+        return name == "out" && wide.has("bias") ? multiply(x, y) + wide["bias"] : multiply(x, y);
+      });
+    };
+    all.push_back({cause, claim, outcome, is_telltale});
   };
-  out = cut(out, a, b, call.dtype);
-  if (call.has("bias")) out = stored(out, call.dtype) + Bounded(call["bias"]);
-  if (!call.has(upstream_name)) return {{"out", out}};
-  const Bounded dy(call[upstream_name]);
-  const auto gradient = [&](const Bounded& x, const Bounded& y) {
-    return cut(matmul(x, y), x, y, call[upstream_name].dtype());
-  };
-  return {{"out", out},
-          {"a.grad", gradient(dy, transpose(b))},
-          {"b.grad", gradient(transpose(a), dy)},
-          {"bias.grad", sum(dy, 0)}};
+  for (const NarrowOperands& narrow : NarrowOperands::likely_for(call["a"].dtype())) {
+    add(narrow.cause, narrow.claim, true,
+        [=](const Tensor& x, const Tensor& y) { return matmul(narrow.apply(x), narrow.apply(y)); });
+  }
+  for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call["a"].dtype())) {
+    add(cause::narrow_accumulator, narrow.claim("the products"), false,
+        [=](const Tensor& x, const Tensor& y) { return narrow.matmul(x, y); });
+  }
+  if (!call.has("bias")) return all;
+  all.push_back({cause::missing_bias, "the bias is left out", [](OpCall other) {
+                   other.inputs.erase("bias");
+                   return run_matmul(other, Group());
+                 }});
+  return all;
 }
 
 NamedTensors run_sum(const OpCall& call, const Group& world) {
@@ -74,6 +114,16 @@ Results sum_formula(const OpCall& call) {
   const Tensor& x = call["x"];
   return {{"out", split_sum(call, x.size(-1),
                             [&](Range n) { return sum(Bounded(slice(x, -1, n)), -1); })}};
+}
+
+OpMistakes sum_mistakes(const OpCall& call, const NamedTensors&) {
+  OpMistakes all;
+  for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call["x"].dtype())) {
+    all.push_back({cause::narrow_accumulator, narrow.claim("the terms"), [=](const OpCall& wide) {
+                     return NamedTensors{{"out", narrow.sum(wide["x"])}};
+                   }});
+  }
+  return all;
 }
 
 NamedTensors run_quantize(const OpCall& call, const Group& world) {
@@ -111,7 +161,7 @@ Results quantized_matmul_formula(const OpCall& call) {
   const Tensor biases = cast(take(transpose(call["biases"]), 0, groups), DType::f64);
   const DType dtype = call["scales"].dtype();
   Results results = product(
-      call, Bounded(call["x"]),
+      decoded(call),
       stored(stored(stored(Bounded(weight - biases), dtype) + Bounded(biases), dtype), dtype));
   if (results.contains("a.grad")) results.emplace("x.grad", results.at("a.grad"));
   return results;
@@ -123,28 +173,27 @@ std::vector<Op> product_ops() {
   return {
       {"matmul",
        "a b + bias as one sum; ranks split K",
-       {{"a", "M, K"},
-        {"b", "K, N"},
+       {{"a", "..., M, K"},
+        {"b", "(...), K, N"},
         optional_input("bias", "N"),
-        optional_input(upstream_name, "M, N")},
+        optional_input(upstream_name, "..., M, N")},
        {"--out-dtype"},
        run_matmul,
-       [](const OpCall& call) { return product(call, Bounded(call["a"]), Bounded(call["b"])); },
-       80},
+       [](const OpCall& call) { return product(call, Bounded(call["b"])); },
+       matmul_mistakes},
       {"sum",
        "Over the last axis, which ranks split",
        {{"x", "..., N"}},
        {"--out-dtype"},
        run_sum,
        sum_formula,
-       36},
+       sum_mistakes},
       {"quantize",
        "MLX's packed codes as out, with scales and biases",
        {{"w", "N, K"}},
        {"--bits", "--group-size"},
        run_quantize,
-       exact,
-       6},
+       exact},
       {"quantized_matmul",
        "x times the transpose of the decoded w; ranks split K",
        {{"x", "M, K"},

@@ -85,8 +85,13 @@ Batches from_text_file(const BatchOptions& options, const graph::Graph& model, s
 // drawn when it is asked for, by which time its size has been checked against the memory.
 Batches from_seed(const BatchOptions& options, const graph::Graph& model, std::uint64_t seed) {
   return [options, seed, vocabulary = model.vocabulary()](std::int64_t) {
-    const Tensor ids = random_integers({options.batch, options.seq}, vocabulary,
-                                       {.seed = seed, .name = "input_ids"});
+    Tensor ids = random_integers({options.batch, options.seq}, vocabulary,
+                                 {.seed = seed, .name = "input_ids"});
+    if (options.harsh) {
+      const Tensor draws = random_integers(ids.shape(), 3, {.seed = seed, .name = "repeats"});
+      const std::int64_t frequent = vocabulary / 8 * 4;  // Its embedding is an ordinary one.
+      ids = select(equal(draws, 0), static_cast<double>(frequent), ids);
+    }
     const Tensor dropped =
         random_integers({options.batch, 1}, options.seq / 2, {.seed = seed, .name = "labels"}) + 1;
     const Tensor lengths = static_cast<double>(options.seq) -
@@ -128,27 +133,33 @@ Tensor shifted_labels(const TokenBatch& batch) {
       1);
 }
 
-ModelInput model_input(const TokenBatch& batch) {
+ModelInput model_input(const TokenBatch& batch, Trailing trailing) {
   const auto& [ids, labels, mask, given] = batch;
   const Tensor index = broadcast_to(arange(ids.size(1)), ids.shape());
   ModelInput input{ids, given.value_or(index), ids.size(1) - 1};
   if (given) input.last_position = std::llround(max(reshape(*given, {-1}), 0).item());
   if (mask) {
-    // Padding at the end reaches no other token, so it is computed as if it were text.
-    const Tensor trailing = is_trailing(*mask);
-    input.positions = select(trailing, index, input.positions);
-    const Tensor keys = logical_or(equal(*mask, 1), trailing);
-    if (!all(keys)) input.visible = reshape(keys, {ids.size(0), 1, 1, -1});
+    const Tensor is_text = logical_and(
+        is_trailing(*mask), full({}, trailing == Trailing::as_text ? 1 : 0, DType::boolean));
+    input.positions = select(is_text, index, input.positions);
+    if (const Tensor keys = logical_or(equal(*mask, 1), is_text); !all(keys)) input.keys = keys;
   } else if (given) {
-    const Tensor documents = unsqueeze(documents_of(*given), 1);
-    input.visible = equal(unsqueeze(documents, 2), unsqueeze(documents, 3));
+    input.documents = documents_of(*given);
   }
   return input;
 }
 
 ModelInput ModelInput::rows(Range range) const {
-  return {slice(ids, 0, range), slice(positions, 0, range), last_position,
-          visible ? std::optional(slice(*visible, 0, range)) : std::nullopt};
+  const auto of = [=](const std::optional<Tensor>& x) {
+    return x ? std::optional(slice(*x, 0, range)) : std::nullopt;
+  };
+  return {slice(ids, 0, range), slice(positions, 0, range), last_position, of(keys), of(documents)};
+}
+
+std::optional<Tensor> ModelInput::visible() const {
+  const auto as_keys = [](const Tensor& x) { return unsqueeze(unsqueeze(x, 1), 1); };
+  if (documents) return equal(as_keys(*documents), transpose(as_keys(*documents)));
+  return keys ? std::optional(as_keys(*keys)) : std::nullopt;
 }
 
 }  // namespace goldshard

@@ -18,6 +18,8 @@ struct BatchOptions {
   std::filesystem::path text = {};
   std::int64_t batch = 6;
   std::int64_t seq = 32;
+  /// A third of the random ids are one id.
+  bool harsh = false;
 };
 
 /// Throws InputError unless every batch will fit the model and have a token to predict.
@@ -34,12 +36,19 @@ struct ModelInput {
   Tensor positions;
   /// The largest of the whole batch.
   std::int64_t last_position;
-  /// Booleans [rows, 1, T or 1, T]: the keys that padding and packing leave to each query.
-  std::optional<Tensor> visible = {};
+  /// [rows, T]. A query sees only the keys that are set, or those of its own document.
+  std::optional<Tensor> keys = {};
+  std::optional<Tensor> documents = {};
 
   [[nodiscard]] ModelInput rows(Range range) const;
+  /// The same as booleans [rows, 1, T or 1, T]; nothing if causality alone decides.
+  [[nodiscard]] std::optional<Tensor> visible() const;
 };
 
-[[nodiscard]] ModelInput model_input(const TokenBatch& batch);
+/// Padding at the end of a row reaches no other token, so our models compute it as if it were text.
+enum class Trailing { as_text, masked };
+
+[[nodiscard]] ModelInput model_input(const TokenBatch& batch,
+                                     Trailing trailing = Trailing::as_text);
 
 }  // namespace goldshard

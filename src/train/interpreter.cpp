@@ -120,7 +120,7 @@ class Interpreter {
                       .dropout = dropout_at(scores),
                       .window = op.window,
                       .softcap = op.softcap,
-                      .mask = pass_.input.visible});
+                      .mask = pass_.input.visible()});
   }
 
   Variable operator()(graph::Activation kind) {

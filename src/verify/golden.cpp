@@ -56,7 +56,7 @@ void require_finite(const std::map<std::string, Tensor>& tensors,
 
 // The first format in which a reader finds all that decides the step.
 int format_of(const Recipe& recipe, const TokenBatch& batch) {
-  return recipe.no_decay.empty() && !batch.position_ids && !model_input(batch).visible ? 1 : 2;
+  return recipe.no_decay.empty() && !batch.position_ids && !model_input(batch).keys ? 1 : 2;
 }
 
 // Writes what does not depend on the layout, and returns a manifest without slices.

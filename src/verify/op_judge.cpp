@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <cmath>
 
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
 #include <goldshard/testing/same_bits.hpp>
 
+#include "core/indexing.hpp"
 #include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "verify/names.hpp"
+#include "verify/op_diagnosis.hpp"
 
 namespace goldshard {
 namespace {
@@ -18,11 +22,14 @@ OutputVerdict judge_integers(const std::string& name, const Tensor& theirs, cons
       size_of(theirs.dtype()) > size_of(ours.dtype()) ? theirs.dtype() : ours.dtype();
   const BitComparison bits = same_bits(cast(theirs, dtype), cast(ours, dtype));
   OutputVerdict verdict{name,           ours.dtype(),  bits.elements,
-                        bits.differing, bits.max_ulps, bits.differing};
-  if (bits.first) {
-    verdict.worst = {Slice(ours.shape()).global_coordinates(bits.first->index), bits.first->actual,
-                     bits.first->expected, static_cast<double>(bits.first->ulps)};
-  }
+                        bits.differing, bits.max_ulps, {Departure::Test::bits}};
+  if (!bits.first) return verdict;
+  const auto ulps = static_cast<double>(bits.first->ulps);
+  verdict.departure = {Departure::Test::bits, ulps,           0,   HUGE_VAL,
+                       bits.first->index,     bits.differing, ulps};
+  verdict.worst = {coordinates(ours.shape(), bits.first->index), bits.first->actual,
+                   bits.first->expected};
+  verdict.diagnosis = {cause::unknown, "Integers must be equal."};
   return verdict;
 }
 
@@ -30,37 +37,60 @@ DType coarser(DType a, DType b) {
   return precision(a) < precision(b) ? a : b;
 }
 
-// Our own value always passes, which settles infinities and NaNs.
-WorstElement judge_element(double kernel, double reference, double truth, double allowance) {
-  if (kernel == reference || (std::isnan(kernel) && std::isnan(reference))) return {};
-  const double error = std::abs(kernel - truth);
-  if (!std::isfinite(error)) return {{}, kernel, reference, HUGE_VAL, 0};
-  return {{}, kernel, reference, error, std::isnan(allowance) ? 0 : allowance};
+Expectation expectation_of(const Bounded& x) {
+  using bounds::Number;
+  // Where infinities met, nothing is known, and so nothing is granted.
+  const auto field = [&](const auto& f) {
+    return x.tensor([&](const Number& n) { return std::isnan(f(n)) ? 0 : f(n); });
+  };
+  const Tensor stddev = field([](const Number& n) { return std::sqrt(n.variance); });
+  return {x.value(), stddev, stddev,
+          Expectation::Detail{field([](const Number& n) { return n.worst; }),
+                              field([](const Number& n) { return std::sqrt(n.in_row); }),
+                              field([](const Number& n) { return std::sqrt(n.in_all); })}};
 }
 
-OutputVerdict judge_floats(const std::string& name, const Tensor& theirs, const Tensor& ours,
-                           const Results& formulas) {
-  OutputVerdict verdict{name, coarser(theirs.dtype(), ours.dtype()), ours.numel()};
-  const bounds::Bounded bounded = formulas.contains(name)
-                                      ? bounds::stored(formulas.at(name), verdict.dtype)
-                                      : bounds::Bounded(ours);
+// Our own value always passes, which settles infinities and NaNs.
+Evidence evidence_of(const Tensor& theirs, const Tensor& reference, const Expectation& expected,
+                     DType dtype) {
+  const Tensor kernel = cast(theirs, DType::f64);
+  const Tensor ours = cast(reference, DType::f64);
+  const Tensor is_ours = logical_or(equal(kernel, ours),
+                                    logical_and(not_equal(kernel, kernel), not_equal(ours, ours)));
+  const Tensor is_near = less_equal(abs(kernel - expected.value), expected.detail.value().worst);
+  const Tensor actual = select(is_near, kernel, select(is_ours, expected.value, kernel));
+  return {0, Slice(actual.shape()), actual, expected, departure(actual, expected, dtype)};
+}
+
+void count_ulps(OutputVerdict& verdict, const Tensor& theirs, const Tensor& ours) {
   const std::vector<double> kernel = theirs.to_vector();
-  const std::vector<double> reference = cast(ours, verdict.dtype).to_vector();
-  const std::vector<double> truth = bounded.value.to_vector();
-  const std::vector<double> allowance = bounded.error.to_vector();
-  for (std::int64_t i = 0; i < verdict.elements; ++i) {
+  const std::vector<double> reference = ours.to_vector();
+  for (std::size_t i = 0; i < kernel.size(); ++i) {
     const std::uint64_t ulps =
         ulp_distance(canonical(kernel[i]), canonical(reference[i]), verdict.dtype);
     verdict.differing += ulps > 0 ? 1 : 0;
     verdict.max_ulps = std::max(verdict.max_ulps, ulps);
-    const WorstElement element =
-        judge_element(kernel[i], reference[i], truth.at(i), allowance.at(i));
-    verdict.beyond_allowance += element.ratio() > 1 ? 1 : 0;
-    if (element.ratio() > verdict.worst.ratio()) {
-      verdict.worst = element;
-      verdict.worst.index = Slice(ours.shape()).global_coordinates(i);
-    }
   }
+  if (const std::int64_t i = verdict.departure.worst; !kernel.empty())
+    verdict.worst = {coordinates(ours.shape(), i), kernel[i], reference[i]};
+}
+
+// Without a `reference`, only the formula gives this result, and a NaN of it stands for anything.
+OutputVerdict judge_floats(const std::string& name, const Tensor& theirs,
+                           const std::optional<Tensor>& reference, const Results& formulas,
+                           OpDiagnoser& diagnoser) {
+  const DType dtype = coarser(theirs.dtype(), reference ? reference->dtype() : DType::f32);
+  const Expectation expected = expectation_of(
+      formulas.contains(name) ? stored(reshape(formulas.at(name), theirs.shape()), dtype)
+                              : Bounded(cast(reference.value(), dtype)));
+  const Tensor ours = reference ? cast(*reference, dtype)
+                                : select(is_finite(expected.value), cast(expected.value, dtype),
+                                         cast(theirs, dtype));
+  Evidence evidence = evidence_of(theirs, ours, expected, dtype);
+  OutputVerdict verdict{name, dtype, ours.numel()};
+  verdict.diagnosis = diagnoser.diagnose(name, evidence, dtype);
+  verdict.departure = evidence.departure;
+  count_ulps(verdict, theirs, ours);
   return verdict;
 }
 
@@ -72,13 +102,16 @@ OpVerdict take_stock(const Op& op, const NamedTensors& outputs, const Safetensor
     if (!kernel.contains(name))
       missing.push_back({verdict.missing.emplace_back(name), ours.shape()});
   }
-  if (missing.size() == outputs.size()) {
+  const auto is_there = [&](const std::string& name) { return kernel.contains(name); };
+  if (missing.size() == outputs.size() &&
+      std::none_of(op.extras.begin(), op.extras.end(), is_there)) {
     refuse(kernel.path().string(), ": holds no result of ", op.name, "; name the tensor \"out\"");
   }
   std::vector<NamedShape> unread;
   for (const std::string& name : kernel.names()) {
     const auto is_named_so = [&](const OpInput& input) { return input.name == name; };
-    if (!outputs.contains(name) && std::none_of(op.inputs.begin(), op.inputs.end(), is_named_so))
+    if (!outputs.contains(name) && std::count(op.extras.begin(), op.extras.end(), name) == 0 &&
+        std::none_of(op.inputs.begin(), op.inputs.end(), is_named_so))
       unread.push_back({verdict.unknown.emplace_back(name), kernel.shape(name)});
   }
   refuse_misnamed(kernel.path().string(), unread, missing);
@@ -89,23 +122,37 @@ OpVerdict take_stock(const Op& op, const NamedTensors& outputs, const Safetensor
 
 bool OpVerdict::passes() const {
   return std::all_of(outputs.begin(), outputs.end(),
-                     [](const OutputVerdict& output) { return output.beyond_allowance == 0; });
+                     [](const OutputVerdict& output) { return !output.departure.fails(); });
 }
 
-OpVerdict judge(const Op& op, const OpCall& call, const NamedTensors& outputs,
+OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
                 const SafetensorsReader& kernel) {
   OpVerdict verdict = take_stock(op, outputs, kernel);
   if (op.formula == nullptr) throw Error(op.name + " has no formula, and is not declared exact");
-  const Results formulas = op.formula(call);
+  NamedTensors theirs;
+  const auto read = [&](const std::string& name, const Tensor& like) {
+    const Tensor& x = theirs[name] = kernel.read(name);
+    if (x.shape() == like.shape() && is_float(x.dtype()) == is_float(like.dtype())) return;
+    refuse(kernel.path().string(), ": ", name, " is ", describe(x), ", but ", op.name, " gives ",
+           describe(like));
+  };
   for (const auto& [name, ours] : outputs) {
-    if (!kernel.contains(name)) continue;
-    const Tensor theirs = kernel.read(name);
-    if (theirs.shape() != ours.shape() || is_float(theirs.dtype()) != is_float(ours.dtype())) {
-      refuse(kernel.path().string(), ": ", name, " is ", describe(theirs), ", but ", op.name,
-             " gives ", describe(ours));
-    }
-    verdict.outputs.push_back(is_float(ours.dtype()) ? judge_floats(name, theirs, ours, formulas)
-                                                     : judge_integers(name, theirs, ours));
+    if (kernel.contains(name)) read(name, ours);
+  }
+  const Tensor out = cast(theirs.contains("out") ? theirs.at("out") : zeros({}), DType::f64);
+  call.has_narrow_out =
+      is_float(call.dtype) && all(equal(cast(cast(out, call.dtype), DType::f64), out));
+  const Results formulas = op.formula(call);
+  for (const std::string& name : op.extras) {
+    if (kernel.contains(name) && formulas.contains(name))
+      read(name, zeros(formulas.at(name).shape()));
+  }
+
+  OpDiagnoser diagnoser(op, call, theirs);
+  for (const auto& [name, x] : theirs) {
+    const auto ours = outputs.contains(name) ? std::optional(outputs.at(name)) : std::nullopt;
+    verdict.outputs.push_back(is_float(x.dtype()) ? judge_floats(name, x, ours, formulas, diagnoser)
+                                                  : judge_integers(name, x, ours.value()));
   }
   return verdict;
 }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "judge/patterns.hpp"
 #include "ops/op.hpp"
 
 namespace goldshard {
@@ -12,12 +13,6 @@ struct WorstElement {
   Shape index = {};
   double kernel = 0;
   double reference = 0;
-  /// The distance from the true value, and the most that rounding explains.
-  double error = 0;
-  double allowance = 0;
-
-  /// Above 1 fails.
-  [[nodiscard]] double ratio() const { return error == 0 ? 0 : error / allowance; }
 };
 
 /// One of a kernel's outputs against ours.
@@ -28,8 +23,10 @@ struct OutputVerdict {
   std::int64_t elements = 0;
   std::int64_t differing = 0;
   std::uint64_t max_ulps = 0;
-  std::int64_t beyond_allowance = 0;
+  Departure departure = {};
   WorstElement worst = {};
+  /// If it fails.
+  std::optional<Diagnosis> diagnosis = {};
 };
 
 struct OpVerdict {
@@ -44,7 +41,7 @@ struct OpVerdict {
 
 /// Judges the tensors in `kernel` that have the names of `outputs`. Throws InputError if there is
 /// none, if one has another shape or kind of dtype, or if one seems to be there under another name.
-[[nodiscard]] OpVerdict judge(const Op& op, const OpCall& call, const NamedTensors& outputs,
+[[nodiscard]] OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
                               const SafetensorsReader& kernel);
 
 }  // namespace goldshard

@@ -7,6 +7,7 @@
 #include <goldshard/tensor/random.hpp>
 
 #include "core/text.hpp"
+#include "weights/harsh.hpp"
 #include "weights/weight_folder.hpp"
 
 namespace goldshard {
@@ -21,9 +22,10 @@ ModelSource with_random_weights(const ModelConfig& config, std::uint64_t seed) {
 }
 
 ModelSource open_model(const std::string& model, std::uint64_t seed,
-                       std::optional<std::int64_t> layers) {
+                       std::optional<std::int64_t> layers, bool harsh) {
+  const auto with_weights = harsh ? with_harsh_weights : with_random_weights;
   if (const auto json = built_in_config(model))
-    return with_random_weights(parse_config(*json, model, layers), seed);
+    return with_weights(parse_config(*json, model, layers), seed);
 
   std::error_code error;
   if (!std::filesystem::exists(model, error)) {
@@ -31,9 +33,8 @@ ModelSource open_model(const std::string& model, std::uint64_t seed,
            "\": it must be tiny-llama, tiny-gpt2, or the path of a Hugging Face folder or a "
            "config.json");
   }
-  if (!std::filesystem::is_directory(model, error)) {
-    return with_random_weights(read_config(model, layers), seed);
-  }
+  if (!std::filesystem::is_directory(model, error))
+    return with_weights(read_config(model, layers), seed);
   const std::filesystem::path folder = snapshot_of(model);
   const ModelConfig config = read_config(folder, layers);
   return {config,

@@ -24,6 +24,6 @@ struct ModelSource {
 /// `model` is "tiny-llama", "tiny-gpt2", a Hugging Face folder or a lone config.json. All but the
 /// folder get random weights from `seed`. With `layers`, only so many blocks are kept.
 [[nodiscard]] ModelSource open_model(const std::string& model, std::uint64_t seed,
-                                     std::optional<std::int64_t> layers = {});
+                                     std::optional<std::int64_t> layers = {}, bool harsh = false);
 
 }  // namespace goldshard

@@ -114,7 +114,7 @@ TEST_CASE("a subset passes beside tensors that hide no result, and its last line
   CHECK(outcome.status == 0);
   CHECK(outcome.out.ends_with("Only 2 of the step's " + std::to_string(all.size()) +
                               " tensors could be judged.\n"));
-  CHECK(run_program(run.compare(all)).out.ends_with("agree to within rounding.\n"));
+  CHECK(run_program(run.compare(all)).out.ends_with("The coverage is 100%.\n"));
 }
 
 TEST_CASE("a comparison that cannot fit in memory is refused") {

@@ -15,8 +15,13 @@ using Tensors = std::map<std::string, Tensor>;
 /// A golden folder that the program has just written, and dumps to compare with it.
 class GoldenRun {
  public:
-  explicit GoldenRun(const std::string& options) {
-    run_json(words("golden " + options) + Arguments{"--out", folder()});
+  explicit GoldenRun(const std::string& options, const Tensors& batch = {}) {
+    Arguments command = words("golden " + options) + Arguments{"--out", folder()};
+    if (!batch.empty()) {
+      write_safetensors(scratch_ / "tokens.safetensors", batch);
+      command = command + Arguments{"--tokens", scratch_ / "tokens.safetensors"};
+    }
+    run_json(command);
   }
 
   [[nodiscard]] std::filesystem::path folder() const { return scratch_ / "golden"; }
@@ -28,6 +33,13 @@ class GoldenRun {
   [[nodiscard]] Arguments compare(const Tensors& tensors) const {
     write_safetensors(scratch_ / "rank0.safetensors", tensors);
     return {"compare", folder(), scratch_.path()};
+  }
+
+  /// The same for a dump of several ranks.
+  [[nodiscard]] Arguments compare_ranks(const std::vector<Tensors>& ranks) const {
+    for (std::size_t rank = 1; rank < ranks.size(); ++rank)
+      write_safetensors(scratch_ / ("rank" + std::to_string(rank) + ".safetensors"), ranks[rank]);
+    return compare(ranks.at(0));
   }
 
   /// "pass", or why `compare` fails a dump that is right except that `name` is `value`.

@@ -58,8 +58,8 @@ TEST_CASE_FIXTURE(OpFiles, "results under other names are refused, and a subset 
   const Arguments attention = command("attention", kernel);
   run_json(attention);
   kernel["out"] = read_safetensors(out).at("out");
-  kernel["lse"] = zeros({1, 4, 3});
-  CHECK(run_json(attention + against(kernel)).at("unknown") == Arguments{"lse"});
+  kernel["top"] = zeros({1, 4, 3});
+  CHECK(run_json(attention + against(kernel)).at("unknown") == Arguments{"top"});
   CHECK(run_program(attention + against(kernel))
             .out.ends_with("Only 1 of the op's 4 results could be judged.\n"));
 
@@ -68,7 +68,36 @@ TEST_CASE_FIXTURE(OpFiles, "results under other names are refused, and a subset 
     check_bad_input(attention + against(kernel), {"lacks k.grad, v.grad,", "\"dk\""});
   }
   kernel.merge(read_safetensors(out));
-  CHECK(run_program(attention + against(kernel)).out.ends_with("every difference.\n"));
+  const auto whole = run_json(attention + against(kernel));
+  CHECK(whole.at("coverage") == 1);
+  CHECK(whole.at("compared").at("k.grad").at("resolution") < 1e-5);
+}
+
+TEST_CASE_FIXTURE(OpFiles, "a pass gives its resolution, or says that nothing was shown") {
+  const auto report = [&](double big) {
+    const Arguments sum = command("sum", {{"x", Tensor({3}, {big, 1, -big})}});
+    return run_program(sum + against({{"out", ones({})}})).out;
+  };
+  CHECK(report(1).find("every difference. The resolution is ") != std::string::npos);
+  CHECK(report(1e9).find("To show more, use inputs whose terms do not cancel") !=
+        std::string::npos);
+  CHECK(report(1e9).ends_with("But nothing was shown: zeros would pass too.\n"));
+  const auto doubled =
+      run_json(command("sum", {{"x", ones({3})}}) + against({{"out", full({}, 6)}}), 1);
+  CHECK(doubled.at("compared").at("out").at("cause") == "scaled");
+}
+
+TEST_CASE_FIXTURE(OpFiles, "masks and documents that do not fit are refused") {
+  const Tensor x = ones({1, 4, 2, 8});
+  const auto with = [&](const char* name, const Tensor& given) {
+    return command("attention", {{"q", x}, {"k", x}, {"v", x}, {name, given}});
+  };
+  check_bad_input(with("mask", ones({3, 4})), {"mask", "[3, 4]"});
+  for (const std::vector<double>& starts : {std::vector<double>{0, 3, 2, 4}, {1, 4}, {0, 5}})
+    check_bad_input(with("cu_seqlens", Tensor({std::ssize(starts)}, starts, DType::i32)),
+                    {"cu_seqlens"});
+  check_bad_input(
+      command("embedding", {{"weight", ones({2, 3})}, {"ids", full({1}, 2, DType::i64)}}), {"id"});
 }
 
 TEST_CASE_FIXTURE(OpFiles, "small inputs whose result cannot fit in memory are refused") {
@@ -95,7 +124,7 @@ TEST_CASE_FIXTURE(OpFiles, "op refuses bad input with the cause, and writes noth
   check_bad_input(command("gemm", x), {"no op \"gemm\"", "matmul"});
   check_bad_input(command("matmul", x), {"no tensor \"a\""});
   check_bad_input(command("matmul", {{"a", ones({2, 3})}, {"b", ones({4, 2})}}),
-                  {"b [K, N]", "a [2, 3], b [4, 2]"});
+                  {"b [(...), K, N]", "a [2, 3], b [4, 2]"});
   check_bad_input(command("sum", {{"x", ones({})}}), {"x [..., N]"});
   check_bad_input(command("exp", {{"x", ones({2}, DType::f64)}}), {"f64", "f32, f16 or bf16"});
   check_bad_input(command("exp --out-dtype i32", x), {"--out-dtype", "i32"});

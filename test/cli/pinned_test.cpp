@@ -33,6 +33,8 @@ TEST_CASE("check gives its pinned digests") {
       {"phi3-longrope", {"d658f4d0057df4c1", "91790f2b565a413d", "49990aad76a60b9f"}},
       {"qwen2", {"45025cdac22b61e3", "21f04247e1c28133", "895e184735df2349"}},
       {"qwen3", {"f75a96f1f72d5c02", "1292cebec12d58c4", "abe23718541323bf"}},
+      {"granite", {"3b23fd8c52626eaf", "e97d33af4ef87371", "f5249e9eccd306a6"}},
+      {"smollm3", {"6ffe251ba55fac7e", "6f75ef0b3d9377fa", "aff25168fef58a97"}},
   };
   for (const auto& [model, digests] : pins) {
     const std::string folder = "fixtures/models/" + model;

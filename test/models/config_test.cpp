@@ -68,6 +68,7 @@ TEST_CASE("the other defaults are those of transformers' classes") {
            {"gemma2", 2'614'341'888},
            {"gemma3_text", 2'628'658'432},
            {"gpt_neox", 20'554'567'680},
+           {"granite", 6'738'415'616},
            {"mistral", 7'241'732'096},
            {"olmo2", 6'888'624'128},
            {"phi3", 3'821'079'552},
@@ -179,6 +180,14 @@ TEST_CASE("an embedding has a padding id only where transformers gives it one") 
 TEST_CASE("what a config asks for in vain is refused by name") {
   const std::vector<std::array<std::string, 3>> cases{
       {"mamba", "", R"(model_type is "mamba")"},
+      {"gemma3", R"("text_config": {})", "save its language model"},
+      {"gemma3_text", R"("rope_scaling": {"type": "linear", "factor": 8})", "name it rope_type"},
+      {"gemma3_text", R"("rope_scaling": {"factor": 8}, "rope_parameters": {"full_attention": {}})",
+       "not both"},
+      {"gpt_neox", R"("head_dim": 64)", "head_dim"},
+      {"mistral", R"("num_attention_heads": 4)", "8 does not divide"},
+      {"qwen2", R"("num_hidden_layers": 1, "layer_types": ["sliding_attention"])",
+       "use_sliding_window"},
       {"olmo2", R"("sliding_window": 8)", "sliding_window"},
       {"gpt_neox", R"("attention_chunk_size": 8)", "attention_chunk_size"},
       {"gpt_neox", R"("rotary_pct": 0.1)", "rotary_pct"},

@@ -51,7 +51,11 @@ TEST_CASE("logits, loss and every gradient are within 1e-5 of transformers in fl
     for (const Traced& record : trace) {
       if (!expected.contains(record.name)) continue;
       INFO(name, ": ", record.name);
-      CHECK(relative_error(record.value, expected.read(record.name)) < 1e-5);
+      // Without rotary, a key's bias has a gradient of zero, and so no size to be relative to.
+      const Tensor right = expected.read(record.name);
+      const bool is_zero = all(less(abs(right), 1e-12));
+      CHECK((is_zero ? all(less(abs(record.value), 1e-7))
+                     : relative_error(record.value, right) < 1e-5));
       ++compared;
     }
     CHECK(compared == trainer.parameters().size() + 3);

@@ -5,7 +5,7 @@ cmake_minimum_required(VERSION 3.22)
 
 # A layer may include itself and the layers before it...
 set(layers core tensor autodiff nn comm mesh parallel optim testing
-           interop backends io layout bounds ops graph models weights train verify cli)
+           interop backends io layout bounds judge ops graph models weights train verify cli)
 # ...but these only the ones named here.
 set(only_comm core tensor comm)
 set(only_interop core tensor interop)

@@ -5,12 +5,17 @@
 
 namespace goldshard::test {
 
-/// Random inputs of the shapes that the table asks for, with every optional one.
+/// Random inputs of the shapes that the table asks for, with every optional one but masks.
 [[nodiscard]] inline NamedTensors inputs_for(const Op& op, DType dtype) {
   const std::map<std::string, Shape> shapes{{"M, K", {5, 64}},
                                             {"K, N", {64, 12}},
                                             {"N, K", {12, 64}},
                                             {"M, N", {5, 12}},
+                                            {"..., M, K", {5, 64}},
+                                            {"(...), K, N", {64, 12}},
+                                            {"..., M, N", {5, 12}},
+                                            {"V, D", {2, 8}},
+                                            {"..., D", {2, 5, 8}},
                                             {"N", {12}},
                                             {"...", {2, 5}},
                                             {"..., N", {2, 5, 12}},
@@ -26,9 +31,10 @@ namespace goldshard::test {
     if (!shapes.contains(input.shape)) continue;
     Tensor noise = normal(shapes.at(input.shape), {.name = input.name});
     if (op.name == "log" || op.name == "sqrt") noise = abs(noise);
+    if (input.name == "ids") noise = minimum(abs(noise), 0.5);
     const bool stays_f32 = op.name == "cross_entropy" && input.name == upstream_name;
-    inputs[input.name] = input.name == "labels"       ? cast(abs(noise) * 3, DType::i64)
-                         : input.name == "exp_avg_sq" ? noise * noise
+    inputs[input.name] = input.kind == OpInput::Kind::integer ? cast(abs(noise) * 3, DType::i64)
+                         : input.name == "exp_avg_sq"         ? noise * noise
                                                       : cast(noise, stays_f32 ? DType::f32 : dtype);
   }
   return inputs;

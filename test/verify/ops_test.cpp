@@ -5,30 +5,12 @@
 #include "support/files.hpp"
 #include "support/op_inputs.hpp"
 #include "support/oracle.hpp"
-#include "verify/op_judge.hpp"
+#include "verify/op_verdicts.hpp"
 
 namespace goldshard::test {
 namespace {
 
 constexpr std::array floats{DType::f32, DType::f16, DType::bf16};
-
-SafetensorsReader as_file(const NamedTensors& tensors) {
-  const ScratchFolder scratch;
-  write_safetensors(scratch / "file", tensors);
-  return SafetensorsReader(scratch / "file");  // It stays readable while it is open.
-}
-
-Tensor out_of(const std::string& name, const NamedTensors& inputs,
-              const OpSettings& settings = {}) {
-  return run_op(find_op(name), read_call(find_op(name), as_file(inputs), settings)).at("out");
-}
-
-bool passes(const std::string& name, const NamedTensors& inputs, const NamedTensors& kernel,
-            const OpSettings& settings = {}) {
-  const Op& op = find_op(name);
-  const OpCall call = read_call(op, as_file(inputs), settings);
-  return judge(op, call, run_op(op, call), as_file(kernel)).passes();
-}
 
 TEST_CASE("matmul, sum and all_reduce round the exact result once, to any dtype") {
   std::uint64_t seed = 0;
@@ -118,11 +100,11 @@ TEST_CASE("every op ignores --ranks, matches its formula, and fails a result tha
         wrong[entry.first] = is_float(value.dtype()) ? value * 1.25 : value + 1;
       }
       for (const OutputVerdict& output : judge(op, call, outputs, as_file(wrong)).outputs) {
-        CHECK_MESSAGE(output.beyond_allowance > 0, output.name);
+        CHECK_MESSAGE(output.departure.outliers > 0, output.name);
       }
-      if (op.formula(call).empty()) continue;
+      const Results formulas = op.formula(call);
       for (const OutputVerdict& output : judge(op, call, wrong, as_file(outputs)).outputs) {
-        CHECK_MESSAGE(output.worst.ratio() <= 1, output.name);
+        if (formulas.contains(output.name)) CHECK_MESSAGE(!output.departure.fails(), output.name);
       }
     }
   }
@@ -145,7 +127,8 @@ TEST_CASE("attention keeps a bound when rounding moves its scores by more than 1
   }
   for (const bool causal : {false, true}) {
     CAPTURE(causal);
-    const OpSettings steep{.scale = 200, .causal = causal};
+    const OpSettings steep{.scale = 200,
+                           .causality = causal ? Causality::bottom_right : Causality::none};
     const Tensor right = out_of("attention", wide, steep);
     CHECK(passes("attention", inputs, {{"out", right * (1 + 0x1p-10)}}, steep));
     CHECK(!passes("attention", inputs, {{"out", right + 1}}, steep));
@@ -172,15 +155,19 @@ TEST_CASE("a kernel's result is judged in its own dtype, if that is the coarser"
 
 TEST_CASE("a smoothed loss's gradient may use a sum of the targets that is not quite 1") {
   // The softmax is the target, so the gradient is nothing but rounding.
-  const Tensor labels = zeros({1}, DType::i64);
+  constexpr int classes = 5000;
   const NamedTensors inputs{
-      {"logits", zeros({1, 4096})}, {"labels", labels}, {"out.grad", ones({1})}};
-  const auto with_sum_off_by = [&](double error) {
-    return passes("cross_entropy", inputs, {{"logits.grad", full({1, 4096}, error / 4096)}},
+      {"logits", zeros({1, classes})}, {"labels", zeros({1}, DType::i64)}, {"out.grad", ones({1})}};
+  const auto with_sum = [&](double total) {
+    return passes("cross_entropy", inputs,
+                  {{"logits.grad", full({1, classes}, (total - 1) / classes)}},
                   {.label_smoothing = 1});
   };
-  CHECK(with_sum_off_by(6e-5));
-  CHECK(!with_sum_off_by(1e-4));
+  float in_order = 0;
+  for (int i = 0; i < classes; ++i) in_order += 1.0F / classes;
+  CHECK(std::abs(in_order - 1) > 1e-5);
+  CHECK(with_sum(in_order));
+  CHECK(!with_sum(1 + 5e-4));
 }
 
 TEST_CASE("a long product of positive terms may come out as low as tensor cores leave it") {

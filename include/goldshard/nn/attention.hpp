@@ -21,6 +21,8 @@ struct AttentionOptions {
   /// Booleans that broadcast to [B, H, T, S]: a query sees no key where it is false, whatever else
   /// allows it. A query that is left with no key gives zeros.
   std::optional<Tensor> mask = {};
+  /// Floats that broadcast to [B, H, T, S], added to the scores last. -inf masks a key.
+  std::optional<Tensor> bias = {};
 };
 
 /// softmax(q kᵀ · scale) v, for q [B, T, H, D] and k, v [B, S, KV, D]; the result is shaped like q.

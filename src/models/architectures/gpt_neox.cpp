@@ -17,6 +17,8 @@ constexpr std::string_view defaults = R"({
 Value build(const Config& config, const Scope& root) {
   const Shape table{config.size("vocab_size"), config.size("hidden_size")};
   const Pieces heads = read_heads(config, "num_attention_heads", table[1]);
+  if (config.size("head_dim", heads.width) != heads.width)
+    config.reject("head_dim", "the heads of this architecture have ", heads.width, " features");
   const Pieces middle{config.size("intermediate_size")};
   const Norm ln{Norm::Kind::layer, config.number("layer_norm_eps")};
   const Activation activation = read_activation(config, "hidden_act");

@@ -10,6 +10,7 @@
 #include "core/text.hpp"
 #include "io/text_file.hpp"
 #include "verify/compare/judge.hpp"
+#include "verify/compare/to_rounding.hpp"
 #include "verify/memory_estimate.hpp"
 
 namespace goldshard {
@@ -85,43 +86,6 @@ std::vector<NamedShape> unread_tensors(const GoldenFolder& golden, const Dump& d
   return unread;
 }
 
-// Only then do the values at masked positions reach the loss.
-bool predicts_from_padding(const TokenBatch& batch) {
-  return batch.attention_mask && any(logical_and(equal(*batch.attention_mask, 0),
-                                                 not_equal(shifted_labels(batch), ignored_label)));
-}
-
-std::ptrdiff_t failures(const Judge& judge) {
-  const std::vector<Judgement> all = judge.judgements();
-  return std::count_if(all.begin(), all.end(),
-                       [](const Judgement& each) { return each.departure.fails(); });
-}
-
-void judge_with_tolerance(const GoldenFolder& golden, const Dump& dump,
-                          const CompareOptions& options, Comparison& result) {
-  auto judge = std::make_unique<Judge>(golden, dump, options);
-  if (failures(*judge) > 0 && predicts_from_padding(golden.batch())) {
-    auto eager = std::make_unique<Judge>(golden, dump, options, replay::Keyless::average);
-    if (failures(*eager) < failures(*judge)) {
-      judge = std::move(eager);
-      result.notes.emplace_back(
-          "Read as if a query with no key averages its whole row, as in eager attention. The "
-          "golden "
-          "values have zeros there, so the losses differ. They agree if the first label after "
-          "padding is -100.");
-    }
-  }
-  result.tensors = judge->judgements();
-  result.first = judge->first_departure();
-  for (const auto& [meaning, count] : judge->interpretations())
-    result.notes.push_back(text("Read as ", meaning, ": ", count, " of the tensors."));
-  const std::string bad = result.first ? result.first->judgement.name : "";
-  if (replay::parameter_of(bad) == bad) {
-    result.notes.push_back(
-        text("The step must start from the weights in ", (golden.path() / "model").string(), "."));
-  }
-}
-
 class BitJudge {
  public:
   BitJudge(const GoldenFolder& golden, const Dump& dump) : golden_(golden), dump_(dump) {
@@ -153,8 +117,9 @@ class BitJudge {
     const std::string sentence =
         text("On rank ", first.rank, ", ", first.departure.outliers, " of ", first.actual.numel(),
              " elements have other bits, though rounding could account for them.");
-    if (twin == ranks.end()) return {bad, "rounding", sentence, example_of(first), heat_map(ranks)};
-    return {bad, "replicas-differ",
+    if (twin == ranks.end())
+      return {bad, cause::rounding, sentence, example_of(first), heat_map(ranks)};
+    return {bad, cause::replicas_differ,
             text(sentence, " Rank ", twin->rank, " does not agree with it."), example_of(first),
             heat_map(ranks)};
   }
@@ -207,7 +172,7 @@ std::optional<FirstDeparture> first_gap(const Comparison& result) {
     if (!lacks_rank && !listed(result.missing) && !listed(result.incomplete)) continue;
     return FirstDeparture{
         {tensor.name, rank, misplaced},
-        "missing",
+        cause::missing,
         text("--require-all asks for everything, and the dump lacks ",
              lacks_rank ? rank_file_name(rank) : "some or all of this tensor", ".")};
   }
@@ -249,7 +214,7 @@ Comparison compare(const std::filesystem::path& golden_folder,
   if (options.exact) {
     judge_bits(golden, dump, result);
   } else {
-    judge_with_tolerance(golden, dump, options, result);
+    judge_to_rounding(golden, dump, options, result);
   }
   if (result.first && !std::filesystem::equivalent(golden_folder, dump_folder))
     verify_starting_points(golden);

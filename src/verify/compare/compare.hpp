@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "verify/compare/departure.hpp"
+#include "judge/departure.hpp"
 #include "verify/compare/heat_map.hpp"
 #include "verify/manifest.hpp"
 

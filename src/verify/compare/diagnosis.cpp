@@ -8,7 +8,7 @@
 #include <goldshard/tensor/reductions.hpp>
 
 #include "core/text.hpp"
-#include "verify/replay/arrays.hpp"
+#include "judge/arrays.hpp"
 
 namespace goldshard {
 namespace {
@@ -40,8 +40,7 @@ std::vector<Constant> constants_of(const GoldenFolder& golden, const Dump& dump)
   add(valid, "the number of valid tokens");
   add(valid / count(labels.numel()), "the share of all tokens that are valid");
   add(valid / count(labels.numel() - labels.size(0)), "the share of all targets that are valid");
-  for (int power = 1; power <= 24; ++power) add(std::ldexp(1, power), "a power of two");
-  for (const int whole : {3, 5, 6, 7}) add(whole, "a whole number");
+  for (const Constant& plain : plain_constants()) constants.push_back(plain);
   return constants;
 }
 
@@ -59,31 +58,41 @@ class Examination {
   [[nodiscard]] Match best_mistake(const Suspect& suspect) const {
     Match best;
     for (const Hypotheses::Hypothesis& hypothesis : hypotheses_.all()) {
-      double worst = misfit(suspect, suspect.first(), hypothesis);
+      const bool is_fitted = hypothesis.cause == cause::epsilon;
+      const auto with = [&](double eps) {
+        return outcome(suspect, suspect.first(), hypothesis, eps);
+      };
+      const double epsilon = is_fitted ? best_epsilon(suspect.first(), with) : 0;
+      double worst = misfit(suspect, suspect.first(), hypothesis, epsilon);
       for (const Evidence& evidence : suspect.ranks) {
         if (worst <= 1 && &evidence != &suspect.first())
-          worst = std::max(worst, misfit(suspect, evidence, hypothesis));
+          worst = std::max(worst, misfit(suspect, evidence, hypothesis, epsilon));
       }
       if (worst > 1 || worst >= best.misfit) continue;
-      best = {worst,
-              {hypothesis.cause,
-               text("It is what results if ", hypothesis.claim, ": against that, the error is ",
-                    brief(worst, 2), " of the tolerance.")}};
+      const std::string claim =
+          is_fitted ? with_epsilon(hypothesis.claim, epsilon) : hypothesis.claim;
+      best = {worst, {hypothesis.cause, explanation_of(claim, worst)}};
     }
     return best;
   }
 
  private:
+  [[nodiscard]] Tensor outcome(const Suspect& suspect, const Evidence& evidence,
+                               const Hypotheses::Hypothesis& hypothesis, double epsilon) const {
+    replay::Share share = share_of(dump_, suspect.layout, evidence.rank);
+    share.epsilon = epsilon;
+    return cast(slice(hypotheses_.outcome(hypothesis, share), evidence.slice), DType::f32);
+  }
+
   [[nodiscard]] double misfit(const Suspect& suspect, const Evidence& evidence,
-                              const Hypotheses::Hypothesis& hypothesis) const {
-    const replay::Share share = share_of(dump_, suspect.layout, evidence.rank);
-    const Tensor candidate =
-        cast(slice(hypotheses_.outcome(hypothesis, share), evidence.slice), DType::f32);
-    const double plain = suspect.misfit(evidence, candidate);
-    if (plain <= 1 || hypothesis.cause != "missing-reduce" || candidate.numel() < 8) return plain;
+                              const Hypotheses::Hypothesis& hypothesis, double epsilon) const {
+    const Tensor candidate = outcome(suspect, evidence, hypothesis, epsilon);
+    const double plain = suspect.misfit(evidence, candidate, hypothesis.cause);
+    if (plain <= 1 || hypothesis.cause != cause::missing_reduce || candidate.numel() < 8)
+      return plain;
     // A share that was meant to be averaged is larger than one that was meant to be added.
     const double factor = best_factor(evidence, candidate);
-    return factor > 1 ? suspect.misfit(evidence, replay::times(candidate, factor)) : plain;
+    return factor > 1 ? suspect.misfit(evidence, arrays::times(candidate, factor)) : plain;
   }
 
   const Hypotheses& hypotheses_;
@@ -92,33 +101,9 @@ class Examination {
 
 // These come before the patterns, whereas the other mistakes only refine "unknown".
 bool is_sharding_cause(const std::string& cause) {
-  return cause == "missing-reduce" || cause == "bias-per-rank" || cause == "permuted" ||
-         cause == "local-statistic" || cause == "mean-of-means";
-}
-
-Diagnosis not_finite(const Evidence& bad) {
-  const Tensor flags = not_equal(is_finite(bad.actual), is_finite(bad.expected.value));
-  return {"non-finite",
-          text("On rank ", bad.rank, ", ", bad.departure.outliers, " of ", flags.numel(),
-               " elements are wrongly infinite or NaN",
-               flags.ndim() == 0 ? "" : ", all within " + extent_of(flags, bad.slice), ".")};
-}
-
-Diagnosis unknown(const Evidence& bad) {
-  const replay::Expectation& right = bad.expected;
-  std::string sentence = "No known fault accounts for it.";
-  if (const double size = replay::norm(right.value); size > 0) {
-    sentence += text(" On rank ", bad.rank, " it is off by ",
-                     brief(100 * replay::norm(bad.actual - right.value) / size), "% in norm.");
-  }
-  if (bad.departure.outliers > 0 && bad.actual.ndim() > 0) {
-    const Tensor flags =
-        greater(abs(bad.actual - right.value), right.peak * element_limit(bad.actual.numel()));
-    sentence +=
-        text(" ", bad.departure.outliers, " of ", flags.numel(),
-             " elements are beyond their tolerance, all within ", extent_of(flags, bad.slice), ".");
-  }
-  return {"unknown", sentence};
+  return cause == cause::missing_reduce || cause == cause::bias_per_rank ||
+         cause == cause::permuted || cause == cause::local_statistic ||
+         cause == cause::mean_of_means;
 }
 
 }  // namespace
@@ -131,6 +116,7 @@ replay::Share share_of(const Dump& dump, const Layout& layout, int rank) {
 Diagnosis diagnose(const Suspect& suspect, const Hypotheses& hypotheses, const GoldenFolder& golden,
                    const Dump& dump) {
   if (suspect.first().departure.test == Departure::Test::finite) return not_finite(suspect.first());
+  if (const Finding found = find_truncated(suspect)) return {cause::truncation, *found};
   const std::vector<Constant> constants = constants_of(golden, dump);
   const Suspect failing = suspect.failing_only();
   std::optional<Diagnosis> refinement;
@@ -145,15 +131,23 @@ Diagnosis diagnose(const Suspect& suspect, const Hypotheses& hypotheses, const G
     // A scalar fits a constant far more easily than a tensor does.
     if (is_sharding_cause(match.diagnosis.cause) && (!scaled || suspect.expected.ndim() == 0))
       return {match.diagnosis.cause, why + note};
-    if (scaled) return {"scaled", text(*scaled, why.empty() ? "" : " ", why, note)};
-    if (const Finding found = find_unreduced(*ranks)) return {"missing-reduce", *found};
-    if (const Finding found = find_local_norms(*ranks)) return {"local-statistic", *found};
+    // Each of these can look like a factor.
+    if ((match.diagnosis.cause == cause::epsilon ||
+         match.diagnosis.cause == cause::mean_of_means) &&
+        scaled && match.misfit < misfit_if_scaled(*ranks)) {
+      return {match.diagnosis.cause, why + note};
+    }
+    if (scaled) return {cause::scaled, text(*scaled, why.empty() ? "" : " ", why, note)};
+    if (const Finding found = find_unreduced(*ranks)) return {cause::missing_reduce, *found};
+    if (const Finding found = find_local_norms(*ranks)) return {cause::local_statistic, *found};
     if (match.misfit <= 1 && !refinement) refinement = match.diagnosis;
   }
-  if (const Finding found = find_zeroed(failing)) return {"zeroed", *found};
-  if (const Finding found = find_permuted(suspect)) return {"permuted", *found};
+  if (const Finding found = find_zeroed(failing)) return {cause::zeroed, *found};
+  if (const Finding found = find_repeated_shards(suspect)) return {cause::replica_as_shard, *found};
+  if (const Finding found = find_permuted(suspect)) return {cause::permuted, *found};
   if (const Finding found = find_differing_replicas(suspect))
-    return {"replicas-differ", refinement ? text(*found, " ", refinement->explanation) : *found};
+    return {cause::replicas_differ,
+            refinement ? text(*found, " ", refinement->explanation) : *found};
   return refinement.value_or(unknown(suspect.first()));
 }
 

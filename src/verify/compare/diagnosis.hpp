@@ -2,17 +2,11 @@
 
 #include <string>
 
+#include "judge/patterns.hpp"
 #include "verify/compare/dump.hpp"
 #include "verify/compare/hypotheses.hpp"
-#include "verify/compare/patterns.hpp"
 
 namespace goldshard {
-
-struct Diagnosis {
-  std::string cause;
-  /// A sentence or two, with the evidence.
-  std::string explanation;
-};
 
 [[nodiscard]] replay::Share share_of(const Dump& dump, const Layout& layout, int rank);
 

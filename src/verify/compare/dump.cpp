@@ -162,7 +162,7 @@ const std::vector<Piece>& Dump::pieces(const std::string& name) const {
 }
 
 Tensor Dump::read(const Piece& piece) const {
-  const Tensor stored = files_.at(piece.rank).read(piece.name);
+  const Tensor stored = read_stored(piece);
   if (piece.ranges.empty()) return reshape(stored, {});
   Slice real(shape_of(piece.ranges));
   for (int axis = 0; axis < stored.ndim(); ++axis) {

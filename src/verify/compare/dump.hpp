@@ -35,6 +35,10 @@ class Dump {
   /// In the stored dtype, and in the shape of the piece's slice.
   [[nodiscard]] Tensor read(const Piece& piece) const;
 
+  /// As it is in the file, even if it fits no placement.
+  [[nodiscard]] Tensor read_stored(const Piece& piece) const {
+    return files_.at(piece.rank).read(piece.name);
+  }
   /// What `rank` works on of a tensor: as the dump declares it, or else as the manifest says.
   [[nodiscard]] Slice locate(const std::string& name, int rank) const;
 

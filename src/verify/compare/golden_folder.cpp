@@ -3,6 +3,7 @@
 #include <goldshard/tensor/views.hpp>
 
 #include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
 
 #include "core/text.hpp"
 #include "verify/file_digest.hpp"
@@ -77,6 +78,12 @@ std::optional<Tensor> GoldenFolder::padding(const std::string& name, const Slice
   shape[call->features.position_axis()] = batch_.input_ids.size(1);
   const Tensor is_masked = reshape(equal(*batch_.attention_mask, 0), shape);
   return slice(broadcast_to(is_masked, part.global_shape()), part);
+}
+
+bool GoldenFolder::predicts_from_padding() const {
+  return batch_.attention_mask &&
+         any(logical_and(equal(*batch_.attention_mask, 0),
+                         not_equal(shifted_labels(batch_), ignored_label)));
 }
 
 const ManifestTensor* GoldenFolder::find(const std::string& name) const {

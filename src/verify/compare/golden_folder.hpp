@@ -34,6 +34,9 @@ class GoldenFolder {
   /// An Adam moment as it was before the step.
   [[nodiscard]] Tensor earlier_moment(const std::string& name) const;
 
+  /// Whether a masked position has a label to predict. Only then do its values reach the loss.
+  [[nodiscard]] bool predicts_from_padding() const;
+
  private:
   [[nodiscard]] ModelConfig verified_config() const;
   void check_consistency() const;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "verify/replay/arrays.hpp"
+#include "judge/arrays.hpp"
 
 namespace goldshard {
 namespace {
@@ -39,9 +39,9 @@ HeatMap heat_map(const std::vector<Evidence>& ranks) {
       return value < 1e30 ? value : 1e30;
     };
     const Tensor ratios =
-        replay::pointwise(ratio, rank.actual, rank.expected.value, rank.expected.peak);
+        arrays::pointwise(ratio, rank.actual, rank.expected.value, rank.expected.peak);
     const float* values = data_of<float>(ratios);
-    replay::for_each_element(rank.slice, [&](std::int64_t local, std::int64_t global) {
+    arrays::for_each_element(rank.slice, [&](std::int64_t local, std::int64_t global) {
       float& cell = map.ratios[global / width * map.rows / height * map.columns +
                                global % width * map.columns / width];
       cell = std::max(cell, values[local]);

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "verify/compare/departure.hpp"
+#include "judge/departure.hpp"
 
 namespace goldshard {
 

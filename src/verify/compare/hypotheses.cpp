@@ -35,9 +35,9 @@ Hypotheses::Hypotheses(const replay::Graph& graph, NodeId target, const Observe&
 void Hypotheses::list_mistakes() {
   std::map<std::string, Hypothesis> everywhere;
   for (const NodeId id : std::vector(computed_.rbegin(), computed_.rend())) {
-    // Of many mistakes far upstream, one would fit a single number by chance.
-    if (id != target_ && values_.at(target_).ndim() == 0) continue;
     for (const replay::Mistake& mistake : graph_.nodes[id].mistakes) {
+      // Of many mistakes far upstream, one would fit a single number by chance.
+      if (id != target_ && (mistake.is_local || values_.at(target_).ndim() == 0)) continue;
       const Hypothesis here{mistake.cause, mistake.claim, {{id, &mistake}}};
       const auto [entry, is_new] = everywhere.try_emplace(mistake.claim, here);
       if (is_new) all_.push_back(here);

@@ -8,7 +8,7 @@
 #include <goldshard/tensor/reductions.hpp>
 
 #include "core/text.hpp"
-#include "verify/replay/arrays.hpp"
+#include "judge/arrays.hpp"
 
 namespace goldshard {
 namespace {
@@ -18,24 +18,27 @@ using namespace replay;
 // How closely f32 arithmetic reproduces a loss or a norm, as a share of it.
 constexpr double scalar_precision = 2e-6;
 
-Setting setting_of(const GoldenFolder& golden, const Dump& dump, Keyless keyless) {
+Setting setting_of(const GoldenFolder& golden, const Dump& dump, const Assumptions& assumed) {
   const Manifest& manifest = golden.manifest();
+  Recipe recipe = manifest.recipe;
+  recipe.dtype = assumed.dtype.value_or(recipe.dtype);
   const Layout& layout = manifest.layout;
   // A dump with more ranks than the manifest may have split any sum over all of them.
   const int surplus = dump.file_count() > layout.ranks() ? dump.file_count() : 1;
   const int token_ranks = layout.dp * (layout.sequence_parallel ? layout.tp : 1);
   return {golden.config(),
-          manifest.recipe,
+          recipe,
           layout,
           manifest.optimizer_step,
-          model_input(golden.batch()),
+          model_input(golden.batch(),
+                      assumed.keyless == Keyless::average ? Trailing::masked : Trailing::as_text),
           std::max(layout.tp, surplus),
           std::max(token_ranks, surplus) * layout.micro_batches,
           [&](const std::string& name) { return golden.read(name); },
           [&](const std::string& name) { return golden.earlier_moment(name); },
           [&](const std::string& name) { return !dump.pieces(name).empty(); },
           [&](const std::string& name, int rank) { return dump.locate(name, rank); },
-          keyless};
+          assumed.keyless};
 }
 
 bool is_narrow(DType dtype) {
@@ -84,24 +87,24 @@ std::string example_of(const Evidence& evidence) {
 }
 
 Judge::Judge(const GoldenFolder& golden, const Dump& dump, const CompareOptions& options,
-             Keyless keyless)
+             const Assumptions& assumptions)
     : golden_(golden),
       dump_(dump),
       options_(options),
-      setting_(setting_of(golden, dump, keyless)),
-      graph_(step_graph(setting_)) {
+      setting_(setting_of(golden, dump, assumptions)),
+      graph_(step_graph(setting_)),
+      factors_(golden, dump, setting_) {
   std::vector<const Label*> dumped;
   for (const Label& label : graph_.labels) {
     if (setting_.is_dumped(label.name)) labels_.emplace(label.node, dumped.emplace_back(&label));
   }
   Replay run(graph_, dumped, setting_.recipe.dtype);
-  run.run(
-      [&](NodeId node, const Expectation& expected) { return judge_node(run, node, expected); });
+  run.run([&](NodeId node, const Prediction& expected) { return judge_node(run, node, expected); });
 }
 
 // Later nodes start from what was dumped, right or wrong, so that a fault shows where it is.
 std::optional<Observation> Judge::judge_node(const Replay& run, NodeId node,
-                                             const Expectation& expected) {
+                                             const Prediction& expected) {
   std::optional<Observation> observed;
   for (auto [entry, end] = labels_.equal_range(node); entry != end; ++entry) {
     const Label& label = *entry->second;
@@ -112,7 +115,7 @@ std::optional<Observation> Judge::judge_node(const Replay& run, NodeId node,
     const bool is_known = graph_.nodes[node].role == Role::given &&
                           (!found.fails() || !is_float(golden_.find(label.name)->dtype));
     if (observed || !is_own || is_known || found.test == Departure::Test::finite) continue;
-    observed = observe(dump_, label.name);
+    observed = observed_as_one_mean(label.name);
     // In f16 a second moment is mostly 0, from which no update follows.
     if (observed && observed->stored == DType::f16 && graph_.nodes[node].role == Role::update)
       observed.reset();
@@ -127,7 +130,7 @@ std::optional<Observation> Judge::judge_node(const Replay& run, NodeId node,
 // Padding is not judged, but the token after it may be predicted from it. So the replay follows the
 // dump there too, in each row that could be right, and otherwise the golden values.
 std::optional<Tensor> Judge::stray_padding(const std::string& name, const Observation& observed,
-                                           const Expectation& expected) const {
+                                           const Prediction& expected) const {
   const std::optional<Tensor> padding = golden_.padding(name, Slice(observed.value.shape()));
   if (!padding) return std::nullopt;
   const double limit = options_.tolerance_scale * element_limit(padding->numel());
@@ -139,27 +142,46 @@ std::optional<Tensor> Judge::stray_padding(const std::string& name, const Observ
   return logical_and(*padding, equal(unsqueeze(row_fits, -1), 0));
 }
 
+std::optional<Observation> Judge::observed_as_one_mean(const std::string& name) const {
+  std::optional<Observation> observed = observe(dump_, name);
+  if (observed)
+    observed->value = factors_.undo(name, Slice(observed->value.shape()), observed->value);
+  return observed;
+}
+
+// Where stray rows reach the loss, their rounding counts too, and so they are replayed.
 Observation Judge::mended(Observation observed, const Adoption& how) const {
-  if (how.stray)
+  if (!how.stray || !any(*how.stray)) return observed;
+  if (golden_.predicts_from_padding()) {
+    observed.covered =
+        select(*how.stray, 0, observed.covered.value_or(ones(observed.value.shape())));
+  } else {
     observed.value = select(*how.stray, cast(golden_.read(how.name), DType::f32), observed.value);
+  }
   return observed;
 }
 
 bool Judge::judge_label(const Replay& run, const Label& label, Interpretation own) {
+  const auto sharpened = [](Interpretation each) {
+    each.expected.error_stddev = each.expected.peak = abs(each.expected.value) * scalar_precision;
+    each.expected.drift = 0;
+    return each;
+  };
   Judgement& judgement = judgements_[&label] = judge_interpretation(label.name, own);
-  if (!judgement.departure.fails() && matches_a_mistake(run, label, own)) {
-    own.expected.error_stddev = own.expected.peak = abs(own.expected.value) * scalar_precision;
-    judgement = judge_interpretation(label.name, own);
-  }
+  const bool is_telltale = !judgement.departure.fails() && matches_a_mistake(run, label, own);
+  if (is_telltale) judgement = judge_interpretation(label.name, own = sharpened(own));
   if (!judgement.departure.fails()) return true;
 
   std::vector<Interpretation> interpretations{own};
   for (const Alternative& alternative : label.alternatives) {
-    interpretations.push_back({alternative.node, run.expect(alternative.node)});
-    const Judgement other = judge_interpretation(label.name, interpretations.back());
+    const Interpretation reading{alternative.node, run.expect(alternative.node),
+                                 alternative.is_by_data_rank};
+    if (!reading.is_by_data_rank) interpretations.push_back(reading);
+    const Judgement other =
+        judge_interpretation(label.name, is_telltale ? sharpened(reading) : reading);
     if (other.departure.fails()) continue;
     judgement = other;
-    ++interpretations_[alternative.meaning];
+    interpretations_[alternative.meaning].push_back(label.name);
     return false;
   }
   if (first_bad_ == nullptr || &label < first_bad_) {
@@ -197,12 +219,18 @@ Evidence Judge::evidence(const Piece& piece, const Interpretation& interpretatio
   const Node& node = graph_.nodes[interpretation.node];
   const Tensor stored = dump_.read(piece);
   const std::optional<Tensor> padding = golden_.padding(piece.name, piece.slice);
-  const Tensor actual = without(padding, cast(stored, DType::f32));
-  const Tensor value = without(padding, slice(interpretation.expected.value, piece.slice));
+  const Tensor actual = without(padding, factors_.undo(piece.name, piece.slice, stored));
+  const auto part_of = [&](const Tensor& x) {
+    if (!interpretation.is_by_data_rank) return slice(x, piece.slice);
+    const int index = setting_.layout.index(piece.rank % setting_.layout.ranks(), Axis::data);
+    return reshape(slice(x, 0, {index, index + 1}), {});
+  };
+  const Tensor value = without(padding, part_of(interpretation.expected.value));
+
   const double stored_roundings = is_narrow(stored.dtype()) ? 1 : 0;
   const DType dtype = setting_.recipe.dtype;
-  const double run_roundings =
-      node.narrow_roundings > 0 && fits_in(actual, dtype) ? node.narrow_roundings : 0;
+  const bool is_rounded = fits_in(actual, dtype);
+  const double run_roundings = is_rounded ? node.narrow_roundings : 0;
   const auto widened = [&, as_stored = computing_in(stored.dtype()),
                         as_run = computing_in(dtype)](const Tensor& error_stddev) {
     const auto of_element = [&](double own, double x) {
@@ -210,27 +238,52 @@ Evidence Judge::evidence(const Piece& piece, const Interpretation& interpretatio
              in_quadrature(own, as_stored.error_stddev(x, stored_roundings),
                            as_run.error_stddev(std::abs(x) + node.narrow_operand, run_roundings));
     };
-    return without(padding, pointwise(of_element, slice(error_stddev, piece.slice), value));
+    return without(padding, pointwise(of_element, part_of(error_stddev), value));
   };
   const Tensor error_stddev = widened(interpretation.expected.error_stddev);
-  const Expectation expected{value, error_stddev,
-                             interpretation.expected.inherits_noise
-                                 ? widened(interpretation.expected.peak)
-                                 : error_stddev};
-  return {piece.rank, piece.slice, actual, expected, departure(actual, expected), padding};
+  const Expectation expected{
+      value,
+      error_stddev,
+      interpretation.expected.inherits_noise ? widened(interpretation.expected.peak) : error_stddev,
+      {},
+      options_.tolerance_scale * interpretation.expected.drift};
+  // Cutting off shows only against a prediction that has no noise of its own.
+  const bool may_be_cut =
+      is_rounded && !interpretation.expected.inherits_noise && options_.tolerance_scale <= 1;
+  Departure found = may_be_cut ? departure(actual, expected, dtype) : departure(actual, expected);
+  return {piece.rank, piece.slice, actual, expected, found, padding};
 }
 
 Judgement Judge::judge_interpretation(const std::string& name,
                                       const Interpretation& interpretation) const {
   std::optional<Judgement> worst;
+  // An error in all of a tensor fails on the rank that sees it best.
+  double resolution = 0;
   for (const Piece& piece : dump_.pieces(name)) {
     const Departure found =
         piece.misfit.empty() ? evidence(piece, interpretation).departure : misplaced;
     if (!worst || found.ratio > worst->departure.ratio)
       worst = {name, piece.rank, found, interpretation.expected.undumped_layers > 0};
+    if (found.resolution > 0 && (resolution == 0 || found.resolution < resolution))
+      resolution = found.resolution;
     if (found.fails()) break;
   }
+  worst.value().departure.resolution = resolution;
   return worst.value();
+}
+
+std::vector<std::string> Judge::readings() const {
+  std::vector<std::string> notes;
+  if (!factors_.meaning().empty()) {
+    notes.push_back(text("The gradients of activations are read as those of ", factors_.meaning(),
+                         ". Those of parameters must still be the whole batch's."));
+  }
+  for (const auto& [meaning, names] : interpretations_) {
+    notes.push_back(text("Read as ", meaning, ": ",
+                         names.size() == 1 ? names[0] : text(names.size(), " of the tensors"),
+                         "."));
+  }
+  return notes;
 }
 
 std::vector<Judgement> Judge::judgements() const {
@@ -250,7 +303,7 @@ FirstDeparture Judge::diagnose_interpretation(const Judgement& judgement,
       graph_, interpretation.node, [&](NodeId node) -> std::optional<Observation> {
         const auto how = adopted_.find(node);
         if (how == adopted_.end()) return std::nullopt;
-        return mended(observe(dump_, how->second.name).value(), how->second);
+        return mended(observed_as_one_mean(how->second.name).value(), how->second);
       });
   const Diagnosis found = diagnose(suspect, hypotheses, golden_, dump_);
   const Evidence& bad = suspect.first();
@@ -266,12 +319,15 @@ std::optional<FirstDeparture> Judge::first_departure() const {
   const Judgement& judgement = judgements_.at(first_bad_);
   for (const Piece& piece : dump_.pieces(judgement.name)) {
     if (piece.misfit.empty()) continue;
-    return FirstDeparture{{judgement.name, piece.rank, misplaced}, "shape", piece.misfit};
+    const Finding copies = find_copies(dump_.read_stored(piece), piece.slice.global_shape());
+    return FirstDeparture{{judgement.name, piece.rank, misplaced},
+                          copies ? cause::replica_as_shard : cause::shape,
+                          copies.value_or(piece.misfit)};
   }
   std::optional<FirstDeparture> vaguest;
   for (const Interpretation& interpretation : first_bad_interpretations_) {
     const FirstDeparture found = diagnose_interpretation(judgement, interpretation);
-    if (found.cause != "unknown" && found.cause != "replicas-differ") return found;
+    if (found.cause != cause::unknown && found.cause != cause::replicas_differ) return found;
     if (!vaguest) vaguest = found;
   }
   return vaguest;

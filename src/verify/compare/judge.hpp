@@ -6,6 +6,7 @@
 
 #include "verify/compare/compare.hpp"
 #include "verify/compare/diagnosis.hpp"
+#include "verify/compare/gradient_factors.hpp"
 #include "verify/replay/step.hpp"
 
 namespace goldshard {
@@ -14,20 +15,24 @@ namespace goldshard {
 /// piece fits no placement.
 [[nodiscard]] std::optional<replay::Observation> observe(const Dump& dump, const std::string& name);
 
+/// How the dumped run is taken to compute, where it may differ from the golden one.
+struct Assumptions {
+  replay::Keyless keyless = replay::Keyless::zeros;
+  std::optional<DType> dtype = {};
+};
+
 /// Replays a step from a dump's own tensors, and judges each of them.
 class Judge {
  public:
   Judge(const GoldenFolder& golden, const Dump& dump, const CompareOptions& options,
-        replay::Keyless keyless = replay::Keyless::zeros);
+        const Assumptions& assumptions = {});
   Judge(const Judge&) = delete;
   Judge& operator=(const Judge&) = delete;
 
   /// In execution order.
   [[nodiscard]] std::vector<Judgement> judgements() const;
-  /// For each other interpretation that some tensors passed under, how many did.
-  [[nodiscard]] const std::map<std::string, int>& interpretations() const {
-    return interpretations_;
-  }
+  /// A sentence for each way in which tensors were read otherwise than the golden folder has them.
+  [[nodiscard]] std::vector<std::string> readings() const;
   /// Diagnoses the first tensor that failed.
   [[nodiscard]] std::optional<FirstDeparture> first_departure() const;
 
@@ -35,7 +40,8 @@ class Judge {
   // A tensor that failed, as one node.
   struct Interpretation {
     replay::NodeId node;
-    replay::Expectation expected;
+    replay::Prediction expected;
+    bool is_by_data_rank = false;
   };
 
   // The name whose dumped values took a node's place, and those of them that did not.
@@ -46,11 +52,13 @@ class Judge {
 
   [[nodiscard]] std::optional<Tensor> stray_padding(const std::string& name,
                                                     const replay::Observation& observed,
-                                                    const replay::Expectation& expected) const;
+                                                    const replay::Prediction& expected) const;
+  [[nodiscard]] std::optional<replay::Observation> observed_as_one_mean(
+      const std::string& name) const;
   [[nodiscard]] replay::Observation mended(replay::Observation observed, const Adoption& how) const;
   [[nodiscard]] std::optional<replay::Observation> judge_node(const replay::Replay& run,
                                                               replay::NodeId node,
-                                                              const replay::Expectation& expected);
+                                                              const replay::Prediction& expected);
   /// Returns whether the label's dumped values are those of its own node.
   bool judge_label(const replay::Replay& run, const replay::Label& label, Interpretation own);
   [[nodiscard]] Judgement judge_interpretation(const std::string& name,
@@ -66,11 +74,12 @@ class Judge {
   CompareOptions options_;
   replay::Setting setting_;
   replay::Graph graph_;
+  GradientFactors factors_;
   /// The dumped labels. Their addresses are in execution order.
   std::multimap<replay::NodeId, const replay::Label*> labels_;
   std::map<const replay::Label*, Judgement> judgements_;
   std::map<replay::NodeId, Adoption> adopted_;
-  std::map<std::string, int> interpretations_;
+  std::map<std::string, std::vector<std::string>> interpretations_;
   const replay::Label* first_bad_ = nullptr;
   std::vector<Interpretation> first_bad_interpretations_;
 };

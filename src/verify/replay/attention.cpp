@@ -24,15 +24,19 @@ Tensor merged(const Tensor& x) {
 struct Mask {
   const Setting& setting;
   std::optional<std::int64_t> window;
-  bool is_causal = true;
+  // How far past its own key a query sees.
+  std::int64_t ahead = 0;
   bool obeys_batch = true;
+  Range lost = {};
 
   [[nodiscard]] Tensor softmax(const Tensor& scores) const {
     const Tensor keys = arange(scores.size(-1));
     const Tensor distance = unsqueeze(keys, 1) - keys;
-    Tensor seen = logical_and(less_equal(is_causal ? 0 : -keys.numel(), distance),
+    Tensor seen = logical_and(less_equal(static_cast<double>(-ahead), distance),
                               less(distance, window.value_or(keys.numel())));
-    if (obeys_batch && setting.batch.visible) seen = logical_and(seen, *setting.batch.visible);
+    seen = logical_and(seen, equal(only(ones(keys.shape()), 0, {lost}), 0));
+    if (const auto visible = setting.batch.visible(); visible && obeys_batch)
+      seen = logical_and(seen, *visible);
     const Tensor kept = select(seen, scores, -HUGE_VAL);
     const auto weight = [keyless = setting.keyless == Keyless::average ? 1.0 : 0](double s,
                                                                                   double top) {
@@ -46,11 +50,22 @@ struct Mask {
   [[nodiscard]] std::vector<Mistake> mistakes() const {
     std::vector<Mistake> all;
     const auto add = [&](const std::string& claim, const Mask& wrong) {
-      all.push_back({"attention-mask", claim,
+      all.push_back({cause::attention_mask, claim,
                      [=](const Values& in, const Share&) { return wrong.softmax(in[0]); }});
     };
-    add("attention has no causal mask", {.setting = setting, .window = window, .is_causal = false});
-    if (setting.batch.visible) {
+    const std::int64_t length = setting.locate ? setting.batch.ids.size(1) : 0;
+    add("attention has no causal mask", {setting, window, length});
+    add("a query sees the key after its own", {setting, window, 1});
+    add("a query does not see its own key", {setting, window, -1});
+    // The first or the last tile of a kernel's loop.
+    for (std::int64_t tile = 16; tile <= 128 && tile < length; tile *= 2) {
+      for (const Range keys : {Range{0, tile}, Range{(length - 1) / tile * tile, length}}) {
+        add(text("keys ", keys, " are left out"),
+            {.setting = setting, .window = window, .lost = keys});
+        all.back().cause = cause::lost_keys;
+      }
+    }
+    if (setting.batch.keys || setting.batch.documents) {
       add("queries see padding, or the other documents in their row",
           {.setting = setting, .window = window, .obeys_batch = false});
     }
@@ -113,10 +128,10 @@ class Heads {
     const NodeId k = for_each_query_head(turned(site_.inputs[1], 1));
     Node scores = product(q, Side::plain, k, Side::turned, op_.scale);
     const auto add_scale_mistake = [&](const char* claim, double factor) {
-      scores.mistakes.push_back(
-          {"attention-scale", claim, [=, right = scores.compute](const Values& in, const Share&) {
-             return times(right(in), factor);
-           }});
+      scores.mistakes.push_back({cause::attention_scale, claim,
+                                 [=, right = scores.compute](const Values& in, const Share&) {
+                                   return times(right(in), factor);
+                                 }});
     };
     const auto heads = static_cast<double>(heads_.count);
     add_scale_mistake("the attention scores are not scaled", 1 / op_.scale);
@@ -135,15 +150,16 @@ class Heads {
 
   [[nodiscard]] NodeId probabilities(NodeId scores) const {
     const auto error_stddev = [precision = step_.precision](const Operands& at) {
-      const auto of_element = [=, wide = bounds::operation](double p, double score) {
+      const auto of_element = [=, wide = bounds::operation](double p, double score, double doubt) {
         return p == 0 ? 0
-                      : in_quadrature(precision.error_stddev(p, 3), p * wide.error_stddev(score));
+                      : in_quadrature(precision.error_stddev(p, 3), p * wide.error_stddev(score),
+                                      unsampled_stddev(p, doubt));
       };
-      return pointwise(of_element, at.result, at.values[0]);
+      return pointwise(of_element, at.result, at.values[0], at.error_stddevs[0]);
     };
     const Mask mask{step_.setting, op_.window};
     const auto compute = [=](const Values& in) { return mask.softmax(in[0]); };
-    return step_.add({{scores}, compute, error_stddev, mask.mistakes()});
+    return step_.add({{scores}, compute, error_stddev, mask.mistakes(), Role::step, true});
   }
 
   [[nodiscard]] Node product(NodeId a, Side left, NodeId b, Side right, double scale = 1,
@@ -180,7 +196,7 @@ class Heads {
     const auto in_turn = [=](const Values& in, const Share&) {
       return repeated(in[0], [](auto head, auto own, auto) { return head % own; });
     };
-    const Mistake tiled{"kv-heads", "query heads take the kv heads in turn, and not in runs",
+    const Mistake tiled{cause::kv_heads, "query heads take the kv heads in turn, and not in runs",
                         in_turn};
     return step_.add({{x}, in_runs, {}, {tiled}});
   }
@@ -197,7 +213,7 @@ class Heads {
     };
     Node node = Product{factors, arrange, group}.node(step_, {x});
     node.mistakes.push_back(
-        {"missing-reduce", "the ranks that share a kv head do not add their gradients of it",
+        {cause::missing_reduce, "the ranks that share a kv head do not add their gradients of it",
          [right = node.compute, &call = site_.call](const Values& in, const Share& share) {
            const std::vector<Range> own = call.traced_as.empty()
                                               ? call.features.held(share.layout, share.rank)

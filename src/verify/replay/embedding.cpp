@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <goldshard/tensor/reductions.hpp>
 
+#include "judge/narrow.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
@@ -37,17 +39,43 @@ struct Scatter {
 
   [[nodiscard]] Tensor operator()(const Values& in) const { return by_row(in, total); }
 
-  // Kernels add one token at a time, in the table's dtype, so each token is a part.
+  // Each data-parallel rank and micro-batch adds its own tokens, one at a time.
+  [[nodiscard]] Tensor stalled(const Values& in, const Layout& layout,
+                               NarrowAccumulator narrow) const {
+    Tensor all = zeros({rows, in[0].size(-1)});
+    for (int index = 0; index < layout.dp; ++index) {
+      const Range own = layout.share(layout.peer(0, Axis::data, index), Axis::data, in[1].size(0));
+      for (int part = 0; part < layout.micro_batches; ++part) {
+        const Range samples = layout.micro_batch(own, part);
+        all = plus(all, by_row({slice(in[0], 0, samples), slice(in[1], 0, samples)},
+                               [&](const Tensor& terms) {
+                                 return unsqueeze(narrow.sum_of_rows(terms), 0);
+                               }));
+      }
+    }
+    return all;
+  }
+
+  // Kernels add one token at a time, in the table's dtype, so each token is a part, up to a limit.
   [[nodiscard]] Node node(const Step& step, NodeId dy, NodeId ids) const {
     const auto error_stddev = [*this, precision = step.precision,
                                parts = step.setting.token_parts](const Operands& at) {
       return by_row(at.values, [&](const Tensor& terms) {
         const std::int64_t count = terms.size(0);
-        return sum_stddev(total(terms), term_norms(ones({1, count}), terms), {count, count + parts},
-                          precision);
+        const std::int64_t granted = std::min(count, bounds::narrow_embedding_gradient_tokens);
+        return sum_stddev(total(terms), term_norms(ones({1, count}), terms),
+                          {count, granted + parts}, precision);
       });
     };
-    return {{dy, ids}, *this, error_stddev};
+    Node result{{dy, ids}, *this, error_stddev};
+    if (const NarrowAccumulator narrow{step.setting.recipe.dtype}; narrow.dtype != DType::f32) {
+      const auto compute = [*this, narrow](const Values& in, const Share& share) {
+        return stalled(in, share.layout, narrow);
+      };
+      result.mistakes.push_back(
+          {cause::narrow_accumulator, narrow.claim("the tokens of a row"), compute});
+    }
+    return result;
   }
 };
 
@@ -65,7 +93,7 @@ Node with_tied_use(const Step& step, const Node& lookup) {
   Node node{
       {lookup.inputs[0], lookup.inputs[1], step.tied_use[0], step.tied_use[1]}, both, error_stddev};
   const auto add = [&](const char* claim, auto compute) {
-    node.mistakes.push_back({"missing-reduce", claim, compute});
+    node.mistakes.push_back({cause::missing_reduce, claim, compute});
   };
   add("the tied weight gets only the lookup's gradient, and not the output layer's",
       [=](const Values& in, const Share&) { return lookup.compute(in); });
@@ -80,6 +108,13 @@ Node with_tied_use(const Step& step, const Node& lookup) {
         for (const int i : {0, 2}) in[i] = only(in[i], 0, share.held("input_ids", 0));
         return both(in);
       });
+  add_means_of_means(step, node, {0, 2});
+  for (Mistake mistake : lookup.mistakes) {
+    mistake.compute = [=, of_lookup = mistake.compute](const Values& in, const Share& share) {
+      return plus(of_lookup(in, share), head.compute(in));
+    };
+    node.mistakes.push_back(mistake);
+  }
   return node;
 }
 
@@ -105,7 +140,7 @@ Alternative summed_over_samples(Step& step, NodeId dy, int groups) {
 Replayed replay(Step& step, const Site& site, const graph::TokenEmbedding& op) {
   const std::string& table = site.call.weights[0];
   Node node{{step.weights.at(table), step.input_ids}, look_up, step.roundings(1)};
-  node.mistakes.push_back({"missing-reduce",
+  node.mistakes.push_back({cause::missing_reduce,
                            "each rank looks up its own vocabulary, and the ranks do not add up",
                            [table](const Values& in, const Share& share) {
                              return look_up({only(in[0], 0, share.held(table, 0)), in[1]});

@@ -7,6 +7,7 @@
 
 #include <goldshard/core/slice.hpp>
 
+#include "judge/causes.hpp"
 #include "train/job.hpp"
 #include "verify/replay/precision.hpp"
 
@@ -22,6 +23,8 @@ struct Share {
   Layout layout;
   int rank;
   std::function<Slice(const std::string& name, int rank)> locate;
+  /// The value to try, for a mistake whose cause is `epsilon`.
+  double epsilon = 0;
 
   [[nodiscard]] std::vector<Range> held(const std::string& name, int axis) const {
     return locate(name, rank).ranges(axis);
@@ -35,10 +38,14 @@ struct Share {
 /// A hypothesis about a wrong tensor.
 struct Mistake {
   std::string cause;
-  /// Completes "It equals what results if". Mistakes with one claim may be made together.
+  /// Completes "It is what results if". Mistakes with one claim may be made together. A "{}" stands
+  /// for an epsilon, which is fitted.
   std::string claim;
   /// The global tensor as a rank that makes the mistake would see it.
   std::function<Tensor(const Values&, const Share&)> compute;
+  /// Whether it is tried only on the node's own result, since it is slow or too faint to show
+  /// later.
+  bool is_local = false;
 };
 
 struct Operands {
@@ -73,6 +80,8 @@ struct Node {
 struct Alternative {
   NodeId node;
   std::string meaning;
+  /// The node has a number for each data-parallel rank.
+  bool is_by_data_rank = false;
 };
 
 /// A name in the files. Several may refer to one node.

@@ -35,11 +35,12 @@ Node forward(const Step& step, const Site& site, std::int64_t parts) {
   Node node = Product{factors, like_first_input, parts}.node(
       step, step.with_weights(site.inputs[0], site.call));
   node.role = Role::layer;
-  add_mistake(node, "permuted", "a square weight is used transposed", [](Values& in, const Share&) {
-    if (in[1].size(0) == in[1].size(1)) in[1] = transpose(in[1]);
-  });
+  add_mistake(node, cause::permuted, "a square weight is used transposed",
+              [](Values& in, const Share&) {
+                if (in[1].size(0) == in[1].size(1)) in[1] = transpose(in[1]);
+              });
   if (node.inputs.size() > 2) {
-    add_mistake(node, "missing-bias", "the bias is left out",
+    add_mistake(node, cause::missing_bias, "the bias is left out",
                 [](Values& in, const Share&) { in.pop_back(); });
   }
   return node;
@@ -86,7 +87,7 @@ Node input_gradient(const Step& step, const std::vector<Use>& layers, std::int64
 void add_row_mistakes(Node& node, const graph::Call& call, int tp) {
   const auto add_unreduced = [&](const char* bias_words, auto bias_share) {
     add_mistake(
-        node, "missing-reduce",
+        node, cause::missing_reduce,
         text("a row-parallel layer's partial products are not reduced over the ranks", bias_words),
         [bias_share, input = call.name + ".input"](Values& in, const Share& share) {
           in[0] = only(in[0], 2, share.held(input, 2));
@@ -98,7 +99,7 @@ void add_row_mistakes(Node& node, const graph::Call& call, int tp) {
   add_unreduced(", and have no bias yet", [](int) { return 0.0; });
   add_unreduced(", and share the bias", [tp](int) { return 1.0 / tp; });
   add_unreduced(", and the first has the bias", [](int index) { return index == 0 ? 1. : 0; });
-  add_mistake(node, "bias-per-rank",
+  add_mistake(node, cause::bias_per_rank,
               text("each of the ", tp, " tensor ranks adds the bias before the reduce"),
               [tp](Values& in, const Share&) { in[2] = times(in[2], tp); });
 }
@@ -108,7 +109,7 @@ void add_row_mistakes(Node& node, const graph::Call& call, int tp) {
 NodeId column_input_gradient(Step& step, const std::vector<Use>& columns) {
   Node node = input_gradient(step, columns, step.setting.feature_parts);
   if (step.setting.layout.tp == 1) return step.add(node);
-  add_mistake(node, "missing-reduce",
+  add_mistake(node, cause::missing_reduce,
               "a column-parallel layer's input gradient is not reduced over the tensor ranks",
               [columns](Values& in, const Share& share) {
                 for (std::size_t i = 0; i < columns.size(); ++i)

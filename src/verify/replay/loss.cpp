@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <goldshard/tensor/reductions.hpp>
 #include <numeric>
 
 #include "core/text.hpp"
+#include "verify/replay/means.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
@@ -84,22 +86,22 @@ class Tokens {
     return full({}, std::accumulate(all.begin(), all.end(), 0.0));
   }
 
-  // `f(weight, p, whether it is the target, z, L)` of each logit of the tokens that count.
+  // `f(weight, p, whether it is the target, z, L, index)` of each logit of the tokens that count.
   template <class F>
   [[nodiscard]] Tensor map(F f) const {
     std::vector<float> out(logits_.numel());
     for_each_shard([&](std::int64_t token, std::size_t shard, const float* z, double log_sum) {
       for (std::int64_t id = shards_[shard].begin; id < shards_[shard].end; ++id) {
-        out[token * logits_.size(2) + id] = static_cast<float>(
-            f(weights_[token], std::exp(z[id] - log_sum), id == targets_[token], z[id], log_sum));
+        const std::int64_t index = token * logits_.size(2) + id;
+        out[index] = static_cast<float>(f(weights_[token], std::exp(z[id] - log_sum),
+                                          id == targets_[token], z[id], log_sum, index));
       }
     });
     return Tensor::from_vector(logits_.shape(), out);
   }
 
   [[nodiscard]] Tensor gradient() const {
-    return map(
-        [](double weight, double p, bool hit, double, double) { return weight * (p - hit); });
+    return map([](double weight, double p, bool hit, auto...) { return weight * (p - hit); });
   }
 
  private:
@@ -140,17 +142,6 @@ Range samples_of(const Share& share) {
   return share.held("input_ids", 0).front();
 }
 
-// The samples of each micro-batch of each data-parallel rank.
-std::vector<Range> batches_of(const Share& share, int micro_batches) {
-  std::vector<Range> batches;
-  for (int index = 0; index < share.layout.dp; ++index) {
-    const Range mine = samples_of(share.peer(Axis::data, index));
-    for (int part = 0; part < micro_batches; ++part)
-      batches.push_back(Layout{.micro_batches = micro_batches}.micro_batch(mine, part));
-  }
-  return batches;
-}
-
 using Spoil = std::function<Tokens&(Tokens&, const Share&)>;
 
 // Adds one mistake to both the loss and its gradient.
@@ -169,18 +160,25 @@ struct Mistakes {
                                  }});
   }
 
-  void add_means(const char* whose, int micro_batches) const {
-    add("mean-of-means", text("the means of the ", whose, " are averaged, whatever their counts"),
-        [=](Tokens& tokens, const Share& share) -> Tokens& {
-          return tokens.with_means_of(batches_of(share, micro_batches));
-        });
+  void add_means(const Means& means, int dp) const {
+    add(cause::mean_of_means, means.averaged(),
+        [=](Tokens& tokens, const Share&) -> Tokens& { return tokens.with_means_of(means.parts); });
+    if (dp == 1 || means.micro_batches == 1) return;
+    loss.mistakes.push_back(
+        {cause::mean_of_means, text("on each rank, ", means.averaged()),
+         [=](const Values& in, const Share& share) {
+           const auto own =
+               means.parts.begin() + std::ptrdiff_t{share.index(Axis::data)} * means.micro_batches;
+           return Tokens(in).with_means_of({own, own + means.micro_batches}).loss();
+         }});
   }
 
   void add_local(const char* claim, const Normalizer& normalizer) const {
-    add("local-statistic", claim, [=](Tokens& tokens, const Share& share) -> Tokens& {
+    add(cause::local_statistic, claim, [=](Tokens& tokens, const Share& share) -> Tokens& {
       return tokens.with_shards(share).with_normalizer(normalizer);
     });
-    loss.mistakes.push_back({"local-statistic", text(claim, ", and each rank keeps its own loss"),
+    loss.mistakes.push_back({cause::local_statistic,
+                             text(claim, ", and each rank keeps its own loss"),
                              [=](const Values& in, const Share& share) {
                                return Tokens(in)
                                    .with_shards(share)
@@ -195,7 +193,7 @@ struct Mistakes {
     const auto normalizer = [=](const std::vector<Statistic>& all, std::size_t) {
       return std::log(std::exp(all[0].log_sum()) + static_cast<double>(extra));
     };
-    add("padded-vocabulary",
+    add(cause::padded_vocabulary,
         text("the vocabulary is padded to ", vocabulary + extra,
              " and the softmax counts the padding"),
         [=](Tokens& tokens, const Share&) -> Tokens& {
@@ -204,27 +202,16 @@ struct Mistakes {
   }
 
   void add_unreduced() const {
-    add("missing-reduce", "each data-parallel rank keeps its own share of the loss",
+    add(cause::missing_reduce, "each data-parallel rank keeps its own share of the loss",
         [](Tokens& tokens, const Share& share) -> Tokens& {
           return tokens.with_only(samples_of(share));
         });
-    loss.mistakes.push_back({"local-statistic", "each rank takes the mean of its own tokens only",
-                             [](const Values& in, const Share& share) {
-                               return Tokens(in).with_means_of({samples_of(share)}).loss();
-                             }});
-    gradient.mistakes.push_back({"mean-of-means", "each rank divides by its own count of tokens",
-                                 [](const Values& in, const Share& share) {
-                                   return Tokens(in).with_means_of({samples_of(share)}).gradient();
-                                 }});
   }
 
   void add_all(const Setting& setting) const {
     const Layout& layout = setting.layout;
-    if (layout.micro_batches > 1) add_means("micro-batches", layout.micro_batches);
-    if (layout.dp > 1) {
-      add_means("data-parallel ranks", 1);
-      add_unreduced();
-    }
+    for (const Means& means : likely_means(setting)) add_means(means, layout.dp);
+    if (layout.dp > 1) add_unreduced();
     if (layout.tp > 1) {
       add_local("the softmax sums over the rank's own vocabulary only", local_sum);
       add_local("the softmax subtracts the maximum of the rank's own vocabulary", local_maximum);
@@ -233,6 +220,27 @@ struct Mistakes {
       add_padding(setting.config.graph->vocabulary(), multiple * layout.tp);
   }
 };
+
+// The loss as each data-parallel rank has it, if its gradients are to be averaged.
+Alternative by_data_rank(Step& step, Node loss, bool is_own_mean) {
+  const Layout& layout = step.setting.layout;
+  loss.compute = [=](const Values& in) {
+    std::vector<double> losses;
+    for (int index = 0; index < layout.dp; ++index) {
+      const Range own = layout.share(layout.peer(0, Axis::data, index), Axis::data, in[1].size(0));
+      losses.push_back(is_own_mean ? Tokens(in).with_means_of({own}).loss().item()
+                                   : layout.dp * Tokens(in).with_only(own).loss().item());
+    }
+    return Tensor({layout.dp}, losses);
+  };
+  // It has fewer terms than the mean of all, and so a larger error.
+  loss.error_stddev = [dp = layout.dp, of_all = loss.error_stddev](const Operands& at) {
+    return times(of_all({at.values, at.error_stddevs, mean(at.result, 0)}), dp);
+  };
+  return {step.add(loss),
+          is_own_mean ? "each rank's own mean" : "each rank's share times the number of ranks",
+          true};
+}
 
 }  // namespace
 
@@ -252,19 +260,26 @@ NodeId cross_entropy(Step& step, NodeId logits, NodeId labels) {
   };
   const auto gradient_stddev = [=](const Operands& at) {
     const auto terms = static_cast<double>(at.result.size(2));
-    return Tokens(at.values).map([=](double weight, double q, bool hit, double z, double log_sum) {
-      return in_quadrature(
-          p.error_stddev(weight * in_quadrature(q, hit ? 1 : 0), 3),
-          p.error_stddev(weight * q * (z - log_sum)),
-          wide.error_stddev(weight * q * in_quadrature(log_sum, std::sqrt(terms))));
-    });
+    const Tensor doubts = floats(at.error_stddevs[0], at.result.shape());
+    return Tokens(at.values).map(
+        [&](double weight, double q, bool hit, double z, double log_sum, std::int64_t i) {
+          return in_quadrature(
+              weight * unsampled_stddev(q, data_of<float>(doubts)[i]),
+              p.error_stddev(weight * in_quadrature(q, hit ? 1 : 0), 3),
+              p.error_stddev(weight * q * (z - log_sum)),
+              wide.error_stddev(weight * q * in_quadrature(log_sum, std::sqrt(terms))));
+        });
   };
   Node loss{{logits, labels}, [](const Values& in) { return Tokens(in).loss(); }, loss_stddev};
   loss.narrow_roundings = 3;
   Node gradient{loss.inputs, [](const Values& in) { return Tokens(in).gradient(); },
                 gradient_stddev};
+  gradient.reads_stddevs = true;
   Mistakes{loss, gradient}.add_all(step.setting);
-  step.label(step.add(loss), "loss");
+  std::vector<Alternative> alternatives;
+  if (step.setting.layout.dp > 1)
+    alternatives = {by_data_rank(step, loss, true), by_data_rank(step, loss, false)};
+  step.label(step.add(loss), "loss", alternatives);
   return step.add(gradient);
 }
 

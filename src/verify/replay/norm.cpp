@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/text.hpp"
+#include "judge/departure.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
@@ -53,7 +55,11 @@ Node forward(const Step& step, const Norm& norm, std::vector<NodeId> inputs) {
     const Tensor shift = rounded(at.values[1], bounds::operation, norm.centers ? 1 : 0);
     return with_statistic(hypot(own, shift), size);
   };
-  return {std::move(inputs), compute, error_stddev, {}, Role::layer};
+  const Mistake epsilon{cause::epsilon, text("the norm's epsilon is {}, and not ", brief(norm.eps)),
+                        [=](const Values& in, const Share& share) {
+                          return affine(Norm{norm.centers, share.epsilon}(in[0]).h, in);
+                        }};
+  return {std::move(inputs), compute, error_stddev, {epsilon}, Role::layer};
 }
 
 // dx = r (g - mean(g) - h mean(g h)) with g = dy w. Its inputs are dy, x and w.
@@ -83,6 +89,21 @@ Node input_gradient(const Step& step, const Norm& norm, std::vector<NodeId> inpu
   return {std::move(inputs), compute, error_stddev};
 }
 
+// Σ dy h. Its inputs are dy and x. Backward may find h from a mean and an r that were stored.
+Node gain_gradient(const Step& step, const Norm& norm, std::vector<NodeId> inputs,
+                   std::int64_t parts) {
+  Node node = token_sum(
+      step, std::move(inputs), [=](const Values& in) { return times(in[0], norm(in[1]).h); },
+      parts);
+  if (!norm.centers) return node;
+  node.error_stddev = [=, of_sum = node.error_stddev, p = step.precision](const Operands& at) {
+    const Tensor sizes = as_matrix(times(at.values[0], norm(at.values[1]).size));
+    return hypot(of_sum(at),
+                 rounded(reshape(term_norms(ones({1, sizes.size(0)}), sizes), {-1}), p, 3));
+  };
+  return node;
+}
+
 // Every input of the node has the features as its last axis.
 Node with_local_statistic(Node node, graph::Features features) {
   features.is_split = true;
@@ -96,14 +117,14 @@ Node with_local_statistic(Node node, graph::Features features) {
     }
     return concatenate(shards, -1);
   };
-  node.mistakes.push_back({"local-statistic",
+  node.mistakes.push_back({cause::local_statistic,
                            "the norm's statistics are taken over each rank's share of the features",
                            by_shard});
   return node;
 }
 
 NodeId one_plus(Step& step, NodeId weight) {
-  const Mistake plain{"missing-offset", "the norm's gain is its weight, and not 1 + weight",
+  const Mistake plain{cause::missing_offset, "the norm's gain is its weight, and not 1 + weight",
                       [](const Values& in, const Share&) { return in[0]; }};
   return step.add({{weight}, [](const Values& in) { return plus(in[0], ones({})); }, {}, {plain}});
 }
@@ -120,16 +141,15 @@ Replayed replay(Step& step, const Site& site, const graph::Norm& op) {
   const Node y = forward(step, norm, inputs);
 
   const Setting& setting = step.setting;
-  const std::int64_t parts =
-      setting.token_parts * (by_head ? setting.feature_parts : 1) + 4 +
-      (norm.centers ? std::min(setting.batch.ids.numel(), bounds::narrow_norm_gradient_tokens) : 0);
+  const std::int64_t parts = setting.token_parts * (by_head ? setting.feature_parts : 1) + 4;
   return {step.add(by_head ? y : with_local_statistic(y, features)), [=, &step](NodeId dy) {
-            const auto set = [&](int i, const std::function<Tensor(const Values&)>& term) {
-              const Node sum = token_sum(step, {dy, x}, term, parts);
+            const auto set = [&](int i, const Node& sum) {
               step.set_gradient(site.call.weights[i], with_token_mistakes(step, sum, site.call));
             };
-            set(0, [=](const Values& in) { return times(in[0], norm(in[1]).h); });
-            if (norm.centers) set(1, [](const Values& in) { return in[0]; });
+            set(0, gain_gradient(step, norm, {dy, x}, parts));
+            if (norm.centers)
+              set(1, token_sum(
+                         step, {dy}, [](const Values& in) { return in[0]; }, parts));
             const Node dx = input_gradient(step, norm, {dy, x, inputs[1]});
             const bool crosses_ranks = features.is_split && !by_head;
             return NodeIds{step.add(crosses_ranks ? with_local_statistic(dx, features) : dx)};

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "verify/replay/arrays.hpp"
+#include "judge/arrays.hpp"
 #include "verify/replay/step.hpp"
 
 // The nodes for each op of a model's graph. They share no kernel with the library's layers but the
@@ -70,10 +70,18 @@ struct Product {
 
   [[nodiscard]] Tensor operator()(const Values& in) const;
   [[nodiscard]] Node node(const Step& step, std::vector<NodeId> inputs) const;
+
+ private:
+  using Multiply = std::function<Tensor(const Tensor&, const Tensor&)>;
+  [[nodiscard]] Tensor by(const Multiply& multiply, const Values& in) const;
+  [[nodiscard]] std::vector<Mistake> narrow_mistakes(DType dtype) const;
 };
 
+/// For a parameter's gradient, whose inputs at these places are gradients of activations.
+void add_means_of_means(const Step& step, Node& node, const std::vector<int>& gradients);
+
 /// The first input is the gradient of the call's output, and the node sums it over tokens. Adds the
-/// mistakes of leaving out other ranks' tokens.
+/// mistakes of leaving out other ranks' tokens, and of weighing them wrongly.
 [[nodiscard]] Node with_token_mistakes(const Step& step, Node node, const graph::Call& call);
 
 /// The node for the sum over tokens of `term(inputs)` [B, T, N].

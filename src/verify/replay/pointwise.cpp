@@ -147,7 +147,7 @@ Replayed replay(Step& step, const Site& site, const graph::Scale& op) {
 }
 
 Replayed replay(Step& step, const Site& site, const graph::Softcap& op) {
-  const Mistake uncapped{"missing-cap", text("the soft cap of ", op.cap, " is left out"),
+  const Mistake uncapped{cause::missing_cap, text("the soft cap of ", op.cap, " is left out"),
                          [](const Values& in, const Share&) { return in[0]; }};
   const auto compute = [cap = op.cap](const Values& in) {
     return pointwise([=](double x) { return cap * std::tanh(x / cap); }, in[0]);

@@ -2,12 +2,20 @@
 
 #include <algorithm>
 
-#include "verify/replay/arrays.hpp"
+#include "judge/arrays.hpp"
 
 namespace goldshard::replay {
 
 Tensor rounded(const Tensor& x, const Rounding& precision, double count) {
   return pointwise([=](double value) { return precision.error_stddev(value, count); }, x);
+}
+
+double unsampled_stddev(double p, double score_stddev) {
+  constexpr double reach = 3;
+  const double rise = std::min(reach * score_stddev, 500.0);
+  const double growth = p * (1 - p) * (std::expm1(rise) - rise);
+  return in_quadrature(std::min(growth, 1.0) / reach,
+                       p * p * (1 - p) * std::min(score_stddev, 2.0));
 }
 
 Tensor sum_stddev(const Tensor& sums, const Tensor& term_norms, const SumForm& form,

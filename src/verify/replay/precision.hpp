@@ -6,16 +6,23 @@
 #include <goldshard/tensor/tensor.hpp>
 
 #include "bounds/roundings.hpp"
+#include "judge/arrays.hpp"
 
 // What correct arithmetic may get wrong. σ is the standard deviation of an element's
 // error in the least careful implementation that is still correct.
 namespace goldshard::replay {
 
+using namespace arrays;
 using bounds::computing_in;
 using bounds::Rounding;
 
 /// The σ of `count` roundings of each element.
 [[nodiscard]] Tensor rounded(const Tensor& x, const Rounding& precision, double count = 1);
+
+/// What a few samples miss of the error in a softmax's share `p`, if its score has this σ: the
+/// exponential's growth beyond its slope, and the errors of two rivals, which often cancel in all
+/// of them.
+[[nodiscard]] double unsampled_stddev(double p, double score_stddev);
 
 struct SumForm {
   std::int64_t terms;

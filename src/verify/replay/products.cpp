@@ -1,14 +1,22 @@
 // Sums of many terms: matrix products, and sums over tokens.
 
+#include <algorithm>
+#include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
+#include "judge/narrow.hpp"
+#include "verify/replay/means.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
 
 Tensor Product::operator()(const Values& in) const {
+  return by([](const Tensor& a, const Tensor& b) { return matmul(a, b); }, in);
+}
+
+Tensor Product::by(const Multiply& multiply, const Values& in) const {
   const auto [a, b, bias, scale] = factors(in);
-  Tensor y = times(matmul(cast(a, DType::f32), cast(b, DType::f32)), scale);
+  Tensor y = times(multiply(cast(a, DType::f32), cast(b, DType::f32)), scale);
   if (bias) y = plus(y, *bias);
   return arrange ? arrange(y, in) : y;
 }
@@ -21,7 +29,29 @@ Node Product::node(const Step& step, std::vector<NodeId> inputs) const {
     return sum_stddev(at.result, arrange ? arrange(terms, at.values) : terms, {a.size(-1), parts},
                       precision);
   };
-  return {std::move(inputs), *this, error_stddev};
+  return {std::move(inputs), *this, error_stddev, narrow_mistakes(step.setting.recipe.dtype)};
+}
+
+std::vector<Mistake> Product::narrow_mistakes(DType dtype) const {
+  std::vector<Mistake> all;
+  for (const NarrowOperands& narrow : NarrowOperands::likely_for(dtype)) {
+    const Multiply multiply = [=](const Tensor& a, const Tensor& b) {
+      return matmul(narrow.apply(a), narrow.apply(b));
+    };
+    all.push_back({narrow.cause, narrow.claim,
+                   [*this, multiply](const Values& in, const Share&) { return by(multiply, in); },
+                   true});
+  }
+  for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(dtype)) {
+    const Multiply multiply = [=](const Tensor& a, const Tensor& b) {
+      constexpr std::int64_t most_steps = std::int64_t{1} << 31;  // About ten seconds.
+      return a.numel() * b.size(-1) > most_steps ? matmul(a, b) : narrow.matmul(a, b);
+    };
+    all.push_back({cause::narrow_accumulator, narrow.claim("the products"),
+                   [*this, multiply](const Values& in, const Share&) { return by(multiply, in); },
+                   true});
+  }
+  return all;
 }
 
 Node token_sum(const Step& step, std::vector<NodeId> inputs,
@@ -31,14 +61,31 @@ Node token_sum(const Step& step, std::vector<NodeId> inputs,
     return Product::Factors{ones({1, terms.size(0)}), terms};
   };
   const auto as_vector = [](const Tensor& y, const Values&) { return reshape(y, {-1}); };
-  return Product{factors, as_vector, parts}.node(step, std::move(inputs));
+  // The running sum's mean square is a third of the final one's.
+  const std::int64_t tokens =
+      std::min(step.setting.batch.ids.numel(), bounds::narrow_vector_gradient_tokens);
+  return Product{factors, as_vector, parts + tokens / 3}.node(step, std::move(inputs));
+}
+
+void add_means_of_means(const Step& step, Node& node, const std::vector<int>& gradients) {
+  for (const Means& means : likely_means(step.setting)) {
+    const auto compute = [=, &setting = step.setting, right = node.compute](Values in,
+                                                                            const Share&) {
+      const Tensor weights =
+          means.factors(setting.golden("labels")) / static_cast<double>(means.parts.size());
+      for (const int i : gradients) in[i] = by_sample(in[i], weights);
+      return right(in);
+    };
+    node.mistakes.push_back({cause::mean_of_means, means.averaged(), compute, true});
+  }
 }
 
 Node with_token_mistakes(const Step& step, Node node, const graph::Call& call) {
+  add_means_of_means(step, node, {0});
   const std::string activation = call.name + ".output";
   const auto add = [&](const std::string& claim, const std::vector<int>& axes) {
     node.mistakes.push_back(
-        {"missing-reduce", claim, [=, right = node.compute](Values in, const Share& share) {
+        {cause::missing_reduce, claim, [=, right = node.compute](Values in, const Share& share) {
            for (const int axis : axes) in[0] = only(in[0], axis, share.held(activation, axis));
            return right(in);
          }});

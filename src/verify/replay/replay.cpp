@@ -6,7 +6,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/random.hpp>
 
-#include "verify/replay/arrays.hpp"
+#include "judge/arrays.hpp"
 
 namespace goldshard::replay {
 namespace {
@@ -102,17 +102,23 @@ Replay::Estimate Replay::evaluate(NodeId id) const {
   return result;
 }
 
-Expectation Replay::expectation(const Estimate& estimate) const {
+Prediction Replay::expectation(NodeId id, const Estimate& estimate) const {
   const Tensor value = floats(estimate.value, estimate.value.shape());
   const Tensor own = broadcast_to(estimate.error_stddev, value.shape());
-  if (estimate.samples.empty()) return {value, own, own, false, estimate.undumped_layers};
+  // Constants are rounded once for all elements. In the update, so is nearly everything.
+  const double drift = graph_.nodes[id].role == Role::update
+                           ? HUGE_VAL
+                           : bounds::shared_roundings * computing_in(dtype_).unit;
+  if (estimate.samples.empty())
+    return {{value, own, own, {}, drift}, false, estimate.undumped_layers};
   const Tensor scatter = scatter_of(estimate.samples, value);
-  return {value, hypot(own, scatter), hypot(own, times(scatter, sampling_margin)), true,
+  return {{value, hypot(own, scatter), hypot(own, times(scatter, sampling_margin)), {}, drift},
+          true,
           estimate.undumped_layers};
 }
 
-Expectation Replay::expect(NodeId alternative) const {
-  return expectation(evaluate(alternative));
+Prediction Replay::expect(NodeId alternative) const {
+  return expectation(alternative, evaluate(alternative));
 }
 
 void Replay::adopt(NodeId id, Estimate& estimate, const Observation& observed) const {
@@ -136,7 +142,7 @@ void Replay::step(NodeId id, const Judge& judge) {
   std::optional<Observation> observed;
   Tensor error_stddev = zeros({});
   if (use.judged || use.stddev_is_read) {
-    const Expectation expected = expectation(estimate);
+    const Prediction expected = expectation(id, estimate);
     estimates_[id] = estimate;  // An alternative may read the node itself.
     if (use.judged) observed = judge(id, expected);
     estimates_[id] = {};

@@ -5,17 +5,15 @@
 
 #include <goldshard/tensor/views.hpp>
 
+#include "judge/departure.hpp"
 #include "verify/replay/graph.hpp"
 
 namespace goldshard::replay {
 
 /// What a node should be, given the nearest dumped tensors upstream.
-struct Expectation {
-  Tensor value;
-  /// The node's own rounding, and the noise that it inherits from nodes that were not dumped.
-  Tensor error_stddev;
-  /// The same for judging single elements, where sampled noise needs a wider margin.
-  Tensor peak;
+/// Its σ is the node's own rounding, and the noise that it inherits from nodes that were not
+/// dumped.
+struct Prediction : Expectation {
   bool inherits_noise = false;
   /// How many layers in a row lie between it and dumped tensors.
   int undumped_layers = 0;
@@ -43,11 +41,11 @@ class Replay {
   Replay(const Graph& graph, const std::vector<const Label*>& labels, DType dtype);
 
   /// Shows `judge` each node that has one of those labels. It returns what the dump holds instead.
-  using Judge = std::function<std::optional<Observation>(NodeId, const Expectation&)>;
+  using Judge = std::function<std::optional<Observation>(NodeId, const Prediction&)>;
   void run(const Judge& judge);
 
   // From within `judge`: an alternative of the node that is being judged, and that node's inputs.
-  [[nodiscard]] Expectation expect(NodeId alternative) const;
+  [[nodiscard]] Prediction expect(NodeId alternative) const;
   [[nodiscard]] Values inputs_of(NodeId node) const;
 
  private:
@@ -69,7 +67,7 @@ class Replay {
 
   void note_reads(NodeId reader, const Node& node);
   [[nodiscard]] Estimate evaluate(NodeId id) const;
-  [[nodiscard]] Expectation expectation(const Estimate& estimate) const;
+  [[nodiscard]] Prediction expectation(NodeId id, const Estimate& estimate) const;
   void step(NodeId id, const Judge& judge);
   void adopt(NodeId id, Estimate& estimate, const Observation& observed) const;
 

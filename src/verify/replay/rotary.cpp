@@ -2,6 +2,7 @@
 // partner in its head.
 #include <cmath>
 
+#include "core/text.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
@@ -14,11 +15,13 @@ struct Rotation {
   const ModelInput& batch;
   std::int64_t head_dim;
   double sign;
+  DType frequency_dtype = DType::f32;
 
   // `f(x, partner, angle, scale)` of each element.
   template <class F>
   [[nodiscard]] Tensor map(const Tensor& x, Pairing pairing, F f) const {
-    const auto frequencies = rope.frequencies(batch.last_position >= rope.long_from).to_vector();
+    const auto frequencies =
+        cast(rope.frequencies(batch.last_position >= rope.long_from), frequency_dtype).to_vector();
     const std::int64_t pairs = std::ssize(frequencies);
     const std::int64_t apart = pairing == Pairing::halves ? pairs : 1;
     const Shape features{x.size(2)};
@@ -59,10 +62,17 @@ NodeId rotate(Step& step, NodeId x, const graph::Rope& rope, std::int64_t head_d
         });
   };
   const Mistake interleaved{
-      "rotary-pairs", "rotary embeddings turn neighbouring features, and not i with i + D/2",
+      cause::rotary_pairs, "rotary embeddings turn neighbouring features, and not i with i + D/2",
       [=](const Values& in, const Share&) { return rotation(in[0], Pairing::neighbours); }};
   const auto compute = [=](const Values& in) { return rotation(in[0], Pairing::halves); };
-  return step.add({{x}, compute, error_stddev, {interleaved}});
+  Node node{{x}, compute, error_stddev, {interleaved}};
+  for (const DType dtype : {DType::bf16, DType::f16}) {
+    const Rotation coarse{rope, step.setting.batch, head_dim, sign, dtype};
+    node.mistakes.push_back(
+        {cause::rotary_precision, text("the rotary frequencies are rounded to ", dtype),
+         [=](const Values& in, const Share&) { return coarse(in[0], Pairing::halves); }});
+  }
+  return step.add(node);
 }
 
 }  // namespace goldshard::replay

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/text.hpp"
+#include "judge/departure.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
@@ -48,12 +50,12 @@ Mistake norm_over(std::string cause, std::string claim,
 
 std::vector<Mistake> norm_mistakes(const Setting& setting) {
   std::vector<Mistake> mistakes{
-      norm_over("local-statistic", "each rank takes the norm of its own gradients only",
+      norm_over(cause::local_statistic, "each rank takes the norm of its own gradients only",
                 [](int peer, const Share& share) { return peer == share.rank; }),
       norm_over(
-          "double-counted", "a gradient is counted once for every rank that holds it",
+          cause::double_counted, "a gradient is counted once for every rank that holds it",
           [](int peer, const Share& share) { return share.layout.index(peer, Axis::data) == 0; }),
-      {"local-statistic", "each stage takes the norm of its own gradients only",
+      {cause::local_statistic, "each stage takes the norm of its own gradients only",
        [](const Values& in, const Share& share) {
          return total_norm(in, [&](double all, const double* ranks) {
            const double* stage = ranks + share.peer(Axis::tensor, 0).rank;
@@ -62,7 +64,7 @@ std::vector<Mistake> norm_mistakes(const Setting& setting) {
        }}};
   if (!setting.config.graph->is_tied) return mistakes;
   mistakes.push_back(
-      {"double-counted", "the tied weight is counted twice", [](Values in, const Share&) {
+      {cause::double_counted, "the tied weight is counted twice", [](Values in, const Share&) {
          in.push_back(in[0]);
          return total_norm(in, [](double all, const double*) { return all * all; });
        }});
@@ -167,7 +169,7 @@ Node clipped(const Adam& adam, NodeId gradient, NodeId norm) {
     return pointwise(of_element, at.values[0], at.error_stddevs[0]);
   };
   Node node = update_node({gradient, norm}, compute, error_stddev, 0);
-  node.mistakes.push_back({"not-clipped", "the gradients are not clipped",
+  node.mistakes.push_back({cause::not_clipped, "the gradients are not clipped",
                            [](const Values& in, const Share&) { return in[0]; }});
   return node;
 }
@@ -199,15 +201,22 @@ void finish_update(Node& node, const Adam& adam,
         {cause, claim, [=](const Values& in, const Share&) { return compute(wrong, in); }});
   };
   node.narrow_operand = 2 * adam.rule.lr;
-  add("not-updated", "the weight is not updated", [](Adam& a) { a.rule.lr = 0; });
-  add("weight-decay", "there is no weight decay", [](Adam& a) { a.rule.weight_decay = 0; });
+  node.mistakes.push_back({cause::epsilon,
+                           text("Adam's epsilon is {}, and not ", brief(adam.rule.eps)),
+                           [=](const Values& in, const Share& share) {
+                             Adam wrong = adam;
+                             wrong.rule.eps = share.epsilon;
+                             return compute(wrong, in);
+                           }});
+  add(cause::not_updated, "the weight is not updated", [](Adam& a) { a.rule.lr = 0; });
+  add(cause::weight_decay, "there is no weight decay", [](Adam& a) { a.rule.weight_decay = 0; });
   if (adam.waived_decay != 0) {
-    add("weight-decay", "the weight decays, although --no-decay exempts it",
+    add(cause::weight_decay, "the weight decays, although --no-decay exempts it",
         [](Adam& a) { a.rule.weight_decay = a.waived_decay; });
   }
-  add("step-count", "Adam's step count starts again at 1", [](Adam& a) { a.step = 1; });
-  add("step-count", "Adam's step count is one ahead", [](Adam& a) { a.step += 1; });
-  add("step-count", "Adam has no bias correction", [](Adam& a) { a.step = HUGE_VAL; });
+  add(cause::step_count, "Adam's step count starts again at 1", [](Adam& a) { a.step = 1; });
+  add(cause::step_count, "Adam's step count is one ahead", [](Adam& a) { a.step += 1; });
+  add(cause::step_count, "Adam has no bias correction", [](Adam& a) { a.step = HUGE_VAL; });
 }
 
 // Its inputs are the weight and the new moments.

@@ -11,8 +11,8 @@
 #include "core/parallel_for.hpp"
 #include "tensor/strided.hpp"
 
-// A replay keeps f32 tensors and computes in double, so that squares of tiny errors survive.
-namespace goldshard::replay {
+// A judge keeps f32 tensors and computes in double, so that squares of tiny errors survive.
+namespace goldshard::arrays {
 
 [[nodiscard]] inline double square(double x) {
   return x * x;
@@ -84,4 +84,4 @@ void for_each_element(const Slice& part, Visit visit) {
   }
 }
 
-}  // namespace goldshard::replay
+}  // namespace goldshard::arrays

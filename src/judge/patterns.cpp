@@ -1,20 +1,25 @@
-#include "verify/compare/patterns.hpp"
+#include "judge/patterns.hpp"
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 #include <set>
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
+#include "bounds/roundings.hpp"
+#include "core/indexing.hpp"
 #include "core/text.hpp"
-#include "verify/replay/arrays.hpp"
+#include "judge/arrays.hpp"
+#include "judge/narrow.hpp"
 
 namespace goldshard {
 namespace {
 
-using namespace replay;
+using namespace arrays;
+using bounds::Rounding;
 
 std::string ranks_of(const std::vector<int>& ranks) {
   std::string out = ranks.size() == 1 ? "rank " : "ranks ";
@@ -96,8 +101,8 @@ bool same_odd_moments(const std::vector<float>& a, const std::vector<float>& b, 
 
 // Whether these ranks together hold the values that they should, in any order.
 bool same_values(const std::vector<const Evidence*>& ranks, DType dtype) {
-  Values actual;
-  Values expected;
+  std::vector<Tensor> actual;
+  std::vector<Tensor> expected;
   double error_stddevs = 0;
   for (const Evidence* evidence : ranks) {
     actual.push_back(reshape(evidence->actual, {-1}));
@@ -112,13 +117,16 @@ bool same_values(const std::vector<const Evidence*>& ranks, DType dtype) {
   std::vector<float> a = has.to_vector<float>();
   std::vector<float> b = wants.to_vector<float>();
   const double error_stddev = error_stddevs / std::sqrt(static_cast<double>(a.size()));
-  const Rounding precision = computing_in(dtype);
+  const Rounding precision = bounds::computing_in(dtype);
   if (!same_odd_moments(a, b, error_stddev, precision.unit)) return false;
   std::sort(a.begin(), a.end());
   std::sort(b.begin(), b.end());
   const Tensor sorted = Tensor::from_vector(has.shape(), b);
-  const Tensor allowed =
-      hypot(rounded(sorted, precision, error_stddev == 0 ? 0 : 4), full({}, error_stddev));
+  const Tensor allowed = pointwise(
+      [&](double x) {
+        return in_quadrature(precision.error_stddev(x, error_stddev == 0 ? 0 : 4), error_stddev);
+      },
+      sorted);
   return !departure(Tensor::from_vector(has.shape(), a), {sorted, allowed, allowed}).fails();
 }
 
@@ -174,8 +182,18 @@ double Suspect::misfit(const Evidence& evidence, Tensor candidate) const {
     };
     return pointwise(of_element, error_stddev, typical_size(error_stddev), candidate);
   };
-  const Expectation supposed{candidate, adapted(right.error_stddev), adapted(right.peak)};
+  const Expectation supposed{
+      candidate, adapted(right.error_stddev), adapted(right.peak), {}, right.drift};
   return departure(evidence.actual, supposed).ratio;
+}
+
+double Suspect::misfit(const Evidence& evidence, const Tensor& candidate,
+                       std::string_view cause) const {
+  const double strict = misfit(evidence, candidate);
+  if (cause != cause::narrow_accumulator && cause != cause::tf32 && cause != cause::narrow_operands)
+    return strict;
+  const double left = norm(evidence.actual - without(evidence.padding, candidate));
+  return std::min(strict, left / norm(evidence.actual - evidence.expected.value) / 0.6);
 }
 
 double best_factor(const Evidence& evidence, const Tensor& candidate) {
@@ -186,6 +204,51 @@ double best_factor(const Evidence& evidence, const Tensor& candidate) {
   const Tensor matched = times(candidate, own / size);
   return (square(norm(evidence.actual + matched)) - square(norm(evidence.actual - matched))) /
          (4 * own * size);
+}
+
+double best_epsilon(const Evidence& evidence, const std::function<Tensor(double)>& outcome) {
+  double low = -14;  // Powers of ten.
+  double high = 0;
+  const auto at = [&](double power) {
+    return without(evidence.padding, cast(outcome(std::pow(10, power)), DType::f32));
+  };
+  for (int step = 0; step < 14; ++step) {
+    const double middle = (low + high) / 2;
+    const Tensor here = at(middle);
+    const bool is_higher = sum((evidence.actual - here) * (at(middle + 0.5) - here)).item() > 0;
+    (is_higher ? low : high) = middle;
+  }
+  // People choose round numbers.
+  const double found = (low + high) / 2;
+  const double error = norm(evidence.actual - at(found));
+  for (const double plain : {0.0, std::stod(brief(std::pow(10, found), 1))}) {
+    if (norm(evidence.actual - at(std::log10(plain))) <= 1.25 * error) return plain;
+  }
+  return std::stod(brief(std::pow(10, found)));
+}
+
+std::string with_epsilon(std::string claim, double epsilon) {
+  return claim.replace(claim.find("{}"), 2, brief(epsilon));
+}
+
+std::vector<Constant> plain_constants() {
+  std::vector<Constant> constants;
+  const auto add = [&](double value, const std::string& meaning) {
+    constants.insert(constants.end(), {{value, meaning}, {1 / value, "1 over " + meaning}});
+  };
+  for (int power = 1; power <= 24; ++power) add(std::ldexp(1, power), "a power of two");
+  for (const int whole : {3, 5, 6, 7}) add(whole, "a whole number");
+  return constants;
+}
+
+double misfit_if_scaled(const Suspect& suspect) {
+  const Evidence& bad = suspect.first();
+  return suspect.misfit(bad, times(bad.expected.value, best_factor(bad, bad.expected.value)));
+}
+
+std::string explanation_of(const std::string& claim, double misfit) {
+  return text("It is what results if ", claim, ": against that, the error is ", brief(misfit, 2),
+              " of the tolerance.");
 }
 
 Finding find_scaled(const Suspect& suspect, const std::vector<Constant>& constants) {
@@ -227,6 +290,51 @@ Finding find_local_norms(const Suspect& suspect) {
     if (ranks.size() > 1 && is_remedy(suspect, total))
       return text("The squares on ", ranks_of(ranks),
                   " add up to the right one's, so each is a norm of its own part.");
+  }
+  return std::nullopt;
+}
+
+// Cutting loses half a last place on average, which is ln 2 · u of a value if all binades count
+// alike.
+Finding find_truncated(const Suspect& suspect) {
+  const Evidence& bad = suspect.first();
+  if (suspect.dtype != DType::f16 && suspect.dtype != DType::bf16) return std::nullopt;
+  const std::string cut = text("cut off to ", suspect.dtype, " instead of being rounded");
+  const Tensor& right = bad.expected.value;
+  if (likeness(bad.actual, right, truncated(right, suspect.dtype), suspect.dtype).fails())
+    return text("It holds the right values, ", cut, ".");
+  const double lost = 1 - best_factor(bad, right);
+  const double usual = std::numbers::ln2 * bounds::storing(suspect.dtype).unit;
+  if (bad.departure.test != Departure::Test::one_sided || std::abs(lost / usual - 1) > 0.15)
+    return std::nullopt;
+  return text("Its values are too small by ", brief(100 * lost, 2),
+              "% on average, as when they are ", cut, ".");
+}
+
+Finding find_repeated_shards(const Suspect& suspect) {
+  const Evidence& bad = suspect.first();
+  const auto is_twin = [&](const Evidence& other) {
+    return other.slice != bad.slice && other.actual.shape() == bad.actual.shape() &&
+           all(equal(other.actual, bad.actual));
+  };
+  const auto twin = std::find_if(suspect.ranks.begin(), suspect.ranks.end(), is_twin);
+  if (twin == suspect.ranks.end() || bad.actual.numel() < 2 || norm(bad.actual) == 0)
+    return std::nullopt;
+  return text("Ranks ", bad.rank, " and ", twin->rank,
+              " hold the very same values, where one should hold ", to_string(bad.slice),
+              " and the other ", to_string(twin->slice), ".");
+}
+
+Finding find_copies(const Tensor& stored, const Shape& shape) {
+  if (stored.ndim() != std::ssize(shape) || numel(shape) < 2) return std::nullopt;
+  for (int axis = 0; axis < stored.ndim(); ++axis) {
+    const std::int64_t copies = stored.size(axis) / shape[axis];
+    if (copies < 2 || stored.shape() != with_size(shape, axis, copies * shape[axis])) continue;
+    const Tensor first = slice(stored, axis, {0, shape[axis]});
+    if (!all(equal(concatenate(std::vector(copies, first), axis), stored))) continue;
+    return text("Its shape is ", stored.shape(), ": ", copies,
+                " equal tensors of the global shape, ", "joined along axis ", axis,
+                " as if they were shards.");
   }
   return std::nullopt;
 }
@@ -276,6 +384,31 @@ Finding find_differing_replicas(const Suspect& suspect) {
                 other.rank, " is ", other.departure.fails() ? "wrong too." : "right.");
   }
   return std::nullopt;
+}
+
+Diagnosis not_finite(const Evidence& bad) {
+  const Tensor flags = not_equal(is_finite(bad.actual), is_finite(bad.expected.value));
+  return {cause::non_finite,
+          text("On rank ", bad.rank, ", ", bad.departure.outliers, " of ", flags.numel(),
+               " elements are wrongly infinite or NaN",
+               flags.ndim() == 0 ? "" : ", all within " + extent_of(flags, bad.slice), ".")};
+}
+
+Diagnosis unknown(const Evidence& bad) {
+  const Expectation& right = bad.expected;
+  std::string sentence = "No known fault accounts for it.";
+  if (const double size = norm(right.value); size > 0) {
+    sentence += text(" On rank ", bad.rank, " it is off by ",
+                     brief(100 * norm(bad.actual - right.value) / size), "% in norm.");
+  }
+  if (bad.departure.outliers > 0 && bad.actual.ndim() > 0) {
+    const Tensor flags =
+        greater(abs(bad.actual - right.value), right.peak * element_limit(bad.actual.numel()));
+    sentence +=
+        text(" ", bad.departure.outliers, " of ", flags.numel(),
+             " elements are beyond their tolerance, all within ", extent_of(flags, bad.slice), ".");
+  }
+  return {cause::unknown, sentence};
 }
 
 std::string extent_of(const Tensor& flags, const Slice& slice) {

@@ -1,8 +1,8 @@
-#include "verify/replay/arrays.hpp"
+#include "judge/arrays.hpp"
 
 #include <goldshard/tensor/reductions.hpp>
 
-namespace goldshard::replay {
+namespace goldshard::arrays {
 namespace {
 
 std::int64_t width_of(const Tensor& x) {
@@ -113,4 +113,4 @@ Tensor only(const Tensor& x, int axis, const std::vector<Range>& ranges) {
   return times(x, Tensor(shape, keep));
 }
 
-}  // namespace goldshard::replay
+}  // namespace goldshard::arrays

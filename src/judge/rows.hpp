@@ -1,0 +1,73 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "judge/departure.hpp"
+
+namespace goldshard {
+
+/// The tests of many elements together: of their root mean square error, and of its part that is a
+/// multiple of the values. They are made of each row, of blocks along each other axis, and of all.
+class RowTests {
+ public:
+  struct Element {
+    double value;
+    double error;
+    // As in `Expectation`.
+    double error_stddev;
+    double peak;
+    double in_row;
+    double in_all;
+  };
+
+  /// Unless `knows_rows`, `in_row` is a guess on the safe side, which a whole tensor does not need.
+  RowTests(const Shape& shape, double drift, bool knows_rows);
+
+  /// In the order of their indices. Any may be left out.
+  void add(std::int64_t index, const Element& element);
+  /// The test that comes closest to failing, with the best resolution of any.
+  [[nodiscard]] Departure finish();
+  [[nodiscard]] bool has_values() const { return all_[0].values > 0; }
+
+ private:
+  struct Sums {
+    double count = 0;
+    // Of squares.
+    double values = 0;
+    double errors = 0;
+    double variance = 0;
+    double in_all = 0;
+    // The largest variance that one element has, and that one row shares.
+    double of_element = 0;
+    double of_row = 0;
+    // Of each error times its value, and the variance, common part and bias of that.
+    double lean = 0;
+    double lean_variance = 0;
+    double lean_in_all = 0;
+    double lean_bias = 0;
+
+    void operator+=(const Sums& other);
+  };
+  // Of elements as they are, which sees a few large ones that are all slightly off, and in units of
+  // their own σ, which sees small ones beside them.
+  using Views = std::array<Sums, 2>;
+
+  void end_row();
+  template <class Name>
+  void test(const Views& group, double limit, bool is_all, Name name);
+
+  Shape rows_;
+  std::int64_t width_;
+  double drift_;
+  bool knows_rows_;
+  double row_limit_;
+  std::int64_t row_index_ = 0;
+  Views row_ = {};
+  std::array<double, 2> lean_in_row_ = {};
+  Views all_ = {};
+  std::vector<std::vector<Views>> slabs_;  // For each index of each axis but the last.
+  Departure worst_ = {.resolution = HUGE_VAL};
+};
+
+}  // namespace goldshard

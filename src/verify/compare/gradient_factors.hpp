@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "verify/compare/dump.hpp"
+#include "verify/replay/step.hpp"
+
+namespace goldshard {
+
+/// Under DDP, FSDP and gradient accumulation, backward starts from the mean of a rank's or a
+/// micro-batch's own tokens. The gradients of activations are then larger by a factor for each
+/// sample.
+class GradientFactors {
+ public:
+  /// Of those that the usual loops give, takes the ones that bring the dump closest to the golden
+  /// values.
+  GradientFactors(const GoldenFolder& golden, const Dump& dump, const replay::Setting& setting);
+
+  /// What the gradients are those of, or nothing if it is the whole batch's mean.
+  [[nodiscard]] const std::string& meaning() const { return meaning_; }
+  [[nodiscard]] bool applies_to(const std::string& name) const;
+  /// A part of a dumped tensor, as f32 and as it would be under the whole batch's mean.
+  [[nodiscard]] Tensor undo(const std::string& name, const Slice& part, const Tensor& values) const;
+
+ private:
+  Tensor factors_;
+  std::string meaning_;
+};
+
+}  // namespace goldshard

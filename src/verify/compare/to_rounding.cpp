@@ -1,0 +1,79 @@
+#include "verify/compare/to_rounding.hpp"
+
+#include <algorithm>
+#include <memory>
+
+#include "core/text.hpp"
+#include "judge/causes.hpp"
+#include "verify/compare/judge.hpp"
+
+namespace goldshard {
+namespace {
+
+std::ptrdiff_t failures(const Judge& judge) {
+  const std::vector<Judgement> all = judge.judgements();
+  return std::count_if(all.begin(), all.end(),
+                       [](const Judgement& each) { return each.departure.fails(); });
+}
+
+// A run with too few digits fails nearly everywhere, and a bug in few places.
+bool seems_narrow(const Comparison& result, std::ptrdiff_t failed) {
+  const auto is_computed = [](const Judgement& each) {
+    const std::optional<std::string> parameter = replay::parameter_of(each.name);
+    return !parameter || each.name.ends_with(".grad");
+  };
+  const std::string& why = result.first.value().cause;
+  return result.manifest.recipe.dtype == DType::f32 &&
+         5 * failed >= std::count_if(result.tensors.begin(), result.tensors.end(), is_computed) &&
+         (why == cause::unknown || why == cause::tf32 || why == cause::narrow_operands);
+}
+
+// TF32 has the digits of f16.
+std::optional<std::string> precision_note(const GoldenFolder& golden, const Dump& dump,
+                                          const CompareOptions& options, Assumptions assumed,
+                                          std::ptrdiff_t failed) {
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    assumed.dtype = dtype;
+    if (10 * failures(Judge(golden, dump, options, assumed)) > failed) continue;
+    return dtype == DType::bf16 ? "The golden folder is f32, but the dump has the errors of bf16: "
+                                  "write the folder with --dtype bf16."
+                                : "The golden folder is f32, but the dump has the errors of TF32 "
+                                  "or f16: turn TF32 off, or write the folder with --dtype f16.";
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+void judge_to_rounding(const GoldenFolder& golden, const Dump& dump, const CompareOptions& options,
+                       Comparison& result) {
+  Assumptions assumed;
+  auto judge = std::make_unique<Judge>(golden, dump, options);
+  if (failures(*judge) > 0 && golden.predicts_from_padding()) {
+    const Assumptions eager{replay::Keyless::average};
+    auto other = std::make_unique<Judge>(golden, dump, options, eager);
+    if (failures(*other) < failures(*judge)) {
+      judge = std::move(other);
+      assumed = eager;
+      result.notes.emplace_back(
+          "Read as if a query with no key averages its whole row, as in eager attention. "
+          "The golden values have zeros there, so the losses differ. They agree if the first "
+          "label after padding is -100.");
+    }
+  }
+  result.tensors = judge->judgements();
+  result.first = judge->first_departure();
+  for (const std::string& note : judge->readings()) result.notes.push_back(note);
+  if (!result.first) return;
+
+  if (const std::string& bad = result.first->judgement.name; replay::parameter_of(bad) == bad) {
+    result.notes.push_back(
+        text("The step must start from the weights in ", (golden.path() / "model").string(), "."));
+  }
+  if (const std::ptrdiff_t failed = failures(*judge); seems_narrow(result, failed)) {
+    if (const auto note = precision_note(golden, dump, options, assumed, failed))
+      result.notes.push_back(*note);
+  }
+}
+
+}  // namespace goldshard

@@ -1,0 +1,104 @@
+#include "verify/op_diagnosis.hpp"
+
+#include <goldshard/tensor/elementwise.hpp>
+
+#include "core/text.hpp"
+#include "judge/arrays.hpp"
+
+namespace goldshard {
+namespace {
+
+// The patterns work in f32.
+Evidence narrowed(Evidence evidence) {
+  Expectation& right = evidence.expected;
+  evidence.actual = cast(evidence.actual, DType::f32);
+  right.value = cast(right.value, DType::f32);
+  right.error_stddev = right.peak = arrays::hypot(right.error_stddev, right.value * 0x1p-24);
+  right.detail.reset();
+  return evidence;
+}
+
+std::vector<Constant> constants_of(const OpCall& call) {
+  std::vector<Constant> constants = plain_constants();
+  if (call.ranks == 1) return constants;
+  constants.insert(constants.begin(), {{1.0 * call.ranks, "the number of ranks"},
+                                       {1.0 / call.ranks, "1 over the number of ranks"}});
+  return constants;
+}
+
+}  // namespace
+
+OpDiagnoser::OpDiagnoser(const Op& op, const OpCall& call, const NamedTensors& kernel)
+    : op_(op), call_(call), kernel_(kernel), wide_(call) {
+  wide_.dtype = DType::f32;
+  wide_.ranks = 1;
+  if (op.mistakes == nullptr) return;
+  for (auto& [name, x] : wide_.inputs) x = is_float(x.dtype()) ? cast(x, DType::f32) : x;
+}
+
+std::optional<Tensor> OpDiagnoser::outcome(const OpMistake& mistake, const std::string& name,
+                                           const Shape& shape) {
+  if (!outcomes_.contains(mistake.claim)) outcomes_[mistake.claim] = mistake.outcome(wide_);
+  const NamedTensors& results = outcomes_.at(mistake.claim);
+  if (!results.contains(name) || results.at(name).shape() != shape) return std::nullopt;
+  return results.at(name);
+}
+
+OpDiagnoser::Match OpDiagnoser::match(const OpMistake& mistake, const std::string& name,
+                                      const Suspect& suspect) {
+  const Evidence& bad = suspect.first();
+  std::optional<Tensor> candidate = outcome(mistake, name, bad.actual.shape());
+  if (!candidate) return {};
+  std::string claim = mistake.claim;
+  if (mistake.cause == cause::epsilon) {
+    const auto with = [&](double epsilon) {
+      OpCall other = wide_;
+      other.settings.eps = epsilon;
+      return mistake.outcome(other).at(name);
+    };
+    const double epsilon = best_epsilon(bad, with);
+    candidate = with(epsilon);
+    claim = with_epsilon(claim, epsilon);
+  }
+  const double misfit = suspect.misfit(bad, *candidate, mistake.cause);
+  return {misfit, {mistake.cause, explanation_of(claim, misfit)}};
+}
+
+std::optional<Diagnosis> OpDiagnoser::diagnose(const std::string& name, Evidence& evidence,
+                                               DType dtype) {
+  const bool fails = evidence.departure.fails();
+  if (evidence.actual.numel() == 0) return std::nullopt;
+  if (evidence.departure.test == Departure::Test::finite) return not_finite(narrowed(evidence));
+  // Some mistakes are sought in the kernel's results, which a pass does not need.
+  const OpMistakes mistakes = op_.mistakes == nullptr
+                                  ? OpMistakes()
+                                  : op_.mistakes(call_, fails ? kernel_ : NamedTensors());
+  for (const OpMistake& mistake : mistakes) {
+    const auto candidate =
+        mistake.is_telltale ? outcome(mistake, name, evidence.actual.shape()) : std::nullopt;
+    const Departure found =
+        candidate ? likeness(evidence.actual, evidence.expected.value, *candidate, dtype)
+                  : Departure();
+    if (!found.fails()) continue;
+    if (!fails) evidence.departure.take_test(found);
+    return Diagnosis{mistake.cause, text("It is what results if ", mistake.claim, ".")};
+  }
+  if (!fails) return std::nullopt;
+
+  const Evidence bad = narrowed(evidence);
+  const Suspect suspect{{bad}, bad.expected.value, {}, dtype};
+  if (const Finding found = find_truncated(suspect)) return Diagnosis{cause::truncation, *found};
+  Match best;
+  for (const OpMistake& mistake : mistakes) {
+    if (const Match found = match(mistake, name, suspect); found.misfit < best.misfit) best = found;
+  }
+  const Finding scaled = find_scaled(suspect, constants_of(call_));
+  if (best.misfit <= 1 && (!scaled || best.misfit < misfit_if_scaled(suspect)))
+    return best.diagnosis;
+  if (scaled) return Diagnosis{cause::scaled, *scaled};
+  if (const Finding found = find_zeroed(suspect)) return Diagnosis{cause::zeroed, *found};
+  if (const Finding found = find_permuted(suspect)) return Diagnosis{cause::permuted, *found};
+  return unknown(bad);
+}
+
+}  // namespace goldshard

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "judge/patterns.hpp"
+#include "ops/op.hpp"
+
+namespace goldshard {
+
+/// Finds why a kernel's results are wrong. It computes each of the op's mistakes at most once.
+class OpDiagnoser {
+ public:
+  OpDiagnoser(const Op& op, const OpCall& call, const NamedTensors& kernel);
+
+  /// Nothing if that result is right. A result that is just like a telltale mistake is not, and
+  /// then its departure changes.
+  [[nodiscard]] std::optional<Diagnosis> diagnose(const std::string& name, Evidence& evidence,
+                                                  DType dtype);
+
+ private:
+  struct Match {
+    double misfit = HUGE_VAL;
+    Diagnosis diagnosis = {};
+  };
+
+  [[nodiscard]] std::optional<Tensor> outcome(const OpMistake& mistake, const std::string& name,
+                                              const Shape& shape);
+  [[nodiscard]] Match match(const OpMistake& mistake, const std::string& name,
+                            const Suspect& suspect);
+
+  const Op& op_;
+  const OpCall& call_;
+  const NamedTensors& kernel_;
+  OpCall wide_;
+  std::map<std::string, NamedTensors> outcomes_;  // By claim.
+};
+
+}  // namespace goldshard

@@ -1,0 +1,41 @@
+#include <cmath>
+#include "cli/golden_run.hpp"
+#include "support/plain_kernels.hpp"
+
+namespace goldshard::test {
+namespace {
+
+double largest(const Tensor& x) {
+  return max(reshape(x, {-1}), 0).item();
+}
+
+TEST_CASE("--harsh gives large scores, logits and means, tiny rows and repeated tokens") {
+  const Tensors step = GoldenRun("--harsh --model tiny-gpt2").read();
+  const Tensor& x = step.at("transformer.h.0.ln_1.input");
+  const Tensor centre = unsqueeze(mean(x, -1), -1);
+  const Tensor variance = unsqueeze(mean((x - centre) * (x - centre), -1), -1);
+  CHECK(-largest(-variance) < 1e-5);
+  CHECK(largest(centre * centre / variance) > 5000);
+  CHECK(largest(step.at("logits")) > 89);
+
+  const Tensor& qkv = step.at("transformer.h.2.attn.c_attn.output");
+  const std::int64_t width = x.size(2);
+  const auto head = [&](std::int64_t at) { return slice(qkv, 2, {at, at + width / 4}); };
+  CHECK(largest(matmul(head(0), transpose(head(width)))) / std::sqrt(width / 4.0) > 89);
+
+  const Tensor ids = reshape(step.at("input_ids"), {-1, 1});
+  CHECK(largest(sum(cast(equal(ids, transpose(ids)), DType::f32), 1)) > 48);
+}
+
+TEST_CASE("no split changes a bit of a harsh run, and its checkpoint resumes as one") {
+  for (const std::string model : {"tiny-llama", "fixtures/models/gemma3_text/config.json"})
+    run_json(words("check --harsh --tp 3 --dp 2 --dtype bf16 --seq 8 --model " + model));
+  const ScratchFolder scratch;
+  const Arguments train = words("train --layers 1 --seq 8 --harsh");
+  run_json(train + Arguments{"--steps", "1", "--save", scratch / "one"});
+  CHECK(run_json({"train", "--resume", scratch / "one", "--steps", "2"}).at("loss").back() ==
+        run_json(train + words("--steps 2")).at("loss").back());
+}
+
+}  // namespace
+}  // namespace goldshard::test

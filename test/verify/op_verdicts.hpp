@@ -1,0 +1,56 @@
+#pragma once
+
+#include "support/files.hpp"
+#include "verify/op_judge.hpp"
+
+namespace goldshard::test {
+
+[[nodiscard]] inline SafetensorsReader as_file(const NamedTensors& tensors) {
+  const ScratchFolder scratch;
+  write_safetensors(scratch / "file", tensors);
+  return SafetensorsReader(scratch / "file");  // It stays readable while it is open.
+}
+
+/// An op on some inputs, and verdicts on kernels for it.
+class OpBench {
+ public:
+  OpBench(const std::string& name, const NamedTensors& inputs, const OpSettings& settings = {})
+      : op_(find_op(name, settings)),
+        call_(read_call(op_, as_file(inputs), settings)),
+        ours_(run_op(op_, call_)) {}
+
+  [[nodiscard]] const NamedTensors& ours() const { return ours_; }
+
+  [[nodiscard]] OpVerdict judged(const NamedTensors& kernel) const {
+    return judge(op_, call_, ours_, as_file(kernel));
+  }
+
+  /// "pass", or the cause of the first failure.
+  [[nodiscard]] std::string verdict(const NamedTensors& kernel) const {
+    for (const OutputVerdict& output : judged(kernel).outputs) {
+      if (output.departure.fails()) return output.diagnosis.value().cause;
+    }
+    return "pass";
+  }
+
+  [[nodiscard]] std::string verdict(const Tensor& out) const {
+    return verdict(NamedTensors{{"out", out}});
+  }
+
+ private:
+  Op op_;
+  OpCall call_;
+  NamedTensors ours_;
+};
+
+[[nodiscard]] inline Tensor out_of(const std::string& name, const NamedTensors& inputs,
+                                   const OpSettings& settings = {}) {
+  return OpBench(name, inputs, settings).ours().at("out");
+}
+
+[[nodiscard]] inline bool passes(const std::string& name, const NamedTensors& inputs,
+                                 const NamedTensors& kernel, const OpSettings& settings = {}) {
+  return OpBench(name, inputs, settings).judged(kernel).passes();
+}
+
+}  // namespace goldshard::test
