@@ -283,7 +283,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", default="build/bin/goldshard")
     parser.add_argument("--device", default="cpu", help="such as cuda")
-    parser.add_argument("--seed", type=int, default=0, help="77 gave the H100's figures")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a folder in which each case's files stay")
     args = parser.parse_args()
     torch.manual_seed(args.seed)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Tries `goldshard op --against` from both sides, on random sizes. Needs torch, jax and safetensors.
+"""Tries `goldshard op --against` from both sides, at random sizes. Needs torch and jax.
 
 Correct kernels must pass, eager and fused, on mild and harsh inputs. The true results times
 1 + 3 x their resolution must fail. With --table it measures the resolution at fixed sizes instead,
@@ -55,7 +55,9 @@ def norm(name: str, rows: int, width: int, mean: float = 0, spread: float = 1) -
     def fused(x: Any, weight: Any) -> Any:
         # The CPU kernel adds up a 16-bit weight's gradient in 16 bits.
         wide = torch.promote_types(x.dtype, torch.float32)
-        return getattr(functional, name)(x.to(wide), (width,), weight.to(wide), eps=1e-5).to(x.dtype)
+        return getattr(functional, name)(x.to(wide), (width,), weight.to(wide), eps=1e-5).to(
+            x.dtype
+        )
 
     def in_jax(x: Any, weight: Any) -> Any:
         wide = x.astype(jnp.float32)
@@ -130,7 +132,7 @@ def draw(random: Random) -> Problem:
     makers: list[Callable[[], Problem]] = [
         lambda: matmul(size(64), size(8192), size(64), harsh(0, 1), random.choice([(), (3,)])),
         *(
-            lambda name=name: norm(  # type: ignore[misc]
+            lambda name=name: norm(
                 name, size(256), 1 + size(4096), harsh(0, 3, 20), harsh(1, 0.03, 4)
             )
             for name in ("rms_norm", "layer_norm")
@@ -182,11 +184,15 @@ class Bench:
         return dict(json.loads(done.stdout)["compared"])
 
     def scaled(self, like: Tensors, errors: dict[str, float]) -> Tensors:
-        return {name: (self.truth[name] * (1 + by)).to(like[name].dtype) for name, by in errors.items()}
+        return {
+            name: (self.truth[name] * (1 + by)).to(like[name].dtype) for name, by in errors.items()
+        }
 
     def sweep(self) -> tuple[int, list[str]]:
         """How many correct kernels were judged, and the wrong verdicts."""
-        results = {str(i): evaluate(each, self.inputs) for i, each in enumerate(self.problem.kernels)}
+        results = {
+            str(i): evaluate(each, self.inputs) for i, each in enumerate(self.problem.kernels)
+        }
         if self.problem.in_jax:
             results["jax"] = evaluate_in_jax(self.problem.in_jax, self.inputs)
         # A formula whose steps overflow f16 is not a correct kernel.
@@ -199,7 +205,9 @@ class Bench:
             if float(each["ratio"]) > 1
         ]
         for kernel in list(verdicts)[:1]:
-            errors = {name: 3 * float(each["resolution"]) for name, each in verdicts[kernel].items()}
+            errors = {
+                name: 3 * float(each["resolution"]) for name, each in verdicts[kernel].items()
+            }
             if errors := {name: by for name, by in errors.items() if 0 < by < 1}:
                 passed = self.judge(self.scaled(results[kernel], errors)).items()
                 wrong += [f"missed: {name}" for name, each in passed if float(each["ratio"]) <= 1]
@@ -265,4 +273,6 @@ if __name__ == "__main__":
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     seeds = range(args.seed, args.seed + args.count)
-    sys.exit(1 if (table(args.program) if args.table else sweep(args.program, seeds, args.only)) else 0)
+    sys.exit(
+        1 if (table(args.program) if args.table else sweep(args.program, seeds, args.only)) else 0
+    )

@@ -46,7 +46,9 @@ class Llama:
 
     def rotate(self, x: Array) -> Array:
         width = x.shape[-1]
-        speeds = self.config.get("rope_parameters", self.config).get("rope_theta", 1e4) ** (-jnp.arange(0, width, 2) / width)
+        speeds = self.config.get("rope_parameters", self.config).get("rope_theta", 1e4) ** (
+            -jnp.arange(0, width, 2) / width
+        )
         angles = jnp.arange(x.shape[1])[:, None, None] * speeds
         cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
         low, high = jnp.split(x, 2, -1)
@@ -65,7 +67,9 @@ class Llama:
         x = self.seen[f"{name}.input_layernorm.input"]
         q, k, v = (self.linear(f"{name}.self_attn.{each}_proj", h) for each in "qkv")
         heads = (*x.shape[:2], -1, q.shape[-1] // self.config["num_attention_heads"])
-        y = self.attend(*(self.rotate(each.reshape(heads)) for each in (q, k)), v.reshape(heads))
+        y = self.attend(
+            self.rotate(q.reshape(heads)), self.rotate(k.reshape(heads)), v.reshape(heads)
+        )
         out = f"{name}.self_attn.o_proj"
         x = x + self.linear(out, self.watch(f"{out}.input", y.reshape(q.shape)))
         h = self.norm(f"{name}.post_attention_layernorm", x)

@@ -108,7 +108,12 @@ def recipe_cases(random: Random) -> list[Case]:
 
 
 def cpu_cases(random: Random) -> list[Case]:
-    jax = [("jax", ""), ("jax", "--harsh"), ("jax jit", "--batch 2 --seq 200"), ("jax jit", "--harsh")]
+    jax = [
+        ("jax", ""),
+        ("jax", "--harsh"),
+        ("jax jit", "--batch 2 --seq 200"),
+        ("jax jit", "--harsh"),
+    ]
     # JAX's fused attention has no f16 on the CPU.
     settings = [*itertools.product(["bf16", "f32"], ["eager", "sdpa"]), ("f16", "eager")]
     wide = [("transformers", "--batch 1 --seq 256"), ("autocast", "--batch 2 --seq 128 --harsh")]
@@ -118,7 +123,9 @@ def cpu_cases(random: Random) -> list[Case]:
         *(("tiny-llama", *setting, variant) for setting in settings for variant in jax),
         *(
             (model, dtype, random.choice(["eager", "sdpa"]), variant)
-            for model, dtype, variant in itertools.product(["wide-llama", "wide-gpt2"], DTYPES, wide)
+            for model, dtype, variant in itertools.product(
+                ["wide-llama", "wide-gpt2"], DTYPES, wide
+            )
         ),
     ]
 

@@ -220,7 +220,8 @@ plant("Adam's step count lost on resume", f"{LLAMA} --tp 2 --steps 4",
       "model.embed_tokens.weight.updated", "step-count", optimizer=forgotten_step_count)
 plant("no weight decay", f"{LLAMA} --tp 2", "model.embed_tokens.weight.updated", "scaled",
       optimizer=no_decay)
-plant("a hard-coded epsilon", f"{LLAMA} --harsh", "model.layers.0.input_layernorm.output", "epsilon",
+plant("a hard-coded epsilon", f"{LLAMA} --harsh", "model.layers.0.input_layernorm.output",
+      "epsilon",
       normalize=lambda s, name, x: rms_norm(x, x.shape[-1:], s.weight(f"{name}.weight"), 1e-6))
 EVEN = f"{LLAMA} --dp 2 --tokens full,0,6,32,250"
 plant_in_ddp("DDP sums the gradients", EVEN, "scaled", sum_buckets)
