@@ -21,6 +21,22 @@ function(goldshard_configure target)
   endif()
 endfunction()
 
+# Compiles the sources of each folder as one unit, since most of a file's time goes to the standard
+# headers. -DCMAKE_UNITY_BUILD=OFF makes a first build slower, and the next ones quicker.
+function(goldshard_unite target)
+  if(DEFINED CMAKE_UNITY_BUILD AND NOT CMAKE_UNITY_BUILD)
+    return()
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(files ${target} SOURCES)
+  list(FILTER files EXCLUDE REGEX /architectures/)  # Each has its own `build`.
+  foreach(file IN LISTS files)
+    cmake_path(GET file PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${file} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # Sets `result` to the .cpp files of the given folders.
 function(goldshard_sources result)
   list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)

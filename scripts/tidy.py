@@ -22,18 +22,23 @@ CONFIG = Path(__file__).resolve().parent.parent / ".clang-tidy"
 Flags = tuple[str, ...]
 
 
+def sources_of(unit: Path) -> list[Path]:
+    """What a unit of a unity build includes, or else the file itself."""
+    names = re.findall(r'#include "(.*)"', unit.read_text()) if unit.parent.name == "Unity" else []
+    return [Path(name).resolve() for name in names or [str(unit)]]
+
+
 def batches(build_dir: Path, wanted: set[Path]) -> list[tuple[Flags, list[Path]]]:
     """The wanted sources that the build compiles, grouped by folder and flags, largest first."""
     groups: dict[tuple[Path, Flags], list[Path]] = defaultdict(list)
     for entry in json.loads((build_dir / "compile_commands.json").read_text()):
-        source = Path(entry["file"]).resolve()
-        if source in wanted:
+        for source in wanted.intersection(sources_of(Path(entry["file"]))):
             wanted = wanted - {source}  # Once is enough for a file that is built several ways.
             words = shlex.split(entry["command"])
             # The compilers report their own warnings when they build.
             flags = (*words[1 : words.index("-o")], "-w")
             groups[source.parent, flags].append(source)
-    found = [(flags, sources) for (_, flags), sources in groups.items()]
+    found = [(flags, sorted(sources)) for (_, flags), sources in groups.items()]
     return sorted(found, key=lambda batch: -len(batch[1]))
 
 

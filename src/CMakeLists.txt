@@ -3,6 +3,7 @@ goldshard_sources(sources core tensor autodiff nn comm mesh parallel optim testi
 add_library(goldshard STATIC ${sources})
 add_library(goldshard::goldshard ALIAS goldshard)
 goldshard_configure(goldshard)
+goldshard_unite(goldshard)
 target_include_directories(goldshard PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(goldshard PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:Eigen3::Eigen>)
 target_compile_definitions(goldshard PRIVATE EIGEN_FAST_MATH=0 EIGEN_DONT_PARALLELIZE)
@@ -25,6 +26,7 @@ goldshard_sources(sources io layout bounds judge ops graph models models/archite
 if(sources)
   add_library(goldshard_tools STATIC ${sources})
   goldshard_configure(goldshard_tools)
+  goldshard_unite(goldshard_tools)
   # Apart from the digest, the hot loops are in the library.
   target_compile_options(goldshard_tools PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
   set_source_files_properties(train/digest.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
@@ -35,6 +37,7 @@ goldshard_sources(sources cli)
 if(sources)
   add_executable(goldshard_cli ${sources})
   goldshard_configure(goldshard_cli)
+  goldshard_unite(goldshard_cli)
   set_target_properties(goldshard_cli PROPERTIES OUTPUT_NAME goldshard)
   target_compile_definitions(goldshard_cli PRIVATE GOLDSHARD_VERSION="${PROJECT_VERSION}")
   # Flags and printing are slow to compile and take no time to run.

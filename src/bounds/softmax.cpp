@@ -13,10 +13,6 @@
 namespace goldshard::bounds {
 namespace {
 
-Tensor row_totals(const Tensor& x) {
-  return unsqueeze(goldshard::sum(x, -1), -1);
-}
-
 Tensor top_of(const Bounded& x) {
   const Tensor top = unsqueeze(max(x.value(), -1), -1);
   return goldshard::select(equal(top, -HUGE_VAL), 0, top);

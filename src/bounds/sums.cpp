@@ -56,10 +56,6 @@ Number leaning(Number x, double bound) {
   return x;
 }
 
-Tensor row_totals(const Tensor& x) {
-  return unsqueeze(goldshard::sum(x, -1), -1);
-}
-
 bool is_exact(const Bounded& x) {
   return std::all_of(x.numbers().begin(), x.numbers().end(),
                      [](const Number& n) { return n.worst == 0; });
@@ -100,6 +96,10 @@ Bounded sum(const Bounded& x, int axis) {
             total.worst = worst;
             return total;
           }};
+}
+
+Tensor row_totals(const Tensor& x) {
+  return unsqueeze(goldshard::sum(x, -1), -1);
 }
 
 Bounded row_sum(const Bounded& x) {

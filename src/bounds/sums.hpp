@@ -9,6 +9,7 @@ namespace goldshard::bounds {
 /// The last axis stays, with size 1.
 [[nodiscard]] Bounded row_sum(const Bounded& x);
 [[nodiscard]] Bounded row_mean(const Bounded& x);
+[[nodiscard]] Tensor row_totals(const Tensor& x);
 
 /// What the rules need to know of the terms of one sum. Each field is a sum over them.
 struct Terms {

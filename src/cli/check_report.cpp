@@ -66,7 +66,7 @@ std::string scope(const TraceComparison& comparison) {
               " tensors");
 }
 
-constexpr const char* contents = "(activations, gradients, optimizer state and weights)";
+constexpr const char* what_is_compared = "(activations, gradients, optimizer state and weights)";
 
 }  // namespace
 
@@ -85,8 +85,8 @@ std::string report(const CheckResult& result) {
                "lrrrrrl");
   out += "\n" + losses(result);
   if (!comparison.first)
-    return text(out, "IDENTICAL: not a bit differs among ", scope(comparison), "\n", contents,
-                ".\n");
+    return text(out, "IDENTICAL: not a bit differs among ", scope(comparison), "\n",
+                what_is_compared, ".\n");
   return text(out, "DIFFERENT: ", with_commas(comparison.differing), " of ", scope(comparison),
               " differ.\n", describe(*comparison.first));
 }
@@ -99,7 +99,7 @@ std::string report(const Sweep& sweep) {
   if (sweep.contrast) rows.push_back(sweep_row(*sweep.contrast));
 
   std::string out = text("Each layout is compared with the dense run on ", scope(any.comparison),
-                         "\n", contents, ".\n\n", table(rows, "lrrrrl"), "\n", losses(any));
+                         "\n", what_is_compared, ".\n\n", table(rows, "lrrrrl"), "\n", losses(any));
   for (const CheckResult& result : sweep.layouts) {
     if (result.comparison.first)
       return text(out, "DIFFERENT at ", to_string(result.layout), ".\n",

@@ -14,8 +14,6 @@
 namespace goldshard::cli {
 namespace {
 
-constexpr std::size_t most_listed = 8;
-
 template <class Test>
 std::vector<Judgement> those(const Comparison& result, Test test) {
   std::vector<Judgement> chosen;
@@ -82,11 +80,12 @@ std::string limits_of(const Comparison& result) {
   std::vector<Departure> departures;
   for (const Judgement& each : result.tensors) departures.push_back(each.departure);
   std::string out = result.exact ? "" : " " + what_a_pass_shows(departures);
-  out += text(" The coverage is ", std::floor(100 * coverage_of(result)), "%.");
+  out += text(" The coverage is ", std::floor(100 * coverage_of(result)), "%");
   if (!result.missing.empty()) {
-    out += text(" Only ", with_commas(std::ssize(result.tensors)), " of the step's ",
-                with_commas(std::ssize(result.manifest.tensors)), " tensors could be judged.");
+    out += text(": only ", with_commas(std::ssize(result.tensors)), " of the step's ",
+                with_commas(std::ssize(result.manifest.tensors)), " tensors could be judged");
   }
+  out += ".";
   if (!result.incomplete.empty())
     out += text(" The dump has only a part of ", with_commas(std::ssize(result.incomplete)), ".");
   return out;
@@ -121,10 +120,11 @@ CompareSummary summarize(const Comparison& result) {
   const std::string count = with_commas(std::ssize(result.tensors));
   const std::string how = result.exact ? "bit for bit" : "to within rounding";
   const std::size_t failed = failures(result).size();
+  const std::string agreeing = count == "1" ? "the tensor agrees " : text("all ", count, " agree ");
   return {
       text("Step ", manifest.steps, " in ", manifest.recipe.dtype, " (", to_string(manifest.layout),
            "): compared ", count, " of ", with_commas(std::ssize(manifest.tensors)), " tensors."),
-      !result.first ? text("PASS: all ", count, " agree ", how, ".", limits_of(result))
+      !result.first ? text("PASS: ", agreeing, how, ".", limits_of(result))
       : failed == 0 ? "FAIL: the dump is incomplete."
                     : text("FAIL: ", failed, " of ", count, failed == 1 ? " does" : " do",
                            " not agree ", how, "."),

@@ -49,6 +49,9 @@ class OpCommand final : public Command {
 
     OpOutcome outcome{op.name, call.ranks, run_op(op, call), file.names(), op.advice};
     std::erase_if(outcome.unused, [&](const std::string& name) { return call.has(name); });
+    for (const OpInput& input : op.inputs) {
+      if (!call.has(input.name)) outcome.absent.push_back(input.name);
+    }
     if (kernel) outcome.verdict = judge(op, call, outcome.outputs, *kernel);
     if (writer) {
       for (const auto& [name, value] : outcome.outputs) writer->add(name, value);

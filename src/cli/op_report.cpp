@@ -1,16 +1,16 @@
 #include "cli/op_report.hpp"
 
+#include <algorithm>
 #include "cli/json_output.hpp"
 #include "cli/resolution.hpp"
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
 #include "io/text_file.hpp"
+#include "judge/causes.hpp"
 #include "verify/names.hpp"
 
 namespace goldshard::cli {
 namespace {
-
-constexpr std::size_t most_listed = 8;
 
 std::string mention(const char* what, const std::vector<std::string>& names) {
   return names.empty() ? "" : text(what, ": ", listed(names, excerpt, most_listed), "\n");
@@ -46,10 +46,23 @@ std::vector<std::string> notes_of(const OpOutcome& outcome, const OpVerdict& ver
                          ": on these inputs, rounding could explain even zeros. To show more, use ",
                          outcome.advice, "."));
   }
-  if (!verdict.passes() && outcome.op.ends_with("matmul") && outcome.ranks == 1 &&
-      verdict.outputs[0].dtype != DType::f32) {
+  const auto may_be_parts = [](const OutputVerdict& output) {
+    return output.dtype != DType::f32 && output.diagnosis &&
+           (output.diagnosis->cause == cause::unknown ||
+            output.diagnosis->cause == cause::narrow_accumulator);
+  };
+  if (outcome.op.ends_with("matmul") && outcome.ranks == 1 &&
+      std::any_of(verdict.outputs.begin(), verdict.outputs.end(), may_be_parts)) {
     notes.emplace_back(
-        "If the kernel splits K and rounds the parts, as cuBLAS may, give --ranks 2.");
+        "If the kernel rounds parts of a sum, as cuBLAS may when it splits K, or autograd for each "
+        "batch, give --ranks 2.");
+  }
+  for (const std::string& name : outcome.unused) {
+    for (const std::string& input : outcome.absent) {
+      if (name.find(input) == std::string::npos) continue;
+      notes.push_back(text("The verdict ignores ", excerpt(name), ". If it is the op's ", input,
+                           ", name it so."));
+    }
   }
   return notes;
 }

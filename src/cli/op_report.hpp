@@ -15,6 +15,8 @@ struct OpOutcome {
   /// Tensors in the input file that the op does not take: a misspelt optional input, perhaps.
   std::vector<std::string> unused = {};
   std::string advice;
+  /// The optional inputs that the file lacks.
+  std::vector<std::string> absent = {};
   std::optional<OpVerdict> verdict = {};
 };
 

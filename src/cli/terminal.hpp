@@ -8,6 +8,9 @@
 // Text for people.
 namespace goldshard::cli {
 
+/// How many names or tensors a report lists.
+inline constexpr std::size_t most_listed = 8;
+
 /// A user's text, such as a path, as one line that cannot steer a terminal: control characters
 /// become \xNN, and bytes that are not UTF-8 become U+FFFD.
 [[nodiscard]] std::string printable(std::string_view raw);

@@ -67,6 +67,7 @@ Departure departure(const Tensor& actual, const Expectation& expected) {
   Departure element{.test = Test::element, .resolution = HUGE_VAL};
   Departure not_finite{Test::finite, HUGE_VAL, 0, HUGE_VAL, 0, 0, HUGE_VAL};
   RowTests rows(shape, expected.drift, !detail.empty());
+  bool has_values = false;
   for (std::int64_t i = 0; i < actual.numel(); ++i) {
     const double error = values[i] - wanted[i];
     if (!std::isfinite(error)) {
@@ -74,6 +75,7 @@ Departure departure(const Tensor& actual, const Expectation& expected) {
       continue;
     }
     if (error == 0 && wanted[i] == 0) continue;  // Structural zeros would dilute the rest.
+    has_values = has_values || wanted[i] != 0;
     const double stddev = std::max(least_stddev, stddevs[i]);
     const double peak = std::max(least_stddev, peaks[i]);
     const double allowed = detail.empty() ? limit * peak : std::min(limit * peak, detail[0][i]);
@@ -94,8 +96,9 @@ Departure departure(const Tensor& actual, const Expectation& expected) {
   if (not_finite.outliers > 0) return not_finite;
   const Departure together = rows.finish();
   if (together.ratio > element.ratio || element.ratio == 0) element.take_test(together);
-  // A tensor of zeros has no scale to be wrong by.
-  element.resolution = rows.has_values() ? std::min(together.resolution, element.resolution) : 0;
+  // A tensor of zeros has no scale to be wrong by, and no factor is finer than an f32's rounding.
+  const double finest = std::min(together.resolution, element.resolution);
+  element.resolution = has_values ? std::max(finest, bounds::storing(DType::f32).unit) : 0;
   return element;
 }
 

@@ -350,7 +350,7 @@ Finding find_zeroed(const Suspect& suspect) {
     return std::nullopt;
   return text("On rank ", bad.rank, ", ", static_cast<std::int64_t>(count), " of ", lost.numel(),
               " elements are zero where values belong, all within ", extent_of(lost, bad.slice),
-              ". The others are right.");
+              any(not_equal(bad.actual, 0)) ? ". The others are right." : ".");
 }
 
 Finding find_permuted(const Suspect& suspect) {

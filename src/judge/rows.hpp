@@ -28,7 +28,6 @@ class RowTests {
   void add(std::int64_t index, const Element& element);
   /// The test that comes closest to failing, with the best resolution of any.
   [[nodiscard]] Departure finish();
-  [[nodiscard]] bool has_values() const { return all_[0].values > 0; }
 
  private:
   struct Sums {

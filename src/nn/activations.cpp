@@ -52,9 +52,12 @@ Variable softcap(const Variable& x, double cap) {
 }
 
 Variable softmax(const Variable& x) {
-  const Tensor p = probabilities(widened("softmax", x.value()));
+  const Tensor z = widened("softmax", x.value());
+  const Tensor e = exp(z - unsqueeze(max(z, -1), -1));
+  const Tensor p = e / unsqueeze(sum(e, -1), -1);
   return record(OpKind::local, "softmax", cast(p, x.dtype()), {x}, [p](const Tensor& dy) {
-    return Gradients{Sum::product(p, centered_gradient(p, widened("softmax", dy)))};
+    const Tensor dp = widened("softmax", dy);
+    return Gradients{Sum::product(p, dp - centre_of(p, dp))};
   });
 }
 

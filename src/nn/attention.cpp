@@ -1,12 +1,10 @@
 #include <goldshard/nn/attention.hpp>
 
-#include <cmath>
-
 #include <goldshard/autodiff/ops.hpp>
 
 #include "autodiff/record.hpp"
 #include "core/indexing.hpp"
-#include "nn/dropper.hpp"
+#include "nn/attention_block.hpp"
 #include "nn/softmax.hpp"
 #include "tensor/widening.hpp"
 
@@ -43,54 +41,24 @@ void check_shapes(const Tensor& q, const Tensor& k, const Tensor& v,
     refuse("attention: the bias must be floats that broadcast to ", scores, ", not ",
            describe(*options.bias));
   }
-}
-
-// [..., T, S]
-Tensor visible_keys(std::int64_t queries, std::int64_t keys, const AttentionOptions& options) {
-  const Tensor own = unsqueeze(arange({keys - queries, keys}), 1);
-  Tensor visible =
-      options.causal ? less_equal(arange(keys), own) : ones({queries, keys}, DType::boolean);
-  if (options.window && *options.window < keys)
-    visible = logical_and(visible, less(own - arange(keys), static_cast<double>(*options.window)));
-  if (options.bias) visible = logical_and(visible, not_equal(*options.bias, -HUGE_VAL));
-  return options.mask ? logical_and(visible, *options.mask) : visible;
-}
-
-// q [B, H, T, D]; k and v [B, H, S, D]. The result is [B, T, H, D].
-Variable attend(const Variable& query, const Variable& key, const Variable& value,
-                const AttentionOptions& options) {
-  const Tensor q = query.value();
-  const Tensor k = key.value();
-  const Tensor v = value.value();
-  const DType wide = wide_dtype(q.dtype());
-  const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3))));
-  const Tensor visible = visible_keys(q.size(2), k.size(2), options);
-
-  Tensor scores = Sum::matmul(q, transpose(k)).round(wide) * scale;
-  std::optional<Tensor> t;
-  if (options.softcap) {
-    t = tanh(scores / *options.softcap);
-    scores = *options.softcap * *t;
+  if (const auto& ids = options.documents;
+      ids && (!is_integer(ids->dtype()) || ids->shape() != Shape{k.size(0), k.size(1)} ||
+              q.size(1) > k.size(1))) {
+    refuse("attention: documents must be integers of shape ", Shape{k.size(0), k.size(1)},
+           ", for at most as many queries as keys; not ", describe(*ids), " for ", q.size(1));
   }
-  if (options.bias) scores = scores + cast(*options.bias, wide);
-  Tensor p = probabilities(select(visible, scores, -HUGE_VAL));
-  if (options.mask || options.bias)
-    p = select(visible, p, 0);  // A row without a key is NaN so far.
-  const Dropper drop(p.shape(), options.dropout);
-  const Tensor out = Sum::masked_matmul(drop(p), v, visible).round(q.dtype());
+}
 
-  return record(OpKind::local, "attention", transpose(out, 1, 2), {query, key, value},
-                [=](const Tensor& gradient) {
-                  const Tensor dy = transpose(gradient, 1, 2);
-                  const Tensor dp =
-                      drop(select(visible, Sum::matmul(dy, transpose(v)).round(wide), 0));
-                  Tensor ds = p * centered_gradient(p, dp);
-                  if (t) ds = ds * (1 - *t * *t);
-                  ds = ds * scale;
-                  return Gradients{Sum::masked_matmul(ds, k, visible),
-                                   Sum::masked_matmul(transpose(ds), q, transpose(visible)),
-                                   Sum::masked_matmul(transpose(drop(p)), dy, transpose(visible))};
-                });
+// f64 sums are ordinary ones, which blocks would change.
+Variable attend(const Variable& q, const Variable& k, const Variable& v,
+                const AttentionOptions& options) {
+  const AttentionInputs in{q.value(), k.value(), v.value(), options};
+  const bool is_long = in.q.size(2) > long_queries && in.q.dtype() != DType::f64 &&
+                       in.q.numel() > 0 && in.k.numel() > 0;
+  const Attended result = is_long ? attend_in_blocks(in, queries_in_a_block) : attend_at_once(in);
+  return record(
+      OpKind::local, "attention", transpose(result.output, 1, 2), {q, k, v},
+      [backward = result.backward](const Tensor& dy) { return backward(transpose(dy, 1, 2)); });
 }
 
 }  // namespace

@@ -14,14 +14,9 @@ inline void require_cap(std::string_view op, double cap) {
   if (!(cap >= 1e-38 && cap <= 1e38)) refuse(op, ": a cap must be from 1e-38 to 1e38, not ", cap);
 }
 
-[[nodiscard]] inline Tensor probabilities(const Tensor& x) {
-  const Tensor e = exp(x - unsqueeze(max(x, -1), -1));
-  return e / unsqueeze(sum(e, -1), -1);
-}
-
-/// dp - Σ p·dp. Times p, it is the gradient of the input.
-[[nodiscard]] inline Tensor centered_gradient(const Tensor& p, const Tensor& dp) {
-  return dp - unsqueeze(Sum::product(p, dp, {-1}).round(p.dtype()), -1);
+/// Σ p·dp. The gradient of the input is p·(dp - that).
+[[nodiscard]] inline Tensor centre_of(const Tensor& p, const Tensor& dp) {
+  return unsqueeze(Sum::product(p, dp, {-1}).round(p.dtype()), -1);
 }
 
 }  // namespace goldshard

@@ -32,10 +32,12 @@ struct Stepwise {
   [[nodiscard]] Curve sigmoid(const Bounded& x) const {
     // Where the exponential overflows f16, the result is lost whole.
     const double least = dtype == DType::f16 ? 0x1.01p-16 : 0;
-    const Bounded s = (1 / keep(1 + keep(exp(-x)))).map([=](const bounds::Number& n) {
+    const Bounded plain = (1 / keep(1 + keep(exp(-x)))).map([=](const bounds::Number& n) {
       const double square = n.value * n.value;
       return n.value < least ? bounds::Number{n.value, n.value, square, 0, square} : n;
     });
+    // It may also be found in f32 as (1 + tanh(x / 2)) / 2, whose error is relative to 1.
+    const Bounded s = with_errors(plain, 0.5 * tanh(Bounded(zeros(x.shape()))));
     return {s, keep(keep(s) * keep(1 - keep(s)))};
   }
 
@@ -87,13 +89,14 @@ Results softmax_formula(const OpCall& call) {
            with_errors(keep(p) * keep(dy - keep(row_sum(weighted))), keep(exactly(weighted)))}};
 }
 
-NamedTensors run_swiglu(const OpCall& call, const Group& world) {
+template <Variable (*activation)(const Variable&)>
+NamedTensors run_gated(const OpCall& call, const Group& world) {
   return differentiate(call, call.dtype, [&](const Variables& inputs) {
     const auto own = [&](const char* name) {
       return own_rows(reshape(inputs.at(name), {call[name].numel()}), world);
     };
     const Variable gate = own("gate");
-    return reshape(gather_from_region(silu(gate) * own("up"), world, 0), call["up"].shape());
+    return reshape(gather_from_region(activation(gate) * own("up"), world, 0), call["up"].shape());
   });
 }
 
@@ -110,10 +113,15 @@ Results swiglu_formula(const OpCall& call) {
 }
 
 OpMistakes swiglu_mistakes(const OpCall&, const NamedTensors&) {
-  return {{cause::permuted, "gate and up change places", [](OpCall call) {
+  return {{cause::permuted, "gate and up change places",
+           [](OpCall call) {
              std::swap(call.inputs.at("gate"), call.inputs.at("up"));
-             return run_swiglu(call, Group());
-           }}};
+             return run_gated<silu>(call, Group());
+           }},
+          {cause::other_activation, "the gate goes through GELU",
+           [](const OpCall& call) { return run_gated<gelu>(call, Group()); }},
+          {cause::other_activation, "the gate goes through GELU, approximated with tanh",
+           [](const OpCall& call) { return run_gated<gelu_tanh>(call, Group()); }}};
 }
 
 template <Variable (*function)(const Variable&)>
@@ -152,7 +160,7 @@ std::vector<Op> activation_ops() {
        "silu(gate) times up",
        {{"gate", "..."}, {"up", "..."}, optional_input(upstream_name, "...")},
        {"--out-dtype"},
-       run_swiglu,
+       run_gated<silu>,
        swiglu_formula,
        swiglu_mistakes},
   };

@@ -135,7 +135,8 @@ std::vector<Op> attention_ops() {
            },
            attention_formula,
            attention_mistakes,
-           "smaller scores, and keys and values without a large common part",
+           "smaller scores, keys and values without a large common part, and false or -inf to mask "
+           "a whole row",
            {"lse"}}};
 }
 

@@ -50,7 +50,7 @@ class Formula {
       const Bounded dy(slice(at_.of_head(upstream_name, sample, head), 0, queries));
       // Fused kernels compute the scores again, and subtract the lse that they kept in f32.
       const Bounded lse = exactly(parts_["lse"].back());
-      const Bounded again = exp(error_of(product * scale_) + error_of(lse + 0.0));
+      const Bounded again = within_keys(exp(error_of(product * scale_) + error_of(lse + 0.0)));
       const Bounded p = keep(softmax.shares() * again);
       const Bounded dp = keep(matmul(dy, values_turned));
       // Fused kernels get the sum of p · dp from the stored result, as the sum of dy · out.
@@ -87,6 +87,17 @@ class Formula {
  private:
   [[nodiscard]] Bounded keep(const Bounded& x) const { return stored(x, dtype_); }
 
+  // A row that a float mask lowers by 1e30 has an lse that is just its top score. Its probabilities
+  // then come out too large by the number of keys, and no more.
+  [[nodiscard]] Bounded within_keys(const Bounded& factor) const {
+    return factor.map([most = static_cast<double>(at_.scores[3])](bounds::Number n) {
+      n.worst = std::fmin(n.worst, most);
+      for (double* part : {&n.variance, &n.in_row, &n.in_all})
+        *part = std::fmin(*part, most * most);
+      return n;
+    });
+  }
+
   // A power of two changes no digit.
   [[nodiscard]] bool scale_rounds() const {
     int exponent = 0;
@@ -101,7 +112,7 @@ class Formula {
   // of scores alike, which softmax ignores.
   [[nodiscard]] Bounded scaled(const Bounded& product, const Bounded& q,
                                const Bounded& keys) const {
-    const Bounded after = times_scale(keep(product));
+    Bounded after = times_scale(keep(product));
     if (!scale_rounds()) return after;
     const Bounded before = keep(matmul(keep(q * at_.scale()), keys));
     return {after.shape(), [&](std::int64_t i) {

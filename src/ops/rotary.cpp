@@ -56,13 +56,14 @@ Tensor regrouped(const Tensor& x, bool back) {
 }
 
 OpMistakes rotary_mistakes(const OpCall&, const NamedTensors&) {
-  OpMistakes all{
-      {cause::rotary_pairs, "neighbouring features turn, and not i with i + D/2", [](OpCall call) {
-         for (auto& [name, x] : call.inputs) x = regrouped(x, false);
-         NamedTensors results = run_rotary(call, Group());
-         for (auto& [name, y] : results) y = regrouped(y, true);
-         return results;
-       }}};
+  OpMistakes all{{cause::rotary_pairs, "neighbouring features turn, and not i with i + D/2",
+                  [](const OpCall& given) {
+                    OpCall call = given;
+                    for (auto& [name, x] : call.inputs) x = regrouped(x, false);
+                    NamedTensors results = run_rotary(call, Group());
+                    for (auto& [name, y] : results) y = regrouped(y, true);
+                    return results;
+                  }}};
   for (const DType dtype : {DType::bf16, DType::f16}) {
     all.push_back({cause::rotary_precision, text("the frequencies are rounded to ", dtype),
                    [=](const OpCall& call) {

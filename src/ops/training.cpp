@@ -41,6 +41,7 @@ std::vector<Result> by_row(const OpCall& call, Total total) {
     users.at(id).push_back(token++);
   const Tensor dy = reshape(call[upstream_name], {token, call["weight"].size(1)});
   std::vector<Result> rows;
+  rows.reserve(users.size());
   for (const auto& tokens : users) {
     rows.push_back(reshape(total(take(dy, 0, Tensor::from_vector({std::ssize(tokens)}, tokens))),
                            {1, dy.size(1)}));

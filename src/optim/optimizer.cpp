@@ -22,13 +22,6 @@
 namespace goldshard {
 namespace {
 
-enum class Kind { plain, data_parallel, zero1 };
-
-const char* name_of(Kind kind) {
-  constexpr std::array names{"Optimizer", "DataParallel", "Zero1"};
-  return names.at(static_cast<std::size_t>(kind));
-}
-
 Parameters distinct(const Parameters& parameters) {
   Parameters result;
   std::set<std::string> names;
@@ -99,6 +92,8 @@ std::string outline(const OptimizerState& state, const std::string& name) {
 
 class Optimizer::Engine {
  public:
+  enum class Kind { plain, data_parallel, zero1 };
+
   Engine(Kind kind, const Parameters& parameters, const ParallelGroups& groups,
          const UpdateRule& rule, const OptimizerOptions& options)
       : groups_(groups), rule_(rule), options_(options), kind_(kind), who_(name_of(kind)) {
@@ -210,6 +205,11 @@ class Optimizer::Engine {
     Tensor value;
   };
 
+  static const char* name_of(Kind kind) {
+    constexpr std::array names{"Optimizer", "DataParallel", "Zero1"};
+    return names.at(static_cast<std::size_t>(kind));
+  }
+
   // The ranks for which this optimizer keeps copies of the model in step.
   [[nodiscard]] const Group& replicas() const {
     return kind_ == Kind::plain ? alone_ : groups_.data;
@@ -303,21 +303,22 @@ Optimizer::Optimizer(std::unique_ptr<Engine> engine) : engine_(std::move(engine)
 
 Optimizer::Optimizer(const Parameters& parameters, const ParallelGroups& groups,
                      const UpdateRule& rule, const OptimizerOptions& options)
-    : Optimizer(std::make_unique<Engine>(Kind::plain, parameters, groups, rule, options)) {}
+    : Optimizer(std::make_unique<Engine>(Engine::Kind::plain, parameters, groups, rule, options)) {}
 Optimizer::Optimizer(const Parameters& parameters, const UpdateRule& rule,
                      const OptimizerOptions& options)
     : Optimizer(parameters, ParallelGroups{}, rule, options) {}
 
 DataParallel::DataParallel(const Parameters& parameters, const ParallelGroups& groups,
                            const UpdateRule& rule, const OptimizerOptions& options)
-    : Optimizer(std::make_unique<Engine>(Kind::data_parallel, parameters, groups, rule, options)) {}
+    : Optimizer(std::make_unique<Engine>(Engine::Kind::data_parallel, parameters, groups, rule,
+                                         options)) {}
 DataParallel::DataParallel(const Parameters& parameters, const Group& data, const UpdateRule& rule,
                            const OptimizerOptions& options)
     : DataParallel(parameters, ParallelGroups{.data = data}, rule, options) {}
 
 Zero1::Zero1(const Parameters& parameters, const ParallelGroups& groups, const UpdateRule& rule,
              const OptimizerOptions& options)
-    : Optimizer(std::make_unique<Engine>(Kind::zero1, parameters, groups, rule, options)) {}
+    : Optimizer(std::make_unique<Engine>(Engine::Kind::zero1, parameters, groups, rule, options)) {}
 Zero1::Zero1(const Parameters& parameters, const Group& data, const UpdateRule& rule,
              const OptimizerOptions& options)
     : Zero1(parameters, ParallelGroups{.data = data}, rule, options) {}

@@ -11,11 +11,11 @@
 namespace goldshard {
 namespace {
 
-constexpr const char* layer_name = "ColumnParallelLinear";
+constexpr const char* column_layer = "ColumnParallelLinear";
 
 Linear column_shard(const Linear& dense, const Group& group, const Sharding& sharding) {
   const auto ranges = shard_ranges(dense.weight().value().size(dense.out_axis()), group, sharding,
-                                   layer_name, "output features");
+                                   column_layer, "output features");
   std::optional<Parameter> bias;
   if (dense.bias()) bias = shard_of(*dense.bias(), group, 0, ranges);
   return Linear(shard_of(dense.weight(), group, dense.out_axis(), ranges), bias, dense.layout());
@@ -39,11 +39,11 @@ Tensor dense_order(std::string_view layer, const std::string& weight, const Slic
 
 ColumnParallelLinear::ColumnParallelLinear(Group group, Linear local, bool gather_output)
     : group_(std::move(group)), local_(std::move(local)) {
-  for (const Parameter& parameter : parameters()) require_split(layer_name, parameter, group_);
+  for (const Parameter& parameter : parameters()) require_split(column_layer, parameter, group_);
   if (gather_output && group_.size() > 1) {
     const Parameter& weight = local_.weight();
     dense_order_ =
-        dense_order(layer_name, weight.name(), weight.slice(), local_.out_axis(), group_);
+        dense_order(column_layer, weight.name(), weight.slice(), local_.out_axis(), group_);
   }
 }
 

@@ -12,12 +12,12 @@
 namespace goldshard {
 namespace {
 
-constexpr const char* layer_name = "RowParallelLinear";
+constexpr const char* row_layer = "RowParallelLinear";
 
 Linear row_shard(const Linear& dense, const Group& group, const Sharding& sharding) {
-  if (!sharding.fused.empty()) refuse(layer_name, ": input features cannot be fused");
+  if (!sharding.fused.empty()) refuse(row_layer, ": input features cannot be fused");
   const auto ranges = shard_ranges(dense.weight().value().size(dense.in_axis()), group, sharding,
-                                   layer_name, "input features");
+                                   row_layer, "input features");
   std::optional<Parameter> bias;
   if (dense.bias()) bias = replica_of(*dense.bias());
   return Linear(shard_of(dense.weight(), group, dense.in_axis(), ranges), bias, dense.layout());
@@ -29,11 +29,11 @@ Variable own_features(const Variable& x, RowInput input, const Linear& local, co
   if (input == RowInput::split) {
     const std::int64_t own = local.weight().value().size(local.in_axis());
     if (x.value().size(-1) == own) return x;
-    refuse(layer_name, ": this rank holds ", own, " of ", total, " input features, but was given ",
+    refuse(row_layer, ": this rank holds ", own, " of ", total, " input features, but was given ",
            describe(x.value()), "; to pass all of them, use RowInput::whole");
   }
   if (x.value().size(-1) != total) {
-    refuse(layer_name, ": a whole input has ", total, " features, but this is ",
+    refuse(row_layer, ": a whole input has ", total, " features, but this is ",
            describe(x.value()));
   }
   // Not a scatter, which would round the gradient before that of any other use of `x` has joined.
@@ -44,7 +44,7 @@ Variable own_features(const Variable& x, RowInput input, const Linear& local, co
 
 RowParallelLinear::RowParallelLinear(Group group, Linear local, RowOptions options)
     : group_(std::move(group)), local_(std::move(local)), options_(std::move(options)) {
-  require_split(layer_name, local_.weight(), group_);
+  require_split(row_layer, local_.weight(), group_);
 }
 
 RowParallelLinear::RowParallelLinear(const Linear& dense, const Group& group,
@@ -58,8 +58,8 @@ RowParallelLinear RowParallelLinear::from_shards(Linear local, const Group& grou
 
 Variable RowParallelLinear::operator()(const Variable& x) const {
   const std::optional<int> axis = options_.sequence_axis;
-  if (axis && checked_axis(layer_name, x.shape(), *axis) + 1 == x.value().ndim())
-    refuse(layer_name, ": the sequence axis ", *axis, " is that of the features of ",
+  if (axis && checked_axis(row_layer, x.shape(), *axis) + 1 == x.value().ndim())
+    refuse(row_layer, ": the sequence axis ", *axis, " is that of the features of ",
            describe(x.value()));
   const Variable features = own_features(x, options_.input, local_, group_);
   const Variable weight = weight_out_in(local_);

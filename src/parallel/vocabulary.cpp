@@ -10,11 +10,11 @@
 namespace goldshard {
 namespace {
 
-constexpr const char* layer_name = "VocabParallelEmbedding";
+constexpr const char* embedding_layer = "VocabParallelEmbedding";
 
 Embedding table_shard(const Embedding& dense, const Group& group, Split split) {
-  const auto rows =
-      shard_ranges(dense.weight().value().size(0), group, {.split = split}, layer_name, "tokens");
+  const auto rows = shard_ranges(dense.weight().value().size(0), group, {.split = split},
+                                 embedding_layer, "tokens");
   return Embedding(shard_of(dense.weight(), group, 0, rows), dense.padding_id());
 }
 
@@ -23,9 +23,9 @@ Embedding table_shard(const Embedding& dense, const Group& group, Split split) {
 VocabParallelEmbedding::VocabParallelEmbedding(Group group, Embedding local,
                                                const VocabOptions& options)
     : group_(std::move(group)), local_(std::move(local)), options_(options) {
-  require_split(layer_name, weight(), group_);
+  require_split(embedding_layer, weight(), group_);
   if (weight().slice().ranges(0).size() != 1)
-    refuse(layer_name, ": a rank's rows must be one range, not ", to_string(weight().slice()));
+    refuse(embedding_layer, ": a rank's rows must be one range, not ", to_string(weight().slice()));
 }
 
 VocabParallelEmbedding::VocabParallelEmbedding(const Embedding& dense, const Group& group,

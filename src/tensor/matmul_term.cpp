@@ -6,6 +6,7 @@
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "tensor/blocks.hpp"
 #include "tensor/matmul_estimate.hpp"
 #include "tensor/reader.hpp"
 #include "tensor/scratch.hpp"
@@ -129,6 +130,12 @@ TermPtr matmul_term(Tensor a, Tensor b) {
     b = cast(b, DType::f64);
   }
   return std::make_shared<MatmulTerm>(std::move(a), transpose(b));
+}
+
+CountedAs::CountedAs(std::int64_t flops) : total_(flops_so_far + flops) {}
+
+CountedAs::~CountedAs() {
+  flops_so_far = total_;
 }
 
 std::int64_t matmul_flops() {

@@ -7,6 +7,12 @@
 
 namespace goldshard {
 
+Terms SumParts::terms(const Sum& sum) {
+  Terms all;
+  for (const Sum::Entry& entry : sum.entries_) all.push_back(entry.term);
+  return all;
+}
+
 std::optional<Tensor> SumParts::common_part(const Sum& sum, const GroupRef& group) {
   Sum common = Sum::zero(sum.shape_);
   DType dtype = DType::f32;

@@ -14,6 +14,11 @@ struct detail::SumParts {
   /// The groups over which rounding `sum` is collective.
   [[nodiscard]] static const std::vector<GroupRef>& groups(const Sum& sum) { return sum.groups_; }
 
+  [[nodiscard]] static Sum of(Shape shape, std::shared_ptr<const Term> term) {
+    return {std::move(shape), std::move(term)};
+  }
+  [[nodiscard]] static std::vector<std::shared_ptr<const Term>> terms(const Sum& sum);
+
   /// This rank's total of the terms that are not partial over `group`, unless it has none.
   [[nodiscard]] static std::optional<Tensor> common_part(const Sum& sum, const GroupRef& group);
 

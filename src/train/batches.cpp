@@ -156,10 +156,14 @@ ModelInput ModelInput::rows(Range range) const {
   return {slice(ids, 0, range), slice(positions, 0, range), last_position, of(keys), of(documents)};
 }
 
+std::optional<Tensor> ModelInput::key_mask() const {
+  return keys && !documents ? std::optional(unsqueeze(unsqueeze(*keys, 1), 1)) : std::nullopt;
+}
+
 std::optional<Tensor> ModelInput::visible() const {
-  const auto as_keys = [](const Tensor& x) { return unsqueeze(unsqueeze(x, 1), 1); };
-  if (documents) return equal(as_keys(*documents), transpose(as_keys(*documents)));
-  return keys ? std::optional(as_keys(*keys)) : std::nullopt;
+  if (!documents) return key_mask();
+  const Tensor of_keys = unsqueeze(unsqueeze(*documents, 1), 1);
+  return equal(of_keys, transpose(of_keys));
 }
 
 }  // namespace goldshard

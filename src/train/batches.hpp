@@ -41,7 +41,9 @@ struct ModelInput {
   std::optional<Tensor> documents = {};
 
   [[nodiscard]] ModelInput rows(Range range) const;
-  /// The same as booleans [rows, 1, T or 1, T]; nothing if causality alone decides.
+  /// `keys` as [rows, 1, 1, T].
+  [[nodiscard]] std::optional<Tensor> key_mask() const;
+  /// Either, as booleans [rows, 1, T or 1, T]; nothing if causality alone decides.
   [[nodiscard]] std::optional<Tensor> visible() const;
 };
 

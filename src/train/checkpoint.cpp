@@ -19,7 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int format_version = 1;
-constexpr const char* kind = "checkpoint";
+constexpr const char* checkpoint_kind = "checkpoint";
 constexpr const char* info_file = "checkpoint.json";
 constexpr const char* config_file = "config.json";
 constexpr const char* weights_file = "model.safetensors";
@@ -130,10 +130,10 @@ void write(const SaveRequest& request, double loss_scale,
   std::optional<StagedFolder> folder;
   std::string objection;
   try {
-    folder.emplace(request.folder, kind, request.claim);
+    folder.emplace(request.folder, checkpoint_kind, request.claim);
   } catch (const InputError& error) {
     objection = error.what();
-    folder.emplace(rescue_name(request.folder), kind);
+    folder.emplace(rescue_name(request.folder), checkpoint_kind);
   }
 
   CheckpointInfo info{request.step, request.settings, loss_scale};
@@ -197,7 +197,7 @@ void Checkpoint::restore(Trainer& trainer, const Group& world) const {
 }
 
 std::shared_ptr<const Claim> claim_for_saving(const fs::path& folder) {
-  return StagedFolder(folder, kind).claim();
+  return StagedFolder(folder, checkpoint_kind).claim();
 }
 
 void save_checkpoint(const SaveRequest& request, const Trainer& trainer, const Group& world) {

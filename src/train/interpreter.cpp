@@ -120,7 +120,8 @@ class Interpreter {
                       .dropout = dropout_at(scores),
                       .window = op.window,
                       .softcap = op.softcap,
-                      .mask = pass_.input.visible()});
+                      .mask = pass_.input.key_mask(),
+                      .documents = pass_.input.documents});
   }
 
   Variable operator()(graph::Activation kind) {

@@ -68,17 +68,17 @@ const Pins pins{
       {"weight.grad", {6.02e-6, 8.16e-3, 6.55e-2}},
       {"x.grad", {5.07e-6, 7.80e-3, 6.28e-2}}}},
     {"rotary", {{"out", {1.74e-7, 2.70e-4, 2.17e-3}}, {"x.grad", {8.09e-7, 1.28e-3, 1.03e-2}}}},
-    {"sigmoid", {{"out", {3.29e-7, 4.97e-4, 4.00e-3}}, {"x.grad", {1.24e-7, 2.45e-4, 1.97e-3}}}},
-    {"silu", {{"out", {1.98e-7, 3.09e-4, 2.49e-3}}, {"x.grad", {1.61e-7, 3.37e-4, 2.70e-3}}}},
+    {"sigmoid", {{"out", {5.67e-7, 4.97e-4, 4.00e-3}}, {"x.grad", {1.91e-7, 2.45e-4, 1.97e-3}}}},
+    {"silu", {{"out", {3.07e-7, 3.09e-4, 2.49e-3}}, {"x.grad", {2.65e-7, 3.37e-4, 2.70e-3}}}},
     {"sin", {{"out", {1.29e-7, 2.12e-4, 1.70e-3}}}},
     {"softmax", {{"out", {3.48e-8, 4.13e-5, 3.33e-4}}, {"x.grad", {1.17e-8, 1.96e-5, 1.57e-4}}}},
     {"sqrt", {{"out", {2.00e-7, 3.27e-4, 2.62e-3}}}},
     {"sum", {{"out", {2.12e-6, 6.05e-4, 4.78e-3}}}},
     {"sum --ranks 3", {{"out", {2.59e-6, 9.10e-3, 7.31e-2}}}},
     {"swiglu",
-     {{"gate.grad", {1.24e-6, 2.39e-3, 1.92e-2}},
-      {"out", {3.74e-6, 6.16e-3, 4.96e-2}},
-      {"up.grad", {6.05e-7, 9.98e-4, 8.00e-3}}}},
+     {{"gate.grad", {1.45e-6, 2.39e-3, 1.92e-2}},
+      {"out", {4.29e-6, 6.16e-3, 4.96e-2}},
+      {"up.grad", {6.95e-7, 9.98e-4, 8.00e-3}}}},
     {"tanh", {{"out", {6.02e-7, 2.06e-4, 1.65e-3}}}},
 };
 
@@ -128,8 +128,9 @@ void check_allowances(const std::string& command, std::size_t column) {
              allowances * pin(name);
     };
   };
-  for (const auto& [name, output] : far.items()) {
-    const double allowance = output.at("worst").at("allowance");
+  for (const auto& output : far.items()) {
+    const std::string& name = output.key();
+    const double allowance = output.value().at("worst").at("allowance");
     CHECK_MESSAGE(std::abs(allowance - pin(name)) <= margin * pin(name), name, ": ", allowance);
   }
   if (!pins.contains(command)) return;

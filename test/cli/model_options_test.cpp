@@ -25,10 +25,11 @@ TEST_CASE("--no-decay spares what its patterns match, and compare knows it") {
   const Tensors decayed = GoldenRun(job + " --weight-decay 0.5").read();
   const Tensors spared = GoldenRun(job + " --weight-decay 0").read();
   const GoldenRun golden(job + " --weight-decay 0.5 --no-decay *bias,*norm*");
-  for (const auto& [name, value] : golden.read()) {
+  for (const auto& entry : golden.read()) {
+    const std::string& name = entry.first;
     const bool matches =
         name.find(".bias") != std::string::npos || name.find("norm") != std::string::npos;
-    CHECK_MESSAGE(same_bits(value, (matches ? spared : decayed).at(name)), name);
+    CHECK_MESSAGE(same_bits(entry.second, (matches ? spared : decayed).at(name)), name);
   }
   const std::string name = "model.layers.0.mlp.up_proj.bias.updated";
   CHECK(golden.cause(name, spared.at(name)) == "pass");

@@ -23,6 +23,16 @@ struct OpFiles {
   }
 };
 
+TEST_CASE_FIXTURE(OpFiles, "a verdict says that it ignores a mask under another name") {
+  const Tensor x = normal({1, 3, 1, 4}, {});
+  const Arguments attention =
+      command("attention", {{"q", x}, {"k", x}, {"v", x}, {"attn_mask", ones({3, 3})}});
+  run_json(attention);
+  const auto notes = run_json(attention + against(read_safetensors(out))).at("notes");
+  CHECK(notes ==
+        Arguments{"The verdict ignores \"attn_mask\". If it is the op's mask, name it so."});
+}
+
 TEST_CASE_FIXTURE(OpFiles, "op writes its result, and lists tensors that it did not use") {
   const NamedTensors inputs{{"a", Tensor({1, 3}, {0x1p30, 1, -0x1p30}, DType::bf16)},
                             {"b", ones({3, 2}, DType::bf16)},
@@ -113,9 +123,13 @@ TEST_CASE_FIXTURE(OpFiles, "small inputs whose result cannot fit in memory are r
 TEST_CASE_FIXTURE(OpFiles, "a 16-bit product that fails is told about --ranks") {
   for (const DType dtype : {DType::bf16, DType::f32}) {
     const Tensor one = ones({1, 1}, dtype);
-    const Outcome outcome =
-        run_program(command("matmul", {{"a", one}, {"b", one}}) + against({{"out", one * 2}}));
-    CHECK((outcome.out.find("--ranks 2") != std::string::npos) == (dtype == DType::bf16));
+    const auto has_hint = [&](double factor) {
+      const Arguments product = command("matmul", {{"a", one}, {"b", one}});
+      return run_program(product + against({{"out", one * factor}})).out.find("--ranks 2") !=
+             std::string::npos;
+    };
+    CHECK(has_hint(1.03) == (dtype == DType::bf16));
+    CHECK(!has_hint(2));  // That has a better explanation.
   }
 }
 

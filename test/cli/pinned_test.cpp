@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "cli/golden_run.hpp"
+#include "core/text.hpp"
 
 namespace goldshard::test {
 namespace {
@@ -39,10 +40,10 @@ TEST_CASE("check gives its pinned digests") {
   for (const auto& [model, digests] : pins) {
     const std::string folder = "fixtures/models/" + model;
     const std::string job = fs::exists(folder)
-                                ? folder + " --tokens " + folder + "/tokens.safetensors"
+                                ? text(folder, " --tokens ", folder, "/tokens.safetensors")
                                 : model + " --batch 2 --seq 8";
     for (std::size_t i = 0; const std::string dtype : {"f32", "bf16", "f16"}) {
-      const std::string command = "check --steps 2 --tp 2 --dtype " + dtype + " --model " + job;
+      const std::string command = text("check --steps 2 --tp 2 --dtype ", dtype, " --model ", job);
       CHECK_MESSAGE(run_json(words(command)).at("digest").at("dense") == digests.at(i++), command);
     }
   }

@@ -102,8 +102,17 @@ TEST_CASE("an f32 golden folder tells a dump with fewer digits from a bug") {
     CHECK(has_note(judged(dump), words));
   }
   Tensors dump = golden.read();
+  const Tensors narrow{{"logits", cast(dump.at("logits"), DType::bf16)}};
+  CHECK(has_note(run_json(golden.compare(narrow)), "the dump holds bf16"));
+  CHECK(!has_note(run_json(golden.compare(dump)), "The golden folder is f32"));
   dump.at("logits") = dump.at("logits") + 1e-4 * noise(dump.at("logits").shape(), "error");
   CHECK(!has_note(judged(dump), "errors of"));
+}
+
+TEST_CASE("in f16, a second moment that is kept in f32 is judged finely") {
+  const GoldenRun golden(model + " --dtype f16 --batch 2 --seq 8");
+  const std::string name = "model.norm.weight.exp_avg_sq";
+  CHECK(golden.cause(name, golden.read().at(name) * 1.05) != "pass");
 }
 
 TEST_CASE("compare's resolution is the least factor that fails, and its coverage a share") {

@@ -81,6 +81,24 @@ TEST_CASE("packed documents, as cu_seqlens or as a mask of either kind") {
   }
 }
 
+TEST_CASE("a row that a huge float mask hides leaves a sharp verdict, or says that it does not") {
+  const PlainAttention all(bf16, 32, 32, 16);
+  const Tensor is_padding = unsqueeze(less(arange(32), 4), 1);
+  const Tensor mask = cast(select(is_padding, full({1, 32}, -3e38), 0), bf16);
+  const Tensor dy = noise({32, 16}, "dy", bf16);
+  for (const bool is_ignored : {true, false}) {
+    const Tensor upstream = PlainAttention::as_head(is_ignored ? select(is_padding, 0, dy) : dy);
+    const OpBench bench("attention", all.inputs({{"mask", mask}, {"out.grad", upstream}}),
+                        unmasked);
+    CHECK(bench.verdict(bench.ours()) == "pass");
+    for (const char* name : {"k.grad", "v.grad"}) {
+      const Tensor wrong = bench.ours().at(name) * 1.25;
+      const Departure found = bench.judged({{name, wrong}}).outputs.at(0).departure;
+      CHECK_MESSAGE((is_ignored ? found.fails() : found.shows_nothing()), name, found.resolution);
+    }
+  }
+}
+
 TEST_CASE("a window or a causal mask that is off by one is named") {
   const PlainAttention all(bf16, 48, 48);
   const auto seeing = [&](double youngest, double keys) {

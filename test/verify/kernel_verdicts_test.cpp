@@ -119,6 +119,9 @@ TEST_CASE("swiglu may round every step, and its inputs may not change places") {
                          {"up.grad", gate * s * dy}}) == "pass");
     CHECK(bench.verdict(cast(wide(gate * s * up) * 1.02, dtype)) == "scaled");
     CHECK(bench.verdict(up / (1 + exp(-up)) * gate) == "permuted");
+    const Tensor by_tanh = 0.5 * tanh(wide(gate) / 2) + 0.5;
+    CHECK(bench.verdict(cast(wide(gate) * by_tanh * wide(up), dtype)) == "pass");
+    CHECK(bench.verdict(out_of("gelu", {{"x", gate}}) * up) == "other-activation");
   }
 }
 

@@ -23,10 +23,13 @@ struct AttentionOptions {
   std::optional<Tensor> mask = {};
   /// Floats that broadcast to [B, H, T, S], added to the scores last. -inf masks a key.
   std::optional<Tensor> bias = {};
+  /// Integers [B, S], for packed rows: a query sees only the keys that have its own number.
+  std::optional<Tensor> documents = {};
 };
 
 /// softmax(q kᵀ · scale) v, for q [B, T, H, D] and k, v [B, S, KV, D]; the result is shaped like q.
-/// Each run of H / KV query heads shares a key and value head.
+/// Each run of H / KV query heads shares a key and value head. Except in f64, memory grows with
+/// T + S and not with their product.
 [[nodiscard]] Variable attention(const Variable& q, const Variable& k, const Variable& v,
                                  const AttentionOptions& options = {});
 

@@ -90,6 +90,7 @@ class Examination {
     const double plain = suspect.misfit(evidence, candidate, hypothesis.cause);
     if (plain <= 1 || hypothesis.cause != cause::missing_reduce || candidate.numel() < 8)
       return plain;
+    if (!departure(candidate, evidence.expected).fails()) return plain;  // The share is the whole.
     // A share that was meant to be averaged is larger than one that was meant to be added.
     const double factor = best_factor(evidence, candidate);
     return factor > 1 ? suspect.misfit(evidence, arrays::times(candidate, factor)) : plain;
@@ -144,7 +145,9 @@ Diagnosis diagnose(const Suspect& suspect, const Hypotheses& hypotheses, const G
   }
   if (const Finding found = find_zeroed(failing)) return {cause::zeroed, *found};
   if (const Finding found = find_repeated_shards(suspect)) return {cause::replica_as_shard, *found};
-  if (const Finding found = find_permuted(suspect)) return {cause::permuted, *found};
+  // Values that are all nearly right are also nearly the right ones in another order.
+  if (const Finding found = refinement ? Finding() : find_permuted(suspect))
+    return {cause::permuted, *found};
   if (const Finding found = find_differing_replicas(suspect))
     return {cause::replicas_differ,
             refinement ? text(*found, " ", refinement->explanation) : *found};

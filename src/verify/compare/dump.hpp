@@ -39,6 +39,9 @@ class Dump {
   [[nodiscard]] Tensor read_stored(const Piece& piece) const {
     return files_.at(piece.rank).read(piece.name);
   }
+  [[nodiscard]] DType dtype(const Piece& piece) const {
+    return files_.at(piece.rank).dtype(piece.name);
+  }
   /// What `rank` works on of a tensor: as the dump declares it, or else as the manifest says.
   [[nodiscard]] Slice locate(const std::string& name, int rank) const;
 

@@ -16,16 +16,29 @@ std::ptrdiff_t failures(const Judge& judge) {
                        [](const Judgement& each) { return each.departure.fails(); });
 }
 
-// A run with too few digits fails nearly everywhere, and a bug in few places.
+bool is_computed(const Judgement& each) {
+  return !replay::parameter_of(each.name) || each.name.ends_with(".grad");
+}
+
+// A run with too few digits fails in its first product or nearly everywhere, and a bug in few
+// places.
 bool seems_narrow(const Comparison& result, std::ptrdiff_t failed) {
-  const auto is_computed = [](const Judgement& each) {
-    const std::optional<std::string> parameter = replay::parameter_of(each.name);
-    return !parameter || each.name.ends_with(".grad");
-  };
   const std::string& why = result.first.value().cause;
-  return result.manifest.recipe.dtype == DType::f32 &&
-         5 * failed >= std::count_if(result.tensors.begin(), result.tensors.end(), is_computed) &&
-         (why == cause::unknown || why == cause::tf32 || why == cause::narrow_operands);
+  if (why == cause::tf32 || why == cause::narrow_operands) return true;
+  return 5 * failed >= std::count_if(result.tensors.begin(), result.tensors.end(), is_computed) &&
+         (why == cause::unknown || why == cause::replicas_differ ||
+          why == cause::narrow_accumulator);
+}
+
+// The rounding of a 16-bit file can hide that of a 16-bit run.
+std::optional<std::string> storage_note(const Dump& dump, const Comparison& result) {
+  for (const Judgement& each : result.tensors) {
+    const DType dtype = dump.dtype(dump.pieces(each.name).at(0));
+    if (!is_computed(each) || (dtype != DType::f16 && dtype != DType::bf16)) continue;
+    return text("The golden folder is f32, but the dump holds ", dtype, ". If it was computed in ",
+                dtype, " too, write the folder with --dtype ", dtype, ".");
+  }
+  return std::nullopt;
 }
 
 // TF32 has the digits of f16.
@@ -64,16 +77,18 @@ void judge_to_rounding(const GoldenFolder& golden, const Dump& dump, const Compa
   result.tensors = judge->judgements();
   result.first = judge->first_departure();
   for (const std::string& note : judge->readings()) result.notes.push_back(note);
-  if (!result.first) return;
 
-  if (const std::string& bad = result.first->judgement.name; replay::parameter_of(bad) == bad) {
+  if (const std::string bad = result.first ? result.first->judgement.name : "";
+      replay::parameter_of(bad) == bad) {
     result.notes.push_back(
         text("The step must start from the weights in ", (golden.path() / "model").string(), "."));
   }
-  if (const std::ptrdiff_t failed = failures(*judge); seems_narrow(result, failed)) {
-    if (const auto note = precision_note(golden, dump, options, assumed, failed))
-      result.notes.push_back(*note);
-  }
+  if (result.manifest.recipe.dtype != DType::f32) return;
+  std::optional<std::string> note;
+  if (const std::ptrdiff_t failed = failures(*judge); failed > 0 && seems_narrow(result, failed))
+    note = precision_note(golden, dump, options, assumed, failed);
+  if (!note) note = storage_note(dump, result);
+  if (note) result.notes.push_back(*note);
 }
 
 }  // namespace goldshard

@@ -184,8 +184,9 @@ Node moment(const Adam& adam, double beta, NodeId before, NodeId gradient) {
     const auto of_element = [&](double old, double g, double doubt) {
       const double added = (adam.*next)(0, std::abs(g));
       const double change = (adam.*next)(0, std::abs(g) + reach * doubt) - added;
-      return in_quadrature(change / reach, adam.precision.error_stddev(old, 2),
-                           added * beta_error / (1 - beta));
+      // Rounding the old moment loses no more than all of it.
+      const double of_old = std::min(adam.precision.error_stddev(old, 2), std::abs(old));
+      return in_quadrature(change / reach, of_old, added * beta_error / (1 - beta));
     };
     return pointwise(of_element, at.values[0], at.values[1], at.error_stddevs[1]);
   };

@@ -1,0 +1,127 @@
+#include "nn/attention_block.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/views.hpp>
+
+#include "nn/softmax.hpp"
+#include "tensor/strided.hpp"
+#include "tensor/widening.hpp"
+
+namespace goldshard {
+namespace {
+
+// Of x [B, H, T or S, ...]: the part's samples and heads, and its queries (axis 2) or keys (3).
+Tensor rows_in(const Tensor& x, const Slice& part, int axis) {
+  return slice(slice(slice(x, 0, part.ranges(0)[0]), 1, part.ranges(1)[0]), 2,
+               part.ranges(axis)[0]);
+}
+
+// Of something that broadcasts to the scores, and stays as small.
+Tensor part_of(Tensor x, const Slice& part) {
+  for (int axis = -x.ndim(); axis < 0; ++axis) {
+    if (x.size(axis) != 1) x = slice(x, axis, part.ranges(4 + axis)[0]);
+  }
+  return x;
+}
+
+DropoutOptions dropout_in(DropoutOptions options, const Slice& part) {
+  if (options.probability == 0) return options;
+  Slice place = options.slice.value_or(Slice(part.global_shape()));
+  if (place.local_shape() != part.global_shape()) {
+    refuse("dropout: a tensor of shape ", part.global_shape(), " is not the slice ",
+           to_string(place));
+  }
+  for (int axis = 0; axis < 4; ++axis) place = place.narrow(axis, part.ranges(axis)[0]);
+  options.slice = place;
+  return options;
+}
+
+}  // namespace
+
+Range AttentionInputs::keys_of(std::int64_t query) const {
+  if (!options.causal) return {0, k.size(2)};
+  const std::int64_t end = query + k.size(2) - q.size(2) + 1;
+  return {end - std::min(options.window.value_or(end), end), end};
+}
+
+Tensor AttentionInputs::visible(const Slice& part) const {
+  const Range queries = part.ranges(2)[0];
+  const Range keys = part.ranges(3)[0];
+  const Fresh<bool> band = allocate<bool>({queries.size(), keys.size()});
+  std::fill_n(band.data, band.tensor.numel(), false);
+  for (std::int64_t i = 0; i < queries.size(); ++i) {
+    const auto at = [&](std::int64_t key) {
+      return band.data + i * keys.size() + (std::clamp(key, keys.begin, keys.end) - keys.begin);
+    };
+    const Range seen = keys_of(queries.begin + i);
+    std::fill(at(seen.begin), at(seen.end), true);
+  }
+  Tensor seen = band.tensor;
+  if (options.documents) {
+    const Tensor all = reshape(*options.documents, {options.documents->size(0), 1, 1, k.size(2)});
+    const Tensor own = transpose(slice(all, 3, {k.size(2) - q.size(2), k.size(2)}));
+    seen = logical_and(seen, equal(part_of(own, part), part_of(all, part)));
+  }
+  if (options.bias) seen = logical_and(seen, not_equal(part_of(*options.bias, part), -HUGE_VAL));
+  return options.mask ? logical_and(seen, part_of(*options.mask, part)) : seen;
+}
+
+AttentionBlock::AttentionBlock(const AttentionInputs& in, const Slice& part, const Rows* rows)
+    : part_(part),
+      q_(of_queries(in.q)),
+      k_(rows_in(in.k, part, 3)),
+      v_(rows_in(in.v, part, 3)),
+      scale_(in.options.scale.value_or(1 / std::sqrt(static_cast<double>(in.q.size(3))))),
+      visible_(in.visible(part)),
+      drop_(part.local_shape(), dropout_in(in.options.dropout, part)) {
+  const AttentionOptions& options = in.options;
+  const DType wide = wide_dtype(q_.dtype());
+  Tensor z = Sum::matmul(q_, transpose(k_)).round(wide) * scale_;
+  if (options.softcap) {
+    tanh_ = tanh(z / *options.softcap);
+    z = *options.softcap * *tanh_;
+  }
+  if (options.bias) z = z + cast(part_of(*options.bias, part), wide);
+  z = select(visible_, z, -HUGE_VAL);
+  rows_.top = rows != nullptr ? of_queries(rows->top) : unsqueeze(max(z, -1), -1);
+  z = exp(z - rows_.top);
+  rows_.total = rows != nullptr ? of_queries(rows->total) : unsqueeze(sum(z, -1), -1);
+  p_ = z / rows_.total;
+  // A row without a key is NaN so far.
+  if (options.mask || options.bias) p_ = select(visible_, p_, 0);
+}
+
+Tensor AttentionBlock::of_queries(const Tensor& x) const {
+  return rows_in(x, part_, 2);
+}
+
+Tensor AttentionBlock::output() const {
+  return Sum::masked_matmul(drop_(p_), v_, visible_).round(q_.dtype());
+}
+
+AttentionBlock::Backward AttentionBlock::backward(const Tensor& output_gradient,
+                                                  const Tensor* centres) const {
+  const Tensor dy = of_queries(output_gradient);
+  const Tensor dp = drop_(select(visible_, Sum::matmul(dy, transpose(v_)).round(p_.dtype()), 0));
+  const Tensor centre = centres != nullptr ? of_queries(*centres) : centre_of(p_, dp);
+  Tensor ds = p_ * (dp - centre);
+  if (tanh_) ds = ds * (1 - *tanh_ * *tanh_);
+  ds = ds * scale_;
+  return {Sum::masked_matmul(ds, k_, visible_),
+          Sum::masked_matmul(transpose(ds), q_, transpose(visible_)),
+          Sum::masked_matmul(transpose(drop_(p_)), dy, transpose(visible_)), centre};
+}
+
+Attended attend_at_once(const AttentionInputs& in) {
+  const AttentionBlock all(in, Slice(in.scores()));
+  return {all.output(), [all](const Tensor& dy) {
+            const auto [dq, dk, dv, centre] = all.backward(dy);
+            return std::vector{dq, dk, dv};
+          }};
+}
+
+}  // namespace goldshard
