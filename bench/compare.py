@@ -12,10 +12,19 @@ from pathlib import Path
 from statistics import median
 
 import measure
+import sizes
 from measure import Row
 
 DOCS = Path(__file__).parent.parent / "docs"
-PARTS = [measure.matmul, measure.steps, measure.all_reduce, measure.verdict, measure.scaling]
+PARTS = [
+    measure.matmul,
+    measure.steps,
+    measure.all_reduce,
+    measure.verdict,
+    measure.scaling,
+    sizes.judges,
+    sizes.growth,
+]
 
 
 def ratio(rounds: list[Row]) -> float:
@@ -53,7 +62,7 @@ def table(results: list[list[Row]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="the build folder")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
     by_name: dict[tuple[str, str], list[Row]] = {}

@@ -104,14 +104,20 @@ def matmul(build: Path) -> Iterator[Row]:
 
 def steps(build: Path) -> Iterator[Row]:
     theirs = json.loads(output_of(PYTORCH, PEER_ENVIRONMENT))
-    ours = {k: v["seconds"] for k, v in benchmarks(build, "^step/(gpt2|four)|^token").items()}
+    ours = {k: v["seconds"] for k, v in benchmarks(build, "^step/|^token").items()}
     titles = {"gpt2_1x128": "Step of GPT-2, 1×128", "four_layers_4x128": "Step of 4 layers, 4×128"}
     for name, work in titles.items():
         dense = ours[f"step/{name}"]
         yield Row(work, "PyTorch f64", dense, theirs[f"{name}/float64"], 1.15)
-        yield Row(work, "PyTorch f32", dense, theirs[f"{name}/float32"])
+        yield Row(work, "PyTorch f32", dense, theirs[f"{name}/float32"], 1.4)
         for split in ("tp", "dp"):
             yield Row(f"{work}, {split} 2", "our dense", ours[f"step/{name}_{split}2"], dense, 1.3)
+    long = "Step of a long Llama, 1×4096"
+    yield Row(long, "PyTorch f64", ours["step/long"], theirs["long/float64"], 1.0)
+    yield Row(long, "PyTorch f32", ours["step/long"], theirs["long/float32"])
+    yield Row(
+        "Decoding GPT-2 at 4 bits", "our plain", ours["token/gpt2_4_bits"], ours["token/gpt2"], 1.0
+    )
     yield Row(
         "Decoding GPT-2, a token", "PyTorch f64", ours["token/gpt2"], theirs["token/float64"], 1.0
     )

@@ -72,7 +72,7 @@ def other_commands(program: str) -> Iterator[str]:
         golden = [program, "golden", "--out", "golden", *options.split()]
         subprocess.run(golden, stdout=subprocess.DEVNULL, check=True)
         yield "compare golden golden"
-    yield "generate --max-new-tokens 2 --prompt-ids " + ",".join(["1"] * 1600)
+    yield "generate --max-new-tokens 2 --prompt-ids " + ",".join(["1"] * 6400)
 
 
 def estimate(command: list[str]) -> float:

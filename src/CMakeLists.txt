@@ -21,17 +21,20 @@ endif()
 find_package(Iconv REQUIRED)  # Part of the C library on Linux, but not on macOS.
 
 # What the program is made of, apart from its flags and printing.
-goldshard_sources(sources io layout bounds judge ops graph models models/architectures weights train
-                  verify verify/replay verify/compare)
-if(sources)
-  add_library(goldshard_tools STATIC ${sources})
-  goldshard_configure(goldshard_tools)
-  goldshard_unite(goldshard_tools)
-  # Apart from the digest, the hot loops are in the library.
-  target_compile_options(goldshard_tools PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
-  set_source_files_properties(train/digest.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
-  target_link_libraries(goldshard_tools PUBLIC goldshard nlohmann_json::nlohmann_json PRIVATE Iconv::Iconv)
-endif()
+goldshard_sources(sources io layout ops graph models models/architectures weights train verify
+                  verify/compare)
+add_library(goldshard_tools STATIC ${sources})
+# Its hot loops are the digest and those of the judges.
+target_compile_options(goldshard_tools PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+set_source_files_properties(train/digest.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
+goldshard_sources(sources bounds judge verify/replay)
+add_library(goldshard_judges OBJECT ${sources})
+foreach(target goldshard_judges goldshard_tools)
+  goldshard_configure(${target})
+  goldshard_unite(${target})
+  target_link_libraries(${target} PUBLIC goldshard nlohmann_json::nlohmann_json PRIVATE Iconv::Iconv)
+endforeach()
+target_sources(goldshard_tools PRIVATE $<TARGET_OBJECTS:goldshard_judges>)
 
 goldshard_sources(sources cli)
 if(sources)
@@ -41,7 +44,7 @@ if(sources)
   set_target_properties(goldshard_cli PROPERTIES OUTPUT_NAME goldshard)
   target_compile_definitions(goldshard_cli PRIVATE GOLDSHARD_VERSION="${PROJECT_VERSION}")
   # Flags and printing are slow to compile and take no time to run.
-  target_compile_options(goldshard_cli PRIVATE -O0)
+  target_compile_options(goldshard_cli PRIVATE $<IF:$<CXX_COMPILER_ID:GNU>,-Og,-O0>)
   target_link_libraries(goldshard_cli PRIVATE goldshard_tools CLI11::CLI11)
 endif()
 

@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,14 @@ import torch.multiprocessing as mp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from transformers import AutoConfig, GPT2Config, GPT2LMHeadModel, LlamaForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaForCausalLM,
+    PreTrainedModel,
+)
 
 DTYPES = {"float64": torch.float64, "float32": torch.float32}
 
@@ -33,10 +41,9 @@ def gpt2(layers: int, dtype: torch.dtype) -> GPT2LMHeadModel:
     return GPT2LMHeadModel(config).to(dtype)
 
 
-def step_seconds(layers: int, batch: int, dtype: torch.dtype) -> float:
-    model = gpt2(layers, dtype)
+def step_seconds(model: PreTrainedModel, shape: tuple[int, int], runs: int = 3) -> float:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    ids = torch.randint(50257, (batch, 128))
+    ids = torch.randint(model.config.vocab_size, shape)
 
     def step() -> None:
         model(ids, labels=ids, use_cache=False).loss.backward()
@@ -44,7 +51,7 @@ def step_seconds(layers: int, batch: int, dtype: torch.dtype) -> float:
         optimizer.step()
         optimizer.zero_grad()
 
-    return median_seconds(step, warm_ups=2, runs=3)
+    return median_seconds(step, warm_ups=min(runs, 2), runs=runs)
 
 
 def token_seconds(dtype: torch.dtype) -> float:
@@ -103,9 +110,12 @@ def main() -> None:
         print("{}")
         return
     seconds = {}
+    long = AutoConfig.from_pretrained(Path(__file__).parents[1] / "long-llama.json")
     for name, dtype in DTYPES.items():
-        seconds[f"gpt2_1x128/{name}"] = step_seconds(12, 1, dtype)
-        seconds[f"four_layers_4x128/{name}"] = step_seconds(4, 4, dtype)
+        seconds[f"gpt2_1x128/{name}"] = step_seconds(gpt2(12, dtype), (1, 128))
+        seconds[f"four_layers_4x128/{name}"] = step_seconds(gpt2(4, dtype), (4, 128))
+        llama = AutoModelForCausalLM.from_config(long, dtype=dtype, attn_implementation="sdpa")
+        seconds[f"long/{name}"] = step_seconds(llama, (1, 4096), runs=1)
     seconds["token/float64"] = token_seconds(torch.float64)
     print(json.dumps(seconds))
 

@@ -30,10 +30,10 @@ ModelSource gpt2(std::int64_t layers) {
           }};
 }
 
-void training_step(benchmark::State& state, std::int64_t layers, std::int64_t batch,
-                   const Layout& layout) {
-  const ModelSource model = gpt2(layers);
-  const Job job{model, open_batches({.batch = batch, .seq = 128}, model.config, 0)};
+void training_step(benchmark::State& state, const std::function<ModelSource()>& open,
+                   std::int64_t batch, std::int64_t seq, const Layout& layout) {
+  const ModelSource model = open();
+  const Job job{model, open_batches({.batch = batch, .seq = seq}, model.config, 0)};
   run_ranks(layout.ranks(), [&](const Group& world) {
     Trainer trainer(job, layout, world);
     trainer.step(0);  // The first step faults its memory in.
@@ -46,23 +46,45 @@ void training_step(benchmark::State& state, std::int64_t layers, std::int64_t ba
 }
 
 // The time from one token to the next, without loading and the prompt.
-void token(benchmark::State& state) {
+void token(benchmark::State& state, const std::optional<Quantization>& quantization) {
   constexpr std::int64_t count = 32;
   std::vector<std::chrono::steady_clock::time_point> times(count + 1);
   const auto note = [&](std::int64_t done) { times.at(done) = std::chrono::steady_clock::now(); };
   for ([[maybe_unused]] auto iteration : state) {
-    (void)generate(gpt2(12), {}, {.prompt = {1, 2, 3}, .new_tokens = count, .on_progress = note});
+    (void)generate(gpt2(12), {},
+                   {.prompt = {1, 2, 3},
+                    .new_tokens = count,
+                    .quantization = quantization,
+                    .on_progress = note});
     state.SetIterationTime(std::chrono::duration<double>(times[count] - times[1]).count() /
                            (count - 1));
   }
 }
-BENCHMARK(token)->Name("token/gpt2")->Iterations(1)->UseManualTime()->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(token, gpt2, std::nullopt)
+    ->Iterations(1)
+    ->UseManualTime()
+    ->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(token, gpt2_4_bits, Quantization{.bits = 4})
+    ->Iterations(1)
+    ->UseManualTime()
+    ->Unit(benchmark::kMillisecond);
+
+ModelSource long_llama() {
+  return with_random_weights(
+      read_config(std::filesystem::path(__FILE__).parent_path() / "../long-llama.json"), 0);
+}
+BENCHMARK_CAPTURE(training_step, long, long_llama, 1, 4096, Layout{})
+    ->Name("step/long")
+    ->Iterations(1)
+    ->UseRealTime()
+    ->Unit(benchmark::kMillisecond);
 
 void add_steps(const std::string& name, std::int64_t layers, std::int64_t batch) {
   for (const auto& [suffix, layout] :
        {std::pair{"", Layout{}}, {"_tp2", {.tp = 2}}, {"_dp2", {.dp = 2}}}) {
-    benchmark::RegisterBenchmark(text("step/", name, suffix).c_str(), training_step, layers, batch,
-                                 layout)
+    benchmark::RegisterBenchmark(
+        text("step/", name, suffix).c_str(), training_step, [=] { return gpt2(layers); }, batch,
+        128, layout)
         ->Iterations(3)
         ->UseRealTime()
         ->Unit(benchmark::kMillisecond);

@@ -4,19 +4,23 @@
 #include <array>
 #include <cmath>
 
+#include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/views.hpp>
+#include <utility>
 
+#include "bounds/exponential.hpp"
 #include "core/indexing.hpp"
-#include "core/parallel_for.hpp"
 #include "core/rounding.hpp"
-#include "tensor/strided.hpp"
 
 namespace goldshard::bounds {
 namespace {
 
+thread_local double blocks_in_the_whole = 1;
+
 // A factor of 0 leaves no error, however large that was.
 double times(double factor, double error) {
-  return factor == 0 || error == 0 ? 0 : factor * error;
+  const double product = factor * error;
+  return factor == 0 ? 0 : error == 0 ? 0 : product;
 }
 
 // `value`, with the errors of `x` times a slope. The worst case may see a steeper one.
@@ -39,7 +43,8 @@ Number rounded(const Number& x, Rounding by = operation, double alike = 1) {
   return with_errors(x, {0, worst, stddev * stddev, 0, alike * stddev * stddev});
 }
 
-Number monotonic(double (*f)(double), const Number& x, double least = -HUGE_VAL) {
+template <class F>
+Number monotonic(F f, const Number& x, double least = -HUGE_VAL) {
   const double value = f(x.value);
   const auto slope_over = [&](double by) {
     if (by == 0) return 0.0;
@@ -49,52 +54,67 @@ Number monotonic(double (*f)(double), const Number& x, double least = -HUGE_VAL)
   return through(value, x, slope_over(reach(x)), slope_over(x.worst));
 }
 
-// All copies of an element share its error.
-Bounded broadcast(const Bounded& x, const Shape& shape) {
+// Once `x` is broadcast to `shape`, all copies of an element share its error.
+Bounded shared(const Bounded& x, const Shape& shape) {
   if (x.shape() == shape) return x;
   const bool fills_rows = x.shape().empty() || x.shape().back() < shape.back();
-  const auto sources = static_cast<double>(x.numbers().size());
-  const Bounded shared = x.map([=](Number n) {
+  const double sources = x.shape().empty() ? 1 : OneOfBlocks::elements(x.shape());
+  return x.map([=](Number n) {
     if (fills_rows) n.in_row = n.variance;
     n.in_all = std::max(n.in_all, n.variance / sources);
     return n;
   });
-  return sources == 1 ? shared
-                      : shared.viewed([&](const Tensor& t) { return broadcast_to(t, shape); });
+}
+
+Bounded broadcast(const Bounded& x, const Shape& shape) {
+  return shared(x, shape).viewed([&](const Tensor& t) { return broadcast_to(t, shape); });
 }
 
 template <class F>
 Bounded zip(const Bounded& a, const Bounded& b, F f) {
   const Shape shape = broadcast_shapes("formula", a.shape(), b.shape());
   const Bounded left = broadcast(a, shape);
+  if (numel(b.shape()) == 1)
+    return left.map([f, y = shared(b, shape).numbers()[0]](const Number& x) { return f(x, y); });
   const Bounded right = broadcast(b, shape);
-  return {shape, [&, x = left.numbers(), y = right.numbers()](std::int64_t i) {
-            return f(x[x.size() == 1 ? 0 : i], y[y.size() == 1 ? 0 : i]);
-          }};
+  return {shape,
+          [f, x = left.numbers(), y = right.numbers()](std::int64_t i) { return f(x[i], y[i]); }};
 }
 
 // Equal values round alike. This is the chance that two of those in `x` are stored as the same one.
+// A few thousand of them tell it well enough.
 double chance_of_equals(const Bounded& x, DType dtype) {
   if (size_of(dtype) > 2) return 1;
-  std::vector<double> counts(1 << 15);
-  double all = 0;
-  for (const Number& n : x.numbers()) {
-    if (n.value == 0 || !std::isfinite(n.value)) continue;
-    const double size = std::abs(n.value);
-    ++counts[dtype == DType::f16 ? bits_of(round_to<Half>(size))
-                                 : bits_of(round_to<BFloat16>(size))];
-    ++all;
-  }
+  constexpr std::int64_t enough = 2048;
+  const std::int64_t count = numel(x.shape());
+  const std::int64_t stride = count / enough | 1;
+  const double* values = x.numbers().fields[0];
+  std::vector<std::uint16_t> seen(1 << 15);
   double pairs = 0;
-  for (const double count : counts) pairs += count * count;
-  return all == 0 ? 1 : pairs / (all * all);
+  double sampled = 0;
+  std::int64_t passes = 0;
+  for (; passes < stride && 2 * sampled < enough; ++passes) {
+    for (std::int64_t i = passes; i < count; i += stride) {
+      const double size = std::abs(values[i]);
+      if (size == 0 || !std::isfinite(size)) continue;
+      pairs += 2.0 * seen[dtype == DType::f16 ? bits_of(round_to<Half>(size))
+                                              : bits_of(round_to<BFloat16>(size))]++;
+      ++sampled;
+    }
+  }
+  if (sampled < 2) return 1;
+  const double all = sampled * static_cast<double>(stride) / static_cast<double>(passes);
+  return (1 + (all - 1) * pairs / (sampled * (sampled - 1))) / all;
+}
+
+Bounded without_errors(const Tensor& values) {
+  const Tensor none = contiguous(zeros(values.shape(), DType::f64));
+  return Bounded({values, none, none, none, none});
 }
 
 }  // namespace
 
-Bounded::Bounded(const Tensor& exact)
-    : Bounded(exact.shape(),
-              [values = exact.to_vector()](std::int64_t i) { return Number{values[i]}; }) {}
+Bounded::Bounded(const Tensor& exact) : Bounded(without_errors(cast(exact, DType::f64))) {}
 
 Bounded::Bounded(double constant)
     : Bounded({}, [=](std::int64_t) {
@@ -102,40 +122,32 @@ Bounded::Bounded(double constant)
         return Number{constant, off, off * off, off * off, off * off};
       }) {}
 
-// An infinity is not a little off. Without this rule exp(-inf) would have no bound.
-Bounded::Bounded(Shape shape, const std::function<Number(std::int64_t)>& make)
-    : shape_(std::move(shape)) {
-  std::vector<Number> all(numel(shape_));
-  parallel_for(std::ssize(all), elementwise_grain / 8, [&](Range range) {
-    for (std::int64_t i = range.begin; i < range.end; ++i) {
-      const Number n = make(i);
-      all[i] = std::isfinite(n.value) ? n : Number{n.value};
-    }
-  });
-  numbers_ = std::make_shared<const std::vector<Number>>(std::move(all));
+Bounded::Bounded(const Fields& fields) {
+  std::transform(fields.begin(), fields.end(), fields_.begin(),
+                 [](const Tensor& x) { return contiguous(x); });
 }
 
-Tensor Bounded::tensor(const std::function<double(const Number&)>& f) const {
-  const Fresh<double> out = allocate<double>(shape_);
-  parallel_for(numel(shape_), elementwise_grain, [&](Range range) {
-    for (std::int64_t i = range.begin; i < range.end; ++i) out.data[i] = f((*numbers_)[i]);
-  });
-  return out.tensor;
-}
-
-Bounded Bounded::map(const std::function<Number(const Number&)>& f) const {
-  return {shape_, [&](std::int64_t i) { return f((*numbers_)[i]); }};
+Bounded::Numbers Bounded::numbers() const {
+  Numbers all{};
+  std::transform(fields_.begin(), fields_.end(), all.fields.begin(),
+                 [](const Tensor& x) { return data_of<double>(x); });
+  return all;
 }
 
 Bounded Bounded::viewed(const std::function<Tensor(const Tensor&)>& view) const {
-  const Tensor sources = contiguous(view(goldshard::reshape(arange(numel(shape_)), shape_)));
-  return {sources.shape(), [this, from = data_of<std::int64_t>(sources)](std::int64_t i) {
-            return (*numbers_)[from[i]];
-          }};
+  Fields moved;
+  std::transform(fields_.begin(), fields_.end(), moved.begin(), view);
+  return Bounded(moved);
 }
 
-double reach(const Number& x) {
-  return std::min(x.worst, 5 * std::sqrt(x.variance));
+OneOfBlocks::OneOfBlocks(double count) : outer_(std::exchange(blocks_in_the_whole, count)) {}
+
+OneOfBlocks::~OneOfBlocks() {
+  blocks_in_the_whole = outer_;
+}
+
+double OneOfBlocks::elements(const Shape& shape) {
+  return blocks_in_the_whole * static_cast<double>(numel(shape));
 }
 
 Bounded stored(const Bounded& x, DType dtype) {
@@ -155,11 +167,11 @@ Bounded held_as(double constant, DType dtype) {
 }
 
 Bounded exactly(const Bounded& x) {
-  return x.map([](const Number& n) { return Number{n.value}; });
+  return Bounded(x.value());
 }
 
 Bounded error_of(const Bounded& x) {
-  return x.map([](const Number& n) { return with_errors({}, n); });
+  return Bounded({zeros(x.shape(), DType::f64), x.worst(), x.variance(), x.in_row(), x.in_all()});
 }
 
 Bounded with_errors(const Bounded& a, const Bounded& b) {
@@ -174,11 +186,14 @@ Bounded operator+(const Bounded& a, const Bounded& b) {
 }
 
 Bounded operator-(const Bounded& a, const Bounded& b) {
-  return a + -b;
+  return zip(a, b, [](Number x, const Number& y) {
+    x.value -= y.value;
+    return rounded(with_errors(x, y));
+  });
 }
 
 Bounded operator-(const Bounded& x) {
-  return x.map([](const Number& n) { return with_errors({-n.value}, n); });
+  return Bounded({-x.value(), x.worst(), x.variance(), x.in_row(), x.in_all()});
 }
 
 Bounded operator*(const Bounded& a, const Bounded& b) {
@@ -201,12 +216,12 @@ Bounded operator/(const Bounded& a, const Bounded& b) {
 Bounded select(const Tensor& condition, const Bounded& a, const Bounded& b) {
   const Shape shape = broadcast_shapes("formula", condition.shape(),
                                        broadcast_shapes("formula", a.shape(), b.shape()));
-  const auto holds = broadcast_to(condition, shape).to_vector<std::uint8_t>();
-  const std::array sides{broadcast(b, shape), broadcast(a, shape)};
-  return {shape, [&](std::int64_t i) {
-            const std::span<const Number> side = sides.at(holds[i]).numbers();
-            return side[side.size() == 1 ? 0 : i];
-          }};
+  const Bounded left = shared(a, shape);
+  const Bounded right = shared(b, shape);
+  Bounded::Fields chosen;
+  for (std::size_t i = 0; i < chosen.size(); ++i)
+    chosen[i] = goldshard::select(condition, left.fields()[i], right.fields()[i]);
+  return Bounded(chosen);
 }
 
 Bounded square(const Bounded& x) {
@@ -217,27 +232,39 @@ Bounded square(const Bounded& x) {
 }
 
 Bounded sqrt(const Bounded& x) {
-  return x.map([](const Number& n) { return rounded(monotonic(std::sqrt, n, 0)); });
+  return x.map([](const Number& n) {
+    return rounded(monotonic([](double v) { return std::sqrt(v); }, n, 0));
+  });
 }
 
 // Kernels take 2 to the power of a rounded x · log2(e).
 Bounded exp(const Bounded& x) {
   return x.map([](const Number& n) {
-    return rounded(std::isfinite(n.value) ? monotonic(std::exp, rounded(n))
-                                          : Number{std::exp(n.value)});
+    const Number power = rounded(n);
+    const double value = exponential(n.value);
+    const auto slope_over = [&](double by) { return (exponential(n.value + by) - value) / by; };
+    const Number result =
+        rounded(through(value, power, slope_over(reach(power)), slope_over(power.worst)));
+    return n.value == -HUGE_VAL ? rounded({}) : result;
   });
 }
 
 Bounded log(const Bounded& x) {
-  return x.map([](const Number& n) { return rounded(monotonic(std::log, n, 0)); });
+  return x.map([](const Number& n) {
+    return rounded(monotonic([](double v) { return std::log(v); }, n, 0));
+  });
 }
 
 Bounded tanh(const Bounded& x) {
-  return x.map([](const Number& n) { return rounded(rounded(monotonic(std::tanh, n)), near_one); });
+  return x.map([](const Number& n) {
+    return rounded(rounded(monotonic([](double v) { return std::tanh(v); }, n)), near_one);
+  });
 }
 
 Bounded erf(const Bounded& x) {
-  return x.map([](const Number& n) { return rounded(rounded(monotonic(std::erf, n)), near_one); });
+  return x.map([](const Number& n) {
+    return rounded(rounded(monotonic([](double v) { return std::erf(v); }, n)), near_one);
+  });
 }
 
 Bounded sin(const Bounded& x) {
@@ -260,10 +287,8 @@ Bounded transpose(const Bounded& x, int axis_a, int axis_b) {
       x.viewed([=](const Tensor& t) { return goldshard::transpose(t, axis_a, axis_b); });
   const auto last = std::ssize(x.shape()) - 1;
   if (axis_a != -1 && axis_b != -1 && axis_a != last && axis_b != last) return moved;
-  return moved.map([](Number n) {
-    n.in_row = 0;
-    return n;
-  });
+  return Bounded({moved.value(), moved.worst(), moved.variance(), zeros(moved.shape(), DType::f64),
+                  moved.in_all()});
 }
 
 Bounded reshape(const Bounded& x, const Shape& shape) {
@@ -275,13 +300,14 @@ Bounded slice(const Bounded& x, int axis, Range range) {
 }
 
 Bounded concatenate(const std::vector<Bounded>& parts) {
-  Shape shape = with_size(parts.at(0).shape(), 0, 0);
-  std::vector<Number> all;
-  for (const Bounded& part : parts) {
-    all.insert(all.end(), part.numbers().begin(), part.numbers().end());
-    shape[0] += part.shape()[0];
+  Bounded::Fields all;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    std::vector<Tensor> pieces;
+    pieces.reserve(parts.size());
+    for (const Bounded& part : parts) pieces.push_back(part.fields()[i]);
+    all[i] = goldshard::concatenate(pieces, 0);
   }
-  return {shape, [&](std::int64_t i) { return all[i]; }};
+  return Bounded(all);
 }
 
 }  // namespace goldshard::bounds

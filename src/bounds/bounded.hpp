@@ -1,13 +1,15 @@
 #pragma once
 
+#include <array>
+#include <cmath>
 #include <functional>
-#include <memory>
-#include <span>
 #include <vector>
 
 #include <goldshard/tensor/tensor.hpp>
 
 #include "bounds/roundings.hpp"
+#include "core/parallel_for.hpp"
+#include "tensor/strided.hpp"
 
 // Running error analysis (Higham, Accuracy and Stability of Numerical Algorithms, section 3.3),
 // with variances beside the worst cases. A formula written with these operations yields its true
@@ -25,29 +27,105 @@ struct Number {
   double in_all = 0;
 };
 
-/// A tensor of those. Rows lie along the last axis.
+/// A tensor of those. Rows lie along the last axis. Each field is an array of its own, so that
+/// loops over them vectorize.
 class Bounded {
  public:
+  /// Reads the elements of a `Bounded` that is still alive, in row-major order.
+  struct Numbers {
+    std::array<const double*, 5> fields;
+
+    [[nodiscard]] Number operator[](std::int64_t i) const {
+      return {fields[0][i], fields[1][i], fields[2][i], fields[3][i], fields[4][i]};
+    }
+  };
+  /// In the order of `Number`'s fields: f64 tensors of one shape.
+  using Fields = std::array<Tensor, 5>;
+
   /// An input, which has no error.
   explicit Bounded(const Tensor& exact);
   /// A constant, which the kernel holds as an f32.
   Bounded(double constant);  // NOLINT(google-explicit-constructor)
+  explicit Bounded(const Fields& fields);
   /// Element i, in row-major order, is `make(i)`.
-  Bounded(Shape shape, const std::function<Number(std::int64_t)>& make);
+  template <class Make>
+  Bounded(const Shape& shape, const Make& make) {
+    std::array<double*, 5> out{};
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      const Fresh<double> fresh = allocate<double>(shape);
+      fields_[i] = fresh.tensor;
+      out[i] = fresh.data;
+    }
+    parallel_for(numel(shape), elementwise_grain / 4,
+                 [&](Range range) { fill(range, make, out[0], out[1], out[2], out[3], out[4]); });
+  }
 
-  [[nodiscard]] const Shape& shape() const { return shape_; }
-  [[nodiscard]] std::span<const Number> numbers() const { return *numbers_; }
+  [[nodiscard]] const Shape& shape() const { return fields_[0].shape(); }
+  [[nodiscard]] Numbers numbers() const;
+  [[nodiscard]] const Fields& fields() const { return fields_; }
+  [[nodiscard]] Tensor value() const { return fields_[0]; }
+  [[nodiscard]] Tensor worst() const { return fields_[1]; }
+  [[nodiscard]] Tensor variance() const { return fields_[2]; }
+  [[nodiscard]] Tensor in_row() const { return fields_[3]; }
+  [[nodiscard]] Tensor in_all() const { return fields_[4]; }
 
   /// `f` of each element, in f64.
-  [[nodiscard]] Tensor tensor(const std::function<double(const Number&)>& f) const;
-  [[nodiscard]] Tensor value() const { return tensor(&Number::value); }
-  [[nodiscard]] Bounded map(const std::function<Number(const Number&)>& f) const;
+  template <class F>
+  [[nodiscard]] Tensor tensor(F f) const {
+    const Fresh<double> out = allocate<double>(shape());
+    parallel_for(numel(shape()), elementwise_grain, [&](Range range) {
+      const auto element = [f, x = numbers()](std::int64_t i) { return f(x[i]); };
+      fill(range, element, out.data);
+    });
+    return out.tensor;
+  }
+  template <class F>
+  [[nodiscard]] Bounded map(F f) const {
+    return {shape(), [f, x = numbers()](std::int64_t i) { return f(x[i]); }};
+  }
   /// Applies something that only moves elements.
   [[nodiscard]] Bounded viewed(const std::function<Tensor(const Tensor&)>& view) const;
 
  private:
-  Shape shape_;
-  std::shared_ptr<const std::vector<Number>> numbers_;
+  // An infinity is not a little off. Without this rule exp(-inf) would have no bound.
+  template <class Make>
+  [[gnu::flatten, gnu::noinline]] static void fill(Range range, Make make, double* __restrict value,
+                                                   double* __restrict worst,
+                                                   double* __restrict variance,
+                                                   double* __restrict in_row,
+                                                   double* __restrict in_all) {
+    for (std::int64_t i = range.begin; i < range.end; ++i) {
+      const Number n = make(i);
+      const bool is_finite = std::abs(n.value) < HUGE_VAL;
+      value[i] = n.value;
+      worst[i] = is_finite ? n.worst : 0;
+      variance[i] = is_finite ? n.variance : 0;
+      in_row[i] = is_finite ? n.in_row : 0;
+      in_all[i] = is_finite ? n.in_all : 0;
+    }
+  }
+  template <class Make>
+  [[gnu::flatten, gnu::noinline]] static void fill(Range range, Make make, double* __restrict out) {
+    for (std::int64_t i = range.begin; i < range.end; ++i) out[i] = make(i);
+  }
+
+  Fields fields_;
+};
+
+/// While it lives, this thread's formulas are of one block of rows among `count`. An error that a
+/// row shares is then a smaller part of what the whole tensor may share.
+class OneOfBlocks {
+ public:
+  explicit OneOfBlocks(double count);
+  ~OneOfBlocks();
+  OneOfBlocks(const OneOfBlocks&) = delete;
+  OneOfBlocks& operator=(const OneOfBlocks&) = delete;
+
+  /// How many elements the whole has, if a block has this shape.
+  [[nodiscard]] static double elements(const Shape& shape);
+
+ private:
+  double outer_;
 };
 
 /// After being written to memory as `dtype`.
@@ -87,6 +165,9 @@ class Bounded {
 [[nodiscard]] Bounded concatenate(const std::vector<Bounded>& parts);
 
 /// How far an error reaches: so far that nothing beyond needs a thought.
-[[nodiscard]] double reach(const Number& x);
+[[nodiscard]] inline double reach(const Number& x) {
+  const double likely = 5 * std::sqrt(x.variance);
+  return likely < x.worst ? likely : x.worst;
+}
 
 }  // namespace goldshard::bounds

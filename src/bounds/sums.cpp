@@ -8,12 +8,67 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
+#include <map>
 
 #include "core/indexing.hpp"
+#include "tensor/gemm.hpp"
+#include "tensor/matrix_view.hpp"
 #include "tensor/strided.hpp"
 
 namespace goldshard::bounds {
 namespace {
+
+// What the rules need to know of the terms of one sum. Each field is a sum over them.
+struct Terms {
+  double value = 0;
+  double magnitude = 0;
+  double squares = 0;
+  // Their errors. Then the standard deviations, with signs: as if all were too large by the same
+  // share, and as if what a row shares moved all one way.
+  Number errors = {};
+  double if_scaled = 0;
+  double if_shifted = 0;
+  // Not a sum: the largest running total.
+  double peak = 0;
+};
+
+// The arrays in which a `Product` keeps those.
+namespace of {
+enum Array : std::int64_t {
+  value,
+  magnitude,
+  squares,
+  worst,
+  variance,
+  in_row,
+  in_all,
+  if_scaled,
+  if_shifted,
+  peak,
+  count
+};
+}
+
+// Calls `use(first, count, elements)` for runs of rows of the ordinary f64 product of a and b,
+// while they are in cache.
+template <class Use>
+void for_each_run(const Tensor& a, const Tensor& b, Use use) {
+  const std::int64_t rows = a.size(-2);
+  const std::int64_t columns = b.size(-1);
+  if (a.numel() == 0 || columns == 0) return;
+  const Tensor turned = goldshard::transpose(b);
+  const std::int64_t at_once = std::max<std::int64_t>((1 << 15) / columns, 96);
+  const std::int64_t runs = ceil_div(rows, at_once);
+  parallel_for(a.numel() / a.size(-1) / rows * runs, 1, [&](Range one) {
+    const std::int64_t batch = one.begin / runs;
+    const Range own{one.begin % runs * at_once, std::min((one.begin % runs + 1) * at_once, rows)};
+    const Scratch<double> product(own.size() * columns);
+    eigen_gemm(MatrixView(a, batch, own).in_place<double>(0),
+               MatrixView(turned, batch, {0, columns}).in_place<double>(0), a.size(-1),
+               product.data());
+    use((batch * rows + own.begin) * columns, own.size() * columns, product.data());
+  });
+}
 
 double signed_stddev(const Number& x) {
   return std::copysign(std::sqrt(x.variance), x.value);
@@ -34,11 +89,12 @@ Number total_of(const Terms& terms, double count, double sums) {
   // Errors cancel no better than they would with those signs. By chance alone, such a sum stays
   // within three standard deviations.
   const double signed_sum = std::max(std::abs(terms.if_scaled), std::abs(terms.if_shifted));
-  if (const double excess = signed_sum * signed_sum - 9 * total.variance; excess > 0) {
-    total.in_all += excess * total.in_all / total.variance;
-    total.variance += excess;
-    total.in_row += excess;
-  }
+  const double excess = signed_sum * signed_sum - 9 * total.variance;
+  const double common = excess * total.in_all / total.variance;
+  total.in_all += excess > 0 ? common : 0;
+  total.variance += excess > 0 ? excess : 0;
+  total.in_row += excess > 0 ? excess : 0;
+
   // Each step rounds the running total: a straight line to its peak, and a random walk about that.
   const double step = accumulation.unit * accumulation.unit / 3;
   const double peak = terms.peak * terms.peak;
@@ -57,9 +113,39 @@ Number leaning(Number x, double bound) {
 }
 
 bool is_exact(const Bounded& x) {
-  return std::all_of(x.numbers().begin(), x.numbers().end(),
-                     [](const Number& n) { return n.worst == 0; });
+  const double* worst = x.numbers().fields[1];
+  return std::all_of(worst, worst + numel(x.shape()), [](double each) { return each == 0; });
 }
+
+// A sum whose terms come one by one, and are also added in that order in f32.
+struct RunningSum {
+  Terms terms;
+  float in_order = 0;
+
+  void add(const Number& term, bool is_along_a_row) {
+    terms.value += term.value;
+    terms.magnitude += std::abs(term.value) + term.worst;
+    terms.squares += term.value * term.value + term.variance;
+    terms.errors.worst += term.worst;
+    terms.errors.variance += term.variance;
+    terms.errors.in_all += term.in_all;
+    terms.if_scaled += signed_stddev(term);
+    if (is_along_a_row) terms.if_shifted += std::sqrt(term.in_row);
+    if (!is_along_a_row) terms.errors.in_row += term.in_row;
+    terms.peak = std::max(terms.peak, std::abs(terms.value));
+    in_order += static_cast<float>(term.value);
+  }
+
+  // Terms that differ by less than the total's last place all round the same way. How much that
+  // costs is known only by trying.
+  [[nodiscard]] Number total(double count, double sums) const {
+    const Number plain = total_of(terms, count, sums);
+    const double tried = std::isfinite(in_order) ? std::abs(in_order - terms.value) : 0;
+    Number total = leaning(plain, 2 * tried);
+    total.worst = std::max(plain.worst, terms.errors.worst + 2 * tried);
+    return total;
+  }
+};
 
 }  // namespace
 
@@ -69,32 +155,27 @@ Bounded sum(const Bounded& x, int axis) {
   const std::int64_t count = shape[axis];
   const std::int64_t stride = numel({shape.begin() + axis + 1, shape.end()});
   const Shape result = without_axis(shape, axis);
-  return {result,
-          [=, all = x.numbers(), sums = static_cast<double>(numel(result))](std::int64_t i) {
-            Terms terms;
-            float in_order = 0;
-            for (std::int64_t k = 0; k < count; ++k) {
-              const Number& term = all[(i / stride * count + k) * stride + i % stride];
-              terms.value += term.value;
-              terms.magnitude += std::abs(term.value) + term.worst;
-              terms.squares += term.value * term.value + term.variance;
-              terms.errors.worst += term.worst;
-              terms.errors.variance += term.variance;
-              terms.errors.in_all += term.in_all;
-              terms.if_scaled += signed_stddev(term);
-              if (stride == 1) terms.if_shifted += std::sqrt(term.in_row);
-              if (stride > 1) terms.errors.in_row += term.in_row;
-              terms.peak = std::max(terms.peak, std::abs(terms.value));
-              in_order += static_cast<float>(term.value);
-            }
-            Number total = total_of(terms, static_cast<double>(count), sums);
-            // Terms that differ by less than the total's last place all round the same way. How
-            // much that costs is known only by trying.
-            const double tried = std::isfinite(in_order) ? std::abs(in_order - terms.value) : 0;
-            const double worst = std::max(total.worst, terms.errors.worst + 2 * tried);
-            total = leaning(total, 2 * tried);
-            total.worst = worst;
-            return total;
+  std::vector<RunningSum> sums(numel(result));
+  // Neighbouring sums of columns go together, so that memory is read in runs.
+  const std::int64_t grain = stride > 1 ? 256 : 1 + elementwise_grain / (count + 1);
+  parallel_for(std::ssize(sums), grain, [&, all = x.numbers()](Range range) {
+    for (std::int64_t first = range.begin; first < range.end;) {
+      const std::int64_t run = std::min(range.end - first, stride - first % stride);
+      const std::int64_t start = first / stride * count * stride + first % stride;
+      if (stride == 1) {
+        RunningSum own;
+        for (std::int64_t k = 0; k < count; ++k) own.add(all[start + k], true);
+        sums[first] = own;
+      }
+      for (std::int64_t k = 0; stride > 1 && k < count; ++k) {
+        for (std::int64_t i = 0; i < run; ++i)
+          sums[first + i].add(all[start + k * stride + i], false);
+      }
+      first += run;
+    }
+  });
+  return {result, [&, among = OneOfBlocks::elements(result)](std::int64_t i) {
+            return sums[i].total(static_cast<double>(count), among);
           }};
 }
 
@@ -136,58 +217,79 @@ Tensor share_of_one_direction(const Tensor& variances, const Tensor& b) {
   const auto total = [](const Tensor& x) {
     return unsqueeze(goldshard::sum(row_totals(x), -2), -1);
   };
-  const Tensor gram = goldshard::matmul(goldshard::transpose(b), b);
+  const Tensor tall =
+      b.size(-2) < b.size(-1) ? goldshard::transpose(b) : b;  // Either gives that norm.
+  const Tensor gram = goldshard::matmul(goldshard::transpose(tall), tall);
   return minimum(share(row_totals(variances * variances), row_totals(variances)) +
                      share(total(gram * gram), total(b * b)),
                  1);
 }
 
-void Product::add(const Bounded& a, const Bounded& b) {
+Product::Product(Shape shape, std::int64_t parts)
+    : shape_(std::move(shape)), parts_(parts), terms_(of::count * numel(shape_)) {
+  std::fill_n(terms_.data(), of::count * numel(shape_), 0.0);
+}
+
+void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row) {
   const Tensor x = a.value();
   const Tensor y = b.value();
-  shape_ = with_size(x.shape(), -1, y.size(-1));
-  terms_.resize(numel(shape_));
+  const std::int64_t width = y.size(-1);
   count_ += x.size(-1);
-  const auto gain = [&](auto field, const Tensor& amounts) {
-    const Tensor held = contiguous(amounts);
-    const double* next = data_of<double>(held);
-    for (Terms& terms : terms_) std::invoke(field, terms) += *next++;
+  const auto array = [&](of::Array which) {
+    return terms_.data() + which * numel(shape_) + first_row * width;
   };
+  // Adds left · right to each of those arrays, times a factor for each row.
+  const auto gain = [&](const Tensor& left, const Tensor& right,
+                        const std::map<of::Array, Tensor>& targets) {
+    std::map<double*, std::vector<double>> factors;
+    for (const auto& [which, factor] : targets)
+      factors[array(which)] = broadcast_to(factor, with_size(x.shape(), -1, 1)).to_vector();
+    for_each_run(left, right, [&](std::int64_t first, std::int64_t count, const double* amounts) {
+      for (const auto& [totals, of_rows] : factors) {
+        for (std::int64_t start = 0; start < count; start += width) {
+          const double factor = of_rows[(first + start) / width];
+          for (std::int64_t i = start; i < start + width; ++i)
+            totals[first + i] += factor * amounts[i];
+        }
+      }
+    });
+  };
+  const Tensor once = ones({});
   const auto largest = [](const Number& n) { return std::abs(n.value) + n.worst; };
   const auto mean_square = [](const Number& n) { return n.value * n.value + n.variance; };
+  const auto with_sign = [](const Number& n) { return signed_stddev(n); };
 
-  // In eight pieces, to see whether the running total rises above its end.
-  const std::vector<std::int64_t> pieces = balanced_sizes(x.size(-1), 8);
-  for (int i = 0; i < 8 && pieces[i] > 0; ++i) {
-    const Range k = range_of(pieces, i);
-    gain(&Terms::value, goldshard::matmul(goldshard::slice(x, -1, k), goldshard::slice(y, -2, k)));
-    for (Terms& terms : terms_) terms.peak = std::max(terms.peak, std::abs(terms.value));
+  // In at least eight pieces in all, to see whether the running total rises above its end.
+  const auto pieces = balanced_sizes(x.size(-1), static_cast<int>(ceil_div(8, parts_)));
+  for (int piece = 0; piece < std::ssize(pieces); ++piece) {
+    const Range k = range_of(pieces, piece);
+    for_each_run(goldshard::slice(x, -1, k), goldshard::slice(y, -2, k),
+                 [values = array(of::value), peaks = array(of::peak)](
+                     std::int64_t first, std::int64_t count, const double* amounts) {
+                   for (std::int64_t i = first; i < first + count; ++i) {
+                     values[i] += amounts[i - first];
+                     peaks[i] = std::max(peaks[i], std::abs(values[i]));
+                   }
+                 });
   }
-  gain(&Terms::magnitude, goldshard::matmul(a.tensor(largest), b.tensor(largest)));
-  gain(&Terms::squares, goldshard::matmul(a.tensor(mean_square), b.tensor(mean_square)));
+  const Tensor largest_of_b = b.tensor(largest);
+  gain(a.tensor(largest), largest_of_b, {{of::magnitude, once}});
+  gain(a.tensor(mean_square), b.tensor(mean_square), {{of::squares, once}});
 
-  const auto error = [](double Number::*field) {
-    return [=](Terms& terms) -> double& { return terms.errors.*field; };
-  };
   if (!is_exact(a)) {
-    const Tensor variances = a.tensor(&Number::variance);
-    const Tensor inherited = goldshard::matmul(variances, y * y * copies_of_rows(y));
-    const Tensor all = row_totals(variances);
-    const Tensor common =
-        goldshard::select(greater(all, 0), row_totals(a.tensor(&Number::in_all)) / all, 0);
-    gain(error(&Number::worst), goldshard::matmul(a.tensor(&Number::worst), b.tensor(largest)));
-    gain(error(&Number::variance), inherited);
-    gain(error(&Number::in_row), inherited * share_of_one_direction(variances, y));
-    gain(error(&Number::in_all), inherited * common);
-    gain(&Terms::if_scaled, goldshard::matmul(a.tensor(signed_stddev), y));
-    gain(&Terms::if_shifted, goldshard::matmul(goldshard::sqrt(a.tensor(&Number::in_row)), y));
+    const Tensor all = row_totals(a.variance());
+    gain(a.worst(), largest_of_b, {{of::worst, once}});
+    gain(a.variance(), y * y * copies_of_rows(y),
+         {{of::variance, once},
+          {of::in_row, share_of_one_direction(a.variance(), y)},
+          {of::in_all, goldshard::select(greater(all, 0), row_totals(a.in_all()) / all, 0)}});
+    gain(a.tensor(with_sign), y, {{of::if_scaled, once}});
+    gain(goldshard::sqrt(a.in_row()), y, {{of::if_shifted, once}});
   }
   if (!is_exact(b)) {  // Every row meets these errors, so they are not followed in detail.
-    const Tensor inherited = goldshard::matmul(x * x, b.tensor(&Number::variance));
-    gain(error(&Number::worst), goldshard::matmul(abs(x), b.tensor(&Number::worst)));
-    gain(error(&Number::variance), inherited);
-    gain(error(&Number::in_all), inherited);
-    gain(&Terms::if_scaled, goldshard::matmul(x, b.tensor(signed_stddev)));
+    gain(abs(x), b.worst(), {{of::worst, once}});
+    gain(x * x, b.variance(), {{of::variance, once}, {of::in_all, once}});
+    gain(x, b.tensor(with_sign), {{of::if_scaled, once}});
   }
 }
 
@@ -196,17 +298,24 @@ void Product::add(const Bounded& a, const Bounded& b) {
 // squares.
 Bounded Product::result() const {
   const auto count = static_cast<double>(count_);
-  return {shape_, [&](std::int64_t i) {
-            const Terms& terms = terms_[i];
-            const double cut = count * product_truncation.unit;
-            Number total = total_of(terms, count, static_cast<double>(terms_.size()));
-            total.variance += cut * cut * terms.squares / 12;
-            return leaning(total, cut * std::abs(terms.value) + count * product_truncation.floor);
-          }};
+  return {
+      shape_, [=, all = terms_.data(), size = numel(shape_),
+               sums = OneOfBlocks::elements(shape_)](std::int64_t i) {
+        const auto at = [&](of::Array which) { return all[which * size + i]; };
+        const Terms terms{
+            at(of::value),     at(of::magnitude),
+            at(of::squares),   {0, at(of::worst), at(of::variance), at(of::in_row), at(of::in_all)},
+            at(of::if_scaled), at(of::if_shifted),
+            at(of::peak)};
+        const double cut = count * product_truncation.unit;
+        Number total = total_of(terms, count, sums);
+        total.variance += cut * cut * terms.squares / 12;
+        return leaning(total, cut * std::abs(terms.value) + count * product_truncation.floor);
+      }};
 }
 
 Bounded matmul(const Bounded& a, const Bounded& b) {
-  Product product;
+  Product product(with_size(a.shape(), -1, b.shape().back()));
   product.add(a, b);
   return product.result();
 }

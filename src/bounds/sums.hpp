@@ -1,6 +1,7 @@
 #pragma once
 
 #include "bounds/bounded.hpp"
+#include "tensor/scratch.hpp"
 
 // Sums, which a kernel may add in any order, in f32.
 namespace goldshard::bounds {
@@ -11,31 +12,22 @@ namespace goldshard::bounds {
 [[nodiscard]] Bounded row_mean(const Bounded& x);
 [[nodiscard]] Tensor row_totals(const Tensor& x);
 
-/// What the rules need to know of the terms of one sum. Each field is a sum over them.
-struct Terms {
-  double value = 0;
-  double magnitude = 0;
-  double squares = 0;
-  /// Their errors. Then the standard deviations, with signs: as if all were too large by the same
-  /// share, and as if what a row shares moved all one way.
-  Number errors = {};
-  double if_scaled = 0;
-  double if_shifted = 0;
-  /// Not a sum: the largest running total.
-  double peak = 0;
-};
-
 /// A matrix product whose terms come in parts, as tensor cores may compute it.
 class Product {
  public:
-  /// Of a [..., M, K] and b [..., K, N].
-  void add(const Bounded& a, const Bounded& b);
+  explicit Product(Shape shape, std::int64_t parts = 1);
+  Product(const Product&) = delete;
+  Product& operator=(const Product&) = delete;
+
+  /// Of a [..., M, K] and b [..., K, N]. Those of a matrix may be for only M of its rows.
+  void add(const Bounded& a, const Bounded& b, std::int64_t first_row = 0);
   [[nodiscard]] Bounded result() const;
 
  private:
   Shape shape_;
+  std::int64_t parts_;
   std::int64_t count_ = 0;
-  std::vector<Terms> terms_;
+  Scratch<double> terms_;  // An array for each thing that is known of them.
 };
 
 [[nodiscard]] Bounded matmul(const Bounded& a, const Bounded& b);

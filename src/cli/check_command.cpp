@@ -37,7 +37,7 @@ class CheckCommand final : public Command {
                                                         const Layout& layout) const {
     StatusLine status;
     const auto show = [&](std::int64_t done) {
-      status.show(text(to_string(layout), ": ", done, " of ", options_.steps, " steps compared"));
+      status.count(done, options_.steps, text("steps compared at ", to_string(layout)));
     };
     if (options_.backend == "threads") show(0);
     return check(job, layout, {options_.steps, options_.run_options(), show});

@@ -58,7 +58,8 @@ class CompareCommand final : public Command {
     StatusLine status;
     CompareOptions options = options_;
     options.on_progress = [&](std::size_t done, std::size_t all) {
-      status.show(text(done, " of ", all, " tensors compared"));
+      status.count(static_cast<std::int64_t>(done), static_cast<std::int64_t>(all),
+                   "tensors compared");
     };
     options.on_estimate = [&](double bytes) {
       memory_.require(bytes, "this comparison", "use a smaller batch or model");

@@ -70,7 +70,7 @@ class GenerateCommand final : public Command {
     decoding.use_cache = !no_cache_;
     decoding.run = options_.run_options();
     decoding.on_progress = [&](std::int64_t done) {
-      status.show(text(done, " of ", decoding_.new_tokens, " tokens"));
+      status.count(done, decoding_.new_tokens, "tokens");
     };
     const ModelSource model = options_.model_source();
     validate(decoding, model.config);

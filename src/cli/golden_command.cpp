@@ -6,6 +6,7 @@
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
 #include "verify/golden.hpp"
+#include "verify/memory_estimate.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -20,6 +21,13 @@ class GoldenCommand final : public Command {
 
   void declare(Flags& flags) override {
     flags.path("--out", "DIR", folder_, "The golden folder to write").required = true;
+    flags.choice(
+        "--until", selection_.until,
+        {{"forward", Phase::forward}, {"backward", Phase::backward}, {"update", Phase::update}},
+        "Stop after the loss, after grad_norm, or after the whole step");
+    flags.add({"--only", "GLOB,GLOB",
+               "Write these tensors, and those that compare needs to judge them",
+               [this](const std::string& list) { selection_.only = split_list(list); }});
     options_.steps = 1;
     options_.declare(flags);
   }
@@ -27,36 +35,52 @@ class GoldenCommand final : public Command {
   Exit run(const Flags& flags) override {
     const ScopedOpThreads threads(options_.threads);
     const Job job = options_.open(flags);
-    options_.require_memory(Workload::golden, job, options_.layout);
-    const std::optional<GoldenSummary> summary = write_golden(
-        job, options_.layout, {folder_, options_.model, options_.steps, options_.run_options()});
+    const Layout& layout = options_.layout;
+    const Shape batch = options_.batch_shape(job);
+    const GoldenWork work{selection_.until, options_.steps > 1, !is_dense(layout)};
+    options_.require_memory(
+        estimate_golden(work, job, batch, layout), layout,
+        estimate_disk(job, batch, layout, selection_.kept(job.model.config, job.recipe)));
+    const std::optional<GoldenSummary> summary = write(job);
     if (summary) print(*summary);
     return Exit::success;
   }
 
  private:
+  [[nodiscard]] std::optional<GoldenSummary> write(const Job& job) const {
+    StatusLine status;
+    const auto show = [&](std::size_t done, std::size_t all) {
+      status.count(static_cast<std::int64_t>(done), static_cast<std::int64_t>(all), "tensors made");
+    };
+    return write_golden(
+        job, options_.layout,
+        {folder_, options_.model, options_.steps, options_.run_options(), selection_, show});
+  }
+
   void print(const GoldenSummary& summary) const {
     const Manifest& manifest = summary.manifest;
+    const bool has_norm = selection_.until != Phase::forward;
     if (options_.json) {
       print_json({{"out", folder_.string()},
                   {"tensors", manifest.tensors.size()},
                   {"ranks", manifest.layout.ranks()},
                   {"loss", json_number(summary.loss)},
-                  {"grad_norm", json_number(summary.grad_norm)}});
+                  {"grad_norm", has_norm ? json_number(summary.grad_norm) : Json()}});
       return;
     }
     const std::string folder = printable(folder_.string());
     std::cout << text("Wrote ", with_commas(std::ssize(manifest.tensors)), " tensors of step ",
                       manifest.steps, " of ", printable(manifest.model), " in ",
                       manifest.recipe.dtype, " (", to_string(manifest.layout), ") to ", folder,
-                      ".\nThe loss is ", fixed(summary.loss, 6), " and the gradient norm ",
-                      fixed(summary.grad_norm, 6),
+                      ".\nThe loss is ", fixed(summary.loss, 6),
+                      has_norm ? " and the gradient norm " + fixed(summary.grad_norm, 6) : "",
                       ".\nDump the same step from your own code, then run: goldshard compare ",
                       folder, " DUMP\n");
   }
 
   std::filesystem::path folder_;
   JobOptions options_;
+  Selection selection_;
 };
 
 }  // namespace

@@ -142,18 +142,20 @@ RunOptions JobOptions::run_options() const {
   return {.backend = backend, .timeout = std::chrono::seconds(timeout_seconds)};
 }
 
-void JobOptions::require_memory(Workload workload, const Job& job, const Layout& split) const {
-  // A batch that is yet to be drawn may itself be too large.
-  const Shape batch =
-      batches.tokens.empty() ? Shape{batches.batch, batches.seq} : job.batches(0).input_ids.shape();
-  require_memory(estimate_memory(workload, job, batch, split), split);
+Shape JobOptions::batch_shape(const Job& job) const {
+  return batches.tokens.empty() ? Shape{batches.batch, batches.seq}
+                                : job.batches(0).input_ids.shape();
 }
 
-void JobOptions::require_memory(double bytes, const Layout& split) const {
+void JobOptions::require_memory(Workload workload, const Job& job, const Layout& split) const {
+  require_memory(estimate_memory(workload, job, batch_shape(job), split), split);
+}
+
+void JobOptions::require_memory(double bytes, const Layout& split, double disk) const {
   // Processes may be on different machines, so this one answers for its share alone.
   const int processes = backend.starts_with("mpi") ? split.ranks() : 1;
   memory.require(bytes / processes, text("this run (", to_string(split), ")"),
-                 "use a smaller batch or model, or fewer ranks");
+                 "use a smaller batch or model, or fewer ranks", disk);
 }
 
 void declare_adamw_rates(Flags& flags, AdamW& adamw) {

@@ -46,7 +46,9 @@ struct JobOptions {
   /// Throws an InputError with the estimate if `job` cannot fit in memory when it is split so.
   void require_memory(Workload workload, const Job& job, const Layout& split) const;
   /// The same for an estimate over all ranks.
-  void require_memory(double bytes, const Layout& split) const;
+  void require_memory(double bytes, const Layout& split, double disk = 0) const;
+  /// [rows, tokens], without drawing a batch, which may itself be too large.
+  [[nodiscard]] Shape batch_shape(const Job& job) const;
 };
 
 /// --lr, --betas and --weight-decay.

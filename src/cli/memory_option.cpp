@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iostream>
 
+#include "cli/launcher.hpp"
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
 #include "io/memory_limit.hpp"
@@ -17,13 +19,19 @@ void MemoryOption::declare(Flags& flags) {
              "what the system allows"});
 }
 
-void MemoryOption::require(double bytes, std::string_view work, std::string_view remedy) const {
+void MemoryOption::require(double bytes, std::string_view work, std::string_view remedy,
+                           double disk) const {
   const std::optional<MemoryLimit> limit =
       gibibytes_ ? MemoryLimit{*gibibytes_ * 0x1p30, "--memory-limit"} : system_memory_limit();
-  if (!limit || bytes <= limit->bytes) return;
 
   constexpr double most = 0x1p62;
   const auto shown = [&](double size) { return in_bytes(std::llround(std::min(size, most))); };
+  if (!limit || bytes <= limit->bytes) {
+    if (std::max(bytes, disk) < 0x1p30 || launched_rank() != 0) return;
+    std::cerr << text("goldshard: ", work, " needs about ", shown(bytes), " of memory",
+                      disk > 0 ? text(" and ", shown(disk), " of disk") : "", "\n");
+    return;
+  }
   refuse(work, " needs ", bytes > most ? "over " : "about ", shown(bytes),
          " of memory, but the limit is ", shown(limit->bytes), " (", limit->source, "); ", remedy,
          ", or raise --memory-limit to try anyway");

@@ -9,6 +9,7 @@
 #include <iostream>
 #include <sstream>
 
+#include "core/text.hpp"
 #include "io/json.hpp"
 #include "io/text_file.hpp"
 
@@ -64,6 +65,11 @@ std::string fixed(double value, int decimals) {
   return out.str();
 }
 
+std::string duration(double seconds) {
+  if (seconds < 99.5) return fixed(seconds, seconds < 9.95 ? 1 : 0) + " s";
+  return seconds < 99.5 * 60 ? fixed(seconds / 60, 0) + " min" : fixed(seconds / 3600, 1) + " h";
+}
+
 std::string percent(std::int64_t part, std::int64_t whole) {
   return fixed(whole == 0 ? 0 : 100 * static_cast<double>(part) / static_cast<double>(whole), 0) +
          "%";
@@ -87,6 +93,18 @@ std::string table(const std::vector<Row>& rows, std::string_view alignment) {
 }
 
 StatusLine::StatusLine() : is_terminal_(isatty(STDERR_FILENO) != 0) {}
+
+void StatusLine::count(std::int64_t done, std::int64_t all, std::string_view what) {
+  const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start_;
+  std::string line = text(done, " of ", all, " ", what);
+  if (done > 0 && spent.count() >= 1) {
+    line +=
+        text(", about ",
+             duration(spent.count() * static_cast<double>(all - done) / static_cast<double>(done)),
+             " left");
+  }
+  show(line);
+}
 
 void StatusLine::show(const std::string& line) {
   if (!is_terminal_ || (is_blank_ && line.empty())) return;

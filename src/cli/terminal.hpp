@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -20,6 +21,8 @@ inline constexpr std::size_t most_listed = 8;
 /// "1.50 MiB".
 [[nodiscard]] std::string in_bytes(std::int64_t count);
 [[nodiscard]] std::string fixed(double value, int decimals);
+/// "2.5 s", "12 min".
+[[nodiscard]] std::string duration(double seconds);
 /// "25%".
 [[nodiscard]] std::string percent(std::int64_t part, std::int64_t whole);
 
@@ -38,8 +41,11 @@ class StatusLine {
   StatusLine& operator=(const StatusLine&) = delete;
 
   void show(const std::string& line);
+  /// "3 of 10 `what`", with the time left at the pace so far.
+  void count(std::int64_t done, std::int64_t all, std::string_view what);
 
  private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   bool is_terminal_;
   bool is_blank_ = true;
 };

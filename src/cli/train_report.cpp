@@ -17,11 +17,6 @@ double mean_seconds(std::span<const TrainedStep> steps) {
   return total / static_cast<double>(steps.size());
 }
 
-std::string duration(double seconds) {
-  if (seconds < 99.5) return fixed(seconds, seconds < 9.95 ? 1 : 0) + " s";
-  return seconds < 99.5 * 60 ? fixed(seconds / 60, 0) + " min" : fixed(seconds / 3600, 1) + " h";
-}
-
 std::string speed(const TrainPlan& plan, double seconds_per_step) {
   return with_commas(std::llround(static_cast<double>(plan.tokens_per_step) / seconds_per_step)) +
          " tokens/s";

@@ -109,6 +109,21 @@ std::vector<Tensor> Call::all_to_all(std::vector<Tensor> to_each) const {
   return with_own(meet_all([&](int peer) { return &to_each[peer]; }), to_each[rank()]);
 }
 
+std::vector<Tensor> Call::through_hubs(std::vector<Tensor> to_each) const {
+  std::vector<Message> messages;
+  for (int peer = 0; peer < std::ssize(to_each); ++peer) {
+    if (peer != rank()) messages.push_back(message_for(peer, &to_each[peer]));
+  }
+  group_.exchange(messages, [this] { return describe(); });
+  for (int i = 0; i < std::ssize(messages); ++i) {
+    // Not all ranks can know of a mismatch, so the group cannot go on.
+    if (const Envelope theirs = envelope_of(messages[i]); theirs != envelope())
+      group_.abort(crossed_calls(group_.members[rank()], envelope(), messages[i].peer, theirs));
+    to_each[i < rank() ? i : i + 1] = tensor_of(messages[i]);
+  }
+  return to_each;
+}
+
 std::vector<Tensor> Call::gather(const Tensor& x, int root) const {
   const auto messages = meet_all([&](int peer) { return peer == root ? &x : nullptr; });
   return rank() == root ? with_own(messages, x) : std::vector<Tensor>();

@@ -44,6 +44,8 @@ class Call {
   void agree() const;
   [[nodiscard]] std::vector<Tensor> all_gather(const Tensor& x) const;
   [[nodiscard]] std::vector<Tensor> all_to_all(std::vector<Tensor> to_each) const;
+  /// The same with only the first ranks, as many as there are tensors. Those meet all.
+  [[nodiscard]] std::vector<Tensor> through_hubs(std::vector<Tensor> to_each) const;
   /// Empty except on the root.
   [[nodiscard]] std::vector<Tensor> gather(const Tensor& x, int root) const;
   /// Only the root's `to_each` is read.

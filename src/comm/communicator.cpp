@@ -108,7 +108,8 @@ std::vector<Tensor> Communicator::exchange(const SumCall& call, std::vector<Tens
   // If this step throws, the sum is over.
   const auto start = std::exchange(membership_->sum_start, std::nullopt);
   const Call step(*membership_, signature_of(call, "the terms of a Sum"), start);
-  std::vector<Tensor> from_each = step.all_to_all(std::move(to_each));
+  std::vector<Tensor> from_each =
+      call.hubs ? step.through_hubs(std::move(to_each)) : step.all_to_all(std::move(to_each));
   membership_->sum_start = step.start();
   return from_each;
 }

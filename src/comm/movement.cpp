@@ -4,6 +4,7 @@
 #include <goldshard/tensor/views.hpp>
 
 #include "comm/call.hpp"
+#include "comm/hubs.hpp"
 #include "comm/pieces.hpp"
 #include "comm/ring_cost.hpp"
 #include "core/indexing.hpp"
@@ -62,6 +63,21 @@ Tensor gather_tensor(const Tensor& x, const Group& group, int axis, const TagOpt
   const Call call = begin(x, group, {.name = "all_gather", .free_axis = axis, .tag = options.tag});
   const std::vector<Tensor> pieces = gather_everywhere(call, x);
   return pieces.size() == 1 ? x : concatenate(pieces, axis);
+}
+
+Tensor gather_through_first(const Tensor& x, const std::vector<std::int64_t>& rows,
+                            const Group& group, const TagOptions& options) {
+  const Call call = begin(
+      x, group,
+      {.name = "all_gather", .free_axis = 0, .options = "through rank 0", .tag = options.tag});
+  const bool is_hub = call.rank() == 0;
+  std::vector<Tensor> pieces(is_hub ? call.size() : 1);
+  pieces[0] = x;
+  pieces = call.through_hubs(pieces);
+  Tensor whole =
+      call.through_hubs(std::vector(pieces.size(), is_hub ? concatenate(pieces, 0) : Tensor()))[0];
+  call.done(whole.byte_count() - slice(whole, 0, range_of(rows, call.neighbour(1))).byte_count());
+  return whole;
 }
 
 std::optional<Tensor> gather(const Tensor& x, const Group& group, const RootOptions& options) {

@@ -6,10 +6,11 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <bit>
+
 #include <map>
 #include <mutex>
 #include <new>
+#include <set>
 
 #include "core/indexing.hpp"
 
@@ -31,55 +32,81 @@ constexpr std::int64_t large = INT64_MAX;
 constexpr std::int64_t large = 64 << 10;
 #endif
 
+// Blocks are cut in multiples of the largest usual page, and mapped in multiples of a huge one.
+constexpr std::int64_t page = 64 << 10;
+constexpr std::int64_t huge_page = 2 << 20;
+
+// A block is cut from the smallest free one that holds it, and joins its free neighbours again.
 class BlockCache {
  public:
-  void* take(std::int64_t size) {
+  std::byte* take(std::int64_t size) {
     const std::lock_guard lock(mutex_);
-    void* block = nullptr;
-    if (const auto found = free_.find(size); found != free_.end()) {
-      block = found->second;
-      free_.erase(found);
-      cached_ -= size;
-    } else {
-      shrink_to(std::max<std::int64_t>(peak_ - in_use_ - size, 0) + memory_cache_allowance);
-      block = map(size);
+    auto found = by_size_.lower_bound({size, nullptr});
+    if (found == by_size_.end()) {
+      const std::int64_t mapped = ceil_div(size, huge_page) * huge_page;
+      shrink_to(std::max<std::int64_t>(peak_ - in_use_ - mapped, 0) + memory_cache_allowance);
+      add(map(mapped), mapped);
+      found = by_size_.lower_bound({size, nullptr});
     }
+    const auto [room, block] = *found;
+    remove(block);
+    if (room > size) add(block + size, room - size);
     in_use_ += size;
     peak_ = std::max(peak_, in_use_);
     return block;
   }
 
-  void give_back(void* block, std::int64_t size) {
+  void give_back(std::byte* block, std::int64_t size) {
     const std::lock_guard lock(mutex_);
-    free_.emplace_hint(free_.lower_bound(size), size,
-                       block);  // The next to be taken is the warmest.
+    add(block, size);
     in_use_ -= size;
-    cached_ += size;
-    shrink_to(4 * in_use_ +
-              2 * memory_cache_allowance);  // So that a finished run leaves little behind.
+    // So that a finished run leaves little behind.
+    shrink_to(4 * in_use_ + 4 * memory_cache_allowance);
   }
 
  private:
-  static void* map(std::int64_t size) {
+  static std::byte* map(std::int64_t size) {
     void* block = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (block == MAP_FAILED) throw std::bad_alloc();  // NOLINT(performance-no-int-to-ptr)
 #if defined(MADV_HUGEPAGE)
     madvise(block, size, MADV_HUGEPAGE);
 #endif
-    return block;
+    return static_cast<std::byte*>(block);
   }
 
+  void add(std::byte* block, std::int64_t size) {
+    if (by_address_.contains(block + size)) size += remove(block + size);
+    if (auto before = by_address_.lower_bound(block); before != by_address_.begin()) {
+      --before;
+      if (before->first + before->second == block) size += remove(block = before->first);
+    }
+    by_address_.emplace(block, size);
+    by_size_.emplace(size, block);
+    cached_ += size;
+  }
+
+  std::int64_t remove(std::byte* block) {
+    const std::int64_t size = by_address_.extract(block).mapped();
+    by_size_.erase({size, block});
+    cached_ -= size;
+    return size;
+  }
+
+  // No more goes than has to, from the end of the largest.
   void shrink_to(std::int64_t limit) {
     while (cached_ > limit) {
-      const auto largest = std::prev(free_.end());
-      munmap(largest->second, largest->first);
-      cached_ -= largest->first;
-      free_.erase(largest);
+      const auto [size, block] = *by_size_.rbegin();
+      const std::int64_t kept =
+          std::max<std::int64_t>(size - ceil_div(cached_ - limit, huge_page) * huge_page, 0);
+      remove(block);
+      munmap(block + kept, size - kept);
+      if (kept > 0) add(block, kept);
     }
   }
 
   std::mutex mutex_;
-  std::multimap<std::int64_t, void*> free_;  // By size.
+  std::map<std::byte*, std::int64_t> by_address_;
+  std::set<std::pair<std::int64_t, std::byte*>> by_size_;
   std::int64_t cached_ = 0;
   std::int64_t in_use_ = 0;
   std::int64_t peak_ = 0;
@@ -103,11 +130,8 @@ std::shared_ptr<std::byte> allocate_bytes(std::int64_t count) {
     if (slack > 0) std::align(slack, count, start, space);
     return {static_cast<std::byte*>(start), [owned](std::byte*) { ::operator delete(owned); }};
   }
-  // Sizes that are within a sixteenth of each other share blocks.
-  const auto step =
-      static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(count)) / 16);
-  const std::int64_t size = ceil_div(count, step) * step;
-  return {static_cast<std::byte*>(block_cache().take(size)),
+  const std::int64_t size = ceil_div(count, page) * page;
+  return {block_cache().take(size),
           [size](std::byte* block) { block_cache().give_back(block, size); }};
 }
 

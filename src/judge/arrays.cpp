@@ -1,6 +1,9 @@
 #include "judge/arrays.hpp"
+#include "core/indexing.hpp"
 
+#include <bit>
 #include <goldshard/tensor/reductions.hpp>
+#include <numeric>
 
 namespace goldshard::arrays {
 namespace {
@@ -32,15 +35,25 @@ Tensor reduce_rows(const Tensor& x, Term term, Finish finish) {
 
 // A factor that puts the largest square at 2^48: high, so that f32 has room for small ones below.
 double headroom(const Tensor& x) {
-  double largest = 0;
-  for_each_cell(x, [&](auto, auto, double value) { largest = std::max(largest, std::abs(value)); });
-  return largest == 0 ? 1 : 0x1p24 / largest;
+  const double top = largest(x);
+  return top == 0 ? 1 : 0x1p24 / top;
 }
 
 }  // namespace
 
 Tensor floats(const Tensor& x, const Shape& shape) {
   return contiguous(broadcast_to(cast(x, DType::f32), shape));
+}
+
+bool fits_in(const Tensor& values, DType dtype) {
+  constexpr std::int64_t at_once = 1 << 20;
+  if (!is_narrow(dtype)) return false;
+  const Tensor flat = reshape(values, {values.numel()});
+  for (std::int64_t first = 0; first < flat.numel(); first += at_once) {
+    const Tensor part = slice(flat, 0, {first, std::min(first + at_once, flat.numel())});
+    if (!all(equal(cast(cast(part, dtype), DType::f32), part))) return false;
+  }
+  return true;
 }
 
 Tensor plus(const Tensor& a, const Tensor& b) {
@@ -77,29 +90,51 @@ double norm(const Tensor& x) {
   return std::sqrt(total);
 }
 
-Tensor typical_size(const Tensor& x) {
-  const double total = norm(x);
-  if (x.ndim() < 2 || total == 0)
-    return full(x.shape(), total / std::sqrt(static_cast<double>(x.numel())));
-  std::vector<double> rows(x.numel() / x.size(-1));
-  std::vector<double> columns(x.size(-1));
-  for_each_cell(x, [&](auto row, auto column, double value) {
-    rows[row] += value * value;
-    columns[column] += value * value;
+double largest(const Tensor& x) {
+  if (is_turned(x)) return largest(transpose(x));
+  const Reader reader(x);
+  Chunk<float> scratch;
+  std::uint32_t top = 0;  // Magnitudes have the order of their bits.
+  for_each_chunk({0, x.numel()}, [&](Range range) {
+    const float* values = reader.read(range, scratch);
+    for (std::int64_t i = 0; i < range.size(); ++i) {
+      const std::uint32_t size = std::bit_cast<std::uint32_t>(values[i]) & 0x7fffffffU;
+      top = std::max(top, size < 0x7f800000U ? size : 0);
+    }
   });
-  Fresh<float> out = allocate<float>(x.shape());
-  for (const double row : rows) {
-    for (const double column : columns)
-      *out.data++ = static_cast<float>(std::sqrt(row * column) / total);
+  return std::bit_cast<float>(top);
+}
+
+Tensor typical_size(const Tensor& x) {
+  if (x.ndim() < 2 || x.numel() == 0)
+    return full(x.shape(), norm(x) / std::sqrt(static_cast<double>(x.numel())));
+  const std::int64_t width = x.size(-1);
+  std::vector<double> rows(x.numel() / width);
+  std::vector<double> columns(width);
+  const Reader reader(x);
+  Chunk<float> scratch;
+  for (std::int64_t row = 0; row < std::ssize(rows); ++row) {
+    for_each_chunk({0, width}, [&](Range part) {
+      const float* values =
+          reader.read({row * width + part.begin, row * width + part.end}, scratch);
+      for (std::int64_t i = 0; i < part.size(); ++i) columns[part.begin + i] += square(values[i]);
+      rows[row] += std::transform_reduce(values, values + part.size(), 0.0, std::plus(), square);
+    });
   }
-  return out.tensor;
+  const double total = std::sqrt(std::reduce(rows.begin(), rows.end()));
+  if (total == 0) return zeros(x.shape());
+  for (double& row : rows) row = std::sqrt(row) / total;
+  for (double& column : columns) column = std::sqrt(column);
+  return times(broadcast_to(Tensor(with_size(x.shape(), -1, 1), rows), x.shape()),
+               Tensor({width}, columns));
 }
 
 Tensor term_norms(const Tensor& a, const Tensor& b) {
   const double lift_a = headroom(a);
   const double lift_b = headroom(b);
   const auto squares = [](const Tensor& x, double lift) {
-    return pointwise([=](double value) { return square(value * lift); }, x);
+    const auto lifted = [=](double value) { return square(value * lift); };
+    return is_turned(x) ? transpose(pointwise(lifted, transpose(x))) : pointwise(lifted, x);
   };
   return pointwise([=](double total) { return std::sqrt(total) / (lift_a * lift_b); },
                    matmul(squares(a, lift_a), squares(b, lift_b)));

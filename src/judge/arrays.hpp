@@ -6,9 +6,11 @@
 #include <utility>
 #include <vector>
 
+#include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/views.hpp>
 
 #include "core/parallel_for.hpp"
+#include "tensor/reader.hpp"
 #include "tensor/strided.hpp"
 
 // A judge keeps f32 tensors and computes in double, so that squares of tiny errors survive.
@@ -24,19 +26,36 @@ template <class... Doubles>
   return std::sqrt((square(sizes) + ...));
 }
 
+[[nodiscard]] inline bool is_narrow(DType dtype) {
+  return dtype == DType::f16 || dtype == DType::bf16;
+}
+/// Whether `dtype` has 16 bits, and holds all of the f32 `values`.
+[[nodiscard]] bool fits_in(const Tensor& values, DType dtype);
+
 /// As contiguous f32, broadcast to `shape`.
 [[nodiscard]] Tensor floats(const Tensor& x, const Shape& shape);
+
+template <class F, class... Floats>
+[[gnu::flatten, gnu::noinline]] void fill(F f, std::int64_t count, float* __restrict out,
+                                          const Floats*... in) {
+  for (std::int64_t i = 0; i < count; ++i)
+    out[i] = static_cast<float>(f(static_cast<double>(in[i])...));
+}
 
 /// `f` of each element of `first` and those of `rest`, which are broadcast to its shape.
 template <class F, class... Tensors>
 [[nodiscard]] Tensor pointwise(F f, const Tensor& first, const Tensors&... rest) {
-  const std::array inputs{floats(first, first.shape()), floats(rest, first.shape())...};
+  const auto reader = [&](const Tensor& x) {
+    return Reader(broadcast_to(is_float(x.dtype()) ? x : cast(x, DType::f32), first.shape()));
+  };
+  const std::array inputs{reader(first), reader(rest)...};
   const Fresh<float> out = allocate<float>(first.shape());
   [&]<std::size_t... n>(std::index_sequence<n...>) {
-    const std::array data{data_of<float>(inputs[n])...};
     parallel_for(first.numel(), elementwise_grain, [&](Range range) {
-      for (std::int64_t i = range.begin; i < range.end; ++i)
-        out.data[i] = static_cast<float>(f(static_cast<double>(data[n][i])...));
+      std::array<Chunk<float>, sizeof...(n)> scratch;
+      for_each_chunk(range, [&](Range chunk) {
+        fill(f, chunk.size(), out.data + chunk.begin, inputs[n].read(chunk, scratch[n])...);
+      });
     });
   }
   (std::make_index_sequence<1 + sizeof...(rest)>());
@@ -56,6 +75,8 @@ template <class F, class... Tensors>
 [[nodiscard]] Tensor row_rms(const Tensor& x);
 
 [[nodiscard]] double norm(const Tensor& x);
+/// The largest finite magnitude.
+[[nodiscard]] double largest(const Tensor& x);
 
 /// How large each element would be if it were not small by chance: the root mean square of its row
 /// times that of its column, over that of the whole. In a vector, that of the whole.

@@ -6,12 +6,15 @@
 #include <set>
 
 #include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/views.hpp>
 
 #include "bounds/roundings.hpp"
+#include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "judge/arrays.hpp"
 #include "judge/narrow.hpp"
 #include "judge/rows.hpp"
+#include "tensor/reader.hpp"
 
 namespace goldshard {
 namespace {
@@ -27,21 +30,95 @@ bool same(double a, double b) {
   return a == b || (std::isnan(a) && std::isnan(b));
 }
 
-// The elements of an f32 or f64 tensor, in the shape of another.
-class Reader {
- public:
-  Reader(const Tensor& x, const Shape& shape)
-      : held_(x.dtype() == DType::f64 ? contiguous(broadcast_to(x, shape))
-                                      : arrays::floats(x, shape)),
-        wide_(x.dtype() == DType::f64 ? data_of<double>(held_) : nullptr),
-        narrow_(wide_ == nullptr ? data_of<float>(held_) : nullptr) {}
+// What the test of single elements has found in some of them.
+struct Elements {
+  Departure worst{.test = Test::element, .resolution = HUGE_VAL};
+  Departure not_finite{Test::finite, HUGE_VAL, 0, HUGE_VAL, 0, 0, HUGE_VAL};
+  bool has_values = false;
 
-  double operator[](std::int64_t i) const { return wide_ != nullptr ? wide_[i] : narrow_[i]; }
+  void add_later(const Elements& later) {
+    if (not_finite.outliers == 0) not_finite.worst = later.not_finite.worst;
+    not_finite.outliers += later.not_finite.outliers;
+    const std::int64_t outliers = worst.outliers + later.worst.outliers;
+    const double resolution = std::min(worst.resolution, later.worst.resolution);
+    if (later.worst.ratio > worst.ratio) worst = later.worst;
+    worst.outliers = outliers;
+    worst.resolution = resolution;
+    has_values = has_values || later.has_values;
+  }
+};
+
+class Examiner {
+ public:
+  struct Row {
+    Elements elements;
+    RowTests::Views sums;
+  };
+
+  Examiner(const Tensor& actual, const Expectation& expected)
+      : limit_(element_limit(actual.numel())) {
+    std::vector<Tensor> all{actual, expected.value, expected.error_stddev, expected.peak};
+    if (const auto& more = expected.detail)
+      all.insert(all.end(), {more->worst, more->in_row, more->in_all});
+    for (const Tensor& x : all) readers_.emplace_back(broadcast_to(x, actual.shape()));
+  }
+
+  [[nodiscard]] Row examine(Range row, const RowTests& tests) const {
+    Row found{};
+    std::array<Chunk<double>, 7> scratch;
+    std::array<RowTests::Element, std::tuple_size_v<Chunk<double>>> kept;
+    const bool has_detail = readers_.size() == scratch.size();
+    for_each_chunk(row, [&](Range range) {
+      std::array<const double*, 7> in{};
+      for (std::size_t k = 0; k < readers_.size(); ++k) in[k] = readers_[k].read(range, scratch[k]);
+      std::size_t count = 0;
+      for (std::int64_t i = 0; i < range.size(); ++i) {
+        const double stddev = std::max(least_stddev, in[2][i]);
+        const double peak = std::max(least_stddev, in[3][i]);
+        const double reach = limit_ * peak;
+        const double allowed = has_detail ? std::min(reach, in[4][i]) : reach;
+        if (!test(range.begin + i, in[0][i], in[1][i], allowed, found.elements) || peak == HUGE_VAL)
+          continue;
+        // One outlier is for the test of elements.
+        kept[count++] = {in[1][i],
+                         std::clamp(in[0][i] - in[1][i], -reach, reach),
+                         stddev,
+                         peak,
+                         has_detail ? in[5][i] : peak,
+                         has_detail ? in[6][i] : usual_share * stddev};
+      }
+      tests.gather(std::span(kept).first(count), found.sums);
+    });
+    return found;
+  }
 
  private:
-  Tensor held_;
-  const double* wide_;
-  const float* narrow_;
+  // Returns whether the element counts in the other tests.
+  static bool test(std::int64_t index, double value, double wanted, double allowed,
+                   Elements& found) {
+    const double error = std::abs(value - wanted);
+    if (!std::isfinite(error)) {
+      if (!same(value, wanted) && found.not_finite.outliers++ == 0) found.not_finite.worst = index;
+      return false;
+    }
+    if (error == 0 && wanted == 0) return false;  // Structural zeros would dilute the rest.
+    found.has_values = found.has_values || wanted != 0;
+    Departure& worst = found.worst;
+    const double ratio = error == 0 ? 0 : error / allowed;
+    worst.outliers += ratio > 1 ? 1 : 0;
+    worst.resolution = std::min(worst.resolution, allowed / std::abs(wanted));
+    if (ratio > worst.ratio) {
+      worst.error = worst.worst_error = error;
+      worst.tolerance = worst.worst_tolerance = allowed;
+      worst.ratio = ratio;
+      worst.worst = index;
+    }
+    return true;
+  }
+
+  double limit_;
+  // The actual values, and then the fields of the expectation.
+  std::vector<Reader> readers_;
 };
 
 }  // namespace
@@ -52,59 +129,38 @@ double element_limit(std::int64_t count) {
 }
 
 Departure departure(const Tensor& actual, const Expectation& expected) {
-  const Shape& shape = actual.shape();
-  const Reader values(actual, shape);
-  const Reader wanted(expected.value, shape);
-  const Reader stddevs(expected.error_stddev, shape);
-  const Reader peaks(expected.peak, shape);
-  std::vector<Reader> detail;
-  if (expected.detail) {
-    for (const Tensor* x :
-         {&expected.detail->worst, &expected.detail->in_row, &expected.detail->in_all})
-      detail.emplace_back(*x, shape);
-  }
-  const double limit = element_limit(actual.numel());
-  Departure element{.test = Test::element, .resolution = HUGE_VAL};
-  Departure not_finite{Test::finite, HUGE_VAL, 0, HUGE_VAL, 0, 0, HUGE_VAL};
-  RowTests rows(shape, expected.drift, !detail.empty());
-  bool has_values = false;
-  for (std::int64_t i = 0; i < actual.numel(); ++i) {
-    const double error = values[i] - wanted[i];
-    if (!std::isfinite(error)) {
-      if (!same(values[i], wanted[i]) && not_finite.outliers++ == 0) not_finite.worst = i;
-      continue;
+  constexpr std::int64_t rows_at_once = 4096;
+  const std::int64_t count = actual.numel();
+  const std::int64_t width = actual.ndim() < 2 || count == 0 ? elementwise_grain : actual.size(-1);
+  const Examiner examiner(actual, expected);
+  RowTests rows(actual.shape(), expected.drift, expected.detail.has_value());
+  Elements all;
+  for (std::int64_t first = 0; first * width < count; first += rows_at_once) {
+    std::vector<Examiner::Row> found(std::min(rows_at_once, ceil_div(count, width) - first));
+    parallel_for(std::ssize(found), ceil_div(elementwise_grain, width), [&](Range range) {
+      for (std::int64_t i = range.begin; i < range.end; ++i) {
+        const std::int64_t start = (first + i) * width;
+        found[i] = examiner.examine({start, std::min(start + width, count)}, rows);
+      }
+    });
+    for (std::int64_t i = 0; i < std::ssize(found); ++i) {
+      all.add_later(found[i].elements);
+      rows.add_row(first + i, found[i].sums);
     }
-    if (error == 0 && wanted[i] == 0) continue;  // Structural zeros would dilute the rest.
-    has_values = has_values || wanted[i] != 0;
-    const double stddev = std::max(least_stddev, stddevs[i]);
-    const double peak = std::max(least_stddev, peaks[i]);
-    const double allowed = detail.empty() ? limit * peak : std::min(limit * peak, detail[0][i]);
-    const double ratio = error == 0 ? 0 : std::abs(error) / allowed;
-    element.outliers += ratio > 1 ? 1 : 0;
-    element.resolution = std::min(element.resolution, allowed / std::abs(wanted[i]));
-    if (ratio > element.ratio) {
-      element.error = element.worst_error = std::abs(error);
-      element.tolerance = element.worst_tolerance = allowed;
-      element.ratio = ratio;
-      element.worst = i;
-    }
-    // One outlier is for the test of elements.
-    rows.add(i, {wanted[i], std::clamp(error, -limit * peak, limit * peak), stddev, peak,
-                 detail.empty() ? peak : detail[1][i],
-                 detail.empty() ? usual_share * stddev : detail[2][i]});
   }
-  if (not_finite.outliers > 0) return not_finite;
+  if (all.not_finite.outliers > 0) return all.not_finite;
+  Departure element = all.worst;
   const Departure together = rows.finish();
   if (together.ratio > element.ratio || element.ratio == 0) element.take_test(together);
   // A tensor of zeros has no scale to be wrong by, and no factor is finer than an f32's rounding.
   const double finest = std::min(together.resolution, element.resolution);
-  element.resolution = has_values ? std::max(finest, bounds::storing(DType::f32).unit) : 0;
+  element.resolution = all.has_values ? std::max(finest, bounds::storing(DType::f32).unit) : 0;
   return element;
 }
 
 Departure departure(const Tensor& actual, const Expectation& expected, DType dtype) {
   Departure result = departure(actual, expected);
-  if (dtype != DType::f16 && dtype != DType::bf16) return result;
+  if (!arrays::is_narrow(dtype)) return result;
   // A smaller change would be rounded away.
   if (result.resolution > 0)
     result.resolution = std::max(result.resolution, bounds::storing(dtype).unit);
@@ -118,18 +174,24 @@ Departure departure(const Tensor& actual, const Expectation& expected, DType dty
 Departure likeness(const Tensor& actual, const Tensor& right, const Tensor& mistaken, DType dtype) {
   constexpr std::size_t least_values = 32;
   constexpr double closer = 5;
-  const Reader values(actual, actual.shape());
-  const Reader truth(cast(right, dtype), actual.shape());
-  const Reader other(cast(mistaken, dtype), actual.shape());
+  const Reader values(actual);
+  const Reader truth(broadcast_to(cast(right, dtype), actual.shape()));
+  const Reader other(broadcast_to(cast(mistaken, dtype), actual.shape()));
   std::set<double> telling;
   double from_truth = 0;
   double from_other = 0;
-  for (std::int64_t i = 0; i < actual.numel(); ++i) {
-    if (!std::isfinite(values[i] + truth[i] + other[i])) continue;
-    if (truth[i] != other[i] && telling.size() < least_values) telling.insert(std::abs(truth[i]));
-    from_truth += arrays::square(values[i] - truth[i]);
-    from_other += arrays::square(values[i] - other[i]);
-  }
+  std::array<Chunk<double>, 3> scratch;
+  for_each_chunk({0, actual.numel()}, [&](Range range) {
+    const double* x = values.read(range, scratch[0]);
+    const double* y = truth.read(range, scratch[1]);
+    const double* z = other.read(range, scratch[2]);
+    for (std::int64_t i = 0; i < range.size(); ++i) {
+      if (!std::isfinite(x[i] + y[i] + z[i])) continue;
+      if (telling.size() < least_values && y[i] != z[i]) telling.insert(std::abs(y[i]));
+      from_truth += arrays::square(x[i] - y[i]);
+      from_other += arrays::square(x[i] - z[i]);
+    }
+  });
   if (telling.size() < least_values || from_truth == 0) return {};
   const auto count = static_cast<double>(actual.numel());
   const double error = std::sqrt(from_truth / count);

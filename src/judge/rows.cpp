@@ -27,42 +27,43 @@ void RowTests::Sums::operator+=(const Sums& other) {
 // A vector has no rows that share errors, and is tested only as a whole.
 RowTests::RowTests(const Shape& shape, double drift, bool knows_rows)
     : rows_(shape.begin(), shape.end() - (shape.empty() ? 0 : 1)),
-      width_(rows_.empty() ? 1 : shape.back()),
+
       drift_(drift),
       knows_rows_(knows_rows),
       row_limit_(element_limit(numel(rows_))) {
-  for (const std::int64_t size : rows_) slabs_.emplace_back(width_ == 0 ? 0 : size);
+  for (const std::int64_t size : rows_) slabs_.emplace_back(shape.back() == 0 ? 0 : size);
 }
 
-void RowTests::add(std::int64_t index, const Element& element) {
-  if (index >= (row_index_ + 1) * width_) {
-    end_row();
-    row_index_ = index / width_;
-  }
-  if (!std::isfinite(element.peak)) return;
+void RowTests::gather(std::span<const Element> elements, Views& row) const {
+  const bool is_vector = rows_.empty();
   for (std::size_t view = 0; view < 2; ++view) {
-    const double unit = view == 0 ? 1 : 1 / element.error_stddev;
-    const double value = unit * element.value;
-    const double error = unit * element.error;
-    const double stddev = unit * element.error_stddev;
-    const double in_row = unit * element.in_row;
-    const double in_all = unit * element.in_all;
-    Sums& sums = row_[view];
-    sums.count += 1;
-    sums.values += value * value;
-    sums.errors += error * error;
-    sums.variance += stddev * stddev;
-    sums.in_all += in_all * in_all;
-    sums.of_element = std::max(sums.of_element, unit * element.peak * unit * element.peak);
-    sums.of_row += in_row * in_row;
-    sums.lean += value * error;
-    // A vector may be too short to average out the doubt in a sampled σ.
-    const double own = rows_.empty() ? unit * element.peak : stddev;
-    sums.lean_variance += value * own * value * own;
-    sums.lean_in_all += std::abs(value) * in_all;
-    // Errors are unbiased only to first order, and a value within its error may be lost whole.
-    sums.lean_bias += 3 * stddev * std::min(stddev, std::abs(value));
-    lean_in_row_[view] += std::abs(value) * in_row;
+    Sums sums = row[view];
+    for (const Element& element : elements) {
+      const double unit = view == 0 ? 1 : 1 / element.error_stddev;
+      const double value = unit * element.value;
+      const double error = unit * element.error;
+      const double stddev = unit * element.error_stddev;
+      const double peak = unit * element.peak;
+      const double in_row = unit * element.in_row;
+      const double in_all = unit * element.in_all;
+      sums.values += value * value;
+      sums.errors += error * error;
+      sums.variance += stddev * stddev;
+      sums.in_all += in_all * in_all;
+      sums.of_element = std::max(sums.of_element, peak * peak);
+      sums.of_row =
+          is_vector ? std::max(sums.of_row, in_row * in_row) : sums.of_row + in_row * in_row;
+      sums.lean += value * error;
+      // A vector may be too short to average out the doubt in a sampled σ.
+      const double own = value * (is_vector ? peak : stddev);
+      sums.lean_variance += own * own;
+      sums.lean_in_all += std::abs(value) * in_all;
+      // Errors are unbiased only to first order, and a value within its error may be lost whole.
+      sums.lean_bias += 3 * stddev * std::min(stddev, std::abs(value));
+      sums.lean_in_row += std::abs(value) * in_row;
+    }
+    sums.count += static_cast<double>(elements.size());
+    row[view] = sums;
   }
 }
 
@@ -96,24 +97,19 @@ void RowTests::test(const Views& group, double limit, bool is_all, Name name) {
   }
 }
 
-void RowTests::end_row() {
-  if (row_[0].count == 0) return;
+void RowTests::add_row(std::int64_t index, Views row) {
   for (std::size_t view = 0; view < 2; ++view) {
-    if (!rows_.empty()) row_[view].lean_variance += lean_in_row_[view] * lean_in_row_[view];
-    all_[view] += row_[view];
-    std::int64_t rest = row_index_;
+    if (!rows_.empty()) row[view].lean_variance += row[view].lean_in_row * row[view].lean_in_row;
+    all_[view] += row[view];
+    std::int64_t rest = index;
     for (auto axis = std::ssize(rows_) - 1; axis >= 0; rest /= rows_[axis--])
-      slabs_[axis][rest % rows_[axis]][view] += row_[view];
+      slabs_[axis][rest % rows_[axis]][view] += row[view];
   }
   if (numel(rows_) > 1)
-    test(row_, row_limit_, false,
-         [&] { return text("the row at ", coordinates(rows_, row_index_)); });
-  row_ = {};
-  lean_in_row_ = {};
+    test(row, row_limit_, false, [&] { return text("the row at ", coordinates(rows_, index)); });
 }
 
 Departure RowTests::finish() {
-  end_row();
   test(all_, element_limit(1), true, [] { return ""; });
   for (std::size_t axis = 0; axis < slabs_.size(); ++axis) {
     std::vector<Views> blocks = std::move(slabs_[axis]);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 #include <vector>
 
 #include "judge/departure.hpp"
@@ -21,15 +22,6 @@ class RowTests {
     double in_all;
   };
 
-  /// Unless `knows_rows`, `in_row` is a guess on the safe side, which a whole tensor does not need.
-  RowTests(const Shape& shape, double drift, bool knows_rows);
-
-  /// In the order of their indices. Any may be left out.
-  void add(std::int64_t index, const Element& element);
-  /// The test that comes closest to failing, with the best resolution of any.
-  [[nodiscard]] Departure finish();
-
- private:
   struct Sums {
     double count = 0;
     // Of squares.
@@ -45,25 +37,32 @@ class RowTests {
     double lean_variance = 0;
     double lean_in_all = 0;
     double lean_bias = 0;
+    // The part of that which one row shares.
+    double lean_in_row = 0;
 
     void operator+=(const Sums& other);
   };
-  // Of elements as they are, which sees a few large ones that are all slightly off, and in units of
-  // their own σ, which sees small ones beside them.
+  /// Of elements as they are, which sees a few large ones that are all slightly off, and in units
+  /// of their own σ, which sees small ones beside them.
   using Views = std::array<Sums, 2>;
 
-  void end_row();
+  /// Unless `knows_rows`, `in_row` is a guess on the safe side, which a whole tensor does not need.
+  RowTests(const Shape& shape, double drift, bool knows_rows);
+
+  /// Adds some of a row's elements to its sums, on any thread. A vector may be cut into any rows.
+  void gather(std::span<const Element> elements, Views& row) const;
+  void add_row(std::int64_t index, Views row);
+  /// The test that comes closest to failing, with the best resolution of any.
+  [[nodiscard]] Departure finish();
+
+ private:
   template <class Name>
   void test(const Views& group, double limit, bool is_all, Name name);
 
   Shape rows_;
-  std::int64_t width_;
   double drift_;
   bool knows_rows_;
   double row_limit_;
-  std::int64_t row_index_ = 0;
-  Views row_ = {};
-  std::array<double, 2> lean_in_row_ = {};
   Views all_ = {};
   std::vector<std::vector<Views>> slabs_;  // For each index of each axis but the last.
   Departure worst_ = {.resolution = HUGE_VAL};

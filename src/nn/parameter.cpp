@@ -1,6 +1,9 @@
 #include <goldshard/nn/parameter.hpp>
 
+#include <cmath>
+
 #include "autodiff/node.hpp"
+#include "nn/masters.hpp"
 #include "tensor/group_set.hpp"
 #include "tensor/strided.hpp"
 #include "tensor/widening.hpp"
@@ -89,6 +92,11 @@ Tensor Parameter::grad() const {
 
 void Parameter::clear_grad() const {
   state_->variable.clear_grad();
+}
+
+void detail::Masters::forget(const Parameter& parameter) {
+  Tensor& master = parameter.state_->master;
+  if (master.dtype() != parameter.value().dtype()) master = full(master.shape(), NAN);
 }
 
 Parameters operator+(Parameters a, const Parameters& b) {

@@ -9,6 +9,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
+#include <utility>
 
 #include "core/indexing.hpp"
 #include "core/parallel_for.hpp"
@@ -61,17 +62,34 @@ void pack(std::span<const std::uint8_t> codes, int bits, std::uint32_t* words) {
   }
 }
 
-void unpack(const std::uint32_t* words, int bits, std::span<std::uint8_t> codes) {
-  std::uint64_t pending = 0;
-  int count = 0;
-  for (std::uint8_t& code : codes) {
-    if (count < bits) {
-      pending |= std::uint64_t{*words++} << count;
-      count += word_bits;
+// With the width known, every shift is a constant.
+template <int bits>
+void unpack(const std::uint32_t* words, std::span<std::uint8_t> codes) {
+  for (std::size_t first = 0; first < codes.size(); first += word_bits, words += bits) {
+    [&]<int... i>(std::integer_sequence<int, i...>) {
+      const auto code = [&](int start) {
+        const int word = start / word_bits;
+        const std::uint64_t next = start % word_bits + bits > word_bits ? words[word + 1] : 0;
+        return (next << word_bits | words[word]) >> start % word_bits & ((1U << bits) - 1);
+      };
+      ((codes[first + i] = code(i * bits)), ...);
     }
-    code = pending & ((1U << bits) - 1);
-    pending >>= bits;
-    count -= bits;
+    (std::make_integer_sequence<int, word_bits>());
+  }
+}
+
+void unpack(const std::uint32_t* words, int bits, std::span<std::uint8_t> codes) {
+  // Bytes and half bytes can be taken many at a time.
+  const auto* bytes = reinterpret_cast<const std::uint8_t*>(words);
+  std::uint8_t* __restrict out = codes.data();
+  if (bits == 8) return (void)std::copy_n(bytes, codes.size(), out);
+  if (bits == 2) return unpack<2>(words, codes);
+  if (bits == 3) return unpack<3>(words, codes);
+  if (bits == 5) return unpack<5>(words, codes);
+  if (bits == 6) return unpack<6>(words, codes);
+  for (std::size_t i = 0; i < codes.size() / 2; ++i) {
+    out[2 * i] = bytes[i] & 15;
+    out[2 * i + 1] = bytes[i] >> 4;
   }
 }
 
@@ -113,6 +131,17 @@ double add_to_odd(double a, double b) {
   return std::bit_cast<double>((bits_of(sum) - too_far) | inexact);
 }
 
+// code · scale + bias, rounded once. In f64 the product is exact.
+template <class T>
+T decoded(std::uint8_t code, double scale, double bias) {
+#if defined(FP_FAST_FMAF)
+  if constexpr (std::is_same_v<T, float>)
+    return canonical(
+        std::fma(static_cast<float>(code), static_cast<float>(scale), static_cast<float>(bias)));
+#endif
+  return round_to<T>(add_to_odd(code * scale, bias));
+}
+
 template <class T>
 Tensor decode(const QuantizedTensor& w) {
   const Tensor words = contiguous(w.codes());
@@ -129,9 +158,7 @@ Tensor decode(const QuantizedTensor& w) {
       const double scale = widen(data_of<T>(scales)[g]);
       const double bias = widen(data_of<T>(biases)[g]) + 0.0;  // A sum of zeros is +0.
       T* values = out.data + g * size;
-      for (std::int64_t i = 0; i < size; ++i) {
-        values[i] = round_to<T>(add_to_odd(codes[i] * scale, bias));  // The product is exact.
-      }
+      for (std::int64_t i = 0; i < size; ++i) values[i] = decoded<T>(codes[i], scale, bias);
     }
   });
   return out.tensor;

@@ -7,14 +7,30 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
+#include <utility>
 
 #include "bounds/softmax.hpp"
+#include "core/indexing.hpp"
 #include "ops/attention.hpp"
 
 namespace goldshard {
 namespace {
 
-constexpr std::int64_t block_scores = 1 << 18;
+// A block of queries has about this many scores. Fewer queries would not pay for the work on its
+// keys.
+constexpr std::int64_t block_scores = 1 << 17;
+constexpr std::int64_t least_queries = 48;
+
+// Each result in parts, to be joined along the first axis.
+using Parts = std::map<std::string, std::vector<Bounded>>;
+
+// From the first key that one of the queries sees to the last.
+Range seen_keys(const Tensor& bias) {
+  const auto seen = max(not_equal(bias, -HUGE_VAL), 0).to_vector<std::uint8_t>();
+  const std::int64_t first = std::find(seen.begin(), seen.end(), 1) - seen.begin();
+  const std::int64_t end = seen.rend() - std::find(seen.rbegin(), seen.rend(), 1);
+  return first < end ? Range{first, end} : Range{0, 1};
+}
 
 class Formula {
  public:
@@ -24,55 +40,66 @@ class Formula {
         dtype_(call["q"].dtype()),
         scale_(bounds::held_as(at_.scale(), dtype_)) {}
 
-  void add_head(std::int64_t sample, std::int64_t head) {
-    const Tensor k = at_.of_head("k", sample, head);
-    const Tensor v = at_.of_head("v", sample, head);
-    const Bounded keys(k);
-    const Bounded keys_turned(transpose(k));
-    const Bounded values_turned(transpose(v));
-    bounds::Product dk;
-    bounds::Product dv;
-    const std::int64_t rows = std::max<std::int64_t>(block_scores / k.size(0), 16);
-    for (std::int64_t first = 0; first < at_.scores[2]; first += rows) {
-      const Range queries{first, std::min(first + rows, at_.scores[2])};
-      const Bounded q(slice(at_.of_head("q", sample, head), 0, queries));
+  [[nodiscard]] Results of_head(std::int64_t sample, std::int64_t head) const {
+    const Tensor all_q = at_.of_head("q", sample, head);
+    const Tensor all_k = at_.of_head("k", sample, head);
+    const Tensor all_v = at_.of_head("v", sample, head);
+    const bool has_gradients = call_.has(upstream_name);
+    const Tensor all_dy = has_gradients ? at_.of_head(upstream_name, sample, head) : all_q;
+    const std::int64_t rows = std::max(block_scores / all_k.size(0), least_queries);
+    const std::int64_t blocks = ceil_div(all_q.size(0), rows);
+    const Shape gradients = has_gradients ? all_k.shape() : Shape{0};
+    bounds::Product dk(gradients, blocks);
+    bounds::Product dv(gradients, blocks);
+    Parts parts;
+    for (std::int64_t first = 0; first < all_q.size(0); first += rows) {
+      const bounds::OneOfBlocks one(static_cast<double>(blocks));
+      const Range queries{first, std::min(first + rows, all_q.size(0))};
+      const Tensor bias = at_.bias(sample, head, queries);
+      const Range seen = seen_keys(bias);
+      const Tensor k = slice(all_k, 0, seen);
+      const Tensor v = slice(all_v, 0, seen);
+      const Bounded keys_turned(transpose(k));
+      const Bounded q(slice(all_q, 0, queries));
       const Bounded product = matmul(q, keys_turned);
       const Bounded raw = scaled(product, q, keys_turned);
       const std::optional<double> cap = call_.settings.softcap;
       const Bounded t = cap ? keep(tanh(keep(raw / *cap))) : 0.0;
-      const bounds::Softmax softmax(
-          biased(cap ? keep(*cap * t) : raw, at_.bias(sample, head, queries)), dtype_);
+      const bounds::Softmax softmax(biased(cap ? keep(*cap * t) : raw, slice(bias, 1, seen)),
+                                    dtype_);
       const Bounded out = softmax.mean_of(v, k);
-      parts_["out"].push_back(out);
-      parts_["lse"].push_back(softmax.log_sum());
-      if (!call_.has(upstream_name)) continue;
+      parts["out"].push_back(out);
+      parts["lse"].push_back(softmax.log_sum());
+      if (!has_gradients) continue;
 
-      const Bounded dy(slice(at_.of_head(upstream_name, sample, head), 0, queries));
+      const Bounded dy(slice(all_dy, 0, queries));
       // Fused kernels compute the scores again, and subtract the lse that they kept in f32.
-      const Bounded lse = exactly(parts_["lse"].back());
+      const Bounded lse = exactly(parts["lse"].back());
       const Bounded again = within_keys(exp(error_of(product * scale_) + error_of(lse + 0.0)));
       const Bounded p = keep(softmax.shares() * again);
-      const Bounded dp = keep(matmul(dy, values_turned));
+      const Bounded dp = keep(matmul(dy, Bounded(transpose(v))));
       // Fused kernels get the sum of p · dp from the stored result, as the sum of dy · out.
       const Bounded weighted = keep(softmax.unbalanced() * dp);
       const Bounded centre = keep(with_errors(row_sum(dy * keep(out)), row_sum(weighted)));
       Bounded ds = keep(with_errors(p * (dp - centre), keep(exactly(weighted))));
       if (cap) ds = keep(keep(ds) * keep(1 - square(t)));
       ds = times_scale(ds);
-      parts_["q.grad"].push_back(matmul(ds, keys));
-      dk.add(transpose(ds), q);
-      dv.add(transpose(p), dy);
+      parts["q.grad"].push_back(matmul(ds, Bounded(k)));
+      dk.add(transpose(ds), q, seen.begin);
+      dv.add(transpose(p), dy, seen.begin);
     }
-    if (!call_.has(upstream_name)) return;
-    parts_["k.grad"].push_back(dk.result());
-    parts_["v.grad"].push_back(dv.result());
+    Results results;
+    for (const auto& [name, all] : parts) results.emplace(name, concatenate(all));
+    if (has_gradients) results.insert({{"k.grad", dk.result()}, {"v.grad", dv.result()}});
+    return results;
   }
 
-  [[nodiscard]] Results results() const {
+  // Empties `parts`, which has a part for each head.
+  [[nodiscard]] Results joined(Parts& parts) const {
     Results all;
-    for (const auto& [name, parts] : parts_) {
+    for (auto& [name, heads] : parts) {
       const Shape shape = at_.by_head(name == "k.grad" || name == "v.grad" ? "k" : "q").shape();
-      Bounded x = concatenate(parts);
+      Bounded x = concatenate(std::exchange(heads, {}));
       if (name == "lse") {
         all.emplace(name, reshape(x, {shape[0], shape[1], shape[2]}));
         continue;
@@ -91,9 +118,9 @@ class Formula {
   // then come out too large by the number of keys, and no more.
   [[nodiscard]] Bounded within_keys(const Bounded& factor) const {
     return factor.map([most = static_cast<double>(at_.scores[3])](bounds::Number n) {
-      n.worst = std::fmin(n.worst, most);
-      for (double* part : {&n.variance, &n.in_row, &n.in_all})
-        *part = std::fmin(*part, most * most);
+      const auto capped = [](double error, double limit) { return error < limit ? error : limit; };
+      n = {n.value, capped(n.worst, most), capped(n.variance, most * most),
+           capped(n.in_row, most * most), capped(n.in_all, most * most)};
       return n;
     });
   }
@@ -115,10 +142,10 @@ class Formula {
     Bounded after = times_scale(keep(product));
     if (!scale_rounds()) return after;
     const Bounded before = keep(matmul(keep(q * at_.scale()), keys));
-    return {after.shape(), [&](std::int64_t i) {
-              bounds::Number n = after.numbers()[i];
-              n.worst = std::max(n.worst, before.numbers()[i].worst);
-              n.variance = std::max(n.variance, before.numbers()[i].variance);
+    return {after.shape(), [late = after.numbers(), early = before.numbers()](std::int64_t i) {
+              bounds::Number n = late[i];
+              n.worst = std::max(n.worst, early[i].worst);
+              n.variance = std::max(n.variance, early[i].variance);
               return n;
             }};
   }
@@ -134,7 +161,6 @@ class Formula {
   AttentionCall at_;
   DType dtype_;
   Bounded scale_;
-  std::map<std::string, std::vector<Bounded>> parts_;
 };
 
 }  // namespace
@@ -142,11 +168,16 @@ class Formula {
 Results attention_formula(const OpCall& call) {
   if (call["q"].numel() == 0 || call["k"].numel() == 0) return {};
   const Shape scores = AttentionCall(call).scores;
-  Formula formula(call);
-  for (std::int64_t sample = 0; sample < scores[0]; ++sample) {
-    for (std::int64_t head = 0; head < scores[1]; ++head) formula.add_head(sample, head);
+  const Formula formula(call);
+  std::vector<Results> heads(scores[0] * scores[1]);
+  parallel_for(std::ssize(heads), 1, [&](Range one) {
+    heads[one.begin] = formula.of_head(one.begin / scores[1], one.begin % scores[1]);
+  });
+  Parts parts;
+  for (Results& head : heads) {
+    for (const auto& [name, x] : std::exchange(head, {})) parts[name].push_back(x);
   }
-  return formula.results();
+  return formula.joined(parts);
 }
 
 }  // namespace goldshard

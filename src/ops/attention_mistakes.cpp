@@ -19,14 +19,24 @@ NamedTensors run(const OpCall& call, std::int64_t slip = 0) {
   return run_attention(call, at, Group());
 }
 
-// exp(score - the row's largest), as [T, S].
-Tensor weights_of(const OpCall& call, const AttentionCall& at, std::int64_t sample,
-                  std::int64_t head) {
-  Tensor scores =
-      matmul(at.of_head("q", sample, head), transpose(at.of_head("k", sample, head))) * at.scale();
-  if (const auto cap = call.settings.softcap) scores = tanh(scores / *cap) * *cap;
-  scores = scores + at.bias(sample, head, {0, at.scores[2]});
-  return select(equal(scores, -HUGE_VAL), 0, exp(scores - unsqueeze(max(scores, -1), -1)));
+// Calls `visit(of_head, queries, weights)` for each block of each head's queries, in order. The
+// weights are exp(score - the row's largest), and `of_head` gives the head's rows of an input.
+template <class Visit>
+void for_each_block(const OpCall& call, const AttentionCall& at, Visit visit) {
+  const std::int64_t rows = std::max<std::int64_t>((1 << 19) / at.scores[3], 16);
+  for (std::int64_t i = 0; i < at.scores[0] * at.scores[1]; ++i) {
+    const auto of_head = [&](const char* name) {
+      return at.of_head(name, i / at.scores[1], i % at.scores[1]);
+    };
+    for (std::int64_t first = 0; first < at.scores[2]; first += rows) {
+      const Range queries{first, std::min(first + rows, at.scores[2])};
+      Tensor scores = matmul(slice(of_head("q"), 0, queries), transpose(of_head("k"))) * at.scale();
+      if (const auto cap = call.settings.softcap) scores = tanh(scores / *cap) * *cap;
+      scores = scores + at.bias(i / at.scores[1], i % at.scores[1], queries);
+      visit(of_head, queries,
+            select(equal(scores, -HUGE_VAL), 0, exp(scores - unsqueeze(max(scores, -1), -1))));
+    }
+  }
 }
 
 Tensor totals_of(const Tensor& weights) {
@@ -35,14 +45,12 @@ Tensor totals_of(const Tensor& weights) {
 
 NamedTensors with_accumulator(const OpCall& call, const NarrowAccumulator& narrow) {
   const AttentionCall at(call);
-  std::vector<Tensor> heads;
-  for (std::int64_t i = 0; i < at.scores[0] * at.scores[1]; ++i) {
-    const Tensor weights = weights_of(call, at, i / at.scores[1], i % at.scores[1]);
-    const Tensor v = at.of_head("v", i / at.scores[1], i % at.scores[1]);
-    heads.push_back(narrow.matmul(cast(weights, narrow.dtype), v) /
-                    cast(totals_of(weights), DType::f32));
-  }
-  return {{"out", at.swapped(reshape(stack(heads), at.by_head("q").shape()))}};
+  std::vector<Tensor> blocks;
+  for_each_block(call, at, [&](const auto& of_head, Range, const Tensor& weights) {
+    blocks.push_back(narrow.matmul(cast(weights, narrow.dtype), of_head("v")) /
+                     cast(totals_of(weights), DType::f32));
+  });
+  return {{"out", at.swapped(reshape(concatenate(blocks, 0), at.by_head("q").shape()))}};
 }
 
 // Leaving out key j moves a result by about -p · (v - result). Of the tiles and splits that kernels
@@ -53,22 +61,18 @@ Range likely_lost_keys(OpCall call, const Tensor& out) {
   const std::int64_t keys = at.scores[3];
   Tensor along = zeros({}, DType::f64);
   Tensor sizes = along;
-  for (std::int64_t i = 0; i < at.scores[0] * at.scores[1]; ++i) {
-    const auto of_head = [&](const char* name) {
-      return at.of_head(name, i / at.scores[1], i % at.scores[1]);
-    };
-    const Tensor weights = weights_of(call, at, i / at.scores[1], i % at.scores[1]);
+  for_each_block(call, at, [&](const auto& of_head, Range queries, const Tensor& weights) {
     const Tensor p = weights / totals_of(weights);
     const Tensor v = of_head("v");
     const Tensor y = matmul(p, v);
-    const Tensor error = of_head("out") - y;
+    const Tensor error = slice(of_head("out"), 0, queries) - y;
     const auto dots = [](const Tensor& a, const Tensor& b) {
       return unsqueeze(sum(a * b, -1), -1);
     };
     along = along + sum(p * (dots(y, error) - matmul(error, transpose(v))), 0);
     sizes =
         sizes + sum(p * p * (transpose(dots(v, v)) - 2 * matmul(y, transpose(v)) + dots(y, y)), 0);
-  }
+  });
   std::vector<std::int64_t> widths;
   for (std::int64_t width = 1; width < keys; width *= 2) widths.push_back(width);
   for (std::int64_t parts = 2; parts <= std::min<std::int64_t>(keys, 32); ++parts)

@@ -96,7 +96,7 @@ Results reduction_formula(const OpCall& call) {
 std::vector<Op> collective_ops() {
   const std::vector<OpInput> rows{{"x", "R, ...", OpInput::Kind::any}};
   const std::vector<OpInput> divisible{{"x", "R, N, ...", OpInput::Kind::any}};
-  std::vector<Op> ops{
+  return {
       {"all_reduce",
        "Every rank's out [...]",
        rows,
@@ -126,8 +126,6 @@ std::vector<Op> collective_ops() {
        exact},
       {"all_to_all", "out [R, N, ...]", divisible, {}, run_all_to_all, exact},
   };
-  for (Op& op : ops) op.bytes_to_judge = 100;
-  return ops;
 }
 
 }  // namespace goldshard

@@ -31,11 +31,6 @@ NamedTensors run_rms_norm(const OpCall& call, const Group& world) {
   });
 }
 
-Bounded sum_of_rows(const Bounded& x) {
-  const Shape& shape = x.shape();
-  return sum(reshape(x, {numel(without_axis(shape, -1)), shape.back()}), 0);
-}
-
 enum class Centering { none, mean };
 
 // Any step may be stored.
@@ -63,10 +58,10 @@ Results normalization(const OpCall& call, Centering centering, double default_ep
   const Bounded along = keep(keep(keep(row_mean(keep(g * kept))) * (r / exactly(r))));
   const Bounded direct = centers ? keep(g - keep(row_mean(g))) : g;
   const Bounded dx = with_errors(r * keep(direct - keep(kept * along)), keep(exactly(r * g)));
-  return {{"out", out},
-          {"x.grad", dx},
-          {"weight.grad", sum_of_rows(keep(dy * kept))},
-          {"bias.grad", sum_of_rows(dy)}};
+  Results results{{"out", out}, {"x.grad", dx}};
+  if (call.has("weight")) results.emplace("weight.grad", keep(dy * kept));
+  if (call.has("bias")) results.emplace("bias.grad", dy);
+  return results;
 }
 
 template <NamedTensors (*run)(const OpCall&, const Group&)>

@@ -133,9 +133,6 @@ struct Op {
   std::string advice = "inputs whose terms do not cancel, or a wider dtype";
   /// Results that only the formula gives. They are judged if a kernel has them.
   std::vector<std::string> extras = {};
-  /// For each element, as scripts/check_memory.py measures it: five f64s for each value that the
-  /// formula holds at once.
-  double bytes_to_judge = 400;
 };
 
 // A file for each family.

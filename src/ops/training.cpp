@@ -94,9 +94,11 @@ Results cross_entropy_formula(const OpCall& call) {
   const auto keep = [&](const Bounded& step) {
     return call.has_narrow_out ? stored(step, dtype) : step;
   };
-  const Bounded at_label = surprise.viewed([&](const Tensor& t) {
-    return unsqueeze(max(select(is_label, t, select(equal(arange(classes), 0), t, 0)), -1), -1);
-  });
+  const Tensor places =
+      reshape(arange(labels.numel()) * static_cast<double>(classes), labels.shape()) +
+      maximum(labels, 0);
+  const Bounded at_label =
+      surprise.viewed([&](const Tensor& t) { return take(reshape(t, {-1}), 0, places); });
   const Bounded loss = smoothing == 0 ? at_label
                                       : keep((1 - smoothing) * at_label) +
                                             keep(smoothing * keep(row_mean(surprise)));

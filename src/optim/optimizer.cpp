@@ -134,10 +134,12 @@ class Optimizer::Engine {
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  StepReport step(std::optional<std::int64_t> local_weight) {
+  StepReport step(const StepOptions& how) {
+    const std::optional<std::int64_t> local_weight = how.local_weight;
     agree(who_, groups_.data, [&] {
       validate(rule_);
-      return text(to_string(rule_), "\na step ", local_weight ? "with" : "without", " a weight");
+      return text(to_string(rule_), "\na step ", local_weight ? "with" : "without", " a weight",
+                  how.update ? "" : " and no update");
     });
     const auto [present, total_weight] =
         find_gradients(who_, parameters_, groups_, local_weight, options_.missing_gradient);
@@ -164,7 +166,7 @@ class Optimizer::Engine {
     report.skipped = options_.loss_scale && !std::isfinite(report.grad_norm);
     if (report.skipped) {
       state_.loss_scale = std::max(state_.loss_scale / 2, 0x1p-126);
-    } else {
+    } else if (how.update) {
       apply(gradients, options_.max_grad_norm == 0
                            ? 1
                            : minimum(options_.max_grad_norm / (norm + 1e-6), 1).item());
@@ -328,7 +330,7 @@ Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
 Optimizer::~Optimizer() = default;
 
 StepReport Optimizer::step(const StepOptions& options) {
-  return engine_->step(options.local_weight);
+  return engine_->step(options);
 }
 void Optimizer::set_learning_rate(double lr) {
   engine_->set_learning_rate(lr);

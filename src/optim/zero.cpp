@@ -9,7 +9,9 @@
 
 #include <goldshard/comm/collectives.hpp>
 
+#include "comm/hubs.hpp"
 #include "core/text.hpp"
+#include "tensor/reducer.hpp"
 
 namespace goldshard {
 namespace {
@@ -43,8 +45,12 @@ class OwnRows final : public Share {
 
   void publish(const Tensor& weight) const override {
     const Tensor part = weight.ndim() == 0 ? unsqueeze(weight, 0) : weight;
-    Share::publish(reshape(gather_tensor(part, data(), 0, {.tag = parameter().name()}),
-                           parameter().master().shape()));
+    const Shape shape = parameter().master().shape();
+    const TagOptions tag{parameter().name()};
+    Share::publish(reshape(hubs_for(numel(shape), data().size())
+                               ? gather_through_first(part, rows_, data(), tag)
+                               : gather_tensor(part, data(), 0, tag),
+                           shape));
   }
 
  private:

@@ -47,6 +47,7 @@ std::vector<Tensor> run_pipeline(const Group& stages, const StageForward& forwar
     } else {
       send(output, stages, stage + 1, {.tag = tag});
     }
+    if (!options.backward) in_flight.clear();
     if (stages.size() == 1) run_backward();  // Nobody is waiting, so free the activations now.
   }
   run_backward();

@@ -51,7 +51,8 @@ void eigen_gemm(const GemmChunk& chunk) {
 }
 
 void eigen_gemm(Lines<double> a, Lines<double> b, std::int64_t depth, double* product) {
-  Eigen::Map<Matrix>(product, b.count, a.count) = multiply(widened(a, depth), widened(b, depth));
+  Eigen::Map<Matrix>(product, b.count, a.count).noalias() =
+      widened(b, depth).transpose() * widened(a, depth);
 }
 
 }  // namespace goldshard

@@ -1,5 +1,6 @@
 #include "tensor/reader.hpp"
 
+#include <bit>
 #include <cstring>
 
 #include "tensor/strided.hpp"
@@ -8,9 +9,15 @@ namespace goldshard {
 namespace {
 
 // May stand for any stored type of its size.
-template <std::size_t size>
+template <class Word>
 struct [[gnu::may_alias]] Bytes {
-  std::array<std::byte, size> bytes;
+  std::array<std::byte, sizeof(Word)> bytes;
+
+  // As words, the copies are made many at a time.
+  void repeat(Bytes* out, std::int64_t count) const {
+    const auto word = std::bit_cast<Word>(bytes);
+    for (std::int64_t i = 0; i < count; ++i) std::memcpy(out + i, &word, sizeof(Word));
+  }
 };
 
 }  // namespace
@@ -52,7 +59,7 @@ void Reader::copy_elements(Range range, Element* out) const {
       if (row.stride == 1) {
         std::memcpy(out, start + column, count * sizeof(Element));
       } else if (row.stride == 0) {
-        std::fill_n(out, count, Element{*start});
+        start->repeat(out, count);
       } else {
         for (std::int64_t i = 0; i < count; ++i) out[i] = start[(column + i) * row.stride];
       }
@@ -71,13 +78,13 @@ void Reader::copy(Range range, void* out) const {
   }
   switch (element_size_) {
     case 1:
-      return copy_elements(range, static_cast<Bytes<1>*>(out));
+      return copy_elements(range, static_cast<Bytes<std::uint8_t>*>(out));
     case 2:
-      return copy_elements(range, static_cast<Bytes<2>*>(out));
+      return copy_elements(range, static_cast<Bytes<std::uint16_t>*>(out));
     case 4:
-      return copy_elements(range, static_cast<Bytes<4>*>(out));
+      return copy_elements(range, static_cast<Bytes<std::uint32_t>*>(out));
     default:
-      return copy_elements(range, static_cast<Bytes<8>*>(out));
+      return copy_elements(range, static_cast<Bytes<std::uint64_t>*>(out));
   }
 }
 

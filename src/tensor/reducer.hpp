@@ -13,6 +13,14 @@ namespace goldshard {
 using detail::Reducer;
 using detail::SumCall;
 
+/// Among many ranks, a message for each pair costs more than a small tensor does. It then goes
+/// through the first few ranks, and this is their number.
+[[nodiscard]] inline std::optional<int> hubs_for(std::int64_t elements, int ranks) {
+  constexpr int crowd = 16;
+  const std::int64_t hubs = 1 + (elements >> 15);
+  return ranks > crowd && 2 * hubs < ranks ? std::optional(static_cast<int>(hubs)) : std::nullopt;
+}
+
 /// What the ranks that round a `Sum` together must agree on.
 struct detail::SumCall {
   struct Unswapped {
@@ -29,6 +37,9 @@ struct detail::SumCall {
   std::string tag = {};
   /// A middle axis is scattered by swapping it to the front. This is what the caller asked for.
   std::optional<Unswapped> unswapped = {};
+  /// If set, only this many first ranks meet all others. The rest meet only those, and so their
+  /// exchanges have only that many tensors.
+  std::optional<int> hubs = {};
 };
 
 /// What a `Sum` needs from a `Group`, and what a `GroupRef` points to.

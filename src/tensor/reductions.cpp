@@ -74,8 +74,14 @@ bool holds(std::string_view op, const Tensor& x, bool value) {
   if (x.dtype() != DType::boolean) refuse(op, ": needs a boolean tensor, not ", describe(x));
   const Tensor flags = contiguous(x);
   const auto* begin = data_of<std::uint8_t>(flags);
-  return std::any_of(begin, begin + x.numel(),
-                     [=](std::uint8_t flag) { return (flag != 0) == value; });
+  // A whole chunk is looked at, which vectorizes.
+  for (std::int64_t first = 0; first < x.numel(); first += chunk_size) {
+    std::uint8_t found = 0;
+    for (std::int64_t i = first, end = std::min(first + chunk_size, x.numel()); i < end; ++i)
+      found |= (begin[i] != 0) == value ? 1 : 0;
+    if (found != 0) return true;
+  }
+  return false;
 }
 
 }  // namespace

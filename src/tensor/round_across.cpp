@@ -37,6 +37,8 @@ struct Party {
 
   [[nodiscard]] int rank() const { return group != nullptr ? group->rank() : 0; }
   [[nodiscard]] int size() const { return group != nullptr ? group->size() : 1; }
+  // How many ranks this one meets, itself included if it is one of them.
+  [[nodiscard]] int met() const { return call.hubs && rank() >= *call.hubs ? *call.hubs : size(); }
   [[nodiscard]] std::vector<Tensor> exchange(std::vector<Tensor> to_each) const {
     if (group == nullptr) return to_each;
     SumCall step = call;
@@ -44,7 +46,7 @@ struct Party {
     return group->exchange(step, std::move(to_each));
   }
   [[nodiscard]] std::vector<Tensor> share(const Tensor& x) const {
-    return exchange(std::vector(size(), x));
+    return exchange(std::vector(met(), x));
   }
 };
 
@@ -140,8 +142,8 @@ class Exchange {
     const std::size_t rounds = std::max<std::size_t>(most_portions(tiles, tiles_in_a_message), 1);
     for (std::size_t round = 0; round < rounds; ++round) {
       const int me = owners_.rank();
-      std::vector<Tensor> messages(tiles.size());
-      for (int rank = 0; rank < owners_.size(); ++rank) {
+      std::vector<Tensor> messages(owners_.met());
+      for (int rank = 0; rank < owners_.met(); ++rank) {
         if (rank != me)
           messages[rank] =
               estimate_message(rounder_, portion(tiles[rank], round, tiles_in_a_message)).tensor;
@@ -196,13 +198,19 @@ Tensor round_across(Terms terms, const std::vector<GroupRef>& groups, const SumC
   const auto is_large = [&](std::size_t i) {
     return numel(call.shape) * groups[i].size() > small_sum;
   };
-  const bool has_owners = call.axis || is_large(0);
-  const Party owners{has_owners ? &Reducer::of(groups[0]) : nullptr, call, groups_after(groups, 0)};
+  const std::optional<int> hubs = hubs_for(numel(call.shape), groups[0].size());
+  const bool has_owners = call.axis || is_large(0) || hubs;
+  Party owners{has_owners ? &Reducer::of(groups[0]) : nullptr, call, groups_after(groups, 0)};
+  owners.call.hubs = hubs;
 
-  const bool by_columns = call.axis ? *call.axis + 1 == std::ssize(call.shape) : columns > rows;
+  // Unless there are hubs, each rank of a reduce-scatter decides the part that it ends with.
+  const bool keeps_area = call.axis && !hubs;
+  const bool by_columns = keeps_area ? *call.axis + 1 == std::ssize(call.shape) : columns > rows;
   std::vector<std::int64_t> sizes =
-      call.axis ? call.sizes : balanced_sizes(by_columns ? columns : rows, owners.size());
-  if (call.axis && !by_columns) {
+      keeps_area ? call.sizes
+                 : balanced_sizes(by_columns ? columns : rows, hubs.value_or(owners.size()));
+  sizes.resize(owners.size());
+  if (keeps_area && !by_columns) {
     for (std::int64_t& size : sizes) size *= rows / std::max<std::int64_t>(call.shape[0], 1);
   }
   std::vector<Tile> areas;
@@ -214,7 +222,7 @@ Tensor round_across(Terms terms, const std::vector<GroupRef>& groups, const SumC
   }
 
   const Shape shape =
-      call.axis ? with_size(call.shape, *call.axis, call.sizes[owners.rank()]) : call.shape;
+      keeps_area ? with_size(call.shape, *call.axis, call.sizes[owners.rank()]) : call.shape;
   const Tile& area = areas[owners.rank()];
   const std::string after_others =
       text(", after another group, on ", area.rows, " by ", area.columns);
@@ -228,12 +236,14 @@ Tensor round_across(Terms terms, const std::vector<GroupRef>& groups, const SumC
   const Rounder rounder(std::move(terms), columns, area, call.dtype, options);
   const Exchange exchange(rounder, owners, sharers);
   exchange.settle(exchange.decide(areas));
-  const Tensor result = call.axis ? rounder.result()
-                                  : concatenate(owners.share(rounder.result()), by_columns ? 1 : 0);
+  const Tensor result = keeps_area
+                            ? rounder.result()
+                            : concatenate(owners.share(rounder.result()), by_columns ? 1 : 0);
 
   if (has_owners) owners.group->finish(call);
   for (const Party& party : sharers) party.group->finish(party.call);
-  return reshape(result, shape);
+  if (keeps_area || !call.axis) return reshape(result, shape);
+  return clone(slice(reshape(result, shape), *call.axis, range_of(call.sizes, owners.rank())));
 }
 
 }  // namespace goldshard

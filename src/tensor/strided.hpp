@@ -28,6 +28,12 @@ struct detail::Strided {
 /// `x` itself if its elements lie in row-major order without gaps, and otherwise such a copy.
 [[nodiscard]] Tensor contiguous(const Tensor& x);
 
+/// Whether its columns lie in memory as rows usually do, so that its transpose is quicker to read.
+[[nodiscard]] inline bool is_turned(const Tensor& x) {
+  const Shape& strides = Strided::of(x).strides;
+  return x.ndim() >= 2 && strides.back() > 1 && strides[strides.size() - 2] == 1;
+}
+
 /// The first element. `x` must outlive the pointer, so temporaries are refused.
 template <class T>
 [[nodiscard]] const T* data_of(const Tensor& x) {

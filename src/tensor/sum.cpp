@@ -11,6 +11,7 @@
 
 #include "core/indexing.hpp"
 #include "tensor/group_set.hpp"
+#include "tensor/strided.hpp"
 #include "tensor/term.hpp"
 #include "tensor/widening.hpp"
 
@@ -96,8 +97,10 @@ Sum Sum::masked_matmul(const Tensor& a, const Tensor& b, const Tensor& present) 
            describe(b));
   }
   // Times a finite number, a zero is as good as no term.
-  if (all(is_finite(b))) return matmul(select(present, a, 0), b);
-  return {std::move(shape), masked_matmul_term(a, b, present)};
+  if (!all(is_finite(b))) return {std::move(shape), masked_matmul_term(a, b, present)};
+  if (!is_turned(a)) return matmul(select(present, a, 0), b);
+  using goldshard::transpose;
+  return matmul(transpose(select(transpose(present), transpose(a), 0)), b);
 }
 
 Sum& Sum::operator+=(const Sum& other) {

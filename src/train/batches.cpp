@@ -160,10 +160,4 @@ std::optional<Tensor> ModelInput::key_mask() const {
   return keys && !documents ? std::optional(unsqueeze(unsqueeze(*keys, 1), 1)) : std::nullopt;
 }
 
-std::optional<Tensor> ModelInput::visible() const {
-  if (!documents) return key_mask();
-  const Tensor of_keys = unsqueeze(unsqueeze(*documents, 1), 1);
-  return equal(of_keys, transpose(of_keys));
-}
-
 }  // namespace goldshard

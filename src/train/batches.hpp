@@ -43,8 +43,6 @@ struct ModelInput {
   [[nodiscard]] ModelInput rows(Range range) const;
   /// `keys` as [rows, 1, 1, T].
   [[nodiscard]] std::optional<Tensor> key_mask() const;
-  /// Either, as booleans [rows, 1, T or 1, T]; nothing if causality alone decides.
-  [[nodiscard]] std::optional<Tensor> visible() const;
 };
 
 /// Padding at the end of a row reaches no other token, so our models compute it as if it were text.

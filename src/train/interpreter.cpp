@@ -150,10 +150,10 @@ class Interpreter {
 
   Variable operator()(const graph::Name&) {
     const Variable& x = values_.at(call_->inputs[0]);
-    if (pass_.trace == nullptr) return x;
+    if (!pass_.trace) return x;
     const auto record = [trace = pass_.trace, call = call_, at = place()](const char* suffix,
                                                                           const Tensor& value) {
-      trace->push_back({call->name + suffix, call->features.arrange(flat(value)), at});
+      trace({call->name + suffix, call->features.arrange(flat(value)), at});
     };
     record("", x.value());
     // In f16 the unscaled gradient would underflow, which is why it was scaled.
@@ -205,9 +205,8 @@ class Interpreter {
 
   [[nodiscard]] DropoutOptions dropout_at(const Slice& at) const {
     DropoutOptions options{pass_.dropout, {pass_.seed, call_->name, pass_.step}, at};
-    if (pass_.trace != nullptr && pass_.dropout != 0) {
-      pass_.trace->push_back(
-          {call_->name + ".dropout_mask", dropout_mask(at.local_shape(), options), at});
+    if (pass_.trace && pass_.dropout != 0) {
+      pass_.trace({call_->name + ".dropout_mask", dropout_mask(at.local_shape(), options), at});
     }
     return options;
   }

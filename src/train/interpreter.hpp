@@ -26,7 +26,7 @@ struct Pass {
   std::int64_t step = 0;
 
   /// Null if nothing is to be recorded.
-  Trace* trace = nullptr;
+  Tracer trace = {};
   /// Recorded gradients are divided by this.
   double loss_scale = 1;
   /// Hears which tensor the next collectives are for.

@@ -8,10 +8,13 @@
 
 namespace goldshard {
 
+bool matches(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
+}
+
 bool Recipe::decays(const std::string& parameter) const {
-  return std::none_of(no_decay.begin(), no_decay.end(), [&](const std::string& pattern) {
-    return fnmatch(pattern.c_str(), parameter.c_str(), FNM_NOESCAPE) == 0;
-  });
+  return std::none_of(no_decay.begin(), no_decay.end(),
+                      [&](const std::string& pattern) { return matches(pattern, parameter); });
 }
 
 void validate(const Layout& layout, const ModelConfig& config) {

@@ -17,6 +17,12 @@ namespace goldshard {
 /// Changes whenever any result of any job changes by a bit.
 inline constexpr int numerics_version = 1;
 
+/// A step is a forward and a backward pass for each micro-batch, and then one update.
+enum class Phase { forward, backward, update };
+
+/// Whether a shell pattern matches the whole name.
+[[nodiscard]] bool matches(const std::string& pattern, const std::string& name);
+
 struct Recipe {
   DType dtype = DType::f32;
   AdamW adamw = {};

@@ -1,4 +1,5 @@
 #include "train/memory_estimate.hpp"
+#include "nn/attention_block.hpp"
 
 #include <algorithm>
 #include <span>
@@ -43,9 +44,12 @@ struct Tally {
   void operator()(const graph::View&) {}
   void operator()(const graph::Part&) {}
   void operator()(const graph::Attention& op) {
-    const double scores = static_cast<double>(call->features.parts[0].count) * row_length;
+    // Long rows hold a few blocks of scores, and the estimates of three gradients.
+    const bool is_long = row_length > long_queries;
+    const double scores =
+        is_long ? 0 : static_cast<double>(call->features.parts[0].count) * row_length;
     hold(0, 4 * s * out + (op.rope ? 2 * s * in : 0) + (op.softcap ? 8 : 4) * scores,
-         (op.softcap ? 20 : 16) * scores + 32 * out);
+         (op.softcap ? 20 : 16) * scores + (is_long ? 64 : 32) * out);
     bytes.in_a_cache += 2 * s * in;
     bytes.scores = std::max(bytes.scores, scores);
     bytes.repeated_keys = std::max(bytes.repeated_keys, 2 * s * out);
@@ -81,7 +85,7 @@ TokenBytes bytes_of(const graph::Graph& model, std::span<const graph::Section> s
   }
   if (&sections.back() == &model.sections.back()) {
     const auto logits = static_cast<double>(model.vocabulary());  // For the loss.
-    tally.hold(0, (4 + tally.s) * logits, (20 - 2 * tally.s) * logits);
+    tally.hold(0, tally.s * logits, (4 + tally.s) * logits);
   }
   return tally.bytes;
 }
@@ -99,9 +103,12 @@ struct Footprint {
   double step;         // More at the peak of a step,
   double traced_step;  // or of a traced one.
   double trace;        // More after that.
+  double moments;      // The part of `model` that the first update adds.
+  double loading;      // More while the largest weight is read.
 };
 
-Footprint footprint(const Job& job, const Shape& batch, const Layout& layout) {
+Footprint footprint(const Job& job, const Shape& batch, const Layout& layout,
+                    Phase until = Phase::update) {
   const graph::Graph& model = *job.model.config.graph;
   double all = 0;
   double largest = 0;
@@ -120,13 +127,16 @@ Footprint footprint(const Job& job, const Shape& batch, const Layout& layout) {
   const double part = static_cast<double>(rows_at_once(batch[0], layout)) * length;
   // A pipeline runs all micro-batches forward before any goes backward.
   const double passes = (layout.pp > 1 ? tokens : part) * n.until_backward + part * n.within_an_op;
-  const double update = 4 * owned + 12 * largest;
+  const double update =
+      until == Phase::forward ? 0 : 4 * owned + (until == Phase::update ? 12 : 4) * largest;
   const double kept = tokens * n.until_update;
   const double trace = kept + tokens * n.in_a_trace + 4 * owned + 4 * copies;
   return {.model = weights + 8 * owned + rank_bytes * layout.ranks(),
           .step = kept + std::max(passes, update),
           .traced_step = std::max(kept + tokens * n.in_a_trace / 2 + passes, trace + 8 * largest),
-          .trace = trace};
+          .trace = trace,
+          .moments = 8 * owned,
+          .loading = 4 * largest};
 }
 
 }  // namespace
@@ -136,12 +146,24 @@ double estimate_memory(Workload workload, const Job& job, const Shape& batch,
   const Footprint split = footprint(job, batch, layout);
   const Footprint dense = footprint(job, batch, Layout{});
   if (workload == Workload::train) return program_bytes + split.model + split.step;
-  if (workload == Workload::golden) {
-    return program_bytes +
-           std::max(dense.model + dense.traced_step, split.model + split.traced_step);
-  }
   return program_bytes + split.model + dense.model +
          std::max(split.traced_step, split.trace + dense.traced_step);
+}
+
+double estimate_golden(const GoldenWork& work, const Job& job, const Shape& batch,
+                       const Layout& layout) {
+  const Footprint dense = footprint(job, batch, Layout{}, work.until);
+  const Footprint split = footprint(job, batch, layout, work.until);
+  const bool updates = work.has_earlier_steps || work.until == Phase::update;
+  const double weights = dense.model - dense.moments;
+  // Without an update there are no moments, and the masters go once they are written.
+  const double masters =
+      work.until == Phase::update || job.recipe.dtype == DType::f32 ? 0 : weights * 2 / 3;
+  const double first = updates ? dense.model + dense.step
+                               : std::max(weights + dense.loading, weights - masters + dense.step);
+  const double second =
+      work.is_split ? split.model - (updates ? 0 : split.moments) + split.traced_step : 0;
+  return program_bytes + std::max(first, second);
 }
 
 double bytes_per_weight(DType dtype) {

@@ -13,12 +13,21 @@ enum class Workload {
   train,
   /// Traces a dense and a split run, and keeps both models.
   check,
-  /// Traces one after the other.
-  golden,
+
 };
 
 /// `batch` is the global [rows, tokens].
 [[nodiscard]] double estimate_memory(Workload workload, const Job& job, const Shape& batch,
+                                     const Layout& layout);
+
+/// What `golden` is asked for.
+struct GoldenWork {
+  Phase until;
+  bool has_earlier_steps;
+  /// Whether the split run is made too, with its trace.
+  bool is_split;
+};
+[[nodiscard]] double estimate_golden(const GoldenWork& work, const Job& job, const Shape& batch,
                                      const Layout& layout);
 
 /// A 16-bit weight has a master too.

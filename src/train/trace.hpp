@@ -19,6 +19,9 @@ struct Traced {
 /// In the order in which they were computed. With micro-batches a name appears once for each.
 using Trace = std::vector<Traced>;
 
+/// Is shown each of them as it appears.
+using Tracer = std::function<void(const Traced&)>;
+
 /// Where a record that `collect` hands on came from.
 struct Origin {
   int rank;

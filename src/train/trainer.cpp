@@ -1,5 +1,7 @@
 #include "train/trainer.hpp"
 
+#include <cmath>
+
 #include <goldshard/parallel/pipeline.hpp>
 #include <goldshard/parallel/vocabulary.hpp>
 #include <goldshard/tensor/elementwise.hpp>
@@ -20,10 +22,6 @@ std::unique_ptr<Optimizer> make_optimizer(const Stage& model, const Recipe& reci
   return std::make_unique<DataParallel>(model.parameters(), model.groups(), recipe.adamw, options);
 }
 
-void record_whole(Trace* trace, const std::string& name, const Tensor& value) {
-  if (trace != nullptr) trace->push_back({name, value, Slice(value.shape())});
-}
-
 }  // namespace
 
 Trainer::Trainer(const Job& job, const Layout& layout, const Group& world)
@@ -32,7 +30,7 @@ Trainer::Trainer(const Job& job, const Layout& layout, const Group& world)
       model_(job.model, layout, world, recipe_.dtype),
       optimizer_(make_optimizer(model_, recipe_)) {}
 
-Tensor Trainer::forward_and_backward(std::int64_t number, Trace* trace) const {
+Tensor Trainer::forward_and_backward(std::int64_t number, const Tracer& trace, Phase until) const {
   const Layout& layout = model_.layout();
   const ParallelGroups& groups = model_.groups();
   const TokenBatch batch = batches_(number);
@@ -42,10 +40,10 @@ Tensor Trainer::forward_and_backward(std::int64_t number, Trace* trace) const {
   const auto valid_tokens =
       static_cast<std::int64_t>(sum(not_equal(targets, ignored_label)).item());
   const Range samples = layout.share(model_.rank(), Axis::data, targets.size(0));
-  if (trace != nullptr) {
+  if (trace) {
     const Slice mine = Slice(targets.shape()).with(0, samples);
-    trace->push_back({"input_ids", slice(batch.input_ids, mine), mine});
-    trace->push_back({"labels", slice(batch.labels, mine), mine});
+    trace({"input_ids", slice(batch.input_ids, mine), mine});
+    trace({"labels", slice(batch.labels, mine), mine});
   }
 
   const auto run_forward = [&](int micro_batch, const std::optional<Variable>& input) {
@@ -72,8 +70,8 @@ Tensor Trainer::forward_and_backward(std::int64_t number, Trace* trace) const {
   };
   const double seed = optimizer_->loss_scale() / static_cast<double>(valid_tokens);
   Sum total = Sum::zero({});
-  for (const Tensor& losses :
-       run_pipeline(groups.pipeline, run_forward, {layout.micro_batches, seed}))
+  for (const Tensor& losses : run_pipeline(groups.pipeline, run_forward,
+                                           {layout.micro_batches, seed, until != Phase::forward}))
     total += Sum::over(losses, {0, 1});
 
   if (observer_.on_phase) observer_.on_phase(Phase::update, 0);
@@ -83,23 +81,29 @@ Tensor Trainer::forward_and_backward(std::int64_t number, Trace* trace) const {
 }
 
 StepResult Trainer::step(std::int64_t number, Trace* trace) {
-  for (const Parameter& parameter : parameters()) {
-    if (trace != nullptr)
-      trace->push_back({parameter.name(), parameter.master(), parameter.slice()});
-  }
-  const Tensor loss = forward_and_backward(number, trace);
-  const StepReport report = optimizer_->step();
+  const Tracer keep = [=](const Traced& record) { trace->push_back(record); };
+  return step(number, trace != nullptr ? keep : Tracer(), Phase::update);
+}
 
-  if (trace != nullptr) {
-    record_whole(trace, "loss", loss);
-    for (auto parameter = parameters().rbegin(); parameter != parameters().rend(); ++parameter) {
-      const auto found = report.gradients.find(parameter->name());
-      if (found != report.gradients.end())
-        trace->push_back({found->first + ".grad", found->second.value, found->second.slice});
-    }
-    record_whole(trace, "grad_norm", full({}, report.grad_norm));
-    const Trace updated = state(".updated");
-    trace->insert(trace->end(), updated.begin(), updated.end());
+StepResult Trainer::step(std::int64_t number, const Tracer& trace, Phase until) {
+  const auto record = [&](const Traced& each) {
+    if (trace) trace(each);
+  };
+  for (const Parameter& parameter : parameters())
+    record({parameter.name(), parameter.master(), parameter.slice()});
+  const Tensor loss = forward_and_backward(number, trace, until);
+  record({"loss", loss, Slice(loss.shape())});
+  if (until == Phase::forward) return {loss.item(), NAN, false};
+
+  const StepReport report = optimizer_->step({.update = until == Phase::update});
+  for (auto parameter = parameters().rbegin(); parameter != parameters().rend(); ++parameter) {
+    const auto found = report.gradients.find(parameter->name());
+    if (found != report.gradients.end())
+      record({found->first + ".grad", found->second.value, found->second.slice});
+  }
+  record({"grad_norm", full({}, report.grad_norm), Slice(loss.shape())});
+  if (trace && until == Phase::update) {
+    for (const Traced& each : state(".updated")) trace(each);
   }
   return {loss.item(), report.grad_norm, report.skipped};
 }

@@ -20,9 +20,6 @@ struct StepResult {
   bool skipped;
 };
 
-/// A step is a forward and a backward pass for each micro-batch, and then one update.
-enum class Phase { forward, backward, update };
-
 struct StepObserver {
   /// Hears when a rank begins to compute a phase, and of which micro-batch.
   std::function<void(Phase, int)> on_phase;
@@ -37,6 +34,8 @@ class Trainer {
 
   /// Runs step `number`, counted from 0, and appends all its tensors to `trace` if there is one.
   StepResult step(std::int64_t number, Trace* trace = nullptr);
+  /// The same up to the end of a phase. Without backward, the norm is NaN.
+  StepResult step(std::int64_t number, const Tracer& trace, Phase until);
 
   /// This rank's master weights and its optimizer state, as <parameter>`weight_suffix`,
   /// <parameter>.exp_avg and <parameter>.exp_avg_sq.
@@ -52,7 +51,8 @@ class Trainer {
   [[nodiscard]] Optimizer& optimizer() const { return *optimizer_; }
 
  private:
-  [[nodiscard]] Tensor forward_and_backward(std::int64_t number, Trace* trace) const;
+  [[nodiscard]] Tensor forward_and_backward(std::int64_t number, const Tracer& trace,
+                                            Phase until) const;
 
   Batches batches_;
   Recipe recipe_;

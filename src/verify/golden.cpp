@@ -3,33 +3,52 @@
 #include <list>
 #include <map>
 
+#include <algorithm>
 #include <goldshard/comm/collectives.hpp>
 #include <goldshard/core/threads.hpp>
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
+#include <set>
 
 #include "core/text.hpp"
 #include "io/safetensors.hpp"
 #include "io/staged_folder.hpp"
+#include "nn/masters.hpp"
 #include "train/trainer.hpp"
 #include "verify/file_digest.hpp"
 #include "verify/replay/step.hpp"
 #include "weights/model_folder.hpp"
+#include "weights/weight_files.hpp"
 
 namespace goldshard {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Trains up to the last step, and traces that one. A skipped step would give no update to compare
-// with, so after an overflow the last step is repeated with the smaller loss scale.
-StepResult trace_last_step(Trainer& trainer, std::int64_t steps, Trace& trace,
-                           const std::function<void()>& before = {}) {
+// What one run has to make, and what it has to keep of that.
+struct Plan {
+  const GoldenOptions& options;
+  std::vector<std::string> made;
+  std::set<std::string> kept;
+  std::size_t runs;
+  std::size_t done = 0;
+
+  void count() {
+    if (options.on_progress)
+      options.on_progress(std::min(++done, runs * made.size()), runs * made.size());
+  }
+};
+
+void train_until_last_step(Trainer& trainer, std::int64_t steps) {
   for (std::int64_t step = 0; step + 1 < steps; ++step) trainer.step(step);
-  if (before) before();
+}
+
+// A skipped step would give no update to compare with, so after an overflow the last step is
+// repeated with the smaller loss scale. `begin` starts each attempt.
+StepResult last_step(Trainer& trainer, const GoldenOptions& options,
+                     const std::function<Tracer()>& begin) {
   while (true) {
-    trace.clear();
-    const StepResult result = trainer.step(steps - 1, &trace);
+    const StepResult result = trainer.step(options.steps - 1, begin(), options.selection.until);
     if (!result.skipped) return result;
     if (trainer.optimizer().loss_scale() < 1)
       throw Error("the gradients overflow at every loss scale; try --dtype bf16");
@@ -44,60 +63,114 @@ void write_moments(const fs::path& path, const Trainer& trainer) {
   file.commit();
 }
 
-// Any dump that had diverged too would agree with a folder of NaNs.
-void require_finite(const std::map<std::string, Tensor>& tensors,
-                    const std::vector<std::string>& names) {
-  for (const std::string& name : names) {
-    if (!is_float(tensors.at(name).dtype()) || all(is_finite(tensors.at(name)))) continue;
-    throw Error(text(name, " has infinite or NaN values, so the step cannot serve as a reference; ",
-                     "check the weights, --lr and --eps"));
-  }
+// The first format in which a reader finds all that decides the step.
+int format_of(const Manifest& manifest, const TokenBatch& batch) {
+  if (!manifest.selection.is_all()) return 3;
+  return manifest.recipe.no_decay.empty() && !batch.position_ids && !model_input(batch).keys ? 1
+                                                                                             : 2;
 }
 
-// The first format in which a reader finds all that decides the step.
-int format_of(const Recipe& recipe, const TokenBatch& batch) {
-  return recipe.no_decay.empty() && !batch.position_ids && !model_input(batch).keys ? 1 : 2;
-}
+// Writes tensors as they appear, and remembers what they were like.
+class DenseFile {
+ public:
+  DenseFile(const fs::path& path, const Plan& plan) : file_(path), plan_(plan) {}
+
+  void add(const std::string& name, const Tensor& value) {
+    entries_[name] = {name, value.dtype(), value.shape()};
+    if (is_float(value.dtype()) && !all(is_finite(value))) not_finite_.insert(name);
+    if (plan_.kept.contains(name)) file_.add(name, value);
+  }
+
+  // Any dump that had diverged too would agree with a folder of NaNs.
+  void commit(const TokenBatch& batch, Manifest& manifest) {
+    for (const std::string& name : plan_.made) {
+      if (not_finite_.contains(name)) {
+        throw Error(text(name,
+                         " has infinite or NaN values, so the step cannot serve as a reference; ",
+                         "check the weights, --lr and --eps"));
+      }
+      (plan_.kept.contains(name) ? manifest.tensors : manifest.omitted)
+          .push_back(entries_.at(name));
+    }
+    if (entries_.size() != plan_.made.size())
+      throw Error("the model traces tensors that its replay does not know");
+    for (const auto& [name, rows] : batch.extras()) file_.add(name, rows);
+    file_.commit();
+  }
+
+ private:
+  SafetensorsWriter file_;
+  const Plan& plan_;
+  std::map<std::string, ManifestTensor> entries_;
+  std::set<std::string> not_finite_;
+};
 
 // Writes what does not depend on the layout, and returns a manifest without slices.
-GoldenSummary write_dense(const Job& job, const GoldenOptions& options, const fs::path& folder) {
-  Trainer trainer(job, Layout{}, Group());
-  Trace trace;
-  const StepResult result = trace_last_step(trainer, options.steps, trace, [&] {
+GoldenSummary write_dense(const Job& job, Plan& plan, const fs::path& folder) {
+  const GoldenOptions& options = plan.options;
+  Manifest manifest{.model = options.model_name,
+                    .recipe = job.recipe,
+                    .steps = options.steps,
+                    .selection = options.selection};
+  std::optional<DenseFile> file;
+  StepResult result{};
+  {
+    Trainer trainer(job, Layout{}, Group());
+    train_until_last_step(trainer, options.steps);
     if (options.steps > 1) write_moments(folder / "optimizer.safetensors", trainer);
-  });
-  std::map<std::string, Tensor> tensors;
-  for (const Traced& record : trace) tensors.emplace(record.name, record.value);
-  const std::vector<std::string> names = replay::execution_order(job.model.config, job.recipe);
-  require_finite(tensors, names);
-  if (names.size() != tensors.size())
-    throw Error("the model traces tensors that its replay does not know");
+    std::map<std::string, Parameter> parameters;
+    for (const Parameter& parameter : trainer.parameters())
+      parameters.emplace(parameter.name(), parameter);
+    write_model_folder(folder / "model",
+                       {job.model.config, [&](const std::string& name, const Slice& part) {
+                          return slice(parameters.at(name).master(), part);
+                        }});
+    for (const auto& [name, parameter] : parameters) {
+      if (options.selection.until != Phase::update) detail::Masters::forget(parameter);
+    }
+    manifest.optimizer_step = trainer.optimizer().state().parameters.begin()->second.step + 1;
+    result = last_step(trainer, options, [&]() -> Tracer {
+      file.emplace(folder / "dense.safetensors", plan);
+      return [&](const Traced& record) {
+        if (parameters.contains(record.name)) return;
+        file->add(record.name, record.value);
+        plan.count();
+      };
+    });
+    manifest.recipe.loss_scale = trainer.optimizer().loss_scale();
+  }
+  const WeightFiles weights(folder / "model", job.model.config);
+  for (const graph::Weight& weight : job.model.config.graph->weights) {
+    file.value().add(weight.name, weights.read(weight.name, Slice(weight.shape)));
+    plan.count();
+  }
   const TokenBatch batch = job.batches(options.steps - 1);
-  tensors.merge(batch.extras());
-  write_safetensors(folder / "dense.safetensors", tensors);
-  write_model_folder(folder / "model",
-                     {job.model.config, [&](const std::string& name, const Slice& part) {
-                        return slice(tensors.at(name), part);
-                      }});
-
-  Manifest manifest{.model = options.model_name, .recipe = job.recipe, .steps = options.steps};
-  manifest.recipe.loss_scale = trainer.optimizer().loss_scale();
-  manifest.optimizer_step = trainer.optimizer().state().parameters.begin()->second.step;
-  for (const std::string& name : names)
-    manifest.tensors.push_back({name, tensors.at(name).dtype(), tensors.at(name).shape()});
-  manifest.format = format_of(job.recipe, batch);
+  file.value().commit(batch, manifest);
+  manifest.format = format_of(manifest, batch);
   return {manifest, result.loss, result.grad_norm};
+}
+
+// The one rank's file is the dense one, so it is stored once where the file system allows.
+void write_only_rank(Manifest& manifest, const fs::path& folder) {
+  for (auto* list : {&manifest.tensors, &manifest.omitted}) {
+    for (ManifestTensor& tensor : *list) tensor.slices = {Slice(tensor.shape)};
+  }
+  std::error_code refused;
+  fs::create_hard_link(folder / "dense.safetensors", folder / rank_file_name(0), refused);
+  if (refused) fs::copy_file(folder / "dense.safetensors", folder / rank_file_name(0));
 }
 
 // The split run's records, and what each rank's file holds of them. That is more than the rank
 // keeps: micro-batches are joined, ZeRO's split is undone, and a borrowed kv head is included.
 class RankRecords {
  public:
-  RankRecords(const graph::Graph& model, const Layout& layout) : model_(model), layout_(layout) {}
+  RankRecords(const graph::Graph& model, const Layout& layout, const std::set<std::string>& kept)
+      : model_(model), layout_(layout), kept_(kept) {}
 
   void add(const Traced& record, const Origin& origin) {
     first_slices_.try_emplace({record.name, origin.rank}, record.slice);
-    if (!origin.is_replica) shards_[record.name].push_back({record.value, record.slice});
+    if (!origin.is_replica && kept_.contains(record.name))
+      shards_[record.name].push_back({record.value, record.slice});
   }
 
   [[nodiscard]] Tensor take_global(const std::string& name) {
@@ -126,6 +199,7 @@ class RankRecords {
  private:
   const graph::Graph& model_;
   Layout layout_;
+  const std::set<std::string>& kept_;
   std::map<std::pair<std::string, int>, Slice> first_slices_;
   std::map<std::string, std::vector<Shard>> shards_;
 };
@@ -146,14 +220,42 @@ void write_ranks(RankRecords& records, const TokenBatch& batch, Manifest& manife
       if (part) file.add(tensor.name, slice(global, *part));
     }
   }
+  for (ManifestTensor& tensor : manifest.omitted) {
+    for (int rank = 0; rank < manifest.layout.ranks(); ++rank)
+      tensor.slices.push_back(records.file_slice(tensor.name, rank));
+  }
   for (SafetensorsWriter& file : files) file.commit();
 }
 
+// On rank 0, the records of all ranks.
+RankRecords run_split(const Job& job, const Layout& layout, Plan& plan, const Group& world) {
+  Trainer trainer(job, layout, world);
+  train_until_last_step(trainer, plan.options.steps);
+  Trace trace;
+  last_step(trainer, plan.options, [&]() -> Tracer {
+    trace.clear();
+    return [&](Traced record) {
+      // Of what is left out, only the place matters.
+      if (!plan.kept.contains(record.name))
+        record.value = zeros(record.value.shape(), DType::boolean);
+      trace.push_back(std::move(record));
+      if (world.is_main()) plan.count();
+    };
+  });
+  RankRecords records(*job.model.config.graph, layout, plan.kept);
+  collect(trace, world,
+          [&](const Traced& record, const Origin& origin) { records.add(record, origin); });
+  return records;
+}
+
 void record_digests(Manifest& manifest, const fs::path& folder) {
+  const bool is_twin = is_dense(manifest.layout);
   for (const fs::path& file : fs::recursive_directory_iterator(folder)) {
+    if (is_twin && file.filename() == rank_file_name(0)) continue;
     if (file.extension() == ".json" || file.extension() == ".safetensors")
       manifest.digests[file.lexically_relative(folder).string()] = file_digest(file);
   }
+  if (is_twin) manifest.digests[rank_file_name(0)] = manifest.digests.at("dense.safetensors");
 }
 
 }  // namespace
@@ -162,27 +264,27 @@ std::optional<GoldenSummary> write_golden(const Job& job, const Layout& layout,
                                           const GoldenOptions& options) {
   validate(layout, job.model.config);
   const int all_threads = op_threads();
+  Plan plan{options, options.selection.made(job.model.config, job.recipe),
+            options.selection.kept(job.model.config, job.recipe), is_dense(layout) ? 1U : 2U};
   const auto run_rank = [&](const Group& world) -> std::optional<GoldenSummary> {
     std::optional<StagedFolder> folder;
     std::optional<GoldenSummary> summary;
     if (world.is_main()) {
       const ScopedOpThreads threads(all_threads);
       folder.emplace(options.folder, "golden folder");
-      summary = write_dense(job, options, folder->path());
+      summary = write_dense(job, plan, folder->path());
     }
     barrier(world);  // So that the two runs are not in memory at once.
 
-    RankRecords records(*job.model.config.graph, layout);
-    {
-      Trainer trainer(job, layout, world);
-      Trace trace;
-      trace_last_step(trainer, options.steps, trace);
-      collect(trace, world,
-              [&](const Traced& record, const Origin& origin) { records.add(record, origin); });
-    }
+    std::optional<RankRecords> records;
+    if (!is_dense(layout)) records.emplace(run_split(job, layout, plan, world));
     if (!folder || !summary) return std::nullopt;
     summary->manifest.layout = layout;
-    write_ranks(records, job.batches(options.steps - 1), summary->manifest, folder->path());
+    if (records) {
+      write_ranks(*records, job.batches(options.steps - 1), summary->manifest, folder->path());
+    } else {
+      write_only_rank(summary->manifest, folder->path());
+    }
     record_digests(summary->manifest, folder->path());
     write_manifest(*folder / "manifest.json", summary->manifest);
     folder->commit();

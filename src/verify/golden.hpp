@@ -17,6 +17,9 @@ struct GoldenOptions {
   std::string model_name;
   std::int64_t steps = 1;
   RunOptions run = {};
+  Selection selection = {};
+  /// Hears how many tensors have been made, of how many.
+  std::function<void(std::size_t, std::size_t)> on_progress = {};
 };
 
 struct GoldenSummary {
@@ -24,6 +27,11 @@ struct GoldenSummary {
   double loss;
   double grad_norm;
 };
+
+/// Whether the layout's run is the dense one, so that it need not be made again.
+[[nodiscard]] inline bool is_dense(const Layout& layout) {
+  return layout.ranks() == 1 && layout.micro_batches == 1;
+}
 
 /// Trains `job` dense and split, and writes the last step's tensors as docs/golden-values.md
 /// describes. Returns nothing in a process that does not hold rank 0.

@@ -1,5 +1,6 @@
 #include "verify/manifest.hpp"
 
+#include <algorithm>
 #include "core/text.hpp"
 #include "io/file.hpp"
 #include "io/json.hpp"
@@ -39,6 +40,10 @@ OrderedJson options_json(const Manifest& manifest) {
                       {"dropout", recipe.dropout},
                       {"loss_scale", recipe.loss_scale.value_or(1)}};
   if (!recipe.no_decay.empty()) options["no_decay"] = recipe.no_decay;
+  if (!manifest.selection.is_all()) {
+    options["until"] = phase_names.at(static_cast<std::size_t>(manifest.selection.until));
+    options["only"] = manifest.selection.only;
+  }
   return options;
 }
 
@@ -130,6 +135,14 @@ Recipe read_recipe(const Json& options) {
           .no_decay = options.value("no_decay", std::vector<std::string>())};
 }
 
+Selection read_selection(const Json& options) {
+  const std::string until = options.value("until", "update");
+  const auto phase = std::find(phase_names.begin(), phase_names.end(), until) - phase_names.begin();
+  if (phase == std::ssize(phase_names))
+    refuse("until must be forward, backward or update, not ", excerpt(until));
+  return {static_cast<Phase>(phase), options.value("only", std::vector<std::string>())};
+}
+
 ManifestTensor read_tensor(const Json& entry, int ranks) {
   const std::string shown = excerpt(entry.at("name").get<std::string>());
   ManifestTensor tensor{entry.at("name"), parse_dtype(entry.at("dtype").get<std::string>()),
@@ -162,6 +175,9 @@ Manifest manifest_of(Json json) {
   manifest.format = format;
   for (const Json& entry : json.at("tensors"))
     manifest.tensors.push_back(read_tensor(entry, manifest.layout.ranks()));
+  manifest.selection = read_selection(options);
+  for (const Json& entry : json.value("omitted", Json::array()))
+    manifest.omitted.push_back(read_tensor(entry, manifest.layout.ranks()));
   if (!json.contains("digests") && !json.contains("checksum")) return manifest;
 
   manifest.digests = json.at("digests");
@@ -180,10 +196,16 @@ void write_manifest(const std::filesystem::path& path, const Manifest& manifest)
       text("{\n  \"format\": ", manifest.format, ",\n  \"numerics\": ", numerics_version,
            ",\n  \"options\": ", dumped(options_json(manifest)),
            ",\n  \"optimizer_step\": ", manifest.optimizer_step,
-           ",\n  \"ranks\": ", manifest.layout.ranks(), ",\n  \"tensors\": [");
-  for (const ManifestTensor& tensor : manifest.tensors)
-    out += text(out.back() == '[' ? "" : ",", "\n    ", dumped(tensor_json(tensor)));
-  out += text("\n  ],\n  \"digests\": ", dumped(manifest.digests));
+           ",\n  \"ranks\": ", manifest.layout.ranks());
+  const auto add_list = [&](const char* key, const std::vector<ManifestTensor>& tensors) {
+    out += text(",\n  \"", key, "\": [");
+    for (const ManifestTensor& tensor : tensors)
+      out += text(out.back() == '[' ? "" : ",", "\n    ", dumped(tensor_json(tensor)));
+    out += "\n  ]";
+  };
+  add_list("tensors", manifest.tensors);
+  if (!manifest.omitted.empty()) add_list("omitted", manifest.omitted);
+  out += text(",\n  \"digests\": ", dumped(manifest.digests));
   const std::string checksum = json_digest(Json::parse(out + "}"));
   write_file(path, text(out, ",\n  \"checksum\": \"", checksum, "\"\n}\n"));
 }

@@ -11,11 +11,12 @@
 #include <goldshard/core/slice.hpp>
 
 #include "train/job.hpp"
+#include "verify/selection.hpp"
 
 namespace goldshard {
 
 /// The latest. A folder has the first that can hold it, so that older programs read all they can.
-inline constexpr int golden_format = 2;
+inline constexpr int golden_format = 3;
 
 struct ManifestTensor {
   std::string name;
@@ -39,6 +40,9 @@ struct Manifest {
   /// The `file_digest` of each other file, by its path in the folder. Older folders have none.
   std::map<std::string, std::string> digests = {};
   std::int64_t format = golden_format;
+  Selection selection = {};
+  /// What the step made and --only left out. No file holds these.
+  std::vector<ManifestTensor> omitted = {};
 };
 
 void write_manifest(const std::filesystem::path& path, const Manifest& manifest);

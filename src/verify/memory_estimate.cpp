@@ -4,6 +4,10 @@
 #include <algorithm>
 #include <set>
 
+#include "core/parallel_for.hpp"
+#include "ops/tiles.hpp"
+#include "verify/golden.hpp"
+#include "verify/replay/attention_mask.hpp"
 #include "verify/replay/step.hpp"
 
 namespace goldshard {
@@ -33,40 +37,78 @@ double estimate_op(const Op& op, const SafetensorsReader& inputs, const OpSettin
     if (inputs.contains(input.name))
       largest = std::max(largest, elements(inputs.shape(input.name)));
   }
-  const double all = largest + product("BHTS");  // Attention's scores.
+  // Attention holds its mask, and a block of scores for each thread.
+  const double block = std::min(product("TS"), std::max(48 * product("S"), 0x1p17)) *
+                       std::min<double>(product("BH"), op_threads());
+  const double scores = 2 * product("TS") + (work == OpWork::judge ? 650 : 25) * block;
   const bool is_collective = letters.contains("R");
   // Each rank gathers a whole result, except that collectives pass theirs on without a copy.
   const int copies = !is_collective ? settings.ranks.value_or(1) : op.name == "all_gather" ? 4 : 1;
   const double backward = inputs.contains(upstream_name) ? 1.4 : 1;
-  const double judging = op.bytes_to_judge;
-  const double each = work == OpWork::judge ? judging : 4 + judging / 16;
+  const double to_run = inputs.contains(upstream_name) ? 24 : 10;
+  const double to_judge = is_collective ? 70 : is_tiled(op) ? 100 : 160;
+  // A sum's result is small.
+  const double each = op.name == "sum" ? 4 : work == OpWork::run ? to_run : to_judge;
   // Ranks that split a product's K each estimate all of it.
   const double each_copy = 4 * largest + 12 * product("MN");
   const double messages = op.name == "all_to_all" ? product("RR") : 0;
-  return program_bytes + backward * each * all + (copies - 1) * each_copy + 1024 * messages;
+  return program_bytes + backward * each * largest + scores + (copies - 1) * each_copy +
+         1024 * messages;
+}
+
+double estimate_disk(const Job& job, const Shape& batch, const Layout& layout,
+                     const std::set<std::string>& names) {
+  const graph::Graph& model = *job.model.config.graph;
+  double weights = 0;
+  for (const graph::Weight& weight : model.weights) weights += 4 * elements(weight.shape);
+  double dense = 0;
+  double ranks = 0;
+  for (const std::string& name : names) {
+    const std::optional<std::string> parameter = replay::parameter_of(name);
+    const graph::Call* call = model.find(name);
+    if (!parameter && call == nullptr) continue;
+    const bool is_wide = job.recipe.dtype == DType::f32 ||
+                         (job.recipe.dtype == DType::f16 && name.ends_with(".grad"));
+    const double bytes =
+        parameter ? 4 * elements(model.weight(*parameter).shape)
+                  : (is_wide ? 4 : 2) * elements(call->features.shape(batch[0], batch[1]));
+    const bool is_split =
+        parameter ? model.weight(*parameter).features.is_split : call->features.is_split;
+    dense += bytes;
+    ranks += bytes * (parameter ? layout.dp : 1) * (is_split ? 1 : layout.tp);
+  }
+  // A file is written twice, since its header is known last.
+  return weights + dense +
+         (is_dense(layout) ? dense : std::max(dense, ranks * (1 + 1.0 / layout.ranks())));
 }
 
 double estimate_comparison(const Comparison& stock, const ModelConfig& config) {
   const std::set<std::string> missing(stock.missing.begin(), stock.missing.end());
   double largest = 0;
   double weights = 0;
+  for (const graph::Weight& weight : config.graph->weights) weights += elements(weight.shape);
   double activations = 0;
   double undumped = 0;
   double scores = 0;
   for (const auto& [name, dtype, shape, slices] : stock.manifest.tensors) {
     const std::optional<std::string> parameter = replay::parameter_of(name);
     largest = std::max(largest, elements(shape));
-    if (parameter == name) weights += elements(shape);
+
     if (!parameter) activations += elements(shape);
     if (!parameter && missing.contains(name)) undumped += elements(shape);
-    if (name == "input_ids")
-      scores = elements({config.graph->heads, shape.back()}) * elements(shape);
+    if (name != "input_ids") continue;
+    for (const graph::Call& call : config.graph->calls) {
+      if (!call.is<graph::Attention>()) continue;
+      const graph::Pieces& heads = call.features.parts[0];
+      scores =
+          elements({heads.count, replay::block_rows(shape.back(), heads.width)}) * elements(shape);
+    }
   }
   if (stock.exact) return program_bytes + 35 * largest;
+  const auto width = static_cast<double>(size_of(stock.manifest.recipe.dtype));
   // The replay keeps four noisy samples of what was not dumped.
-  const double one_op = std::max((35 + 20 * undumped / activations) * largest, 80 * scores);
-  return program_bytes + one_op + 5 * std::max(weights - 2 * largest, 0.0) + 2 * activations +
-         4 * undumped;
+  const double one_op = std::max((20 + 35 * undumped / activations) * largest, 80 * scores);
+  return program_bytes + one_op + width * (weights + activations / 3) + 4 * undumped;
 }
 
 }  // namespace goldshard

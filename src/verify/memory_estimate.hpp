@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "ops/op.hpp"
 #include "verify/compare/compare.hpp"
 
@@ -13,5 +15,9 @@ enum class OpWork { run, judge };
 
 /// `stock` needs only its manifest and what is missing.
 [[nodiscard]] double estimate_comparison(const Comparison& stock, const ModelConfig& config);
+
+/// The disk space that `golden` needs while it writes the tensors of these names.
+[[nodiscard]] double estimate_disk(const Job& job, const Shape& batch, const Layout& layout,
+                                   const std::set<std::string>& names);
 
 }  // namespace goldshard

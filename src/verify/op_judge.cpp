@@ -5,11 +5,14 @@
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/views.hpp>
 #include <goldshard/testing/same_bits.hpp>
 
 #include "core/indexing.hpp"
+
 #include "core/rounding.hpp"
 #include "core/text.hpp"
+#include "ops/tiles.hpp"
 #include "verify/names.hpp"
 #include "verify/op_diagnosis.hpp"
 
@@ -37,17 +40,19 @@ DType coarser(DType a, DType b) {
   return precision(a) < precision(b) ? a : b;
 }
 
-Expectation expectation_of(const Bounded& x) {
-  using bounds::Number;
-  // Where infinities met, nothing is known, and so nothing is granted.
-  const auto field = [&](const auto& f) {
-    return x.tensor([&](const Number& n) { return std::isnan(f(n)) ? 0 : f(n); });
-  };
-  const Tensor stddev = field([](const Number& n) { return std::sqrt(n.variance); });
-  return {x.value(), stddev, stddev,
-          Expectation::Detail{field([](const Number& n) { return n.worst; }),
-                              field([](const Number& n) { return std::sqrt(n.in_row); }),
-                              field([](const Number& n) { return std::sqrt(n.in_all); })}};
+// With standard deviations in place of variances. Where infinities met, nothing is known, and so
+// nothing is granted.
+Bounded as_sizes(const Bounded& x) {
+  const auto known = [](double error) { return std::isnan(error) ? 0 : error; };
+  return x.map([=](const bounds::Number& n) {
+    return bounds::Number{n.value, known(n.worst), known(std::sqrt(n.variance)),
+                          known(std::sqrt(n.in_row)), known(std::sqrt(n.in_all))};
+  });
+}
+
+Expectation expectation_of(const Bounded& sizes) {
+  return {sizes.value(), sizes.variance(), sizes.variance(),
+          Expectation::Detail{sizes.worst(), sizes.in_row(), sizes.in_all()}};
 }
 
 // Our own value always passes, which settles infinities and NaNs.
@@ -63,26 +68,22 @@ Evidence evidence_of(const Tensor& theirs, const Tensor& reference, const Expect
 }
 
 void count_ulps(OutputVerdict& verdict, const Tensor& theirs, const Tensor& ours) {
-  const std::vector<double> kernel = theirs.to_vector();
-  const std::vector<double> reference = ours.to_vector();
-  for (std::size_t i = 0; i < kernel.size(); ++i) {
-    const std::uint64_t ulps =
-        ulp_distance(canonical(kernel[i]), canonical(reference[i]), verdict.dtype);
-    verdict.differing += ulps > 0 ? 1 : 0;
-    verdict.max_ulps = std::max(verdict.max_ulps, ulps);
-  }
-  if (const std::int64_t i = verdict.departure.worst; !kernel.empty())
-    verdict.worst = {coordinates(ours.shape(), i), kernel[i], reference[i]};
+  const auto plain = [&](const Tensor& x) {
+    return select(equal(x, x), cast(x, verdict.dtype), std::nan(""));
+  };
+  const BitComparison bits = same_bits(plain(theirs), plain(ours));
+  verdict.differing = bits.differing;
+  verdict.max_ulps = bits.max_ulps;
+  if (ours.numel() == 0) return;
+  const std::int64_t i = verdict.departure.worst;
+  const auto at = [&](const Tensor& x) { return slice(reshape(x, {-1}), 0, {i, i + 1}).item(); };
+  verdict.worst = {coordinates(ours.shape(), i), at(theirs), at(ours)};
 }
 
 // Without a `reference`, only the formula gives this result, and a NaN of it stands for anything.
 OutputVerdict judge_floats(const std::string& name, const Tensor& theirs,
-                           const std::optional<Tensor>& reference, const Results& formulas,
-                           OpDiagnoser& diagnoser) {
-  const DType dtype = coarser(theirs.dtype(), reference ? reference->dtype() : DType::f32);
-  const Expectation expected = expectation_of(
-      formulas.contains(name) ? stored(reshape(formulas.at(name), theirs.shape()), dtype)
-                              : Bounded(cast(reference.value(), dtype)));
+                           const std::optional<Tensor>& reference, DType dtype,
+                           const Expectation& expected, OpDiagnoser& diagnoser) {
   const Tensor ours = reference ? cast(*reference, dtype)
                                 : select(is_finite(expected.value), cast(expected.value, dtype),
                                          cast(theirs, dtype));
@@ -142,7 +143,14 @@ OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
   const Tensor out = cast(theirs.contains("out") ? theirs.at("out") : zeros({}), DType::f64);
   call.has_narrow_out =
       is_float(call.dtype) && all(equal(cast(cast(out, call.dtype), DType::f64), out));
-  const Results formulas = op.formula(call);
+  const auto dtype_of_verdict = [&](const std::string& name) {
+    const DType ours = outputs.contains(name) ? outputs.at(name).dtype() : DType::f32;
+    return kernel.contains(name) && is_float(kernel.dtype(name)) ? coarser(kernel.dtype(name), ours)
+                                                                 : ours;
+  };
+  Results formulas = formula_in_tiles(op, call, [&](const std::string& name, const Bounded& x) {
+    return as_sizes(stored(x, dtype_of_verdict(name)));
+  });
   for (const std::string& name : op.extras) {
     if (kernel.contains(name) && formulas.contains(name))
       read(name, zeros(formulas.at(name).shape()));
@@ -151,8 +159,15 @@ OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
   OpDiagnoser diagnoser(op, call, theirs);
   for (const auto& [name, x] : theirs) {
     const auto ours = outputs.contains(name) ? std::optional(outputs.at(name)) : std::nullopt;
-    verdict.outputs.push_back(is_float(x.dtype()) ? judge_floats(name, x, ours, formulas, diagnoser)
-                                                  : judge_integers(name, x, ours.value()));
+    if (!is_float(x.dtype())) {
+      verdict.outputs.push_back(judge_integers(name, x, ours.value()));
+      continue;
+    }
+    const DType dtype = dtype_of_verdict(name);
+    const Expectation expected =
+        expectation_of(formulas.contains(name) ? reshape(formulas.extract(name).mapped(), x.shape())
+                                               : Bounded(cast(ours.value(), dtype)));
+    verdict.outputs.push_back(judge_floats(name, x, ours, dtype, expected, diagnoser));
   }
   return verdict;
 }

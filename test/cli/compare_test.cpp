@@ -118,7 +118,7 @@ TEST_CASE("a subset passes beside tensors that hide no result, and its last line
 }
 
 TEST_CASE("a comparison that cannot fit in memory is refused") {
-  const GoldenRun run("--model fixtures/dumps/llama.json --batch 1 --seq 500");
+  const GoldenRun run("--model fixtures/dumps/llama.json --batch 24 --seq 128");
   const Arguments limited = run.compare(run.read()) + words("--memory-limit 0.05");
   check_bad_input(limited, {"needs about", "--memory-limit"});
   run_json(limited + Arguments{"--exact"});
@@ -144,7 +144,8 @@ TEST_CASE("a damaged or newer manifest is refused") {
     copy.write("manifest.json", manifest.dump());
     check_bad_input({"compare", copy.path(), correct}, {words});
   };
-  with("/format", 3, "has format 3");
+  with("/format", 4, "has format 4");
+  with("/options/until", "noon", "until must be");
   with("/options/tp", 0, "tp must be");
   with("/options/tp", 3, "4 slices for 6 ranks");
   with("/options/lr", "fast", "manifest.json");

@@ -43,12 +43,12 @@ TEST_CASE("a prompt may be typed or pasted in any plain form") {
 
 TEST_CASE("generate counts the prompt and the cache in its estimate") {
   std::string prompt = "1";
-  for (int i = 0; i < 1600; ++i) prompt += ",1";
+  for (int i = 0; i < 20000; ++i) prompt += ",1";
   const Arguments limited = generate("--memory-limit 0.1");
   run_json(limited);
   check_bad_input(limited + Arguments{"--prompt-ids", prompt}, {"needs about"});
   check_bad_input(limited + words("--max-new-tokens 1000000"), {"needs about"});
-  check_bad_input(limited + words("--max-new-tokens 1600 --no-cache"), {"needs about"});
+  check_bad_input(limited + words("--max-new-tokens 20000 --no-cache"), {"needs about"});
   check_bad_input(limited + words("--max-new-tokens 1000000 --model tiny-gpt2"), {"256 positions"});
 }
 

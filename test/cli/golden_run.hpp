@@ -15,8 +15,11 @@ using Tensors = std::map<std::string, Tensor>;
 /// A golden folder that the program has just written, and dumps to compare with it.
 class GoldenRun {
  public:
-  explicit GoldenRun(const std::string& options, const Tensors& batch = {}) {
-    Arguments command = words("golden " + options) + Arguments{"--out", folder()};
+  explicit GoldenRun(const std::string& options, const Tensors& batch = {})
+      : GoldenRun(words(options), batch) {}
+
+  explicit GoldenRun(const Arguments& options, const Tensors& batch = {}) {
+    Arguments command = Arguments{"golden", "--out", folder()} + options;
     if (!batch.empty()) {
       write_safetensors(scratch_ / "tokens.safetensors", batch);
       command = command + Arguments{"--tokens", scratch_ / "tokens.safetensors"};

@@ -55,7 +55,7 @@ TEST_CASE("compare gives its pinned verdicts, causes and ratios on PyTorch's dum
   for (const auto& entry : pins.items()) {
     CAPTURE(entry.key());
     const auto& pin = entry.value();
-    const GoldenRun golden(pin.at("golden"));
+    const GoldenRun golden(pin.at("golden").get<std::string>());
     const auto result = run_json({"compare", golden.folder(), "fixtures/dumps/" + entry.key()},
                                  pin.contains("first") ? 1 : 0);
     if (pin.contains("first")) {

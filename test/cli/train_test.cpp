@@ -177,7 +177,7 @@ TEST_CASE("a run that cannot fit is refused with the estimate") {
   const ScratchFolder scratch;
   const Arguments golden = Arguments{"golden", "--out", scratch / "out"};
   for (const Arguments& command : {words("train"), words("check"), words("check --tp 2"), golden}) {
-    check_bad_input(command + words("--batch 16000000 --seq 2000"), {"needs about", "PiB"});
+    check_bad_input(command + words("--batch 16000000 --seq 20000"), {"needs about", "PiB"});
     check_bad_input(command + words("--memory-limit 0.01"), {"MiB", "limit is 10.2 MiB"});
   }
   CHECK(scratch.names().empty());
@@ -192,11 +192,11 @@ TEST_CASE("the estimate splits no row over micro-batches or ranks") {
           run_program(command + words("--seq 1600 --memory-limit 0 " + options)).err;
       return err.substr(err.find("needs about"));
     };
-    CHECK(estimate("--batch 1 --micro-batches 8") == estimate("--batch 1 --micro-batches 1"));
+    CHECK(estimate("--batch 1 --micro-batches 8") == estimate("--batch 1 --micro-batches 2"));
     CHECK(estimate("--batch 3 --dp 3 --micro-batches 2") == estimate("--batch 3 --dp 3"));
   }
   check_bad_input(
-      words("train --steps 1 --batch 1 --seq 1600 --micro-batches 8 --memory-limit 0.5"),
+      words("train --steps 1 --batch 1 --seq 1600 --micro-batches 8 --memory-limit 0.06"),
       {"needs about"});
 }
 

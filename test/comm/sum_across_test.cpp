@@ -13,6 +13,40 @@ Sum share_of(const Tensor& a, const Tensor& b, const Shape& sizes, int rank) {
   return Sum::matmul(slice(a, 1, steps), slice(b, 0, steps));
 }
 
+TEST_CASE("among many ranks a small sum goes through a few, and is still exact") {
+  constexpr int ranks = 18;
+  for (const std::string& kind : data_kinds()) {
+    for (const std::int64_t rows : {5, 1700}) {  // One such rank, and two.
+      if (rows > 5 && kind != data_kinds().front()) continue;
+      INFO(kind, " on ", rows, " rows");
+      const auto operands = hard_operands(kind, {rows, 40, 20}, DType::f32, 7);
+      const Tensor expected = exact_matmul(operands.first, operands.second, DType::f32);
+      const Shape steps = ragged_sizes(operands.first.size(1), ranks, 3);
+      const Shape parts = ragged_sizes(20, ranks, 4);
+      const auto run_rank = [&](const Group& group) {
+        const Sum sum =
+            share_of(operands.first, operands.second, steps, group.rank()).partial_over(group);
+        return std::vector{sum.round(DType::f32), sum.round_scattered(DType::f32, group, 1, parts)};
+      };
+      for (int rank = 0; const auto& results : run_ranks(ranks, run_rank)) {
+        CHECK(same_bits(results[0], expected));
+        CHECK(same_bits(results[1], slice(expected, 1, range_of(parts, rank++))));
+      }
+    }
+  }
+}
+
+TEST_CASE("among many ranks, one that rounds another sum is an error and no hang") {
+  for (const int odd : {0, 11}) {
+    for (const std::int64_t size : {4, 1 << 16, 1 << 19}) {
+      const auto run_rank = [&](const Group& group) {
+        return Sum(ones({group.rank() == odd ? size : 3})).partial_over(group).round(DType::f32);
+      };
+      CHECK_THROWS_AS((void)run_ranks(18, run_rank), CommError);
+    }
+  }
+}
+
 TEST_CASE("a sum whose terms lie on several ranks is still the exact sum") {
   std::uint64_t seed = 0;
   for (const std::string& kind : data_kinds()) {

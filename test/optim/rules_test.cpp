@@ -90,5 +90,16 @@ TEST_CASE("settings and states that make no sense are refused") {
   CHECK_REFUSES(Optimizer({w}, AdamW{}).load_state(other), "but this rank needs [0:2] of [2]");
 }
 
+TEST_CASE("a step without an update reports the gradients, and changes no weight or moment") {
+  const Parameter weight("weight", Tensor({2}, {3, 4}));
+  Optimizer optimizer({weight}, AdamW{});
+  backward(weight * constant(Tensor({2}, {6, 8})), ones({2}));
+  const StepReport report = optimizer.step({.update = false});
+  CHECK(report.grad_norm == 10);
+  CHECK(same_bits(report.gradients.at("weight").value, Tensor({2}, {6, 8})));
+  CHECK(same_bits(weight.master(), Tensor({2}, {3, 4})));
+  CHECK(optimizer.state().parameters.at("weight").step == 0);
+}
+
 }  // namespace
 }  // namespace goldshard::test

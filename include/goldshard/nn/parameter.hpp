@@ -10,6 +10,10 @@
 
 namespace goldshard {
 
+namespace detail {
+struct Masters;
+}
+
 struct ParameterOptions {
   /// The dtype in which layers use it. By default that of the value given.
   std::optional<DType> dtype = {};
@@ -54,6 +58,7 @@ class Parameter {
   friend bool operator==(const Parameter&, const Parameter&) = default;
 
  private:
+  friend struct detail::Masters;
   struct State;
   std::shared_ptr<State> state_;
 };

@@ -71,6 +71,9 @@ struct StepOptions {
   /// The total is over the optimizer's data group. Ranks of any other group are taken to share
   /// their samples, and must pass the same weight.
   std::optional<std::int64_t> local_weight = {};
+  /// Without it, the step reports the gradients and their norm, and leaves weights and moments
+  /// alone.
+  bool update = true;
 };
 
 struct StepReport {

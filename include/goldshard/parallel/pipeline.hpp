@@ -18,6 +18,8 @@ struct PipelineOptions {
   /// The gradient of each element of the last stage's results: 1/N for a mean over N tokens,
   /// times the optimizer's `loss_scale()`.
   double loss_gradient = 1;
+  /// Without it there is only the forward pass.
+  bool backward = true;
 };
 
 /// Runs forward and backward on GPipe's schedule (Huang et al. 2019): all micro-batches pass

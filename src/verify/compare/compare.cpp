@@ -79,7 +79,11 @@ std::vector<NamedShape> unread_tensors(const GoldenFolder& golden, const Dump& d
   constexpr std::string_view head = graph::head_weight;
   const std::string& embedding = golden.model().token_table().name;
   std::vector<NamedShape> unread = dump.unknown_shapes();
+  const std::vector<std::string> names =
+      replay::execution_order(golden.config(), golden.manifest().recipe);
+  const std::set of_the_step(names.begin(), names.end());
   std::erase_if(unread, [&](const NamedShape& tensor) {
+    if (of_the_step.contains(tensor.name)) return true;  // --until or --only left it out.
     return golden.model().is_tied && tensor.name.starts_with(head) &&
            !dump.pieces(embedding + tensor.name.substr(head.size())).empty();
   });
@@ -211,6 +215,7 @@ Comparison compare(const std::filesystem::path& golden_folder,
   if (options.on_estimate) options.on_estimate(estimate_comparison(result, golden.config()));
   golden.verify("dense.safetensors");
   golden.verify("optimizer.safetensors");
+  if (!result.manifest.omitted.empty()) golden.verify("model/model.safetensors");
   if (options.exact) {
     judge_bits(golden, dump, result);
   } else {

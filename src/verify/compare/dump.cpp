@@ -181,7 +181,7 @@ Slice Dump::locate(const std::string& name, int rank) const {
   for (const Piece& piece : pieces(name)) {
     if (piece.rank == rank && piece.declared && !piece.slice.is_whole()) return piece.slice;
   }
-  const ManifestTensor& tensor = *golden_.find(name);
+  const ManifestTensor& tensor = golden_.placement(name);
   Slice whole(tensor.shape);
   if (rank >= std::ssize(tensor.slices)) return whole;
   if (const std::optional<Slice>& listed = tensor.slices[rank]) return *listed;

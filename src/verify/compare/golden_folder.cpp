@@ -29,8 +29,11 @@ GoldenFolder::GoldenFolder(const std::filesystem::path& path)
       config_(verified_config()),
       dense_(path / "dense.safetensors") {
   if (manifest_.steps > 1) moments_.emplace(path / "optimizer.safetensors");
-  for (std::size_t i = 0; i < manifest_.tensors.size(); ++i) index_[manifest_.tensors[i].name] = i;
+  for (const ManifestTensor& tensor : manifest_.tensors)
+    held_[tensor.name] = made_[tensor.name] = &tensor;
+  for (const ManifestTensor& tensor : manifest_.omitted) made_[tensor.name] = &tensor;
   check_consistency();
+  if (!manifest_.omitted.empty()) weights_.emplace(path / "model", config_);
   const auto extra = [&](const char* name) {
     return dense_.contains(name) ? std::optional(read(name)) : std::nullopt;
   };
@@ -56,18 +59,24 @@ void GoldenFolder::check_consistency() const {
            ": its manifest, model/config.json and dense.safetensors disagree about ", name,
            "; write the folder again");
   };
-  const std::vector<std::string> names = replay::execution_order(config_, manifest_.recipe);
-  for (const std::string& name : names)
-    require(find(name) != nullptr && dense_.shape(name) == find(name)->shape, name);
-  require(names.size() == manifest_.tensors.size(), "the number of tensors");
+  const std::vector<std::string> names = manifest_.selection.made(config_, manifest_.recipe);
+  for (const std::string& name : names) require(made_.contains(name), name);
+  require(names.size() == manifest_.tensors.size() + manifest_.omitted.size(),
+          "the number of tensors");
+  for (const std::string& name : manifest_.selection.kept(config_, manifest_.recipe))
+    require(find(name) != nullptr, name);
+  for (const ManifestTensor& tensor : manifest_.tensors)
+    require(dense_.shape(tensor.name) == tensor.shape, tensor.name);
   for (const graph::Weight& weight : model().weights)
-    require(find(weight.name)->shape == weight.shape, weight.name);
+    require(placement(weight.name).shape == weight.shape, weight.name);
   const Shape& batch = find("input_ids")->shape;
   require(batch.size() == 2 && find("labels")->shape == batch, "the batch");
   for (const char* name : {"attention_mask", "position_ids"})
     require(!dense_.contains(name) || dense_.shape(name) == batch, name);
   for (const auto& [name, value] : model().traced)
-    require(find(name)->shape == model().calls[value].features.shape(batch[0], batch[1]), name);
+    require(!made_.contains(name) ||
+                placement(name).shape == model().calls[value].features.shape(batch[0], batch[1]),
+            name);
 }
 
 std::optional<Tensor> GoldenFolder::padding(const std::string& name, const Slice& part) const {
@@ -87,12 +96,21 @@ bool GoldenFolder::predicts_from_padding() const {
 }
 
 const ManifestTensor* GoldenFolder::find(const std::string& name) const {
-  const auto found = index_.find(name);
-  return found == index_.end() ? nullptr : &manifest_.tensors[found->second];
+  const auto found = held_.find(name);
+  return found == held_.end() ? nullptr : found->second;
+}
+
+const ManifestTensor& GoldenFolder::placement(const std::string& name) const {
+  return *made_.at(name);
+}
+
+Tensor GoldenFolder::read(const std::string& name) const {
+  const bool is_elsewhere = weights_ && !dense_.contains(name);
+  return is_elsewhere ? weights_->read(name, Slice(placement(name).shape)) : dense_.read(name);
 }
 
 Tensor GoldenFolder::earlier_moment(const std::string& name) const {
-  const Shape& shape = dense_.shape(name);
+  const Shape& shape = placement(name).shape;
   return moments_ ? moments_->read(name, Slice(shape)) : broadcast_to(zeros({}), shape);
 }
 

@@ -8,6 +8,7 @@
 #include "io/safetensors.hpp"
 #include "io/tokens.hpp"
 #include "verify/manifest.hpp"
+#include "weights/weight_files.hpp"
 
 namespace goldshard {
 
@@ -16,6 +17,8 @@ class GoldenFolder {
  public:
   /// Reads no tensor but the batch, so only the manifest and the config are known to be undamaged.
   explicit GoldenFolder(const std::filesystem::path& path);
+  GoldenFolder(const GoldenFolder&) = delete;
+  GoldenFolder& operator=(const GoldenFolder&) = delete;
 
   /// Throws InputError if the manifest has a digest of `file`, and the file does not match it.
   void verify(const std::string& file) const;
@@ -28,7 +31,10 @@ class GoldenFolder {
 
   /// Null if there is no such tensor.
   [[nodiscard]] const ManifestTensor* find(const std::string& name) const;
-  [[nodiscard]] Tensor read(const std::string& name) const { return dense_.read(name); }
+  /// Also of a tensor that --only left out.
+  [[nodiscard]] const ManifestTensor& placement(const std::string& name) const;
+  /// A tensor that the manifest lists, or any weight.
+  [[nodiscard]] Tensor read(const std::string& name) const;
   /// Which elements of that part of a tensor lie at masked positions. Nothing if none can.
   [[nodiscard]] std::optional<Tensor> padding(const std::string& name, const Slice& part) const;
   /// An Adam moment as it was before the step.
@@ -47,7 +53,9 @@ class GoldenFolder {
   SafetensorsReader dense_;
   TokenBatch batch_;
   std::optional<SafetensorsReader> moments_;
-  std::map<std::string, std::size_t> index_;
+  std::map<std::string, const ManifestTensor*> held_;
+  std::map<std::string, const ManifestTensor*> made_;
+  std::optional<WeightFiles> weights_;  // If the dense file lacks some.
 };
 
 }  // namespace goldshard

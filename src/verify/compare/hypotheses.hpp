@@ -29,6 +29,11 @@ class Hypotheses {
   [[nodiscard]] Tensor outcome(const Hypothesis& hypothesis, const replay::Share& share) const;
 
  private:
+  using Compute = std::function<Tensor(replay::NodeId, const replay::Values&)>;
+
+  /// Computes `nodes`, which end in the target, and holds each only while another needs it.
+  [[nodiscard]] Tensor evaluate(const std::vector<replay::NodeId>& nodes,
+                                const Compute& compute) const;
   void list_mistakes();
 
   const replay::Graph& graph_;

@@ -31,7 +31,7 @@ Setting setting_of(const GoldenFolder& golden, const Dump& dump, const Assumptio
           layout,
           manifest.optimizer_step,
           model_input(golden.batch(),
-                      assumed.keyless == Keyless::average ? Trailing::masked : Trailing::as_text),
+                      assumed.keyless == Keyless::zeros ? Trailing::as_text : Trailing::masked),
           std::max(layout.tp, surplus),
           std::max(token_ranks, surplus) * layout.micro_batches,
           [&](const std::string& name) { return golden.read(name); },
@@ -41,14 +41,6 @@ Setting setting_of(const GoldenFolder& golden, const Dump& dump, const Assumptio
           assumed.keyless};
 }
 
-bool is_narrow(DType dtype) {
-  return dtype == DType::f16 || dtype == DType::bf16;
-}
-
-bool fits_in(const Tensor& values, DType dtype) {
-  return is_narrow(dtype) && all(equal(cast(cast(values, dtype), DType::f32), values));
-}
-
 }  // namespace
 
 std::optional<Observation> observe(const Dump& dump, const std::string& name) {
@@ -56,6 +48,11 @@ std::optional<Observation> observe(const Dump& dump, const std::string& name) {
   if (std::any_of(pieces.begin(), pieces.end(), [](const Piece& p) { return !p.misfit.empty(); }))
     return std::nullopt;
   const Shape& shape = pieces.at(0).slice.global_shape();
+  if (pieces.size() == 1 && pieces[0].slice.is_whole()) {
+    const Tensor stored = dump.read(pieces[0]);
+    return Observation{
+        floats(stored, shape), {}, is_narrow(stored.dtype()) ? stored.dtype() : DType::f32};
+  }
   const Fresh<float> global = allocate<float>(shape);
   std::fill_n(global.data, numel(shape), 0.0F);
   std::vector<std::uint8_t> covered(numel(shape));

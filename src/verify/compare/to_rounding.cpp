@@ -10,6 +10,8 @@
 namespace goldshard {
 namespace {
 
+using replay::Keyless;
+
 std::ptrdiff_t failures(const Judge& judge) {
   const std::vector<Judgement> all = judge.judgements();
   return std::count_if(all.begin(), all.end(),
@@ -34,7 +36,7 @@ bool seems_narrow(const Comparison& result, std::ptrdiff_t failed) {
 std::optional<std::string> storage_note(const Dump& dump, const Comparison& result) {
   for (const Judgement& each : result.tensors) {
     const DType dtype = dump.dtype(dump.pieces(each.name).at(0));
-    if (!is_computed(each) || (dtype != DType::f16 && dtype != DType::bf16)) continue;
+    if (!is_computed(each) || !arrays::is_narrow(dtype)) continue;
     return text("The golden folder is f32, but the dump holds ", dtype, ". If it was computed in ",
                 dtype, " too, write the folder with --dtype ", dtype, ".");
   }
@@ -62,17 +64,19 @@ void judge_to_rounding(const GoldenFolder& golden, const Dump& dump, const Compa
                        Comparison& result) {
   Assumptions assumed;
   auto judge = std::make_unique<Judge>(golden, dump, options);
-  if (failures(*judge) > 0 && golden.predicts_from_padding()) {
-    const Assumptions eager{replay::Keyless::average};
-    auto other = std::make_unique<Judge>(golden, dump, options, eager);
-    if (failures(*other) < failures(*judge)) {
-      judge = std::move(other);
-      assumed = eager;
-      result.notes.emplace_back(
-          "Read as if a query with no key averages its whole row, as in eager attention. "
-          "The golden values have zeros there, so the losses differ. They agree if the first "
-          "label after padding is -100.");
-    }
+  for (const Keyless eager : {Keyless::average, Keyless::coarse}) {
+    if (failures(*judge) == 0 || !golden.predicts_from_padding()) break;
+    if (eager == Keyless::coarse && result.manifest.recipe.dtype != DType::f16) break;
+    auto other = std::make_unique<Judge>(golden, dump, options, Assumptions{eager});
+    if (failures(*other) >= failures(*judge)) continue;
+    judge = std::move(other);
+    assumed = {eager};
+  }
+  if (assumed.keyless != Keyless::zeros) {
+    result.notes.emplace_back(
+        "Read as if a query with no key averages its whole row, as in eager attention. "
+        "The golden values have zeros there, so the losses differ. They agree if the first "
+        "label after padding is -100.");
   }
   result.tensors = judge->judgements();
   result.first = judge->first_departure();

@@ -6,7 +6,9 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
+#include "core/indexing.hpp"
 #include "core/text.hpp"
+#include "verify/replay/attention_mask.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
@@ -20,63 +22,6 @@ Tensor merged(const Tensor& x) {
   return reshape(transpose(x, 1, 2), {x.size(0), x.size(2), -1});
 }
 
-// Which keys a query sees.
-struct Mask {
-  const Setting& setting;
-  std::optional<std::int64_t> window;
-  // How far past its own key a query sees.
-  std::int64_t ahead = 0;
-  bool obeys_batch = true;
-  Range lost = {};
-
-  [[nodiscard]] Tensor softmax(const Tensor& scores) const {
-    const Tensor keys = arange(scores.size(-1));
-    const Tensor distance = unsqueeze(keys, 1) - keys;
-    Tensor seen = logical_and(less_equal(static_cast<double>(-ahead), distance),
-                              less(distance, window.value_or(keys.numel())));
-    seen = logical_and(seen, equal(only(ones(keys.shape()), 0, {lost}), 0));
-    if (const auto visible = setting.batch.visible(); visible && obeys_batch)
-      seen = logical_and(seen, *visible);
-    const Tensor kept = select(seen, scores, -HUGE_VAL);
-    const auto weight = [keyless = setting.keyless == Keyless::average ? 1.0 : 0](double s,
-                                                                                  double top) {
-      return top == -HUGE_VAL ? keyless : std::exp(s - top);
-    };
-    const Tensor e = pointwise(weight, kept, unsqueeze(max(kept, -1), -1));
-    return pointwise([](double x, double total) { return total == 0 ? 0 : x / total; }, e,
-                     unsqueeze(sum(e, -1), -1));
-  }
-
-  [[nodiscard]] std::vector<Mistake> mistakes() const {
-    std::vector<Mistake> all;
-    const auto add = [&](const std::string& claim, const Mask& wrong) {
-      all.push_back({cause::attention_mask, claim,
-                     [=](const Values& in, const Share&) { return wrong.softmax(in[0]); }});
-    };
-    const std::int64_t length = setting.locate ? setting.batch.ids.size(1) : 0;
-    add("attention has no causal mask", {setting, window, length});
-    add("a query sees the key after its own", {setting, window, 1});
-    add("a query does not see its own key", {setting, window, -1});
-    // The first or the last tile of a kernel's loop.
-    for (std::int64_t tile = 16; tile <= 128 && tile < length; tile *= 2) {
-      for (const Range keys : {Range{0, tile}, Range{(length - 1) / tile * tile, length}}) {
-        add(text("keys ", keys, " are left out"),
-            {.setting = setting, .window = window, .lost = keys});
-        all.back().cause = cause::lost_keys;
-      }
-    }
-    if (setting.batch.keys || setting.batch.documents) {
-      add("queries see padding, or the other documents in their row",
-          {.setting = setting, .window = window, .obeys_batch = false});
-    }
-    if (!window) return all;
-    add("attention has no window", {setting, std::nullopt});
-    for (const std::int64_t keys : {*window + 1, *window - 1})
-      add(text("the window holds ", keys, " keys, and not ", *window), {setting, keys});
-    return all;
-  }
-};
-
 class Heads {
  public:
   Heads(Step& step, const Site& site, const graph::Attention& op)
@@ -84,48 +29,131 @@ class Heads {
         site_(site),
         op_(op),
         heads_(site.call.features.parts[0]),
-        mask_(dropout_mask(step, site.call.name)) {}
+        dropout_(dropout_mask(step, site.call.name)),
+        mask_{step.setting, op.window},
+        blocks_(mask_.blocks(heads_.width)) {}
 
   [[nodiscard]] NodeId forward() const {
-    const Inside at = inside();
-    return step_.add(product(at.dropped, Side::plain, at.v, Side::plain, 1, Result::merged));
+    const Inputs all = inputs();
+    const NodeId first = next();
+    NodeIds results;
+    for (const Block& block : blocks_) {
+      const Inside at = inside(all, block);
+      results.push_back(
+          step_.add(product(at.dropped, Side::plain, at.v, Side::plain, 1, Result::merged)));
+    }
+    return joined(first, results);
   }
 
   // As fused kernels do, it computes the probabilities again, which spares the replay's memory, and
   // centres their gradient on Σ dy·y, whose rounding does not cancel against that of dp.
   [[nodiscard]] NodeIds backward(NodeId merged_dy) const {
-    const Inside at = inside();
-    const NodeId dy = for_each_query_head(merged_dy);
-    const NodeId y = step_.add(product(at.dropped, Side::plain, at.v, Side::plain));
-    const NodeId dp = masked(step_, step_.add(product(dy, Side::plain, at.v, Side::turned)), mask_);
-    const auto centred = [](const Values& in) {
-      return pointwise([](double p, double d, double centre) { return p * (d - centre); }, in[0],
-                       in[1], in[2]);
-    };
-    NodeId ds = step_.add({{at.p, dp, row_dots(dy, y)}, centred, step_.roundings(3)});
-    if (op_.softcap) ds = at.scores.backward(ds)[0];
-    const NodeId dq =
-        step_.add(product(ds, Side::plain, at.k, Side::plain, op_.scale, Result::merged));
-    const NodeId dk = step_.add(product(ds, Side::turned, at.q, Side::plain, op_.scale));
-    const NodeId dv = step_.add(product(at.dropped, Side::turned, dy, Side::plain));
-    return {turned(dq, -1), turned(sum_over_group(dk), -1), sum_over_group(dv)};
+    const Inputs all = inputs();
+    const NodeId all_dy = for_each_query_head(merged_dy);
+    const NodeId first = next();
+    NodeIds dqs;
+    std::optional<NodeId> dk;
+    std::optional<NodeId> dv;
+    for (const Block& block : blocks_) {
+      const Inside at = inside(all, block);
+      const NodeId dy = queries_of(all_dy, block);
+      const NodeId y = step_.add(product(at.dropped, Side::plain, at.v, Side::plain));
+      const NodeId dp =
+          masked(step_, step_.add(product(dy, Side::plain, at.v, Side::turned)), at.dropout);
+      const auto centred = [](const Values& in) {
+        return pointwise([](double p, double d, double centre) { return p * (d - centre); }, in[0],
+                         in[1], in[2]);
+      };
+      NodeId ds = step_.add({{at.p, dp, row_dots(dy, y)}, centred, step_.roundings(3)});
+      if (op_.softcap) ds = at.scores.backward(ds)[0];
+      dqs.push_back(
+          step_.add(product(ds, Side::plain, at.k, Side::plain, op_.scale, Result::merged)));
+      dk = with_queries(dk, block, ds, at.q, op_.scale);
+      dv = with_queries(dv, block, at.dropped, dy, 1);
+    }
+    const NodeId dq = turned(joined(first, dqs), -1);
+    const NodeId keys = turned(sum_over_group(rounded_once(dk.value())), -1);
+    return {dq, keys, sum_over_group(rounded_once(dv.value()))};
   }
 
  private:
   enum class Side { plain, turned };
   enum class Result { by_head, merged };
+  struct Inputs {
+    NodeId q, k, v;
+  };
+  // Of one block.
   struct Inside {
     NodeId q, k, v, p, dropped;
+    std::optional<NodeId> dropout;
     Replayed scores;
   };
+
+  [[nodiscard]] NodeId next() const { return static_cast<NodeId>(step_.nodes.size()); }
+
+  [[nodiscard]] NodeId queries_of(NodeId x, const Block& block) const {
+    if (blocks_.size() == 1) return x;
+    return step_.add({{x}, [=](const Values& in) { return slice(in[0], 2, block.queries); }});
+  }
+
+  [[nodiscard]] NodeId keys_of(NodeId x, const Block& block, int axis = 2) const {
+    if (blocks_.size() == 1) return x;
+    std::vector<Mistake> mistakes = mask_.mistakes(block);
+    for (Mistake& mistake : mistakes)
+      mistake.compute = [](const Values& in, const Share&) { return in[0]; };
+    return step_.add(
+        {{x}, [=](const Values& in) { return slice(in[0], axis, block.keys); }, {}, mistakes});
+  }
+
+  // The blocks' results for their queries, whose nodes begin at `first`.
+  [[nodiscard]] NodeId joined(NodeId first, const NodeIds& results) const {
+    if (blocks_.size() == 1) return results[0];
+    for (NodeId id = first; id < next(); ++id) step_.nodes[id].joined_by = next();
+    return step_.add({results, [](const Values& in) { return concatenate(in, 1); }});
+  }
+
+  // The sum so far, with a block's terms of scale · aᵀ b. No part of the sum is rounded.
+  [[nodiscard]] NodeId with_queries(std::optional<NodeId> so_far, const Block& block, NodeId a,
+                                    NodeId b, double scale) const {
+    Node terms = product(a, Side::turned, b, Side::plain, scale);
+    if (blocks_.size() == 1) return step_.add(terms);
+    terms.error_stddev = [=, precision = step_.precision](const Operands& at) {
+      return rounded(times(term_norms(transpose(at.values[0]), at.values[1]), scale), precision, 2);
+    };
+    NodeIds inputs{step_.add(terms)};
+    if (so_far) inputs.push_back(*so_far);
+    return step_.add(
+        {inputs, [=, length = mask_.length()](const Values& in) {
+           const Range keys = block.keys_if(in[0].size(2));
+           const auto none = [&](std::int64_t count) {
+             return zeros(with_size(in[0].shape(), 2, count));
+           };
+           const Tensor all = concatenate({none(keys.begin), in[0], none(length - keys.end)}, 2);
+           return in.size() == 1 ? all : all + in[1];
+         }});
+  }
+
+  [[nodiscard]] NodeId rounded_once(NodeId total) const {
+    if (blocks_.size() == 1) return total;
+    const auto error_stddev = [terms = mask_.length(),
+                               precision = step_.precision](const Operands& at) {
+      return sum_stddev(at.result, zeros({}), {terms}, precision);
+    };
+    return step_.add({{total}, [](const Values& in) { return in[0]; }, error_stddev});
+  }
 
   [[nodiscard]] NodeId turned(NodeId x, double sign) const {
     return op_.rope ? rotate(step_, x, *op_.rope, heads_.width, sign) : x;
   }
 
-  [[nodiscard]] Inside inside() const {
-    const NodeId q = for_each_query_head(turned(site_.inputs[0], 1));
-    const NodeId k = for_each_query_head(turned(site_.inputs[1], 1));
+  [[nodiscard]] Inputs inputs() const {
+    return {for_each_query_head(turned(site_.inputs[0], 1)),
+            for_each_query_head(turned(site_.inputs[1], 1)), for_each_query_head(site_.inputs[2])};
+  }
+
+  [[nodiscard]] Inside inside(const Inputs& all, const Block& block) const {
+    const NodeId q = queries_of(all.q, block);
+    const NodeId k = keys_of(all.k, block);
     Node scores = product(q, Side::plain, k, Side::turned, op_.scale);
     const auto add_scale_mistake = [&](const char* claim, double factor) {
       scores.mistakes.push_back({cause::attention_scale, claim,
@@ -144,22 +172,26 @@ class Heads {
     Replayed capped{step_.add(scores), {}};
     if (op_.softcap)
       capped = replay(step_, {site_.call, {capped.output}}, graph::Softcap{*op_.softcap});
-    const NodeId p = probabilities(capped.output);
-    return {q, k, for_each_query_head(site_.inputs[2]), p, masked(step_, p, mask_), capped};
+    const NodeId p = probabilities(capped.output, block);
+    std::optional<NodeId> dropout;
+    if (dropout_) dropout = keys_of(queries_of(*dropout_, block), block, 3);
+    const NodeId v = keys_of(all.v, block);
+    return {q, k, v, p, masked(step_, p, dropout), dropout, capped};
   }
 
-  [[nodiscard]] NodeId probabilities(NodeId scores) const {
+  [[nodiscard]] NodeId probabilities(NodeId scores, const Block& block) const {
     const auto error_stddev = [precision = step_.precision](const Operands& at) {
       const auto of_element = [=, wide = bounds::operation](double p, double score, double doubt) {
-        return p == 0 ? 0
-                      : in_quadrature(precision.error_stddev(p, 3), p * wide.error_stddev(score),
-                                      unsampled_stddev(p, doubt));
+        const double all = in_quadrature(precision.error_stddev(p, 3), p * wide.error_stddev(score),
+                                         unsampled_stddev(p, doubt));
+        return p == 0 ? 0 : all;
       };
       return pointwise(of_element, at.result, at.values[0], at.error_stddevs[0]);
     };
-    const Mask mask{step_.setting, op_.window};
-    const auto compute = [=](const Values& in) { return mask.softmax(in[0]); };
-    return step_.add({{scores}, compute, error_stddev, mask.mistakes(), Role::step, true});
+    const auto compute = [mask = mask_, block](const Values& in) {
+      return mask.softmax(in[0], block);
+    };
+    return step_.add({{scores}, compute, error_stddev, mask_.mistakes(block), Role::step, true});
   }
 
   [[nodiscard]] Node product(NodeId a, Side left, NodeId b, Side right, double scale = 1,
@@ -227,7 +259,9 @@ class Heads {
   Site site_;
   const graph::Attention& op_;
   graph::Pieces heads_;
-  std::optional<NodeId> mask_;
+  std::optional<NodeId> dropout_;
+  Mask mask_;
+  std::vector<Block> blocks_;
 };
 
 }  // namespace

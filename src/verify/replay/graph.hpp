@@ -74,6 +74,9 @@ struct Node {
   double narrow_roundings = 0;
   /// How much larger than the result the values may be that such a run rounds.
   double narrow_operand = 0;
+  /// For a step that is made in blocks: the node that joins this one's block to the others. A
+  /// mistake is made in all of its blocks, and their values are too large to keep.
+  std::optional<NodeId> joined_by = {};
 };
 
 /// Another correct interpretation of a name.

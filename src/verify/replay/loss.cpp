@@ -89,15 +89,17 @@ class Tokens {
   // `f(weight, p, whether it is the target, z, L, index)` of each logit of the tokens that count.
   template <class F>
   [[nodiscard]] Tensor map(F f) const {
-    std::vector<float> out(logits_.numel());
+    const Fresh<float> out = allocate<float>(logits_.shape());
+    std::fill_n(out.data, logits_.numel(), 0.0F);
     for_each_shard([&](std::int64_t token, std::size_t shard, const float* z, double log_sum) {
       for (std::int64_t id = shards_[shard].begin; id < shards_[shard].end; ++id) {
         const std::int64_t index = token * logits_.size(2) + id;
-        out[index] = static_cast<float>(f(weights_[token], std::exp(z[id] - log_sum),
-                                          id == targets_[token], z[id], log_sum, index));
+        out.data[index] =
+            static_cast<float>(f(weights_[token], bounds::exponential(z[id] - log_sum),
+                                 id == targets_[token], z[id], log_sum, index));
       }
     });
-    return Tensor::from_vector(logits_.shape(), out);
+    return out.tensor;
   }
 
   [[nodiscard]] Tensor gradient() const {
@@ -117,18 +119,23 @@ class Tokens {
 
   template <class Visit>
   void for_each_shard(Visit visit) const {
-    for (std::int64_t token = 0; token < std::ssize(targets_); ++token) {
-      if (weights_[token] == 0) continue;
+    const auto of_token = [&](std::int64_t token) {
       const float* z = data_of<float>(logits_) + token * logits_.size(2);
       std::vector<Statistic> statistics;
       for (const Range shard : shards_) {
         Statistic& own = statistics.emplace_back();
         if (shard.size() > 0) own.top = *std::max_element(z + shard.begin, z + shard.end);
-        for (auto id = shard.begin; id < shard.end; ++id) own.total += std::exp(z[id] - own.top);
+        for (auto id = shard.begin; id < shard.end; ++id)
+          own.total += bounds::exponential(z[id] - own.top);
       }
       for (std::size_t shard = 0; shard < shards_.size(); ++shard)
         visit(token, shard, z, normalizer_(statistics, shard));
-    }
+    };
+    parallel_for(std::ssize(targets_), 1 + elementwise_grain / logits_.size(2), [&](Range tokens) {
+      for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
+        if (weights_[token] != 0) of_token(token);
+      }
+    });
   }
 
   Tensor logits_;

@@ -26,8 +26,8 @@ Node Product::node(const Step& step, std::vector<NodeId> inputs) const {
     const auto [a, b, bias, scale] = factors(at.values);
     Tensor terms = times(term_norms(a, b), scale);
     if (bias) terms = hypot(terms, *bias);
-    return sum_stddev(at.result, arrange ? arrange(terms, at.values) : terms, {a.size(-1), parts},
-                      precision);
+    const SumForm form{a.size(-1), parts, std::abs(scale) * (largest(a) + largest(b))};
+    return sum_stddev(at.result, arrange ? arrange(terms, at.values) : terms, form, precision);
   };
   return {std::move(inputs), *this, error_stddev, narrow_mistakes(step.setting.recipe.dtype)};
 }

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include <goldshard/tensor/elementwise.hpp>
-#include <goldshard/tensor/random.hpp>
 
 #include "judge/arrays.hpp"
 
@@ -15,14 +14,32 @@ constexpr int sample_count = 4;
 // So few samples may understate one element's noise by about this much.
 constexpr double sampling_margin = 2.5;
 
+// A bit for each sample. The library's generator would take a quarter of a long replay's time, and
+// MurmurHash3's last step is random enough.
+Tensor coin_flips(const Shape& shape, NodeId node) {
+  const auto mixed = [](std::uint32_t x) {
+    x = (x ^ x >> 16) * 0x85ebca6bU;
+    x = (x ^ x >> 13) * 0xc2b2ae35U;
+    return x ^ x >> 16;
+  };
+  const Fresh<float> flips = allocate<float>(shape);
+  parallel_for(numel(shape), elementwise_grain,
+               [=, out = flips.data, key = mixed(node)](Range range) {
+                 for (std::int64_t i = range.begin; i < range.end; ++i)
+                   out[i] = static_cast<float>(static_cast<int>(
+                       mixed(mixed(static_cast<std::uint32_t>(i)) + key) >> (32 - sample_count)));
+               });
+  return flips.tensor;
+}
+
 // Moves each element of each sample up or down by its σ. With noise of a fixed size, a few
 // samples measure a single dominant source exactly.
 void perturb(Values& samples, const Tensor& value, const Tensor& error_stddev, NodeId node) {
   samples.resize(sample_count, value);
-  const Tensor draws = uniform(value.shape(), {.name = "replay", .step = node});
+  const Tensor draws = coin_flips(value.shape(), node);
   for (int k = 0; k < sample_count; ++k) {
     const auto moved = [k](double x, double by, double draw) {
-      return (static_cast<int>(draw * (1 << sample_count)) >> k & 1) != 0 ? x + by : x - by;
+      return x + by * ((static_cast<int>(draw) >> k & 1) * 2 - 1);
     };
     samples[k] = pointwise(moved, samples[k], error_stddev, draws);
   }
@@ -73,7 +90,10 @@ void Replay::note_reads(NodeId reader, const Node& node) {
 
 Values Replay::inputs_of(NodeId node) const {
   Values values;
-  for (const NodeId input : graph_.nodes[node].inputs) values.push_back(estimates_[input].value);
+  for (const NodeId input : graph_.nodes[node].inputs) {
+    const Estimate& from = estimates_[input];
+    values.push_back(from.is_packed ? cast(from.value, DType::f32) : from.value);
+  }
   return values;
 }
 
@@ -95,7 +115,7 @@ Replay::Estimate Replay::evaluate(NodeId id) const {
     Values noisy;
     for (const NodeId input : node.inputs) {
       const Estimate& from = estimates_[input];
-      noisy.push_back(from.samples.empty() ? from.value : from.samples[k]);
+      noisy.push_back(from.samples.empty() ? values[noisy.size()] : from.samples[k]);
     }
     result.samples.push_back(node.compute(noisy));
   }
@@ -156,6 +176,8 @@ void Replay::step(NodeId id, const Judge& judge) {
   estimate.error_stddev = error_stddev;
   estimate.undumped_layers += node.role == Role::layer ? 1 : 0;
   if (observed) adopt(id, estimate, *observed);
+  estimate.is_packed = all_dumped && fits_in(estimate.value, observed->stored);
+  if (estimate.is_packed) estimate.value = cast(estimate.value, observed->stored);
   estimates_[id] = std::move(estimate);
 }
 

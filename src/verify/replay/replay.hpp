@@ -54,6 +54,8 @@ class Replay {
     Values samples = {};
     Tensor error_stddev = zeros({});
     int undumped_layers = 0;
+    /// Whether `value` is kept in the 16 bits that it was dumped in.
+    bool is_packed = false;
   };
   struct Use {
     bool needed = false;

@@ -12,8 +12,9 @@
 namespace goldshard::replay {
 
 /// What attention gives for a query that padding leaves no key. Under a mask that is added to the
-/// scores, as in transformers' eager attention, it is the average of the whole row.
-enum class Keyless { zeros, average };
+/// scores, as in transformers' eager attention, it is the average of the whole row. If that mask is
+/// f16, it is too small to absorb the scores, and only rounds them to multiples of 32.
+enum class Keyless { zeros, average, coarse };
 
 /// What a step's graph is made from. The graph refers to it.
 struct Setting {
