@@ -23,7 +23,9 @@ class Golden:
         self.ranks = manifest["ranks"]
         self.optimizer_step = manifest["optimizer_step"]
         self.dtype = DTYPES[self.options["dtype"]]
-        self.tensors = {tensor["name"]: tensor for tensor in manifest["tensors"]}
+        self.tensors = {
+            tensor["name"]: tensor for tensor in manifest["tensors"] + manifest.get("omitted", [])
+        }
         self.config = json.loads((folder / "model/config.json").read_text())
 
     def load(self, file: str) -> dict[str, torch.Tensor]:

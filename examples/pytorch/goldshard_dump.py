@@ -69,10 +69,17 @@ class Dump:
     ) -> None:
         manifest = json.loads((Path(golden) / "manifest.json").read_text())
         self.names = {tensor["name"] for tensor in manifest["tensors"]}
+        self.omitted = {tensor["name"] for tensor in manifest.get("omitted", [])}
+        modules = {
+            name.removesuffix(".grad").rpartition(".")[0]
+            for name in self.names
+            if name.removesuffix(".grad").endswith((".input", ".output"))
+        }
         self.gradient_scale = gradient_scale
         # A watched tensor has a part for each micro-batch.
         self.parts: dict[str, dict[int, torch.Tensor]] = {}
         self.ranges: dict[str, Ranges] = {}
+        self.computed: Counter[str] = Counter()
         self.recomputed: Counter[str] = Counter()
         self.hooks = []
         self.batch = 1
@@ -83,12 +90,14 @@ class Dump:
             self.hooks = [
                 module.register_forward_hook(self._watcher(_plain(name)), with_kwargs=True)
                 for name, module in model.named_modules()
-                if f"{_plain(name)}.output" in self.names and name.split(".")[-1] not in WRAPPERS
+                if _plain(name) in modules and name.split(".")[-1] not in WRAPPERS
             ]
         for name, parameter in self.parameters.items():
             self.add(name, parameter)
 
     def add(self, name: str, tensor: torch.Tensor, part: int = 0) -> None:
+        if name in self.omitted:
+            return
         tensor = tensor.detach()
         if isinstance(tensor, DTensor):
             tensor, self.ranges[name] = _local(tensor)
@@ -106,7 +115,8 @@ class Dump:
             part = self.recomputed[name]
             self.recomputed[name] += 1
         else:
-            part = len(self.parts.get(name, {}))
+            part = self.computed[name]
+            self.computed[name] += 1
             self.add(name, tensor, part)
         if tensor.requires_grad:
             tensor.register_hook(lambda gradient: self.add(f"{name}.grad", gradient, part))

@@ -82,7 +82,7 @@ std::string limits_of(const Comparison& result) {
   std::string out = result.exact ? "" : " " + what_a_pass_shows(departures);
   out += text(" The coverage is ", std::floor(100 * coverage_of(result)), "%");
   if (!result.missing.empty()) {
-    out += text(": only ", with_commas(std::ssize(result.tensors)), " of the step's ",
+    out += text(": only ", with_commas(std::ssize(result.tensors)), " of the folder's ",
                 with_commas(std::ssize(result.manifest.tensors)), " tensors could be judged");
   }
   out += ".";

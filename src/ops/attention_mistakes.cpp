@@ -106,7 +106,7 @@ OpMistakes attention_mistakes(const OpCall& call, const NamedTensors& kernel) {
   };
   const OpSettings& settings = call.settings;
   const AttentionCall at(call);
-
+  if (numel(at.scores) == 0) return all;
   for (const auto& [causality, claim] :
        {std::pair{Causality::none, "there is no causal mask"},
         {Causality::top_left, "query i sees keys 0 to i"},

@@ -8,6 +8,7 @@
 #include "core/parallel_for.hpp"
 #include "core/philox.hpp"
 #include "core/text.hpp"
+#include "tensor/blocks.hpp"
 #include "tensor/strided.hpp"
 
 namespace goldshard {
@@ -46,8 +47,18 @@ Tensor uniform(const Slice& part, const RandomKey& key) {
   return uniform_from_word(part, key, 0);
 }
 
-// The Box-Muller transform, in f32 primitives.
+// The Box-Muller transform, in f32 primitives. A large matrix is made a few rows at a time.
 Tensor normal(const Slice& part, const RandomKey& key) {
+  constexpr std::int64_t at_once = 1 << 18;
+  if (const Shape shape = part.local_shape();
+      numel(shape) > 2 * at_once && shape.size() > 1 && shape[0] > 1) {
+    const TensorInBlocks all(shape, DType::f32);
+    const std::int64_t width = numel(shape) / shape[0];
+    parallel_for(shape[0], ceil_div(at_once, width), [&](Range rows) {
+      all.put(rows.begin * width, normal(part.narrow(0, rows), key));
+    });
+    return all.tensor();
+  }
   const Tensor radius = sqrt(-2 * log(1 - uniform_from_word(part, key, 0)));
   return radius * cos(2 * std::numbers::pi * uniform_from_word(part, key, 1));
 }

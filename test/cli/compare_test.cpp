@@ -112,7 +112,7 @@ TEST_CASE("a subset passes beside tensors that hide no result, and its last line
   dump.emplace("transformer.wte.weight.grad", tied);
   const Outcome outcome = run_program(run.compare(dump));
   CHECK(outcome.status == 0);
-  CHECK(outcome.out.ends_with("only 2 of the step's " + std::to_string(all.size()) +
+  CHECK(outcome.out.ends_with("only 2 of the folder's " + std::to_string(all.size()) +
                               " tensors could be judged.\n"));
   CHECK(run_program(run.compare(all)).out.ends_with("The coverage is 100%.\n"));
 }

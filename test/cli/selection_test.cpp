@@ -54,8 +54,10 @@ TEST_CASE("--only writes what matches, and the nearest tensors that it is comput
   CHECK(golden.cause(module + ".weight.grad", part.at(module + ".weight.grad") * 2) == "scaled");
   // A dump of more than the folder holds is no sign of wrong names.
   part = whole.read();
-  part.erase(module + ".weight.grad");
+  part.erase(module + ".input");
   run_json(golden.compare(part));
+  part.erase(module + ".weight.grad");
+  check_bad_input(golden.compare(part), {"has none of the tensors"});
 }
 
 TEST_CASE("any one tensor can be judged alone, and its fault is named") {

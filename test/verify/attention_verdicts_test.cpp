@@ -131,6 +131,14 @@ TEST_CASE("with more queries than keys, those without a key give zeros") {
   CHECK(top_left.verdict(last) == "attention-mask");
 }
 
+TEST_CASE("without any key, a result other than zeros fails") {
+  const OpBench bench(
+      "attention",
+      {{"q", ones({1, 2, 1, 4})}, {"k", ones({1, 0, 1, 4})}, {"v", ones({1, 0, 1, 4})}}, unmasked);
+  CHECK(bench.verdict(zeros({1, 2, 1, 4})) == "pass");
+  CHECK(bench.verdict(ones({1, 2, 1, 4})) != "pass");
+}
+
 TEST_CASE("a soft cap, a float mask, lse and the other order of axes") {
   const PlainAttention plain(DType::f32, 5, 7, 8);
   const Tensor bias = noise({5, 7}, "bias");

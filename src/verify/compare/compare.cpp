@@ -57,6 +57,20 @@ void take_stock(const Dump& dump, Comparison& result) {
     result.notes.push_back(advice + ".");
 }
 
+// The tensors that come with those that --only asks for would otherwise pass in their place.
+void require_a_chosen_tensor(const Comparison& result, const std::filesystem::path& dump_folder) {
+  const std::vector<std::string>& patterns = result.manifest.selection.only;
+  const std::set missing(result.missing.begin(), result.missing.end());
+  for (const std::string& pattern : patterns) {
+    for (const ManifestTensor& tensor : result.manifest.tensors) {
+      if (matches(pattern, tensor.name) && !missing.contains(tensor.name)) return;
+    }
+  }
+  if (patterns.empty()) return;
+  refuse(dump_folder.string(), ": has none of the tensors that the golden folder was written for: ",
+         listed(patterns, excerpt));
+}
+
 // What the step computes and the dump lacks, in each shape that a rank may hold. Scalars are left
 // out, since a step count or a learning rate looks like any of them.
 std::vector<NamedShape> lacking_results(const Comparison& result) {
@@ -209,6 +223,7 @@ Comparison compare(const std::filesystem::path& golden_folder,
            result.notes.empty() ? example + "; manifest.json lists the right ones"
                                 : dump.prefix_advice());
   }
+  require_a_chosen_tensor(result, dump_folder);
   refuse_misnamed(dump_folder.string(), unread_tensors(golden, dump), lacking_results(result),
                   text(" as in manifest.json",
                        result.notes.empty() ? "" : text(" (", dump.prefix_advice(), ")")));

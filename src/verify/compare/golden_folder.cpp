@@ -63,8 +63,11 @@ void GoldenFolder::check_consistency() const {
   for (const std::string& name : names) require(made_.contains(name), name);
   require(names.size() == manifest_.tensors.size() + manifest_.omitted.size(),
           "the number of tensors");
-  for (const std::string& name : manifest_.selection.kept(config_, manifest_.recipe))
-    require(find(name) != nullptr, name);
+  for (const std::string& name : names) {
+    const bool is_given =
+        name == "input_ids" || name == "labels" || name.ends_with(".dropout_mask");
+    require(find(name) != nullptr || !is_given, name);
+  }
   for (const ManifestTensor& tensor : manifest_.tensors)
     require(dense_.shape(tensor.name) == tensor.shape, tensor.name);
   for (const graph::Weight& weight : model().weights)
