@@ -70,7 +70,9 @@ def trial(seed: int, model: str, dtype: str, attention: str, variant: tuple[str,
             transformers_step.run(golden, folder, attention, code, rank)
 
     # A golden folder's loss scale is the largest at which its own step does not overflow.
-    options += " --loss-scale 8" if dtype == "f16" and "--harsh" in options else ""
+    # A rank's own mean has larger gradients.
+    if dtype == "f16" and ("--harsh" in options or code[0] in RECIPES):
+        options += f" --loss-scale {8 if '--harsh' in options else 256}"
     name = f"{seed} {model} {dtype} {attention} {variant[0]} {options}".strip()
     return Trial(name, f"--model {source_of(model)} --dtype {dtype} --seed {seed} {options}", dump)
 
@@ -107,19 +109,33 @@ def recipe_cases(random: Random) -> list[Case]:
     return cases
 
 
+def long_cases(random: Random) -> list[Case]:
+    """Rows on which `compare` replays attention in blocks."""
+    cases: list[Case] = []
+    for kind, dtype in itertools.product(["full", "packed", "left", "right"], DTYPES):
+        options = f"--tokens {kind},{random.randrange(10**6)},2,{random.randint(260, 400)},256"
+        variant = (
+            random.choice(["transformers", "autocast"]),
+            options + random.choice(["", " --harsh"]),
+        )
+        cases.append(("tiny-llama", dtype, random.choice(["eager", "sdpa"]), variant))
+    return cases
+
+
 def cpu_cases(random: Random) -> list[Case]:
     jax = [
         ("jax", ""),
         ("jax", "--harsh"),
-        ("jax jit", "--batch 2 --seq 200"),
+        ("jax jit", "--batch 1 --seq 300"),
         ("jax jit", "--harsh"),
     ]
     # JAX's fused attention has no f16 on the CPU.
     settings = [*itertools.product(["bf16", "f32"], ["eager", "sdpa"]), ("f16", "eager")]
-    wide = [("transformers", "--batch 1 --seq 256"), ("autocast", "--batch 2 --seq 128 --harsh")]
+    wide = [("transformers", "--batch 1 --seq 320"), ("autocast", "--batch 2 --seq 128 --harsh")]
     return [
         *built_in_cases(random),
         *recipe_cases(random),
+        *long_cases(random),
         *(("tiny-llama", *setting, variant) for setting in settings for variant in jax),
         *(
             (model, dtype, random.choice(["eager", "sdpa"]), variant)

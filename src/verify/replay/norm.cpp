@@ -84,7 +84,9 @@ Node input_gradient(const Step& step, const Norm& norm, std::vector<NodeId> inpu
           return r * in_quadrature(gi, mean_g, 2 * h * mean_gh);  // r is in this term three times.
         },
         g, x.size, x.r, size_of_mean(g), size_of_mean(times(g, x.size)));
-    return with_statistic(rounded(size, precision, 6), size);
+    // g is stored before r multiplies it, and in f16 it may be subnormal there.
+    const Tensor underflow = times(x.r, precision.error_stddev(0));
+    return with_statistic(hypot(rounded(size, precision, 6), underflow), size);
   };
   return {std::move(inputs), compute, error_stddev};
 }
