@@ -121,6 +121,30 @@ class Examiner {
   std::vector<Reader> readers_;
 };
 
+// Sums of squares: how far values are from the truth and from a mistake, and those from each other.
+struct Distances {
+  double from_truth = 0;
+  double from_other = 0;
+  double between = 0;
+  double between_squared = 0;
+
+  void add(double value, double truth, double other, double unit) {
+    const double gap = arrays::square((truth - other) * unit);
+    from_truth += arrays::square((value - truth) * unit);
+    from_other += arrays::square((value - other) * unit);
+    between += gap;
+    between_squared += gap * gap;
+  }
+
+  // Above 1 if they are five times closer to the mistake. It is 0 if a few large gaps outweigh the
+  // rest.
+  [[nodiscard]] double ratio() const {
+    constexpr double least_gaps = 10;
+    if (from_truth == 0 || between * between < least_gaps * between_squared) return 0;
+    return std::sqrt(from_truth / from_other) / 5;
+  }
+};
+
 }  // namespace
 
 // Of that many Gaussian errors, one would exceed it in about one tensor of 10,000.
@@ -173,13 +197,12 @@ Departure departure(const Tensor& actual, const Expectation& expected, DType dty
 // values, or many equal ones, could still agree by chance.
 Departure likeness(const Tensor& actual, const Tensor& right, const Tensor& mistaken, DType dtype) {
   constexpr std::size_t least_values = 32;
-  constexpr double closer = 5;
   const Reader values(actual);
   const Reader truth(broadcast_to(cast(right, dtype), actual.shape()));
   const Reader other(broadcast_to(cast(mistaken, dtype), actual.shape()));
   std::set<double> telling;
-  double from_truth = 0;
-  double from_other = 0;
+  Distances plain;
+  Distances relative;
   std::array<Chunk<double>, 3> scratch;
   for_each_chunk({0, actual.numel()}, [&](Range range) {
     const double* x = values.read(range, scratch[0]);
@@ -188,15 +211,14 @@ Departure likeness(const Tensor& actual, const Tensor& right, const Tensor& mist
     for (std::int64_t i = 0; i < range.size(); ++i) {
       if (!std::isfinite(x[i] + y[i] + z[i])) continue;
       if (telling.size() < least_values && y[i] != z[i]) telling.insert(std::abs(y[i]));
-      from_truth += arrays::square(x[i] - y[i]);
-      from_other += arrays::square(x[i] - z[i]);
+      plain.add(x[i], y[i], z[i], 1);
+      if (y[i] != 0) relative.add(x[i], y[i], z[i], 1 / y[i]);
     }
   });
-  if (telling.size() < least_values || from_truth == 0) return {};
-  const auto count = static_cast<double>(actual.numel());
-  const double error = std::sqrt(from_truth / count);
-  const double tolerance = closer * std::sqrt(from_other / count);
-  return {Test::likeness, error, tolerance, error / tolerance};
+  const double ratio = std::max(plain.ratio(), relative.ratio());
+  if (telling.size() < least_values || ratio == 0) return {};
+  const double error = std::sqrt(plain.from_truth / static_cast<double>(actual.numel()));
+  return {Test::likeness, error, error / ratio, ratio};
 }
 
 Departure bitwise_departure(const Tensor& actual, const Tensor& expected) {

@@ -24,6 +24,17 @@ TEST_CASE("the judges' exponential agrees with the standard one") {
   CHECK(std::isnan(bounds::exponential(NAN)));
 }
 
+TEST_CASE("two large values that look cut off prove nothing, and all values do") {
+  const Tensor is_large = less(arange(200), 2);
+  const Tensor right = select(is_large, full({200}, 1007.9), abs(noise({200}, "x")));
+  const Tensor cut_off = cut(right, 16);
+  const auto seems_cut = [&](const Tensor& actual) {
+    return likeness(actual, right, cut_off, DType::bf16).fails();
+  };
+  CHECK(!seems_cut(select(is_large, cut_off, wide(cast(right, DType::bf16)))));
+  CHECK(seems_cut(cut_off));
+}
+
 TEST_CASE("a formula in tiles has the values and errors of the whole") {
   const Op op = find_op("layer_norm");
   const NamedTensors inputs{{"x", noise({3, 7, 40}, "x")},
