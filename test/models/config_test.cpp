@@ -64,7 +64,7 @@ TEST_CASE("a config's defaults are GPT-2 small and Llama 7B") {
 }
 
 TEST_CASE("the other defaults are those of transformers' classes") {
-  for (const auto& [type, count] : std::map<std::string, std::int64_t>{
+  for (const auto& entry : std::map<std::string, std::int64_t>{
            {"gemma2", 2'614'341'888},
            {"gemma3_text", 2'628'658'432},
            {"gpt_neox", 20'554'567'680},
@@ -75,7 +75,7 @@ TEST_CASE("the other defaults are those of transformers' classes") {
            {"qwen2", 12'049'846'272},
            {"qwen3", 12'049'461'248},
        }) {
-    CHECK_MESSAGE(parameter_count(config_with(type, "")) == count, type);
+    CHECK_MESSAGE(parameter_count(config_with(entry.first, "")) == entry.second, entry.first);
   }
 }
 

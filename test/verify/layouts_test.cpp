@@ -79,7 +79,9 @@ TEST_CASE("each fixture and batch has the dense bits on an uneven layout of all 
   for (const char* name : fixtures_with_batches) {
     for (const char* batch : {"left", "right", "packed"}) cases.emplace_back(name, batch);
   }
-  for (const auto& [name, batch] : cases) {
+  for (const auto& entry : cases) {
+    const auto& name = entry.first;
+    const auto& batch = entry.second;
     for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
       INFO(name, " on ", batch, " in ", to_string(dtype));
       const Job job =
