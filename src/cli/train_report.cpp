@@ -46,14 +46,14 @@ std::int64_t skipped_steps(const Training& training) {
 }  // namespace
 
 std::string progress_line(const Training& training, const TrainPlan& plan) {
-  constexpr std::size_t width = 20;
+  constexpr std::size_t cells = 20;
   constexpr std::size_t recent = 20;
   const double seconds =
       mean_seconds(std::span(training.steps).last(std::min(recent, training.steps.size())));
   const auto done = static_cast<double>(training.steps_done());
   const auto all = static_cast<double>(plan.steps);
-  const auto filled = static_cast<std::size_t>(width * done / all);
-  return text("[", std::string(filled, '#'), std::string(width - filled, '.'), "] ",
+  const auto filled = static_cast<std::size_t>(cells * done / all);
+  return text("[", std::string(filled, '#'), std::string(cells - filled, '.'), "] ",
               training.steps_done(), "/", plan.steps, "  loss ",
               fixed(training.steps.back().result.loss, 4), "  ", speed(plan, seconds), "  ",
               duration(seconds * (all - done)), " left");

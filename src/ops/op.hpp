@@ -105,7 +105,7 @@ using Results = std::map<std::string, Bounded>;
 
 /// A hypothesis about a wrong kernel.
 struct OpMistake {
-  const char* cause;
+  std::string cause;
   /// Completes "It is what results if". A "{}" stands for an epsilon, which is fitted.
   std::string claim;
   /// Some or all of the outputs, given the call in f32, and any epsilon in its settings.
