@@ -48,7 +48,8 @@ TEST_CASE("--only writes what matches, and the nearest tensors that it is comput
        {module + ".weight", module + ".input.grad", std::string("logits")})
     CHECK(!part.contains(name));
 
-  for (const auto& tensor : run_json(golden.compare(part)).at("tensors")) {
+  const auto result = run_json(golden.compare(part));
+  for (const auto& tensor : result.at("tensors")) {
     if (tensor.at("tensor") == module + ".weight.grad") CHECK(tensor.at("weak") == false);
   }
   CHECK(golden.cause(module + ".weight.grad", part.at(module + ".weight.grad") * 2) == "scaled");
