@@ -64,6 +64,10 @@ class AttentionBlock {
   Tensor p_;
 };
 
+/// Of booleans [..., T, S] for one head: from the first key that a query sees to the last, or else
+/// the first key alone.
+[[nodiscard]] Range seen_keys(const Tensor& visible);
+
 /// More queries than the first go in blocks of the second.
 inline constexpr std::int64_t long_queries = 256;
 inline constexpr std::int64_t queries_in_a_block = 96;

@@ -27,10 +27,7 @@ Slice with_seen_keys(const AttentionInputs& in, std::int64_t head, Range queries
   const Range band{in.keys_of(queries.begin).begin, in.keys_of(queries.end - 1).end};
   Slice part = scores_of_head(in.scores(), head).with(2, queries).with(3, band);
   if (!in.options.mask && !in.options.bias && !in.options.documents) return part;
-  const auto seen = max(in.visible(part), -2).to_vector<std::uint8_t>();
-  const std::int64_t first = std::find(seen.begin(), seen.end(), 1) - seen.begin();
-  const std::int64_t end = seen.rend() - std::find(seen.rbegin(), seen.rend(), 1);
-  return part.narrow(3, first < end ? Range{first, end} : Range{0, 1});
+  return part.narrow(3, seen_keys(in.visible(part)));
 }
 
 // Calls `visit(part, query, key)`, with the part's first query and key counted through all heads.
@@ -81,6 +78,13 @@ std::vector<Sum> backward_in_blocks(const AttentionInputs& in, const AttentionBl
 }
 
 }  // namespace
+
+Range seen_keys(const Tensor& visible) {
+  const auto seen = max(visible, -2).to_vector<std::uint8_t>();
+  const std::int64_t first = std::find(seen.begin(), seen.end(), 1) - seen.begin();
+  const std::int64_t end = seen.rend() - std::find(seen.rbegin(), seen.rend(), 1);
+  return first < end ? Range{first, end} : Range{0, 1};
+}
 
 Attended attend_in_blocks(const AttentionInputs& in, std::int64_t queries_at_once) {
   const CountedAs counted(2 * flops_of_a_product(in));

@@ -11,6 +11,7 @@
 
 #include "bounds/softmax.hpp"
 #include "core/indexing.hpp"
+#include "nn/attention_block.hpp"
 #include "ops/attention.hpp"
 
 namespace goldshard {
@@ -23,14 +24,6 @@ constexpr std::int64_t least_queries = 48;
 
 // Each result in parts, to be joined along the first axis.
 using Parts = std::map<std::string, std::vector<Bounded>>;
-
-// From the first key that one of the queries sees to the last.
-Range seen_keys(const Tensor& bias) {
-  const auto seen = max(not_equal(bias, -HUGE_VAL), 0).to_vector<std::uint8_t>();
-  const std::int64_t first = std::find(seen.begin(), seen.end(), 1) - seen.begin();
-  const std::int64_t end = seen.rend() - std::find(seen.rbegin(), seen.rend(), 1);
-  return first < end ? Range{first, end} : Range{0, 1};
-}
 
 class Formula {
  public:
@@ -56,7 +49,7 @@ class Formula {
       const bounds::OneOfBlocks one(static_cast<double>(blocks));
       const Range queries{first, std::min(first + rows, all_q.size(0))};
       const Tensor bias = at_.bias(sample, head, queries);
-      const Range seen = seen_keys(bias);
+      const Range seen = seen_keys(not_equal(bias, -HUGE_VAL));
       const Tensor k = slice(all_k, 0, seen);
       const Tensor v = slice(all_v, 0, seen);
       const Bounded keys_turned(transpose(k));

@@ -192,7 +192,10 @@ TEST_CASE("the estimate splits no row over micro-batches or ranks") {
           run_program(command + words("--seq 1600 --memory-limit 0 " + options)).err;
       return err.substr(err.find("needs about"));
     };
-    CHECK(estimate("--batch 1 --micro-batches 8") == estimate("--batch 1 --micro-batches 2"));
+    // With one micro-batch, golden makes no split run at all.
+    const std::string fewest = command == golden ? "2" : "1";
+    CHECK(estimate("--batch 1 --micro-batches 8") ==
+          estimate("--batch 1 --micro-batches " + fewest));
     CHECK(estimate("--batch 3 --dp 3 --micro-batches 2") == estimate("--batch 3 --dp 3"));
   }
   check_bad_input(
