@@ -1,9 +1,16 @@
-# The library: everything that has a public header.
-goldshard_sources(sources core tensor autodiff nn comm mesh parallel optim testing)
+# The library: everything that has a public header. The op table's hot loops are all elsewhere.
+goldshard_sources(sources layout ops kernels)
+add_library(goldshard_ops OBJECT ${sources})
+target_compile_options(goldshard_ops PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+target_include_directories(goldshard_ops PRIVATE ${PROJECT_SOURCE_DIR}/include)
+goldshard_sources(sources core tensor autodiff nn comm mesh parallel optim testing bounds judge)
 add_library(goldshard STATIC ${sources})
 add_library(goldshard::goldshard ALIAS goldshard)
-goldshard_configure(goldshard)
-goldshard_unite(goldshard)
+foreach(target goldshard goldshard_ops)
+  goldshard_configure(${target})
+  goldshard_unite(${target})
+endforeach()
+target_sources(goldshard PRIVATE $<TARGET_OBJECTS:goldshard_ops>)
 target_include_directories(goldshard PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(goldshard PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:Eigen3::Eigen>)
 target_compile_definitions(goldshard PRIVATE EIGEN_FAST_MATH=0 EIGEN_DONT_PARALLELIZE)
@@ -21,20 +28,19 @@ endif()
 find_package(Iconv REQUIRED)  # Part of the C library on Linux, but not on macOS.
 
 # What the program is made of, apart from its flags and printing.
-goldshard_sources(sources io layout ops graph models models/architectures weights train verify
-                  verify/compare)
+goldshard_sources(sources io graph models models/architectures weights train verify verify/compare)
 add_library(goldshard_tools STATIC ${sources})
-# Its hot loops are the digest and those of the judges.
+# Its hot loops are the digest and those of the replay.
 target_compile_options(goldshard_tools PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
 set_source_files_properties(train/digest.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
-goldshard_sources(sources bounds judge verify/replay)
-add_library(goldshard_judges OBJECT ${sources})
-foreach(target goldshard_judges goldshard_tools)
+goldshard_sources(sources verify/replay)
+add_library(goldshard_replay OBJECT ${sources})
+foreach(target goldshard_replay goldshard_tools)
   goldshard_configure(${target})
   goldshard_unite(${target})
   target_link_libraries(${target} PUBLIC goldshard nlohmann_json::nlohmann_json PRIVATE Iconv::Iconv)
 endforeach()
-target_sources(goldshard_tools PRIVATE $<TARGET_OBJECTS:goldshard_judges>)
+target_sources(goldshard_tools PRIVATE $<TARGET_OBJECTS:goldshard_replay>)
 
 goldshard_sources(sources cli)
 if(sources)
@@ -49,7 +55,7 @@ if(sources)
 endif()
 
 # For scripts/check-builds.
-goldshard_sources(sources io layout graph models models/architectures weights train ../scripts/builds)
+goldshard_sources(sources io graph models models/architectures weights train ../scripts/builds)
 add_executable(training_digests EXCLUDE_FROM_ALL ${sources})
 goldshard_configure(training_digests)
 target_compile_options(training_digests PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)

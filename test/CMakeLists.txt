@@ -33,7 +33,7 @@ function(goldshard_add_tests folder)
   endforeach()
 endfunction()
 
-foreach(layer core tensor autodiff nn comm mesh parallel optim testing)
+foreach(layer core tensor autodiff nn comm mesh parallel optim testing kernels)
   goldshard_add_tests(${layer})
 endforeach()
 goldshard_add_tests(interop LINK Eigen3::Eigen)

@@ -57,3 +57,5 @@
 #include <goldshard/testing/conformance.hpp>
 #include <goldshard/testing/same_bits.hpp>
 #include <goldshard/testing/verdict.hpp>
+
+#include <goldshard/kernels/judge.hpp>

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "bounds/exponential.hpp"
+#include "bounds/rules.hpp"
 #include "core/indexing.hpp"
 #include "core/rounding.hpp"
 
@@ -16,70 +17,6 @@ namespace goldshard::bounds {
 namespace {
 
 thread_local double blocks_in_the_whole = 1;
-
-// A factor of 0 leaves no error, however large that was.
-double times(double factor, double error) {
-  const double product = factor * error;
-  return factor == 0 ? 0 : error == 0 ? 0 : product;
-}
-
-// `value`, with the errors of `x` times a slope. The worst case may see a steeper one.
-Number through(double value, const Number& x, double slope, double steepest) {
-  const double gain = slope * slope;
-  return {value, times(steepest, x.worst), times(gain, x.variance), times(gain, x.in_row),
-          times(gain, x.in_all)};
-}
-
-Number with_errors(const Number& a, const Number& b) {
-  return {a.value, a.worst + b.worst, a.variance + b.variance, a.in_row + b.in_row,
-          a.in_all + b.in_all};
-}
-
-// `alike` is the chance that two elements make the same error. The errors of f32 operations may be
-// those of an approximation, which lean to one side.
-Number rounded(const Number& x, Rounding by = operation, double alike = 1) {
-  const double worst = by.unit * (std::abs(x.value) + x.worst) + by.floor;
-  const double stddev = by.error_stddev(std::abs(x.value) + std::sqrt(x.variance));
-  return with_errors(x, {0, worst, stddev * stddev, 0, alike * stddev * stddev});
-}
-
-template <class F>
-Number monotonic(F f, const Number& x, double least = -HUGE_VAL) {
-  const double value = f(x.value);
-  const auto slope_over = [&](double by) {
-    if (by == 0) return 0.0;
-    const double below = f(std::max(x.value - by, least));
-    return std::max(std::abs(f(x.value + by) - value), std::abs(value - below)) / by;
-  };
-  return through(value, x, slope_over(reach(x)), slope_over(x.worst));
-}
-
-// Once `x` is broadcast to `shape`, all copies of an element share its error.
-Bounded shared(const Bounded& x, const Shape& shape) {
-  if (x.shape() == shape) return x;
-  const bool fills_rows = x.shape().empty() || x.shape().back() < shape.back();
-  const double sources = x.shape().empty() ? 1 : OneOfBlocks::elements(x.shape());
-  return x.map([=](Number n) {
-    if (fills_rows) n.in_row = n.variance;
-    n.in_all = std::max(n.in_all, n.variance / sources);
-    return n;
-  });
-}
-
-Bounded broadcast(const Bounded& x, const Shape& shape) {
-  return shared(x, shape).viewed([&](const Tensor& t) { return broadcast_to(t, shape); });
-}
-
-template <class F>
-Bounded zip(const Bounded& a, const Bounded& b, F f) {
-  const Shape shape = broadcast_shapes("formula", a.shape(), b.shape());
-  const Bounded left = broadcast(a, shape);
-  if (numel(b.shape()) == 1)
-    return left.map([f, y = shared(b, shape).numbers()[0]](const Number& x) { return f(x, y); });
-  const Bounded right = broadcast(b, shape);
-  return {shape,
-          [f, x = left.numbers(), y = right.numbers()](std::int64_t i) { return f(x[i], y[i]); }};
-}
 
 // Equal values round alike. This is the chance that two of those in `x` are stored as the same one.
 // A few thousand of them tell it well enough.
@@ -107,6 +44,7 @@ double chance_of_equals(const Bounded& x, DType dtype) {
   return (1 + (all - 1) * pairs / (sampled * (sampled - 1))) / all;
 }
 
+// One array of zeros stands for all four kinds of error, which is how `is_exact` knows.
 Bounded without_errors(const Tensor& values) {
   const Tensor none = contiguous(zeros(values.shape(), DType::f64));
   return Bounded({values, none, none, none, none});
@@ -134,9 +72,16 @@ Bounded::Numbers Bounded::numbers() const {
   return all;
 }
 
+bool Bounded::is_exact() const {
+  const auto all = numbers().fields;
+  if (all[1] == all[2] && all[1] == all[3] && all[1] == all[4]) return true;
+  return std::all_of(all[1], all[1] + numel(shape()), [](double worst) { return worst == 0; });
+}
+
 Bounded Bounded::viewed(const std::function<Tensor(const Tensor&)>& view) const {
   Fields moved;
   std::transform(fields_.begin(), fields_.end(), moved.begin(), view);
+  if (is_exact()) moved[2] = moved[3] = moved[4] = moved[1] = contiguous(moved[1]);
   return Bounded(moved);
 }
 
@@ -148,6 +93,24 @@ OneOfBlocks::~OneOfBlocks() {
 
 double OneOfBlocks::elements(const Shape& shape) {
   return blocks_in_the_whole * static_cast<double>(numel(shape));
+}
+
+Bounded shared(const Bounded& x, const Shape& shape) {
+  const Shape& own = x.shape();
+  if (own == shape || x.is_exact()) return x;
+  const bool fills_rows = own.empty() || own.back() < shape.back();
+  double sources = own.empty() ? 1 : OneOfBlocks::elements(own);
+  if (own.size() > 1 && numel(without_axis(own, -1)) < numel(without_axis(shape, -1)))
+    sources /= static_cast<double>(*std::max_element(own.begin(), own.end() - 1));
+  return x.map([=](Number n) {
+    if (fills_rows) n.in_row = n.variance;
+    n.in_all = std::max(n.in_all, n.variance / sources);
+    return n;
+  });
+}
+
+Bounded broadcast(const Bounded& x, const Shape& shape) {
+  return shared(x, shape).viewed([&](const Tensor& t) { return broadcast_to(t, shape); });
 }
 
 Bounded stored(const Bounded& x, DType dtype) {

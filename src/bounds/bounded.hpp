@@ -62,6 +62,8 @@ class Bounded {
 
   [[nodiscard]] const Shape& shape() const { return fields_[0].shape(); }
   [[nodiscard]] Numbers numbers() const;
+  /// Whether no element has an error.
+  [[nodiscard]] bool is_exact() const;
   [[nodiscard]] const Fields& fields() const { return fields_; }
   [[nodiscard]] Tensor value() const { return fields_[0]; }
   [[nodiscard]] Tensor worst() const { return fields_[1]; }
@@ -158,6 +160,7 @@ class OneOfBlocks {
 /// 1 / sqrt(x), for an `x` that no error takes below `least`.
 [[nodiscard]] Bounded inverse_root(const Bounded& x, double least);
 
+[[nodiscard]] Bounded broadcast(const Bounded& x, const Shape& shape);
 [[nodiscard]] Bounded transpose(const Bounded& x, int axis_a = -2, int axis_b = -1);
 [[nodiscard]] Bounded reshape(const Bounded& x, const Shape& shape);
 [[nodiscard]] Bounded slice(const Bounded& x, int axis, Range range);

@@ -11,6 +11,8 @@
 #include <map>
 
 #include "core/indexing.hpp"
+#include "core/rounding.hpp"
+#include "core/text.hpp"
 #include "tensor/gemm.hpp"
 #include "tensor/matrix_view.hpp"
 #include "tensor/strided.hpp"
@@ -76,15 +78,15 @@ double signed_stddev(const Number& x) {
 
 // In the worst case n terms cost n - 1 roundings of their total magnitude. But roundings of either
 // sign mostly cancel, and a few times the root of n holds (Higham and Mary 2019).
-double summing_unit(double count) {
-  return accumulation.unit * std::min(count, 4 * std::sqrt(count));
+double summing_unit(double count, Rounding by) {
+  return by.unit * std::min(count, 4 * std::sqrt(count));
 }
 
 // The sum is one of `sums` in its tensor.
-Number total_of(const Terms& terms, double count, double sums) {
+Number total_of(const Terms& terms, double count, double sums, Rounding by = accumulation) {
   Number total = terms.errors;
   total.value = terms.value;
-  total.worst += summing_unit(count) * terms.magnitude;
+  total.worst += summing_unit(count, by) * terms.magnitude;
 
   // Errors cancel no better than they would with those signs. By chance alone, such a sum stays
   // within three standard deviations.
@@ -96,7 +98,7 @@ Number total_of(const Terms& terms, double count, double sums) {
   total.in_row += excess > 0 ? excess : 0;
 
   // Each step rounds the running total: a straight line to its peak, and a random walk about that.
-  const double step = accumulation.unit * accumulation.unit / 3;
+  const double step = by.unit * by.unit / 3;
   const double peak = terms.peak * terms.peak;
   const double own = step * (count * (peak / 3 + terms.squares / 6) + terms.squares);
   total.variance += own + step * peak;
@@ -112,14 +114,10 @@ Number leaning(Number x, double bound) {
   return x;
 }
 
-bool is_exact(const Bounded& x) {
-  const double* worst = x.numbers().fields[1];
-  return std::all_of(worst, worst + numel(x.shape()), [](double each) { return each == 0; });
-}
-
-// A sum whose terms come one by one, and are also added in that order in f32.
+// A sum whose terms come one by one, and are also added in that order in `dtype`.
 struct RunningSum {
-  Terms terms;
+  DType dtype;
+  Terms terms = {};
   float in_order = 0;
 
   void add(const Number& term, bool is_along_a_row) {
@@ -134,12 +132,15 @@ struct RunningSum {
     if (!is_along_a_row) terms.errors.in_row += term.in_row;
     terms.peak = std::max(terms.peak, std::abs(terms.value));
     in_order += static_cast<float>(term.value);
+    if (dtype == DType::bf16) in_order = widen(round_to<BFloat16>(in_order));
+    if (dtype == DType::f16) in_order = widen(round_to<Half>(in_order));
   }
 
   // Terms that differ by less than the total's last place all round the same way. How much that
   // costs is known only by trying.
   [[nodiscard]] Number total(double count, double sums) const {
-    const Number plain = total_of(terms, count, sums);
+    const Number plain =
+        total_of(terms, count, sums, size_of(dtype) > 2 ? accumulation : storing(dtype));
     const double tried = std::isfinite(in_order) ? std::abs(in_order - terms.value) : 0;
     Number total = leaning(plain, 2 * tried);
     total.worst = std::max(plain.worst, terms.errors.worst + 2 * tried);
@@ -149,13 +150,13 @@ struct RunningSum {
 
 }  // namespace
 
-Bounded sum(const Bounded& x, int axis) {
+Bounded sum(const Bounded& x, int axis, DType accumulator) {
   const Shape& shape = x.shape();
   if (axis < 0) axis += static_cast<int>(shape.size());
   const std::int64_t count = shape[axis];
   const std::int64_t stride = numel({shape.begin() + axis + 1, shape.end()});
   const Shape result = without_axis(shape, axis);
-  std::vector<RunningSum> sums(numel(result));
+  std::vector<RunningSum> sums(numel(result), {accumulator});
   // Neighbouring sums of columns go together, so that memory is read in runs.
   const std::int64_t grain = stride > 1 ? 256 : 1 + elementwise_grain / (count + 1);
   parallel_for(std::ssize(sums), grain, [&, all = x.numbers()](Range range) {
@@ -163,7 +164,7 @@ Bounded sum(const Bounded& x, int axis) {
       const std::int64_t run = std::min(range.end - first, stride - first % stride);
       const std::int64_t start = first / stride * count * stride + first % stride;
       if (stride == 1) {
-        RunningSum own;
+        RunningSum own{accumulator};
         for (std::int64_t k = 0; k < count; ++k) own.add(all[start + k], true);
         sums[first] = own;
       }
@@ -176,6 +177,23 @@ Bounded sum(const Bounded& x, int axis) {
   });
   return {result, [&, among = OneOfBlocks::elements(result)](std::int64_t i) {
             return sums[i].total(static_cast<double>(count), among);
+          }};
+}
+
+Bounded scatter_sum(const Bounded& terms, const Tensor& targets, const Shape& shape,
+                    DType accumulator) {
+  if (targets.numel() != numel(terms.shape())) refuse("scatter_sum: each term needs a target");
+  std::vector<RunningSum> sums(numel(shape), {accumulator});
+  std::vector<double> counts(sums.size());
+  const Bounded::Numbers all = terms.numbers();
+  for (std::int64_t i = 0; const std::int64_t target : targets.to_vector<std::int64_t>()) {
+    const Number term = all[i++];
+    if (target < 0 || (term.value == 0 && term.worst == 0)) continue;
+    sums.at(target).add(term, false);
+    ++counts[target];
+  }
+  return {shape, [&, among = OneOfBlocks::elements(shape)](std::int64_t i) {
+            return sums[i].total(counts[i], among);
           }};
 }
 
@@ -276,7 +294,7 @@ void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row) {
   gain(a.tensor(largest), largest_of_b, {{of::magnitude, once}});
   gain(a.tensor(mean_square), b.tensor(mean_square), {{of::squares, once}});
 
-  if (!is_exact(a)) {
+  if (!a.is_exact()) {
     const Tensor all = row_totals(a.variance());
     gain(a.worst(), largest_of_b, {{of::worst, once}});
     gain(a.variance(), y * y * copies_of_rows(y),
@@ -286,7 +304,7 @@ void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row) {
     gain(a.tensor(with_sign), y, {{of::if_scaled, once}});
     gain(goldshard::sqrt(a.in_row()), y, {{of::if_shifted, once}});
   }
-  if (!is_exact(b)) {  // Every row meets these errors, so they are not followed in detail.
+  if (!b.is_exact()) {  // Every row meets these errors, so they are not followed in detail.
     gain(abs(x), b.worst(), {{of::worst, once}});
     gain(x * x, b.variance(), {{of::variance, once}, {of::in_all, once}});
     gain(x, b.tensor(with_sign), {{of::if_scaled, once}});

@@ -6,7 +6,12 @@
 // Sums, which a kernel may add in any order, in f32.
 namespace goldshard::bounds {
 
-[[nodiscard]] Bounded sum(const Bounded& x, int axis);
+/// A narrower `accumulator` is for kernels that are known to be careless.
+[[nodiscard]] Bounded sum(const Bounded& x, int axis, DType accumulator = DType::f32);
+/// Each term goes to the row-major index of `shape` that `targets` has for it, unless that is
+/// negative.
+[[nodiscard]] Bounded scatter_sum(const Bounded& terms, const Tensor& targets, const Shape& shape,
+                                  DType accumulator);
 /// The last axis stays, with size 1.
 [[nodiscard]] Bounded row_sum(const Bounded& x);
 [[nodiscard]] Bounded row_mean(const Bounded& x);

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "cli/flags.hpp"
+#include "core/flags.hpp"
 
 namespace goldshard::cli {
 

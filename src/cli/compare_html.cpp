@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "cli/compare_report.hpp"
-#include "cli/resolution.hpp"
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
+#include "judge/resolution.hpp"
 #include "verify/replay/step.hpp"
 
 namespace goldshard::cli {

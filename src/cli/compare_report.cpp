@@ -5,11 +5,11 @@
 #include <cmath>
 
 #include "cli/json_output.hpp"
-#include "cli/resolution.hpp"
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
 #include "io/text_file.hpp"
-#include "verify/names.hpp"
+#include "judge/names.hpp"
+#include "judge/resolution.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -164,6 +164,7 @@ void print_json(const Comparison& result) {
   object["unknown"] = result.unknown;
   object["coverage"] = coverage_of(result);
   object["notes"] = notes_of(result);
+  object["report"] = report(result);
   for (const Judgement& judgement : result.tensors) object["tensors"].push_back(to_json(judgement));
   print_json(object);
 }

@@ -7,6 +7,7 @@
 #include "cli/warnings.hpp"
 #include "core/text.hpp"
 #include "io/text_file.hpp"
+#include "ops/options.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -14,12 +15,6 @@ namespace {
 // The world has a limit of its own; this one keeps the product of three sizes within an int.
 constexpr Bounds<int> rank_counts{1, 1024};
 constexpr Bounds<std::int64_t> batch_sizes{1, 1 << 24};
-
-double parse_fraction(const std::string& digits) {
-  const double value = parse_real(digits, {0, 1});
-  if (value == 1) refuse("must be below 1");
-  return value;
-}
 
 void declare_model(Flags& flags, JobOptions& options) {
   flags.word("--model", "M", options.model,
@@ -156,20 +151,6 @@ void JobOptions::require_memory(double bytes, const Layout& split, double disk) 
   const int processes = backend.starts_with("mpi") ? split.ranks() : 1;
   memory.require(bytes / processes, text("this run (", to_string(split), ")"),
                  "use a smaller batch or model, or fewer ranks", disk);
-}
-
-void declare_adamw_rates(Flags& flags, AdamW& adamw) {
-  flags.number("--lr", adamw.lr, {0}, "AdamW's learning rate");
-  flags.add({"--betas", "X,Y", "AdamW's decay rates",
-             [&adamw](const std::string& list) {
-               const auto parts = split_list(list);
-               if (parts.size() != 2)
-                 refuse("needs two numbers, as in 0.9,0.999, not \"", list, "\"");
-               adamw.beta1 = parse_fraction(parts[0]);
-               adamw.beta2 = parse_fraction(parts[1]);
-             },
-             text(adamw.beta1, ",", adamw.beta2)});
-  flags.number("--weight-decay", adamw.weight_decay, {0}, "AdamW's decoupled weight decay");
 }
 
 bool gives_layout(const Flags& flags) {

@@ -6,8 +6,8 @@
 #include <goldshard/comm/run_ranks.hpp>
 #include <goldshard/core/threads.hpp>
 
-#include "cli/flags.hpp"
 #include "cli/memory_option.hpp"
+#include "core/flags.hpp"
 #include "train/job.hpp"
 #include "train/memory_estimate.hpp"
 
@@ -50,9 +50,6 @@ struct JobOptions {
   /// [rows, tokens], without drawing a batch, which may itself be too large.
   [[nodiscard]] Shape batch_shape(const Job& job) const;
 };
-
-/// --lr, --betas and --weight-decay.
-void declare_adamw_rates(Flags& flags, AdamW& adamw);
 
 /// Whether any flag of the layout was given.
 [[nodiscard]] bool gives_layout(const Flags& flags);

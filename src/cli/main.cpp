@@ -29,14 +29,7 @@ struct Entry {
 };
 
 void register_flag(CLI::App& parser, Flag& flag) {
-  const auto take = [&flag](const std::string& value) {
-    try {
-      flag.parse(value);
-    } catch (const InputError& error) {
-      refuse(flag.name, " ", error.what());
-    }
-    flag.given = true;
-  };
+  const auto take = [&flag](const std::string& value) { flag.take(value); };
   if (flag.value_name.empty()) {
     parser.add_flag_callback(
         flag.name, [take] { take(""); }, flag.help);

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string_view>
 
-#include "cli/flags.hpp"
+#include "core/flags.hpp"
 
 namespace goldshard::cli {
 

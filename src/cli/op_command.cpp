@@ -1,16 +1,65 @@
 #include <iostream>
 
 #include "cli/command.hpp"
+#include "cli/json_output.hpp"
 #include "cli/memory_option.hpp"
-#include "cli/op_flags.hpp"
-#include "cli/op_report.hpp"
 #include "core/text.hpp"
+#include "io/safetensors.hpp"
+#include "kernels/op_report.hpp"
+#include "ops/options.hpp"
 #include "verify/memory_estimate.hpp"
 
 namespace goldshard::cli {
 namespace {
 
 namespace fs = std::filesystem;
+
+double coverage_of(const OpVerdict& verdict) {
+  const auto judged = static_cast<double>(verdict.outputs.size());
+  return judged / (judged + static_cast<double>(verdict.missing.size()));
+}
+
+Json to_json(const OutputVerdict& output) {
+  const Departure& found = output.departure;
+  Json object{{"dtype", to_string(output.dtype)},
+              {"elements", output.elements},
+              {"differing", output.differing},
+              {"max_ulps", output.max_ulps == UINT64_MAX ? Json("inf") : Json(output.max_ulps)},
+              {"beyond_allowance", found.outliers},
+              {"test", to_string(found.test)},
+              {"ratio", json_number(found.ratio)},
+              {"resolution", json_number(found.resolution)}};
+  if (found.worst_error > 0) {
+    object["worst"] = {{"index", output.worst.index},
+                       {"kernel", json_number(output.worst.kernel)},
+                       {"reference", json_number(output.worst.reference)},
+                       {"error", json_number(found.worst_error)},
+                       {"allowance", json_number(found.worst_tolerance)}};
+  }
+  if (output.diagnosis) {
+    object["cause"] = output.diagnosis->cause;
+    object["explanation"] = output.diagnosis->explanation;
+  }
+  return object;
+}
+
+Json to_json(const OpOutcome& outcome) {
+  Json object{{"op", outcome.op}, {"ranks", outcome.ranks}, {"unused", outcome.unused}};
+  for (const auto& [name, value] : outcome.outputs) {
+    object["outputs"][name] = {{"dtype", to_string(value.dtype())}, {"shape", value.shape()}};
+  }
+  if (outcome.verdict) {
+    object["verdict"] = outcome.verdict->passes() ? "pass" : "fail";
+    object["coverage"] = coverage_of(*outcome.verdict);
+    object["notes"] = notes_of(outcome, *outcome.verdict);
+    object["missing"] = outcome.verdict->missing;
+    object["unknown"] = outcome.verdict->unknown;
+    for (const OutputVerdict& output : outcome.verdict->outputs) {
+      object["compared"][output.name] = to_json(output);
+    }
+  }
+  return object;
+}
 
 class OpCommand final : public Command {
  public:
@@ -41,24 +90,18 @@ class OpCommand final : public Command {
     memory_.require(
         estimate_op(op, file, settings_, against_.empty() ? OpWork::run : OpWork::judge), op.name,
         "use smaller inputs");
-    const OpCall call = read_call(op, file, settings_);
-    std::optional<SafetensorsReader> kernel;
-    if (!against_.empty()) kernel.emplace(against_);
+    std::optional<TensorSource> kernel;
+    if (!against_.empty()) kernel = SafetensorsReader(against_).source();
     std::optional<SafetensorsWriter> writer;
     if (!out_.empty()) writer.emplace(out_);
 
-    OpOutcome outcome{op.name, call.ranks, run_op(op, call), file.names(), op.advice};
-    std::erase_if(outcome.unused, [&](const std::string& name) { return call.has(name); });
-    for (const OpInput& input : op.inputs) {
-      if (!call.has(input.name)) outcome.absent.push_back(input.name);
-    }
-    if (kernel) outcome.verdict = judge(op, call, outcome.outputs, *kernel);
+    const OpOutcome outcome = outcome_of(op, file.source(), settings_, kernel);
     if (writer) {
       for (const auto& [name, value] : outcome.outputs) writer->add(name, value);
       writer->commit();
     }
     if (json_) {
-      print_json(outcome);
+      print_json(to_json(outcome));
     } else {
       std::cout << report(outcome);
     }

@@ -5,9 +5,7 @@
 
 #include <algorithm>
 #include <array>
-#include <iomanip>
 #include <iostream>
-#include <sstream>
 
 #include "core/text.hpp"
 #include "io/json.hpp"
@@ -44,12 +42,6 @@ std::string printable(std::string_view raw) {
   return out;
 }
 
-std::string with_commas(std::int64_t count) {
-  std::string digits = std::to_string(count);
-  for (auto i = std::ssize(digits) - 3; i > (count < 0 ? 1 : 0); i -= 3) digits.insert(i, ",");
-  return digits;
-}
-
 std::string in_bytes(std::int64_t count) {
   if (count < 1024) return std::to_string(count) + " B";
   constexpr std::array units{"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
@@ -57,12 +49,6 @@ std::string in_bytes(std::int64_t count) {
   std::size_t unit = 0;
   for (; value >= 1024; ++unit) value /= 1024;
   return fixed(value, value < 10 ? 2 : value < 100 ? 1 : 0) + " " + units.at(unit);
-}
-
-std::string fixed(double value, int decimals) {
-  std::ostringstream out;
-  out << std::fixed << std::setprecision(decimals) << value;
-  return out.str();
 }
 
 std::string duration(double seconds) {
@@ -73,23 +59,6 @@ std::string duration(double seconds) {
 std::string percent(std::int64_t part, std::int64_t whole) {
   return fixed(whole == 0 ? 0 : 100 * static_cast<double>(part) / static_cast<double>(whole), 0) +
          "%";
-}
-
-std::string table(const std::vector<Row>& rows, std::string_view alignment) {
-  std::vector<std::size_t> widths(alignment.size());
-  for (const Row& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) widths.at(i) = std::max(widths[i], row[i].size());
-  }
-  std::string out;
-  for (const Row& row : rows) {
-    std::string line;
-    for (std::size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - row[i].size(), ' ');
-      line += "  " + (alignment[i] == 'l' ? row[i] + padding : padding + row[i]);
-    }
-    out += line.erase(line.find_last_not_of(' ') + 1) + "\n";
-  }
-  return out;
 }
 
 StatusLine::StatusLine() : is_terminal_(isatty(STDERR_FILENO) != 0) {}

@@ -6,30 +6,23 @@
 #include <string_view>
 #include <vector>
 
+#include "core/table.hpp"
+#include "core/text.hpp"
+
 // Text for people.
 namespace goldshard::cli {
-
-/// How many names or tensors a report lists.
-inline constexpr std::size_t most_listed = 8;
 
 /// A user's text, such as a path, as one line that cannot steer a terminal: control characters
 /// become \xNN, and bytes that are not UTF-8 become U+FFFD.
 [[nodiscard]] std::string printable(std::string_view raw);
 
-/// "1,234,567".
-[[nodiscard]] std::string with_commas(std::int64_t count);
 /// "1.50 MiB".
 [[nodiscard]] std::string in_bytes(std::int64_t count);
-[[nodiscard]] std::string fixed(double value, int decimals);
+
 /// "2.5 s", "12 min".
 [[nodiscard]] std::string duration(double seconds);
 /// "25%".
 [[nodiscard]] std::string percent(std::int64_t part, std::int64_t whole);
-
-using Row = std::vector<std::string>;
-
-/// Rows as indented columns. `alignment` has an 'l' or an 'r' for each.
-[[nodiscard]] std::string table(const std::vector<Row>& rows, std::string_view alignment);
 
 /// One line on standard error that each `show` replaces, and that is gone at the end. It shows
 /// nothing unless standard error is a terminal.

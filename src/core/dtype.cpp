@@ -14,22 +14,22 @@ struct Properties {
 };
 
 // In the order of the enum.
-constexpr std::array<Properties, 13> table{{{"f32", 4},
-                                            {"f16", 2},
-                                            {"bf16", 2},
-                                            {"f64", 8},
-                                            {"bool", 1},
-                                            {"i8", 1},
-                                            {"u8", 1},
-                                            {"i16", 2},
-                                            {"u16", 2},
-                                            {"i32", 4},
-                                            {"u32", 4},
-                                            {"i64", 8},
-                                            {"u64", 8}}};
+constexpr std::array<Properties, 13> dtypes{{{"f32", 4},
+                                             {"f16", 2},
+                                             {"bf16", 2},
+                                             {"f64", 8},
+                                             {"bool", 1},
+                                             {"i8", 1},
+                                             {"u8", 1},
+                                             {"i16", 2},
+                                             {"u16", 2},
+                                             {"i32", 4},
+                                             {"u32", 4},
+                                             {"i64", 8},
+                                             {"u64", 8}}};
 
 const Properties& properties(DType dtype) {
-  return table.at(static_cast<std::size_t>(dtype));
+  return dtypes.at(static_cast<std::size_t>(dtype));
 }
 
 }  // namespace
@@ -56,9 +56,9 @@ std::ostream& operator<<(std::ostream& out, DType dtype) {
 
 DType parse_dtype(std::string_view name) {
   std::string known;
-  for (std::size_t i = 0; i < table.size(); ++i) {
-    if (table[i].name == name) return static_cast<DType>(i);
-    known += text(i == 0 ? "" : ", ", table[i].name);
+  for (std::size_t i = 0; i < dtypes.size(); ++i) {
+    if (dtypes[i].name == name) return static_cast<DType>(i);
+    known += text(i == 0 ? "" : ", ", dtypes[i].name);
   }
   refuse("unknown dtype \"", name, "\"; the dtypes are ", known);
 }

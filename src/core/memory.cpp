@@ -3,6 +3,7 @@
 
 #include "core/memory.hpp"
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -39,6 +40,7 @@ constexpr std::int64_t huge_page = 2 << 20;
 // A block is cut from the smallest free one that holds it, and joins its free neighbours again.
 class BlockCache {
  public:
+  [[nodiscard]] std::mutex& mutex() { return mutex_; }
   std::byte* take(std::int64_t size) {
     const std::lock_guard lock(mutex_);
     auto found = by_size_.lower_bound({size, nullptr});
@@ -117,6 +119,11 @@ BlockCache& block_cache() {
   static auto* cache = new BlockCache;
   return *cache;
 }
+
+// Another thread must not be halfway through it at a fork.
+[[maybe_unused]] const int holds_cache_at_fork =
+    pthread_atfork([] { block_cache().mutex().lock(); }, [] { block_cache().mutex().unlock(); },
+                   [] { block_cache().mutex().unlock(); });
 
 }  // namespace
 

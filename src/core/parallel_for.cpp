@@ -1,11 +1,13 @@
 #include "core/parallel_for.hpp"
 
+#include <pthread.h>
 #include <sched.h>
 
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -84,6 +86,14 @@ class Pool {
   std::vector<std::thread> helpers_;
 };
 
+thread_local std::unique_ptr<Pool> pool;
+
+// The child of a fork has none of the helpers, and one of them may have held the mutex.
+[[maybe_unused]] const int abandons_pool_at_fork = pthread_atfork(
+    nullptr, nullptr, [] { [[maybe_unused]] const Pool* abandoned = pool.release(); });
+
+thread_local void (*checkpoint)() = nullptr;
+
 }  // namespace
 
 int op_threads() {
@@ -100,26 +110,35 @@ ScopedOpThreads::~ScopedOpThreads() {
   thread_count = previous_;
 }
 
+Interruptible::Interruptible(void (*check)()) : previous_(std::exchange(checkpoint, check)) {}
+
+Interruptible::~Interruptible() {
+  checkpoint = previous_;
+}
+
 void parallel_for(std::int64_t count, std::int64_t grain, const std::function<void(Range)>& work) {
+  const auto piece = [&](std::int64_t first) {
+    if (checkpoint != nullptr) checkpoint();
+    work({first, std::min(first + grain, count)});
+  };
   const std::int64_t threads = std::min<std::int64_t>(op_threads(), ceil_div(count, grain));
   if (threads <= 1) {
     const IeeeMode mode;
-    for (std::int64_t i = 0; i < count; i += grain) work({i, std::min(i + grain, count)});
+    for (std::int64_t i = 0; i < count; i += grain) piece(i);
     return;
   }
 
   std::atomic<std::int64_t> next = 0;
   std::exception_ptr failure;
   std::once_flag failed;
-  thread_local Pool pool;
-  pool.run(static_cast<int>(threads) - 1, [&] {
+  if (!pool) pool = std::make_unique<Pool>();
+  pool->run(static_cast<int>(threads) - 1, [&] {
     const IeeeMode mode;
     const ScopedOpThreads no_nesting(1);
     try {
-      for (auto i = next.fetch_add(grain); i < count; i = next.fetch_add(grain)) {
-        work({i, std::min(i + grain, count)});
-      }
+      for (auto i = next.fetch_add(grain); i < count; i = next.fetch_add(grain)) piece(i);
     } catch (...) {
+      next = count;
       std::call_once(failed, [&] { failure = std::current_exception(); });
     }
   });

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <concepts>
+#include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <goldshard/core/dtype.hpp>
 #include <goldshard/core/error.hpp>
@@ -53,6 +56,25 @@ template <class... Pieces>
 template <class... Pieces>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(const Pieces&... pieces) {
   throw InputError(text(pieces...));
+}
+
+/// The value, if all of `digits` is a decimal number such as -1.5e+3 that a double can hold.
+[[nodiscard]] std::optional<double> parse_decimal(std::string_view digits);
+
+/// A piece of a file, made fit for a message: in quotes, short, and in printable ASCII.
+[[nodiscard]] std::string excerpt(std::string_view piece);
+
+/// How many names or tensors a report lists.
+inline constexpr std::size_t most_listed = 8;
+
+/// "a, b, c and 2 more". Names from a user's file must be shown by `excerpt`.
+template <class T, class Show = std::identity>
+[[nodiscard]] std::string listed(const std::vector<T>& items, Show show = {},
+                                 std::size_t most = 3) {
+  std::string out;
+  for (std::size_t i = 0; i < items.size() && i < most; ++i)
+    out += text(i == 0 ? "" : ", ", show(items[i]));
+  return items.size() > most ? text(out, " and ", items.size() - most, " more") : out;
 }
 
 }  // namespace goldshard

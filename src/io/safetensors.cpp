@@ -37,14 +37,14 @@ bool SafetensorsReader::contains(const std::string& name) const {
 
 const StoredTensor& SafetensorsReader::stored(const std::string& name) const {
   if (contains(name)) return header_->tensors.at(name);
-  constexpr int shown = 5;
-  std::string present;
-  for (int count = 0; const auto& [other, tensor] : header_->tensors) {
-    present += text(count == 0 ? "" : ", ", count < shown ? excerpt(other) : "...");
-    if (count++ == shown) break;
-  }
-  refuse(path().string(), ": has no tensor ", excerpt(name), "; it holds ",
-         present.empty() ? "none" : present);
+  refuse_absent(path().string(), name, names());
+}
+
+TensorSource SafetensorsReader::source() const {
+  TensorSource all{
+      path().string(), {}, [file = *this](const std::string& name) { return file.read(name); }};
+  for (const auto& [name, tensor] : header_->tensors) all.shapes[name] = tensor.shape;
+  return all;
 }
 
 const Shape& SafetensorsReader::shape(const std::string& name) const {

@@ -12,6 +12,7 @@
 
 #include "io/file.hpp"
 #include "io/safetensors_header.hpp"
+#include "tensor/source.hpp"
 
 namespace goldshard {
 
@@ -35,6 +36,7 @@ class SafetensorsReader {
   [[nodiscard]] Tensor read(const std::string& name) const;
   /// Touches only the bytes of `part`, whose global shape must be the tensor's.
   [[nodiscard]] Tensor read(const std::string& name, const Slice& part) const;
+  [[nodiscard]] TensorSource source() const;
 
  private:
   [[nodiscard]] const StoredTensor& stored(const std::string& name) const;

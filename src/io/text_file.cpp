@@ -77,27 +77,4 @@ void refuse_known_impostor(const InputFile& file) {
 }
 
 // libc++ before 20 has no from_chars for doubles. The program never leaves the "C" locale.
-std::optional<double> parse_decimal(std::string_view digits) {
-  // strtod would also take a space or a plus in front, hexadecimal, "inf" and "nan".
-  const bool plain = digits.find_first_not_of("0123456789.eE+-") == std::string_view::npos;
-  if (!plain || digits.empty() || digits.starts_with('+')) return std::nullopt;
-  const std::string terminated(digits);
-  char* stop = nullptr;
-  errno = 0;
-  const double value = std::strtod(terminated.c_str(), &stop);
-  const bool out_of_range = errno == ERANGE && (value == 0 || std::isinf(value));
-  return *stop != '\0' || out_of_range ? std::nullopt : std::optional(value);
-}
-
-std::string excerpt(std::string_view piece) {
-  constexpr std::size_t longest = 120;
-  constexpr std::string_view digits = "0123456789abcdef";
-  std::string out = "\"";
-  for (const char c : piece.substr(0, longest)) {
-    const auto byte = static_cast<std::uint8_t>(c);
-    out += byte >= ' ' && byte <= '~' ? text(c) : text("\\x", digits[byte / 16], digits[byte % 16]);
-  }
-  return out + (piece.size() > longest ? "...\"" : "\"");
-}
-
 }  // namespace goldshard

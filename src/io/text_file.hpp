@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/text.hpp"
 #include "io/file.hpp"
 
 namespace goldshard {
@@ -18,11 +19,5 @@ inline constexpr std::int64_t max_text_bytes = std::int64_t{64} << 20;
 /// If the file begins as something that people pass by mistake does, such as a Git LFS pointer or a
 /// PyTorch pickle, throws an InputError that says what it is and what to do.
 void refuse_known_impostor(const InputFile& file);
-
-/// The value, if all of `digits` is a decimal number such as -1.5e+3 that a double can hold.
-[[nodiscard]] std::optional<double> parse_decimal(std::string_view digits);
-
-/// A piece of a file, made fit for a message: in quotes, short, and in printable ASCII.
-[[nodiscard]] std::string excerpt(std::string_view piece);
 
 }  // namespace goldshard

@@ -103,24 +103,28 @@ std::string describe_inputs(const Op& op) {
   return out;
 }
 
-Letters bind_shapes(const Op& op, const SafetensorsReader& file) {
+Letters bind_shapes(const Op& op, const TensorSource& source) {
   Letters letters;
   std::string found;
   for (const OpInput& input : op.inputs) {
-    if (input.optional && !file.contains(input.name)) continue;
-    found += text(found.empty() ? "" : ", ", input.name, " ", file.shape(input.name));
-    if (fits(letters, input.shape, file.shape(input.name))) continue;
-    refuse(op.name, " takes ", describe_inputs(op), ", but ", file.path().string(), " has ", found);
+    if (!source.contains(input.name)) {
+      if (input.optional) continue;
+      refuse_absent(source.name, input.name, names_in(source.shapes));
+    }
+    const Shape& shape = source.shapes.at(input.name);
+    found += text(found.empty() ? "" : ", ", input.name, " ", shape);
+    if (fits(letters, input.shape, shape)) continue;
+    refuse(op.name, " takes ", describe_inputs(op), ", but ", source.name, " has ", found);
   }
   return letters;
 }
 
-OpCall read_call(const Op& op, const SafetensorsReader& file, const OpSettings& settings) {
-  const Letters letters = bind_shapes(op, file);
+OpCall read_call(const Op& op, const TensorSource& source, const OpSettings& settings) {
+  const Letters letters = bind_shapes(op, source);
   NamedTensors inputs;
   for (const OpInput& input : op.inputs) {
-    if (file.contains(input.name))
-      check_kind(op, input, inputs[input.name] = file.read(input.name));
+    if (source.contains(input.name))
+      check_kind(op, input, inputs[input.name] = source.read(input.name));
   }
 
   const DType dtype = settings.out_dtype.value_or(inputs.at(op.inputs[0].name).dtype());
@@ -136,7 +140,9 @@ NamedTensors run_op(const Op& op, const OpCall& call) {
     return world.is_main() ? result : NamedTensors();
   };
   // Large inputs take as long as they take.
-  NamedTensors outputs = run_ranks(call.ranks, run_rank, {.timeout = std::chrono::hours(24)})[0];
+  NamedTensors outputs =
+      call.ranks == 1 ? op.run(call, Group())
+                      : run_ranks(call.ranks, run_rank, {.timeout = std::chrono::hours(24)})[0];
   for (auto& [name, value] : outputs) value = with_canonical_nans(value);
   return outputs;
 }

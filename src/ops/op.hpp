@@ -12,8 +12,8 @@
 #include <goldshard/optim/rules.hpp>
 
 #include "bounds/sums.hpp"
-#include "io/safetensors.hpp"
 #include "judge/causes.hpp"
+#include "tensor/source.hpp"
 
 // The table of ops that `goldshard op` runs on a user's own tensors.
 namespace goldshard {
@@ -155,10 +155,10 @@ struct Op {
 /// The sizes that each letter of the inputs' shapes stands for.
 using Letters = std::map<std::string, Shape>;
 /// Reads no tensor. Throws InputError if one is missing, or if the shapes do not fit.
-[[nodiscard]] Letters bind_shapes(const Op& op, const SafetensorsReader& file);
+[[nodiscard]] Letters bind_shapes(const Op& op, const TensorSource& source);
 
 /// Reads the tensors that `op` takes. Throws InputError if one is missing or does not fit.
-[[nodiscard]] OpCall read_call(const Op& op, const SafetensorsReader& file,
+[[nodiscard]] OpCall read_call(const Op& op, const TensorSource& source,
                                const OpSettings& settings);
 
 /// Runs `op` on `call.ranks` threads. Every NaN in the result is the canonical one.

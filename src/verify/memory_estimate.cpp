@@ -25,7 +25,7 @@ double elements(const Shape& shape) {
 
 double estimate_op(const Op& op, const SafetensorsReader& inputs, const OpSettings& settings,
                    OpWork work) {
-  const Letters letters = bind_shapes(op, inputs);
+  const Letters letters = bind_shapes(op, inputs.source());
   const auto product = [&](std::string_view names) {
     double count = 1;
     for (const char name : names)

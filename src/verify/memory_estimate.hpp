@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "io/safetensors.hpp"
 #include "ops/op.hpp"
 #include "verify/compare/compare.hpp"
 

@@ -5,7 +5,7 @@ cmake_minimum_required(VERSION 3.22)
 
 # A layer may include itself and the layers before it...
 set(layers core tensor autodiff nn comm mesh parallel optim testing
-           interop backends io layout bounds judge ops graph models weights train verify cli)
+           interop backends layout bounds judge ops kernels io graph models weights train verify cli python)
 # ...but these only the ones named here.
 set(only_comm core tensor comm)
 set(only_interop core tensor interop)
@@ -16,6 +16,7 @@ set(users_Eigen tensor interop)
 set(users_unsupported ${users_Eigen})
 set(users_nlohmann io models weights train verify cli)
 set(users_CLI cli)
+set(users_nanobind python)
 foreach(header mpi nccl cuda cuda_runtime cuda_runtime_api)
   set(users_${header} backends)
 endforeach()

@@ -41,7 +41,7 @@ TEST_CASE("a formula in tiles has the values and errors of the whole") {
                             {"weight", noise({40}, "weight")},
                             {"bias", noise({40}, "bias")},
                             {"out.grad", noise({3, 7, 40}, "dy")}};
-  const OpCall call = read_call(op, as_file(inputs), {});
+  const OpCall call = read_call(op, as_source(inputs), {});
   const auto as_it_is = [](const std::string&, const Bounded& x) { return x; };
   const Results whole = formula_in_tiles(op, call, as_it_is);
   REQUIRE(whole.size() == 4);

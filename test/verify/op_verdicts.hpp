@@ -1,14 +1,12 @@
 #pragma once
 
+#include "kernels/op_judge.hpp"
 #include "support/files.hpp"
-#include "verify/op_judge.hpp"
 
 namespace goldshard::test {
 
-[[nodiscard]] inline SafetensorsReader as_file(const NamedTensors& tensors) {
-  const ScratchFolder scratch;
-  write_safetensors(scratch / "file", tensors);
-  return SafetensorsReader(scratch / "file");  // It stays readable while it is open.
+[[nodiscard]] inline TensorSource as_source(const NamedTensors& tensors) {
+  return source_of("tensors", tensors);
 }
 
 /// An op on some inputs, and verdicts on kernels for it.
@@ -16,13 +14,13 @@ class OpBench {
  public:
   OpBench(const std::string& name, const NamedTensors& inputs, const OpSettings& settings = {})
       : op_(find_op(name, settings)),
-        call_(read_call(op_, as_file(inputs), settings)),
+        call_(read_call(op_, as_source(inputs), settings)),
         ours_(run_op(op_, call_)) {}
 
   [[nodiscard]] const NamedTensors& ours() const { return ours_; }
 
   [[nodiscard]] OpVerdict judged(const NamedTensors& kernel) const {
-    return judge(op_, call_, ours_, as_file(kernel));
+    return judge(op_, call_, ours_, as_source(kernel));
   }
 
   /// "pass", or the cause of the first failure.

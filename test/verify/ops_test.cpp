@@ -89,7 +89,7 @@ TEST_CASE("every op ignores --ranks, matches its formula, and fails a result tha
     for (const DType dtype : floats) {
       INFO(op.name, " in ", to_string(dtype));
       const OpCall call =
-          read_call(op, as_file(inputs_for(op, dtype)), {.label_smoothing = 0.1, .step = 3});
+          read_call(op, as_source(inputs_for(op, dtype)), {.label_smoothing = 0.1, .step = 3});
       const NamedTensors outputs = run_op(op, call);
       OpCall split = call;
       split.ranks = 3;
@@ -99,11 +99,11 @@ TEST_CASE("every op ignores --ranks, matches its formula, and fails a result tha
         CHECK(same_bits(value, outputs.at(entry.first)));
         wrong[entry.first] = is_float(value.dtype()) ? value * 1.25 : value + 1;
       }
-      for (const OutputVerdict& output : judge(op, call, outputs, as_file(wrong)).outputs) {
+      for (const OutputVerdict& output : judge(op, call, outputs, as_source(wrong)).outputs) {
         CHECK_MESSAGE(output.departure.outliers > 0, output.name);
       }
       const Results formulas = op.formula(call);
-      for (const OutputVerdict& output : judge(op, call, wrong, as_file(outputs)).outputs) {
+      for (const OutputVerdict& output : judge(op, call, wrong, as_source(outputs)).outputs) {
         if (formulas.contains(output.name)) CHECK_MESSAGE(!output.departure.fails(), output.name);
       }
     }
@@ -113,8 +113,8 @@ TEST_CASE("every op ignores --ranks, matches its formula, and fails a result tha
 TEST_CASE("an op without a formula is not taken to be exact") {
   Op op = find_op("relu");
   op.formula = nullptr;
-  const OpCall call = read_call(op, as_file({{"x", ones({1})}}), {});
-  CHECK_THROWS_WITH((void)judge(op, call, run_op(op, call), as_file({{"out", ones({1})}})),
+  const OpCall call = read_call(op, as_source({{"x", ones({1})}}), {});
+  CHECK_THROWS_WITH((void)judge(op, call, run_op(op, call), as_source({{"out", ones({1})}})),
                     doctest::Contains("no formula"));
 }
 

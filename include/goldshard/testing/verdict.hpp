@@ -1,7 +1,8 @@
 #pragma once
 
-// `same_bits`, `check_gradients` and `check_backend` each return a verdict. It is true if the check
-// passed, and explains itself when streamed, in doctest's `CHECK` or in GoogleTest's `EXPECT_TRUE`.
+// `same_bits`, `judge`, `check_gradients` and `check_backend` each return a verdict. It is true if
+// the check passed, and explains itself when streamed, in doctest's `CHECK` or in GoogleTest's
+// `EXPECT_TRUE`.
 namespace goldshard::detail {
 
 /// GoogleTest's `AssertionResult`, recognised without including GoogleTest.

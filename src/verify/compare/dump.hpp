@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "judge/names.hpp"
 #include "verify/compare/golden_folder.hpp"
-#include "verify/names.hpp"
 
 namespace goldshard {
 

@@ -1,4 +1,4 @@
-#include "verify/op_judge.hpp"
+#include "kernels/op_judge.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -12,9 +12,10 @@
 
 #include "core/rounding.hpp"
 #include "core/text.hpp"
+#include "judge/arrays.hpp"
+#include "judge/names.hpp"
+#include "kernels/op_diagnosis.hpp"
 #include "ops/tiles.hpp"
-#include "verify/names.hpp"
-#include "verify/op_diagnosis.hpp"
 
 namespace goldshard {
 namespace {
@@ -96,7 +97,7 @@ OutputVerdict judge_floats(const std::string& name, const Tensor& theirs,
 }
 
 // A verdict that has only the names that do not match.
-OpVerdict take_stock(const Op& op, const NamedTensors& outputs, const SafetensorsReader& kernel) {
+OpVerdict take_stock(const Op& op, const NamedTensors& outputs, const TensorSource& kernel) {
   OpVerdict verdict;
   std::vector<NamedShape> missing;
   for (const auto& [name, ours] : outputs) {
@@ -106,16 +107,16 @@ OpVerdict take_stock(const Op& op, const NamedTensors& outputs, const Safetensor
   const auto is_there = [&](const std::string& name) { return kernel.contains(name); };
   if (missing.size() == outputs.size() &&
       std::none_of(op.extras.begin(), op.extras.end(), is_there)) {
-    refuse(kernel.path().string(), ": holds no result of ", op.name, "; name the tensor \"out\"");
+    refuse(kernel.name, ": holds no result of ", op.name, "; name the tensor \"out\"");
   }
   std::vector<NamedShape> unread;
-  for (const std::string& name : kernel.names()) {
+  for (const std::string& name : names_in(kernel.shapes)) {
     const auto is_named_so = [&](const OpInput& input) { return input.name == name; };
     if (!outputs.contains(name) && std::count(op.extras.begin(), op.extras.end(), name) == 0 &&
         std::none_of(op.inputs.begin(), op.inputs.end(), is_named_so))
-      unread.push_back({verdict.unknown.emplace_back(name), kernel.shape(name)});
+      unread.push_back({verdict.unknown.emplace_back(name), kernel.shapes.at(name)});
   }
-  refuse_misnamed(kernel.path().string(), unread, missing);
+  refuse_misnamed(kernel.name, unread, missing);
   return verdict;
 }
 
@@ -127,32 +128,35 @@ bool OpVerdict::passes() const {
 }
 
 OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
-                const SafetensorsReader& kernel) {
+                const TensorSource& kernel) {
   OpVerdict verdict = take_stock(op, outputs, kernel);
   if (op.formula == nullptr) throw Error(op.name + " has no formula, and is not declared exact");
   NamedTensors theirs;
   const auto read = [&](const std::string& name, const Tensor& like) {
     const Tensor& x = theirs[name] = kernel.read(name);
     if (x.shape() == like.shape() && is_float(x.dtype()) == is_float(like.dtype())) return;
-    refuse(kernel.path().string(), ": ", name, " is ", describe(x), ", but ", op.name, " gives ",
+    refuse(kernel.name, ": ", name, " is ", describe(x), ", but ", op.name, " gives ",
            describe(like));
   };
   for (const auto& [name, ours] : outputs) {
     if (kernel.contains(name)) read(name, ours);
   }
-  const Tensor out = cast(theirs.contains("out") ? theirs.at("out") : zeros({}), DType::f64);
-  call.has_narrow_out =
-      is_float(call.dtype) && all(equal(cast(cast(out, call.dtype), DType::f64), out));
+  for (const std::string& name : op.extras) {
+    if (kernel.contains(name)) theirs[name] = kernel.read(name);
+  }
+  call.has_narrow_out = !theirs.contains("out") || call.dtype == DType::f32 ||
+                        arrays::fits_in(cast(theirs.at("out"), DType::f32), call.dtype);
   const auto dtype_of_verdict = [&](const std::string& name) {
     const DType ours = outputs.contains(name) ? outputs.at(name).dtype() : DType::f32;
-    return kernel.contains(name) && is_float(kernel.dtype(name)) ? coarser(kernel.dtype(name), ours)
-                                                                 : ours;
+    return theirs.contains(name) && is_float(theirs.at(name).dtype())
+               ? coarser(theirs.at(name).dtype(), ours)
+               : ours;
   };
   Results formulas = formula_in_tiles(op, call, [&](const std::string& name, const Bounded& x) {
     return as_sizes(stored(x, dtype_of_verdict(name)));
   });
   for (const std::string& name : op.extras) {
-    if (kernel.contains(name) && formulas.contains(name))
+    if (theirs.erase(name) > 0 && formulas.contains(name))
       read(name, zeros(formulas.at(name).shape()));
   }
 
@@ -170,6 +174,20 @@ OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
     verdict.outputs.push_back(judge_floats(name, x, ours, dtype, expected, diagnoser));
   }
   return verdict;
+}
+
+OutputVerdict judge(const std::string& name, const Tensor& theirs, const Bounded& expected) {
+  if (theirs.shape() != expected.shape())
+    refuse(name, " is ", describe(theirs), ", but its formula gives ", expected.shape());
+  const DType dtype = is_float(theirs.dtype()) ? theirs.dtype() : DType::f64;
+  const Tensor value = expected.value();
+  const Tensor reference = select(equal(value, value), cast(value, dtype), cast(theirs, dtype));
+  const Op unknown_op{};
+  const OpCall call{{}, {}, 1, dtype};
+  const NamedTensors none;
+  OpDiagnoser diagnoser(unknown_op, call, none);
+  return judge_floats(name, theirs, reference, dtype, expectation_of(as_sizes(expected)),
+                      diagnoser);
 }
 
 }  // namespace goldshard

@@ -31,7 +31,7 @@ struct OutputVerdict {
 
 struct OpVerdict {
   std::vector<OutputVerdict> outputs;
-  /// Our outputs that the kernel's file lacks.
+  /// Our outputs that the kernel lacks.
   std::vector<std::string> missing;
   /// Its tensors that are neither an output nor an input.
   std::vector<std::string> unknown;
@@ -42,6 +42,10 @@ struct OpVerdict {
 /// Judges the tensors in `kernel` that have the names of `outputs`. Throws InputError if there is
 /// none, if one has another shape or kind of dtype, or if one seems to be there under another name.
 [[nodiscard]] OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
-                              const SafetensorsReader& kernel);
+                              const TensorSource& kernel);
+
+/// Judges one tensor by a formula's result, which has been stored. A NaN there stands for anything.
+[[nodiscard]] OutputVerdict judge(const std::string& name, const Tensor& theirs,
+                                  const Bounded& expected);
 
 }  // namespace goldshard

@@ -11,7 +11,7 @@
 
 #include <goldshard/core/dtype.hpp>
 
-namespace goldshard::cli {
+namespace goldshard {
 
 /// One option of a command. A name without dashes is a positional argument.
 struct Flag {
@@ -26,6 +26,9 @@ struct Flag {
   /// Left out of --help.
   bool hidden = false;
   bool given = false;
+
+  /// Parses `value`, and names the flag in any error.
+  void take(const std::string& value);
 };
 
 /// The least and the most that a number may be.
@@ -36,7 +39,7 @@ struct Bounds {
 };
 
 /// A command's options, each tied to the variable that it sets and that holds its default.
-/// main.cpp hands them to CLI11, which is too slow to compile to be included in every command.
+/// The program hands them to CLI11, and `judge` takes the same names and values without it.
 class Flags {
  public:
   Flag& add(Flag flag);
@@ -78,7 +81,9 @@ class Flags {
 /// Whole decimal numbers only: "1e3", "010x" and "" are InputErrors.
 [[nodiscard]] std::int64_t parse_integer(std::string_view digits, Bounds<std::int64_t> bounds);
 [[nodiscard]] double parse_real(std::string_view digits, Bounds<double> bounds);
+/// From 0 up to, but not including, 1.
+[[nodiscard]] double parse_fraction(std::string_view digits);
 /// "1,2,3" as its three parts.
 [[nodiscard]] std::vector<std::string> split_list(std::string_view list);
 
-}  // namespace goldshard::cli
+}  // namespace goldshard

@@ -1,4 +1,4 @@
-#include "verify/op_diagnosis.hpp"
+#include "kernels/op_diagnosis.hpp"
 
 #include <goldshard/tensor/elementwise.hpp>
 

@@ -1,9 +1,7 @@
-#include "verify/names.hpp"
+#include "judge/names.hpp"
 
 #include <algorithm>
 #include <set>
-
-#include "io/text_file.hpp"
 
 namespace goldshard {
 namespace {
@@ -35,10 +33,10 @@ void refuse_misnamed(const std::string& source, const std::vector<NamedShape>& u
     if (found.contains(axes_of(shape)) && (expected.empty() || expected.back() != name))
       expected.push_back(name);
   }
-  refuse(
-      source, ": lacks ", listed(expected, {}, 8), ", but has such shapes under unknown names, ",
-      "which would go unjudged: ", listed(std::vector(suspects.begin(), suspects.end()), excerpt),
-      "; rename them", advice, ", or leave them out");
+  refuse(source, ": lacks ", listed(expected, {}, most_listed),
+         ", but has such shapes under unknown names, ", "which would go unjudged: ",
+         listed(std::vector(suspects.begin(), suspects.end()), excerpt), "; rename them", advice,
+         ", or leave them out");
 }
 
 }  // namespace goldshard

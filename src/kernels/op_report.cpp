@@ -1,15 +1,12 @@
-#include "cli/op_report.hpp"
+#include "kernels/op_report.hpp"
 
 #include <algorithm>
-#include "cli/json_output.hpp"
-#include "cli/resolution.hpp"
-#include "cli/terminal.hpp"
+#include "core/table.hpp"
 #include "core/text.hpp"
-#include "io/text_file.hpp"
 #include "judge/causes.hpp"
-#include "verify/names.hpp"
+#include "judge/resolution.hpp"
 
-namespace goldshard::cli {
+namespace goldshard {
 namespace {
 
 std::string mention(const char* what, const std::vector<std::string>& names) {
@@ -37,6 +34,20 @@ std::vector<std::string> showing_nothing(const OpVerdict& verdict) {
     if (output.departure.shows_nothing()) names.push_back(output.name);
   }
   return names;
+}
+
+}  // namespace
+
+OpOutcome outcome_of(const Op& op, const TensorSource& inputs, const OpSettings& settings,
+                     const std::optional<TensorSource>& kernel) {
+  const OpCall call = read_call(op, inputs, settings);
+  OpOutcome outcome{op.name, call.ranks, run_op(op, call), names_in(inputs.shapes), op.advice};
+  std::erase_if(outcome.unused, [&](const std::string& name) { return call.has(name); });
+  for (const OpInput& input : op.inputs) {
+    if (!call.has(input.name)) outcome.absent.push_back(input.name);
+  }
+  if (kernel) outcome.verdict = judge(op, call, outcome.outputs, *kernel);
+  return outcome;
 }
 
 std::vector<std::string> notes_of(const OpOutcome& outcome, const OpVerdict& verdict) {
@@ -67,12 +78,7 @@ std::vector<std::string> notes_of(const OpOutcome& outcome, const OpVerdict& ver
   return notes;
 }
 
-double coverage_of(const OpVerdict& verdict) {
-  const auto judged = static_cast<double>(verdict.outputs.size());
-  return judged / (judged + static_cast<double>(verdict.missing.size()));
-}
-
-std::string report(const OpOutcome& outcome, const OpVerdict& verdict) {
+std::string report(const OpVerdict& verdict, const std::vector<std::string>& notes) {
   std::vector<Row> rows{{"tensor", "dtype", "elements", "differing", "most ulps", "test",
                          "error/allowance", "resolution"}};
   std::string failures;
@@ -84,43 +90,28 @@ std::string report(const OpOutcome& outcome, const OpVerdict& verdict) {
                     brief(found.ratio), as_share(found.resolution)});
     if (output.diagnosis) failures += failure_of(output, *output.diagnosis);
   }
-  std::string out = "\n" + table(rows, "llrrrlrr") + "\n";
+  std::string out = table(rows, "llrrrlrr") + "\n";
   std::string pass = "PASS: rounding explains every difference. " + what_a_pass_shows(departures);
   if (!verdict.missing.empty()) {
-    out += text("Not in the kernel's file: ", listed(verdict.missing, {}, most_listed), "\n");
+    out += text("Not among the kernel's results: ", listed(verdict.missing, {}, most_listed), "\n");
     pass += text(" Only ", verdict.outputs.size(), " of the op's ",
                  verdict.outputs.size() + verdict.missing.size(), " results could be judged.");
   }
-  out += mention("In the kernel's file, but not judged", verdict.unknown);
-  for (const std::string& note : notes_of(outcome, verdict)) out += note + "\n";
+  out += mention("Among the kernel's results, but not judged", verdict.unknown);
+  for (const std::string& note : notes) out += note + "\n";
   return out + (verdict.passes() ? pass + "\n" : failures);
 }
 
-Json to_json(const OutputVerdict& output) {
-  const Departure& found = output.departure;
-  Json object{{"dtype", to_string(output.dtype)},
-              {"elements", output.elements},
-              {"differing", output.differing},
-              {"max_ulps", output.max_ulps == UINT64_MAX ? Json("inf") : Json(output.max_ulps)},
-              {"beyond_allowance", found.outliers},
-              {"test", to_string(found.test)},
-              {"ratio", json_number(found.ratio)},
-              {"resolution", json_number(found.resolution)}};
-  if (found.worst_error > 0) {
-    object["worst"] = {{"index", output.worst.index},
-                       {"kernel", json_number(output.worst.kernel)},
-                       {"reference", json_number(output.worst.reference)},
-                       {"error", json_number(found.worst_error)},
-                       {"allowance", json_number(found.worst_tolerance)}};
+Verdict summary(const OpVerdict& verdict, std::string words) {
+  Verdict out{.report = std::move(words)};
+  for (const OutputVerdict& output : verdict.outputs) {
+    const Departure& found = output.departure;
+    const Diagnosis diagnosis = output.diagnosis.value_or(Diagnosis());
+    out.tensors.push_back({output.name, !found.fails(), to_string(found.test), found.ratio,
+                           found.resolution, diagnosis.cause, diagnosis.explanation});
   }
-  if (output.diagnosis) {
-    object["cause"] = output.diagnosis->cause;
-    object["explanation"] = output.diagnosis->explanation;
-  }
-  return object;
+  return out;
 }
-
-}  // namespace
 
 std::string report(const OpOutcome& outcome) {
   std::vector<std::string> results;
@@ -129,25 +120,8 @@ std::string report(const OpOutcome& outcome) {
   std::string out = text(outcome.op, " on ", outcome.ranks, outcome.ranks == 1 ? " rank" : " ranks",
                          " gives ", listed(results, {}, most_listed), ".\n");
   out += mention("Not used", outcome.unused);
-  return outcome.verdict ? out + report(outcome, *outcome.verdict) : out;
+  if (!outcome.verdict) return out;
+  return out + "\n" + report(*outcome.verdict, notes_of(outcome, *outcome.verdict));
 }
 
-void print_json(const OpOutcome& outcome) {
-  Json object{{"op", outcome.op}, {"ranks", outcome.ranks}, {"unused", outcome.unused}};
-  for (const auto& [name, value] : outcome.outputs) {
-    object["outputs"][name] = {{"dtype", to_string(value.dtype())}, {"shape", value.shape()}};
-  }
-  if (outcome.verdict) {
-    object["verdict"] = outcome.verdict->passes() ? "pass" : "fail";
-    object["coverage"] = coverage_of(*outcome.verdict);
-    object["notes"] = notes_of(outcome, *outcome.verdict);
-    object["missing"] = outcome.verdict->missing;
-    object["unknown"] = outcome.verdict->unknown;
-    for (const OutputVerdict& output : outcome.verdict->outputs) {
-      object["compared"][output.name] = to_json(output);
-    }
-  }
-  print_json(object);
-}
-
-}  // namespace goldshard::cli
+}  // namespace goldshard

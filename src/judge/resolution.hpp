@@ -7,7 +7,7 @@
 #include "core/text.hpp"
 #include "judge/departure.hpp"
 
-namespace goldshard::cli {
+namespace goldshard {
 
 /// "0.5%", or "2e-06" below a hundredth of a percent.
 [[nodiscard]] inline std::string as_share(double share) {
@@ -35,4 +35,4 @@ namespace goldshard::cli {
               blind == 0 ? "." : text(", but nothing was shown about ", blind, " of them."));
 }
 
-}  // namespace goldshard::cli
+}  // namespace goldshard

@@ -1,12 +1,11 @@
-#include "cli/op_flags.hpp"
+#include "ops/options.hpp"
 
 #include <algorithm>
 
-#include "cli/job_options.hpp"
-#include "cli/terminal.hpp"
+#include "core/table.hpp"
 #include "core/text.hpp"
 
-namespace goldshard::cli {
+namespace goldshard {
 namespace {
 
 template <class Enum>
@@ -68,6 +67,20 @@ std::string joined(const std::vector<std::string>& words) {
 
 }  // namespace
 
+void declare_adamw_rates(Flags& flags, AdamW& adamw) {
+  flags.number("--lr", adamw.lr, {0}, "AdamW's learning rate");
+  flags.add({"--betas", "X,Y", "AdamW's decay rates",
+             [&adamw](const std::string& list) {
+               const auto parts = split_list(list);
+               if (parts.size() != 2)
+                 refuse("needs two numbers, as in 0.9,0.999, not \"", list, "\"");
+               adamw.beta1 = parse_fraction(parts[0]);
+               adamw.beta2 = parse_fraction(parts[1]);
+             },
+             text(adamw.beta1, ",", adamw.beta2)});
+  flags.number("--weight-decay", adamw.weight_decay, {0}, "AdamW's decoupled weight decay");
+}
+
 void declare_op_settings(Flags& flags, OpSettings& settings) {
   flags.add({"--ranks", "N", "Split the work; changes no bit",
              [&settings](const std::string& digits) {
@@ -83,12 +96,15 @@ void declare_op_settings(Flags& flags, OpSettings& settings) {
   declare_adamw_rates(flags, settings.adamw);
 }
 
+void check_option_applies(const Op& op, const std::string& option) {
+  if (option == "--ranks" || std::count(op.options.begin(), op.options.end(), option) > 0) return;
+  refuse(op.name, " does not take ", option, "; it takes --ranks", joined(op.options));
+}
+
 void check_options_apply(const Op& op, const Flags& flags) {
   for (const Op& other : all_ops()) {
     for (const std::string& option : other.options) {
-      const bool applies = std::count(op.options.begin(), op.options.end(), option) > 0;
-      if (applies || !flags.given(option)) continue;
-      refuse(op.name, " does not take ", option, "; it takes --ranks", joined(op.options));
+      if (flags.given(option)) check_option_applies(op, option);
     }
   }
 }
@@ -103,4 +119,4 @@ std::string list_of_ops() {
   return table(rows, "ll");
 }
 
-}  // namespace goldshard::cli
+}  // namespace goldshard

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -8,18 +7,8 @@
 
 #include "core/text.hpp"
 
-// Tensors' names in reports, and those that a user may have got wrong.
+// Tensors' names that a user may have got wrong.
 namespace goldshard {
-
-/// "a, b, c and 2 more". Names from a user's file must be shown by `excerpt`.
-template <class T, class Show = std::identity>
-[[nodiscard]] std::string listed(const std::vector<T>& items, Show show = {},
-                                 std::size_t most = 3) {
-  std::string out;
-  for (std::size_t i = 0; i < items.size() && i < most; ++i)
-    out += text(i == 0 ? "" : ", ", show(items[i]));
-  return items.size() > most ? text(out, " and ", items.size() - most, " more") : out;
-}
 
 struct NamedShape {
   std::string name;

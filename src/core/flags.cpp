@@ -1,12 +1,11 @@
-#include "cli/flags.hpp"
+#include "core/flags.hpp"
 
 #include <algorithm>
 #include <charconv>
 
 #include "core/text.hpp"
-#include "io/text_file.hpp"
 
-namespace goldshard::cli {
+namespace goldshard {
 namespace {
 
 template <class T>
@@ -44,6 +43,12 @@ double parse_real(std::string_view digits, Bounds<double> bounds) {
   return parse(digits, bounds);
 }
 
+double parse_fraction(std::string_view digits) {
+  const double value = parse_real(digits, {0, 1});
+  if (value == 1) refuse("must be below 1");
+  return value;
+}
+
 std::vector<std::string> split_list(std::string_view list) {
   std::vector<std::string> parts(1);
   for (const char letter : list) {
@@ -58,6 +63,15 @@ std::vector<std::string> split_list(std::string_view list) {
     part.erase(0, part.find_first_not_of(' '));
   }
   return parts;
+}
+
+void Flag::take(const std::string& value) {
+  try {
+    parse(value);
+  } catch (const InputError& error) {
+    refuse(name, " ", error.what());
+  }
+  given = true;
 }
 
 Flag& Flags::add(Flag flag) {
@@ -117,4 +131,4 @@ bool Flags::given(std::string_view name) const {
                      [&](const Flag& flag) { return flag.given && flag.name == name; });
 }
 
-}  // namespace goldshard::cli
+}  // namespace goldshard

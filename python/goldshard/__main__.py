@@ -1,0 +1,3 @@
+from goldshard._program import main
+
+main()

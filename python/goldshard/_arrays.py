@@ -1,0 +1,74 @@
+"""Other libraries' arrays as ours, and back. None of those libraries is imported here first."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from goldshard._core import InputError, Tensor
+
+OUR_NAMES = {
+    "bool": "bool",
+    "bfloat16": "bf16",
+    **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+}
+THEIR_NAMES = {ours: theirs for theirs, ours in OUR_NAMES.items()}
+
+
+def _is_a(value: object, library: str, kind: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(library), kind, ()))
+
+
+def is_dtype(value: object) -> bool:
+    return isinstance(value, np.dtype | type) or _is_a(value, "torch", "dtype")
+
+
+def dtype_name(dtype: Any) -> str:
+    is_torch = _is_a(dtype, "torch", "dtype")
+    name = str(dtype).removeprefix("torch.") if is_torch else np.dtype(dtype).name
+    if name not in OUR_NAMES:
+        raise InputError(f"{name} is not a dtype of goldshard's; they are {', '.join(OUR_NAMES)}")
+    return OUR_NAMES[name]
+
+
+def to_tensor(array: Any) -> Tensor:
+    """A copy, on the CPU."""
+    if _is_a(array, "torch", "Tensor"):
+        return Tensor(array.detach().cpu().resolve_neg(), dtype_name(array.dtype))
+    if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
+        array = np.from_dlpack(array)
+    array = np.asarray(array)
+    name = dtype_name(array.dtype)
+    # NumPy exports neither ml_dtypes' types, nor another byte order, nor fields of a record.
+    array = np.require(array, array.dtype.newbyteorder("="), "A")
+    return Tensor(array.view(f"u{array.itemsize}"), name)
+
+
+def to_torch(tensor: Tensor, copy: bool = True) -> Any:
+    torch = sys.modules["torch"]
+    dtype = getattr(torch, THEIR_NAMES[tensor.dtype])
+    if 0 in tensor.shape:
+        return torch.empty(tensor.shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(tensor.bytes(copy)).view(dtype).view(tensor.shape)
+
+
+def to_numpy(tensor: Tensor) -> Any:
+    name = THEIR_NAMES[tensor.dtype]
+    if hasattr(np, name):
+        return tensor.bytes(True).view(name).reshape(tensor.shape)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise InputError(f"NumPy has no {name} unless ml_dtypes is installed") from None
+    return tensor.bytes(True).view(getattr(ml_dtypes, name)).reshape(tensor.shape)
+
+
+def like(tensor: Tensor, example: Any) -> Any:
+    """As an array of the example's library, on its device."""
+    if _is_a(example, "torch", "Tensor"):
+        return to_torch(tensor).to(example.device)
+    if _is_a(example, "jax", "Array"):
+        return sys.modules["jax"].device_put(to_numpy(tensor), next(iter(example.devices())))
+    return to_numpy(tensor)

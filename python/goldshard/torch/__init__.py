@@ -1,0 +1,18 @@
+"""Verdicts on PyTorch code: any module, a fused kernel, or a step against a golden folder."""
+
+from goldshard.torch.calls import UnsupportedError
+from goldshard.torch.dump import Dump, load_weights
+from goldshard.torch.like import assert_like, judge_like
+from goldshard.torch.report import Failure, Report
+from goldshard.torch.watching import watch
+
+__all__ = [
+    "Dump",
+    "Failure",
+    "Report",
+    "UnsupportedError",
+    "assert_like",
+    "judge_like",
+    "load_weights",
+    "watch",
+]

@@ -1,0 +1,70 @@
+"""Large calls in pieces, since a value with its errors takes ten times the memory."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from goldshard.torch.calls import Call
+from goldshard.torch.rules import elementwise
+
+BLOCK = 1 << 20  # Elements of a result. The operands of a product may have eight times as many.
+PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+ALONG_DIM = ("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
+
+
+def _free_axes(call: Call) -> list[int]:
+    """Axes of the result along which the call falls apart, counted from the end."""
+    ndim = call.outputs()[0].ndim
+    if call.name in ALONG_DIM:
+        return [axis for axis in range(-ndim, 0) if (axis - call.args["dim"]) % ndim]
+    if call.name == "nll_loss_backward":
+        return [-2] * (ndim == 2)
+    is_pointwise = torch.Tag.pointwise in call.op.tags or call.op._opname.startswith(("_foreach", "_fused_adam"))
+    return list(range(-ndim, 0)) if is_pointwise or call.name in (*PRODUCTS, *elementwise.RULES) else []
+
+
+def _cut(call: Call, axis: int, begin: int, size: int) -> Call:
+    def cut(x: Any, along: int | None = axis) -> Any:
+        spans = isinstance(x, torch.Tensor) and along and x.ndim >= -along and x.shape[along] > 1
+        return x.narrow(along, begin, size) if spans else x
+
+    axes: dict[str, int | None] = {}
+    if call.name in PRODUCTS:
+        *_, a, b = (key for key, value in call.args.items() if isinstance(value, torch.Tensor))
+        axes = {a: None} if axis == -1 else {b: None} if axis == -2 else {}
+    if call.name == "nll_loss_backward":
+        axes = {"grad_output": -1, "target": -1}
+    args = {key: cut(value, axes.get(key, axis)) for key, value in call.args.items()}
+    return replace(call, args=args, results=[cut(each) for each in call.results])
+
+
+def _used_rows(call: Call) -> Call:
+    """An embedding's gradient, with one row that stands for all that no token looked up."""
+    used, ids = call.args["indices"].unique(return_inverse=True)
+    gradient = call.results[0]
+    others = gradient.index_fill(0, used.long(), 0).abs().amax(0, keepdim=True)
+    padding = (used == call.args["padding_idx"]).nonzero()
+    args = {"indices": ids, "num_weights": len(used) + 1, "padding_idx": int(padding) if len(padding) else -1}
+    return replace(call, args={**call.args, **args}, results=[torch.cat([gradient[used], others])])
+
+
+def blocks(call: Call, place: tuple[slice, ...] = ()) -> Iterator[tuple[Call, str]]:
+    """Each with words for where it lies, unless it is the whole."""
+    result = call.outputs()[0]
+    share = 8 if call.name in PRODUCTS else 1
+    is_large = max([result.numel(), *(x.numel() // share for x in call.inputs())]) > BLOCK
+    if is_large and call.name == "embedding_dense_backward":
+        yield _used_rows(call), "the rows in use"
+        return
+    axes = [axis for axis in _free_axes(call) if result.shape[axis] > 1] if is_large else []
+    if not axes:
+        yield call, f"the block [{', '.join(f'{s.start}:{s.stop}' for s in place)}]" if place else ""
+        return
+    axis = max(axes, key=lambda each: result.shape[each])
+    box = list(place or (slice(0, size) for size in result.shape))
+    length, start = result.shape[axis], box[axis].start
+    for begin, end in ((0, length // 2), (length // 2, length)):
+        box[axis] = slice(start + begin, start + end)
+        yield from blocks(_cut(call, axis, begin, end - begin), tuple(box))

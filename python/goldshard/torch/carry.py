@@ -1,0 +1,121 @@
+"""Runs PyTorch code, and carries true values and a correct kernel's errors along beside it."""
+
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from goldshard import _core
+from goldshard._arrays import dtype_name
+from goldshard._core import Bounded
+from goldshard.torch import calls, grants, moves
+from goldshard.torch.calls import Call, aten
+from goldshard.torch.rules import DECOMPOSED, LOGICAL, RULES, UNROUNDED
+from goldshard.torch.rules.step import Step
+from goldshard.torch.shadows import Shadows
+
+# For each result of a call. None means that the real one is exact, or means nothing.
+Expected = list[Bounded | None]
+
+
+class Carry(TorchDispatchMode):  # type: ignore[misc]
+    """If it `is_lenient`, careless kernels are granted what they do."""
+
+    def __init__(self, is_lenient: bool = False) -> None:
+        super().__init__()
+        self.is_lenient = is_lenient
+        self.shadows = Shadows()
+        self.careless: dict[str, str] = {}  # The careless kernels that it met.
+        self.choices: set[str] = set()  # Ops that drew a sharp conclusion from rounded values.
+        self.narrow: str | None = None  # Inside a careless kernel, the dtype of its steps.
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prims":  # Some of PyTorch's decompositions use these.
+            with self:
+                return op.impl_aten(*args, **kwargs)
+        if calls.is_composite(op):
+            with self:
+                return calls.open_up(op, args, kwargs)
+        if calls.is_idle(op):
+            return op(*args, **kwargs)
+        with _disable_current_modes():
+            pending = calls.Pending(op, args, kwargs, self.shadows.clone)
+        result = op(*args, **kwargs)
+        with _disable_current_modes():
+            for call in pending.calls(result):
+                for tensor, value in zip(call.results, self.expect(call), strict=False):
+                    if isinstance(tensor, torch.Tensor):
+                        self.shadows.write(tensor, value)
+        return result
+
+    def expect(self, call: Call) -> Expected:
+        """Raises UnsupportedError if there is no formula."""
+        carried = [each for each in call.inputs() if each in self.shadows]
+        exact: Expected = [None] * len(call.results)
+        if not call.outputs() and any(each.is_floating_point() for each in carried):
+            raise call.refuse("a Python number cannot hold them; keep it a tensor")
+        if calls.is_random(call) and call.name not in RULES:
+            raise call.refuse("it is random or fused")
+        if not any(each.numel() for each in call.outputs()) or call.name in moves.MAKERS:
+            return exact
+        if not carried and moves.rounds_nothing(call):
+            return exact
+        if moves.is_move(call):
+            if any(each in self.shadows for each in calls.tensors_in(call.args.get("indices"))):
+                self.choices.add(calls.label(call.op))
+            return list(moves.carry_move(call, self.shadows.read))
+
+        is_logical = call.outputs()[0].dtype == torch.bool
+        if call.name in (LOGICAL if is_logical else RULES.keys() | DECOMPOSED) and not moves.is_choice(call):
+            return self._formula(call)
+        self.choices.add(calls.label(call.op))
+        if moves.is_choice(call) and len(call.results) == 2:
+            return [moves.carry_choice(call, self.shadows.read(call.args["self"])), None]
+        if moves.rounds_nothing(call) and not call.outputs()[0].is_floating_point():
+            return exact
+        raise call.refuse()
+
+    def _formula(self, call: Call) -> Expected:
+        outer = self.narrow
+        if habit := grants.carelessness(call):
+            self.careless[calls.label(call.op)] = habit
+            if self.is_lenient:
+                dtype = grants.narrow_dtype(call)
+                self.narrow = dtype_name(dtype) if dtype else "tf32"
+        try:
+            return self._by_rule(call) if call.name in RULES else self._by_decomposition(call)
+        finally:
+            self.narrow = outer
+
+    def _by_rule(self, call: Call) -> Expected:
+        step = Step(call, self.shadows.read, self.narrow)
+        found = RULES[call.name](step)
+        expected: Expected = []
+        for tensor, value in zip(call.results, found if isinstance(found, list) else [found], strict=False):
+            if tensor is None or value is None or tensor.numel() == 0:
+                expected.append(None)
+                continue
+            value = value.reshape(tensor.shape) if step.fits(value, tensor) else value.broadcast(tensor.shape)
+            if call.name not in UNROUNDED:
+                is_wide = tensor.is_floating_point() and tensor.element_size() > 2
+                value = _core.written(step.keep(value) if is_wide else value, dtype_name(tensor.dtype))
+            expected.append(value)
+        return expected
+
+    def _by_decomposition(self, call: Call) -> Expected:
+        packet = getattr(aten, call.name)
+        overloads = (getattr(packet, name) for name in packet.overloads())
+        function = next((decomposition_table[o] for o in overloads if o in decomposition_table), None)
+        if function is None:
+            raise call.refuse()
+        with self:
+            steps = [
+                None if real is None or made is None else made.to(real.dtype)
+                for real, made in zip(call.results, call.run(function), strict=False)
+            ]
+        return [
+            self.shadows.read(made) if made is not None and made.shape == real.shape else None
+            for real, made in zip(call.results, steps, strict=False)
+        ]

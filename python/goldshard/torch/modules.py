@@ -1,0 +1,52 @@
+"""Which module a call belongs to, in forward, in backward and in the optimizer."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+class Whereabouts:
+    """Autograd numbers its nodes as it makes them, so a node's number says which module did."""
+
+    def __init__(self, model: torch.nn.Module, cleanup: ExitStack) -> None:
+        self.entered: list[tuple[str, bool]] = []  # Each with whether backward was under way.
+        self.numbers, self.names = [0], [""]
+        self.owners: dict[int, str] = {}
+        for name, module in model.named_modules():
+            for parameter in module.parameters(recurse=False):
+                self.owners.setdefault(id(parameter), name)
+            if not isinstance(module, torch.jit.ScriptModule):  # Those take no hooks.
+                before = module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
+                cleanup.enter_context(before)
+                cleanup.enter_context(module.register_forward_hook(self._leave, always_call=True))
+
+    def _enter(self, name: str, *_: object) -> None:
+        self.entered.append((name, is_in_backward()))
+        self._mark()
+
+    def _leave(self, *_: object) -> None:
+        self.entered.pop()
+        self._mark()
+
+    def _mark(self) -> None:
+        number = torch._C._autograd._get_sequence_nr()
+        if number >= self.numbers[-1]:  # A GPU's backward thread has numbers of its own.
+            self.numbers.append(number)
+            self.names.append(self.entered[-1][0] if self.entered else "")
+
+    def now(self, tensors: Iterable[torch.Tensor]) -> str:
+        """Outside the model, it is the owner of a parameter among `tensors`, or else the root."""
+        if self.entered and self.entered[-1][1] == is_in_backward():
+            return self.entered[-1][0]
+        node = torch._C._current_autograd_node()
+        if node is not None and not hasattr(node, "variable"):
+            return self.names[bisect_right(self.numbers, node._sequence_nr()) - 1]
+        owned = [node.variable] if node is not None else tensors
+        return next((self.owners[id(each)] for each in owned if id(each) in self.owners), "")

@@ -1,0 +1,109 @@
+"""ATen calls that are ops of our own table, which knows their usual mistakes too."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import torch
+
+from goldshard.torch.calls import Call
+
+
+@dataclass(frozen=True)
+class Entry:
+    op: str
+    inputs: Mapping[str, Any]
+    results: Mapping[str, Any]
+    options: Mapping[str, object] = field(default_factory=dict)
+    has_more: bool = False  # Whether results after the first are left to the call's rule.
+
+
+def product(call: Call) -> Entry | None:
+    *added, a, b = call.inputs()
+    is_plain = call.args.get("alpha", 1) == call.args.get("beta", 1) == 1
+    if not is_plain or (added and added[0].shape != b.shape[-1:]):
+        return None
+    return Entry("matmul", {"a": a, "b": b, "bias": next(iter(added), None)}, {"out": call.results[0]})
+
+
+def attention(call: Call) -> Entry | None:
+    args = call.args
+    if args["dropout_p"] or "q_descale" in args:
+        return None
+    inputs = {"q": args["query"], "k": args["key"], "v": args["value"]}
+    inputs["mask"] = args.get("attn_mask", args.get("attn_bias"))
+    inputs["out.grad"] = args.get("grad_out", args.get("grad_out_"))
+    names = ["q.grad", "k.grad", "v.grad"] if "backward" in call.name else ["out", "lse"]
+    results = dict(zip(names, call.results, strict=False))
+    if "flash" not in call.name:  # The others pad it, or leave it out.
+        results.pop("lse", None)
+    is_bottom_right = "flash" in call.name and "cpu" not in call.name
+    mask = "none" if not args["is_causal"] else "causal" if is_bottom_right else "top-left"
+    return Entry("attention", inputs, results, {"layout": "bhtd", "mask": mask, "scale": args["scale"]})
+
+
+def activation(call: Call) -> Entry:
+    name = call.name.removesuffix("_backward") + "_tanh" * (call.args.get("approximate") == "tanh")
+    dy = call.args.get("grad_output")
+    result = {"out" if dy is None else "x.grad": call.results[0]}
+    return Entry(name, {"x": call.args["self"], "out.grad": dy}, result)
+
+
+def over_rows(call: Call) -> Entry | None:
+    x, dim, y = call.args["self"], call.args.get("dim"), call.results[0]
+    dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    if x.ndim == 0 or x.element_size() > y.element_size():
+        return None
+    last = tuple(range(-len(dims), 0))
+    rows = x.movedim(tuple(dims), last).flatten(last[0])
+    if call.name == "sum":
+        return Entry("sum", {"x": rows}, {"out": y.reshape(rows.shape[:-1])}, {"out_dtype": y.dtype})
+    return Entry("softmax", {"x": rows}, {"out": y.movedim(dim, -1)}, {"out_dtype": y.dtype})
+
+
+def layer_norm(call: Call) -> Entry:
+    width = prod(call.args["normalized_shape"])
+    inputs = {key: call.args[key].flatten() for key in ("weight", "bias") if call.args.get(key) is not None}
+    inputs["x"] = call.args["input"].reshape(-1, width)
+    result = {"out": call.results[0].reshape(-1, width)}
+    return Entry("layer_norm", inputs, result, {"eps": call.args["eps"]}, has_more=True)
+
+
+def adam(call: Call) -> Entry | None:
+    args = call.args
+    is_adamw = call.name == "_fused_adamw" or args["weight_decay"] == 0
+    is_scaled = args["grad_scale"] is not None or args["found_inf"] is not None
+    if not is_adamw or is_scaled or args["amsgrad"] or args["maximize"]:
+        return None
+    names = ("weight", "grad", "exp_avg", "exp_avg_sq")
+    weight, _, exp_avg, exp_avg_sq, _ = call.results
+    options = {key: float(args[key]) for key in ("lr", "eps", "weight_decay")}
+    return Entry(
+        "adamw",
+        dict(zip(names, args.values(), strict=False)),
+        {"out": weight, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq},
+        {**options, "betas": (args["beta1"], args["beta2"]), "step": int(args["state_steps"])},
+    )
+
+
+ENTRIES: dict[str, Callable[[Call], Entry | None]] = {
+    **dict.fromkeys(("mm", "addmm", "bmm"), product),
+    **dict.fromkeys(("gelu", "gelu_backward", "silu", "silu_backward"), activation),
+    **dict.fromkeys(("sum", "_softmax", "_safe_softmax"), over_rows),
+    "native_layer_norm": layer_norm,
+    **dict.fromkeys(("_fused_adam", "_fused_adamw"), adam),
+    **{
+        f"_scaled_dot_product_{kind}{way}": attention
+        for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+        for way in ("", "_backward")
+    },
+}
+
+
+def entry_for(call: Call) -> Entry | None:
+    dtypes = (torch.float32, torch.float16, torch.bfloat16)
+    operands = [*call.inputs()[:2], *call.outputs()[:1]]
+    if call.name not in ENTRIES or any(each.dtype not in dtypes or not each.numel() for each in operands):
+        return None
+    return ENTRIES[call.name](call)

@@ -1,0 +1,77 @@
+#include <doctest/doctest.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <goldshard/goldshard.hpp>
+
+#include "core/parallel_for.hpp"
+#include "support/checks.hpp"
+
+namespace goldshard::test {
+namespace {
+
+TEST_CASE("evaluate_op rounds the exact sum once, to the dtype that an option names") {
+  const NamedTensors inputs{{"a", Tensor({1, 3}, {256, 1, 0.25}, DType::bf16)},
+                            {"b", ones({3, 1}, DType::bf16)}};
+  CHECK(same_bits(evaluate_op("matmul", inputs).at("out"), Tensor({1, 1}, {258}, DType::bf16)));
+  CHECK(
+      same_bits(evaluate_op("matmul", inputs, {{"out_dtype", DType::f32}, {"ranks", 3}}).at("out"),
+                Tensor({1, 1}, {257.25})));
+}
+
+TEST_CASE("a verdict says which result failed and why, in fields and in words") {
+  const NamedTensors inputs{{"x", normal({16, 64}, {.seed = 1})},
+                            {"out.grad", normal({16, 64}, {.seed = 2})}};
+  NamedTensors results = evaluate_op("softmax", inputs);
+  CHECK(judge("softmax", inputs, results));
+
+  results["x.grad"] = results["x.grad"] * 2;
+  const Verdict verdict = judge("softmax", inputs, results);
+  CHECK_FALSE(verdict);
+  REQUIRE(verdict.tensors.size() == 2);
+  CHECK(verdict.tensors[0].passed);
+  CHECK(verdict.tensors[0].resolution < 1e-4);
+  CHECK(verdict.tensors[1].cause == "scaled");
+  CHECK(doctest::toString(verdict) == verdict.report.c_str());
+  CHECK(verdict.report.find("does not explain x.grad (scaled)") != std::string::npos);
+}
+
+TEST_CASE("a slip in a name is refused, and not ignored") {
+  const Tensor x = ones({2, 4});
+  const auto with = [&](const NamedTensors& inputs, const std::string& result,
+                        const OpOptions& options) {
+    return [=] { (void)judge("rms_norm", inputs, {{result, x}}, options); };
+  };
+  check_refused(with({{"x", x}, {"weigth", x}}, "out", {}), {"no input \"weigth\"", "weight [N]"});
+  check_refused(with({}, "out", {}), {"no tensor \"x\""});
+  check_refused(with({{"x", x}}, "y", {}), {"holds no result"});
+  check_refused(with({{"x", x}}, "out", {{"epsilon", 1}}), {"does not take --epsilon", "--eps"});
+  check_refused(with({{"x", x}}, "out", {{"eps", -1}}), {"--eps needs"});
+}
+
+TEST_CASE("an interruption ends the work, and leaves the threads usable") {
+  const ScopedOpThreads threads(3);
+  const Tensor x = ones({1 << 20});
+  {
+    const Interruptible interrupted([] { throw Error("stop"); });
+    const ScopedOpThreads alone(1);
+    CHECK_THROWS_WITH((void)(x + x), "stop");
+  }
+  CHECK(sum(x + x).item() == 1 << 21);
+}
+
+TEST_CASE("the child of a fork computes, and exits") {
+  const ScopedOpThreads threads(3);
+  const Tensor x = ones({1 << 20}) + 1;
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    _exit(sum(x + x).item() == 1 << 22 ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  CHECK(status == 0);
+}
+
+}  // namespace
+}  // namespace goldshard::test
