@@ -36,6 +36,8 @@ def dtype_name(dtype: Any) -> str:
 def to_tensor(array: Any) -> Tensor:
     """A copy, on the CPU."""
     if _is_a(array, "torch", "Tensor"):
+        if array._is_zerotensor():  # It has no memory to read.
+            array = sys.modules["torch"].zeros(array.shape, dtype=array.dtype)
         return Tensor(array.detach().cpu().resolve_neg(), dtype_name(array.dtype))
     if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
         array = np.from_dlpack(array)

@@ -44,8 +44,9 @@ class Verdict:
 
     @property
     def cause(self) -> str | None:
-        """Of the first result that failed."""
-        return next((each.cause for each in self.tensors.values() if not each.passed), None)
+        """Of the first result that failed for a known reason, if any did."""
+        causes = [each.cause for each in self.tensors.values() if not each.passed]
+        return min(causes, key=lambda cause: cause == "unknown", default=None)
 
     def __bool__(self) -> bool:
         return self.passed

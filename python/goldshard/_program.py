@@ -27,7 +27,13 @@ def _run(command: str, options: Mapping[str, object], *paths: str | Path) -> dic
         flag = "--" + name.replace("_", "-")
         if options[name] is not False:
             flags += [flag] if options[name] is True else [flag, word]
-    arguments = [PROGRAM, command, "--json", *flags, *(Path(path).absolute() for path in paths)]
+    arguments: list[str | Path] = [
+        PROGRAM,
+        command,
+        "--json",
+        *flags,
+        *(Path(path).absolute() for path in paths),
+    ]
     pipe = subprocess.PIPE
     with subprocess.Popen(arguments, stdout=pipe, stderr=pipe) as process:
         try:

@@ -1,6 +1,7 @@
 #include "bounds/general.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <map>
 
@@ -145,6 +146,18 @@ Bounded copied(const Bounded& x, double sources) {
   return x.map([=](Number n) {
     n.in_all = std::max(n.in_all, n.variance / sources);
     return n;
+  });
+}
+
+// Values that lie on the result's grid all lose the same part of the constant.
+Bounded offset_by(const Bounded& x, double constant, DType dtype) {
+  if (!is_float(dtype) || size_of(dtype) > 2 || !std::isfinite(constant)) return x;
+  return x.map([=, unit = storing(dtype).unit](const Number& n) {
+    const double last_place =
+        2 * unit * std::bit_cast<double>(std::bit_cast<std::uint64_t>(n.value) & 0x7ffULL << 52);
+    const double lost =
+        last_place == 0 ? 0 : constant - last_place * std::nearbyint(constant / last_place);
+    return with_errors(n, {0, 0, lost * lost / 3, 0, lost * lost / 3});
   });
 }
 

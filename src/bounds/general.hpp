@@ -24,6 +24,8 @@ namespace goldshard::bounds {
 [[nodiscard]] Bounded written(const Bounded& x, DType dtype);
 /// `x`, if its elements are copies of so many `sources`.
 [[nodiscard]] Bounded copied(const Bounded& x, double sources);
+/// `x`, if it comes from adding a `constant` to values of `dtype`, and will be stored as that.
+[[nodiscard]] Bounded offset_by(const Bounded& x, double constant, DType dtype);
 /// Cut to the 11 bits of TF32.
 [[nodiscard]] Bounded as_tf32(const Bounded& x);
 

@@ -8,12 +8,14 @@
 namespace goldshard {
 namespace {
 
-// The patterns work in f32.
-Evidence narrowed(Evidence evidence) {
+// The patterns work in f32. A wrong result has been rounded, even if the right one is exact.
+Evidence narrowed(Evidence evidence, DType dtype) {
   Expectation& right = evidence.expected;
   evidence.actual = cast(evidence.actual, DType::f32);
   right.value = cast(right.value, DType::f32);
-  right.error_stddev = right.peak = arrays::hypot(right.error_stddev, right.value * 0x1p-24);
+  right.error_stddev = right.peak =
+      maximum(arrays::hypot(right.error_stddev, right.value * 0x1p-24),
+              abs(right.value) * bounds::storing(dtype).error_stddev(1));
   right.detail.reset();
   return evidence;
 }
@@ -68,7 +70,8 @@ std::optional<Diagnosis> OpDiagnoser::diagnose(const std::string& name, Evidence
                                                DType dtype) {
   const bool fails = evidence.departure.fails();
   if (evidence.actual.numel() == 0) return std::nullopt;
-  if (evidence.departure.test == Departure::Test::finite) return not_finite(narrowed(evidence));
+  if (evidence.departure.test == Departure::Test::finite)
+    return not_finite(narrowed(evidence, dtype));
   // Some mistakes are sought in the kernel's results, which a pass does not need.
   const OpMistakes mistakes = op_.mistakes == nullptr
                                   ? OpMistakes()
@@ -85,7 +88,7 @@ std::optional<Diagnosis> OpDiagnoser::diagnose(const std::string& name, Evidence
   }
   if (!fails) return std::nullopt;
 
-  const Evidence bad = narrowed(evidence);
+  const Evidence bad = narrowed(evidence, dtype);
   const Suspect suspect{{bad}, bad.expected.value, {}, dtype};
   if (const Finding found = find_truncated(suspect)) return Diagnosis{cause::truncation, *found};
   Match best;

@@ -65,7 +65,15 @@ Evidence evidence_of(const Tensor& theirs, const Tensor& reference, const Expect
                                     logical_and(not_equal(kernel, kernel), not_equal(ours, ours)));
   const Tensor is_near = less_equal(abs(kernel - expected.value), expected.detail.value().worst);
   const Tensor actual = select(is_near, kernel, select(is_ours, expected.value, kernel));
-  return {0, Slice(actual.shape()), actual, expected, departure(actual, expected, dtype)};
+  Departure found = departure(actual, expected, dtype);
+  // Even exact rounding may lean one way, as when a moment decays by less than its last place.
+  if (found.fails() && found.test == Departure::Test::one_sided) {
+    const Tensor worst = expected.detail.value().worst;
+    const Tensor beyond_ours = select(is_ours, 0, minimum(maximum(kernel - ours, -worst), worst));
+    const Departure second = departure(expected.value + beyond_ours * (1 - 0x1p-20), expected);
+    if (!second.fails() && found.outliers == 0) found.take_test(second);
+  }
+  return {0, Slice(actual.shape()), actual, expected, found};
 }
 
 void count_ulps(OutputVerdict& verdict, const Tensor& theirs, const Tensor& ours) {

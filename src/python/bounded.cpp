@@ -69,6 +69,12 @@ void bind_bounded(nb::module_& module) {
       .def("as_tf32", as_tf32, computes)
       .def(
           "written", [](In x, Name dtype) { return written(x, parse_dtype(dtype)); }, computes)
+      .def(
+          "offset_by",
+          [](In x, double constant, Name dtype) {
+            return offset_by(x, constant, parse_dtype(dtype));
+          },
+          computes)
       .def("held_as", [](double x, Name dtype) { return held_as(x, parse_dtype(dtype)); })
       .def("product", product, computes)
       .def(

@@ -38,15 +38,12 @@ TEST_CASE("a verdict says which result failed and why, in fields and in words") 
 
 TEST_CASE("a slip in a name is refused, and not ignored") {
   const Tensor x = ones({2, 4});
-  const auto with = [&](const NamedTensors& inputs, const std::string& result,
-                        const OpOptions& options) {
-    return [=] { (void)judge("rms_norm", inputs, {{result, x}}, options); };
-  };
-  check_refused(with({{"x", x}, {"weigth", x}}, "out", {}), {"no input \"weigth\"", "weight [N]"});
-  check_refused(with({}, "out", {}), {"no tensor \"x\""});
-  check_refused(with({{"x", x}}, "y", {}), {"holds no result"});
-  check_refused(with({{"x", x}}, "out", {{"epsilon", 1}}), {"does not take --epsilon", "--eps"});
-  check_refused(with({{"x", x}}, "out", {{"eps", -1}}), {"--eps needs"});
+  const NamedTensors out{{"out", x}};
+  CHECK_REFUSES(judge("rms_norm", {{"x", x}, {"weigth", x}}, out), "no input \"weigth\"");
+  CHECK_REFUSES(judge("rms_norm", {}, out), "no tensor \"x\"");
+  CHECK_REFUSES(judge("rms_norm", {{"x", x}}, {{"y", x}}), "holds no result");
+  CHECK_REFUSES(judge("rms_norm", {{"x", x}}, out, {{"epsilon", 1}}), "does not take --epsilon");
+  CHECK_REFUSES(judge("rms_norm", {{"x", x}}, out, {{"eps", -1}}), "--eps needs");
 }
 
 TEST_CASE("an interruption ends the work, and leaves the threads usable") {

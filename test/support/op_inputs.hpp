@@ -1,5 +1,6 @@
 #pragma once
 
+#include "io/safetensors.hpp"
 #include "ops/op.hpp"
 #include "support/checks.hpp"
 

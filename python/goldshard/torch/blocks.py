@@ -11,7 +11,13 @@ from goldshard.torch.rules import elementwise
 
 BLOCK = 1 << 20  # Elements of a result. The operands of a product may have eight times as many.
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
-ALONG_DIM = ("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
+ALONG_DIM = (
+    "_softmax",
+    "_safe_softmax",
+    "_log_softmax",
+    "_softmax_backward_data",
+    "_log_softmax_backward_data",
+)
 
 
 def _free_axes(call: Call) -> list[int]:
@@ -21,8 +27,14 @@ def _free_axes(call: Call) -> list[int]:
         return [axis for axis in range(-ndim, 0) if (axis - call.args["dim"]) % ndim]
     if call.name == "nll_loss_backward":
         return [-2] * (ndim == 2)
-    is_pointwise = torch.Tag.pointwise in call.op.tags or call.op._opname.startswith(("_foreach", "_fused_adam"))
-    return list(range(-ndim, 0)) if is_pointwise or call.name in (*PRODUCTS, *elementwise.RULES) else []
+    is_pointwise = torch.Tag.pointwise in call.op.tags or call.op._opname.startswith(
+        ("_foreach", "_fused_adam")
+    )
+    return (
+        list(range(-ndim, 0))
+        if is_pointwise or call.name in (*PRODUCTS, *elementwise.RULES)
+        else []
+    )
 
 
 def _cut(call: Call, axis: int, begin: int, size: int) -> Call:
@@ -46,7 +58,11 @@ def _used_rows(call: Call) -> Call:
     gradient = call.results[0]
     others = gradient.index_fill(0, used.long(), 0).abs().amax(0, keepdim=True)
     padding = (used == call.args["padding_idx"]).nonzero()
-    args = {"indices": ids, "num_weights": len(used) + 1, "padding_idx": int(padding) if len(padding) else -1}
+    args = {
+        "indices": ids,
+        "num_weights": len(used) + 1,
+        "padding_idx": int(padding) if len(padding) else -1,
+    }
     return replace(call, args={**call.args, **args}, results=[torch.cat([gradient[used], others])])
 
 
@@ -60,7 +76,10 @@ def blocks(call: Call, place: tuple[slice, ...] = ()) -> Iterator[tuple[Call, st
         return
     axes = [axis for axis in _free_axes(call) if result.shape[axis] > 1] if is_large else []
     if not axes:
-        yield call, f"the block [{', '.join(f'{s.start}:{s.stop}' for s in place)}]" if place else ""
+        yield (
+            call,
+            f"the block [{', '.join(f'{s.start}:{s.stop}' for s in place)}]" if place else "",
+        )
         return
     axis = max(axes, key=lambda each: result.shape[each])
     box = list(place or (slice(0, size) for size in result.shape))

@@ -55,6 +55,10 @@ class Call:
         return UnsupportedError(f"cannot carry errors through {label(self.op)}: {reason}")
 
 
+def words(text: str) -> set[str]:
+    return set(text.split())
+
+
 def label(op: Any) -> str:
     """As in "aten.mm"."""
     return str(getattr(op, "overloadpacket", op))
@@ -131,7 +135,10 @@ class Pending:
             Call(
                 self.op,
                 name,
-                {key: _item(value, i) for key, value in zip(keys, self.before.values(), strict=True)},
+                {
+                    key: _item(value, i)
+                    for key, value in zip(keys, self.before.values(), strict=True)
+                },
                 [_item(each, i) for each in lists],
                 device,
             )

@@ -68,7 +68,9 @@ class Carry(TorchDispatchMode):  # type: ignore[misc]
             return list(moves.carry_move(call, self.shadows.read))
 
         is_logical = call.outputs()[0].dtype == torch.bool
-        if call.name in (LOGICAL if is_logical else RULES.keys() | DECOMPOSED) and not moves.is_choice(call):
+        if call.name in (
+            LOGICAL if is_logical else RULES.keys() | DECOMPOSED
+        ) and not moves.is_choice(call):
             return self._formula(call)
         self.choices.add(calls.label(call.op))
         if moves.is_choice(call) and len(call.results) == 2:
@@ -93,21 +95,29 @@ class Carry(TorchDispatchMode):  # type: ignore[misc]
         step = Step(call, self.shadows.read, self.narrow)
         found = RULES[call.name](step)
         expected: Expected = []
-        for tensor, value in zip(call.results, found if isinstance(found, list) else [found], strict=False):
+        for tensor, value in zip(
+            call.results, found if isinstance(found, list) else [found], strict=False
+        ):
             if tensor is None or value is None or tensor.numel() == 0:
                 expected.append(None)
                 continue
-            value = value.reshape(tensor.shape) if step.fits(value, tensor) else value.broadcast(tensor.shape)
+            value = (
+                value.reshape(tensor.shape)
+                if step.fits(value, tensor)
+                else value.broadcast(tensor.shape)
+            )
             if call.name not in UNROUNDED:
-                is_wide = tensor.is_floating_point() and tensor.element_size() > 2
-                value = _core.written(step.keep(value) if is_wide else value, dtype_name(tensor.dtype))
+                value = _core.written(step.keep(value), dtype_name(tensor.dtype))
             expected.append(value)
         return expected
 
     def _by_decomposition(self, call: Call) -> Expected:
         packet = getattr(aten, call.name)
         overloads = (getattr(packet, name) for name in packet.overloads())
-        function = next((decomposition_table[o] for o in overloads if o in decomposition_table), None)
+        plain = (each for each in overloads if not each._schema.is_mutable)
+        function = next(
+            (decomposition_table[each] for each in plain if each in decomposition_table), None
+        )
         if function is None:
             raise call.refuse()
         with self:

@@ -72,7 +72,10 @@ def _parameters(
         own += [_plain(name) for name, _ in model.named_modules(remove_duplicate=False)]
     for key, targets in names.items():
         alone = {key: targets}
-        if any(each.count("*") > key.count("*") for each in ([targets] if isinstance(targets, str) else targets)):
+        if any(
+            each.count("*") > key.count("*")
+            for each in ([targets] if isinstance(targets, str) else targets)
+        ):
             raise ValueError(f"names: {targets!r} has more stars than {key!r}")
         if all(_renamed(name, {key: "?"}) == (name,) for name in own):
             raise ValueError(f"names: {key!r} matches no module or parameter of the model")
@@ -86,7 +89,9 @@ def _manifest(golden: str | Path) -> tuple[dict[str, Any], set[str]]:
     """Each tensor's entry, and the names of those that the folder leaves out."""
     manifest = json.loads((Path(golden) / "manifest.json").read_text(encoding="utf-8"))
     omitted = manifest.get("omitted", [])
-    return {each["name"]: each for each in manifest["tensors"] + omitted}, {each["name"] for each in omitted}
+    return {each["name"]: each for each in manifest["tensors"] + omitted}, {
+        each["name"] for each in omitted
+    }
 
 
 def load_weights(golden: str | Path, model: torch.nn.Module, names: Names | None = None) -> None:
@@ -101,7 +106,9 @@ def load_weights(golden: str | Path, model: torch.nn.Module, names: Names | None
             raise ValueError(f"the golden folder has no weight {absent[0]!r}; map it with `names`")
         weight = torch.cat([stored[key] for key in keys])
         if weight.shape != parameter.shape:
-            raise ValueError(f"{' and '.join(keys)} is {list(weight.shape)}, not {list(parameter.shape)}")
+            raise ValueError(
+                f"{' and '.join(keys)} is {list(weight.shape)}, not {list(parameter.shape)}"
+            )
         wanted.append((parameter, weight))
     with torch.no_grad():
         for parameter, weight in wanted:
@@ -212,6 +219,7 @@ class Dump:
     def save(self, folder: str | Path, rank: int = 0) -> None:
         """Writes rank<N>.safetensors, and stops watching the modules."""
         from safetensors.torch import save_file
+
         for hook in self.hooks:
             hook.remove()
         tensors: dict[str, torch.Tensor] = {}
@@ -226,7 +234,8 @@ class Dump:
         )
 
     def _is_wanted(self, name: str) -> bool:
-        return not self.names.isdisjoint(_spelt_out(name))
+        keys = _spelt_out(name)
+        return keys[-1] in self.entries and not self.names.isdisjoint(keys)
 
     def _unfused(self, name: str, whole: torch.Tensor, rank: int) -> dict[str, torch.Tensor]:
         """Each part is whole, or is this rank's shard as the manifest has it."""
@@ -239,7 +248,9 @@ class Dump:
         entries = [self.entries[key] for key in keys]
         sizes = [each["shape"][axis] for each in entries]
         if sum(sizes) != whole.shape[axis]:
-            sizes = [sum(end - begin for begin, end in each["slices"][rank][axis]) for each in entries]
+            sizes = [
+                sum(end - begin for begin, end in each["slices"][rank][axis]) for each in entries
+            ]
         if sum(sizes) != whole.shape[axis]:
             raise ValueError(f"{name} has {whole.shape[axis]} features, but its parts have {sizes}")
         parts = zip(keys, whole.split(sizes, axis), strict=True)

@@ -12,7 +12,9 @@ from goldshard._core import Bounded
 
 
 def exact(x: torch.Tensor | float) -> Bounded:
-    tensor = x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=torch.float64, device="cpu")
+    tensor = (
+        x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=torch.float64, device="cpu")
+    )
     return Bounded(to_tensor(tensor))
 
 

@@ -2,25 +2,47 @@
 
 import torch
 
-from goldshard.torch.calls import Call
+from goldshard.torch.calls import Call, words
+from goldshard.torch.rules import DECOMPOSED
 
 ADDS = "adds its terms in 16 bits"
-STEPS = "rounds its steps to 16 bits"
+STEPS = "may round its steps to 16 bits"
 PARTS = "may round parts of its sums to 16 bits"
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
 CONVOLUTIONS = ("convolution", "convolution_backward")
 
-# By device. docs/python.md lists them too.
-CARELESS = {
-    "cpu": {
-        "native_layer_norm_backward": ADDS,
-        "embedding_dense_backward": ADDS,
-        "convolution_backward": ADDS,
-    },
-    "cuda": {
-        **dict.fromkeys(PRODUCTS + CONVOLUTIONS, PARTS),
-        **dict.fromkeys(("index_add", "scatter_add", "index_put", "_index_put_impl"), ADDS),
-    },
+SCATTERS = (
+    "index_add",
+    "scatter_add",
+    "scatter",
+    "index_put",
+    "_index_put_impl",
+    "col2im",
+    "unfold_backward",
+)
+POOLS = ("avg_pool{}d", "_adaptive_avg_pool{}d", "adaptive_max_pool{}d", "max_pool{}d_with_indices")
+RESIZES = (
+    "reflection_pad{}d",
+    "replication_pad{}d",
+    "upsample_nearest{}d",
+    "_upsample_nearest_exact{}d",
+)
+ADJOINTS = tuple(f"{form.format(n)}_backward" for form in POOLS + RESIZES for n in (1, 2, 3))
+CPU_ADDS = words("""
+    _adaptive_avg_pool3d convolution convolution_backward embedding_dense_backward
+    native_layer_norm_backward
+""")
+CPU_STEPS = words("""
+    _batch_norm_with_update _log_softmax _native_batch_norm_legit native_batch_norm pow rsqrt
+""")
+# Which of the small elementwise kernels and losses do so varies with the device and the release.
+SMALL = DECOMPOSED - {"gelu", "gelu_backward", "silu", "silu_backward", "threshold_backward"}
+
+# docs/python.md lists them too.
+EVERYWHERE = dict.fromkeys(SCATTERS + ADJOINTS, ADDS) | dict.fromkeys(SMALL, STEPS)
+BY_DEVICE = {
+    "cpu": dict.fromkeys(CPU_ADDS, ADDS) | dict.fromkeys(CPU_STEPS, STEPS),
+    "cuda": dict.fromkeys(PRODUCTS + CONVOLUTIONS, PARTS),
 }
 
 
@@ -38,5 +60,9 @@ def allows_tf32(call: Call) -> bool:
 def carelessness(call: Call) -> str | None:
     """What this kernel is known to do, if anything."""
     if narrow_dtype(call):
-        return CARELESS.get(call.device, {}).get(call.name)
+        return EVERYWHERE.get(call.name) or BY_DEVICE.get(call.device, {}).get(call.name)
     return "cuts its operands to TF32, as torch.backends lets it" if allows_tf32(call) else None
+
+
+def note(op: str, habit: str) -> str:
+    return f"PyTorch's own {op} {habit}, which was granted."

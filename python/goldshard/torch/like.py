@@ -14,6 +14,7 @@ from goldshard import _core
 from goldshard._arrays import dtype_name, to_tensor
 from goldshard._core import Bounded, InputError
 from goldshard._ops import Verdict
+from goldshard.torch import grants
 from goldshard.torch.carry import Carry
 
 Tensors = dict[str, torch.Tensor]
@@ -35,7 +36,9 @@ class Run:
     """One function's results, on copies of the inputs."""
 
     def __init__(self, inputs: Mapping[str, Any], keywords: Mapping[str, Any]) -> None:
-        self.args, self.keywords = tree_map_only(torch.Tensor, _copy, (dict(inputs), dict(keywords)))
+        self.args, self.keywords = tree_map_only(
+            torch.Tensor, _copy, (dict(inputs), dict(keywords))
+        )
         named = (_named(name, value) for name, value in (self.args | self.keywords).items())
         self.inputs = {name: x for each in named for name, x in each.items()}
         self.versions = {name: x._version for name, x in self.inputs.items()}
@@ -80,7 +83,10 @@ def _upstream(theirs: Tensors, ours: Tensors) -> Tensors:
         raise AssertionError(f"the kernel gives {found}, but the reference gives {wanted}")
     generator = torch.Generator("cpu").manual_seed(0)
     return {
-        name: torch.randn(x.shape, generator=generator, device="cpu").to(theirs[name].dtype).to(x).contiguous()
+        name: torch.randn(x.shape, generator=generator, device="cpu")
+        .to(theirs[name].dtype)
+        .to(x)
+        .contiguous()
         for name, x in ours.items()
         if x.requires_grad
     }
@@ -91,27 +97,40 @@ def _by_name(reference: Function, inputs: tuple[Any, ...]) -> dict[str, Any]:
     with suppress(TypeError, ValueError):  # Built-in functions have no signature.
         parameters = inspect.signature(getattr(reference, "forward", reference)).parameters.values()
         names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return {names[i] if i < len(names) and names[i] != "out" else f"input{i}": x for i, x in enumerate(inputs)}
+    return {
+        names[i] if i < len(names) and names[i] != "out" else f"input{i}": x
+        for i, x in enumerate(inputs)
+    }
 
 
-def _verdict(carry: Carry, theirs: Tensors, ours: Tensors) -> Verdict:
+def _verdict(carry: Carry, theirs: Tensors, ours: Tensors) -> tuple[Verdict, bool]:
+    """And whether the reference itself fails where the kernel does."""
+
     def expected(name: str) -> Bounded:
         value, dtype = carry.shadows.read(ours[name]), theirs[name].dtype
         is_wider = dtype.itemsize > ours[name].element_size()
-        return value if dtype == ours[name].dtype or is_wider else _core.written(value, dtype_name(dtype))
+        return (
+            value
+            if dtype == ours[name].dtype or is_wider
+            else _core.written(value, dtype_name(dtype))
+        )
 
     def judged(results: Tensors) -> _core.Verdict:
         return _core.judge_by([(name, to_tensor(x), expected(name)) for name, x in results.items()])
 
     verdict = judged({name: theirs[name] for name in ours})
     failed = [each.name for each in verdict.tensors if not each.passed]
-    notes = [f"PyTorch's own {op} {habit}, which was granted." for op, habit in carry.careless.items() if carry.is_lenient]
+    own = judged({name: ours[name] for name in failed})
+    shared = [each.name for each in own.tensors if not each.passed]
+    notes = [grants.note(*habit) for habit in carry.careless.items() if carry.is_lenient]
     if failed and carry.choices:
-        notes.append(f"The reference decides by rounded values in {', '.join(sorted(carry.choices))}. At a near tie, a correct kernel may decide otherwise.")
-    for own in judged({name: ours[name] for name in failed}).tensors:
-        if not own.passed:
-            notes.append(f"The reference's own {own.name} fails too, so this may be no fault of the kernel.")
-    return Verdict.of(verdict, "".join(f"Note: {note}\n" for note in notes))
+        notes.append(
+            f"The reference decides by rounded values in {', '.join(sorted(carry.choices))}. "
+            "At a near tie, a correct kernel may decide otherwise."
+        )
+    if shared:
+        notes.append(f"The reference's own {shared[0]} fails too, so the kernel may be right.")
+    return Verdict.of(verdict, "".join(f"Note: {note}\n" for note in notes)), bool(shared)
 
 
 def judge_like(kernel: Function, reference: Function, /, *inputs: Any, **keywords: Any) -> Verdict:
@@ -132,8 +151,9 @@ def judge_like(kernel: Function, reference: Function, /, *inputs: Any, **keyword
             if not ours:
                 raise InputError("the reference returns no tensor, and writes to none")
             with _disable_current_modes():
-                verdict = _verdict(carry, theirs, ours)
-            if verdict or not carry.careless:
+                verdict, is_shared = _verdict(carry, theirs, ours)
+            # Carelessness scatters its errors, and does not explain a factor.
+            if not (is_shared and carry.careless) or verdict.cause == "scaled":
                 break
     return verdict
 

@@ -8,29 +8,29 @@ from torch.utils._pytree import tree_map_only
 
 from goldshard import _core
 from goldshard._core import Bounded
-from goldshard.torch.calls import Call, tensors_in
+from goldshard.torch.calls import Call, tensors_in, words
 from goldshard.torch.fields import fields_of, from_fields, value_of, viewed
 
 # Whatever tensor they take lends only its shape.
-MAKERS = set(
-    """arange eye full full_like new_full new_ones new_zeros ones ones_like scalar_tensor zero zeros
-    zeros_like _efficientzerotensor""".split()
-)
-MOVES = set(
-    """_chunk_cat _index_put_impl _unsafe_index _unsafe_index_put _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d as_strided_scatter cat channel_shuffle clone
-    constant_pad_nd diag_embed diagonal_backward diagonal_scatter embedding fill flip gather im2col
-    index index_copy index_fill index_put index_select masked_scatter masked_select pixel_shuffle
-    pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d repeat replication_pad1d
-    replication_pad2d replication_pad3d roll rot90 scatter select_backward select_scatter
-    slice_backward slice_scatter split_with_sizes_copy stack take tril triu upsample_nearest1d
-    upsample_nearest2d upsample_nearest3d""".split()
-)
+MAKERS = words("""
+    arange eye full full_like new_full new_ones new_zeros ones ones_like scalar_tensor zero
+    zeros zeros_like _efficientzerotensor
+""")
+MOVES = words("""
+    _chunk_cat _index_put_impl _unsafe_index _unsafe_index_put _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d as_strided_scatter cat channel_shuffle
+    clone constant_pad_nd diag_embed diagonal_backward diagonal_scatter embedding fill flip
+    gather im2col index index_copy index_fill index_put index_select masked_scatter
+    masked_select pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d
+    reflection_pad3d repeat replication_pad1d replication_pad2d replication_pad3d roll rot90
+    scatter select_backward select_scatter slice_backward slice_scatter split_with_sizes_copy
+    stack take tril triu upsample_nearest1d upsample_nearest2d upsample_nearest3d
+""")
 # They choose among elements. Their last result is the places, if they give those.
-CHOICES = set(
-    """adaptive_max_pool2d adaptive_max_pool3d argmax argmin kthvalue max max_pool2d_with_indices
-    max_pool3d_with_indices median min sort topk""".split()
-)
+CHOICES = words("""
+    adaptive_max_pool2d adaptive_max_pool3d argmax argmin kthvalue max max_pool2d_with_indices
+    max_pool3d_with_indices median min sort topk
+""")
 INDICES = ("index", "indices", "mask")
 
 

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from goldshard.torch import grants
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -13,7 +15,11 @@ class Failure:
     details: str
 
     def __str__(self) -> str:
-        place = f"{'backward of ' * self.in_backward}{self.module!r}" if self.module else "the model's top level, or outside it"
+        place = (
+            f"{'backward of ' * self.in_backward}{self.module!r}"
+            if self.module
+            else "the model's top level, or outside it"
+        )
         return f"{self.op}, in {place} ({self.cause})\n{self.details}"
 
 
@@ -37,7 +43,7 @@ class Report:
 
     @property
     def notes(self) -> list[str]:
-        return [f"PyTorch's own {op} {habit}, which was granted." for op, habit in self.granted.items()]
+        return [grants.note(op, habit) for op, habit in self.granted.items()]
 
     def __bool__(self) -> bool:
         return self.passed
@@ -51,7 +57,8 @@ class Report:
             lines.append(f"Sampling left out {self.skipped:,} calls.")
         if self.failures:
             ops = _counted(Counter(each.op for each in self.failures))
-            lines.append(f"FAIL: rounding does not explain {len(self.failures):,} of {self.judged:,} calls: {ops}.")
+            share = f"{len(self.failures):,} of {self.judged:,}"
+            lines.append(f"FAIL: rounding does not explain {share} calls: {ops}.")
         elif self.judged:
             lines.append(f"PASS: rounding explains all {self.judged:,} calls that were judged.")
         else:

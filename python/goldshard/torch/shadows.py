@@ -31,7 +31,9 @@ class Shadows:
         if tensor.is_contiguous() and [tensor.numel()] == whole.shape:
             return whole.reshape(tensor.shape)
         strides, offset = tensor.stride(), tensor.storage_offset()
-        distinct = [n if stride else min(n, 1) for n, stride in zip(tensor.shape, strides, strict=True)]
+        distinct = [
+            n if stride else min(n, 1) for n, stride in zip(tensor.shape, strides, strict=True)
+        ]
         part = viewed(whole, lambda field: field.as_strided(distinct, strides, offset))
         return part.broadcast(tensor.shape)
 
@@ -43,7 +45,9 @@ class Shadows:
         size = storage.nbytes() // tensor.element_size()
         value = exact(tensor) if value is None else value
         if not tensor.is_contiguous() or tensor.numel() != size:
-            fields = [each.clone() for each in fields_of(self.read(tensor.as_strided([size], [1], 0)))]
+            fields = [
+                each.clone() for each in fields_of(self.read(tensor.as_strided([size], [1], 0)))
+            ]
             for whole, part in zip(fields, fields_of(value), strict=True):
                 whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).copy_(part)
             value = from_fields(fields)

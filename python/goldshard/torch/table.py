@@ -24,7 +24,9 @@ def product(call: Call) -> Entry | None:
     is_plain = call.args.get("alpha", 1) == call.args.get("beta", 1) == 1
     if not is_plain or (added and added[0].shape != b.shape[-1:]):
         return None
-    return Entry("matmul", {"a": a, "b": b, "bias": next(iter(added), None)}, {"out": call.results[0]})
+    return Entry(
+        "matmul", {"a": a, "b": b, "bias": next(iter(added), None)}, {"out": call.results[0]}
+    )
 
 
 def attention(call: Call) -> Entry | None:
@@ -40,7 +42,9 @@ def attention(call: Call) -> Entry | None:
         results.pop("lse", None)
     is_bottom_right = "flash" in call.name and "cpu" not in call.name
     mask = "none" if not args["is_causal"] else "causal" if is_bottom_right else "top-left"
-    return Entry("attention", inputs, results, {"layout": "bhtd", "mask": mask, "scale": args["scale"]})
+    return Entry(
+        "attention", inputs, results, {"layout": "bhtd", "mask": mask, "scale": args["scale"]}
+    )
 
 
 def activation(call: Call) -> Entry:
@@ -58,13 +62,19 @@ def over_rows(call: Call) -> Entry | None:
     last = tuple(range(-len(dims), 0))
     rows = x.movedim(tuple(dims), last).flatten(last[0])
     if call.name == "sum":
-        return Entry("sum", {"x": rows}, {"out": y.reshape(rows.shape[:-1])}, {"out_dtype": y.dtype})
+        return Entry(
+            "sum", {"x": rows}, {"out": y.reshape(rows.shape[:-1])}, {"out_dtype": y.dtype}
+        )
     return Entry("softmax", {"x": rows}, {"out": y.movedim(dim, -1)}, {"out_dtype": y.dtype})
 
 
 def layer_norm(call: Call) -> Entry:
     width = prod(call.args["normalized_shape"])
-    inputs = {key: call.args[key].flatten() for key in ("weight", "bias") if call.args.get(key) is not None}
+    inputs = {
+        key: call.args[key].flatten()
+        for key in ("weight", "bias")
+        if call.args.get(key) is not None
+    }
     inputs["x"] = call.args["input"].reshape(-1, width)
     result = {"out": call.results[0].reshape(-1, width)}
     return Entry("layer_norm", inputs, result, {"eps": call.args["eps"]}, has_more=True)
@@ -95,7 +105,12 @@ ENTRIES: dict[str, Callable[[Call], Entry | None]] = {
     **dict.fromkeys(("_fused_adam", "_fused_adamw"), adam),
     **{
         f"_scaled_dot_product_{kind}{way}": attention
-        for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+        for kind in (
+            "flash_attention_for_cpu",
+            "flash_attention",
+            "efficient_attention",
+            "cudnn_attention",
+        )
         for way in ("", "_backward")
     },
 }
@@ -104,6 +119,8 @@ ENTRIES: dict[str, Callable[[Call], Entry | None]] = {
 def entry_for(call: Call) -> Entry | None:
     dtypes = (torch.float32, torch.float16, torch.bfloat16)
     operands = [*call.inputs()[:2], *call.outputs()[:1]]
-    if call.name not in ENTRIES or any(each.dtype not in dtypes or not each.numel() for each in operands):
+    if call.name not in ENTRIES or any(
+        each.dtype not in dtypes or not each.numel() for each in operands
+    ):
         return None
     return ENTRIES[call.name](call)

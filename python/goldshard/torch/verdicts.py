@@ -22,7 +22,11 @@ PASS = Verdict({}, "PASS: the values are equal.")
 def _by(call: Call, expected: Sequence[tuple[torch.Tensor | None, Bounded | None]]) -> Verdict:
     returns = [each.name for each in call.op._schema.returns]
     named = [
-        ("result" if len(expected) == 1 else dict(enumerate(returns)).get(i) or f"result {i}", to_tensor(real), value)
+        (
+            "result" if len(expected) == 1 else dict(enumerate(returns)).get(i) or f"result {i}",
+            to_tensor(real),
+            value,
+        )
         for i, (real, value) in enumerate(expected)
         if real is not None and value is not None
     ]
@@ -30,7 +34,9 @@ def _by(call: Call, expected: Sequence[tuple[torch.Tensor | None, Bounded | None
 
 
 def are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return bool(a.shape == b.shape and (torch.equal(a, b) or ((a == b) | ((a != a) & (b != b))).all()))
+    return bool(
+        a.shape == b.shape and (torch.equal(a, b) or ((a == b) | ((a != a) & (b != b))).all())
+    )
 
 
 def judge_copy(call: Call, ours: Sequence[torch.Tensor]) -> Verdict:

@@ -39,7 +39,8 @@ def watch(model: torch.nn.Module, *, sample: float = 1, strict: bool = False) ->
 
 def _is_readable(tensor: torch.Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-    return is_dense and str(tensor.dtype).removeprefix("torch.") in OUR_NAMES
+    is_lazy = tensor._is_zerotensor() or tensor.is_neg()
+    return is_dense and not is_lazy and str(tensor.dtype).removeprefix("torch.") in OUR_NAMES
 
 
 def _place(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -128,7 +129,11 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
     def _record(self, call: Call, place: str, verdict: Verdict, given: list[Any]) -> bool:
         if verdict.cause is not None:
             inputs = ", ".join(f"{str(x.dtype)[6:]}{list(x.shape)}" for x in given[:8])
-            details = f"  Its inputs are {inputs}.{f' This is of {place}.' * bool(place)}\n{verdict}"
+            details = (
+                f"  Its inputs are {inputs}.{f' This is of {place}.' * bool(place)}\n{verdict}"
+            )
             module = self.whereabouts.now(given)
-            self.report.failures.append(Failure(label(call.op), module, verdict.cause, is_in_backward(), details))
+            self.report.failures.append(
+                Failure(label(call.op), module, verdict.cause, is_in_backward(), details)
+            )
         return verdict.passed

@@ -31,7 +31,9 @@ class Convolution:
     def windows(self, x: torch.Tensor) -> torch.Tensor:
         """Images as [G, B · places, C / G · kernel]."""
         n = len(self.kernel)
-        stride, padding, dilation = (each_axis(self.s, k, n) for k in ("stride", "padding", "dilation"))
+        stride, padding, dilation = (
+            each_axis(self.s, k, n) for k in ("stride", "padding", "dilation")
+        )
         x = torch.nn.functional.pad(x, [amount for p in reversed(padding) for amount in (p, p)])
         for axis in range(n):
             reach = (self.kernel[axis] - 1) * dilation[axis] + 1
@@ -91,12 +93,18 @@ def pooling_weights(s: Step, axis: int, count: int, size: int, pools: int) -> to
         begin, end = pool * size // pools, -(-(pool + 1) * size // pools)
         counted = end - begin
     else:
-        kernel, stride, padding = (each_axis(s, k, count)[axis] for k in ("kernel_size", "stride", "padding"))
+        kernel, stride, padding = (
+            each_axis(s, k, count)[axis] for k in ("kernel_size", "stride", "padding")
+        )
         begin = pool * stride - padding
         end = (begin + kernel).clamp(max=size + padding)
-        counted = end - begin if s.arg("count_include_pad") else end.clamp(max=size) - begin.clamp(min=0)
+        counted = (
+            end - begin if s.arg("count_include_pad") else end.clamp(max=size) - begin.clamp(min=0)
+        )
     divisor = s.arg("divisor_override")
-    return ((begin <= index) & (index < end)).double() / ((1 if axis else divisor) if divisor else counted)
+    return ((begin <= index) & (index < end)).double() / (
+        (1 if axis else divisor) if divisor else counted
+    )
 
 
 def average_pool(s: Step) -> Bounded:
@@ -109,7 +117,9 @@ def average_pool(s: Step) -> Bounded:
         x = viewed(x, lambda t: t.movedim(-count, -1))
         weights = weights.T if is_backward else weights
         terms = int(weights.count_nonzero(0).max())
-        x = s.product(x.reshape([-1, len(weights)]), exact(weights), terms).reshape([*x.shape[:-1], -1])
+        x = s.product(x.reshape([-1, len(weights)]), exact(weights), terms).reshape(
+            [*x.shape[:-1], -1]
+        )
     return x
 
 

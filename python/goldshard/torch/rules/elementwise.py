@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 
 import torch
 
@@ -30,7 +31,11 @@ def whole(x: Bounded, rounding: Callable[[torch.Tensor], torch.Tensor]) -> Bound
 
 
 def add(s: Step) -> Bounded:
-    return s.operand("self") + s.times("alpha", s.operand("other"))
+    first, second = ("other", "self") if s.call.name == "rsub" else ("self", "other")
+    a, b = s.operand(first), s.times("alpha", s.operand(second))
+    result = a + b if s.call.name == "add" else a - b
+    constants = [value_of(x).item() for x in (a, b) if prod(x.shape) == 1 < prod(result.shape)]
+    return _core.offset_by(result, constants[0], dtype_name(s.dtype)) if constants else result
 
 
 def multiply(s: Step) -> Bounded:
@@ -134,13 +139,14 @@ SELECTIONS: dict[str, Rule] = {
     **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), clamp),
     **dict.fromkeys(("sign", "sgn"), sign),
     **dict.fromkeys(("_to_copy", "copy"), cast),
-    **{name: partial(to_whole, getattr(torch, name)) for name in ("floor", "ceil", "round", "trunc")},
+    **{
+        name: partial(to_whole, getattr(torch, name))
+        for name in ("floor", "ceil", "round", "trunc")
+    },
 }
 RULES: dict[str, Rule] = {
     **{name: partial(function, name) for name in _core.function_names},
-    "add": add,
-    "sub": lambda s: s.operand("self") - s.times("alpha", s.operand("other")),
-    "rsub": lambda s: s.operand("other") - s.times("alpha", s.operand("self")),
+    **dict.fromkeys(("add", "sub", "rsub"), add),
     "mul": multiply,
     "div": divide,
     "reciprocal": lambda s: ONE / s["self"],

@@ -136,7 +136,13 @@ RULES: dict[str, Rule] = {
     "native_group_norm_backward": lambda s: centred_backward(by_groups(s)),
     "_fused_rms_norm": rms_norm,
     "_fused_rms_norm_backward": lambda s: by_rows(s).backward(None, by_rows(s).statistic("rstd")),
-    **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm", "_batch_norm_with_update"), batch_norm),
-    **dict.fromkeys(("_native_batch_norm_legit", "_native_batch_norm_legit_no_training"), batch_norm),
-    **dict.fromkeys(("native_batch_norm_backward", "cudnn_batch_norm_backward"), batch_norm_backward),
+    **dict.fromkeys(
+        ("native_batch_norm", "cudnn_batch_norm", "_batch_norm_with_update"), batch_norm
+    ),
+    **dict.fromkeys(
+        ("_native_batch_norm_legit", "_native_batch_norm_legit_no_training"), batch_norm
+    ),
+    **dict.fromkeys(
+        ("native_batch_norm_backward", "cudnn_batch_norm_backward"), batch_norm_backward
+    ),
 }

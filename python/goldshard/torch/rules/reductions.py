@@ -32,7 +32,9 @@ def add_up(s: Step) -> Bounded:
 def largest(x: Bounded, over: list[int]) -> Bounded:
     rows = fields.as_rows(x, over)
     chosen = value_of(rows).argmax(1, keepdim=True)
-    return viewed(rows, lambda field: field.gather(1, chosen)).reshape(fields.reduced_shape(x, over))
+    return viewed(rows, lambda field: field.gather(1, chosen)).reshape(
+        fields.reduced_shape(x, over)
+    )
 
 
 def extreme(s: Step) -> Bounded:
@@ -40,7 +42,7 @@ def extreme(s: Step) -> Bounded:
 
 
 def moments(x: Bounded, over: list[int]) -> tuple[Bounded, Bounded]:
-    """The mean and the variance. Deviations add up to 0, so the mean's error counts as its square."""
+    """Mean and variance. Deviations add up to 0, so the mean's error counts as its square."""
     mean = fields.mean(x, over)
     deviations = with_errors(x - _core.exactly(mean), fields.rounding_of(x))
     return mean, fields.mean(square(deviations), over) + square(_core.error_of(mean))
@@ -66,7 +68,9 @@ def vector_norm(s: Step) -> Bounded:
 
 def softmax(s: Step) -> Bounded:
     x, dim = s["self"].reshape(s.arg("self").shape or [1]), s.arg("dim")
-    shares = viewed(_core.softmax(viewed(x, lambda t: t.movedim(dim, -1))), lambda t: t.movedim(-1, dim))
+    shares = viewed(
+        _core.softmax(viewed(x, lambda t: t.movedim(dim, -1))), lambda t: t.movedim(-1, dim)
+    )
     if s.call.name == "_safe_softmax":
         return shares
     return _core.choose(exact(value_of(x).amax(dim, keepdim=True) == -inf), exact(nan), shares)
@@ -189,7 +193,12 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("col2im", "unfold_backward"), partial(undo, unfolded)),
     **{
         f"{kind}{n}d_backward": partial(undo, forward_of)
-        for kind in ("reflection_pad", "replication_pad", "upsample_nearest", "_upsample_nearest_exact")
+        for kind in (
+            "reflection_pad",
+            "replication_pad",
+            "upsample_nearest",
+            "_upsample_nearest_exact",
+        )
         for n in (1, 2, 3)
     },
     **{

@@ -45,7 +45,9 @@ class Step:
         """Kernels may hold it in the result's dtype."""
         if not self.dtype.is_floating_point:
             return exact(float(value))
-        return _core.held_as(float(value), self.accumulator if self.narrow else dtype_name(self.dtype))
+        return _core.held_as(
+            float(value), self.accumulator if self.narrow else dtype_name(self.dtype)
+        )
 
     def operand(self, name: str) -> Bounded:
         """An argument, once it has been cast to the result's dtype."""
@@ -59,7 +61,9 @@ class Step:
     def times(self, name: str, x: Bounded) -> Bounded:
         """By a factor such as `alpha`, which is usually 1."""
         factor = self.arg(name, 1)
-        return x if not isinstance(factor, torch.Tensor) and factor == 1 else self.keep(x * self[name])
+        return (
+            x if not isinstance(factor, torch.Tensor) and factor == 1 else self.keep(x * self[name])
+        )
 
     @property
     def accumulator(self) -> str:
@@ -73,10 +77,12 @@ class Step:
         """A careless kernel adds so many rounded `parts`."""
         if self.narrow == "tf32":
             return _core.product(_core.as_tf32(a), _core.as_tf32(b))
-        return _core.product_in_parts(a, b, self.narrow, parts) if self.narrow else _core.product(a, b)
+        return (
+            _core.product_in_parts(a, b, self.narrow, parts) if self.narrow else _core.product(a, b)
+        )
 
     def scattered(self, terms: Bounded, targets: torch.Tensor, shape: Any) -> Bounded:
-        """Each term is added at the row-major index that `targets` has for it, unless that is -1."""
+        """Each term is added at its row-major index in `targets`, unless that is -1."""
         return _core.scatter_sum(terms, to_tensor(targets), shape, self.accumulator)
 
     @staticmethod
