@@ -28,6 +28,7 @@
 #include <goldshard/nn/parameter.hpp>
 #include <goldshard/nn/quantize.hpp>
 #include <goldshard/nn/quantized_linear.hpp>
+#include <goldshard/nn/routing.hpp>
 
 #include <goldshard/comm/backend.hpp>
 #include <goldshard/comm/collectives.hpp>
@@ -35,11 +36,14 @@
 #include <goldshard/comm/observer.hpp>
 #include <goldshard/comm/reduce_op.hpp>
 #include <goldshard/comm/run_ranks.hpp>
+#include <goldshard/comm/sums.hpp>
 
 #include <goldshard/mesh/global_array.hpp>
 #include <goldshard/mesh/mesh.hpp>
 #include <goldshard/mesh/partition_spec.hpp>
 
+#include <goldshard/parallel/context.hpp>
+#include <goldshard/parallel/experts.hpp>
 #include <goldshard/parallel/groups.hpp>
 #include <goldshard/parallel/heads.hpp>
 #include <goldshard/parallel/linear.hpp>

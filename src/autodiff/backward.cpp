@@ -8,6 +8,7 @@
 #include "autodiff/pairing.hpp"
 #include "autodiff/region_check.hpp"
 #include "core/text.hpp"
+#include "tensor/set_up.hpp"
 #include "tensor/sum_parts.hpp"
 
 namespace goldshard {
@@ -61,30 +62,68 @@ void run_backward(Node& node, Pairing& pairing, const std::optional<SourceTracke
   node.sources.clear();
 }
 
+void lighten_inputs(const Tape& tape) {
+  for (Node* node : tape) {
+    if (node->lighten) {
+      node->lighten(node->gradient);
+    } else if (node->inputs.empty() && node->gradient) {
+      SumParts::fold_if_heavy(*node->gradient);
+    }
+  }
+}
+
+// The first of the tape is the output.
+void run_tape(const Tape& tape, const Sum& seed, std::optional<DType> rounded_early) {
+  Pairing pairing(tape);
+  std::optional<SourceTracker> tracker;
+  if (is_strict()) tracker.emplace(tape).note_seed(*tape[0], rounded_early);
+  add_terms(*tape[0], seed);
+  for (Node* node : tape) run_backward(*node, pairing, tracker);
+}
+
+Tape checked_tape(const Variable& output) {
+  Tape tape = tape_behind(*Node::of(output));
+  for (Node* node : tape) node->claim();
+  check_regions(tape);
+  for (Node* node : tape) {
+    if (node->inputs.empty()) continue;
+    node->gradient.reset();  // An earlier pass may have thrown halfway.
+    node->sources.clear();
+  }
+  return tape;
+}
+
 void run_from(const Variable& output, const Tensor& seed, std::optional<DType> rounded_early) {
-  Node& root = *Node::of(output);
-  if (!root.needs_gradient) refuse("backward: the output depends on constants alone");
+  if (!Node::of(output)->needs_gradient) refuse("backward: the output depends on constants alone");
   if (seed.shape() != output.shape() || seed.dtype() != output.dtype()) {
     refuse("backward: the seed is ", describe(seed), ", but the output is ",
            describe(output.value()));
   }
-  const Tape tape = tape_behind(root);
-  for (Node* node : tape) node->claim();
-  check_regions(tape);
-  for (Node* node : tape) {
-    if (!node->inputs.empty()) {
-      node->gradient.reset();  // An earlier pass may have thrown halfway.
-      node->sources.clear();
-    } else if (node->gradient && node->optimizers == 0) {
-      SumParts::fold_if_heavy(*node->gradient);  // It may be frozen, and grow for ever.
-    }
-  }
+  const Tape tape = checked_tape(output);
+  lighten_inputs(tape);  // Not afterwards, since most steps have no second pass.
+  run_tape(tape, Sum::rounded(seed), rounded_early);
+}
 
-  Pairing pairing(tape);
-  std::optional<SourceTracker> tracker;
-  if (is_strict()) tracker.emplace(tape).note_seed(root, rounded_early);
-  add_terms(root, Sum::rounded(seed));
-  for (Node* node : tape) run_backward(*node, pairing, tracker);
+// The terms that pass through `block` from `dy` to its input `x`. It gave `y` before.
+Sum pass_again(const std::function<Variable(const Variable&)>& block, const Tensor& x,
+               const Tensor& y, const Sum& dy) {
+  const Variable input(x);
+  Node& first = *Node::of(input);
+  const Variable output = block(input);
+  if (output.shape() != y.shape() || fingerprint(output.value()) != fingerprint(y))
+    refuse(
+        "recompute: the block gave other values the second time; it must depend on its input and "
+        "its weights alone");
+  const Tape tape = checked_tape(output);
+  for (const Node* node : tape) {
+    if (node->position < first.position && !node->inputs.empty() && !node->is_of_parameter)
+      refuse("recompute: the block uses ", node->label(),
+             ", whose gradient would be rounded in pieces; compute that inside the block");
+  }
+  run_tape(tape, dy, std::nullopt);
+  Sum terms = std::exchange(first.gradient, std::nullopt).value_or(Sum::zero(x.shape()));
+  lighten_inputs(tape);
+  return terms;
 }
 
 }  // namespace
@@ -122,6 +161,19 @@ void backward(const Variable& output) {
     refuse("backward: ", describe(output.value()), " is not a scalar, so it needs a seed");
   }
   backward(output, ones(output.shape(), output.dtype()));
+}
+
+Variable recompute(const std::function<Variable(const Variable&)>& block, const Variable& x) {
+  const Tensor y = block(Variable(x.value())).value();
+  // The block's weights need their gradients even if its input does not.
+  const Variable input = Node::of(x)->needs_gradient ? x : Variable(x.value());
+  Variable result =
+      record_view("recompute", y, {input}, [block, y, before = x.value()](const Sum& dy) {
+        return Gradients{pass_again(block, before, y, dy)};
+      });
+  Node::of(result)->is_of_parameter = false;
+  Node::of(result)->recomputes = true;
+  return result;
 }
 
 }  // namespace goldshard

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -10,8 +11,10 @@ namespace goldshard {
 /// The pieces of y = x wᵀ + b, for `linear` and for the layer that adds across ranks.
 class LinearTerms {
  public:
-  /// Throws InputError unless the shapes and dtypes fit.
-  LinearTerms(const Variable& x, const Variable& weight, const std::optional<Variable>& bias);
+  /// Throws InputError unless the shapes and dtypes fit. If the weight `is_turned`, it is [In,
+  /// Out].
+  LinearTerms(const Variable& x, const Variable& weight, const std::optional<Variable>& bias,
+              bool is_turned = false);
 
   [[nodiscard]] Sum product() const;
   /// In the shape of the product.
@@ -20,10 +23,18 @@ class LinearTerms {
   [[nodiscard]] Gradients gradients(const Tensor& dy) const;
 
  private:
+  // [Out, In]
+  [[nodiscard]] Tensor weight() const;
+
   Tensor x_;
-  Tensor w_;
+  std::function<Tensor()> w_;
   std::optional<Tensor> b_;
+  bool is_turned_;
+  Shape shape_;
 };
+
+/// The op that is made of those terms.
+[[nodiscard]] Variable linear(const LinearTerms& terms, const std::vector<Variable>& inputs);
 
 [[nodiscard]] inline std::vector<Variable> linear_inputs(const Variable& x, const Variable& weight,
                                                          const std::optional<Variable>& bias) {

@@ -53,6 +53,8 @@ struct detail::Node {
   bool needs_gradient = false;
   /// A parameter or a view of parameters, whose gradient is wanted in f32 whatever the dtype.
   bool is_of_parameter = false;
+  /// Its gradient passes through a graph of its own.
+  bool recomputes = false;
 
   std::vector<std::shared_ptr<Node>> inputs;
   // An input has neither.
@@ -66,6 +68,10 @@ struct detail::Node {
   std::string fault;
   /// How many optimizers will clear this parameter's gradient.
   int optimizers = 0;
+  /// Takes the place of folding its gradient between passes. It may be collective.
+  std::function<void(std::optional<Sum>&)> lighten;
+  /// Set if `value` is a weight that will be let go, and has to be fetched anew in backward.
+  std::function<Tensor()> fetch;
   std::vector<std::function<void(const Tensor&)>> observers;
   RankMark writer;
 };

@@ -47,6 +47,9 @@ struct Crossing {
 /// Notes `crossing` on the op that has just made `result`, and returns that.
 Variable crossed(const Crossing& crossing, const Variable& result);
 
+/// How an op keeps a weight for backward. Calling the result may be collective.
+[[nodiscard]] std::function<Tensor()> saved(const Variable& weight);
+
 /// `backward`, from a gradient that the rank to which `output` was sent has rounded.
 void backward_from_receiver(const Variable& output, const Tensor& gradient);
 

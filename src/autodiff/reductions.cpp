@@ -53,40 +53,47 @@ Variable matmul(const Variable& a, const Variable& b) {
 }
 
 LinearTerms::LinearTerms(const Variable& x, const Variable& weight,
-                         const std::optional<Variable>& bias)
-    : x_(x.value()), w_(weight.value()) {
+                         const std::optional<Variable>& bias, bool is_turned)
+    : x_(x.value()), w_(saved(weight)), is_turned_(is_turned) {
+  const Tensor w = this->weight();
   if (bias) b_ = bias->value();
-  require_same_dtype("linear", x_, w_);
-  if (b_) require_same_dtype("linear", w_, *b_);
-  if (w_.ndim() != 2 || x_.ndim() == 0 || x_.size(-1) != w_.size(1)) {
-    refuse("linear: the input ", describe(x_), " does not fit the weight ", describe(w_),
+  require_same_dtype("linear", x_, w);
+  if (b_) require_same_dtype("linear", w, *b_);
+  if (w.ndim() != 2 || x_.ndim() == 0 || x_.size(-1) != w.size(1)) {
+    refuse("linear: the input ", describe(x_), " does not fit the weight ", describe(w),
            ", which is [out, in]");
   }
-  if (b_ && b_->shape() != Shape{w_.size(0)})
-    refuse("linear: the bias ", describe(*b_), " does not fit the weight ", describe(w_));
+  if (b_ && b_->shape() != Shape{w.size(0)})
+    refuse("linear: the bias ", describe(*b_), " does not fit the weight ", describe(w));
+  shape_ = with_size(x_.shape(), -1, w.size(0));
+}
+
+Tensor LinearTerms::weight() const {
+  return is_turned_ ? transpose(w_()) : w_();
 }
 
 Sum LinearTerms::product() const {
-  return Sum::matmul(x_, transpose(w_));
+  return Sum::matmul(x_, transpose(weight()));
 }
 
 Sum LinearTerms::bias() const {
-  const Shape shape = with_size(x_.shape(), -1, w_.size(0));
-  return b_ ? Sum(broadcast_to(*b_, shape)) : Sum::zero(shape);
+  return b_ ? Sum(broadcast_to(*b_, shape_)) : Sum::zero(shape_);
 }
 
 Gradients LinearTerms::gradients(const Tensor& dy) const {
-  Gradients gradients{Sum::matmul(dy, w_),                                // dx [..., In]
-                      Sum::matmul(transpose(as_rows(dy)), as_rows(x_))};  // dw [Out, In]
-  if (b_) gradients.push_back(sum_to({w_.size(0)}, dy));
+  const Sum dw = Sum::matmul(transpose(as_rows(dy)), as_rows(x_));  // [Out, In]
+  Gradients gradients{Sum::matmul(dy, weight()), is_turned_ ? dw.transpose() : dw};
+  if (b_) gradients.push_back(sum_to(b_->shape(), dy));
   return gradients;
 }
 
+Variable linear(const LinearTerms& terms, const std::vector<Variable>& inputs) {
+  return record(OpKind::local, "linear", (terms.product() + terms.bias()).round(inputs[0].dtype()),
+                inputs, [terms](const Tensor& dy) { return terms.gradients(dy); });
+}
+
 Variable linear(const Variable& x, const Variable& weight, const std::optional<Variable>& bias) {
-  const LinearTerms terms(x, weight, bias);
-  return record(OpKind::local, "linear", (terms.product() + terms.bias()).round(x.dtype()),
-                linear_inputs(x, weight, bias),
-                [terms](const Tensor& dy) { return terms.gradients(dy); });
+  return linear(LinearTerms(x, weight, bias), linear_inputs(x, weight, bias));
 }
 
 }  // namespace goldshard

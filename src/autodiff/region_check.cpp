@@ -74,9 +74,9 @@ class RegionCheck {
 
   Standing inherit(const Node& node) {
     for (const Crossing& other : node.crossings) {
-      if (node.inputs.empty() || shared_members(other.group, group_).size() < 2) continue;
+      if (shared_members(other.group, group_).size() < 2) continue;
       // Over a group that overlaps this one, as in a reduction in two levels, all bets are off.
-      if (other.from == Held::parts) return {};
+      if (other.from == Held::parts || node.inputs.empty()) return {};
       const Standing input = standings_[node.inputs[0].get()];
       if (other.to == Held::copies && input.is_derived && !input.has_parts)
         refuse_twice(node, *node.inputs[0], *input.entry);

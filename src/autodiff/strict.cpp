@@ -101,7 +101,7 @@ void SourceTracker::note_seed(Node& output, std::optional<DType> rounded_early) 
 }
 
 void SourceTracker::note(const Node& node, Node& input, const Sum& terms) const {
-  if (node.rounds()) {
+  if (node.rounds() || node.recomputes) {
     Source& source =
         input.sources[next_number++] = {.op = node.name,
                                         .pass = pass_,

@@ -143,6 +143,11 @@ Variable record_view(std::string name, Tensor result, const std::vector<Variable
                      std::move(derivative));
 }
 
+std::function<Tensor()> saved(const Variable& weight) {
+  if (Node::of(weight)->fetch) return Node::of(weight)->fetch;
+  return [value = weight.value()] { return value; };
+}
+
 Variable crossed(const Crossing& crossing, const Variable& result) {
   if (crossing.group.size() > 1) Node::of(result)->crossings.push_back(crossing);
   return result;

@@ -14,6 +14,7 @@
 #include <set>
 
 #include "core/indexing.hpp"
+#include "core/meter.hpp"
 
 // A block that is used again would hide mistakes from the sanitizers.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
@@ -125,9 +126,7 @@ BlockCache& block_cache() {
     pthread_atfork([] { block_cache().mutex().lock(); }, [] { block_cache().mutex().unlock(); },
                    [] { block_cache().mutex().unlock(); });
 
-}  // namespace
-
-std::shared_ptr<std::byte> allocate_bytes(std::int64_t count) {
+std::shared_ptr<std::byte> new_block(std::int64_t count) {
   if (count < large) {
     // Aligning to a cache line by hand is much quicker than the aligned operator new.
     const std::size_t slack = count < 1024 ? 0 : 64;
@@ -140,6 +139,12 @@ std::shared_ptr<std::byte> allocate_bytes(std::int64_t count) {
   const std::int64_t size = ceil_div(count, page) * page;
   return {block_cache().take(size),
           [size](std::byte* block) { block_cache().give_back(block, size); }};
+}
+
+}  // namespace
+
+std::shared_ptr<std::byte> allocate_bytes(std::int64_t count) {
+  return Metered::counted(new_block(count), count);
 }
 
 }  // namespace goldshard

@@ -17,6 +17,7 @@
 
 #include "core/ieee_mode.hpp"
 #include "core/indexing.hpp"
+#include "core/meter.hpp"
 #include "core/text.hpp"
 
 namespace goldshard {
@@ -132,7 +133,8 @@ void parallel_for(std::int64_t count, std::int64_t grain, const std::function<vo
   std::exception_ptr failure;
   std::once_flag failed;
   if (!pool) pool = std::make_unique<Pool>();
-  pool->run(static_cast<int>(threads) - 1, [&] {
+  pool->run(static_cast<int>(threads) - 1, [&, owner = Metered::current()] {
+    const Metered metered(owner);
     const IeeeMode mode;
     const ScopedOpThreads no_nesting(1);
     try {

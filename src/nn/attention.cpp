@@ -1,5 +1,7 @@
 #include <goldshard/nn/attention.hpp>
 
+#include <algorithm>
+
 #include <goldshard/autodiff/ops.hpp>
 
 #include "autodiff/record.hpp"
@@ -30,6 +32,12 @@ void check_shapes(const Tensor& q, const Tensor& k, const Tensor& v,
   if (options.window && (*options.window < 1 || !options.causal))
     refuse("attention: a window needs causal attention and a size from 1, not ", *options.window);
   if (options.softcap) require_cap("attention", *options.softcap);
+  if (const auto& places = options.query_places;
+      !places.empty() && (Slice({k.size(1)}).with(0, places).local_shape()[0] != q.size(1) ||
+                          !std::is_sorted(places.begin(), places.end(),
+                                          [](Range a, Range b) { return a.begin < b.begin; }))) {
+    refuse("attention: query_places must be ", q.size(1), " positions in rising order");
+  }
   const Shape scores{q.size(0), q.size(2), q.size(1), k.size(1)};
   if (options.mask && (options.mask->dtype() != DType::boolean ||
                        broadcast_shapes("attention", options.mask->shape(), scores) != scores)) {
@@ -53,8 +61,8 @@ void check_shapes(const Tensor& q, const Tensor& k, const Tensor& v,
 Variable attend(const Variable& q, const Variable& k, const Variable& v,
                 const AttentionOptions& options) {
   const AttentionInputs in{q.value(), k.value(), v.value(), options};
-  const bool is_long = in.q.size(2) > long_queries && in.q.dtype() != DType::f64 &&
-                       in.q.numel() > 0 && in.k.numel() > 0;
+  const bool is_long = (options.query_places.empty() ? in.q : in.k).size(2) > long_queries &&
+                       in.q.dtype() != DType::f64 && in.q.numel() > 0 && in.k.numel() > 0;
   const Attended result = is_long ? attend_in_blocks(in, queries_in_a_block) : attend_at_once(in);
   return record(
       OpKind::local, "attention", transpose(result.output, 1, 2), {q, k, v},

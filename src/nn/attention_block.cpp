@@ -42,9 +42,18 @@ DropoutOptions dropout_in(DropoutOptions options, const Slice& part) {
 
 }  // namespace
 
+std::vector<Range> AttentionInputs::places() const {
+  if (!options.query_places.empty()) return options.query_places;
+  return {{k.size(2) - q.size(2), k.size(2)}};
+}
+
 Range AttentionInputs::keys_of(std::int64_t query) const {
   if (!options.causal) return {0, k.size(2)};
-  const std::int64_t end = query + k.size(2) - q.size(2) + 1;
+  std::int64_t end = 0;
+  for (const Range range : places()) {
+    if (query >= 0) end = range.begin + query + 1;
+    query -= range.size();
+  }
   return {end - std::min(options.window.value_or(end), end), end};
 }
 
@@ -63,7 +72,7 @@ Tensor AttentionInputs::visible(const Slice& part) const {
   Tensor seen = band.tensor;
   if (options.documents) {
     const Tensor all = reshape(*options.documents, {options.documents->size(0), 1, 1, k.size(2)});
-    const Tensor own = transpose(slice(all, 3, {k.size(2) - q.size(2), k.size(2)}));
+    const Tensor own = transpose(slice(all, Slice(all.shape()).with(3, places())));
     seen = logical_and(seen, equal(part_of(own, part), part_of(all, part)));
   }
   if (options.bias) seen = logical_and(seen, not_equal(part_of(*options.bias, part), -HUGE_VAL));

@@ -17,6 +17,8 @@ struct AttentionInputs {
   AttentionOptions options;
 
   [[nodiscard]] Shape scores() const { return {q.size(0), q.size(1), q.size(2), k.size(2)}; }
+  /// Which of the S positions the queries are.
+  [[nodiscard]] std::vector<Range> places() const;
   /// The keys that causality and the window leave to a query.
   [[nodiscard]] Range keys_of(std::int64_t query) const;
   /// Booleans that broadcast to that part of the scores.

@@ -47,7 +47,7 @@ Linear::Linear(const std::string& name, std::int64_t in_features, std::int64_t o
 }
 
 Variable Linear::operator()(const Variable& x) const {
-  return linear(x, weight_out_in(*this), bias_of(*this));
+  return linear(terms_of(*this, x), inputs_of(*this, x));
 }
 
 Parameters Linear::parameters() const {

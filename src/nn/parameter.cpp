@@ -1,8 +1,10 @@
 #include <goldshard/nn/parameter.hpp>
 
 #include <cmath>
+#include <utility>
 
 #include "autodiff/node.hpp"
+#include "core/meter.hpp"
 #include "nn/masters.hpp"
 #include "tensor/group_set.hpp"
 #include "tensor/strided.hpp"
@@ -19,6 +21,21 @@ std::vector<GroupRef> without_trivial(const std::vector<GroupRef>& groups) {
 
 }  // namespace
 
+// What is left of a weight under ZeRO-3. The tape refers to it too.
+struct KeptRows {
+  Range range;
+  DType dtype;
+  std::function<Tensor(const Tensor&)> gather;
+  Tensor master = {};
+  std::weak_ptr<const Tensor> gathered = {};
+
+  [[nodiscard]] Tensor whole() const {
+    const Metered metered(MemoryUse::state);
+    const auto known = gathered.lock();
+    return known ? *known : gather(cast(master, dtype));
+  }
+};
+
 struct Parameter::State {
   std::string name;
   ParameterOptions options;
@@ -26,6 +43,10 @@ struct Parameter::State {
   DType dtype;
   Tensor master;
   Variable variable;
+  std::shared_ptr<KeptRows> rows = nullptr;  // Then `master` is empty.
+
+  // Lets go of the weight, but not of its shape and dtype.
+  void release() const { Node::of(variable)->value = full(slice.local_shape(), NAN, dtype); }
 };
 
 Parameter::Parameter(std::string name, const Tensor& value, ParameterOptions options) {
@@ -56,12 +77,24 @@ const ParameterOptions& Parameter::options() const {
   return state_->options;
 }
 Tensor Parameter::master() const {
+  if (state_->rows)
+    refuse("Parameter \"", name(), "\": Zero3 has shared out its master; use held()");
   return state_->master;
 }
-Tensor Parameter::value() const {
-  return state_->variable.value();
+
+Shard Parameter::held() const {
+  if (!state_->rows) return {state_->master, slice()};
+  return {state_->rows->master, slice().narrow(0, state_->rows->range)};
 }
+
+Tensor Parameter::value() const {
+  return static_cast<const Variable&>(*this).value();
+}
+
 Parameter::operator const Variable&() const {
+  if (state_->rows && state_->rows->gathered.expired())
+    refuse("Parameter \"", name(),
+           "\": Zero3 has shared it out; use it while a Gathered of it lives");
   return state_->variable;
 }
 
@@ -71,6 +104,8 @@ void Parameter::assign(const Tensor& master) const {
            describe(master));
   }
   Node::of(state_->variable)->claim();
+  if (state_->rows)
+    return Masters::assign_rows(*this, goldshard::slice(master, 0, state_->rows->range));
   state_->master = contiguous(cast(master, wide_dtype(state_->dtype)));
   Node::of(state_->variable)->value = cast(state_->master, state_->dtype);
 }
@@ -79,15 +114,15 @@ std::optional<Sum> Parameter::grad_terms() const {
   Node::of(state_->variable)->claim();
   std::optional<Sum> terms = Node::of(state_->variable)->gradient;
   for (const GroupRef& group : options().summed_over) {
-    terms = terms.value_or(Sum::zero(master().shape())).partial_over(group);
+    terms = terms.value_or(Sum::zero(slice().local_shape())).partial_over(group);
   }
   return terms;
 }
 
 Tensor Parameter::grad() const {
-  const Sum terms = grad_terms().value_or(Sum::zero(master().shape()));
-  check_input_gradient(*Node::of(state_->variable), terms, master().dtype());
-  return terms.round(master().dtype(), {.tag = name()});
+  const Sum terms = grad_terms().value_or(Sum::zero(slice().local_shape()));
+  check_input_gradient(*Node::of(state_->variable), terms, wide_dtype(state_->dtype));
+  return terms.round(wide_dtype(state_->dtype), {.tag = name()});
 }
 
 void Parameter::clear_grad() const {
@@ -97,6 +132,49 @@ void Parameter::clear_grad() const {
 void detail::Masters::forget(const Parameter& parameter) {
   Tensor& master = parameter.state_->master;
   if (master.dtype() != parameter.value().dtype()) master = full(master.shape(), NAN);
+}
+
+Node& Masters::node(const Parameter& parameter) {
+  return *Node::of(parameter.state_->variable);
+}
+
+void Masters::keep_rows(const Parameter& parameter, Range rows,
+                        std::function<Tensor(const Tensor&)> gather) {
+  Parameter::State& state = *parameter.state_;
+  state.rows = std::make_shared<KeptRows>(KeptRows{rows, state.dtype, std::move(gather)});
+  parameter.assign(std::exchange(state.master, Tensor()));
+  node(parameter).fetch = [kept = state.rows] { return kept->whole(); };
+  state.release();
+}
+
+bool Masters::keeps_rows(const Parameter& parameter) {
+  return parameter.state_->rows != nullptr;
+}
+
+void Masters::assign_rows(const Parameter& parameter, const Tensor& rows) {
+  KeptRows& kept = *parameter.state_->rows;
+  if (!kept.gathered.expired())
+    refuse("Parameter \"", parameter.name(),
+           "\": cannot change while it is Gathered; end that scope first");
+  kept.master = clone(cast(rows, wide_dtype(kept.dtype)));
+}
+
+Gathered::Gathered(const Parameters& parameters) {
+  for (const Parameter& parameter : parameters) {
+    const std::shared_ptr<Parameter::State>& state = parameter.state_;
+    if (!state->rows) continue;
+    std::shared_ptr<const Tensor> whole = state->rows->gathered.lock();
+    if (!whole) {
+      whole = {new Tensor(state->rows->whole()), [state](const Tensor* last) {
+                 state->release();
+                 state->rows->gathered.reset();  // Or this function would keep `state` for ever.
+                 delete last;
+               }};
+      state->rows->gathered = whole;
+      Node::of(state->variable)->value = *whole;
+    }
+    holds_.push_back(whole);
+  }
 }
 
 Parameters operator+(Parameters a, const Parameters& b) {

@@ -5,6 +5,8 @@
 
 #include "autodiff/node.hpp"
 #include "core/text.hpp"
+#include "nn/masters.hpp"
+#include "optim/share.hpp"
 #include "tensor/group_set.hpp"
 #include "tensor/set_up.hpp"
 
@@ -49,7 +51,9 @@ std::vector<GroupRef> model_groups(const Parameters& parameters, const ParallelG
     for (const GroupRef& group : parameter.options().summed_over) insert(found, group);
   }
   insert(found, groups.pipeline);
-  std::erase_if(found, [&](const GroupRef& group) { return contains({groups.data}, group); });
+  std::erase_if(found, [&](const GroupRef& group) {
+    return contains({groups.data, groups.expert}, group);
+  });
   return found;
 }
 
@@ -92,9 +96,10 @@ bool lies_on(const Parameter& parameter, const GroupRef& group) {
          contains(parameter.options().summed_over, group);
 }
 
-bool counts_here(const Parameter& parameter, const Group& data,
+bool counts_here(const Parameter& parameter, const ParallelGroups& groups,
                  std::optional<std::int64_t> local_weight) {
-  return local_weight != 0 || contains(parameter.options().split_over, data);
+  return local_weight != 0 || contains(parameter.options().split_over, groups.data) ||
+         is_expert(parameter, groups);
 }
 
 GradientPresence find_gradients(std::string_view who, const Parameters& parameters,
@@ -102,9 +107,9 @@ GradientPresence find_gradients(std::string_view who, const Parameters& paramete
                                 std::optional<std::int64_t> local_weight, MissingGradient policy) {
   std::vector<bool> present;
   for (const Parameter& parameter : parameters) {
-    Node::of(parameter)->claim();
-    present.push_back(Node::of(parameter)->gradient &&
-                      counts_here(parameter, groups.data, local_weight));
+    Masters::node(parameter).claim();
+    present.push_back(Masters::node(parameter).gradient &&
+                      counts_here(parameter, groups, local_weight));
   }
 
   // The dense run has one weight where the ranks have shards or copies.
@@ -122,7 +127,7 @@ GradientPresence find_gradients(std::string_view who, const Parameters& paramete
     const Parameter& parameter = parameters[i];
     present[i] = any_has(answers, parameter);
     const bool may_be_missing = policy == MissingGradient::zero ||
-                                lies_on(parameter, groups.data) ||
+                                lies_on(parameter, groups.data) || is_expert(parameter, groups) ||
                                 !parameter.options().summed_over.empty();
     for (std::size_t rank = 0; present[i] && !may_be_missing && rank < answers.size(); ++rank) {
       if (answers[rank].has(parameter) || answers[rank].weight == 0) continue;

@@ -21,7 +21,7 @@ struct GradientPresence {
 
 /// Whether this rank's terms for `parameter` count. Without samples they do not, unless it holds
 /// a shard that the other data-parallel ranks' samples pass through.
-[[nodiscard]] bool counts_here(const Parameter& parameter, const Group& data,
+[[nodiscard]] bool counts_here(const Parameter& parameter, const ParallelGroups& groups,
                                std::optional<std::int64_t> local_weight);
 
 /// Collective over `groups` and those of the parameters. It precedes all tensor traffic, so that

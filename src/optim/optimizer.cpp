@@ -12,6 +12,7 @@
 
 #include "autodiff/node.hpp"
 #include "core/text.hpp"
+#include "nn/masters.hpp"
 #include "optim/agreement.hpp"
 #include "optim/gradient_presence.hpp"
 #include "optim/replicas.hpp"
@@ -58,7 +59,8 @@ bool decays(const Parameter& parameter, const OptimizerOptions& options) {
 }
 
 // What must be the same on all data-parallel ranks, a line each.
-std::string describe_set_up(const Parameters& parameters, const OptimizerOptions& options) {
+std::string describe_set_up(const Parameters& parameters, const ParallelGroups& groups,
+                            const OptimizerOptions& options) {
   std::string lines = text(
       "root ", options.root, "\nowners ", Shape(options.owners.begin(), options.owners.end()),
       "\npartition by ", options.partition == Partition::rows ? "rows" : "parameters",
@@ -66,8 +68,10 @@ std::string describe_set_up(const Parameters& parameters, const OptimizerOptions
       options.missing_gradient == MissingGradient::zero ? "zeros" : "errors", "\nmax_grad_norm ",
       options.max_grad_norm, "\nloss scale ", options.loss_scale.value_or(0));
   for (const Parameter& parameter : parameters) {
-    lines += text("\n\"", parameter.name(), "\" as ", parameter.value().dtype(),
-                  to_string(parameter.slice()), decays(parameter, options) ? "" : " without decay");
+    lines += text("\n\"", parameter.name(), "\" as ", Masters::node(parameter).value.dtype(),
+                  is_expert(parameter, groups) ? to_string(parameter.slice().global_shape())
+                                               : to_string(parameter.slice()),
+                  decays(parameter, options) ? "" : " without decay");
   }
   return lines;
 }
@@ -92,7 +96,7 @@ std::string outline(const OptimizerState& state, const std::string& name) {
 
 class Optimizer::Engine {
  public:
-  enum class Kind { plain, data_parallel, zero1 };
+  enum class Kind { plain, data_parallel, zero1, zero2, zero3 };
 
   Engine(Kind kind, const Parameters& parameters, const ParallelGroups& groups,
          const UpdateRule& rule, const OptimizerOptions& options)
@@ -103,29 +107,33 @@ class Optimizer::Engine {
     });
     for (const std::unique_ptr<Share>& share : shares_) {
       const Parameter& parameter = share->parameter();
-      parameter.assign(
-          broadcast(parameter.master(), replicas(),
-                    {.root = kind_ == Kind::plain ? 0 : options_.root, .tag = parameter.name()}));
+      const int root = kind_ == Kind::plain || is_expert(parameter, groups_) ? 0 : options_.root;
+      if (!Masters::keeps_rows(parameter))
+        parameter.assign(
+            broadcast(parameter.master(), share->data(), {.root = root, .tag = parameter.name()}));
+      if (kind_ == Kind::zero3) share_out(parameter, share->data());
       if (share->is_foreign()) continue;
       ParameterState& state = state_.parameters[parameter.name()] = {.slice = share->slice()};
       for (const std::string& key : state_names(rule_)) {
-        state.tensors[key] = zeros(state.slice.local_shape(), parameter.master().dtype());
+        state.tensors[key] = zeros(state.slice.local_shape(), share->dtype());
       }
     }
     state_.loss_scale = options_.loss_scale.value_or(1);
-    for (const Parameter& parameter : parameters_) {
-      ++Node::of(parameter)->optimizers;
-      crossed({replicas(), Held::whole, Held::copies}, parameter);
+    for (const std::unique_ptr<Share>& share : shares_) {
+      Node& node = Masters::node(share->parameter());
+      ++node.optimizers;
+      if (share->data().size() > 1)
+        node.crossings.push_back({share->data(), Held::whole, Held::copies});
     }
   }
 
   ~Engine() {
-    for (const Parameter& parameter : parameters_) {
-      Node& node = *Node::of(parameter);
+    for (const std::unique_ptr<Share>& share : shares_) {
+      Node& node = Masters::node(share->parameter());
       --node.optimizers;
       const auto ours = std::find_if(node.crossings.rbegin(), node.crossings.rend(),
                                      [&](const Crossing& crossing) {
-                                       return crossing.group.members() == replicas().members();
+                                       return crossing.group.members() == share->data().members();
                                      });
       if (ours != node.crossings.rend()) node.crossings.erase(ours.base() - 1);
     }
@@ -138,6 +146,12 @@ class Optimizer::Engine {
     const std::optional<std::int64_t> local_weight = how.local_weight;
     agree(who_, groups_.data, [&] {
       validate(rule_);
+      bool has_travelled = false;
+      for (const std::unique_ptr<Share>& share : shares_) has_travelled |= share->has_travelled();
+      if (has_travelled && local_weight == 0)
+        refuse(
+            "this rank's weight is 0, but its terms have already gone to their owners; give its "
+            "loss a gradient of 0 and pass no weight");
       return text(to_string(rule_), "\na step ", local_weight ? "with" : "without", " a weight",
                   how.update ? "" : " and no update");
     });
@@ -151,7 +165,7 @@ class Optimizer::Engine {
       const Share& share = *shares_[i];
       if (present[i])
         gradients.push_back({&share, reduce(share, local_weight, report.global_weight)});
-      if (Node::of(share.parameter())->gradient) used.insert(share.parameter().name());
+      if (Masters::node(share.parameter()).gradient) used.insert(share.parameter().name());
       share.parameter().clear_grad();
     }
     for (const auto& [share, value] : gradients) {
@@ -208,21 +222,20 @@ class Optimizer::Engine {
   };
 
   static const char* name_of(Kind kind) {
-    constexpr std::array names{"Optimizer", "DataParallel", "Zero1"};
+    constexpr std::array names{"Optimizer", "DataParallel", "Zero1", "Zero2", "Zero3"};
     return names.at(static_cast<std::size_t>(kind));
-  }
-
-  // The ranks for which this optimizer keeps copies of the model in step.
-  [[nodiscard]] const Group& replicas() const {
-    return kind_ == Kind::plain ? alone_ : groups_.data;
   }
 
   std::string set_up() {
     insert(split_groups_, groups_.tensor);
     for (const Parameter& parameter : parameters_) {
-      Node::of(parameter)->claim();
+      Masters::node(parameter).claim();
       require_groups_of_slice(parameter);
-      for (const GroupRef& group : parameter.options().split_over) insert(split_groups_, group);
+      if (Masters::keeps_rows(parameter) && kind_ != Kind::zero3)
+        refuse('"', parameter.name(), "\" has been shared out, and needs Zero3");
+      for (const GroupRef& group : parameter.options().split_over) {
+        if (!contains({groups_.expert}, group)) insert(split_groups_, group);
+      }
       if (kind_ != Kind::plain || groups_.data.size() == 1 || lies_on(parameter, groups_.data))
         continue;
       refuse("there are ", groups_.data.size(),
@@ -241,24 +254,25 @@ class Optimizer::Engine {
     if (options_.root < 0 || options_.root >= groups_.data.size())
       refuse("the root is rank ", options_.root, ", but the group has ", groups_.data.size(),
              " ranks");
-    if (kind_ == Kind::zero1) {
-      shares_ = zero_shares(parameters_, groups_.data, options_);
+    if (kind_ >= Kind::zero1) {
+      shares_ = zero_shares(parameters_, groups_, options_,
+                            static_cast<int>(kind_) - static_cast<int>(Kind::data_parallel));
     } else {
-      if (!options_.owners.empty()) refuse("only Zero1 has owners");
+      if (!options_.owners.empty()) refuse("only Zero1 and Zero2 have owners");
       for (const Parameter& parameter : parameters_)
-        shares_.push_back(std::make_unique<Share>(parameter, replicas()));
+        shares_.push_back(std::make_unique<Share>(
+            parameter, kind_ == Kind::plain ? Group() : replicas_of(parameter, groups_)));
     }
-    return describe_set_up(kind_ == Kind::plain ? Parameters{} : parameters_, options_);
+    return describe_set_up(kind_ == Kind::plain ? Parameters{} : parameters_, groups_, options_);
   }
 
   [[nodiscard]] Tensor reduce(const Share& share, std::optional<std::int64_t> local_weight,
                               std::int64_t total_weight) const {
     const Parameter& parameter = share.parameter();
-    const Sum terms = parameter.grad_terms().value_or(Sum::zero(parameter.master().shape()));
-    check_input_gradient(*Node::of(parameter), terms.partial_over(replicas()),
-                         parameter.master().dtype());
+    const Sum terms = parameter.grad_terms().value_or(Sum::zero(parameter.slice().local_shape()));
+    check_input_gradient(Masters::node(parameter), terms.partial_over(share.data()), share.dtype());
     Tensor gradient =
-        share.reduce(counts_here(parameter, groups_.data, local_weight) ? terms : emptied(terms));
+        share.reduce(counts_here(parameter, groups_, local_weight) ? terms : emptied(terms));
     if (state_.loss_scale != 1) gradient = gradient / state_.loss_scale;
     return total_weight > 0 ? gradient / static_cast<double>(total_weight) : gradient;
   }
@@ -266,11 +280,12 @@ class Optimizer::Engine {
   [[nodiscard]] Tensor global_norm(const std::vector<Gradient>& gradients) const {
     // Stages hold different parameters, so the groups are named first, in one order for all.
     Sum squares = Sum::zero({}).partial_over(groups_.tensor);
-    if (kind_ == Kind::zero1) squares = squares.partial_over(groups_.data);
+    if (kind_ >= Kind::zero1 || groups_.expert.size() > 1)
+      squares = squares.partial_over(groups_.data);
     for (const GroupRef& group : split_groups_) squares = squares.partial_over(group);
     DType dtype = DType::f32;
     for (const auto& [share, value] : gradients) {
-      squares += share->squares(value, groups_.pipeline);
+      squares += share->squares(value, groups_);
       if (value.dtype() == DType::f64) dtype = DType::f64;
     }
     return squares.partial_over(groups_.pipeline)
@@ -294,7 +309,7 @@ class Optimizer::Engine {
   OptimizerOptions options_;
   Kind kind_;
   const char* who_;
-  Group alone_;
+
   Parameters parameters_;
   std::vector<std::unique_ptr<Share>> shares_;  // One for each of them.
   std::vector<GroupRef> split_groups_;          // In which the norm counts a replica once.
@@ -324,6 +339,20 @@ Zero1::Zero1(const Parameters& parameters, const ParallelGroups& groups, const U
 Zero1::Zero1(const Parameters& parameters, const Group& data, const UpdateRule& rule,
              const OptimizerOptions& options)
     : Zero1(parameters, ParallelGroups{.data = data}, rule, options) {}
+
+Zero2::Zero2(const Parameters& parameters, const ParallelGroups& groups, const UpdateRule& rule,
+             const OptimizerOptions& options)
+    : Optimizer(std::make_unique<Engine>(Engine::Kind::zero2, parameters, groups, rule, options)) {}
+Zero2::Zero2(const Parameters& parameters, const Group& data, const UpdateRule& rule,
+             const OptimizerOptions& options)
+    : Zero2(parameters, ParallelGroups{.data = data}, rule, options) {}
+
+Zero3::Zero3(const Parameters& parameters, const ParallelGroups& groups, const UpdateRule& rule,
+             const OptimizerOptions& options)
+    : Optimizer(std::make_unique<Engine>(Engine::Kind::zero3, parameters, groups, rule, options)) {}
+Zero3::Zero3(const Parameters& parameters, const Group& data, const UpdateRule& rule,
+             const OptimizerOptions& options)
+    : Zero3(parameters, ParallelGroups{.data = data}, rule, options) {}
 
 Optimizer::Optimizer(Optimizer&&) noexcept = default;
 Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;

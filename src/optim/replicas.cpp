@@ -27,7 +27,7 @@ void require_equal_replicas(std::string_view who, const Parameters& parameters,
                                                       any(not_equal(found->second.value, 0)));
     names[fingerprint(parameter.name())] = parameter.name();
     mine.insert(mine.end(),
-                {fingerprint(parameter.name()), fingerprint(parameter.master()),
+                {fingerprint(parameter.name()), fingerprint(parameter.held().value),
                  found != gradients.end() ? fingerprint(to_string(found->second.slice)) : 0,
                  has_any ? fingerprint(found->second.value) : 0});
   }

@@ -19,18 +19,23 @@ bool follows_another_stage(const GroupRef& sharers, const Group& stages) {
 }  // namespace
 
 Tensor Share::reduce(const Sum& terms) const {
-  return terms.partial_over(data_).round(parameter_.master().dtype(), {.tag = parameter_.name()});
+  return terms.partial_over(data_).round(dtype(), {.tag = parameter_.name()});
 }
 
-Sum Share::squares(const Tensor& gradient, const Group& stages) const {
+Sum Share::squares(const Tensor& gradient, const ParallelGroups& groups) const {
   const Tensor flat = reshape(gradient, {gradient.numel()});
   Sum sum = Sum::product(flat, flat, {0});
   // A weight that is tied across pipeline stages counts on the first.
   for (const GroupRef& group : parameter_.options().summed_over) {
-    if (follows_another_stage(group, stages)) sum = Sum::zero({});
+    if (follows_another_stage(group, groups.pipeline)) sum = Sum::zero({});
   }
-  for (const GroupRef& group : parameter_.options().split_over) sum = sum.partial_over(group);
-  return sum;
+  // The two groups of an expert overlap that of the other weights, so it is added over that.
+  const bool has_two_groups = is_expert(parameter_, groups);
+  if (has_two_groups && !is_part() && data_.rank() != 0) sum = Sum::zero({});
+  for (const GroupRef& group : parameter_.options().split_over) {
+    if (!contains({groups.expert}, group)) sum = sum.partial_over(group);
+  }
+  return has_two_groups || is_part() ? sum.partial_over(groups.data) : sum;
 }
 
 }  // namespace goldshard

@@ -2,9 +2,23 @@
 
 #include <utility>
 
-#include <goldshard/optim/optimizer.hpp>
+#include <goldshard/nn/parameter.hpp>
+#include <goldshard/parallel/groups.hpp>
+
+#include "tensor/group_set.hpp"
 
 namespace goldshard {
+
+/// Whether the other ranks of `groups.expert` hold other parts of it.
+[[nodiscard]] inline bool is_expert(const Parameter& parameter, const ParallelGroups& groups) {
+  return contains(parameter.options().split_over, groups.expert);
+}
+
+/// The ranks that hold the same values, and apply them to other tokens.
+[[nodiscard]] inline const Group& replicas_of(const Parameter& parameter,
+                                              const ParallelGroups& groups) {
+  return is_expert(parameter, groups) ? groups.expert_data : groups.data;
+}
 
 /// The part of one parameter that this rank updates. Here that is all of it; zero.cpp has the rest.
 class Share {
@@ -16,21 +30,26 @@ class Share {
   virtual ~Share() = default;
 
   [[nodiscard]] const Parameter& parameter() const { return parameter_; }
-  /// Whether other ranks own all of it.
+  /// Its replicas.
+  [[nodiscard]] const Group& data() const { return data_; }
+  /// Of its master and its gradient.
+  [[nodiscard]] DType dtype() const { return parameter_.held().value.dtype(); }
+  /// Whether each replica updates another part, and whether the others own all of it.
+  [[nodiscard]] virtual bool is_part() const { return false; }
   [[nodiscard]] virtual bool is_foreign() const { return false; }
+  /// Whether terms of the gradient have gone to their owners since this was last asked.
+  [[nodiscard]] virtual bool has_travelled() { return false; }
   [[nodiscard]] virtual Slice slice() const { return parameter_.slice(); }
 
   /// This rank's part of the gradient, given its own `terms`. Collective.
   [[nodiscard]] virtual Tensor reduce(const Sum& terms) const;
   /// The terms that this part of the gradient adds to the square of the global norm, in which
   /// every element of the model counts once.
-  [[nodiscard]] virtual Sum squares(const Tensor& gradient, const Group& stages) const;
+  [[nodiscard]] Sum squares(const Tensor& gradient, const ParallelGroups& groups) const;
+
   [[nodiscard]] virtual Tensor weight() const { return parameter_.master(); }
   /// Gives the parameter the ranks' new parts. Collective.
   virtual void publish(const Tensor& weight) const { parameter_.assign(weight); }
-
- protected:
-  [[nodiscard]] const Group& data() const { return data_; }
 
  private:
   Parameter parameter_;

@@ -1,29 +1,58 @@
-// ZeRO-1 (Rajbhandari et al. 2020). Each data-parallel rank owns some rows of each parameter, and
+// ZeRO (Rajbhandari et al. 2020). Each data-parallel rank owns some rows of each parameter, and
 // keeps optimizer state only for those. A step reduce-scatters the gradient to the owners, who
 // update their rows and all-gather the new weight. That moves as many bytes as one all-reduce.
+//
+// Stage 2 also sends a gradient's terms to the owners early, and stage 3 leaves out the all-gather
+// until a layer needs the weight.
 
 #include "optim/zero.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
+#include <utility>
 
 #include <goldshard/comm/collectives.hpp>
+#include <goldshard/comm/sums.hpp>
 
 #include "comm/hubs.hpp"
+#include "core/indexing.hpp"
 #include "core/text.hpp"
+#include "nn/masters.hpp"
+#include "parallel/placement.hpp"
 #include "tensor/reducer.hpp"
+#include "tensor/set_up.hpp"
+#include "tensor/sum_parts.hpp"
 
 namespace goldshard {
 namespace {
 
+Tensor gather_rows(const Tensor& own, const std::vector<std::int64_t>& rows, const Group& data,
+                   const TagOptions& tag) {
+  const std::int64_t elements = numel(with_size(own.shape(), 0, total_of(rows)));
+  return hubs_for(elements, data.size()) ? gather_through_first(own, rows, data, tag)
+                                         : gather_tensor(own, data, 0, tag);
+}
+
 class OwnRows final : public Share {
  public:
   // `rows` says how many indices of the first axis each rank owns; a scalar has one.
-  OwnRows(const Parameter& parameter, const Group& data, std::vector<std::int64_t> rows)
-      : Share(parameter, data), rows_(std::move(rows)), own_(range_of(rows_, data.rank())) {}
+  OwnRows(const Parameter& parameter, const Group& data, std::vector<std::int64_t> rows, int stage)
+      : Share(parameter, data),
+        rows_(std::move(rows)),
+        own_(range_of(rows_, data.rank())),
+        sends_terms_(stage >= 2 && data.size() > 1 && data.reduction() == Reduction::exact &&
+                     !is_scalar()) {
+    if (sends_terms_)
+      Masters::node(parameter).lighten = std::bind_front(&OwnRows::send_terms, this);
+  }
+  ~OwnRows() override {
+    if (sends_terms_) Masters::node(parameter()).lighten = nullptr;
+  }
 
+  [[nodiscard]] bool is_part() const override { return true; }
   [[nodiscard]] bool is_foreign() const override { return own_.size() == 0; }
-
+  [[nodiscard]] bool has_travelled() override { return std::exchange(has_travelled_, false); }
   [[nodiscard]] Slice slice() const override {
     return is_scalar() ? Share::slice() : Share::slice().narrow(0, own_);
   }
@@ -34,30 +63,37 @@ class OwnRows final : public Share {
     if (has_one_owner && !parameter().options().summed_over.empty())
       return own_rows(Share::reduce(terms));
     return shaped(terms.partial_over(data()).reshape(as_rows()).round_scattered(
-        parameter().master().dtype(), data(), 0, rows_, {.tag = parameter().name()}));
+        dtype(), data(), 0, rows_, {.tag = parameter().name()}));
   }
 
-  [[nodiscard]] Sum squares(const Tensor& gradient, const Group& stages) const override {
-    return Share::squares(gradient, stages).partial_over(data());
+  [[nodiscard]] Tensor weight() const override {
+    return Masters::keeps_rows(parameter()) ? parameter().held().value : own_rows(Share::weight());
   }
-
-  [[nodiscard]] Tensor weight() const override { return own_rows(Share::weight()); }
 
   void publish(const Tensor& weight) const override {
+    if (Masters::keeps_rows(parameter())) return Masters::assign_rows(parameter(), weight);
     const Tensor part = weight.ndim() == 0 ? unsqueeze(weight, 0) : weight;
-    const Shape shape = parameter().master().shape();
-    const TagOptions tag{parameter().name()};
-    Share::publish(reshape(hubs_for(numel(shape), data().size())
-                               ? gather_through_first(part, rows_, data(), tag)
-                               : gather_tensor(part, data(), 0, tag),
-                           shape));
+    Share::publish(reshape(gather_rows(part, rows_, data(), {parameter().name()}), shape()));
   }
 
  private:
-  [[nodiscard]] bool is_scalar() const { return parameter().master().ndim() == 0; }
-  [[nodiscard]] Shape as_rows() const {
-    return is_scalar() ? Shape{1} : parameter().master().shape();
+  // Each rank is left with the exact totals of its own rows. While the operands are lighter than
+  // that, they are the better thing to keep.
+  void send_terms(std::optional<Sum>& gradient) {
+    const std::string tag = "terms of " + parameter().name();
+    const Numbers mine{gradient && SumParts::is_heavy(*gradient, 1.0 / data().size())};
+    const std::vector<Numbers> all = all_gather_list(mine, data(), tag);
+    if (std::find(all.begin(), all.end(), Numbers{1}) == all.end()) return;
+    const Sum terms =
+        std::exchange(gradient, std::nullopt).value_or(Sum::zero(shape())).partial_over(data());
+    gradient =
+        reduce_scatter(terms, data(), {.sizes = rows_, .tag = tag}).pad(0, own_.begin, shape()[0]);
+    has_travelled_ = true;
   }
+
+  [[nodiscard]] Shape shape() const { return parameter().slice().local_shape(); }
+  [[nodiscard]] bool is_scalar() const { return shape().empty(); }
+  [[nodiscard]] Shape as_rows() const { return is_scalar() ? Shape{1} : shape(); }
   [[nodiscard]] Tensor shaped(const Tensor& rows) const {
     return is_foreign() ? rows : reshape(rows, slice().local_shape());
   }
@@ -67,11 +103,13 @@ class OwnRows final : public Share {
 
   std::vector<std::int64_t> rows_;
   Range own_;
+  bool sends_terms_;
+  bool has_travelled_ = false;
 };
 
 // The same on all ranks that hold a shard, so that they choose the same owners.
 std::int64_t mean_shard_size(const Parameter& parameter) {
-  if (parameter.options().split_over.empty()) return parameter.master().numel();
+  if (parameter.options().split_over.empty()) return numel(parameter.slice().local_shape());
   std::int64_t size = numel(parameter.slice().global_shape());
   for (const GroupRef& group : parameter.options().split_over) size /= group.size();
   return size;
@@ -93,19 +131,35 @@ std::vector<int> greedy_owners(const Parameters& parameters, int ranks) {
 
 }  // namespace
 
-std::vector<std::unique_ptr<Share>> zero_shares(const Parameters& parameters, const Group& data,
-                                                const OptimizerOptions& options) {
+void share_out(const Parameter& parameter, const Group& replicas) {
+  const Shape shape = parameter.slice().local_shape();
+  if (shape.empty() || replicas.size() == 1 || Masters::keeps_rows(parameter)) return;
+  const auto rows = balanced_sizes(shape[0], replicas.size());
+  Masters::keep_rows(parameter, range_of(rows, replicas.rank()),
+                     [=, tag = "rows of " + parameter.name()](const Tensor& own) {
+                       return gather_rows(own, rows, replicas, {tag});
+                     });
+}
+
+std::vector<std::unique_ptr<Share>> zero_shares(const Parameters& parameters,
+                                                const ParallelGroups& groups,
+                                                const OptimizerOptions& options, int stage) {
   std::vector<int> owners = options.owners;
   if (owners.empty() && options.partition == Partition::parameters)
-    owners = greedy_owners(parameters, data.size());
+    owners = greedy_owners(parameters, groups.data.size());
+  if (!owners.empty() && (stage == 3 || groups.expert.size() > 1))
+    refuse(
+        "with Zero3 or expert ranks, each rank owns rows of every parameter; leave out owners and "
+        "partition");
   if (!owners.empty() && owners.size() != parameters.size()) {
     refuse("there are ", owners.size(), " owners for ", parameters.size(), " parameters");
   }
 
   std::vector<std::unique_ptr<Share>> shares;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const Tensor master = parameters[i].master();
-    const std::int64_t count = master.ndim() == 0 ? 1 : master.size(0);
+    const Group& data = replicas_of(parameters[i], groups);
+    const Shape shape = parameters[i].slice().local_shape();
+    const std::int64_t count = shape.empty() ? 1 : shape[0];
     std::vector<std::int64_t> rows = balanced_sizes(owners.empty() ? count : 0, data.size());
     if (!owners.empty()) {
       if (owners[i] < 0 || owners[i] >= data.size()) {
@@ -114,7 +168,7 @@ std::vector<std::unique_ptr<Share>> zero_shares(const Parameters& parameters, co
       }
       rows[owners[i]] = count;
     }
-    shares.push_back(std::make_unique<OwnRows>(parameters[i], data, std::move(rows)));
+    shares.push_back(std::make_unique<OwnRows>(parameters[i], data, std::move(rows), stage));
   }
   return shares;
 }

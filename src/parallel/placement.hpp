@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include <goldshard/parallel/context.hpp>
 #include <goldshard/parallel/sharding.hpp>
 
 namespace goldshard {
@@ -31,5 +32,9 @@ void require_split(std::string_view layer, const Parameter& parameter, const Gro
 
 /// A copy with a gradient of its own, so that ranks can start from one dense layer.
 [[nodiscard]] Parameter replica_of(const Parameter& dense);
+
+/// What `ContextSplit::positions` is on a `rank` of so many.
+[[nodiscard]] std::vector<Range> context_positions(std::int64_t length, int ranks, int rank,
+                                                   ContextOrder order);
 
 }  // namespace goldshard

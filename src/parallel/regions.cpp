@@ -1,6 +1,7 @@
 #include <goldshard/parallel/regions.hpp>
 
 #include <goldshard/autodiff/ops.hpp>
+#include <goldshard/comm/sums.hpp>
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
@@ -9,6 +10,7 @@
 #include "comm/communicator.hpp"
 #include "core/text.hpp"
 #include "parallel/placement.hpp"
+#include "tensor/set_up.hpp"
 
 namespace goldshard {
 namespace {
@@ -87,6 +89,20 @@ Variable reduce_scatter_to_region(const Variable& x, const Group& group, int axi
   return crossed({group, Held::parts, Held::parts},
                  record(OpKind::transfer, "reduce_scatter_to_region", part, {x},
                         gather_gradient(group, axis, tag_of_last_call(group))));
+}
+
+Variable all_to_all(const Variable& x, const Group& group, const AllToAllOptions& options) {
+  const Tensor arrived = all_to_all(x.value(), group, options);
+  if (group.size() == 1) return x;
+  AllToAllOptions back{.axis = options.axis, .tag = tag_of_last_call(group)};
+  if (!options.sizes.empty()) {
+    for (const Numbers& theirs : all_gather_list(options.sizes, group, "sizes of all_to_all"))
+      back.sizes.push_back(theirs[group.rank()]);
+  }
+  return crossed({group, Held::parts, Held::parts},
+                 record_view(OpKind::local, "all_to_all", arrived, {x}, [=](const Sum& dy) {
+                   return Gradients{all_to_all(dy, group, back)};
+                 }));
 }
 
 }  // namespace goldshard

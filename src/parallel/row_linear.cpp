@@ -62,8 +62,7 @@ Variable RowParallelLinear::operator()(const Variable& x) const {
     refuse(row_layer, ": the sequence axis ", *axis, " is that of the features of ",
            describe(x.value()));
   const Variable features = own_features(x, options_.input, local_, group_);
-  const Variable weight = weight_out_in(local_);
-  const LinearTerms terms(features, weight, bias_of(local_));
+  const LinearTerms terms = terms_of(local_, features);
 
   // Each rank has some of the products. All have the bias, which counts once.
   const Sum sum = terms.product().partial_over(group_) + terms.bias();
@@ -77,8 +76,7 @@ Variable RowParallelLinear::operator()(const Variable& x) const {
     return terms.gradients(axis ? gather_tensor(dy, group, *axis, {.tag = tag}) : dy);
   };
   return crossed({group_, Held::parts, axis ? Held::parts : Held::whole},
-                 record(OpKind::local, "linear", y,
-                        linear_inputs(features, weight, bias_of(local_)), derivative));
+                 record(OpKind::local, "linear", y, inputs_of(local_, features), derivative));
 }
 
 }  // namespace goldshard

@@ -9,14 +9,6 @@
 namespace goldshard {
 namespace {
 
-// Knuth's TwoSum: adds `x` to `total`, and returns exactly how much the rounding lost.
-double add_and_measure(double& total, double x) {
-  const double before = total;
-  total = before + x;
-  const double taken = total - before;
-  return std::abs((before - (total - taken)) + (x - taken));
-}
-
 std::vector<Range> cut(Range range, std::int64_t parts, std::int64_t multiple) {
   const std::int64_t step = ceil_div(ceil_div(range.size(), parts), multiple) * multiple;
   std::vector<Range> pieces;
@@ -68,14 +60,15 @@ void Estimates::add(std::int64_t offset, std::int64_t count, const double* value
   double* __restrict totals = this->values() + offset;
   double* __restrict total_bounds = this->bounds() + offset;
   for (std::int64_t i = 0; i < count; ++i) {
-    total_bounds[i] += bounds[i] + add_and_measure(totals[i], values[i]);
+    total_bounds[i] += bounds[i] + std::abs(add_and_lose(totals[i], values[i]));
   }
 }
 
 void Estimates::add(std::int64_t offset, std::int64_t count, const double* values) {
   double* __restrict totals = this->values() + offset;
   double* __restrict total_bounds = this->bounds() + offset;
-  for (std::int64_t i = 0; i < count; ++i) total_bounds[i] += add_and_measure(totals[i], values[i]);
+  for (std::int64_t i = 0; i < count; ++i)
+    total_bounds[i] += std::abs(add_and_lose(totals[i], values[i]));
 }
 
 }  // namespace goldshard

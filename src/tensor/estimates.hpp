@@ -10,6 +10,14 @@ namespace goldshard {
 /// The relative error of one f64 operation is at most this.
 inline constexpr double unit_roundoff = 0x1p-53;
 
+/// Knuth's TwoSum: adds `x` to `total`, and returns exactly what the rounding lost.
+[[nodiscard]] inline double add_and_lose(double& total, double x) {
+  const double before = total;
+  total = before + x;
+  const double taken = total - before;
+  return (before - (total - taken)) + (x - taken);
+}
+
 /// A rectangle of a sum, seen as a matrix whose columns are its last axis.
 struct Tile {
   Range rows;

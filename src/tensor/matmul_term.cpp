@@ -1,15 +1,23 @@
 // The term behind matrix products.
 
 #include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cmath>
 #include <numeric>
 
+#include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "core/indexing.hpp"
+#include "core/parallel_for.hpp"
+#include "core/rounding.hpp"
 #include "tensor/blocks.hpp"
 #include "tensor/matmul_estimate.hpp"
 #include "tensor/reader.hpp"
 #include "tensor/scratch.hpp"
+#include "tensor/strided.hpp"
 #include "tensor/term.hpp"
 
 namespace goldshard {
@@ -31,10 +39,41 @@ double sampled_density(const Tensor& x) {
   return found / samples;
 }
 
+// Tensors that add up to `x`, largest first. In each, a line holds multiples of one power of two,
+// below 2^digits times that.
+std::vector<Tensor> in_slices(const Tensor& x, int digits) {
+  const Tensor left = clone(cast(x, DType::f32));
+  const std::int64_t depth = x.size(-1);
+  std::vector<Tensor> slices;
+  for (std::atomic<bool> has_more = true; has_more.exchange(false);) {
+    const Fresh<float> cut = allocate<float>(x.shape());
+    parallel_for(x.numel() / depth, ceil_div(elementwise_grain, depth), [&](Range lines) {
+      std::uint32_t rest = 0;
+      for (std::int64_t first = lines.begin * depth; first < lines.end * depth; first += depth) {
+        float* line = const_cast<float*>(data_of<float>(left)) + first;
+        std::uint32_t top = 1;  // Magnitudes have the order of their bits.
+        for (std::int64_t k = 0; k < depth; ++k)
+          top = std::max(top, bits_of(line[k]) & 0x7fffffffU);
+        const double unit = std::ldexp(1.0, std::ilogb(std::bit_cast<float>(top)) + 1 - digits);
+        const double per_unit = 1 / unit;
+        for (std::int64_t k = 0; k < depth; ++k) {
+          const auto high = static_cast<float>(static_cast<int>(line[k] * per_unit) * unit);
+          cut.data[first + k] = high;
+          line[k] -= high;
+          rest |= bits_of(line[k]) << 1;
+        }
+      }
+      if (rest != 0) has_more = true;
+    });
+    slices.push_back(cut.tensor);
+  }
+  return slices;
+}
+
 class MatmulTerm final : public Term {
  public:
   // a [batch..., M, K] and b [batch..., N, K]: each element is the dot product of two lines.
-  MatmulTerm(Tensor a, Tensor b)
+  MatmulTerm(Tensor a, Tensor b, bool is_piece = false)
       : Term({.columns = b.size(-2),
               .cost = a.size(-1) + 16,
               .is_f64 = a.dtype() == DType::f64,
@@ -43,9 +82,27 @@ class MatmulTerm final : public Term {
         b_(std::move(b)),
         rows_(a_.size(-2)),
         depth_(a_.size(-1)),
+        is_piece_(is_piece),
         bound_(choose_bound()) {}
 
-  void prepare() const override { flops_so_far += 2 * a_.numel() * traits().columns; }
+  void prepare() const override {
+    flops_so_far += is_piece_ ? 0 : 2 * a_.numel() * traits().columns;
+  }
+
+  // Operands of so few digits that f64 adds their products without rounding (Ozaki et al. 2012).
+  [[nodiscard]] Terms pieces() const override {
+    if (traits().is_f64 || !all(is_finite(a_)) || !all(is_finite(b_))) return {};
+    const int digits = std::min(
+        (53 - static_cast<int>(std::bit_width(static_cast<std::uint64_t>(depth_)))) / 2, 23);
+    prepare();
+    Terms products;
+    const std::vector<Tensor> of_b = in_slices(b_, digits);
+    for (const Tensor& left : in_slices(a_, digits)) {
+      for (const Tensor& right : of_b)
+        products.push_back(std::make_shared<MatmulTerm>(left, right, true));
+    }
+    return products;
+  }
 
   void estimate(const Tile& tile, Estimates& into) const override {
     if (double* memory = into.claim_if_blank()) return overwrite(tile, memory);
@@ -98,7 +155,8 @@ class MatmulTerm final : public Term {
 
   // With few expected addends that are not zero, many elements have none at all.
   [[nodiscard]] MatmulBound choose_bound() const {
-    if (traits().is_f64 || a_.numel() * traits().columns < 1 << 20) return MatmulBound::norms;
+    if (is_piece_ || traits().is_f64 || a_.numel() * traits().columns < 1 << 20)
+      return MatmulBound::norms;
     const double overlap = sampled_density(a_) * sampled_density(b_);
     return overlap < 0.1 && overlap * static_cast<double>(depth_) < 8 ? MatmulBound::magnitudes
                                                                       : MatmulBound::norms;
@@ -113,12 +171,14 @@ class MatmulTerm final : public Term {
                       {b_, batch, tile.columns}, depth_, bound_, values, values + tile.size());
       row = end;
     }
+    if (is_piece_) std::fill_n(memory + tile.size(), tile.size(), 0.0);
   }
 
   Tensor a_;
   Tensor b_;
   std::int64_t rows_;
   std::int64_t depth_;
+  bool is_piece_;
   MatmulBound bound_;
 };
 

@@ -31,6 +31,7 @@ class Source {
   }
 
   [[nodiscard]] const Term& term() const { return *term_; }
+  [[nodiscard]] std::int64_t size() const { return size_; }
   [[nodiscard]] double* values() const { return estimates_.data(); }
   [[nodiscard]] double* bounds() const { return estimates_.data() + size_; }
 
@@ -88,6 +89,14 @@ class MovedTerm final : public Term {
   }
 
   void prepare() const override { source_->prepare(); }
+
+  [[nodiscard]] Terms pieces() const override {
+    Terms all = source_->term().pieces();
+    for (TermPtr& piece : all)
+      piece = std::make_shared<MovedTerm>(std::make_shared<Source>(piece, source_->size()), run_,
+                                          moves_, traits().columns);
+    return all;
+  }
 
   void estimate(const Tile& tile, Estimates& into) const override {
     for_each_stretch(tile, traits().columns, [&](Range stretch, std::int64_t offset) {

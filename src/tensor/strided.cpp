@@ -3,6 +3,7 @@
 #include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"
+#include "core/meter.hpp"
 #include "core/parallel_for.hpp"
 #include "tensor/reader.hpp"
 
@@ -32,6 +33,12 @@ Tensor clone(const Tensor& x) {
     reader.copy(range, out.data + range.begin * size_of(x.dtype()));
   });
   return out.tensor;
+}
+
+Tensor unmetered(const Tensor& x) {
+  Strided view = Strided::of(x);
+  view.data = Metered::uncounted(view.data);
+  return std::move(view).into_tensor();
 }
 
 Tensor uninitialized(Shape shape, DType dtype) {

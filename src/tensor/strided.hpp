@@ -28,6 +28,9 @@ struct detail::Strided {
 /// `x` itself if its elements lie in row-major order without gaps, and otherwise such a copy.
 [[nodiscard]] Tensor contiguous(const Tensor& x);
 
+/// The same tensor, but its memory no longer counts on a meter once only such copies are left.
+[[nodiscard]] Tensor unmetered(const Tensor& x);
+
 /// Whether its columns lie in memory as rows usually do, so that its transpose is quicker to read.
 [[nodiscard]] inline bool is_turned(const Tensor& x) {
   const Shape& strides = Strided::of(x).strides;

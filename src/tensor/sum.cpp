@@ -199,6 +199,14 @@ Sum Sum::pad(int axis, std::int64_t offset, std::int64_t size) const {
   if (offset < 0 || offset + shape_[axis] > size) {
     refuse("Sum::pad: axis ", axis, " of ", shape_, " does not fit at ", offset, " in ", size);
   }
+  if (!rounded_ && axis == 0 && shape_.size() > 1 && !entries_.empty() && size > shape_[0]) {
+    const std::int64_t rows = numel(shape_) / shape_[0] / shape_.back();  // For each index.
+    Sum sum = *this;
+    sum.shape_[0] = size;
+    for (Entry& entry : sum.entries_)
+      entry.term = placed_term(entry.term, {offset * rows, (offset + shape_[0]) * rows});
+    return sum;
+  }
   if (!rounded_) return shifted(axis, offset, size);
   const auto gap = [&](std::int64_t length) {
     return zeros(with_size(shape_, axis, length), rounded_->dtype());

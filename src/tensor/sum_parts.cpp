@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#include <goldshard/tensor/views.hpp>
+
+#include "core/indexing.hpp"
+#include "tensor/fold.hpp"
 #include "tensor/group_set.hpp"
 #include "tensor/term.hpp"
 
@@ -24,20 +28,37 @@ std::optional<Tensor> SumParts::common_part(const Sum& sum, const GroupRef& grou
   return common.entries_.empty() ? std::nullopt : std::optional(common.round(dtype));
 }
 
-void SumParts::fold_if_heavy(Sum& sum) {
-  // Four times what a fold keeps, so that folding again and again costs little more than once.
-  const std::int64_t limit = 96 * numel(sum.shape_) + (1 << 18);
-  constexpr std::int64_t overhead = 512;
+bool SumParts::is_heavy(const Sum& sum, double share) {
+  constexpr std::int64_t of_a_term = 512;
+  constexpr std::int64_t too_little_to_matter = 1 << 14;
   std::int64_t bytes = 0;
-  for (const Sum::Entry& entry : sum.entries_) bytes += overhead + entry.term->traits().bytes;
-  if (bytes < limit) return;
+  for (const Sum::Entry& entry : sum.entries_) bytes += of_a_term + entry.term->traits().bytes;
+  return static_cast<double>(bytes - too_little_to_matter) >
+         share * static_cast<double>(folded_bytes * numel(sum.shape_));
+}
 
-  // Only terms that lie on the same groups can become one.
-  std::vector<Sum::Entry> folded;
-  for (std::vector<Sum::Entry> left = sum.entries_; !left.empty();) {
+Tensor SumParts::planes(const Sum& sum) {
+  if (sum.rounded_) return unsqueeze(*sum.rounded_, 0);
+  Terms counted = sum.terms_that_count();
+  return counted.empty() ? unsqueeze(zeros(sum.shape_), 0)
+                         : folded_planes(std::move(counted), sum.shape_);
+}
+
+Sum SumParts::from_planes(const Tensor& planes) {
+  const Shape shape = without_axis(planes.shape(), 0);
+  return planes.size(0) == 1 ? Sum::rounded(reshape(planes, shape))
+                             : Sum(shape, term_of_planes(planes));
+}
+
+// Only terms that lie on the same groups can become one.
+Sum Sum::folded() const {
+  if (rounded_) return *this;
+  Sum sum = zero(shape_);
+  sum.groups_ = groups_;
+  for (std::vector<Entry> left = entries_; !left.empty();) {
     const std::vector<GroupRef> groups = left.front().partial_over;
     Terms terms;
-    std::erase_if(left, [&](const Sum::Entry& entry) {
+    std::erase_if(left, [&](const Entry& entry) {
       const bool is_alike = entry.partial_over.size() == groups.size() &&
                             std::all_of(groups.begin(), groups.end(), [&](const GroupRef& group) {
                               return contains(entry.partial_over, group);
@@ -45,10 +66,9 @@ void SumParts::fold_if_heavy(Sum& sum) {
       if (is_alike) terms.push_back(entry.term);
       return is_alike;
     });
-    folded.push_back({folded_term(std::move(terms), sum.shape_), groups});
+    sum.entries_.push_back({folded_term(std::move(terms), shape_), groups});
   }
-  sum.entries_ = std::move(folded);
-  sum.rounded_.reset();
+  return sum;
 }
 
 }  // namespace goldshard

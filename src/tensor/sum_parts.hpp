@@ -22,9 +22,16 @@ struct detail::SumParts {
   /// This rank's total of the terms that are not partial over `group`, unless it has none.
   [[nodiscard]] static std::optional<Tensor> common_part(const Sum& sum, const GroupRef& group);
 
-  /// Lets go of the operands if they take much more memory than exact totals would. That changes
-  /// no bit of any result, but costs what adding every element exactly costs.
-  static void fold_if_heavy(Sum& sum);
+  /// Whether its operands take more than `share` of the memory that folding it would.
+  [[nodiscard]] static bool is_heavy(const Sum& sum, double share = 1);
+  static void fold_if_heavy(Sum& sum) {
+    if (is_heavy(sum)) sum = sum.folded();
+  }
+
+  /// For travel, as [planes, shape...]: tensors that add up to the terms that count on this rank.
+  /// A single plane is an ordinary tensor.
+  [[nodiscard]] static Tensor planes(const Sum& sum);
+  [[nodiscard]] static Sum from_planes(const Tensor& planes);
 };
 
 }  // namespace goldshard

@@ -51,6 +51,17 @@ Tensor round_then_add(Terms terms, const std::vector<GroupRef>& groups, SumCall 
 
 }  // namespace
 
+Terms Sum::terms_that_count() const {
+  Terms terms;
+  for (const Entry& entry : entries_) {
+    const bool counts = std::all_of(groups_.begin(), groups_.end(), [&](const GroupRef& group) {
+      return group.rank() == 0 || contains(entry.partial_over, group);
+    });
+    if (counts) terms.push_back(entry.term);
+  }
+  return terms;
+}
+
 Tensor Sum::evaluate(SumCall call, const std::vector<GroupRef>& groups,
                      const RoundOptions& options) const {
   if (!is_float(call.dtype)) refuse("Sum: can only round to a float type, not ", call.dtype);
@@ -58,17 +69,11 @@ Tensor Sum::evaluate(SumCall call, const std::vector<GroupRef>& groups,
   if (rounded_ && options.divisor == 1 && !options.square_root) return cast(*rounded_, call.dtype);
   require_crossing(groups);
 
-  Terms terms;
   for (const Entry& entry : entries_) {
-    if (entry.term->traits().is_f64 && call.dtype != DType::f64) {
+    if (entry.term->traits().is_f64 && call.dtype != DType::f64)
       refuse("Sum: f64 operands can only be summed to f64, not ", call.dtype);
-    }
-    // A term that all ranks of a group hold counts on the first of them.
-    const bool counts = std::all_of(groups.begin(), groups.end(), [&](const GroupRef& group) {
-      return group.rank() == 0 || contains(entry.partial_over, group);
-    });
-    if (counts) terms.push_back(entry.term);
   }
+  Terms terms = terms_that_count();
   if (groups.empty()) return round_locally(std::move(terms), shape_, call.dtype, options);
 
   call.tag = options.tag;

@@ -29,7 +29,7 @@ class detail::Term {
     std::int64_t cost;
     /// Whether an operand is f64. Then the estimate is all that there is.
     bool is_f64;
-    /// Roughly the memory that the term keeps alive.
+    /// Roughly the memory that folding the term would free.
     std::int64_t bytes;
   };
 
@@ -48,6 +48,9 @@ class detail::Term {
   virtual void add_exactly(std::span<const std::int64_t> indices,
                            std::span<Accumulator> totals) const = 0;
 
+  /// Terms that add up to this one, and whose estimates are exact more often, or else none. Asking
+  /// for them takes the place of `prepare`.
+  [[nodiscard]] virtual Terms pieces() const { return {}; }
   /// The term with each of its matrices of `rows` rows transposed, if that costs nothing.
   [[nodiscard]] virtual TermPtr transposed(std::int64_t /*rows*/) const { return nullptr; }
 
@@ -69,8 +72,8 @@ class detail::Term {
 [[nodiscard]] TermPtr moved_term(const TermPtr& source, std::int64_t run,
                                  const std::vector<std::int64_t>& targets, std::int64_t columns);
 
-/// One term with the exact total of `terms`, which keeps none of their operands. Making it is slow.
-[[nodiscard]] TermPtr folded_term(Terms terms, const Shape& shape);
+/// `source` as those `rows` of a taller sum.
+[[nodiscard]] TermPtr placed_term(const TermPtr& source, Range rows);
 
 [[nodiscard]] inline std::int64_t columns_of(const Shape& shape) {
   return shape.empty() ? 1 : shape.back();

@@ -7,6 +7,7 @@
 
 #include "support/checks.hpp"
 #include "support/oracle.hpp"
+#include "tensor/fold.hpp"
 #include "tensor/gemm.hpp"
 #include "tensor/matmul_estimate.hpp"
 #include "tensor/term.hpp"

@@ -55,6 +55,12 @@ void backward(const Variable& output, const Tensor& seed);
 /// The same for a scalar, with a seed of 1.
 void backward(const Variable& output);
 
+/// `block(x)`, of which only the input and the result are kept. Backward runs the block again, with
+/// any collectives in it, and gives the very same gradients (Chen et al. 2016). Besides `x`, the
+/// block may use only parameters, inputs and constants, and what it refers to must live until then.
+[[nodiscard]] Variable recompute(const std::function<Variable(const Variable&)>& block,
+                                 const Variable& x);
+
 /// The terms that an op adds to the gradient of each of its inputs.
 using Gradients = std::vector<Sum>;
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include <goldshard/nn/functions.hpp>
 
@@ -25,6 +26,8 @@ struct AttentionOptions {
   std::optional<Tensor> bias = {};
   /// Integers [B, S], for packed rows: a query sees only the keys that have its own number.
   std::optional<Tensor> documents = {};
+  /// Which of the S positions the T queries are, in rising order, if they are not the last.
+  std::vector<Range> query_places = {};
 };
 
 /// softmax(q kᵀ · scale) v, for q [B, T, H, D] and k, v [B, S, KV, D]; the result is shaped like q.

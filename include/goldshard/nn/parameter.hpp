@@ -7,6 +7,7 @@
 
 #include <goldshard/autodiff/variable.hpp>
 #include <goldshard/core/slice.hpp>
+#include <goldshard/tensor/views.hpp>
 
 namespace goldshard {
 
@@ -38,9 +39,12 @@ class Parameter {
   [[nodiscard]] const Slice& slice() const;
   [[nodiscard]] const ParameterOptions& options() const;
 
-  /// f32, or f64 if that is the working dtype.
+  /// f32, or f64 if that is the working dtype. Throws InputError under `Zero3`: see `held`.
   [[nodiscard]] Tensor master() const;
-  /// The master, rounded to the working dtype.
+  /// The part of the master that this rank holds: all of `slice()`, except under `Zero3`.
+  [[nodiscard]] Shard held() const;
+  /// The master, rounded to the working dtype. Under `Zero3` both throw InputError unless the
+  /// parameter is `Gathered`.
   [[nodiscard]] Tensor value() const;
   operator const Variable&() const;  // NOLINT(google-explicit-constructor)
 
@@ -59,6 +63,7 @@ class Parameter {
 
  private:
   friend struct detail::Masters;
+  friend class Gathered;
   struct State;
   std::shared_ptr<State> state_;
 };
@@ -67,5 +72,16 @@ using Parameters = std::vector<Parameter>;
 
 /// Both lists, one after the other.
 [[nodiscard]] Parameters operator+(Parameters a, const Parameters& b);
+
+/// While it lives, parameters that `Zero3` has shared out are whole, and layers can use them.
+/// Making it is an all-gather of each. Backward gathers a linear layer's weight again by itself.
+/// Other parameters are left as they are.
+class Gathered {
+ public:
+  [[nodiscard]] explicit Gathered(const Parameters& parameters);
+
+ private:
+  std::vector<std::shared_ptr<const void>> holds_;
+};
 
 }  // namespace goldshard

@@ -34,17 +34,17 @@ struct OptimizerOptions {
   /// If one is not finite, all ranks skip the step and halve the scale.
   std::optional<double> loss_scale = {};
 
-  // For `DataParallel` and `Zero1`.
+  // For `DataParallel` and ZeRO.
   /// The rank whose weights all start from.
   int root = 0;
   MissingGradient missing_gradient = MissingGradient::error;
 
-  // For `Zero1`.
+  // For `Zero1` and `Zero2`.
   /// The rank that owns each parameter, in the order given, with a tied one listed once.
   std::vector<int> owners = {};
   Partition partition = Partition::rows;
 
-  /// For all three: the names of parameters that get no weight decay.
+  /// For all: the names of parameters that get no weight decay.
   std::vector<std::string> no_decay = {};
 };
 
@@ -90,7 +90,7 @@ struct StepReport {
 /// Rounds the parameters' gradients, clips them, updates the weights and clears the gradients.
 /// If the parameters are sharded, a step is collective over their groups.
 ///
-/// In a pipeline, give any of the three optimizers all of a rank's `ParallelGroups`. Nothing else
+/// In a pipeline, give any of the optimizers all of a rank's `ParallelGroups`. Nothing else
 /// tells it that other stages hold more parameters, which count in the norm too.
 class Optimizer {
  public:
@@ -120,6 +120,8 @@ class Optimizer {
  private:
   friend class DataParallel;
   friend class Zero1;
+  friend class Zero2;
+  friend class Zero3;
   class Engine;
   explicit Optimizer(std::unique_ptr<Engine> engine);
 
@@ -130,7 +132,8 @@ class Optimizer {
 /// all-reduced, and every rank makes the same update.
 ///
 /// Construction is collective: all ranks accept the set-up or all throw, and the root's weights
-/// replace the others'.
+/// replace the others'. A parameter that is split over `ParallelGroups::expert` has its replicas in
+/// `expert_data` instead.
 class DataParallel : public Optimizer {
  public:
   DataParallel(const Parameters& parameters, const Group& data, const UpdateRule& rule,
@@ -146,6 +149,27 @@ class Zero1 : public Optimizer {
   Zero1(const Parameters& parameters, const Group& data, const UpdateRule& rule,
         const OptimizerOptions& options = {});
   Zero1(const Parameters& parameters, const ParallelGroups& groups, const UpdateRule& rule,
+        const OptimizerOptions& options = {});
+};
+
+/// Stage 2: between calls of `backward`, the terms of a gradient go to their owners, unrounded,
+/// once they outweigh the owner's share of the totals. So the data ranks must all call `backward`
+/// alike, and a step in which terms have travelled takes no `local_weight` of 0.
+class Zero2 : public Optimizer {
+ public:
+  Zero2(const Parameters& parameters, const Group& data, const UpdateRule& rule,
+        const OptimizerOptions& options = {});
+  Zero2(const Parameters& parameters, const ParallelGroups& groups, const UpdateRule& rule,
+        const OptimizerOptions& options = {});
+};
+
+/// Stage 3, as in FSDP: a rank also keeps only its rows of each weight. Run each layer while a
+/// `Gathered` of its parameters lives.
+class Zero3 : public Optimizer {
+ public:
+  Zero3(const Parameters& parameters, const Group& data, const UpdateRule& rule,
+        const OptimizerOptions& options = {});
+  Zero3(const Parameters& parameters, const ParallelGroups& groups, const UpdateRule& rule,
         const OptimizerOptions& options = {});
 };
 

@@ -13,6 +13,15 @@ namespace goldshard {
 /// losses: a scalar, or one for each token.
 using StageForward = std::function<Variable(int micro_batch, const std::optional<Variable>& input)>;
 
+enum class Schedule {
+  /// All micro-batches pass forward, and then all pass back (Huang et al. 2019).
+  gpipe,
+  /// After a warm-up, each stage takes turns: one forward, one backward. So stage s of p has at
+  /// most
+  /// p - s micro-batches under way (Narayanan et al. 2021).
+  one_forward_one_backward,
+};
+
 struct PipelineOptions {
   int micro_batches = 1;
   /// The gradient of each element of the last stage's results: 1/N for a mean over N tokens,
@@ -20,11 +29,11 @@ struct PipelineOptions {
   double loss_gradient = 1;
   /// Without it there is only the forward pass.
   bool backward = true;
+  Schedule schedule = Schedule::gpipe;
 };
 
-/// Runs forward and backward on GPipe's schedule (Huang et al. 2019): all micro-batches pass
-/// forward through the ranks of `stages`, and then all pass back. With one stage it is gradient
-/// accumulation. A parameter's gradient is one sum over all of them.
+/// Passes micro-batches forward and backward through the ranks of `stages`. With one stage it is
+/// gradient accumulation. A parameter's gradient is one sum over all of them.
 ///
 /// Returns the losses of each micro-batch on the last stage, and nothing on the others.
 std::vector<Tensor> run_pipeline(const Group& stages, const StageForward& forward,

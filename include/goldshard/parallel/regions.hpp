@@ -42,4 +42,9 @@ namespace goldshard {
 [[nodiscard]] Variable reduce_scatter_to_region(const Variable& x, const Group& group, int axis,
                                                 Split split = Split::even);
 
+/// `all_to_all` of a tensor. In backward the gradient's terms travel the other way, unrounded, so
+/// it is as harmless as a view.
+[[nodiscard]] Variable all_to_all(const Variable& x, const Group& group,
+                                  const AllToAllOptions& options = {});
+
 }  // namespace goldshard

@@ -68,6 +68,11 @@ class Sum {
   /// same order.
   [[nodiscard]] Sum partial_over(const GroupRef& group) const;
 
+  /// The same sum without its operands: each element's exact total, nearly always in 16 bytes. It
+  /// changes no bit, and takes about five times as long as `round`. A parameter's gradient is
+  /// folded unasked, between calls of `backward`, once its operands take more than that.
+  [[nodiscard]] Sum folded() const;
+
   // Views move terms and round nothing.
   [[nodiscard]] Sum reshape(const Shape& shape) const;
   [[nodiscard]] Sum transpose(int axis_a = -2, int axis_b = -1) const;
@@ -101,6 +106,8 @@ class Sum {
   [[nodiscard]] Sum moved(Shape shape, std::int64_t run,
                           const std::vector<std::int64_t>& targets) const;
   [[nodiscard]] Sum shifted(int axis, std::int64_t offset, std::int64_t size) const;
+  /// A term that all ranks of a group hold counts on the first of them.
+  [[nodiscard]] std::vector<std::shared_ptr<const detail::Term>> terms_that_count() const;
   [[nodiscard]] Tensor evaluate(detail::SumCall call, const std::vector<GroupRef>& groups,
                                 const RoundOptions& options) const;
 

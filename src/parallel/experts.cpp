@@ -1,0 +1,201 @@
+#include <goldshard/parallel/experts.hpp>
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include <goldshard/autodiff/ops.hpp>
+#include <goldshard/comm/collectives.hpp>
+#include <goldshard/parallel/regions.hpp>
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/views.hpp>
+
+#include "autodiff/record.hpp"
+#include "core/indexing.hpp"
+#include "core/text.hpp"
+#include "nn/vocabulary.hpp"
+#include "parallel/placement.hpp"
+#include "tensor/set_up.hpp"
+#include "tensor/widening.hpp"
+
+namespace goldshard {
+namespace {
+
+constexpr const char* experts_layer = "Experts";
+
+// Row i of the result is row `from[i]`.
+struct Reordering {
+  Tensor from;
+  Tensor back;
+
+  // Sorts rows by their `keys`, and keeps the order of equals.
+  explicit Reordering(const Numbers& keys) {
+    Numbers order(keys.size());
+    Numbers inverse(keys.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](auto a, auto b) { return keys[a] < keys[b]; });
+    for (std::int64_t i = 0; i < std::ssize(order); ++i) inverse[order[i]] = i;
+    from = Tensor::from_vector({std::ssize(keys)}, order);
+    back = Tensor::from_vector({std::ssize(keys)}, inverse);
+  }
+};
+
+// Unlike `take` it rounds its gradient, in the dense run too. So plain tensors travel in backward.
+Variable reordered(const Variable& x, const Tensor& from, const Tensor& back) {
+  return record(OpKind::local, "reordered tokens", take(x.value(), 0, from), {x},
+                [=](const Tensor& dy) { return Gradients{Sum::rounded(take(dy, 0, back))}; });
+}
+
+// The first `counts[0]` rows of x [n, In] meet the first matrix of `weight` [E, Out, In], and so
+// on. The products' terms are added over `group`.
+Variable grouped_linear(const Variable& x, const Parameter& weight, const Numbers& counts,
+                        const Group& group) {
+  require_same_dtype(experts_layer, x.value(), weight.value());
+  const Shape shape = weight.value().shape();
+  const std::int64_t rows = x.shape()[0];
+  // Of each expert's rows and matrix, end to end.
+  const auto each = [=](const Tensor& w, const Shape& all, auto product) {
+    Sum total = Sum::zero(all);
+    std::int64_t first = 0;
+    std::int64_t placed = 0;
+    for (std::int64_t e = 0; e < shape[0]; first += counts[e++]) {
+      const Sum part = product(Range{first, first + counts[e]},
+                               reshape(slice(w, 0, {e, e + 1}), {shape[1], shape[2]}));
+      total += part.pad(0, placed, all[0]);
+      placed += part.shape()[0];
+    }
+    return total;
+  };
+  const Sum y = each(weight.value(), {rows, shape[1]}, [&](Range own, const Tensor& w) {
+    return Sum::matmul(slice(x.value(), 0, own), transpose(w));
+  });
+  const auto derivative = [=, input = x.value(), again = saved(weight)](const Tensor& dy) {
+    const Tensor all = again();
+    const Sum dx = each(all, input.shape(), [&](Range own, const Tensor& w) {
+      return Sum::matmul(slice(dy, 0, own), w);
+    });
+    const Sum dw = each(all, {shape[0] * shape[1], shape[2]}, [&](Range own, const Tensor&) {
+      return Sum::matmul(transpose(slice(dy, 0, own)), slice(input, 0, own));
+    });
+    return Gradients{dx, dw.reshape(shape)};
+  };
+  return crossed({group, Held::parts, Held::whole},
+                 record(OpKind::local, "grouped linear",
+                        y.partial_over(group).round(x.dtype(), {.tag = weight.name()}), {x, weight},
+                        derivative));
+}
+
+// Of y [N, count, hidden] and weights [N, count].
+Variable weighted_sum(const Variable& y, const Variable& weights) {
+  const Tensor w = unsqueeze(weights.value(), -1);
+  return record(OpKind::local, "weighted sum", Sum::product(y.value(), w, {1}).round(y.dtype()),
+                {y, weights}, [w, results = y.value()](const Tensor& dy) {
+                  const Tensor each = unsqueeze(dy, 1);
+                  return Gradients{Sum::product(each, w), Sum::product(each, results, {2})};
+                });
+}
+
+// `axis` holds `parts` runs of the experts' width.
+Parameter expert_shard(const Parameter& dense, const ParallelGroups& groups, int axis, int parts) {
+  const Shape shape = dense.slice().local_shape();
+  if (shape.size() != 3 || shape[axis] % parts != 0 || !dense.slice().is_whole())
+    refuse(experts_layer, ": \"", dense.name(), "\" must be all of ",
+           parts == 2 ? "[E, 2 * width, hidden]" : "[E, hidden, width]", ", not ",
+           to_string(dense.slice()));
+  const Sharding across{.split = Split::balanced, .fused = Numbers(parts, shape[axis] / parts)};
+  ParameterOptions options = dense.options();
+  options.dtype = dense.value().dtype();
+  options.slice = Slice(shape)
+                      .with(0, balanced_range(shape[0], groups.expert.size(), groups.expert.rank()))
+                      .with(axis, shard_ranges(shape[axis], groups.tensor, across));
+  options.split_over = {groups.tensor, groups.expert};
+  return {dense.name(), clone(slice(dense.master(), *options.slice)), options};
+}
+
+}  // namespace
+
+Experts::Experts(ParallelGroups groups, Parameter gate_up, Parameter down, Activation activation)
+    : groups_(std::move(groups)),
+      gate_up_(std::move(gate_up)),
+      down_(std::move(down)),
+      activation_(std::move(activation)) {
+  const Shape up = gate_up_.slice().local_shape();
+  if (up.size() != 3 || up[1] % 2 != 0 ||
+      down_.slice().local_shape() != Shape{up[0], up[2], up[1] / 2})
+    refuse(experts_layer, ": needs [E, 2 * width, hidden] and [E, hidden, width], not ", up,
+           " and ", down_.slice().local_shape());
+  const Range own = balanced_range(gate_up_.slice().global_shape()[0], groups_.expert.size(),
+                                   groups_.expert.rank());
+  for (const Parameter& parameter : parameters()) {
+    require_split(experts_layer, parameter, groups_.tensor);
+    require_split(experts_layer, parameter, groups_.expert);
+    if (parameter.slice().ranges(0) != std::vector{own})
+      refuse(experts_layer, ": this rank must hold the experts ", own, " of \"", parameter.name(),
+             "\", not ", to_string(parameter.slice()));
+  }
+}
+
+Experts::Experts(const Parameter& gate_up, const Parameter& down, const ParallelGroups& groups,
+                 Activation activation)
+    : Experts(groups, expert_shard(gate_up, groups, 1, 2), expert_shard(down, groups, 2, 1),
+              std::move(activation)) {}
+
+Experts Experts::from_shards(Parameter gate_up, Parameter down, const ParallelGroups& groups,
+                             Activation activation) {
+  return {groups, std::move(gate_up), std::move(down), std::move(activation)};
+}
+
+Variable Experts::operator()(const Variable& x, const Tensor& experts,
+                             const Variable& weights) const {
+  const Shape& all = gate_up_.slice().global_shape();
+  const std::int64_t count = experts.ndim() == 0 ? 0 : experts.size(-1);
+  if (count == 0 || weights.shape() != experts.shape() ||
+      x.shape() != with_size(experts.shape(), -1, all[2]))
+    refuse(experts_layer, ": needs x [..., ", all[2],
+           "], with experts and weights [..., count], not ", describe(x.value()), ", ",
+           describe(experts), " and ", describe(weights.value()));
+  const Group& peers = groups_.expert;
+  const std::int64_t tokens = experts.numel() / count;
+
+  // Every rank learns how many tokens each has for each expert.
+  const Numbers ids = checked_ids("Experts: expert", experts, all[0]).to_vector<std::int64_t>();
+  Numbers wanted(all[0]);
+  for (const std::int64_t id : ids) ++wanted[id];
+  const Numbers table =
+      all_gather(Tensor::from_vector({all[0]}, wanted), peers, {"tokens for each expert"})
+          .to_vector<std::int64_t>();
+  const Range own = gate_up_.slice().ranges(0)[0];
+  Numbers leaving;
+  Numbers arriving;
+  Numbers bound_for;  // The own expert of each token that arrives.
+  Numbers counts(own.size());
+  for (int rank = 0; rank < peers.size(); ++rank) {
+    const Range theirs = balanced_range(all[0], peers.size(), rank);
+    leaving.push_back(total_of({wanted.begin() + theirs.begin, wanted.begin() + theirs.end}));
+    arriving.push_back(0);
+    for (std::int64_t e = 0; e < own.size(); ++e) {
+      const std::int64_t some = table[rank * all[0] + own.begin + e];
+      bound_for.insert(bound_for.end(), some, e);
+      arriving.back() += some;
+      counts[e] += some;
+    }
+  }
+  const Reordering by_rank(ids);
+  const Reordering by_expert(bound_for);
+
+  const Variable copies =
+      take(reshape(x, {tokens, all[2]}), 0, by_rank.from / static_cast<double>(count));
+  const Variable mine =
+      reordered(all_to_all(copies, peers, {.sizes = leaving}), by_expert.from, by_expert.back);
+  const Variable both =
+      grouped_linear(copy_to_region(mine, groups_.tensor), gate_up_, counts, Group());
+  const std::vector<Variable> halves = split(both, 1, Numbers(2, both.shape()[1] / 2));
+  const Variable results =
+      grouped_linear(activation_(halves[0]) * halves[1], down_, counts, groups_.tensor);
+  const Variable home =
+      all_to_all(reordered(results, by_expert.back, by_expert.from), peers, {.sizes = arriving});
+  const Variable y = reshape(reordered(home, by_rank.back, by_rank.from), {tokens, count, all[2]});
+  return reshape(weighted_sum(y, reshape(weights, {tokens, count})), x.shape());
+}
+
+}  // namespace goldshard
