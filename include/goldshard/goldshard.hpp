@@ -22,9 +22,11 @@
 #include <goldshard/autodiff/variable.hpp>
 
 #include <goldshard/nn/attention.hpp>
+#include <goldshard/nn/block_formats.hpp>
 #include <goldshard/nn/functions.hpp>
 #include <goldshard/nn/layers.hpp>
 #include <goldshard/nn/loss.hpp>
+#include <goldshard/nn/mma.hpp>
 #include <goldshard/nn/parameter.hpp>
 #include <goldshard/nn/quantize.hpp>
 #include <goldshard/nn/quantized_linear.hpp>

@@ -34,8 +34,9 @@ double chance_of_equals(const Bounded& x, DType dtype) {
     for (std::int64_t i = passes; i < count; i += stride) {
       const double size = std::abs(values[i]);
       if (size == 0 || !std::isfinite(size)) continue;
-      pairs += 2.0 * seen[dtype == DType::f16 ? bits_of(round_to<Half>(size))
-                                              : bits_of(round_to<BFloat16>(size))]++;
+      pairs += 2.0 * seen[visit_float(dtype, [=]<class T>(T) -> std::size_t {
+                 return bits_of(round_to<T>(size));
+               })]++;
       ++sampled;
     }
   }

@@ -36,12 +36,14 @@ inline constexpr Rounding product_truncation{0x1p-26, smallest_normal};
 [[nodiscard]] inline Rounding storing(DType dtype) {
   if (dtype == DType::bf16) return {0x1p-8, smallest_normal};
   if (dtype == DType::f16) return {0x1p-11, 0x1p-25};
+  if (dtype == DType::f8e4m3) return {0x1p-4, 0x1p-10};
+  if (dtype == DType::f8e5m2) return {0x1p-3, 0x1p-17};
   return {dtype == DType::f64 ? 0x1p-53 : 0x1p-24, smallest_normal};
 }
 
 /// An operation together with storing its result: the coarser of the two.
 [[nodiscard]] inline Rounding computing_in(DType dtype) {
-  return dtype == DType::bf16 || dtype == DType::f16 ? storing(dtype) : operation;
+  return storing(dtype).unit > operation.unit ? storing(dtype) : operation;
 }
 
 /// How many roundings all elements of a module's result may share, such as those of its constants.

@@ -132,6 +132,8 @@ struct RunningSum {
     if (!is_along_a_row) terms.errors.in_row += term.in_row;
     terms.peak = std::max(terms.peak, std::abs(terms.value));
     in_order += static_cast<float>(term.value);
+    if (dtype == DType::f8e4m3) in_order = widen(round_to<E4M3>(in_order));
+    if (dtype == DType::f8e5m2) in_order = widen(round_to<E5M2>(in_order));
     if (dtype == DType::bf16) in_order = widen(round_to<BFloat16>(in_order));
     if (dtype == DType::f16) in_order = widen(round_to<Half>(in_order));
   }

@@ -8,6 +8,8 @@
 
 #include <goldshard/core/error.hpp>
 
+#include "tensor/strided.hpp"
+
 namespace goldshard {
 namespace {
 
@@ -81,12 +83,12 @@ Tensor tensor_of(const Message& message) {
   reader.envelope();
   if (reader.numbers_left() == 0) return {};
   const std::uint64_t code = reader.number();
-  if (code > static_cast<std::uint64_t>(DType::u64)) damaged();
+  if (code > static_cast<std::uint64_t>(DType::f4e2m1x2)) damaged();
   const auto dtype = static_cast<DType>(code);
   Shape shape(reader.numbers_left());
   for (std::int64_t& length : shape) length = static_cast<std::int64_t>(reader.number());
   if (numel(shape) * size_of(dtype) != message.payload.size) damaged();
-  if (message.payload.size == 0) return zeros(shape, dtype);
+  if (message.payload.size == 0) return uninitialized(shape, dtype);
   return Tensor::from_buffer(std::move(shape), dtype, message.payload);
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 
+#include <goldshard/core/error.hpp>
 #include <goldshard/tensor/sum.hpp>
 
 #include "core/parallel_for.hpp"
@@ -130,10 +131,10 @@ Tensor exact_quotient_as(const std::vector<Tensor>& packed, int divisor) {
 
 Tensor exact_quotient(std::vector<Tensor> parts, int divisor) {
   for (Tensor& part : parts) part = contiguous(part);
-  const DType dtype = parts[0].dtype();
-  if (dtype == DType::f32) return exact_quotient_as<float>(parts, divisor);
-  return dtype == DType::f16 ? exact_quotient_as<Half>(parts, divisor)
-                             : exact_quotient_as<BFloat16>(parts, divisor);
+  return visit_float(parts[0].dtype(), [&]<class T>(T) -> Tensor {
+    if constexpr (sizeof(T) <= 4) return exact_quotient_as<T>(parts, divisor);
+    throw Error("f64 has no exact sums");
+  });
 }
 
 }  // namespace goldshard

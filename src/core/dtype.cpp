@@ -3,6 +3,7 @@
 #include <array>
 #include <ostream>
 
+#include "core/rounding.hpp"
 #include "core/text.hpp"
 
 namespace goldshard {
@@ -14,7 +15,7 @@ struct Properties {
 };
 
 // In the order of the enum.
-constexpr std::array<Properties, 13> dtypes{{{"f32", 4},
+constexpr std::array<Properties, 17> dtypes{{{"f32", 4},
                                              {"f16", 2},
                                              {"bf16", 2},
                                              {"f64", 8},
@@ -26,7 +27,11 @@ constexpr std::array<Properties, 13> dtypes{{{"f32", 4},
                                              {"i32", 4},
                                              {"u32", 4},
                                              {"i64", 8},
-                                             {"u64", 8}}};
+                                             {"u64", 8},
+                                             {"f8e4m3", 1},
+                                             {"f8e5m2", 1},
+                                             {"f8e8m0", 1},
+                                             {"f4e2m1x2", 1}}};
 
 const Properties& properties(DType dtype) {
   return dtypes.at(static_cast<std::size_t>(dtype));
@@ -39,11 +44,11 @@ std::int64_t size_of(DType dtype) {
 }
 
 bool is_float(DType dtype) {
-  return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16 || dtype == DType::f64;
+  return is_working_float(dtype) || is_fp8(dtype) || dtype == DType::f64;
 }
 
 bool is_integer(DType dtype) {
-  return !is_float(dtype) && dtype != DType::boolean;
+  return !is_float(dtype) && !is_opaque(dtype) && dtype != DType::boolean;
 }
 
 std::string to_string(DType dtype) {

@@ -106,7 +106,7 @@ void SafetensorsWriter::commit() {
   SafetensorsHeader header = spooled_;
   std::vector<Range> sources;
   std::int64_t filled = 0;
-  for (const int bits : {64, 32, 16, 8}) {
+  for (const int bits : {64, 32, 16, 8, 4}) {
     for (auto& [name, tensor] : header.tensors) {
       if (tensor.type.bits != bits) continue;
       sources.push_back(tensor.bytes);

@@ -30,7 +30,7 @@ class SafetensorsReader {
   [[nodiscard]] bool contains(const std::string& name) const;
 
   [[nodiscard]] const Shape& shape(const std::string& name) const;
-  /// Throws if the tensor has a type that the format knows and we do not, such as fp8.
+  /// Throws if the tensor has a type that the format knows and we do not, such as fp6.
   [[nodiscard]] DType dtype(const std::string& name) const;
 
   [[nodiscard]] Tensor read(const std::string& name) const;

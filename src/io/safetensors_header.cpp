@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "io/json.hpp"
 #include "io/text_file.hpp"
@@ -33,12 +34,12 @@ constexpr std::array<StoredType, 22> stored_types{{
     {"I64", 64, DType::i64},
     {"U64", 64, DType::u64},
     {"C64", 64, {}},
-    {"F4", 4, {}},
+    {"F4", 4, DType::f4e2m1x2},
     {"F6_E2M3", 6, {}},
     {"F6_E3M2", 6, {}},
-    {"F8_E5M2", 8, {}},
-    {"F8_E4M3", 8, {}},
-    {"F8_E8M0", 8, {}},
+    {"F8_E5M2", 8, DType::f8e5m2},
+    {"F8_E4M3", 8, DType::f8e4m3},
+    {"F8_E8M0", 8, DType::f8e8m0},
     {"F8_E4M3FNUZ", 8, {}},
     {"F8_E5M2FNUZ", 8, {}},
 }};
@@ -71,7 +72,10 @@ StoredTensor parse_tensor(const Json& entry) {
   if (last_bits % 8 != 0 || bytes.size() != count / 8 * type.bits + last_bits / 8) {
     refuse(type.name, shape, " does not fit the ", bytes.size(), " bytes that data_offsets gives");
   }
-  return {type, shape, bytes};
+  if (type.dtype != DType::f4e2m1x2) return {type, shape, bytes};
+  // The file counts values, and we count pairs, as PyTorch does.
+  if (shape.back() % 2 != 0) return {{"F4 in rows of odd length", type.bits, {}}, shape, bytes};
+  return {type, with_size(shape, -1, shape.back() / 2), bytes};
 }
 
 Metadata parse_metadata(const Json& entry) {
@@ -170,8 +174,13 @@ SafetensorsHeader read_header(const InputFile& file) {
 std::string encode_header(const SafetensorsHeader& header) {
   Json entries{{"__metadata__", header.metadata}};
   for (const auto& [name, tensor] : header.tensors) {
+    Shape shape = tensor.shape;
+    if (tensor.type.dtype == DType::f4e2m1x2) {
+      if (shape.empty()) refuse("tensor ", excerpt(name), ": a pair of 4-bit codes needs an axis");
+      shape.back() *= 2;
+    }
     entries[name] = {{"dtype", tensor.type.name},
-                     {"shape", tensor.shape},
+                     {"shape", shape},
                      {"data_offsets", {tensor.bytes.begin, tensor.bytes.end}}};
   }
   // Metadata may hold a path, and paths need not be UTF-8.

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "autodiff/node.hpp"
+#include "core/rounding.hpp"
 #include "nn/masters.hpp"
 #include "tensor/group_set.hpp"
 #include "tensor/strided.hpp"
@@ -31,6 +32,7 @@ struct Parameter::State {
 Parameter::Parameter(std::string name, const Tensor& value, ParameterOptions options) {
   const DType dtype = options.dtype.value_or(value.dtype());
   if (!is_float(dtype)) refuse("Parameter \"", name, "\": needs a float dtype, not ", dtype);
+  if (is_fp8(dtype)) refuse("Parameter \"", name, "\": needs 16 bits or more, not ", dtype);
   Slice slice = options.slice.value_or(Slice(value.shape()));
   options.split_over = without_trivial(options.split_over);
   options.summed_over = without_trivial(options.summed_over);

@@ -33,7 +33,7 @@ void check_format(std::string_view who, const Quantization& format) {
 }
 
 void check_float_matrix(std::string_view who, std::string_view what, const Tensor& x) {
-  if (!is_float(x.dtype()) || x.dtype() == DType::f64 || x.ndim() < 2) {
+  if (!is_working_float(x.dtype()) || x.ndim() < 2) {
     refuse(who, ": ", what, " must be f32, f16 or bf16 with two or more axes, not ", describe(x));
   }
 }

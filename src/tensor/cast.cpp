@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include <goldshard/tensor/tensor.hpp>
@@ -57,10 +58,23 @@ Tensor through(const Tensor& x, DType dtype) {
 
 Tensor cast(const Tensor& x, DType dtype) {
   if (x.dtype() == dtype) return x;
+  if (is_opaque(x.dtype()) || is_opaque(dtype)) {
+    refuse("cast: cannot turn ", describe(x), " into ", dtype,
+           "; codes of block formats have no casts");
+  }
   if (is_float(x.dtype()) != is_float(dtype)) {
     return is_float(dtype) ? integer_to_float(x, dtype) : float_to_integer(x, dtype);
   }
   return visit_computed(x.dtype(), [&]<class T>(T) { return through<T>(x, dtype); });
+}
+
+Tensor saturating_cast(const Tensor& x, DType dtype) {
+  if (!is_float(dtype)) refuse("cast: only a float type can saturate, not ", dtype);
+  const double limit = largest_finite(dtype);
+  // Only a 64-bit integer could be rounded twice on this way, and only where nothing overflows.
+  if (!is_float(x.dtype()) && limit > 0x1p64) return cast(x, dtype);
+  return map<double>(is_float(x.dtype()) ? x : cast(x, DType::f64), dtype,
+                     [=](double value) { return canonical(std::clamp(value, -limit, limit)); });
 }
 
 }  // namespace goldshard

@@ -1,6 +1,7 @@
 #include "tensor/convert.hpp"
 
 #include "core/rounding.hpp"
+#include "core/text.hpp"
 
 namespace goldshard {
 namespace {
@@ -23,7 +24,7 @@ void visit_integer(DType dtype, Visit visit) {
     case DType::u64:
       return visit(std::uint64_t{});
     default:
-      return visit(std::uint8_t{});  // u8 and boolean
+      return visit(std::uint8_t{});  // Any other of one byte.
   }
 }
 
@@ -55,6 +56,8 @@ void store(const T* values, void* stored, DType dtype, std::int64_t count) {
       auto* to = static_cast<Stored*>(stored);
       for (std::int64_t i = 0; i < count; ++i) to[i] = round_to<Stored>(values[i]);
     });
+  } else if (is_opaque(dtype)) {
+    refuse(dtype, " holds codes of a block format, which have no arithmetic; decode them first");
   } else if (dtype == DType::boolean) {
     auto* to = static_cast<bool*>(stored);
     for (std::int64_t i = 0; i < count; ++i) to[i] = values[i] != 0;

@@ -10,8 +10,8 @@ namespace goldshard {
 
 /// Calls `visit` with a value of the type in which elements of `dtype` are computed.
 ///
-/// f16 and bf16 are computed in float and rounded again. For + - * / and sqrt that is the same as
-/// rounding once, because float has more than twice their precision.
+/// Narrower floats are computed in float and rounded again. For + - * / and sqrt that is the same
+/// as rounding once, because float has more than twice their precision.
 template <class Visit>
 decltype(auto) visit_computed(DType dtype, Visit&& visit) {
   if (dtype == DType::f64) return visit(double{});

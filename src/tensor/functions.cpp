@@ -13,6 +13,8 @@ namespace {
 // f64 is only there for gradient checks, so the platform's `in_f64` is good enough for it.
 Tensor apply(std::string_view op, const Tensor& x, Elementary function, double (*in_f64)(double)) {
   require_float(op, x);
+  if (is_fp8(x.dtype()))
+    refuse(op, ": cannot round to ", x.dtype(), "; cast to a wider type first");
   if (x.dtype() == DType::f64) {
     return map<double>(x, DType::f64, [=](double value) { return canonical(in_f64(value)); });
   }

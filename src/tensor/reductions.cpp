@@ -50,7 +50,7 @@ Tensor fold(const Tensor& x, int axis, const Tensor& identity, Op op) {
 }
 
 Tensor lowest(DType dtype) {
-  if (is_float(dtype)) return full({}, -std::numeric_limits<double>::infinity(), dtype);
+  if (is_float(dtype)) return full({}, -std::numeric_limits<double>::infinity(), DType::f64);
   // The top bit alone is the lowest value of a signed type, and lies above 0 in an unsigned one.
   const std::uint64_t top_bit = std::uint64_t{1} << (8 * size_of(dtype) - 1);
   return minimum(cast(Tensor::from_vector({}, std::vector{top_bit}), dtype), 0);

@@ -28,6 +28,8 @@ template <class T>
 bool decide_one(double value, double bound, T& out) {
   const double r = radius(value, bound);
   out = round_to<T>(value + r);
+  // e4m3 overflows to the same NaN on both sides.
+  if (std::is_same_v<T, E4M3> && r > largest_finite(DType::f8e4m3)) return false;
   return bits_of(out) == bits_of(round_to<T>((value + 0.0) - r));
 }
 

@@ -22,11 +22,12 @@ class Ruler {
         is_float_(is_float(dtype)),
         is_signed_(dtype == DType::i8 || dtype == DType::i16 || dtype == DType::i32 ||
                    dtype == DType::i64),
-        infinity_(is_float_ ? sign_ - (std::uint64_t{1} << (precision(dtype) - 1)) : 0) {}
+        last_number_(
+            dtype == DType::f8e4m3 ? 0x7e : sign_ - (std::uint64_t{1} << (precision(dtype) - 1))) {}
 
   // `a` and `b` differ.
   [[nodiscard]] std::uint64_t distance(std::uint64_t a, std::uint64_t b) const {
-    if (is_float_ && std::max(a & ~sign_, b & ~sign_) > infinity_) return nan_distance;
+    if (is_float_ && std::max(a & ~sign_, b & ~sign_) > last_number_) return nan_distance;
     return std::max(place(a), place(b)) - std::min(place(a), place(b));
   }
 
@@ -40,14 +41,16 @@ class Ruler {
   std::uint64_t sign_;
   bool is_float_;
   bool is_signed_;
-  std::uint64_t infinity_;
+  std::uint64_t last_number_;  // Of a float: all above are NaNs.
 };
 
 template <class Bits>
 void count_differences(const std::byte* actual, const std::byte* expected, BitComparison& result) {
   const Ruler ruler(result.dtype);
   const auto value = [&](Bits bits) {
-    return Tensor::from_bytes({}, result.dtype, &bits, sizeof bits).item();
+    return Tensor::from_bytes({}, is_opaque(result.dtype) ? DType::u8 : result.dtype, &bits,
+                              sizeof bits)
+        .item();
   };
   for (std::int64_t i = 0; i < result.elements; ++i) {
     Bits a = 0;

@@ -1,6 +1,7 @@
 #include "verify/manifest.hpp"
 
 #include <algorithm>
+#include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "io/file.hpp"
 #include "io/json.hpp"
@@ -122,7 +123,7 @@ Layout read_layout(const Json& options) {
 
 Recipe read_recipe(const Json& options) {
   const DType dtype = parse_dtype(options.at("dtype").get<std::string>());
-  if (!is_float(dtype) || dtype == DType::f64) refuse("dtype must be f32, bf16 or f16");
+  if (!is_working_float(dtype)) refuse("dtype must be f32, bf16 or f16");
   if (!options.at("seed").is_number_unsigned())
     refuse("seed must be a whole number from 0, not ", json_excerpt(options.at("seed")));
   return {.dtype = dtype,

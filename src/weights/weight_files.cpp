@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "io/text_file.hpp"
 #include "weights/weight_folder.hpp"
@@ -71,9 +72,11 @@ void check_weight(const StoredWeight& weight, const Shape& shape) {
     refuse(place_of(weight), " is missing, though the index says that this file holds it");
   }
   const Shape& stored = weight.file.shape(weight.key);
-  if (!is_float(weight.file.dtype(weight.key))) {
-    refuse(place_of(weight), " is ", weight.file.dtype(weight.key),
-           "; weights must be floats, and quantized checkpoints are not supported");
+  // Weights in 8 bits mean nothing without their scales.
+  if (const DType dtype = weight.file.dtype(weight.key); !is_float(dtype) || is_fp8(dtype)) {
+    refuse(
+        place_of(weight), " is ", dtype,
+        "; weights must be floats of 16 bits or more, and quantized checkpoints are not supported");
   }
   if (stored != shape) {
     const bool transposed = stored == Shape(shape.rbegin(), shape.rend());

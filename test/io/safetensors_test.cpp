@@ -111,7 +111,7 @@ TEST_CASE("random tensors of every dtype come back whole and in slices") {
   std::mt19937 random(1);
   std::map<std::string, Tensor> tensors;
   for (int i = 0; i < 300; ++i) {
-    tensors[text("té\"", i)] = random_tensor(static_cast<DType>(i % 13), random);
+    tensors[text("té\"", i)] = random_tensor(static_cast<DType>(i % 16), random);
   }
   write_safetensors(folder / "x", tensors, {{"note", "a\nb"}});
   const SafetensorsReader file(folder / "x");
@@ -190,12 +190,26 @@ TEST_CASE("a file that is cut anywhere is refused, even after it was opened") {
 }
 
 TEST_CASE("a tensor that cannot be read is refused by name, and spoils no other") {
-  const SafetensorsReader file = opened(raw_file(
-      text('{', entry("q", "F8_E4M3", {6}, {0, 6}), ',', entry("m", "BOOL", {2}, {6, 8}), '}')));
+  const SafetensorsReader file = opened(raw_file(text('{', entry("q", "F8_E4M3FNUZ", {6}, {0, 6}),
+                                                      ',', entry("m", "BOOL", {2}, {6, 8}), '}')));
   CHECK(same_bits(file.read("m"), Tensor({2}, {0, 1}, DType::boolean)));  // Stored as 0 and 0x40.
-  check_refused([&] { (void)file.read("q"); }, {"\"q\"", "F8_E4M3"});
+  check_refused([&] { (void)file.read("q"); }, {"\"q\"", "F8_E4M3FNUZ"});
   check_refused([&] { (void)file.read("x"); }, {R"(no tensor "x"; it holds "m", "q")"});
   check_refused([&] { (void)file.read("m", Slice({3})); }, {"[2]", "[3]"});
+}
+
+TEST_CASE("a file counts 4-bit values, and a tensor their pairs") {
+  const SafetensorsReader file = opened(raw_file(
+      text('{', entry("even", "F4", {2, 4}, {0, 4}), ',', entry("odd", "F4", {4, 1}, {4, 6}), ',',
+           entry("scales", "F8_E8M0", {2}, {6, 8}), '}')));
+  CHECK(describe(file.read("even")) == "f4e2m1x2[2, 2]");
+  CHECK(describe(file.read("scales")) == "f8e8m0[2]");
+  check_refused([&] { (void)file.read("odd"); }, {"\"odd\"", "odd length"});
+
+  const ScratchFolder folder;
+  write_safetensors(folder / "x", {{"even", file.read("even")}});
+  CHECK(contents_of(folder / "x").find(R"("dtype":"F4","shape":[2,4])") != std::string::npos);
+  CHECK(same_bits(read_safetensors(folder / "x").at("even"), file.read("even")));
 }
 
 TEST_CASE("a mutated safetensors file is refused, or its tensors account for all its data") {

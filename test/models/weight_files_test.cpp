@@ -218,6 +218,11 @@ TEST_CASE("weights that do not fit the config are refused by name") {
     llama.stored[name] = ones({27, 16}, DType::i8);
     cause = "is i8";
   }
+  SUBCASE("fp8 with its scale") {
+    llama.stored[name] = ones({27, 16}, DType::f8e4m3);
+    llama.stored[name + "_scale"] = ones({});
+    cause = "is f8e4m3";
+  }
   SUBCASE("a layer too many") {
     llama.configure("num_hidden_layers", 1);
     cause = "\"model.layers.1.";

@@ -22,7 +22,14 @@ enum class DType : std::uint8_t {
   i32,
   u32,
   i64,
-  u64
+  u64,
+  /// OCP's 8-bit floats. e4m3 has no infinity, and overflows to NaN.
+  f8e4m3,
+  f8e5m2,
+  /// Codes of block formats: a scale, and two 4-bit floats in a byte. They are neither floats nor
+  /// integers here: they can be moved and compared, and only `decode_codes` gives their values.
+  f8e8m0,
+  f4e2m1x2
 };
 
 /// Bytes in one element.

@@ -97,5 +97,7 @@ std::ostream& operator<<(std::ostream& out, const Tensor& x);
 /// Rounds once to a float type. To an integer type, integers wrap and floats truncate; a float
 /// that does not fit is an InputError.
 [[nodiscard]] Tensor cast(const Tensor& x, DType dtype);
+/// The same to a float type, but what overflows or is infinite becomes its largest finite value.
+[[nodiscard]] Tensor saturating_cast(const Tensor& x, DType dtype);
 
 }  // namespace goldshard

@@ -6,6 +6,7 @@
 
 #include <goldshard/tensor/views.hpp>
 
+#include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "io/text_file.hpp"
 #include "verify/replay/step.hpp"
@@ -132,9 +133,10 @@ Dump::Dump(const fs::path& folder, const GoldenFolder& golden)
 
 Piece Dump::place(const ManifestTensor& tensor, int rank) const {
   const SafetensorsReader& file = files_.at(rank);
-  if (is_float(tensor.dtype) && !is_float(file.dtype(tensor.name))) {
+  if (is_float(tensor.dtype) &&
+      (!is_float(file.dtype(tensor.name)) || is_fp8(file.dtype(tensor.name)))) {
     refuse(file.path().string(), ": ", tensor.name, " is stored as ", file.dtype(tensor.name),
-           ", but must have a float dtype");
+           ", but must have a float dtype of 16 bits or more");
   }
   const Shape& stored = file.shape(tensor.name);
   const Slice whole(tensor.shape);

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+
+#include <goldshard/tensor/tensor.hpp>
+
+// Steps of `block_quantize` that its judge needs too.
+namespace goldshard {
+
+inline constexpr double largest_e2m1 = 6;
+
+/// The nearest value of e2m1, with saturation, as f32. It has no NaN, so that becomes 0.
+[[nodiscard]] Tensor nearest_e2m1(const Tensor& x);
+
+/// The largest magnitude in each block of `length` along the last axis.
+[[nodiscard]] Tensor block_maxima(const Tensor& x, std::int64_t length);
+
+/// Each index of `axis` `length` times in a row, up to a size of `size`.
+[[nodiscard]] Tensor per_element(const Tensor& of_blocks, std::int64_t length, std::int64_t size,
+                                 int axis = -1);
+
+/// Indices 2i and 2i + 1 of the last axis change places.
+[[nodiscard]] Tensor with_pairs_swapped(const Tensor& x);
+
+/// The same bytes as another dtype of that size.
+[[nodiscard]] inline Tensor viewed_as(const Tensor& x, DType dtype) {
+  return Tensor::from_buffer(x.shape(), dtype, x.buffer());
+}
+
+}  // namespace goldshard
