@@ -10,6 +10,10 @@ from goldshard._core import InputError, Tensor
 OUR_NAMES = {
     "bool": "bool",
     "bfloat16": "bf16",
+    "float8_e4m3fn": "f8e4m3",
+    "float8_e5m2": "f8e5m2",
+    "float8_e8m0fnu": "f8e8m0",
+    "float4_e2m1fn_x2": "f4e2m1x2",
     **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
@@ -36,7 +40,11 @@ def dtype_name(dtype: Any) -> str:
 def to_tensor(array: Any) -> Tensor:
     """A copy, on the CPU."""
     if _is_a(array, "torch", "Tensor"):
-        return Tensor(array.detach().cpu().resolve_neg(), dtype_name(array.dtype))
+        name = dtype_name(array.dtype)
+        array = array.detach().resolve_neg()
+        if name.startswith(("f8", "f4")):  # Not every version of DLPack has these.
+            array = array.view(sys.modules["torch"].uint8)
+        return Tensor(array.cpu(), name)
     if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
         array = np.from_dlpack(array)
     array = np.asarray(array)
@@ -55,7 +63,7 @@ def to_torch(tensor: Tensor, copy: bool = True) -> Any:
 
 
 def to_numpy(tensor: Tensor) -> Any:
-    name = THEIR_NAMES[tensor.dtype]
+    name = "uint8" if tensor.dtype == "f4e2m1x2" else THEIR_NAMES[tensor.dtype]  # NumPy has no pairs.
     if hasattr(np, name):
         return tensor.bytes(True).view(name).reshape(tensor.shape)
     try:

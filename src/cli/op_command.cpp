@@ -48,6 +48,7 @@ Json to_json(const OpOutcome& outcome) {
   for (const auto& [name, value] : outcome.outputs) {
     object["outputs"][name] = {{"dtype", to_string(value.dtype())}, {"shape", value.shape()}};
   }
+  if (!outcome.remarks.empty()) object["notes"] = outcome.remarks;
   if (outcome.verdict) {
     object["verdict"] = outcome.verdict->passes() ? "pass" : "fail";
     object["coverage"] = coverage_of(*outcome.verdict);

@@ -44,11 +44,25 @@ std::optional<Tensor> OpDiagnoser::outcome(const OpMistake& mistake, const std::
   return results.at(name);
 }
 
+// The mistake that gives just these values, NaNs included.
+std::optional<Diagnosis> OpDiagnoser::identify(const std::string& name, const Tensor& actual,
+                                               DType dtype) {
+  for (const OpMistake& mistake : op_.mistakes(call_, kernel_)) {
+    const std::optional<Tensor> candidate = outcome(mistake, name, actual.shape());
+    // Adding 0 drops the sign of a zero.
+    if (candidate && !bitwise_departure(actual + 0, cast(*candidate, dtype) + 0).fails())
+      return Diagnosis{mistake.cause, text("It is what results if ", mistake.claim, ".")};
+  }
+  return std::nullopt;
+}
+
 OpDiagnoser::Match OpDiagnoser::match(const OpMistake& mistake, const std::string& name,
                                       const Suspect& suspect) {
   const Evidence& bad = suspect.first();
   std::optional<Tensor> candidate = outcome(mistake, name, bad.actual.shape());
   if (!candidate) return {};
+  // One that shrinks the result would otherwise fit anything small.
+  if (mistake.is_factor && !(std::abs(best_factor(bad, *candidate) - 1) < 0.5)) return {};
   std::string claim = mistake.claim;
   if (mistake.cause == cause::epsilon) {
     const auto with = [&](double epsilon) {
@@ -61,13 +75,16 @@ OpDiagnoser::Match OpDiagnoser::match(const OpMistake& mistake, const std::strin
     claim = with_epsilon(claim, epsilon);
   }
   const double misfit = suspect.misfit(bad, *candidate, mistake.cause);
-  return {misfit, {mistake.cause, explanation_of(claim, misfit)}};
+  return {misfit, {mistake.cause, explanation_of(claim, misfit)}, mistake.is_factor};
 }
 
 std::optional<Diagnosis> OpDiagnoser::diagnose(const std::string& name, Evidence& evidence,
                                                DType dtype) {
   const bool fails = evidence.departure.fails();
   if (evidence.actual.numel() == 0) return std::nullopt;
+  if (fails && op_.mistakes != nullptr && (op_.formula == exact || !op_.codes.empty())) {
+    if (auto found = identify(name, kernel_.at(name), dtype)) return found;
+  }
   if (evidence.departure.test == Departure::Test::finite) return not_finite(narrowed(evidence));
   // Some mistakes are sought in the kernel's results, which a pass does not need.
   const OpMistakes mistakes = op_.mistakes == nullptr
@@ -93,7 +110,7 @@ std::optional<Diagnosis> OpDiagnoser::diagnose(const std::string& name, Evidence
     if (const Match found = match(mistake, name, suspect); found.misfit < best.misfit) best = found;
   }
   const Finding scaled = find_scaled(suspect, constants_of(call_));
-  if (best.misfit <= 1 && (!scaled || best.misfit < misfit_if_scaled(suspect)))
+  if (best.misfit <= 1 && (!scaled || best.is_factor || best.misfit < misfit_if_scaled(suspect)))
     return best.diagnosis;
   if (scaled) return Diagnosis{cause::scaled, *scaled};
   if (const Finding found = find_zeroed(suspect)) return Diagnosis{cause::zeroed, *found};

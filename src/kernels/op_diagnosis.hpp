@@ -19,10 +19,13 @@ class OpDiagnoser {
   struct Match {
     double misfit = HUGE_VAL;
     Diagnosis diagnosis = {};
+    bool is_factor = false;
   };
 
   [[nodiscard]] std::optional<Tensor> outcome(const OpMistake& mistake, const std::string& name,
                                               const Shape& shape);
+  [[nodiscard]] std::optional<Diagnosis> identify(const std::string& name, const Tensor& actual,
+                                                  DType dtype);
   [[nodiscard]] Match match(const OpMistake& mistake, const std::string& name,
                             const Suspect& suspect);
 

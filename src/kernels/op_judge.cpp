@@ -15,6 +15,7 @@
 #include "judge/arrays.hpp"
 #include "judge/names.hpp"
 #include "kernels/op_diagnosis.hpp"
+#include "nn/block_steps.hpp"
 #include "ops/tiles.hpp"
 
 namespace goldshard {
@@ -96,6 +97,23 @@ OutputVerdict judge_floats(const std::string& name, const Tensor& theirs,
   return verdict;
 }
 
+void demand_bits(OutputVerdict& verdict, const Tensor& theirs, const Tensor& ours) {
+  const Departure found = bitwise_departure(theirs, cast(ours, verdict.dtype));
+  if (verdict.departure.fails() || !found.fails()) return verdict.departure.take_test(found);
+  verdict.departure = found;
+  verdict.diagnosis = {cause::unknown, "A zero has the other sign."};
+  count_ulps(verdict, theirs, ours);
+}
+
+// Turns both into the values that they stand for, if the kernel's codes can be read as ours.
+bool decode_alike(Tensor& theirs, Tensor& ours) {
+  if (theirs.dtype() != ours.dtype() && theirs.dtype() != DType::u8) return false;
+  if (theirs.numel() != ours.numel()) return false;
+  theirs = decode_codes(reshape(viewed_as(theirs, ours.dtype()), ours.shape()));
+  ours = decode_codes(ours);
+  return true;
+}
+
 // A verdict that has only the names that do not match.
 OpVerdict take_stock(const Op& op, const NamedTensors& outputs, const TensorSource& kernel) {
   OpVerdict verdict;
@@ -127,18 +145,20 @@ bool OpVerdict::passes() const {
                      [](const OutputVerdict& output) { return !output.departure.fails(); });
 }
 
-OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
-                const TensorSource& kernel) {
+OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSource& kernel) {
   OpVerdict verdict = take_stock(op, outputs, kernel);
   if (op.formula == nullptr) throw Error(op.name + " has no formula, and is not declared exact");
   NamedTensors theirs;
-  const auto read = [&](const std::string& name, const Tensor& like) {
-    const Tensor& x = theirs[name] = kernel.read(name);
-    if (x.shape() == like.shape() && is_float(x.dtype()) == is_float(like.dtype())) return;
+  const auto read = [&](const std::string& name, Tensor& like) {
+    Tensor& x = theirs[name] = kernel.read(name);
+    const bool are_codes = std::count(op.codes.begin(), op.codes.end(), name) > 0;
+    if (are_codes ? decode_alike(x, like)
+                  : x.shape() == like.shape() && is_float(x.dtype()) == is_float(like.dtype()))
+      return;
     refuse(kernel.name, ": ", name, " is ", describe(x), ", but ", op.name, " gives ",
            describe(like));
   };
-  for (const auto& [name, ours] : outputs) {
+  for (auto& [name, ours] : outputs) {
     if (kernel.contains(name)) read(name, ours);
   }
   for (const std::string& name : op.extras) {
@@ -156,8 +176,9 @@ OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
     return as_sizes(stored(x, dtype_of_verdict(name)));
   });
   for (const std::string& name : op.extras) {
-    if (theirs.erase(name) > 0 && formulas.contains(name))
-      read(name, zeros(formulas.at(name).shape()));
+    if (theirs.erase(name) == 0 || !formulas.contains(name)) continue;
+    Tensor like = zeros(formulas.at(name).shape());
+    read(name, like);
   }
 
   OpDiagnoser diagnoser(op, call, theirs);
@@ -172,7 +193,9 @@ OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
         expectation_of(formulas.contains(name) ? reshape(formulas.extract(name).mapped(), x.shape())
                                                : Bounded(cast(ours.value(), dtype)));
     verdict.outputs.push_back(judge_floats(name, x, ours, dtype, expected, diagnoser));
+    if (op.demands_bits) demand_bits(verdict.outputs.back(), x, ours.value());
   }
+  if (op.remarks != nullptr) verdict.remarks = op.remarks(call, outputs, theirs);
   return verdict;
 }
 

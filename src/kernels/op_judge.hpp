@@ -35,13 +35,15 @@ struct OpVerdict {
   std::vector<std::string> missing;
   /// Its tensors that are neither an output nor an input.
   std::vector<std::string> unknown;
+  /// The op's own, about the kernel's results.
+  std::vector<std::string> remarks = {};
 
   [[nodiscard]] bool passes() const;
 };
 
 /// Judges the tensors in `kernel` that have the names of `outputs`. Throws InputError if there is
 /// none, if one has another shape or kind of dtype, or if one seems to be there under another name.
-[[nodiscard]] OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
+[[nodiscard]] OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs,
                               const TensorSource& kernel);
 
 /// Judges one tensor by a formula's result, which has been stored. A NaN there stands for anything.

@@ -47,11 +47,12 @@ OpOutcome outcome_of(const Op& op, const TensorSource& inputs, const OpSettings&
     if (!call.has(input.name)) outcome.absent.push_back(input.name);
   }
   if (kernel) outcome.verdict = judge(op, call, outcome.outputs, *kernel);
+  if (!kernel && op.remarks != nullptr) outcome.remarks = op.remarks(call, outcome.outputs, {});
   return outcome;
 }
 
 std::vector<std::string> notes_of(const OpOutcome& outcome, const OpVerdict& verdict) {
-  std::vector<std::string> notes;
+  std::vector<std::string> notes = verdict.remarks;
   if (const auto names = showing_nothing(verdict); !names.empty()) {
     notes.push_back(text("Nothing was shown about ", listed(names, {}, most_listed),
                          ": on these inputs, rounding could explain even zeros. To show more, use ",
@@ -120,6 +121,7 @@ std::string report(const OpOutcome& outcome) {
   std::string out = text(outcome.op, " on ", outcome.ranks, outcome.ranks == 1 ? " rank" : " ranks",
                          " gives ", listed(results, {}, most_listed), ".\n");
   out += mention("Not used", outcome.unused);
+  for (const std::string& remark : outcome.remarks) out += remark + "\n";
   if (!outcome.verdict) return out;
   return out + "\n" + report(*outcome.verdict, notes_of(outcome, *outcome.verdict));
 }

@@ -20,6 +20,8 @@ struct OpOutcome {
   /// The optional inputs that the file lacks.
   std::vector<std::string> absent = {};
   std::optional<OpVerdict> verdict = {};
+  /// The op's own, if there is no verdict to hold them.
+  std::vector<std::string> remarks = {};
 };
 
 /// Runs the op, and judges the kernel's results if there are any.

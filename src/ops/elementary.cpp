@@ -55,12 +55,7 @@ std::vector<Op> elementary_ops() {
       elementwise<elementary<Elementary::sin>, bounds::sin>("sin", "The sine"),
       elementwise<elementary<Elementary::cos>, bounds::cos>("cos", "The cosine"),
       elementwise<root, bounds::sqrt>("sqrt", "The square root"),
-      {"cast",
-       "From any dtype to any other",
-       {{"x", "...", OpInput::Kind::any}},
-       {"--out-dtype"},
-       run_elementwise<cast>,
-       exact},
+      cast_op(),
   };
 }
 

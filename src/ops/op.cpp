@@ -7,6 +7,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "core/rounding.hpp"
 #include "core/text.hpp"
 
 namespace goldshard {
@@ -36,7 +37,7 @@ bool fits(Letters& bound, const std::string& pattern, const Shape& shape) {
 
 void check_kind(const Op& op, const OpInput& input, const Tensor& value) {
   const DType dtype = value.dtype();
-  if (input.kind == OpInput::Kind::real && (!is_float(dtype) || dtype == DType::f64)) {
+  if (input.kind == OpInput::Kind::real && !is_working_float(dtype)) {
     refuse(op.name, ": ", input.name, " is ", describe(value), ", but must be f32, f16 or bf16; ",
            "convert it first");
   }
@@ -127,8 +128,9 @@ OpCall read_call(const Op& op, const TensorSource& source, const OpSettings& set
       check_kind(op, input, inputs[input.name] = source.read(input.name));
   }
 
-  const DType dtype = settings.out_dtype.value_or(inputs.at(op.inputs[0].name).dtype());
-  if (settings.out_dtype && op.name != "cast" && (!is_float(dtype) || dtype == DType::f64)) {
+  const DType dtype =
+      settings.out_dtype.value_or(op.dtype.value_or(inputs.at(op.inputs[0].name).dtype()));
+  if (settings.out_dtype && op.name != "cast" && !is_working_float(dtype)) {
     refuse(op.name, ": --out-dtype must be f32, f16 or bf16, not ", dtype);
   }
   return {inputs, settings, count_ranks(op, letters, settings.ranks), dtype};

@@ -8,6 +8,8 @@
 #include <vector>
 
 #include <goldshard/comm/collectives.hpp>
+#include <goldshard/nn/block_formats.hpp>
+#include <goldshard/nn/mma.hpp>
 #include <goldshard/nn/quantize.hpp>
 #include <goldshard/optim/rules.hpp>
 
@@ -48,6 +50,11 @@ struct OpSettings {
   std::int64_t position = 0;
   double label_smoothing = 0;
   Quantization quantization = {};
+  bool saturate = false;
+  std::optional<BlockFormat> format = {};
+  ScaleRule scale_rule = ScaleRule::ocp;
+  bool swizzle = false;
+  std::optional<Hardware> hardware = {};
   AdamW adamw = {};
   std::int64_t step = 1;
 
@@ -112,6 +119,8 @@ struct OpMistake {
   std::function<NamedTensors(OpCall)> outcome;
   /// Whether a kernel that matches it closely fails, even within its allowance.
   bool is_telltale = false;
+  /// Whether it may be one factor for the whole result, and then names what `scaled` only measures.
+  bool is_factor = false;
 };
 using OpMistakes = std::vector<OpMistake>;
 
@@ -133,11 +142,24 @@ struct Op {
   std::string advice = "inputs whose terms do not cancel, or a wider dtype";
   /// Results that only the formula gives. They are judged if a kernel has them.
   std::vector<std::string> extras = {};
+  /// Of `out` by default, if that is not the first input's.
+  std::optional<DType> dtype = {};
+  /// Results that a kernel may give as bytes and in any shape. They are judged by their values.
+  std::vector<std::string> codes = {};
+  /// Whether even the sign of a zero counts.
+  bool demands_bits = false;
+  /// Sentences for the report, given the call, our results and any of the kernel's.
+  std::vector<std::string> (*remarks)(const OpCall&, const NamedTensors&,
+                                      const NamedTensors&) = nullptr;
 };
 
 // A file for each family.
 [[nodiscard]] std::vector<Op> product_ops();
 [[nodiscard]] std::vector<Op> elementary_ops();
+[[nodiscard]] Op cast_op();
+[[nodiscard]] Op block_quantize_op();
+[[nodiscard]] Op scaled_matmul_op();
+[[nodiscard]] Op mma_op();
 [[nodiscard]] std::vector<Op> collective_ops();
 [[nodiscard]] std::vector<Op> activation_ops();
 [[nodiscard]] std::vector<Op> norm_ops();
@@ -163,6 +185,11 @@ using Letters = std::map<std::string, Shape>;
 
 /// Runs `op` on `call.ranks` threads. Every NaN in the result is the canonical one.
 [[nodiscard]] NamedTensors run_op(const Op& op, const OpCall& call);
+
+/// For `matmul`: which tensor cores give just the kernel's bits.
+[[nodiscard]] std::vector<std::string> name_tensor_cores(const OpCall& call,
+                                                         const NamedTensors& ours,
+                                                         const NamedTensors& kernel);
 
 /// This rank's balanced share of an axis of `x`.
 [[nodiscard]] Tensor own_share(const Tensor& x, int axis, const Group& group);

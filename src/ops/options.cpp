@@ -59,6 +59,28 @@ void declare_layers(Flags& flags, OpSettings& settings) {
                "Weights that share a scale: 32, 64 or 128");
 }
 
+// One of these values by its name, with none by default.
+template <class Enum>
+void declare_optional(Flags& flags, const std::string& name, std::optional<Enum>& target,
+                      const std::vector<Enum>& values, const std::string& help) {
+  const auto named = by_name(values);
+  flags.choice(name, target, {named.begin(), named.end()}, help);
+}
+
+void declare_low_precision(Flags& flags, OpSettings& settings) {
+  using enum BlockFormat;
+  using enum Hardware;
+  flags.toggle("--saturate", settings.saturate, "What overflows becomes the largest finite value");
+  declare_optional(flags, "--format", settings.format, {mxfp8, mxfp4, nvfp4},
+                   "Of blocks, or of codes and scales that come as u8");
+  flags.choice("--scale-rule", settings.scale_rule,
+               {{"ocp", ScaleRule::ocp}, {"nvidia", ScaleRule::nvidia}},
+               "How a block's scale is chosen");
+  flags.toggle("--swizzle", settings.swizzle, "Scales lie in tiles, as tensor cores read them");
+  declare_optional(flags, "--hardware", settings.hardware, {v100, a100, ada, h100, b200},
+                   "Whose tensor cores add the products");
+}
+
 std::string joined(const std::vector<std::string>& words) {
   std::string out;
   for (const std::string& word : words) out += " " + word;
@@ -92,6 +114,7 @@ void declare_op_settings(Flags& flags, OpSettings& settings) {
              "the first input's"});
   declare_collectives(flags, settings);
   declare_layers(flags, settings);
+  declare_low_precision(flags, settings);
   flags.number("--step", settings.step, {1}, "Which of AdamW's updates this is");
   declare_adamw_rates(flags, settings.adamw);
 }

@@ -171,16 +171,17 @@ Results quantized_matmul_formula(const OpCall& call) {
 
 std::vector<Op> product_ops() {
   return {
-      {"matmul",
-       "a b + bias as one sum; ranks split K",
-       {{"a", "..., M, K"},
-        {"b", "(...), K, N"},
-        optional_input("bias", "N"),
-        optional_input(upstream_name, "..., M, N")},
-       {"--out-dtype"},
-       run_matmul,
-       [](const OpCall& call) { return product(call, Bounded(call["b"])); },
-       matmul_mistakes},
+      {.name = "matmul",
+       .summary = "a b + bias as one sum; ranks split K",
+       .inputs = {{"a", "..., M, K"},
+                  {"b", "(...), K, N"},
+                  optional_input("bias", "N"),
+                  optional_input(upstream_name, "..., M, N")},
+       .options = {"--out-dtype"},
+       .run = run_matmul,
+       .formula = [](const OpCall& call) { return product(call, Bounded(call["b"])); },
+       .mistakes = matmul_mistakes,
+       .remarks = name_tensor_cores},
       {"sum",
        "Over the last axis, which ranks split",
        {{"x", "..., N"}},
@@ -204,6 +205,9 @@ std::vector<Op> product_ops() {
        {"--bits", "--group-size", "--out-dtype"},
        run_quantized_matmul,
        quantized_matmul_formula},
+      block_quantize_op(),
+      scaled_matmul_op(),
+      mma_op(),
   };
 }
 

@@ -142,7 +142,7 @@ void check_allowances(const std::string& command, std::size_t column) {
 
 TEST_CASE("every op passes an error just inside its pinned allowance, and fails one just outside") {
   std::set<std::string> commands;
-  for (const Op& op : all_ops()) commands.insert(op.name);
+  for (const Op& op : ordinary_ops()) commands.insert(op.name);
   for (const auto& [command, outputs] : pins) commands.insert(command);
   for (const std::string& command : commands) {
     for (std::size_t column = 0; column < dtypes.size(); ++column)

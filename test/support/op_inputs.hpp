@@ -5,6 +5,15 @@
 
 namespace goldshard::test {
 
+/// All but those of low precision, which need options and have their tests in test/kernels.
+[[nodiscard]] inline std::vector<Op> ordinary_ops() {
+  std::vector<Op> ops = all_ops();
+  std::erase_if(ops, [](const Op& op) {
+    return op.name == "block_quantize" || op.name == "scaled_matmul" || op.name == "mma";
+  });
+  return ops;
+}
+
 /// Random inputs of the shapes that the table asks for, with every optional one but masks.
 [[nodiscard]] inline NamedTensors inputs_for(const Op& op, DType dtype) {
   const std::map<std::string, Shape> shapes{{"M, K", {5, 64}},

@@ -85,7 +85,7 @@ TEST_CASE("collectives give what each rank ends with") {
 // The allowances come from formulas in f64 that share no code with the layers. A result
 // that equals the reference passes without a look at them, so the last check swaps the two.
 TEST_CASE("every op ignores --ranks, matches its formula, and fails a result that is 25% off") {
-  for (const Op& op : all_ops()) {
+  for (const Op& op : ordinary_ops()) {
     for (const DType dtype : floats) {
       INFO(op.name, " in ", to_string(dtype));
       const OpCall call =
