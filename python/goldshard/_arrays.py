@@ -40,6 +40,8 @@ def dtype_name(dtype: Any) -> str:
 def to_tensor(array: Any) -> Tensor:
     """A copy, on the CPU."""
     if _is_a(array, "torch", "Tensor"):
+        if array._is_zerotensor():  # It has no memory to read.
+            array = sys.modules["torch"].zeros(array.shape, dtype=array.dtype)
         name = dtype_name(array.dtype)
         array = array.detach().resolve_neg()
         if name.startswith(("f8", "f4")):  # Not every version of DLPack has these.
