@@ -21,7 +21,7 @@ thread_local double blocks_in_the_whole = 1;
 // Equal values round alike. This is the chance that two of those in `x` are stored as the same one.
 // A few thousand of them tell it well enough.
 double chance_of_equals(const Bounded& x, DType dtype) {
-  if (size_of(dtype) > 2) return 1;
+  if (!is_float(dtype) || size_of(dtype) > 2) return 1;
   constexpr std::int64_t enough = 2048;
   const std::int64_t count = numel(x.shape());
   const std::int64_t stride = count / enough | 1;

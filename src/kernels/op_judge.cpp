@@ -173,6 +173,7 @@ OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSou
     if (kernel.contains(name)) theirs[name] = kernel.read(name);
   }
   call.has_narrow_out = !theirs.contains("out") || call.dtype == DType::f32 ||
+                        is_opaque(call.dtype) ||
                         arrays::fits_in(cast(theirs.at("out"), DType::f32), call.dtype);
   const auto dtype_of_verdict = [&](const std::string& name) {
     const DType ours = outputs.contains(name) ? outputs.at(name).dtype() : DType::f32;
