@@ -41,12 +41,12 @@ class Program:
     path: Path
     folder: Path
 
-    def file(self, name: str, tensors: Tensors) -> Path:
+    def file(self, name: str, tensors: Tensors) -> str:
         save_file({key: x.contiguous() for key, x in tensors.items()}, self.folder / name)
-        return self.folder / name
+        return str(self.folder / name)
 
     def op(self, command: str, inputs: Tensors) -> Tensors:
-        files = ["--in", self.file("in", inputs), "--out", self.folder / "out"]
+        files = ["--in", self.file("in", inputs), "--out", str(self.folder / "out")]
         subprocess.run([self.path, "op", *command.split(), *files], check=True, capture_output=True)
         return {name: x.clone() for name, x in load_file(self.folder / "out").items()}
 
@@ -75,11 +75,17 @@ def casts(program: Program) -> Findings:
             plain = program.op(f"cast --out-dtype {ours}", {"x": x})["out"]
             with np.errstate(invalid="ignore", over="ignore"):
                 wanted = x.float().numpy().astype(getattr(ml_dtypes, theirs)).view(np.uint8)
-            yield f"{x.dtype} to {ours}, ml_dtypes", *differing(plain, torch.tensor(wanted).view(dtype))
+            yield (
+                f"{x.dtype} to {ours}, ml_dtypes",
+                *differing(plain, torch.tensor(wanted).view(dtype)),
+            )
             # PyTorch saturates only e4m3 by itself.
             inside = x if ours == "f8e4m3" else x.float().clamp(-57344, 57344)
             saturated = program.op(f"cast --out-dtype {ours} --saturate", {"x": x})["out"]
-            yield f"{x.dtype} to {ours} --saturate, PyTorch", *differing(saturated, inside.to(dtype))
+            yield (
+                f"{x.dtype} to {ours} --saturate, PyTorch",
+                *differing(saturated, inside.to(dtype)),
+            )
 
 
 def uneven(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
@@ -125,7 +131,11 @@ def verdicts(program: Program) -> Findings:
         yield f"verdict on torchao's {name}", failed, 1
         inputs |= {"a": a.qdata, "b": b.qdata.T, "scale_a": a.scale, "scale_b": b.scale}
         out = decoded @ b.dequantize(torch.float32).T
-        yield f"verdict on its product in {name}", program.fails("scaled_matmul", inputs, {"out": out}), 1
+        yield (
+            f"verdict on its product in {name}",
+            program.fails("scaled_matmul", inputs, {"out": out}),
+            1,
+        )
 
     a, b = (torch.randn(size, 512).mul(50).to(torch.float8_e4m3fn) for size in (96, 80))
     for shape_a, shape_b in (((), ()), ((96, 1), (1, 80))):

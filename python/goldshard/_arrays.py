@@ -65,7 +65,9 @@ def to_torch(tensor: Tensor, copy: bool = True) -> Any:
 
 
 def to_numpy(tensor: Tensor) -> Any:
-    name = "uint8" if tensor.dtype == "f4e2m1x2" else THEIR_NAMES[tensor.dtype]  # NumPy has no pairs.
+    name = (
+        "uint8" if tensor.dtype == "f4e2m1x2" else THEIR_NAMES[tensor.dtype]
+    )  # NumPy has no pairs.
     if hasattr(np, name):
         return tensor.bytes(True).view(name).reshape(tensor.shape)
     try:

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/parallel_for.hpp"
+#include "core/rounding.hpp"
 #include "ops/tiles.hpp"
 #include "verify/golden.hpp"
 #include "verify/replay/attention_mask.hpp"
@@ -37,6 +38,8 @@ double estimate_op(const Op& op, const SafetensorsReader& inputs, const OpSettin
     if (inputs.contains(input.name))
       largest = std::max(largest, elements(inputs.shape(input.name)));
   }
+  const bool is_scaled = op.name == "scaled_matmul";
+  if (is_scaled && !is_fp8(inputs.dtype("a"))) largest *= 2;  // Two codes to a byte.
   // Attention holds its mask, and a block of scores for each thread.
   const double block = std::min(product("TS"), std::max(48 * product("S"), 0x1p17)) *
                        std::min<double>(product("BH"), op_threads());
@@ -45,8 +48,10 @@ double estimate_op(const Op& op, const SafetensorsReader& inputs, const OpSettin
   // Each rank gathers a whole result, except that collectives pass theirs on without a copy.
   const int copies = !is_collective ? settings.ranks.value_or(1) : op.name == "all_gather" ? 4 : 1;
   const double backward = inputs.contains(upstream_name) ? 1.4 : 1;
-  const double to_run = inputs.contains(upstream_name) ? 24 : 10;
-  const double to_judge = is_collective ? 70 : is_tiled(op) ? 100 : 160;
+  const double to_run = is_scaled                                             ? 64
+                        : inputs.contains(upstream_name) || !op.codes.empty() ? 24
+                                                                              : 10;
+  const double to_judge = is_collective ? 70 : is_tiled(op) ? 100 : op.codes.empty() ? 160 : 190;
   // A sum's result is small.
   const double each = op.name == "sum" ? 4 : work == OpWork::run ? to_run : to_judge;
   // Ranks that split a product's K each estimate all of it.

@@ -104,9 +104,10 @@ TEST_CASE("tensor cores at the ends of the range") {
     CHECK(unit.sum({{0, 0x1p-25}, {1, entry.second / 2}}) == 0);
   }
   for (const auto& entry : std::map<Hardware, double>{{ada, 0x1p-156}, {h100, 0x1p-158}}) {
-    const Unit unit{entry.first, bf16, f32};
-    CHECK(unit.sum({{0, 0x1p-149}, {1, -entry.second}}) == 0);
-    CHECK(unit.sum({{0, 0x1p-149}, {1, -entry.second / 2}}) == 0x1p-149);
+    for (const Unit& unit : {Unit{entry.first, bf16, f32}, Unit{entry.first, f32, f32}}) {
+      CHECK(unit.sum({{0, 0x1p-149}, {1, -entry.second}}) == 0);
+      CHECK(unit.sum({{0, 0x1p-149}, {1, -entry.second / 2}}) == 0x1p-149);
+    }
   }
   CHECK(Unit{a100, bf16, f32}.sum({{0, 0x1p200}, {1, -0x1p200}, {2, 0x1p127}}) == 0);
   CHECK(Unit{a100, bf16, f32}.sum({{0, 0x1p127}, {1, 0x1p127}}) == HUGE_VAL);

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <map>
 
 #include "kernels/verdicts.hpp"
 
@@ -126,6 +127,21 @@ TEST_CASE("a scale that is inverted or applied twice is named, even if it is one
     CHECK(cause_for(inputs, cast(right * of_a * of_b, DType::bf16)) == "scale-twice");
     CHECK(cause_for(inputs, right * 3) == "scaled");
     CHECK(cause_for(inputs, right * 0) == "zeroed");
+  }
+}
+
+// No digest guards an allowance.
+TEST_CASE("scaled_matmul's resolutions are pinned, and are the least factors that fail") {
+  const NamedTensors inputs = fp8_inputs({64, 1024, 64}, {64, 1}, {1, 64});
+  const Tensor right = cast(product(inputs), DType::f64);
+  const std::map<std::string, double> pins{{"b200", 1.89e-5}, {"h100", 0.0111}, {"ada", 0.0145}};
+  for (const auto& pin : pins) {
+    const OpOptions on{{"hardware", pin.first}};
+    const double resolution =
+        judge("scaled_matmul", inputs, {{"out", right}}, on).tensors[0].resolution;
+    CHECK_MESSAGE(std::abs(resolution / pin.second - 1) < 0.02, pin.first, ": ", resolution);
+    CHECK(cause_for(inputs, right * (1 + resolution / 2), on) == "pass");
+    CHECK(cause_for(inputs, right * (1 + resolution * 1.5), on) != "pass");
   }
 }
 

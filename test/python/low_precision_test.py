@@ -1,11 +1,10 @@
 """8- and 4-bit arrays, in and out."""
 
+import goldshard
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-
-import goldshard
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 

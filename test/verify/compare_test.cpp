@@ -117,6 +117,8 @@ TEST_CASE("any float dtype may hold a dump, but the run's dtype sets the toleran
           })) == "pass");
   }
   CHECK(bench.diagnosis("logits", [](Tensor x, int) { return x * 1.0001; }) == "scaled on 0");
+  CHECK_REFUSES(bench.diagnosis("logits", [](Tensor x, int) { return cast(x, DType::f8e4m3); }),
+                "f8e4m3");
 }
 
 TEST_CASE("a tensor may be global, or have declared ranges with padding") {
