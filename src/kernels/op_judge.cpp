@@ -90,11 +90,18 @@ void count_ulps(OutputVerdict& verdict, const Tensor& theirs, const Tensor& ours
   verdict.worst = {coordinates(ours.shape(), i), at(theirs), at(ours)};
 }
 
+// Kernels saturate what they store as fp8, and most libraries do not. Only `cast` is told which.
+Tensor stored_like(const Tensor& theirs, const Tensor& value, DType dtype) {
+  if (!is_fp8(dtype) || value.dtype() == dtype) return cast(value, dtype);
+  const Tensor saturated = saturating_cast(value, dtype);
+  return select(equal(cast(theirs, dtype), saturated), saturated, cast(value, dtype));
+}
+
 // Without a `reference`, only the formula gives this result, and a NaN of it stands for anything.
 OutputVerdict judge_floats(const std::string& name, const Tensor& theirs,
                            const std::optional<Tensor>& reference, DType dtype,
                            const Expectation& expected, OpDiagnoser& diagnoser) {
-  const Tensor ours = reference ? cast(*reference, dtype)
+  const Tensor ours = reference ? stored_like(theirs, *reference, dtype)
                                 : select(is_finite(expected.value), cast(expected.value, dtype),
                                          cast(theirs, dtype));
   Evidence evidence = evidence_of(theirs, ours, expected, dtype);
@@ -213,7 +220,8 @@ OutputVerdict judge(const std::string& name, const Tensor& theirs, const Bounded
     refuse(name, " is ", describe(theirs), ", but its formula gives ", expected.shape());
   const DType dtype = is_float(theirs.dtype()) ? theirs.dtype() : DType::f64;
   const Tensor value = expected.value();
-  const Tensor reference = select(equal(value, value), cast(value, dtype), cast(theirs, dtype));
+  const Tensor reference =
+      select(equal(value, value), stored_like(theirs, value, dtype), cast(theirs, dtype));
   const Op unknown_op{};
   const OpCall call{{}, {}, 1, dtype};
   const NamedTensors none;

@@ -118,6 +118,12 @@ TEST_CASE("any op's result may come in fp8, and is granted that one rounding") {
   for (const DType dtype : {e4m3, e5m2}) {
     CHECK(judge("silu", inputs, {{"out", cast(right * (1 + 0x1p-23), dtype)}}));
     CHECK_FALSE(judge("silu", inputs, {{"out", cast(right * 1.05, dtype)}}));
+    const Tensor huge = full({1}, 1e6);
+    CHECK(judge("silu", {{"x", huge}}, {{"out", cast(huge, dtype)}}));
+    CHECK(judge("silu", {{"x", huge}}, {{"out", saturating_cast(huge, dtype)}}));
+    CHECK_FALSE(judge("silu", {{"x", huge}}, {{"out", full({1}, 384, dtype)}}));
+    CHECK_FALSE(judge("cast", {{"x", huge}}, {{"out", saturating_cast(huge, dtype)}},
+                      {{"out_dtype", dtype}}));
   }
 }
 

@@ -5,6 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from goldshard.torch import watch
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -53,6 +54,16 @@ def test_mma_cuts_what_the_exact_sum_keeps() -> None:
     a = torch.tensor([[128, 1]]).to(torch.float8_e4m3fn)
     assert goldshard.op("mma", {"a": a, "b": a.T}, hardware="h100")["out"].item() == 16384
     assert goldshard.op("mma", {"a": a.half(), "b": a.T.half()}, hardware="h100")["out"] == 16385
+
+
+def test_watch_accepts_pytorchs_casts() -> None:
+    x = 300 * torch.randn(32, 32, generator=torch.Generator().manual_seed(0))
+    with watch(torch.nn.Identity()) as report:
+        x.to(torch.float8_e4m3fn).T.contiguous().float()
+        (200 * x).to(torch.float8_e5m2).float()
+        x.abs().to(torch.float8_e8m0fnu).clone().float()
+    assert report.passed, report
+    assert report.judged >= 6
 
 
 def test_another_8_bit_float_is_refused() -> None:

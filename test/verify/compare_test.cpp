@@ -12,6 +12,7 @@
 
 #include "core/text.hpp"
 #include "io/safetensors.hpp"
+#include "support/checks.hpp"
 #include "support/files.hpp"
 #include "verify/golden.hpp"
 
