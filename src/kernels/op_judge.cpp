@@ -15,6 +15,7 @@
 #include "judge/arrays.hpp"
 #include "judge/names.hpp"
 #include "kernels/op_diagnosis.hpp"
+#include "nn/block_steps.hpp"
 #include "ops/tiles.hpp"
 
 namespace goldshard {
@@ -89,11 +90,18 @@ void count_ulps(OutputVerdict& verdict, const Tensor& theirs, const Tensor& ours
   verdict.worst = {coordinates(ours.shape(), i), at(theirs), at(ours)};
 }
 
+// Kernels saturate what they store as fp8, and most libraries do not. Only `cast` is told which.
+Tensor stored_like(const Tensor& theirs, const Tensor& value, DType dtype) {
+  if (!is_fp8(dtype) || value.dtype() == dtype) return cast(value, dtype);
+  const Tensor saturated = saturating_cast(value, dtype);
+  return select(equal(cast(theirs, dtype), saturated), saturated, cast(value, dtype));
+}
+
 // Without a `reference`, only the formula gives this result, and a NaN of it stands for anything.
 OutputVerdict judge_floats(const std::string& name, const Tensor& theirs,
                            const std::optional<Tensor>& reference, DType dtype,
                            const Expectation& expected, OpDiagnoser& diagnoser) {
-  const Tensor ours = reference ? cast(*reference, dtype)
+  const Tensor ours = reference ? stored_like(theirs, *reference, dtype)
                                 : select(is_finite(expected.value), cast(expected.value, dtype),
                                          cast(theirs, dtype));
   Evidence evidence = evidence_of(theirs, ours, expected, dtype);
@@ -102,6 +110,23 @@ OutputVerdict judge_floats(const std::string& name, const Tensor& theirs,
   verdict.departure = evidence.departure;
   count_ulps(verdict, theirs, ours);
   return verdict;
+}
+
+void demand_bits(OutputVerdict& verdict, const Tensor& theirs, const Tensor& ours) {
+  const Departure found = bitwise_departure(theirs, cast(ours, verdict.dtype));
+  if (verdict.departure.fails() || !found.fails()) return verdict.departure.take_test(found);
+  verdict.departure = found;
+  verdict.diagnosis = {cause::unknown, "A zero has the other sign."};
+  count_ulps(verdict, theirs, ours);
+}
+
+// Turns both into the values that they stand for, if the kernel's codes can be read as ours.
+bool decode_alike(Tensor& theirs, Tensor& ours) {
+  if (theirs.dtype() != ours.dtype() && theirs.dtype() != DType::u8) return false;
+  if (theirs.numel() != ours.numel()) return false;
+  theirs = decode_codes(reshape(viewed_as(theirs, ours.dtype()), ours.shape()));
+  ours = decode_codes(ours);
+  return true;
 }
 
 // A verdict that has only the names that do not match.
@@ -135,24 +160,27 @@ bool OpVerdict::passes() const {
                      [](const OutputVerdict& output) { return !output.departure.fails(); });
 }
 
-OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
-                const TensorSource& kernel) {
+OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSource& kernel) {
   OpVerdict verdict = take_stock(op, outputs, kernel);
   if (op.formula == nullptr) throw Error(op.name + " has no formula, and is not declared exact");
   NamedTensors theirs;
-  const auto read = [&](const std::string& name, const Tensor& like) {
-    const Tensor& x = theirs[name] = kernel.read(name);
-    if (x.shape() == like.shape() && is_float(x.dtype()) == is_float(like.dtype())) return;
+  const auto read = [&](const std::string& name, Tensor& like) {
+    Tensor& x = theirs[name] = kernel.read(name);
+    const bool are_codes = std::count(op.codes.begin(), op.codes.end(), name) > 0;
+    if (are_codes ? decode_alike(x, like)
+                  : x.shape() == like.shape() && is_float(x.dtype()) == is_float(like.dtype()))
+      return;
     refuse(kernel.name, ": ", name, " is ", describe(x), ", but ", op.name, " gives ",
            describe(like));
   };
-  for (const auto& [name, ours] : outputs) {
+  for (auto& [name, ours] : outputs) {
     if (kernel.contains(name)) read(name, ours);
   }
   for (const std::string& name : op.extras) {
     if (kernel.contains(name)) theirs[name] = kernel.read(name);
   }
   call.has_narrow_out = !theirs.contains("out") || call.dtype == DType::f32 ||
+                        is_opaque(call.dtype) ||
                         arrays::fits_in(cast(theirs.at("out"), DType::f32), call.dtype);
   const auto dtype_of_verdict = [&](const std::string& name) {
     const DType ours = outputs.contains(name) ? outputs.at(name).dtype() : DType::f32;
@@ -164,8 +192,9 @@ OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
     return as_sizes(stored(x, dtype_of_verdict(name)));
   });
   for (const std::string& name : op.extras) {
-    if (theirs.erase(name) > 0 && formulas.contains(name))
-      read(name, zeros(formulas.at(name).shape()));
+    if (theirs.erase(name) == 0 || !formulas.contains(name)) continue;
+    Tensor like = zeros(formulas.at(name).shape());
+    read(name, like);
   }
 
   OpDiagnoser diagnoser(op, call, theirs);
@@ -180,7 +209,9 @@ OpVerdict judge(const Op& op, OpCall call, const NamedTensors& outputs,
         expectation_of(formulas.contains(name) ? reshape(formulas.extract(name).mapped(), x.shape())
                                                : Bounded(cast(ours.value(), dtype)));
     verdict.outputs.push_back(judge_floats(name, x, ours, dtype, expected, diagnoser));
+    if (op.demands_bits) demand_bits(verdict.outputs.back(), x, ours.value());
   }
+  if (op.remarks != nullptr) verdict.remarks = op.remarks(call, outputs, theirs);
   return verdict;
 }
 
@@ -189,7 +220,8 @@ OutputVerdict judge(const std::string& name, const Tensor& theirs, const Bounded
     refuse(name, " is ", describe(theirs), ", but its formula gives ", expected.shape());
   const DType dtype = is_float(theirs.dtype()) ? theirs.dtype() : DType::f64;
   const Tensor value = expected.value();
-  const Tensor reference = select(equal(value, value), cast(value, dtype), cast(theirs, dtype));
+  const Tensor reference =
+      select(equal(value, value), stored_like(theirs, value, dtype), cast(theirs, dtype));
   const Op unknown_op{};
   const OpCall call{{}, {}, 1, dtype};
   const NamedTensors none;
