@@ -89,7 +89,8 @@ class Case:
         return f"losses within {gap:.0e}; {summary}"
 
     def check_dump(self, dtype: str, attention: str, options: list[str]) -> str:
-        golden, dump = self.scratch / f"golden-{dtype}", self.scratch / f"dump-{dtype}-{attention}"
+        golden = self.scratch / "-".join(["golden", dtype, *options])
+        dump = self.scratch / f"dump-{attention}-{golden.name}"
         if not golden.exists():
             job = ["--model", self.model, "--tokens", self.tokens, "--dtype", dtype, *options]
             self.goldshard("golden", "--out", golden, *job)
@@ -109,6 +110,9 @@ class Case:
         for dtype in ("f32", "bf16"):
             for attention in ("eager", "sdpa") if architecture._supports_sdpa else ("eager",):
                 yield f"{dtype} {attention}", partial(self.check_dump, dtype, attention, options)
+            if (self.model / "balanced.safetensors").exists():
+                balanced = [*options, "--router-loss", "0.5"]
+                yield f"{dtype} balanced", partial(self.check_dump, dtype, "sdpa", balanced)
 
 
 def passes(label: str, check: Callable[[], str]) -> bool:

@@ -21,6 +21,8 @@ class Golden:
         manifest = json.loads((folder / "manifest.json").read_text())
         self.options = manifest["options"]
         self.ranks = manifest["ranks"]
+        # Context ranks are data-parallel ones to the weights.
+        self.replicas = self.options["dp"] * self.options.get("cp", 1)
         self.optimizer_step = manifest["optimizer_step"]
         self.dtype = DTYPES[self.options["dtype"]]
         self.tensors = {

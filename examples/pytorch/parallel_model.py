@@ -14,7 +14,7 @@ class ParallelModel:
 
     def __init__(self, golden: Golden, rank: int, attention: str = "eager") -> None:
         self.golden, self.rank, self.attention = golden, rank, attention
-        self.tp, self.dp = groups(golden.options["tp"], golden.options["dp"])
+        self.tp, self.dp = groups(golden.options["tp"], golden.replicas)
         self.sp = golden.options["sp"]
         config = golden.config
         self.gpt2 = config["model_type"] == "gpt2"
@@ -110,7 +110,8 @@ class ParallelModel:
             eps = self.golden.config.get("layer_norm_epsilon", 1e-5)
             return functional.layer_norm(x, x.shape[-1:], weight, self.weight(f"{name}.bias"), eps)
         squares = x.float().pow(2).mean(-1, keepdim=True)
-        eps = self.golden.config.get("rms_norm_eps", 1e-6)
+        usual = 1e-5 if self.golden.config["model_type"] == "mixtral" else 1e-6
+        eps = self.golden.config.get("rms_norm_eps", usual)
         return weight * (x.float() * torch.rsqrt(squares + eps)).to(x.dtype)
 
     def norm(self, name: str, x: Tensor) -> Tensor:
@@ -181,14 +182,16 @@ class ParallelModel:
         y = self.row(f"{name}.mlp.c_proj", functional.gelu(y, approximate="tanh"))
         return x + self.dropout(f"{name}.mlp.dropout", y)
 
+    def mlp(self, name: str, x: Tensor) -> Tensor:
+        gate, up = self.columns([f"{name}.gate_proj", f"{name}.up_proj"], x)
+        return self.row(f"{name}.down_proj", functional.silu(gate) * up)
+
     def llama_block(self, name: str, x: Tensor) -> Tensor:
-        attn, mlp = f"{name}.self_attn", f"{name}.mlp"
+        attn = f"{name}.self_attn"
         y = self.norm(f"{name}.input_layernorm", x)
         y = self.attend(attn, self.columns([f"{attn}.{part}_proj" for part in "qkv"], y))
         x = x + self.row(f"{attn}.o_proj", y)
-        y = self.norm(f"{name}.post_attention_layernorm", x)
-        gate, up = self.columns([f"{mlp}.gate_proj", f"{mlp}.up_proj"], y)
-        return x + self.row(f"{mlp}.down_proj", functional.silu(gate) * up)
+        return x + self.mlp(f"{name}.mlp", self.norm(f"{name}.post_attention_layernorm", x))
 
     def head_weight(self) -> Tensor:
         tied = "lm_head.weight" not in self.masters

@@ -103,8 +103,8 @@ def main() -> None:
     add_kernel_options(parser)
     args = parser.parse_args()
     golden = Golden(args.golden, args.device)
-    if golden.options["pp"] > 1:
-        parser.error("this example has no pipeline; write the golden folder with --pp 1")
+    if golden.ranks > golden.options["tp"] * golden.options["dp"]:
+        parser.error("this example has neither --pp nor --cp; expert_step.py has --cp")
     launch(golden.ranks, lambda rank: ParallelStep(golden, rank, args.attention).run(args.dump))
 
 

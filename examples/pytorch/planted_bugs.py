@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from data_parallel_step import DataParallelStep
+from expert_step import ExpertStep
 from golden_folder import Golden
 from parallel_step import IGNORED, ParallelStep
 from safetensors.torch import load_file
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import linear, rms_norm
 from transformers import logging
 from trials import Bench, Trial, bench_options, open_bench
-from world import pair, same
+from world import along, pair, same
 
 Step = ParallelStep
 LLAMA, GPT2 = "--model tiny-llama --dtype bf16", "--model tiny-gpt2 --dtype bf16"
@@ -34,10 +35,10 @@ BUGS: list[Bug] = []
 def plant(
     name: str, options: str, tensor: str | None, cause: str | None, **methods: Callable[..., Any]
 ) -> None:
-    """Adds a run in which `methods` replace those of ParallelStep."""
+    """Adds a run in which `methods` replace those of ParallelStep, or of ExpertStep."""
 
     def dump(golden: Golden, rank: int, folder: Path) -> None:
-        type("Faulty", (Step,), methods)(golden, rank).run(folder)
+        type("Faulty", (ExpertStep if "moe" in options else Step,), methods)(golden, rank).run(folder)
 
     BUGS.append(Bug(name, options, dump, tensor, cause))
 
@@ -228,6 +229,31 @@ plant_in_ddp("DDP sums the gradients", EVEN, "scaled", sum_buckets)
 plant_in_ddp("DDP never synchronizes", EVEN, "missing-reduce",
              lambda ddp: setattr(ddp, "require_backward_grad_sync", False))
 plant_in_ddp("DDP over unequal token counts", f"{LLAMA} --dp 2", "mean-of-means")
+MOE = "--model tiny-moe --dtype bf16 --dp 2 --cp 2 --ep 2"
+MIXED = "model.layers.0.mlp.experts.output"
+DOWN = "model.layers.2.mlp.experts.down_proj.grad"
+plant("none (correct experts and context)", MOE, None, None)
+plant("weights applied before the experts", MOE, MIXED, "expert-weights",
+      mix=lambda s, name, x, experts, w: ExpertStep.mix(
+          s, name, (x * w[..., None]).to(x.dtype), experts, torch.ones_like(w)))
+plant("weights not normalized", MOE, MIXED, "expert-weights", choose=lambda _, p: p.topk(2))
+plant("the second expert is the third best", MOE, "model.layers.0.mlp.gate.indices", "routing",
+      choose=lambda _, p: tuple(each[..., ::2] for each in p.topk(3)))
+plant("tokens left in the experts' order", MOE, MIXED, "permuted", put_back=lambda _, y, _order: y)
+plant("tokens sorted again, not back", MOE, MIXED, "permuted",
+      put_back=lambda _, y, order: y[order])
+plant("experts' gradients summed over all ranks", MOE, DOWN, "wrong-group",
+      reduce_gradient=Step.reduce_gradient)
+plant("experts' gradients not reduced", MOE, DOWN, "missing-reduce",
+      reduce_gradient=lambda s, name, g: g if ".experts." in name else s.dp.reduce(g))
+plant("local positions", MOE, ATTENDED, "local-positions",
+      rotary_positions=lambda s: torch.arange(len(s.positions)))
+plant("a local causal mask", MOE, ATTENDED, "attention-mask",
+      future=lambda s: torch.ones(len(s.positions), s.length, dtype=torch.bool).triu(1))
+plant("dK and dV not returned to their owners", MOE, "model.layers.2.self_attn.v_proj.output.grad",
+      "missing-reduce", to_owners=lambda s, gradient: gradient[:, :, s.positions])
+plant("gradients not reduced over context ranks", MOE, "lm_head.weight.grad", "missing-reduce",
+      reduce_gradient=lambda s, _name, gradient: along(2, 2).reduce(gradient))
 # fmt: on
 
 

@@ -100,6 +100,8 @@ def run(
     if golden.ranks > 1:
         split_blocks(model, golden.ranks)
     batch = golden.batch()
+    if weight := golden.options.get("router_loss"):
+        model.config.output_router_logits, model.router_aux_loss_coef = True, weight
     scale = golden.options["loss_scale"]
 
     compiled = "compile" in features

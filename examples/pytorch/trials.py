@@ -25,7 +25,7 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def is_parameter(name: str) -> bool:
-    return ".weight" in name or ".bias" in name
+    return re.search(r"\.(weight|bias|experts\.\w+_proj)", name) is not None
 
 
 # What people dump. The fewer tensors, the more of the step has to be replayed unseen.
@@ -96,7 +96,7 @@ class Bench:
         def run(rank: int) -> None:
             for trial in pending:
                 golden = Golden(self.golden(trial), self.device)
-                groups(golden.options["tp"], golden.options["dp"])
+                groups(golden.options["tp"], golden.replicas)
                 if rank < golden.ranks:
                     trial.dump(golden, rank, self.dump(trial))
 

@@ -48,6 +48,12 @@ class Group:
         shape = [size if i == axis else n for i, n in enumerate(x.shape)]
         return self.reduce(x.new_zeros(shape).index_copy(axis, held, x))
 
+    def exchange(self, x: torch.Tensor, leaving: list[int], arriving: list[int]) -> torch.Tensor:
+        """Sends so many rows to each rank in turn, and receives so many."""
+        out = x.new_empty(sum(arriving), *x.shape[1:])
+        dist.all_to_all_single(out, x.detach().contiguous(), arriving, leaving, self.handle)
+        return out
+
 
 @cache
 def groups(tp: int, dp: int) -> tuple[Group, Group]:
@@ -57,6 +63,14 @@ def groups(tp: int, dp: int) -> tuple[Group, Group]:
     data = [dist.new_group(ranks) for ranks in grid.T.tolist()]
     row, column = divmod(dist.get_rank() % (tp * dp), tp)
     return Group(tensor[row], column, tp), Group(data[column], row, dp)
+
+
+@cache
+def along(stride: int, size: int) -> Group:
+    """This rank's group of `size` ranks that lie `stride` apart. Every process must ask."""
+    grid = torch.arange(dist.get_world_size()).view(-1, size, stride).mT.reshape(-1, size)
+    handle, _ = dist.new_subgroups_by_enumeration(grid.tolist())
+    return Group(handle, dist.get_rank() // stride % size, size)
 
 
 class _Pair(torch.autograd.Function):  # type: ignore[misc]

@@ -1,15 +1,14 @@
 #include "cli/check_report.hpp"
 #include "cli/json_output.hpp"
+#include "verify/manifest.hpp"
 
 namespace goldshard::cli {
 namespace {
 
 Json to_json(const RankUsage& usage) {
-  return {{"parameter_bytes", usage.parameter_bytes},
-          {"optimizer_bytes", usage.optimizer_bytes},
-          {"matmul_flops", usage.matmul_flops},
-          {"sent_bytes", usage.sent_bytes},
-          {"exchanged_bytes", usage.exchanged_bytes}};
+  return {{"parameter_bytes", usage.parameter_bytes}, {"optimizer_bytes", usage.optimizer_bytes},
+          {"matmul_flops", usage.matmul_flops},       {"sent_bytes", usage.sent_bytes},
+          {"exchanged_bytes", usage.exchanged_bytes}, {"peak_bytes", usage.peak_bytes}};
 }
 
 Json to_json(const FirstDifference& first) {
@@ -27,17 +26,9 @@ Json to_json(const FirstDifference& first) {
 
 Json to_json(const CheckResult& result) {
   const TraceComparison& comparison = result.comparison;
-  const Layout& layout = result.layout;
   Json object{
       {"identical", result.identical()},
-      {"layout",
-       {{"tp", layout.tp},
-        {"dp", layout.dp},
-        {"pp", layout.pp},
-        {"sp", layout.sequence_parallel},
-        {"micro_batches", layout.micro_batches},
-        {"zero", layout.zero ? 1 : 0},
-        {"reduction", layout.reduction == Reduction::exact ? "exact" : "rounded"}}},
+      {"layout", layout_json(result.layout)},
       {"tensors", comparison.tensors},
       {"elements", comparison.elements},
       {"differing", comparison.differing},

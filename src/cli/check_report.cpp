@@ -32,8 +32,9 @@ std::string losses(const CheckResult& result) {
 RankUsage busiest(const CheckResult& result) {
   RankUsage most;
   for (const RankUsage& rank : result.ranks) {
-    for (const auto field : {&RankUsage::parameter_bytes, &RankUsage::optimizer_bytes,
-                             &RankUsage::matmul_flops, &RankUsage::sent_bytes}) {
+    for (const auto field :
+         {&RankUsage::parameter_bytes, &RankUsage::optimizer_bytes, &RankUsage::matmul_flops,
+          &RankUsage::sent_bytes, &RankUsage::peak_bytes}) {
       most.*field = std::max(most.*field, rank.*field);
     }
   }
@@ -55,6 +56,7 @@ Row usage_row(const std::string& name, const RankUsage& usage, double seconds,
   return {name,
           in_bytes(usage.parameter_bytes),
           in_bytes(usage.optimizer_bytes),
+          in_bytes(usage.peak_bytes),
           fixed(static_cast<double>(usage.matmul_flops) / 1e9, 2),
           in_bytes(usage.sent_bytes),
           fixed(seconds, 2),
@@ -78,11 +80,11 @@ bool Sweep::identical() const {
 std::string report(const CheckResult& result) {
   const TraceComparison& comparison = result.comparison;
   std::string out = text("Dense against ", to_string(result.layout), ":\n\n");
-  out += table({{"", "weights", "optimizer", "GFLOP", "sent", "seconds", "digest"},
+  out += table({{"", "weights", "optimizer", "peak", "GFLOP", "sent", "seconds", "digest"},
                 usage_row("dense", result.dense, result.dense_seconds, comparison.dense_digest),
                 usage_row(text("busiest of ", result.layout.ranks()), busiest(result),
                           result.sharded_seconds, comparison.sharded_digest)},
-               "lrrrrrl");
+               "lrrrrrrl");
   out += "\n" + losses(result);
   if (!comparison.first)
     return text(out, "IDENTICAL: not a bit differs among ", scope(comparison), "\n",

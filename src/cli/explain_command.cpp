@@ -49,7 +49,7 @@ class ExplainCommand final : public Command {
     const std::int64_t peak_bytes =
         std::llround(estimate_memory(Workload::train, job, batch, options_.layout));
     if (options_.json) {
-      print_json(ranks, peak_bytes);
+      print_json(ranks, options_.layout, peak_bytes);
     } else {
       std::cout << text(printable(options_.model), " in ", job.recipe.dtype, " on ",
                         to_string(options_.layout), ": one step on ", batch[0], " x ", batch[1],

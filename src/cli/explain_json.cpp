@@ -46,16 +46,23 @@ Json to_json(const ExplainedPhase& phase) {
 }
 
 Json to_json(const ExplainedRank& rank) {
-  Json object{{"tp_index", rank.tp_index},
-              {"dp_index", rank.dp_index},
-              {"pp_index", rank.pp_index},
-              {"samples", {rank.samples.begin, rank.samples.end}},
-              {"parameter_bytes", rank.parameter_bytes},
-              {"optimizer_bytes", rank.optimizer_bytes},
-              {"matmul_flops", rank.matmul_flops},
-              {"sent_bytes", rank.traffic.sent_bytes},
-              {"exchanged_bytes", rank.traffic.exchanged_bytes},
-              {"weights", Json::array()}};
+  const auto [state, activations, gradients] = rank.peak;
+  Json object{
+      {"tp_index", rank.tp_index},
+      {"dp_index", rank.dp_index},
+      {"pp_index", rank.pp_index},
+      {"cp_index", rank.cp_index},
+      {"ep_index", rank.ep_index},
+      {"samples", {rank.samples.begin, rank.samples.end}},
+      {"parameter_bytes", rank.parameter_bytes},
+      {"optimizer_bytes", rank.optimizer_bytes},
+      {"peak_bytes", state + activations + gradients},
+      {"at_peak", {{"state", state}, {"activations", activations}, {"gradients", gradients}}},
+      {"matmul_flops", rank.matmul_flops},
+      {"sent_bytes", rank.traffic.sent_bytes},
+      {"exchanged_bytes", rank.traffic.exchanged_bytes},
+      {"weights", Json::array()}};
+  for (const Range range : rank.positions) object["positions"].push_back({range.begin, range.end});
   for (const HeldWeight& weight : rank.weights) object["weights"].push_back(to_json(weight));
   for (const ExplainedPhase& phase : rank.phases) object["phases"].push_back(to_json(phase));
   return object;
@@ -109,8 +116,10 @@ class Track {
 
 }  // namespace
 
-void print_json(const Explanation& ranks, std::int64_t estimated_peak_bytes) {
-  Json object{{"skipped", ranks[0].skipped}, {"estimated_peak_bytes", estimated_peak_bytes}};
+void print_json(const Explanation& ranks, const Layout& layout, std::int64_t estimated_peak_bytes) {
+  Json object{{"skipped", ranks[0].skipped},
+              {"estimated_peak_bytes", estimated_peak_bytes},
+              {"bubble", bubble(pipeline_slots(ranks, layout))}};
   for (const ExplainedRank& rank : ranks) object["ranks"].push_back(to_json(rank));
   print_json(object);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include <array>
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
 
@@ -80,24 +81,73 @@ std::string spans(const std::vector<Range>& ranges) {
   return out.empty() ? "none" : out;
 }
 
-std::string ranks_table(const Explanation& ranks) {
-  std::vector<Row> rows{
-      {"rank", "tp", "dp", "pp", "samples", "weights", "optimizer", "GFLOP", "sent"}};
-  for (const ExplainedRank& rank : ranks) {
-    rows.push_back({text(rows.size() - 1), text(rank.tp_index), text(rank.dp_index),
-                    text(rank.pp_index), span(rank.samples), in_bytes(rank.parameter_bytes),
-                    in_bytes(rank.optimizer_bytes),
-                    fixed(static_cast<double>(rank.matmul_flops) / 1e9, 3),
-                    in_bytes(rank.traffic.sent_bytes)});
+std::string experts_of(const ExplainedRank& rank) {
+  for (const HeldWeight& weight : rank.weights) {
+    if (weight.slice.global_shape().size() == 3) return spans(weight.slice.ranges(0));
   }
-  return table(rows, "rrrrrrrrr");
+  return "none";
+}
+
+std::string ranks_table(const Explanation& ranks, const Layout& layout) {
+  std::vector<Row> rows(ranks.size() + 1);
+  const auto column = [&](const char* heading, const auto& cell, bool is_shown = true) {
+    if (!is_shown) return;
+    rows[0].emplace_back(heading);
+    for (std::size_t i = 0; i < ranks.size(); ++i) rows[i + 1].push_back(text(cell(ranks[i])));
+  };
+  using Rank = const ExplainedRank&;
+  column("rank", [&](Rank r) { return &r - ranks.data(); });
+  column("tp", [](Rank r) { return r.tp_index; });
+  column(
+      "cp", [](Rank r) { return r.cp_index; }, layout.cp > 1);
+  column("dp", [](Rank r) { return r.dp_index; });
+  column("pp", [](Rank r) { return r.pp_index; });
+  column("samples", [](Rank r) { return span(r.samples); });
+  column(
+      "positions", [](Rank r) { return spans(r.positions); }, layout.cp > 1);
+  column("experts", experts_of, layout.ep > 1);
+  column("weights", [](Rank r) { return in_bytes(r.parameter_bytes); });
+  column("optimizer", [](Rank r) { return in_bytes(r.optimizer_bytes); });
+  column("GFLOP", [](Rank r) { return fixed(static_cast<double>(r.matmul_flops) / 1e9, 3); });
+  column("sent", [](Rank r) { return in_bytes(r.traffic.sent_bytes); });
+  return table(rows, std::string(rows[0].size(), 'r'));
+}
+
+std::string memory_section(const Explanation& ranks) {
+  std::vector<Row> rows{{"rank", "peak", "weights and moments", "activations", "gradients"}};
+  for (const ExplainedRank& rank : ranks) {
+    const auto [state, activations, gradients] = rank.peak;
+    rows.push_back({text(rows.size() - 1), in_bytes(state + activations + gradients),
+                    in_bytes(state), in_bytes(activations), in_bytes(gradients)});
+  }
+  return "\nWhat each rank held when its memory peaked:\n\n" + table(rows, "rrrrr");
+}
+
+// "F0" or "B3".
+std::string brief_name(const ExplainedPhase& pass) {
+  return text(pass.phase == Phase::forward ? "F" : "B", pass.micro_batch);
+}
+
+std::string bubble_section(const Slots& slots) {
+  constexpr std::size_t most = 24;
+  std::vector<Row> rows;
+  for (const auto& passes : slots) {
+    Row& row = rows.emplace_back(Row{text("stage ", rows.size())});
+    for (std::size_t i = 0; i < std::min(passes.size(), most); ++i)
+      row.push_back(passes[i] == nullptr ? "." : brief_name(*passes[i]));
+    if (passes.size() > most) row.emplace_back("...");
+  }
+  return text("\nIf all passes took equally long, the stages would wait for ",
+              fixed(100 * bubble(slots), 0), "% of the time (the bubble):\n\n",
+              table(rows, std::string(rows[0].size(), 'l')));
 }
 
 // Weight number `index`, as the `tp` ranks from `first` on hold it.
 Line weight_line(const ExplainedRank* first, int tp, std::size_t index) {
   const HeldWeight& weight = first->weights[index];
   const Shape& shape = weight.slice.global_shape();
-  for (int axis = 0; axis < std::ssize(shape); ++axis) {
+  // The first axis of the experts is in the table of ranks.
+  for (int axis = shape.size() == 3 ? 1 : 0; axis < std::ssize(shape); ++axis) {
     Row cells{text(shape), text(axis)};
     for (int i = 0; i < tp; ++i) cells.push_back(spans(first[i].weights[index].slice.ranges(axis)));
     if (std::count(cells.begin() + 2, cells.end(), span({0, shape[axis]})) < tp)
@@ -191,8 +241,7 @@ std::string schedule(const ExplainedRank& rank) {
   std::string out;
   for (std::size_t i = 0; i + 1 < count; ++i) {
     const ExplainedPhase& phase = rank.phases[i];
-    if (i < most / 2 || count - i <= most / 2 + 1)
-      out += text(phase.phase == Phase::forward ? "F" : "B", phase.micro_batch, " ");
+    if (i < most / 2 || count - i <= most / 2 + 1) out += brief_name(phase) + " ";
     if (i == most / 2 && count > most) out += "... ";
   }
   return out + "update";
@@ -214,18 +263,25 @@ std::string calls_section(const ExplainedRank& rank, int number, const Layout& l
 }  // namespace
 
 std::string report(const Explanation& ranks, const Layout& layout) {
-  std::string out = "\n" + ranks_table(ranks);
+  std::string out = "\n" + ranks_table(ranks, layout) + memory_section(ranks);
+  if (layout.pp > 1) out += bubble_section(pipeline_slots(ranks, layout));
   for (int stage = 0; stage < layout.pp; ++stage) {
     const int first = layout.peer(0, Axis::pipeline, stage);
     out += text("\nWho holds what", layout.pp > 1 ? text(" in stage ", stage) : "", ":\n\n",
                 weights_table(&ranks[first], layout.tp), "\n",
                 calls_section(ranks[first], first, layout));
   }
-  if (layout.dp > 1) {
-    out += layout.zero
-               ? "\nThe dp ranks hold the same weights, and each updates its share of their rows.\n"
-               : "\nThe dp ranks hold the same weights, and each updates all of them.\n";
+  if (layout.replicas() > 1) {
+    constexpr std::array by_stage{
+        "hold the same weights, and each updates all of them",
+        "hold the same weights, and each updates its share of their rows",
+        "hold the same weights, and each keeps the gradient of its share of their rows",
+        "each keep their share of the weights' rows, and gather the rest for one block at a time"};
+    out += text("\nThe ", layout.cp > 1 ? "dp and cp" : "dp", " ranks ", by_stage.at(layout.zero),
+                ".\n");
   }
+  if (layout.ep > 1)
+    out += "For an expert's weights, those are only the ranks that have that expert.\n";
   if (ranks[0].skipped) {
     out += "\nA gradient overflowed, so this step updated no weight. Try a smaller --loss-scale.\n";
   }

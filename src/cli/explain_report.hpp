@@ -12,7 +12,7 @@ using Explanation = std::vector<ExplainedRank>;
 /// For people, with whatever repeats folded.
 [[nodiscard]] std::string report(const Explanation& ranks, const Layout& layout);
 
-void print_json(const Explanation& ranks, std::int64_t estimated_peak_bytes);
+void print_json(const Explanation& ranks, const Layout& layout, std::int64_t estimated_peak_bytes);
 
 /// In the Trace Event Format, which Perfetto and chrome://tracing open.
 [[nodiscard]] std::string timeline(const Explanation& ranks);

@@ -12,13 +12,14 @@
 namespace goldshard::cli {
 namespace {
 
-// The world has a limit of its own; this one keeps the product of three sizes within an int.
+// The world has a limit of its own.
 constexpr Bounds<int> rank_counts{1, 1024};
 constexpr Bounds<std::int64_t> batch_sizes{1, 1 << 24};
 
 void declare_model(Flags& flags, JobOptions& options) {
   flags.word("--model", "M", options.model,
-             "tiny-llama, tiny-gpt2, a Hugging Face folder, or a config.json for random weights");
+             "tiny-llama, tiny-gpt2, tiny-moe, a Hugging Face folder, or a config.json for random "
+             "weights");
   flags.add({"--layers", "N", "Keep only the model's first N blocks",
              [&options](const std::string& digits) { options.layers = parse_integer(digits, {1}); },
              "all"});
@@ -44,10 +45,21 @@ void declare_layout(Flags& flags, Layout& layout) {
   flags.number("--tp", layout.tp, rank_counts, "Tensor-parallel ranks");
   flags.number("--dp", layout.dp, rank_counts, "Data-parallel ranks");
   flags.number("--pp", layout.pp, rank_counts, "Pipeline stages");
+  flags.number("--cp", layout.cp, rank_counts, "Context-parallel ranks");
+  flags.choice("--cp-order", layout.cp_order,
+               {{"zigzag", ContextOrder::zigzag}, {"contiguous", ContextOrder::contiguous}},
+               "How they share the positions");
+  flags.number("--ep", layout.ep, rank_counts,
+               "How many of the dp times cp ranks share out the experts");
   flags.toggle("--sp", layout.sequence_parallel, "Sequence parallelism over the tensor ranks");
   flags.number("--micro-batches", layout.micro_batches, {1, 4096},
                "Parts of each data-parallel rank's batch");
-  flags.choice("--zero", layout.zero, {{"0", false}, {"1", true}}, "ZeRO stage");
+  flags.choice("--zero", layout.zero, {{"0", 0}, {"1", 1}, {"2", 2}, {"3", 3}},
+               "ZeRO stage: 1 shares out moments, 2 also gradients, 3 also weights");
+  flags.choice("--schedule", layout.schedule,
+               {{"gpipe", Schedule::gpipe}, {"1f1b", Schedule::one_forward_one_backward}},
+               "Of the pipeline");
+  flags.toggle("--recompute", layout.recompute, "Run each block's forward pass again in backward");
   flags.choice("--reduction", layout.reduction,
                {{"exact", Reduction::exact}, {"rounded", Reduction::rounded}},
                "Add across ranks exactly, or as real systems do");
@@ -62,6 +74,8 @@ void declare_recipe(Flags& flags, Recipe& recipe) {
   flags.add({"--dropout", "X", "Probability; the config's is ignored",
              [&recipe](const std::string& digits) { recipe.dropout = parse_fraction(digits); },
              "0"});
+  flags.number("--router-loss", recipe.router_loss, {0, 1e6},
+               "The weight of the experts' balancing loss; the config's is ignored");
   flags.add({"--loss-scale", "X", "A power of two, halved on overflow",
              [&recipe](const std::string& digits) {
                int exponent = 0;
@@ -120,6 +134,8 @@ Job JobOptions::open(const Flags& flags) const {
 Job JobOptions::open(const Flags& flags, const ModelSource& source) const {
   Job job{.model = source, .recipe = recipe};
   validate(layout, job.model.config);
+  if (recipe.router_loss != 0 && source.config.graph->experts == 0)
+    refuse("--router-loss needs a model with experts, such as tiny-moe");
   job.batches = open_batches(batches, job.model.config, recipe.seed);
   if (!batches.tokens.empty()) {
     const Shape shape = job.batches(0).input_ids.shape();
@@ -154,7 +170,9 @@ void JobOptions::require_memory(double bytes, const Layout& split, double disk) 
 }
 
 bool gives_layout(const Flags& flags) {
-  constexpr std::array names{"--tp", "--dp", "--pp", "--sp", "--micro-batches", "--zero"};
+  constexpr std::array names{"--tp",       "--dp", "--pp",       "--sp", "--micro-batches",
+                             "--zero",     "--cp", "--cp-order", "--ep", "--schedule",
+                             "--recompute"};
   return std::any_of(names.begin(), names.end(),
                      [&](const char* name) { return flags.given(name); });
 }

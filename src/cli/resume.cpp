@@ -105,6 +105,7 @@ RunSettings settings_of(const JobOptions& options) {
       {"dropout", text(recipe.dropout)},
       {"reduction", options.layout.reduction == Reduction::exact ? "exact" : "rounded"}};
   if (const auto scale = recipe.first_loss_scale()) settings["loss-scale"] = text(*scale);
+  if (recipe.router_loss != 0) settings["router-loss"] = text(recipe.router_loss);
   if (options.layers) settings["layers"] = text(*options.layers);
   for (const std::string& pattern : recipe.no_decay)
     settings["no-decay"] += (&pattern == recipe.no_decay.data() ? "" : ",") + pattern;

@@ -186,6 +186,29 @@ Value activate(Activation activation, const std::vector<Value>& inputs) {
   return add_like(activation, inputs);
 }
 
+Value mixture(const Scope& scope, Value x, std::int64_t count, std::int64_t width,
+              const Experts& op) {
+  Graph* graph = scope.graph;
+  graph->experts = count;
+  graph->calls[x.id].feeds_columns = true;
+  const Features features = features_of(x);
+  const std::int64_t hidden = features.size();
+
+  const Scope gate = scope / "gate";
+  const auto router = declare(
+      graph,
+      {gate.name + ".weight", {count, hidden}, whole(count), 0, Weight::Sees::own_positions});
+  const Value logits = add_module(gate, Router{}, x, whole(count), {router});
+
+  const std::string name = (scope / "experts").name;
+  const std::vector weights{
+      declare(graph,
+              {name + ".gate_up_proj", {count, 2 * width, hidden}, {{{width}, {width}}, true}, 1}),
+      declare(graph, {name + ".down_proj", {count, hidden, width}, {{{width}}, true}, 2})};
+  traced(name + ".input", x);
+  return traced(name + ".output", add(graph, {op, name, {x.id, logits.id}, features, weights}));
+}
+
 Value operator+(Value a, Value b) {
   return add_like(Add{}, {a, b});
 }

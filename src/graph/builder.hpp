@@ -66,6 +66,9 @@ struct LinearForm {
 /// Of {x}, or of {gate, up}.
 [[nodiscard]] Value activate(Activation activation, const std::vector<Value>& inputs);
 
+/// A router called gate, and `count` experts of that `width`.
+[[nodiscard]] Value mixture(const Scope& scope, Value x, std::int64_t count, std::int64_t width,
+                            const Experts& op);
 [[nodiscard]] Value operator+(Value a, Value b);
 [[nodiscard]] Value scaled(Value x, const Scale& op);
 [[nodiscard]] Value softcap(Value x, std::optional<double> cap);

@@ -12,6 +12,12 @@ double Scale::factor_in(DType dtype) const {
   return cast(full({}, factor), is_narrow ? dtype : DType::f32).item();
 }
 
+Slice Weight::held(const Layout& layout, int rank) const {
+  const Slice part = Slice(shape).with(axis, features.held(layout, rank));
+  if (!is_of_experts()) return part;
+  return part.with(0, balanced_range(shape[0], layout.ep, layout.expert_index(rank)));
+}
+
 const Weight& Graph::weight(const std::string& name) const {
   const auto found = weight_index.find(name);
   if (found == weight_index.end()) refuse("the model has no parameter \"", name, "\"");
@@ -19,6 +25,7 @@ const Weight& Graph::weight(const std::string& name) const {
 }
 
 const Call* Graph::find(const std::string& name) const {
+  if (name.ends_with(".indices")) return find(name.substr(0, name.size() - 8) + ".output");
   const auto found = traced.find(name.ends_with(".grad") ? name.substr(0, name.size() - 5) : name);
   return found == traced.end() ? nullptr : &calls[found->second];
 }

@@ -36,7 +36,7 @@ struct Call {
 struct Weight {
   std::string name;
   Shape shape;
-  /// Those along `axis`. Every rank has all of the other axis.
+  /// Those along `axis`. Every tensor rank has all of the other axes.
   Features features;
   int axis = 0;
   /// Whether each tensor rank applies it to other heads, or with sequence parallelism to other
@@ -44,6 +44,10 @@ struct Weight {
   enum class Sees { all, own_heads, own_positions } sees = Sees::all;
   /// For a norm's gain: the value at which it does nothing.
   std::optional<double> neutral = {};
+
+  /// Then it is a matrix for each expert, and expert ranks share out the first axis.
+  [[nodiscard]] bool is_of_experts() const { return shape.size() == 3; }
+  [[nodiscard]] Slice held(const Layout& layout, int rank) const;
 };
 
 /// What a pipeline cannot cut: the embedding, a block, or the final norm with the output layer. It
@@ -69,6 +73,8 @@ struct Graph {
   bool is_tied = false;
   /// The most query heads of any attention.
   std::int64_t heads = 0;
+  /// Of each layer that has any.
+  std::int64_t experts = 0;
   /// The rows of a position embedding. Rotary positions have no limit.
   std::optional<std::int64_t> position_limit;
   /// Each `Rope::long_from`.
@@ -82,7 +88,8 @@ struct Graph {
   }
 
   [[nodiscard]] const Weight& weight(const std::string& name) const;
-  /// The call whose result is traced as `name`, or has a gradient that is. Null if there is none.
+  /// The call whose result is traced as `name`, or has a gradient or a choice of experts that
+  /// is. Null if there is none.
   [[nodiscard]] const Call* find(const std::string& name) const;
   /// The traced name of a value, or else of the nearest one that it comes from.
   [[nodiscard]] const std::string& name_of(ValueId value) const;

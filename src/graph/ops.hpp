@@ -72,6 +72,18 @@ struct Attention {
 /// act(x), or of two inputs act(gate) · up.
 enum class Activation { gelu_tanh, gelu_erf, silu, relu };
 
+/// The logits of a mixture's experts: a linear layer that every rank has whole.
+struct Router {};
+
+/// Gated MLPs, from x and a router's logits. Its choice is traced as the router's `.indices`.
+struct Experts {
+  std::int64_t per_token;
+  Activation activation;
+  /// Whether a token's weights are divided by their sum, and then rounded to the run's dtype.
+  bool normalizes = true;
+  bool is_narrow = false;
+};
+
 struct Add {};
 
 struct Scale {
@@ -92,6 +104,6 @@ struct Dropout {};
 struct Name {};
 
 using Op = std::variant<TokenEmbedding, PositionEmbedding, Norm, Column, Row, View, Part, Attention,
-                        Activation, Add, Scale, Softcap, Dropout, Name>;
+                        Activation, Router, Experts, Add, Scale, Softcap, Dropout, Name>;
 
 }  // namespace goldshard::graph

@@ -10,7 +10,9 @@ inline constexpr const char* block_axis = "block-axis";
 inline constexpr const char* double_counted = "double-counted";
 inline constexpr const char* early_saturation = "early-saturation";
 inline constexpr const char* epsilon = "epsilon";
+inline constexpr const char* expert_weights = "expert-weights";
 inline constexpr const char* kv_heads = "kv-heads";
+inline constexpr const char* local_positions = "local-positions";
 inline constexpr const char* local_statistic = "local-statistic";
 inline constexpr const char* lost_keys = "lost-keys";
 inline constexpr const char* mean_of_means = "mean-of-means";
@@ -34,6 +36,7 @@ inline constexpr const char* replicas_differ = "replicas-differ";
 inline constexpr const char* rotary_pairs = "rotary-pairs";
 inline constexpr const char* rotary_precision = "rotary-precision";
 inline constexpr const char* rounding = "rounding";
+inline constexpr const char* routing = "routing";
 inline constexpr const char* scale_inverted = "scale-inverted";
 inline constexpr const char* scale_rule = "scale-rule";
 inline constexpr const char* scale_twice = "scale-twice";
@@ -46,6 +49,7 @@ inline constexpr const char* tf32 = "tf32";
 inline constexpr const char* truncation = "truncation";
 inline constexpr const char* unknown = "unknown";
 inline constexpr const char* weight_decay = "weight-decay";
+inline constexpr const char* wrong_group = "wrong-group";
 inline constexpr const char* zeroed = "zeroed";
 
 }  // namespace goldshard::cause

@@ -47,14 +47,15 @@ bool is_remedy(const Suspect& suspect, const Tensor& values) {
          suspect.misfit({bad.rank, bad.slice, values, bad.expected}, bad.expected.value) <= 1;
 }
 
-// The tensor, data and pipeline groups of the first rank that failed, and the world.
+// Each group of the first rank that failed, and the world.
 std::vector<std::function<bool(int)>> groups_of_first(const Suspect& suspect) {
   const auto along = [&](Axis axis) {
     return [axis, &layout = suspect.layout, bad = suspect.first().rank](int rank) {
       return layout.peer(rank, axis, 0) == layout.peer(bad, axis, 0);
     };
   };
-  return {along(Axis::tensor), along(Axis::data), along(Axis::pipeline), [](int) { return true; }};
+  return {along(Axis::tensor), along(Axis::data), along(Axis::context), along(Axis::pipeline),
+          [](int) { return true; }};
 }
 
 // Whether the replicas on these ranks add up, or average, to the right value.

@@ -41,8 +41,8 @@ void keep_layers(Json& json, const Json& defaults, std::int64_t all, std::int64_
   }
   for (const auto& entry : json.items()) {
     Json& list = entry.value();
-    if (entry.key().find("layer") != std::string::npos && list.is_array() &&
-        std::ssize(list) == all)
+    if (entry.key().find("layer") != std::string::npos && entry.key() != "mlp_only_layers" &&
+        list.is_array() && std::ssize(list) == all)
       list.erase(list.begin() + kept, list.end());
   }
 }

@@ -72,6 +72,13 @@ Value Decoder::mlp(const Scope& scope, Value x) const {
   return row(scope / "down_proj", activate(activation, {gate, up}), mlp_proj);
 }
 
+Experts Decoder::read_experts(const Config& config, const char* count_key) const {
+  if (config.flag("output_router_logits"))
+    config.warn("output_router_logits",
+                "goldshard adds the balancing loss only with --router-loss");
+  return {config.size("num_experts_per_tok", {}, config.size(count_key)), activation};
+}
+
 Value Decoder::llama_block(const Scope& s, Value x, std::int64_t layer) const {
   const Scope attn = s / "self_attn";
   x = x + attend(attn, project(attn, norm(s / "input_layernorm", x, rms)), layer);

@@ -41,6 +41,8 @@ struct Decoder {
   /// gate_proj, up_proj and down_proj.
   [[nodiscard]] Value mlp(const Scope& scope, Value x) const;
 
+  /// `num_experts_per_tok` of as many experts as `count_key` says.
+  [[nodiscard]] Experts read_experts(const Config& config, const char* count_key) const;
   /// A block with a norm before attention and before the MLP.
   [[nodiscard]] Value llama_block(const Scope& s, Value x, std::int64_t layer) const;
 

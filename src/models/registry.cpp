@@ -15,10 +15,12 @@ std::vector<const Architecture*> architectures() {
   ADD(granite);
   ADD(llama);
   ADD(mistral);
+  ADD(mixtral);
   ADD(olmo2);
   ADD(phi3);
   ADD(qwen2);
   ADD(qwen3);
+  ADD(qwen3_moe);
   ADD(smollm3);
   return all;
 }

@@ -11,6 +11,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 
 #include "autodiff/node.hpp"
+#include "core/meter.hpp"
 #include "core/text.hpp"
 #include "nn/masters.hpp"
 #include "optim/agreement.hpp"
@@ -269,6 +270,7 @@ class Optimizer::Engine {
   [[nodiscard]] Tensor reduce(const Share& share, std::optional<std::int64_t> local_weight,
                               std::int64_t total_weight) const {
     const Parameter& parameter = share.parameter();
+    const Metered metered(MemoryUse::gradients);
     const Sum terms = parameter.grad_terms().value_or(Sum::zero(parameter.slice().local_shape()));
     check_input_gradient(Masters::node(parameter), terms.partial_over(share.data()), share.dtype());
     Tensor gradient =

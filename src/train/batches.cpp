@@ -137,6 +137,7 @@ ModelInput model_input(const TokenBatch& batch, Trailing trailing) {
   const auto& [ids, labels, mask, given] = batch;
   const Tensor index = broadcast_to(arange(ids.size(1)), ids.shape());
   ModelInput input{ids, given.value_or(index), ids.size(1) - 1};
+  input.is_real = broadcast_to(not_equal(mask.value_or(ones({})), 0), ids.shape());
   if (given) input.last_position = std::llround(max(reshape(*given, {-1}), 0).item());
   if (mask) {
     const Tensor is_text = logical_and(
@@ -153,7 +154,8 @@ ModelInput ModelInput::rows(Range range) const {
   const auto of = [=](const std::optional<Tensor>& x) {
     return x ? std::optional(slice(*x, 0, range)) : std::nullopt;
   };
-  return {slice(ids, 0, range), slice(positions, 0, range), last_position, of(keys), of(documents)};
+  return {slice(ids, 0, range), slice(positions, 0, range), last_position, of(keys), of(documents),
+          of(is_real)};
 }
 
 std::optional<Tensor> ModelInput::key_mask() const {

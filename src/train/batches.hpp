@@ -39,6 +39,8 @@ struct ModelInput {
   /// [rows, T]. A query sees only the keys that are set, or those of its own document.
   std::optional<Tensor> keys = {};
   std::optional<Tensor> documents = {};
+  /// [rows, T]: false at padding.
+  std::optional<Tensor> is_real = {};
 
   [[nodiscard]] ModelInput rows(Range range) const;
   /// `keys` as [rows, 1, 1, T].

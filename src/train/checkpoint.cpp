@@ -203,7 +203,8 @@ std::shared_ptr<const Claim> claim_for_saving(const fs::path& folder) {
 void save_checkpoint(const SaveRequest& request, const Trainer& trainer, const Group& world) {
   Trace mine = optimizer_records(trainer.optimizer());
   for (const Parameter& parameter : trainer.parameters()) {
-    mine.push_back({parameter.name(), parameter.master(), parameter.slice()});
+    const Shard held = parameter.held();
+    mine.push_back({parameter.name(), held.value, held.slice});
   }
   const auto gather = [&](const std::string& name) { return gather_whole(mine, name, world); };
   if (world.is_main()) {

@@ -30,7 +30,7 @@ class Decoder {
     std::optional<Variable> input;
     if (stages.rank() > 0) input = constant(receive(stages, stages.rank() - 1));
     const Tensor output = forward(model_, pass, input).value();
-    if (model_.is_last()) return broadcast(last_position(output), stages, {.root = last});
+    if (model_.is_last()) return broadcast(last_position(output, pass), stages, {.root = last});
     send(output, stages, stages.rank() + 1);
     return broadcast(zeros({model_.graph().vocabulary()}, dtype_), stages, {.root = last});
   }
@@ -55,10 +55,13 @@ class Decoder {
   }
 
   // From this rank's [samples, T, some ids] to [all ids].
-  [[nodiscard]] Tensor last_position(const Tensor& logits) const {
-    const Tensor own = slice(logits, 1, {logits.size(1) - 1, logits.size(1)});
+  [[nodiscard]] Tensor last_position(const Tensor& logits, const Pass& pass) const {
+    const std::int64_t length = pass.input.ids.size(1);
+    const bool is_here = model_.layout().queries(model_.rank(), length).back().contains(length - 1);
+    const Tensor own = slice(logits, 1, {logits.size(1) - (is_here ? 1 : 0), logits.size(1)});
     const ParallelGroups& groups = model_.groups();
-    return reshape(gather_tensor(gather_tensor(own, groups.tensor, 2), groups.data, 0), {-1});
+    const Tensor of_sample = gather_tensor(gather_tensor(own, groups.tensor, 2), groups.context, 1);
+    return reshape(gather_tensor(of_sample, groups.samples, 0), {-1});
   }
 
   Stage model_;
@@ -71,6 +74,8 @@ class Decoder {
 }  // namespace
 
 void validate(const GenerateOptions& options, const ModelConfig& config) {
+  if (options.quantization && config.graph->experts > 0)
+    refuse("--quantize does not support models with experts");
   if (options.prompt.empty()) refuse("the prompt needs at least one token id");
   for (std::size_t i = 0; i < options.prompt.size(); ++i) {
     if (!Range{0, config.graph->vocabulary()}.contains(options.prompt[i])) {

@@ -1,7 +1,11 @@
 #include "train/interpreter.hpp"
 
+#include <memory>
+#include <utility>
+
 #include <goldshard/autodiff/ops.hpp>
 #include <goldshard/nn/attention.hpp>
+#include <goldshard/parallel/context.hpp>
 #include <goldshard/parallel/heads.hpp>
 #include <goldshard/parallel/linear.hpp>
 #include <goldshard/parallel/norms.hpp>
@@ -9,6 +13,7 @@
 #include <goldshard/parallel/vocabulary.hpp>
 #include <goldshard/tensor/elementwise.hpp>
 
+#include "core/meter.hpp"
 #include "core/text.hpp"
 
 // Every op but a view rounds its gradient, so each call must be the same ops under every layout.
@@ -26,21 +31,34 @@ T flat(const T& x) {
   return s.size() == 3 ? x : reshape(x, {s[0], s[1], s[2] * s[3]});
 }
 
+Variable activated(graph::Activation kind, const Variable& x) {
+  using enum graph::Activation;
+  return kind == gelu_tanh  ? goldshard::gelu_tanh(x)
+         : kind == gelu_erf ? gelu(x)
+         : kind == silu     ? goldshard::silu(x)
+                            : goldshard::relu(x);
+}
+
 // Runs one section. Its values are this rank's part of [B, T, features] or [B, T, heads, D],
 // whatever their form. Readers flatten them, since tracing a view would round its gradient twice.
 class Interpreter {
  public:
-  Interpreter(const Stage& stage, const Pass& pass)
+  // A section that is recomputed has traced its values before.
+  Interpreter(const Stage& stage, const Pass& pass, bool is_repeated)
       : stage_(stage),
         graph_(stage.graph()),
         pass_(pass),
         tensor_(stage.groups().tensor),
         length_(pass.input.ids.size(1)),
-        positions_(stage.layout().positions(stage.rank(), length_)) {
+        context_(length_, stage.groups().context, stage.layout().cp_order),
+        positions_(stage.layout().positions(stage.rank(), length_)),
+        traces_values_(pass.trace && !is_repeated) {
     if (stage.layout().sequence_parallel) sequence_axis_ = 1;
   }
 
   Variable run(const graph::Section& section, const std::optional<Variable>& input) {
+    const Metered metered(MemoryUse::activations);
+    const Gathered weights(stage_.parameters_of(section));
     if (input) values_.emplace(std::prev(&section)->output, *input);
     for (graph::ValueId id = section.begin; id < section.end; ++id) {
       call_ = &graph_.calls[id];
@@ -51,14 +69,16 @@ class Interpreter {
 
   Variable operator()(const graph::TokenEmbedding& op) {
     announce(call_->name + ".output");
-    return VocabParallelEmbedding::from_shards(Embedding(weight(), op.padding), tensor_,
-                                               {.sequence_axis = sequence_axis_})(pass_.input.ids);
+    return VocabParallelEmbedding::from_shards(
+        Embedding(weight(), op.padding), tensor_,
+        {.sequence_axis = sequence_axis_})(context_.own(pass_.input.ids));
   }
 
   // Each sample looks its rows up itself. Broadcasting one lookup would round the table's gradient
   // once for each rank's samples.
   Variable operator()(const graph::PositionEmbedding&) {
-    return Embedding(weight())(slice(pass_.input.positions, 1, positions_));
+    const Tensor& all = pass_.input.positions;
+    return Embedding(weight())(slice(all, Slice(all.shape()).with(1, positions_)));
   }
 
   Variable operator()(const graph::Norm& op) {
@@ -107,31 +127,51 @@ class Interpreter {
       Variable x = in_pieces(input(i), queries.width);
       if (op.rope && i < 2) {
         x = rotary(x, op.rope->frequencies(pass_.input.last_position >= op.rope->long_from),
-                   {.positions = pass_.input.positions, .scale = op.rope->scale, .partial = true});
+                   {.positions = context_.own(pass_.input.positions),
+                    .scale = op.rope->scale,
+                    .partial = true});
       }
       announce(graph_.name_of(call_->inputs[i]));
-      qkv.push_back(i == 0 ? x : heads.for_each_query_head(with_past(text(call_->name, i), x)));
+      if (i > 0) {
+        x = heads.for_each_query_head(with_past(text(call_->name, i), context_.gather(x)));
+        x = copy_to_region(x, stage_.groups().context);
+      }
+      qkv.push_back(x);
     }
-    const Slice scores = Slice({pass_.global_batch, queries.count, length_, qkv[1].shape()[1]})
+    const std::int64_t keys = qkv[1].shape()[1];
+    std::vector<Range> places;
+    for (const Range own : context_.positions())
+      places.push_back({own.begin + keys - length_, own.end + keys - length_});
+    const Slice scores = Slice({pass_.global_batch, queries.count, length_, keys})
                              .with(0, pass_.samples)
-                             .with(1, heads.query_heads());
+                             .with(1, heads.query_heads())
+                             .with(2, context_.positions());
     return attention(qkv[0], qkv[1], qkv[2],
                      {.scale = op.scale,
                       .dropout = dropout_at(scores),
                       .window = op.window,
                       .softcap = op.softcap,
                       .mask = pass_.input.key_mask(),
-                      .documents = pass_.input.documents});
+                      .documents = pass_.input.documents,
+                      .query_places = places});
   }
 
   Variable operator()(graph::Activation kind) {
-    using enum graph::Activation;
-    const Variable x = input();
-    const Variable y = kind == gelu_tanh  ? goldshard::gelu_tanh(x)
-                       : kind == gelu_erf ? gelu(x)
-                       : kind == silu     ? goldshard::silu(x)
-                                          : goldshard::relu(x);
+    const Variable y = activated(kind, input());
     return call_->inputs.size() == 1 ? y : y * input(1);
+  }
+
+  Variable operator()(const graph::Router&) { return linear(input(), weight()); }
+
+  Variable operator()(const graph::Experts& op) {
+    const Variable x = with_all_positions(call_->inputs[0]);
+    const Routing routing = routed(with_all_positions(call_->inputs[1]), op);
+    const auto experts = Experts::from_shards(weight(), weight(1), stage_.groups(),
+                                              std::bind_front(activated, op.activation));
+    announce(call_->name);
+    const Variable y = experts(x, routing.experts,
+                               op.is_narrow ? cast(routing.weights, x.dtype()) : routing.weights);
+    return sequence_axis_ ? scatter_to_region(y, tensor_, *sequence_axis_, Split::balanced) : y;
   }
 
   Variable operator()(const graph::Add&) {
@@ -146,16 +186,18 @@ class Interpreter {
 
   Variable operator()(const graph::Softcap& op) { return softcap(input(), op.cap); }
 
-  Variable operator()(const graph::Dropout&) { return dropout(input(), dropout_at(place())); }
+  Variable operator()(const graph::Dropout&) {
+    return dropout(input(), dropout_at(place(call_->features)));
+  }
 
   Variable operator()(const graph::Name&) {
     const Variable& x = values_.at(call_->inputs[0]);
     if (!pass_.trace) return x;
-    const auto record = [trace = pass_.trace, call = call_, at = place()](const char* suffix,
-                                                                          const Tensor& value) {
+    const auto record = [trace = pass_.trace, call = call_, at = place(call_->features)](
+                            const char* suffix, const Tensor& value) {
       trace({call->name + suffix, call->features.arrange(flat(value)), at});
     };
-    record("", x.value());
+    if (traces_values_) record("", x.value());
     // In f16 the unscaled gradient would underflow, which is why it was scaled.
     x.on_gradient([record, scale = pass_.loss_scale](const Tensor& gradient) {
       record(".grad", scale == 1 ? gradient : cast(gradient, DType::f32) / scale);
@@ -172,15 +214,38 @@ class Interpreter {
     return features.held(stage_.layout(), stage_.rank());
   }
 
-  // Where this rank's part of the call's result lies.
-  [[nodiscard]] Slice place() const {
-    const graph::Features& features = call_->features;
+  // Where this rank's part of a value lies.
+  [[nodiscard]] Slice place(const graph::Features& features) const {
     const Slice rows = Slice(features.shape(pass_.global_batch, length_)).with(0, pass_.samples);
-    return features.is_split ? rows.with(features.axis(), held(features))
-                             : rows.with(1, positions_);
+    if (!features.is_split) return rows.with(1, positions_);
+    return rows.with(features.axis(), held(features))
+        .with(features.position_axis(), context_.positions());
   }
 
-  // Gathered once for all its uses, so that its gradient is one sum.
+  // This rank's share of what `with_all_positions` gives.
+  template <class T>
+  [[nodiscard]] T own_share(const T& x) const {
+    if (!sequence_axis_) return x;
+    return slice(x, 1, stage_.layout().share(stage_.rank(), Axis::tensor, x.shape()[1]));
+  }
+
+  [[nodiscard]] Routing routed(const Variable& logits, const graph::Experts& op) const {
+    const Tensor chosen = choose_experts(logits.value(), op.per_token);
+    if (traces_values_) {
+      pass_.trace({graph_.input(*call_, 1).name + ".indices", own_share(chosen),
+                   place({{{op.per_token}}})});
+    }
+    if (!pass_.input.is_real) return route(logits, chosen, {op.normalizes});
+    const Tensor is_counted = context_.own(*pass_.input.is_real);
+    RouteOptions options{op.normalizes};
+    if (const auto& gradient = pass_.balancing_gradient)
+      options.probability_gradient = cast(unsqueeze(is_counted, -1), DType::f32) * *gradient;
+    Routing routing = route(logits, chosen, options);
+    if (pass_.tally != nullptr) pass_.tally->add(routing, is_counted);
+    return routing;
+  }
+
+  // Those of this rank's queries. Gathered once for all its uses, so that its gradient is one sum.
   Variable with_all_positions(graph::ValueId id) {
     if (!sequence_axis_) return values_.at(id);
     if (!gathered_.contains(id)) {
@@ -193,7 +258,7 @@ class Interpreter {
   Variable input(int i = 0) {
     const graph::ValueId id = call_->inputs[i];
     if (!sequence_axis_ || !graph_.calls[id].feeds_columns) return flat(values_.at(id));
-    return slice(copy_to_region(with_all_positions(id), tensor_), *sequence_axis_, positions_);
+    return own_share(copy_to_region(with_all_positions(id), tensor_));
   }
 
   [[nodiscard]] Variable with_past(const std::string& name, const Variable& fresh) const {
@@ -205,7 +270,7 @@ class Interpreter {
 
   [[nodiscard]] DropoutOptions dropout_at(const Slice& at) const {
     DropoutOptions options{pass_.dropout, {pass_.seed, call_->name, pass_.step}, at};
-    if (pass_.trace && pass_.dropout != 0) {
+    if (traces_values_ && pass_.dropout != 0) {
       pass_.trace({call_->name + ".dropout_mask", dropout_mask(at.local_shape(), options), at});
     }
     return options;
@@ -220,18 +285,31 @@ class Interpreter {
   const Pass& pass_;
   const Group& tensor_;
   std::int64_t length_;
-  Range positions_;  // Of values that are not split by features.
+  ContextSplit context_;
+  std::vector<Range> positions_;  // Of values that are not split by features.
+  bool traces_values_;
   std::optional<int> sequence_axis_;
   const graph::Call* call_ = nullptr;
   std::map<graph::ValueId, Variable> values_;
   std::map<graph::ValueId, Variable> gathered_;
 };
 
+Variable recomputed(const Stage& stage, const Pass& pass, const graph::Section& block,
+                    const Variable& input) {
+  const auto run = [&stage, pass, &block, has_run = std::make_shared<bool>()](const Variable& x) {
+    return Interpreter(stage, pass, std::exchange(*has_run, true)).run(block, x);
+  };
+  return recompute(run, input);
+}
+
 }  // namespace
 
 Variable forward(const Stage& stage, const Pass& pass, std::optional<Variable> input) {
   for (const graph::Section& section : stage.sections()) {
-    input = Interpreter(stage, pass).run(section, input);
+    const bool is_block = input && &section != &stage.graph().sections.back();
+    input = stage.layout().recompute && is_block
+                ? recomputed(stage, pass, section, *input)
+                : Interpreter(stage, pass, false).run(section, input);
     // Decoding has no backward pass, so the tape need not keep activations or decoded weights.
     if (pass.cache != nullptr) input = constant(input->value());
   }

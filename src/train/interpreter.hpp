@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include <goldshard/parallel/experts.hpp>
 #include "train/batches.hpp"
 #include "train/stage.hpp"
 #include "train/trace.hpp"
@@ -25,12 +26,16 @@ struct Pass {
   std::uint64_t seed = 0;
   std::int64_t step = 0;
 
-  /// Null if nothing is to be recorded.
+  /// Empty if nothing is to be recorded.
   Tracer trace = {};
   /// Recorded gradients are divided by this.
   double loss_scale = 1;
   /// Hears which tensor the next collectives are for.
   std::function<void(const std::string&)> on_subject = {};
+
+  /// For the balancing loss: where to add the routings, or the gradient that came of that.
+  BalancingLoss* tally = nullptr;
+  std::optional<Tensor> balancing_gradient = {};
 
   /// Set when decoding: the input then goes on from the tokens that the cache has seen.
   KvCache* cache = nullptr;

@@ -22,6 +22,9 @@ void validate(const Layout& layout, const ModelConfig& config) {
     refuse("--tp ", layout.tp, " is more than the model's ", config.graph->heads,
            " query heads; each tensor-parallel rank needs at least one");
   }
+  if (layout.ep > 1 && config.graph->experts == 0)
+    refuse("--ep ", layout.ep, " needs a model with experts, such as tiny-moe");
+  check_sizes(layout);
 }
 
 }  // namespace goldshard

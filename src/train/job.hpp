@@ -34,6 +34,8 @@ struct Recipe {
   std::uint64_t seed = 0;
   /// Shell patterns for the parameters that get no weight decay.
   std::vector<std::string> no_decay = {};
+  /// The weight of the experts' balancing loss.
+  double router_loss = 0;
 
   [[nodiscard]] bool decays(const std::string& parameter) const;
   [[nodiscard]] std::optional<double> first_loss_scale() const {

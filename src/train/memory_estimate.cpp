@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <span>
+#include "tensor/fold.hpp"
 
 namespace goldshard {
 namespace {
@@ -19,14 +20,17 @@ struct TokenBytes {
   double in_a_cache = 0;
   double scores = 0;  // The most elements of them in one attention.
   double repeated_keys = 0;
+  double between_blocks = 0;
 };
 
 // Adds up what each call holds. `s` is the size of an element in the run's dtype.
 struct Tally {
+  const graph::Graph& model;
   double s;
   double row_length;
-  double in = 0;   // Elements in the call's last input,
-  double out = 0;  // and in its result.
+  double context_ranks;  // Each gathers all keys and values.
+  double in = 0;         // Elements in the call's last input,
+  double out = 0;        // and in its result.
   const graph::Call* call = nullptr;
   TokenBytes bytes = {};
 
@@ -48,7 +52,9 @@ struct Tally {
     const bool is_long = row_length > long_queries;
     const double scores =
         is_long ? 0 : static_cast<double>(call->features.parts[0].count) * row_length;
-    hold(0, 4 * s * out + (op.rope ? 2 * s * in : 0) + (op.softcap ? 8 : 4) * scores,
+    hold(0,
+         (2 + 2 * context_ranks) * s * out + (op.rope ? 2 * s * in : 0) +
+             (op.softcap ? 8 : 4) * scores,
          (op.softcap ? 20 : 16) * scores + (is_long ? 64 : 32) * out);
     bytes.in_a_cache += 2 * s * in;
     bytes.scores = std::max(bytes.scores, scores);
@@ -57,6 +63,13 @@ struct Tally {
   void operator()(graph::Activation) {
     const bool is_gated = call->inputs.size() > 1;
     hold(0, (4 + (is_gated ? 3 : 1) * s) * out, (is_gated ? 20 : 12) * out);
+  }
+  void operator()(const graph::Router&) { hold(s * out, 12 * out); }
+  void operator()(const graph::Experts& op) {
+    const auto copies = static_cast<double>(op.per_token);
+    const auto width = static_cast<double>(model.weight(call->weights[1]).shape[2]);
+    hold(copies * s * (2 * out + 3 * width), copies * (5 * s * out + (4 + 3 * s) * width) + s * out,
+         copies * (20 * width + 4 * s * out));
   }
   void operator()(const graph::Add&) { hold(0, s * out); }
   void operator()(const graph::Scale&) { hold(0, s * out); }
@@ -73,7 +86,8 @@ TokenBytes bytes_of(const graph::Graph& model, std::span<const graph::Section> s
     const graph::Features& features = model.calls[id].features;
     return static_cast<double>(features.size()) * (features.is_split ? 1 : copies);
   };
-  Tally tally{static_cast<double>(size_of(dtype)), row_length};
+  Tally tally{model, static_cast<double>(size_of(dtype)), row_length,
+              static_cast<double>(layout.cp)};
   for (const graph::Section& section : sections) {
     for (graph::ValueId id = section.begin; id < section.end; ++id) {
       tally.call = &model.calls[id];
@@ -82,6 +96,7 @@ TokenBytes bytes_of(const graph::Graph& model, std::span<const graph::Section> s
       std::visit(tally, tally.call->op);
       if (!tally.call->traced_as.empty()) tally.bytes.in_a_trace += tally.s * tally.out;
     }
+    tally.bytes.between_blocks += tally.s * elements(section.output);
   }
   if (&sections.back() == &model.sections.back()) {
     const auto logits = static_cast<double>(model.vocabulary());  // For the loss.
@@ -111,25 +126,47 @@ Footprint footprint(const Job& job, const Shape& batch, const Layout& layout,
                     Phase until = Phase::update) {
   const graph::Graph& model = *job.model.config.graph;
   double all = 0;
+  double copies = 0;  // Over all replicas.
   double largest = 0;
-  for (const graph::Weight& weight : model.weights) {
-    all += static_cast<double>(numel(weight.shape));
-    largest = std::max(largest, static_cast<double>(numel(weight.shape)));
-  }
-  if (model.is_tied && layout.pp > 1) all += largest;
+  const auto count = [&](const graph::Weight& weight) {
+    const auto size = static_cast<double>(numel(weight.shape));
+    all += size;
+    copies += size * replicas_of(weight, layout);
+    largest = std::max(largest, size);
+  };
+  for (const graph::Weight& weight : model.weights) count(weight);
+  if (model.is_tied && layout.pp > 1) count(model.token_table());
 
   const auto length = static_cast<double>(batch[1]);
   const TokenBytes n = bytes_of(model, model.sections, job.recipe.dtype, length, layout);
-  const double copies = all * layout.dp;
-  const double weights = bytes_per_weight(job.recipe.dtype) * copies;
-  const double owned = layout.zero ? all : copies;
+  const double weights = layout.zero == 3 && layout.replicas() > 1
+                             ? 4 * all + 8 * largest * layout.replicas()
+                             : bytes_per_weight(job.recipe.dtype) * copies;
+  const double owned = layout.zero > 0 ? all : copies;
   const double tokens = static_cast<double>(batch[0]) * length;
   const double part = static_cast<double>(rows_at_once(batch[0], layout)) * length;
-  // A pipeline runs all micro-batches forward before any goes backward.
-  const double passes = (layout.pp > 1 ? tokens : part) * n.until_backward + part * n.within_an_op;
+  // GPipe runs all micro-batches forward before any goes backward.
+  const double under_way = layout.pp > 1 && layout.schedule == Schedule::gpipe
+                               ? tokens
+                               : std::min(tokens, part * (layout.pp + 1) / 2);
+  // Recomputation has one block's tape at a time on each stage, beside the output layer's.
+  const TokenBytes head =
+      bytes_of(model, std::span(model.sections).last(1), job.recipe.dtype, length, layout);
+  const double live = std::min(1.0, layout.pp / static_cast<double>(model.layers()));
+  const double tape = !layout.recompute
+                          ? under_way * n.until_backward
+                          : under_way * (n.between_blocks + head.until_backward) +
+                                part * live * (n.until_backward - head.until_backward);
+  const double passes = tape + part * n.within_an_op;
   const double update =
       until == Phase::forward ? 0 : 4 * owned + (until == Phase::update ? 12 : 4) * largest;
-  const double kept = tokens * n.until_update;
+  // The operands of earlier passes are folded once they outweigh their totals.
+  const double totals =
+      folded_bytes * (layout.zero >= 2 ? all + largest * layout.replicas() : copies);
+  const double unfolded = layout.recompute
+                              ? part * live * n.until_update + under_way * head.until_update
+                              : under_way * n.until_update;
+  const double kept = std::min(tokens * n.until_update, unfolded + 2 * totals);
   const double trace = kept + tokens * n.in_a_trace + 4 * owned + 4 * copies;
   return {.model = weights + 8 * owned + rank_bytes * layout.ranks(),
           .step = kept + std::max(passes, update),
@@ -166,6 +203,10 @@ double estimate_golden(const GoldenWork& work, const Job& job, const Shape& batc
   return program_bytes + std::max(first, second);
 }
 
+int replicas_of(const graph::Weight& weight, const Layout& layout) {
+  return layout.replicas() / (weight.is_of_experts() ? layout.ep : 1);
+}
+
 double bytes_per_weight(DType dtype) {
   return dtype == DType::f32 ? 4 : 6;
 }
@@ -177,7 +218,8 @@ double estimate_generation(const ModelConfig& config, const Layout& layout,
   const graph::Graph& model = *config.graph;
   double weights = program_bytes;
   for (const graph::Weight& weight : model.weights)
-    weights += element_bytes * layout.dp * static_cast<double>(numel(weight.shape));
+    weights +=
+        element_bytes * replicas_of(weight, layout) * static_cast<double>(numel(weight.shape));
   if (options.new_tokens == 0) return weights;
 
   const auto prompt = static_cast<double>(options.prompt.size());

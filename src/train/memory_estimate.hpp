@@ -30,6 +30,9 @@ struct GoldenWork {
 [[nodiscard]] double estimate_golden(const GoldenWork& work, const Job& job, const Shape& batch,
                                      const Layout& layout);
 
+/// How many ranks hold each of its shards.
+[[nodiscard]] int replicas_of(const graph::Weight& weight, const Layout& layout);
+
 /// A 16-bit weight has a master too.
 [[nodiscard]] double bytes_per_weight(DType dtype);
 

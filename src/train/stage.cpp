@@ -1,4 +1,5 @@
 #include "train/stage.hpp"
+#include "optim/zero.hpp"
 
 namespace goldshard {
 
@@ -20,7 +21,7 @@ Stage::Stage(const ModelSource& source, const Layout& layout, const Group& world
   for (const graph::Weight& weight : graph_->weights) {
     if (!users.contains(weight.name)) continue;
     const graph::Call& user = *users.at(weight.name);
-    const Slice part = Slice(weight.shape).with(weight.axis, weight.features.held(layout, rank()));
+    const Slice part = weight.held(layout, rank());
     if (quantization && weight.shape.size() == 2 && user.name.starts_with(graph_->block_prefix)) {
       const int in_axis = user.is<graph::Row>() ? weight.axis : 1 - weight.axis;
       packed_.try_emplace(weight.name, source, weight.name, part, in_axis, dtype, *quantization);
@@ -31,9 +32,21 @@ Stage::Stage(const ModelSource& source, const Layout& layout, const Group& world
         weight.name, source.read(weight.name, part),
         ParameterOptions{.dtype = dtype,
                          .slice = part,
-                         .split_over = {weight.features.is_split ? groups_.tensor : Group()},
+                         .split_over = {weight.features.is_split ? groups_.tensor : Group(),
+                                        weight.is_of_experts() ? groups_.expert : Group()},
                          .summed_over = {sharers_of(weight)}});
+    if (layout.zero == 3) share_out(parameters_.back(), replicas_of(parameters_.back(), groups_));
   }
+}
+
+Parameters Stage::parameters_of(const graph::Section& section) const {
+  Parameters used;
+  for (graph::ValueId id = section.begin; id < section.end; ++id) {
+    for (const std::string& name : graph_->calls[id].weights) {
+      if (index_.contains(name)) used.push_back(parameter(name));
+    }
+  }
+  return used;
 }
 
 // The ranks that hold the same part of a weight and use it for different things.

@@ -31,6 +31,7 @@ class Stage {
   [[nodiscard]] const Parameter& parameter(const std::string& name) const {
     return parameters_[index_.at(name)];
   }
+  [[nodiscard]] Parameters parameters_of(const graph::Section& section) const;
   /// This rank's part of a column or row layer. A quantized weight is decoded each time.
   [[nodiscard]] Linear linear(const graph::Call& call, WeightLayout layout) const;
 

@@ -7,19 +7,35 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
+#include <array>
+#include <goldshard/parallel/context.hpp>
+#include "core/meter.hpp"
 #include "core/text.hpp"
+#include "nn/masters.hpp"
+#include "tensor/strided.hpp"
 
 namespace goldshard {
 namespace {
+
+template <class Kind>
+std::unique_ptr<Optimizer> make(const Stage& model, const AdamW& rule,
+                                const OptimizerOptions& options) {
+  return std::make_unique<Kind>(model.parameters(), model.groups(), rule, options);
+}
 
 std::unique_ptr<Optimizer> make_optimizer(const Stage& model, const Recipe& recipe) {
   OptimizerOptions options{.max_grad_norm = recipe.clip, .loss_scale = recipe.first_loss_scale()};
   for (const Parameter& parameter : model.parameters()) {
     if (!recipe.decays(parameter.name())) options.no_decay.push_back(parameter.name());
   }
-  if (model.layout().zero)
-    return std::make_unique<Zero1>(model.parameters(), model.groups(), recipe.adamw, options);
-  return std::make_unique<DataParallel>(model.parameters(), model.groups(), recipe.adamw, options);
+  using Make = std::unique_ptr<Optimizer> (*)(const Stage&, const AdamW&, const OptimizerOptions&);
+  constexpr std::array<Make, 4> by_stage{make<DataParallel>, make<Zero1>, make<Zero2>, make<Zero3>};
+  return by_stage.at(model.layout().zero)(model, recipe.adamw, options);
+}
+
+Traced master_of(const Parameter& parameter, const std::string& suffix = "") {
+  const Shard held = parameter.held();
+  return {parameter.name() + suffix, held.value, held.slice};
 }
 
 }  // namespace
@@ -40,44 +56,68 @@ Tensor Trainer::forward_and_backward(std::int64_t number, const Tracer& trace, P
   const auto valid_tokens =
       static_cast<std::int64_t>(sum(not_equal(targets, ignored_label)).item());
   const Range samples = layout.share(model_.rank(), Axis::data, targets.size(0));
+  const ContextSplit context(targets.size(1), groups.context, layout.cp_order);
   if (trace) {
     const Slice mine = Slice(targets.shape()).with(0, samples);
     trace({"input_ids", slice(batch.input_ids, mine), mine});
     trace({"labels", slice(batch.labels, mine), mine});
   }
 
-  const auto run_forward = [&](int micro_batch, const std::optional<Variable>& input) {
-    if (observer_.on_phase) observer_.on_phase(Phase::forward, micro_batch);
-    const Range rows = layout.micro_batch(samples, micro_batch);
-    const Pass pass{.input = tokens.rows(rows),
-                    .global_batch = targets.size(0),
-                    .samples = rows,
-                    .dropout = recipe_.dropout,
-                    .seed = recipe_.seed,
-                    .step = number,
-                    .trace = trace,
-                    .loss_scale = optimizer_->loss_scale(),
-                    .on_subject = observer_.on_subject};
-    Variable output = forward(model_, pass, input);
-    if (pass.on_subject) pass.on_subject("");
-    if (model_.is_last())
-      output = vocab_parallel_cross_entropy(output, slice(targets, 0, rows), groups.tensor);
-    if (observer_.on_phase) {
-      output.on_gradient(
-          [=, this](const Tensor&) { observer_.on_phase(Phase::backward, micro_batch); });
-    }
-    return output;
+  // Runs all micro-batches as `pass` says, and returns this rank's terms of the summed loss.
+  const auto run = [&](Pass pass, bool with_backward) {
+    const auto run_forward = [&](int micro_batch, const std::optional<Variable>& input) {
+      const Metered metered(MemoryUse::activations);
+      if (observer_.on_phase) observer_.on_phase(Phase::forward, micro_batch);
+      pass.samples = layout.micro_batch(samples, micro_batch);
+      pass.input = tokens.rows(pass.samples);
+      Variable output = forward(model_, pass, input);
+      if (pass.on_subject) pass.on_subject("");
+      if (model_.is_last()) {
+        const Tensor own = context.own(slice(targets, 0, pass.samples));
+        output = vocab_parallel_cross_entropy(output, own, groups.tensor);
+      }
+      if (observer_.on_phase) {
+        output.on_gradient(
+            [=, this](const Tensor&) { observer_.on_phase(Phase::backward, micro_batch); });
+      }
+      return output;
+    };
+    const Metered metered(MemoryUse::gradients);
+    const double seed = optimizer_->loss_scale() / static_cast<double>(valid_tokens);
+    Sum total = Sum::zero({});
+    for (const Tensor& losses :
+         run_pipeline(groups.pipeline, run_forward,
+                      {layout.micro_batches, seed, with_backward, layout.schedule}))
+      total += Sum::over(losses, {0, 1});
+    return total;
   };
-  const double seed = optimizer_->loss_scale() / static_cast<double>(valid_tokens);
-  Sum total = Sum::zero({});
-  for (const Tensor& losses : run_pipeline(groups.pipeline, run_forward,
-                                           {layout.micro_batches, seed, until != Phase::forward}))
-    total += Sum::over(losses, {0, 1});
+
+  Pass pass{.global_batch = targets.size(0),
+            .dropout = recipe_.dropout,
+            .seed = recipe_.seed,
+            .step = number,
+            .loss_scale = optimizer_->loss_scale(),
+            .on_subject = observer_.on_subject};
+  std::optional<Tensor> balancing_loss;
+  if (recipe_.router_loss != 0) {
+    // Its gradient needs the whole batch's counts, so a first pass does nothing but count.
+    BalancingLoss tally(model_.graph().experts);
+    pass.tally = &tally;
+    (void)run(pass, false);
+    pass.tally = nullptr;
+    const auto [loss, gradient] =
+        tally.total({groups.data, groups.pipeline}, recipe_.router_loss * pass.loss_scale);
+    balancing_loss = loss * recipe_.router_loss;
+    pass.balancing_gradient = gradient;
+  }
+  pass.trace = trace;
+  const Sum total = run(pass, until != Phase::forward);
 
   if (observer_.on_phase) observer_.on_phase(Phase::update, 0);
-  return total.partial_over(groups.data)
-      .partial_over(groups.pipeline)
-      .round(DType::f32, {.divisor = valid_tokens, .tag = "loss"});
+  const Tensor loss = total.partial_over(groups.data)
+                          .partial_over(groups.pipeline)
+                          .round(DType::f32, {.divisor = valid_tokens, .tag = "loss"});
+  return balancing_loss ? loss + *balancing_loss : loss;
 }
 
 StepResult Trainer::step(std::int64_t number, Trace* trace) {
@@ -87,11 +127,10 @@ StepResult Trainer::step(std::int64_t number, Trace* trace) {
 
 StepResult Trainer::step(std::int64_t number, const Tracer& trace, Phase until) {
   const auto record = [&](const Traced& each) {
-    if (trace) trace(each);
+    if (trace) trace({each.name, unmetered(each.value), each.slice});
   };
-  for (const Parameter& parameter : parameters())
-    record({parameter.name(), parameter.master(), parameter.slice()});
-  const Tensor loss = forward_and_backward(number, trace, until);
+  for (const Parameter& parameter : parameters()) record(master_of(parameter));
+  const Tensor loss = forward_and_backward(number, trace ? record : Tracer(), until);
   record({"loss", loss, Slice(loss.shape())});
   if (until == Phase::forward) return {loss.item(), NAN, false};
 
@@ -103,7 +142,7 @@ StepResult Trainer::step(std::int64_t number, const Tracer& trace, Phase until) 
   }
   record({"grad_norm", full({}, report.grad_norm), Slice(loss.shape())});
   if (trace && until == Phase::update) {
-    for (const Traced& each : state(".updated")) trace(each);
+    for (const Traced& each : state(".updated")) record(each);
   }
   return {loss.item(), report.grad_norm, report.skipped};
 }
@@ -111,8 +150,10 @@ StepResult Trainer::step(std::int64_t number, const Tracer& trace, Phase until) 
 std::int64_t Trainer::parameter_bytes() const {
   std::int64_t bytes = 0;
   for (const Parameter& parameter : parameters()) {
-    bytes += parameter.master().byte_count();
-    if (parameter.value().dtype() != DType::f32) bytes += parameter.value().byte_count();
+    const Tensor master = parameter.held().value;
+    bytes += master.byte_count();
+    if (recipe_.dtype != DType::f32 && !Masters::keeps_rows(parameter))
+      bytes += master.numel() * size_of(recipe_.dtype);
   }
   return bytes;
 }
@@ -134,7 +175,7 @@ Trace Trainer::state(const std::string& weight_suffix) const {
       for (const auto& [key, value] : found->second.tensors)
         records.push_back({text(name, ".", key), value, found->second.slice});
     }
-    records.push_back({name + weight_suffix, parameter.master(), parameter.slice()});
+    records.push_back(master_of(parameter, weight_suffix));
   }
   return records;
 }

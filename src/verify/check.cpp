@@ -7,6 +7,8 @@
 #include <goldshard/core/threads.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
+#include <memory>
+#include "core/meter.hpp"
 #include "train/trainer.hpp"
 
 namespace goldshard {
@@ -16,13 +18,14 @@ namespace {
 class MeasuredTrainer {
  public:
   MeasuredTrainer(const Job& job, const Layout& layout, const Group& world)
-      : world_(world), trainer_(job, layout, world) {}
+      : world_(world), trainer_(load(job, layout)) {}
 
   double step(std::int64_t number, Trace& trace) {
     barrier(world_);  // So that waiting for the dense run is not timed.
     const auto start = std::chrono::steady_clock::now();
     const std::int64_t flops = matmul_flops();
     const Traffic traffic = world_.traffic();
+    const Metered metered(meter_);
     const double loss = trainer_.step(number, &trace).loss;
     usage_.matmul_flops += matmul_flops() - flops;
     usage_.sent_bytes += world_.traffic().sent_bytes - traffic.sent_bytes;
@@ -39,6 +42,7 @@ class MeasuredTrainer {
     RankUsage mine = usage_;
     mine.parameter_bytes = trainer_.parameter_bytes();
     mine.optimizer_bytes = trainer_.optimizer_bytes();
+    mine.peak_bytes = meter_->peak();
     const Tensor all =
         all_gather(Tensor::from_bytes({sizeof(mine)}, DType::u8, &mine, sizeof(mine)), world_);
     std::vector<RankUsage> ranks(world_.size());
@@ -47,7 +51,13 @@ class MeasuredTrainer {
   }
 
  private:
+  [[nodiscard]] Trainer load(const Job& job, const Layout& layout) const {
+    const Metered metered(meter_);
+    return {job, layout, world_};
+  }
+
   Group world_;
+  std::shared_ptr<MemoryMeter> meter_ = std::make_shared<MemoryMeter>();
   Trainer trainer_;
   RankUsage usage_;
   double seconds_ = 0;

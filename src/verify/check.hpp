@@ -19,6 +19,8 @@ struct RankUsage {
   std::int64_t matmul_flops = 0;
   std::int64_t sent_bytes = 0;
   std::int64_t exchanged_bytes = 0;
+  /// The most that its tensors and unrounded sums held at once, without the trace.
+  std::int64_t peak_bytes = 0;
 };
 
 struct CheckResult {

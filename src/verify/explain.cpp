@@ -11,6 +11,7 @@
 #include <goldshard/comm/run_ranks.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
+#include <memory>
 #include "core/text.hpp"
 
 namespace goldshard {
@@ -47,6 +48,10 @@ class Listener {
     } else if (event.name == "send") {
       end_phase(event.start);
       calls().push_back({event, handed_on()});
+    } else if (event.tag.starts_with("rows of ")) {
+      calls().push_back({event, event.tag.substr(8)});
+    } else if (event.tag.starts_with("terms of ")) {
+      calls().push_back({event, event.tag.substr(9) + ".grad"});
     } else if (rank_.phases.back().phase == Phase::update) {
       calls().push_back({event, subject_in_update(event)});
     } else {
@@ -129,7 +134,12 @@ void take_stock(const Trainer& trainer, ExplainedRank& rank) {
 ExplainedRank watch_step(const Job& job, const Layout& layout, const Group& world) {
   ExplainedRank rank{.tp_index = layout.index(world.rank(), Axis::tensor),
                      .dp_index = layout.index(world.rank(), Axis::data),
-                     .pp_index = layout.index(world.rank(), Axis::pipeline)};
+                     .pp_index = layout.index(world.rank(), Axis::pipeline),
+                     .cp_index = layout.index(world.rank(), Axis::context),
+                     .ep_index = layout.expert_index(world.rank()),
+                     .positions = layout.queries(world.rank(), job.batches(0).input_ids.size(1))};
+  const auto meter = std::make_shared<MemoryMeter>();
+  const Metered metered(meter);
   Trainer trainer(job, layout, world);
   take_stock(trainer, rank);
   barrier(world);  // So that loading is not on the timeline.
@@ -143,6 +153,7 @@ ExplainedRank watch_step(const Job& job, const Layout& layout, const Group& worl
   rank.skipped = trainer.step(0, listener.trace()).skipped;
   listener.end_phase(Clock::now());
 
+  rank.peak = meter->at_peak();
   rank.matmul_flops = matmul_flops() - flops_before;
   rank.traffic = {world.traffic().sent_bytes - before.sent_bytes,
                   world.traffic().exchanged_bytes - before.exchanged_bytes};
@@ -155,6 +166,37 @@ std::vector<ExplainedRank> explain(const Job& job, const Layout& layout) {
   validate(layout, job.model.config);
   return run_ranks(layout.ranks(),
                    [&](const Group& world) { return watch_step(job, layout, world); });
+}
+
+// The n-th forward pass of a stage waits for that of the stage before, and backward the other way.
+Slots pipeline_slots(const std::vector<ExplainedRank>& ranks, const Layout& layout) {
+  Slots slots(layout.pp);
+  std::vector<std::map<Phase, std::size_t>> done(layout.pp);
+  while (true) {
+    auto before = done;
+    for (int stage = 0; stage < layout.pp; ++stage) {
+      auto& own = before[stage];
+      const ExplainedPhase& next = ranks[layout.peer(0, Axis::pipeline, stage)].phases.at(
+          own[Phase::forward] + own[Phase::backward]);
+      const int source = stage + (next.phase == Phase::forward ? -1 : 1);
+      const bool is_ready =
+          next.phase != Phase::update &&
+          (source < 0 || source == layout.pp || before[source][next.phase] > own[next.phase]);
+      slots[stage].push_back(is_ready ? &next : nullptr);
+      if (is_ready) ++done[stage][next.phase];
+    }
+    if (std::any_of(slots.begin(), slots.end(),
+                    [](const auto& row) { return row.back() != nullptr; }))
+      continue;
+    for (auto& row : slots) row.pop_back();
+    return slots;
+  }
+}
+
+double bubble(const Slots& slots) {
+  std::size_t idle = 0;
+  for (const auto& row : slots) idle += std::count(row.begin(), row.end(), nullptr);
+  return static_cast<double>(idle) / static_cast<double>(slots.size() * slots[0].size());
 }
 
 std::string to_string(Phase phase) {

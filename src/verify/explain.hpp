@@ -8,6 +8,7 @@
 
 #include <goldshard/comm/observer.hpp>
 
+#include "core/meter.hpp"
 #include "train/trainer.hpp"
 
 namespace goldshard {
@@ -41,10 +42,16 @@ struct ExplainedRank {
   int tp_index = 0;
   int dp_index = 0;
   int pp_index = 0;
+  int cp_index = 0;
+  int ep_index = 0;
   Range samples = {};
+  /// Those of its queries.
+  std::vector<Range> positions = {};
   std::vector<HeldWeight> weights = {};
   std::int64_t parameter_bytes = 0;
   std::int64_t optimizer_bytes = 0;
+  /// What it held when that was most.
+  MemoryMeter::Counts peak = {};
   std::int64_t matmul_flops = 0;
   Traffic traffic = {};
   std::vector<ExplainedPhase> phases = {};
@@ -54,6 +61,12 @@ struct ExplainedRank {
 
 /// Runs the first step of `job` on threads, and watches every rank.
 [[nodiscard]] std::vector<ExplainedRank> explain(const Job& job, const Layout& layout);
+
+/// When each stage runs each of its passes, if all take one slot: null where it waits.
+using Slots = std::vector<std::vector<const ExplainedPhase*>>;
+[[nodiscard]] Slots pipeline_slots(const std::vector<ExplainedRank>& ranks, const Layout& layout);
+/// The share of them in which a stage waits.
+[[nodiscard]] double bubble(const Slots& slots);
 
 [[nodiscard]] std::string to_string(Phase phase);
 

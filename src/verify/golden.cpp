@@ -65,6 +65,8 @@ void write_moments(const fs::path& path, const Trainer& trainer) {
 
 // The first format in which a reader finds all that decides the step.
 int format_of(const Manifest& manifest, const TokenBatch& batch) {
+  if (manifest.layout.cp > 1 || manifest.layout.ep > 1 || manifest.recipe.router_loss != 0)
+    return 4;
   if (!manifest.selection.is_all()) return 3;
   return manifest.recipe.no_decay.empty() && !batch.position_ids && !model_input(batch).keys ? 1
                                                                                              : 2;
@@ -144,9 +146,7 @@ GoldenSummary write_dense(const Job& job, Plan& plan, const fs::path& folder) {
     file.value().add(weight.name, weights.read(weight.name, Slice(weight.shape)));
     plan.count();
   }
-  const TokenBatch batch = job.batches(options.steps - 1);
-  file.value().commit(batch, manifest);
-  manifest.format = format_of(manifest, batch);
+  file.value().commit(job.batches(options.steps - 1), manifest);
   return {manifest, result.loss, result.grad_norm};
 }
 
@@ -190,6 +190,7 @@ class RankRecords {
     };
     if (parameter) {
       const graph::Weight& weight = model_.weight(*parameter);
+      slice = weight.held(layout_, rank);
       return with_borrowed(weight.features, weight.axis);
     }
     const graph::Call* call = model_.find(name);
@@ -280,8 +281,10 @@ std::optional<GoldenSummary> write_golden(const Job& job, const Layout& layout,
     if (!is_dense(layout)) records.emplace(run_split(job, layout, plan, world));
     if (!folder || !summary) return std::nullopt;
     summary->manifest.layout = layout;
+    const TokenBatch batch = job.batches(options.steps - 1);
+    summary->manifest.format = format_of(summary->manifest, batch);
     if (records) {
-      write_ranks(*records, job.batches(options.steps - 1), summary->manifest, folder->path());
+      write_ranks(*records, batch, summary->manifest, folder->path());
     } else {
       write_only_rank(summary->manifest, folder->path());
     }

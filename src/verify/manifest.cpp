@@ -21,25 +21,19 @@ std::string dumped(const OrderedJson& value) {
 
 OrderedJson options_json(const Manifest& manifest) {
   const Recipe& recipe = manifest.recipe;
-  const Layout& layout = manifest.layout;
   OrderedJson options{{"model", manifest.model},
                       {"dtype", to_string(recipe.dtype)},
                       {"steps", manifest.steps},
-                      {"seed", recipe.seed},
-                      {"tp", layout.tp},
-                      {"dp", layout.dp},
-                      {"pp", layout.pp},
-                      {"sp", layout.sequence_parallel},
-                      {"micro_batches", layout.micro_batches},
-                      {"zero", layout.zero ? 1 : 0},
-                      {"reduction", layout.reduction == Reduction::exact ? "exact" : "rounded"},
-                      {"lr", recipe.adamw.lr},
-                      {"betas", {recipe.adamw.beta1, recipe.adamw.beta2}},
-                      {"eps", recipe.adamw.eps},
-                      {"weight_decay", recipe.adamw.weight_decay},
-                      {"clip", recipe.clip},
-                      {"dropout", recipe.dropout},
-                      {"loss_scale", recipe.loss_scale.value_or(1)}};
+                      {"seed", recipe.seed}};
+  options.update(layout_json(manifest.layout));
+  options.update({{"lr", recipe.adamw.lr},
+                  {"betas", {recipe.adamw.beta1, recipe.adamw.beta2}},
+                  {"eps", recipe.adamw.eps},
+                  {"weight_decay", recipe.adamw.weight_decay},
+                  {"clip", recipe.clip},
+                  {"dropout", recipe.dropout},
+                  {"loss_scale", recipe.loss_scale.value_or(1)}});
+  if (recipe.router_loss != 0) options["router_loss"] = recipe.router_loss;
   if (!recipe.no_decay.empty()) options["no_decay"] = recipe.no_decay;
   if (!manifest.selection.is_all()) {
     options["until"] = phase_names.at(static_cast<std::size_t>(manifest.selection.until));
@@ -112,13 +106,24 @@ Layout read_layout(const Json& options) {
   const auto size = [&](const char* key, int most) {
     return static_cast<int>(count_at(options, key, most));
   };
-  return {.tp = size("tp", 1024),
-          .dp = size("dp", 1024),
-          .pp = size("pp", 1024),
-          .sequence_parallel = options.at("sp"),
-          .micro_batches = size("micro_batches", 4096),
-          .zero = options.at("zero") == 1,
-          .reduction = options.at("reduction") == "exact" ? Reduction::exact : Reduction::rounded};
+  const Layout layout{
+      .tp = size("tp", 1024),
+      .dp = size("dp", 1024),
+      .pp = size("pp", 1024),
+      .sequence_parallel = options.at("sp"),
+      .micro_batches = size("micro_batches", 4096),
+      .zero = options.at("zero") == 0 ? 0 : size("zero", 3),
+      .reduction = options.at("reduction") == "exact" ? Reduction::exact : Reduction::rounded,
+      .cp = options.contains("cp") ? size("cp", 1024) : 1,
+      .cp_order = options.value("cp_order", "zigzag") == "zigzag" ? ContextOrder::zigzag
+                                                                  : ContextOrder::contiguous,
+      .ep = options.contains("ep") ? size("ep", 1024) : 1,
+      .schedule = options.value("schedule", "gpipe") == "gpipe"
+                      ? Schedule::gpipe
+                      : Schedule::one_forward_one_backward,
+      .recompute = options.value("recompute", false)};
+  check_sizes(layout);
+  return layout;
 }
 
 Recipe read_recipe(const Json& options) {
@@ -133,7 +138,8 @@ Recipe read_recipe(const Json& options) {
           .dropout = options.at("dropout"),
           .loss_scale = options.at("loss_scale").get<double>(),
           .seed = options.at("seed"),
-          .no_decay = options.value("no_decay", std::vector<std::string>())};
+          .no_decay = options.value("no_decay", std::vector<std::string>()),
+          .router_loss = options.value("router_loss", 0.0)};
 }
 
 Selection read_selection(const Json& options) {
@@ -190,6 +196,21 @@ Manifest manifest_of(Json json) {
 }
 
 }  // namespace
+
+nlohmann::ordered_json layout_json(const Layout& layout) {
+  return {{"tp", layout.tp},
+          {"dp", layout.dp},
+          {"pp", layout.pp},
+          {"sp", layout.sequence_parallel},
+          {"micro_batches", layout.micro_batches},
+          {"zero", layout.zero},
+          {"reduction", layout.reduction == Reduction::exact ? "exact" : "rounded"},
+          {"cp", layout.cp},
+          {"cp_order", to_string(layout.cp_order)},
+          {"ep", layout.ep},
+          {"schedule", to_string(layout.schedule)},
+          {"recompute", layout.recompute}};
+}
 
 // A line for each tensor, so that the file can be read and searched.
 void write_manifest(const std::filesystem::path& path, const Manifest& manifest) {

@@ -10,13 +10,14 @@
 
 #include <goldshard/core/slice.hpp>
 
+#include <nlohmann/json_fwd.hpp>
 #include "train/job.hpp"
 #include "verify/selection.hpp"
 
 namespace goldshard {
 
 /// The latest. A folder has the first that can hold it, so that older programs read all they can.
-inline constexpr int golden_format = 3;
+inline constexpr int golden_format = 4;
 
 struct ManifestTensor {
   std::string name;
@@ -44,6 +45,8 @@ struct Manifest {
   /// What the step made and --only left out. No file holds these.
   std::vector<ManifestTensor> omitted = {};
 };
+
+[[nodiscard]] nlohmann::ordered_json layout_json(const Layout& layout);
 
 void write_manifest(const std::filesystem::path& path, const Manifest& manifest);
 /// Throws an InputError that names the file and the key.

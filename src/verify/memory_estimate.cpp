@@ -7,6 +7,7 @@
 #include "core/parallel_for.hpp"
 #include "core/rounding.hpp"
 #include "ops/tiles.hpp"
+#include "train/memory_estimate.hpp"
 #include "verify/golden.hpp"
 #include "verify/replay/attention_mask.hpp"
 #include "verify/replay/step.hpp"
@@ -80,7 +81,8 @@ double estimate_disk(const Job& job, const Shape& batch, const Layout& layout,
     const bool is_split =
         parameter ? model.weight(*parameter).features.is_split : call->features.is_split;
     dense += bytes;
-    ranks += bytes * (parameter ? layout.dp : 1) * (is_split ? 1 : layout.tp);
+    ranks += bytes * (parameter ? replicas_of(model.weight(*parameter), layout) : 1) *
+             (is_split ? 1 : layout.tp);
   }
   // A file is written twice, since its header is known last.
   return weights + dense +

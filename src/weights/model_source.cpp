@@ -29,9 +29,10 @@ ModelSource open_model(const std::string& model, std::uint64_t seed,
 
   std::error_code error;
   if (!std::filesystem::exists(model, error)) {
-    refuse("there is no model \"", model,
-           "\": it must be tiny-llama, tiny-gpt2, or the path of a Hugging Face folder or a "
-           "config.json");
+    refuse(
+        "there is no model \"", model,
+        "\": it must be tiny-llama, tiny-gpt2, tiny-moe, or the path of a Hugging Face folder or a "
+        "config.json");
   }
   if (!std::filesystem::is_directory(model, error))
     return with_weights(read_config(model, layers), seed);

@@ -21,7 +21,7 @@ struct ModelSource {
 /// Biases are not zero and gains are not one, since tidy values hide bugs.
 [[nodiscard]] ModelSource with_random_weights(const ModelConfig& config, std::uint64_t seed);
 
-/// `model` is "tiny-llama", "tiny-gpt2", a Hugging Face folder or a lone config.json. All but the
+/// `model` is a built-in name, a Hugging Face folder or a lone config.json. All but the
 /// folder get random weights from `seed`. With `layers`, only so many blocks are kept.
 [[nodiscard]] ModelSource open_model(const std::string& model, std::uint64_t seed,
                                      std::optional<std::int64_t> layers = {}, bool harsh = false);

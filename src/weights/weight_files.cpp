@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include <goldshard/tensor/views.hpp>
 #include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "io/text_file.hpp"
@@ -127,11 +128,11 @@ void check_later_copies(const WeightFolder& folder, const StoredWeight& weight) 
 }
 
 [[noreturn]] void refuse_missing(const WeightFolder& folder, const std::string& name,
-                                 const Weights& weights) {
+                                 bool fits_nothing) {
   std::string hint;
   if (name == graph::head_weight) {
     hint = "; if it is the embedding, set tie_word_embeddings to true in the config";
-  } else if (weights.size() <= 1 && !folder.listed.empty()) {
+  } else if (fits_nothing && !folder.listed.empty()) {
     hint = text("; its keys, such as ", excerpt(folder.listed.back().key), ", fit another model");
   }
   refuse(folder.source.string(), ": has no \"", name, "\", which the config asks for", hint);
@@ -144,25 +145,62 @@ WeightFiles::WeightFiles(const std::filesystem::path& folder, const ModelConfig&
   std::map<std::string, Shape> needed;
   for (const graph::Weight& weight : model.weights) needed[weight.name] = weight.shape;
   const WeightFolder stored = open_weight_folder(folder, config);
-  weights_ = gather(stored, needed, config);
-  if (model.is_tied) untangle_tie(weights_, model.token_table().name, model.token_table().shape);
+  Weights left = gather(stored, needed, config);
+  if (model.is_tied) untangle_tie(left, model.token_table().name, model.token_table().shape);
+  const bool fits_nothing = left.size() <= 1;
 
   for (const graph::Weight& weight : model.weights) {
-    if (!weights_.contains(weight.name)) refuse_missing(stored, weight.name, weights_);
-    check_weight(weights_.at(weight.name), weight.shape);
-    check_later_copies(stored, weights_.at(weight.name));
+    const auto take = [&](const std::string& name, const Shape& shape) {
+      const auto node = left.extract(name);
+      if (node.empty()) refuse_missing(stored, name, fits_nothing);
+      check_weight(node.mapped(), shape);
+      check_later_copies(stored, node.mapped());
+      weights_[weight.name].push_back(node.mapped());
+    };
+    const Shape& shape = weight.shape;
+    if (!weight.is_of_experts() || left.contains(weight.name)) {
+      take(weight.name, shape);
+      continue;
+    }
+    // transformers saves each expert's matrices on their own.
+    const std::string module = weight.name.substr(0, weight.name.rfind('.') + 1);
+    const auto parts = weight.axis == 1 ? std::vector{"gate", "up"} : std::vector{"down"};
+    for (std::int64_t expert = 0; expert < shape[0]; ++expert) {
+      for (const char* part : parts)
+        take(text(module, expert, ".", part, "_proj.weight"),
+             {shape[1] / std::ssize(parts), shape[2]});
+    }
   }
-  for (const auto& [name, weight] : weights_) {
-    if (needed.contains(name)) continue;
-    refuse(place_of(weight), " has no place in the model that the config describes, which would",
-           " run without it; correct the config, or remove the tensor");
-  }
+  if (left.empty()) return;
+  refuse(place_of(left.begin()->second),
+         " has no place in the model that the config describes, which would",
+         " run without it; correct the config, or remove the tensor");
 }
 
 Tensor WeightFiles::read(const std::string& name, const Slice& part) const {
-  const auto weight = weights_.find(name);
-  if (weight == weights_.end()) refuse("WeightFiles: the model has no parameter \"", name, "\"");
-  return read_f32(weight->second, part);
+  const auto found = weights_.find(name);
+  if (found == weights_.end()) refuse("WeightFiles: the model has no parameter \"", name, "\"");
+  const std::vector<StoredWeight>& pieces = found->second;
+  const Shape& shape = pieces[0].file.shape(pieces[0].key);
+  if (shape.size() == part.global_shape().size()) return read_f32(pieces[0], part);
+
+  const std::int64_t per_expert = part.global_shape()[1] / shape[0];
+  std::vector<Tensor> rows{zeros({0, part.local_shape()[2]})};
+  for (const Range experts : part.ranges(0)) {
+    for (std::int64_t expert = experts.begin; expert < experts.end; ++expert) {
+      for (const Range wanted : part.ranges(1)) {
+        for (std::int64_t i = 0; i < per_expert; ++i) {
+          const auto within = [&](std::int64_t row) {
+            return std::clamp<std::int64_t>(row - i * shape[0], 0, shape[0]);
+          };
+          const Range own{within(wanted.begin), within(wanted.end)};
+          rows.push_back(read_f32(pieces[expert * per_expert + i],
+                                  Slice(shape).with(0, own).with(1, part.ranges(2))));
+        }
+      }
+    }
+  }
+  return reshape(concatenate(rows, 0), part.local_shape());
 }
 
 }  // namespace goldshard

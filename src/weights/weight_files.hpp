@@ -7,6 +7,7 @@
 #include <goldshard/core/slice.hpp>
 #include <goldshard/tensor/tensor.hpp>
 
+#include <vector>
 #include "io/safetensors.hpp"
 #include "models/config.hpp"
 
@@ -29,7 +30,8 @@ class WeightFiles {
   [[nodiscard]] Tensor read(const std::string& name, const Slice& part) const;
 
  private:
-  std::map<std::string, StoredWeight> weights_;
+  // One tensor, or for experts several matrices, whose rows lie end to end.
+  std::map<std::string, std::vector<StoredWeight>> weights_;
 };
 
 }  // namespace goldshard

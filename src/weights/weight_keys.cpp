@@ -20,6 +20,13 @@ constexpr std::array buffers{".attn.bias"sv,   ".attention.bias"sv, ".masked_bia
                              ".causal_mask"sv, ".position_ids"sv,   "inv_freq"sv,
                              "cos_cached"sv,   "sin_cached"sv,      "._extra_state"sv};
 
+// Mixtral's files have other words than its modules.
+std::string_view in_memory(std::string_view word, const std::string& parent) {
+  if (word == "block_sparse_moe") return "mlp";
+  if (parent.find(".experts.") == std::string::npos) return word;
+  return word == "w1" ? "gate_proj" : word == "w3" ? "up_proj" : word == "w2" ? "down_proj" : word;
+}
+
 std::string_view take_word(std::string_view& key) {
   const std::string_view word = key.substr(0, key.find('.'));
   key.remove_prefix(std::min(word.size() + 1, key.size()));
@@ -43,7 +50,7 @@ KeyMeaning WeightKeys::read(std::string_view key) const {
     const std::string_view word = take_word(key);
     if (std::find(wrappers.begin(), wrappers.end(), word) != wrappers.end()) continue;
     if (!meaning.name.empty()) {
-      meaning.name += text('.', word);
+      meaning.name += text('.', in_memory(word, meaning.name));
     } else if (word == "lm_head" || word == config_.stored_head) {
       meaning.name = "lm_head";
     } else if (children_.contains(word)) {

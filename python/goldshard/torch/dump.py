@@ -261,6 +261,9 @@ class Dump:
             if name.endswith(".wpe"):  # One row may stand for all samples: give each its own.
                 return self.watch(f"{name}.output", result.expand(self.batch, -1, -1))
             output = result[0] if isinstance(result, tuple) else result
+            # A router gives its logits first, and its choice of experts last.
+            if isinstance(result, tuple) and f"{name}.indices" in self.names:
+                self.watch(f"{name}.indices", result[-1])
             self.batch = output.shape[0]
             if self._is_wanted(f"{name}.input"):
                 self.watch(f"{name}.input", args[0] if args else kwargs["hidden_states"])

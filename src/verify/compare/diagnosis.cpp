@@ -24,14 +24,18 @@ std::vector<Constant> constants_of(const GoldenFolder& golden, const Dump& dump)
     constants.push_back({value, meaning});
     constants.push_back({1 / value, "1 over " + meaning});
   };
-  std::vector<Constant> sizes{{count(layout.tp), "the number of tensor-parallel ranks"},
-                              {count(layout.dp), "the number of data-parallel ranks"},
-                              {count(layout.pp), "the number of stages"},
-                              {count(layout.micro_batches), "the number of micro-batches"},
-                              {count(layout.tp * layout.dp), "the number of ranks in a stage"},
-                              {count(dump.file_count()), "the number of ranks"}};
+  std::vector<Constant> sizes{
+      {count(layout.tp), "the number of tensor-parallel ranks"},
+      {count(layout.dp), "the number of data-parallel ranks"},
+      {count(layout.pp), "the number of stages"},
+      {count(layout.micro_batches), "the number of micro-batches"},
+      {count(layout.cp), "the number of context-parallel ranks"},
+      {count(layout.ep), "the number of expert-parallel ranks"},
+      {count(layout.replicas()), "the number of data and context ranks"},
+      {count(layout.tp * layout.replicas()), "the number of ranks in a stage"},
+      {count(dump.file_count()), "the number of ranks"}};
   for (Constant& size : sizes) {
-    for (const Constant& other : std::span(sizes).first(4)) {
+    for (const Constant& other : std::span(sizes).first(6)) {
       if (&size < &other && size.value == other.value) size.meaning += ", or " + other.meaning;
     }
     add(size.value, size.meaning);
@@ -104,7 +108,8 @@ class Examination {
 bool is_sharding_cause(const std::string& cause) {
   return cause == cause::missing_reduce || cause == cause::bias_per_rank ||
          cause == cause::permuted || cause == cause::local_statistic ||
-         cause == cause::mean_of_means;
+         cause == cause::mean_of_means || cause == cause::wrong_group ||
+         cause == cause::local_positions;
 }
 
 }  // namespace

@@ -103,6 +103,17 @@ Shape effective_shape(const Piece& piece, Shape stored, const graph::Call* sourc
   return stored;
 }
 
+// Routers and experts see an activation as [tokens, N]: all the tokens, or the rank's.
+Shape unflattened(const Shape& stored, const graph::Call* source, const Slice& listed,
+                  const std::optional<AxisRanges>& declared) {
+  if (source == nullptr || stored.size() != 2 || listed.global_shape().size() != 3) return stored;
+  for (const Shape& seen : {listed.global_shape(), listed.local_shape()}) {
+    const Shape shape = shape_of(ranges_of(seen, listed, declared));
+    if (stored[0] == shape[0] * shape[1]) return {shape[0], shape[1], stored[1]};
+  }
+  return stored;
+}
+
 std::string misfit_of(const Piece& piece, const Shape& stored, const Slice& listed) {
   const std::string has = text("Rank ", piece.rank, " has shape ", stored);
   if (piece.declared) return text(has, ", but declares ranges of ", shape_of(piece.ranges), ".");
@@ -138,16 +149,17 @@ Piece Dump::place(const ManifestTensor& tensor, int rank) const {
     refuse(file.path().string(), ": ", tensor.name, " is stored as ", file.dtype(tensor.name),
            ", but must have a float dtype of 16 bits or more");
   }
-  const Shape& stored = file.shape(tensor.name);
   const Slice whole(tensor.shape);
   const Slice listed =
       rank < std::ssize(tensor.slices) ? tensor.slices[rank].value_or(whole) : whole;
   const std::optional<AxisRanges> declared = declared_ranges(file, tensor);
+  const graph::Call* source = golden_.model().find(tensor.name);
+  const Shape stored = unflattened(file.shape(tensor.name), source, listed, declared);
   Piece piece{.name = tensor.name,
               .rank = rank,
               .declared = declared.has_value(),
               .ranges = ranges_of(stored, listed, declared)};
-  if (effective_shape(piece, stored, golden_.model().find(tensor.name)) != shape_of(piece.ranges))
+  if (effective_shape(piece, stored, source) != shape_of(piece.ranges))
     piece.misfit = misfit_of(piece, stored, listed);
   try {
     piece.slice = without_padding(piece.ranges, tensor.shape);
@@ -164,9 +176,9 @@ const std::vector<Piece>& Dump::pieces(const std::string& name) const {
 }
 
 Tensor Dump::read(const Piece& piece) const {
-  const Tensor stored = read_stored(piece);
-  if (piece.ranges.empty()) return reshape(stored, {});
+  Tensor stored = read_stored(piece);
   Slice real(shape_of(piece.ranges));
+  if (stored.ndim() != std::ssize(piece.ranges)) stored = reshape(stored, real.global_shape());
   for (int axis = 0; axis < stored.ndim(); ++axis) {
     std::vector<Range> kept;
     std::int64_t start = 0;

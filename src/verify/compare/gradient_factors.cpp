@@ -35,6 +35,7 @@ std::vector<Reading> readings_of(const replay::Setting& setting, const Tensor& l
   const Layout& layout = setting.layout;
   std::vector<Reading> all{{ones({labels.size(0)}), ""}};
   if (layout.dp > 1) all.push_back({all[0].factors * layout.dp, "each rank's own mean"});
+  if (layout.cp > 1) all.push_back({all[0].factors * layout.replicas(), "each rank's own mean"});
   for (const replay::Means& means : replay::likely_means(setting)) {
     const Tensor factors = means.factors(labels);
     const int count = means.micro_batches;

@@ -25,7 +25,7 @@ Setting setting_of(const GoldenFolder& golden, const Dump& dump, const Assumptio
   const Layout& layout = manifest.layout;
   // A dump with more ranks than the manifest may have split any sum over all of them.
   const int surplus = dump.file_count() > layout.ranks() ? dump.file_count() : 1;
-  const int token_ranks = layout.dp * (layout.sequence_parallel ? layout.tp : 1);
+  const int token_ranks = layout.replicas() * (layout.sequence_parallel ? layout.tp : 1);
   return {golden.config(),
           recipe,
           layout,
@@ -38,7 +38,11 @@ Setting setting_of(const GoldenFolder& golden, const Dump& dump, const Assumptio
           [&](const std::string& name) { return golden.earlier_moment(name); },
           [&](const std::string& name) { return !dump.pieces(name).empty(); },
           [&](const std::string& name, int rank) { return dump.locate(name, rank); },
-          assumed.keyless};
+          assumed.keyless,
+          [&](const std::string& name, const Tensor& rest) {
+            const auto observed = dump.pieces(name).empty() ? std::nullopt : observe(dump, name);
+            return observed ? overlay(*observed, rest) : rest;
+          }};
 }
 
 }  // namespace

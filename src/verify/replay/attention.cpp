@@ -68,8 +68,8 @@ class Heads {
       if (op_.softcap) ds = at.scores.backward(ds)[0];
       dqs.push_back(
           step_.add(product(ds, Side::plain, at.k, Side::plain, op_.scale, Result::merged)));
-      dk = with_queries(dk, block, ds, at.q, op_.scale);
-      dv = with_queries(dv, block, at.dropped, dy, 1);
+      dk = with_queries(dk, block, ds, at.q, op_.scale, "keys");
+      dv = with_queries(dv, block, at.dropped, dy, 1, "values");
     }
     const NodeId dq = turned(joined(first, dqs), -1);
     const NodeId keys = turned(sum_over_group(rounded_once(dk.value())), -1);
@@ -90,6 +90,9 @@ class Heads {
   };
 
   [[nodiscard]] NodeId next() const { return static_cast<NodeId>(step_.nodes.size()); }
+
+  // A ring makes a sum over positions rank by rank.
+  [[nodiscard]] std::int64_t context_parts() const { return step_.setting.layout.cp; }
 
   [[nodiscard]] NodeId queries_of(NodeId x, const Block& block) const {
     if (blocks_.size() == 1) return x;
@@ -114,8 +117,20 @@ class Heads {
 
   // The sum so far, with a block's terms of scale · aᵀ b. No part of the sum is rounded.
   [[nodiscard]] NodeId with_queries(std::optional<NodeId> so_far, const Block& block, NodeId a,
-                                    NodeId b, double scale) const {
+                                    NodeId b, double scale, const char* whose) const {
     Node terms = product(a, Side::turned, b, Side::plain, scale);
+    const auto from_own_queries = [=, right = terms.compute, length = mask_.length()](
+                                      const Values& in, const Share& share) {
+      const Tensor own = only(ones({length, 1}), 0, share.layout.queries(share.rank, length));
+      return right({times(in[0], slice(own, 0, block.queries)), in[1]});
+    };
+    for (const char* words : {whose, "keys and values"}) {
+      if (step_.setting.layout.cp == 1) break;
+      terms.mistakes.push_back({cause::missing_reduce,
+                                text("the gradients of the ", words,
+                                     " are not returned to the context ranks that own them"),
+                                from_own_queries});
+    }
     if (blocks_.size() == 1) return step_.add(terms);
     terms.error_stddev = [=, precision = step_.precision](const Operands& at) {
       return rounded(times(term_norms(transpose(at.values[0]), at.values[1]), scale), precision, 2);
@@ -135,9 +150,9 @@ class Heads {
 
   [[nodiscard]] NodeId rounded_once(NodeId total) const {
     if (blocks_.size() == 1) return total;
-    const auto error_stddev = [terms = mask_.length(),
+    const auto error_stddev = [form = SumForm{mask_.length(), context_parts()},
                                precision = step_.precision](const Operands& at) {
-      return sum_stddev(at.result, zeros({}), {terms}, precision);
+      return sum_stddev(at.result, zeros({}), form, precision);
     };
     return step_.add({{total}, [](const Values& in) { return in[0]; }, error_stddev});
   }
@@ -204,7 +219,8 @@ class Heads {
     const auto arrange = [=](const Tensor& y, const Values&) {
       return result == Result::merged ? merged(y) : y;
     };
-    return Product{factors, arrange}.node(step_, {a, b});
+    return Product{factors, arrange, right == Side::plain ? context_parts() : 1}.node(step_,
+                                                                                      {a, b});
   }
 
   [[nodiscard]] NodeId row_dots(NodeId a, NodeId b) const {

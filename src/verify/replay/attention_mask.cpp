@@ -7,6 +7,7 @@
 
 #include "core/text.hpp"
 #include "judge/causes.hpp"
+#include "verify/replay/context.hpp"
 #include "verify/replay/precision.hpp"
 
 namespace goldshard::replay {
@@ -25,7 +26,7 @@ std::vector<Block> Mask::blocks(std::int64_t head_dim) const {
 }
 
 Tensor Mask::visible(Range queries, Range keys) const {
-  const Tensor own = unsqueeze(arange(queries), 1);
+  const Tensor own = unsqueeze(places ? slice(*places, 0, queries) : arange(queries), 1);
   const Tensor key = arange(keys);
   Tensor seen = less_equal(key - static_cast<double>(ahead), own);
   if (window && *window < length())
@@ -34,6 +35,9 @@ Tensor Mask::visible(Range queries, Range keys) const {
     seen = logical_and(seen, logical_or(less(key, static_cast<double>(lost.begin)),
                                         greater_equal(key, static_cast<double>(lost.end))));
   }
+  if (owners)
+    seen =
+        logical_and(seen, equal(unsqueeze(slice(*owners, 0, queries), 1), slice(*owners, 0, keys)));
   if (!obeys_batch) return seen;
   if (const auto padding = setting.batch.key_mask())
     return logical_and(seen, slice(*padding, 3, keys));
@@ -80,6 +84,14 @@ std::vector<Mistake> Mask::mistakes(const Block& block) const {
   if (setting.batch.keys || setting.batch.documents) {
     add("queries see padding, or the other documents in their row",
         {.setting = setting, .window = window, .obeys_batch = false});
+  }
+  for (const auto& [local, words] : local_numberings(setting)) {
+    add("the mask of each context rank counts its positions " + words,
+        {.setting = setting, .window = window, .places = local});
+  }
+  if (setting.layout.cp > 1) {
+    add("a query sees only the keys of its own context rank",
+        {.setting = setting, .window = window, .owners = context_owners(setting)});
   }
   if (!window) return all;
   add("attention has no window", {setting, std::nullopt});

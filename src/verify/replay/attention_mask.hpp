@@ -32,6 +32,10 @@ struct Mask {
   std::int64_t ahead = 0;
   bool obeys_batch = true;
   Range lost = {};
+  /// [T]: where each query is taken to be, and a number that it shares with the only keys that it
+  /// sees.
+  std::optional<Tensor> places = {};
+  std::optional<Tensor> owners = {};
 
   [[nodiscard]] std::vector<Block> blocks(std::int64_t head_dim) const;
   [[nodiscard]] Tensor softmax(const Tensor& scores, const Block& block) const;

@@ -2,6 +2,7 @@
 #include <goldshard/tensor/reductions.hpp>
 
 #include "judge/narrow.hpp"
+#include "verify/replay/context.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
@@ -108,6 +109,13 @@ Node with_tied_use(const Step& step, const Node& lookup) {
         for (const int i : {0, 2}) in[i] = only(in[i], 0, share.held("input_ids", 0));
         return both(in);
       });
+  if (step.setting.layout.cp > 1) {
+    add("the gradient is not reduced over the context-parallel ranks",
+        [=](Values in, const Share& share) {
+          for (const int i : {0, 2}) in[i] = only(in[i], 1, share.held("logits", 1));
+          return both(in);
+        });
+  }
   add_means_of_means(step, node, {0, 2});
   for (Mistake mistake : lookup.mistakes) {
     mistake.compute = [=, of_lookup = mistake.compute](const Values& in, const Share& share) {
@@ -157,8 +165,16 @@ Replayed replay(Step& step, const Site& site, const graph::TokenEmbedding& op) {
 
 Replayed replay(Step& step, const Site& site, const graph::PositionEmbedding&) {
   const std::string& table = site.call.weights[0];
-  const NodeId ids =
-      step.add({{}, [&batch = step.setting.batch](const Values&) { return batch.positions; }});
+  const ModelInput& batch = step.setting.batch;
+  Node positions{{}, [&batch](const Values&) { return batch.positions; }};
+  for (const Numbering& local : local_numberings(step.setting)) {
+    positions.mistakes.push_back({cause::local_positions,
+                                  "each context rank counts its positions " + local.words,
+                                  [=, &batch](const Values&, const Share&) {
+                                    return broadcast_to(local.places, batch.ids.shape());
+                                  }});
+  }
+  const NodeId ids = step.add(positions);
   return {step.add({{step.weights.at(table), ids}, look_up, step.roundings(1)}),
           [=, &step](NodeId dy) {
             const Node node = Scatter{step.model.weight(table).shape[0]}.node(step, dy, ids);

@@ -12,6 +12,7 @@ Tensor like_first_input(const Tensor& y, const Values& in) {
 }
 
 bool is_stored_in_out(const graph::Call& call) {
+  if (call.is<graph::Router>()) return false;
   const auto* column = std::get_if<graph::Column>(&call.op);
   return (column ? column->layout : std::get<graph::Row>(call.op).layout) == WeightLayout::in_out;
 }
@@ -129,6 +130,13 @@ Replayed replay(Step& step, const Site& site, const graph::Row&) {
   Node node = forward(step, site, step.setting.feature_parts);
   if (step.setting.layout.tp > 1) add_row_mistakes(node, site.call, step.setting.layout.tp);
   return {step.add(node), [site, &step](NodeId dy) {
+            set_parameter_gradients(step, site, dy);
+            return NodeIds{step.add(input_gradient(step, {{&site.call, dy}}, 1))};
+          }};
+}
+
+Replayed replay(Step& step, const Site& site, const graph::Router&) {
+  return {step.add(forward(step, site, 1)), [site, &step](NodeId dy) {
             set_parameter_gradients(step, site, dy);
             return NodeIds{step.add(input_gradient(step, {{&site.call, dy}}, 1))};
           }};

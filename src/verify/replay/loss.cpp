@@ -228,6 +228,22 @@ struct Mistakes {
   }
 };
 
+// Adds any balancing loss to a node of the cross-entropy, and to each of its mistakes.
+NodeId add_loss(Step& step, Node loss) {
+  if (!step.balancing_loss) return step.add(loss);
+  loss.inputs.push_back(*step.balancing_loss);
+  const auto plain = loss.compute;
+  loss.compute = [=](const Values& in) { return plus(plain(in), in.back()); };
+  for (Mistake& mistake : loss.mistakes) {
+    mistake.compute = [wrong = mistake.compute](const Values& in, const Share& share) {
+      return plus(wrong(in, share), in.back());
+    };
+  }
+  loss.mistakes.push_back({cause::routing, "the balancing loss is left out",
+                           [=](const Values& in, const Share&) { return plain(in); }});
+  return step.add(loss);
+}
+
 // The loss as each data-parallel rank has it, if its gradients are to be averaged.
 Alternative by_data_rank(Step& step, Node loss, bool is_own_mean) {
   const Layout& layout = step.setting.layout;
@@ -244,7 +260,7 @@ Alternative by_data_rank(Step& step, Node loss, bool is_own_mean) {
   loss.error_stddev = [dp = layout.dp, of_all = loss.error_stddev](const Operands& at) {
     return times(of_all({at.values, at.error_stddevs, mean(at.result, 0)}), dp);
   };
-  return {step.add(loss),
+  return {add_loss(step, loss),
           is_own_mean ? "each rank's own mean" : "each rank's share times the number of ranks",
           true};
 }
@@ -286,7 +302,7 @@ NodeId cross_entropy(Step& step, NodeId logits, NodeId labels) {
   std::vector<Alternative> alternatives;
   if (step.setting.layout.dp > 1)
     alternatives = {by_data_rank(step, loss, true), by_data_rank(step, loss, false)};
-  step.label(step.add(loss), "loss", alternatives);
+  step.label(add_loss(step, loss), "loss", alternatives);
   return step.add(gradient);
 }
 

@@ -44,6 +44,10 @@ struct Step : Graph {
   std::map<std::string, NodeId> gradients = {};
   /// Of a tied output layer: its output's gradient, and its input.
   NodeIds tied_use = {};
+  /// Each router's, and what the balancing loss makes of them all.
+  NodeIds router_logits = {};
+  std::optional<NodeId> balancing_loss = {};
+  std::optional<NodeId> balancing_gradient = {};
 
   /// A tensor that comes from the golden folder.
   NodeId given(const std::string& name);
@@ -99,8 +103,24 @@ void add_means_of_means(const Step& step, Node& node, const std::vector<int>& gr
 
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Column& op);
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Row& op);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Router& op);
 /// Column layers that share an input reduce its gradient together.
 [[nodiscard]] NodeId column_input_gradient(Step& step, const std::vector<Use>& columns);
+
+// routing.cpp
+/// Each token's experts and their weights, both [B, T, slots].
+struct Routed {
+  NodeId experts;
+  NodeId weights;
+  /// From the gradient of the weights to that of the logits.
+  std::function<NodeId(NodeId)> backward;
+};
+[[nodiscard]] Routed route(Step& step, const Site& site, const graph::Experts& op);
+/// Comes after all routers.
+void add_balancing(Step& step);
+
+// experts.cpp
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Experts& op);
 
 // norm.cpp
 

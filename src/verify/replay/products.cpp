@@ -92,12 +92,18 @@ Node with_token_mistakes(const Step& step, Node node, const graph::Call& call) {
   };
   const Layout& layout = step.setting.layout;
   if (layout.dp > 1) add("the gradient is not reduced over the data-parallel ranks", {0});
+  if (layout.cp > 1) {
+    const int axis = call.features.position_axis();
+    add("the gradient is not reduced over the context-parallel ranks", {axis});
+    if (layout.dp > 1) add("the gradient is summed over the rank's own tokens only", {0, axis});
+  }
   if (layout.tp == 1) return node;
   if (call.features.form != graph::Form::flat) {
     add("the gradient is not reduced over the ranks that share the heads", {call.features.axis()});
   } else if (layout.sequence_parallel) {
     add("the gradient is not reduced over the ranks that share the sequence", {1});
-    if (layout.dp > 1) add("the gradient is summed over the rank's own tokens only", {0, 1});
+    if (layout.dp > 1 && layout.cp == 1)
+      add("the gradient is summed over the rank's own tokens only", {0, 1});
   }
   return node;
 }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/text.hpp"
+#include "verify/replay/context.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
@@ -16,6 +17,7 @@ struct Rotation {
   std::int64_t head_dim;
   double sign;
   DType frequency_dtype = DType::f32;
+  std::optional<Tensor> wrong_positions = {};
 
   // `f(x, partner, angle, scale)` of each element.
   template <class F>
@@ -38,7 +40,8 @@ struct Rotation {
       scales[i] = rope.scale;
       partners[i] += leads ? apart : -apart;
     }
-    const Tensor positions = broadcast_to(unsqueeze(batch.positions, 2), x.shape());
+    const Tensor positions =
+        broadcast_to(unsqueeze(wrong_positions.value_or(batch.positions), -1), x.shape());
     return pointwise(f, x, take(x, 2, Tensor::from_vector(features, partners)),
                      times(positions, Tensor(features, speeds)), Tensor(features, scales));
   }
@@ -71,6 +74,12 @@ NodeId rotate(Step& step, NodeId x, const graph::Rope& rope, std::int64_t head_d
     node.mistakes.push_back(
         {cause::rotary_precision, text("the rotary frequencies are rounded to ", dtype),
          [=](const Values& in, const Share&) { return coarse(in[0], Pairing::halves); }});
+  }
+  for (const auto& [places, words] : local_numberings(step.setting)) {
+    const Rotation local{rope, step.setting.batch, head_dim, sign, DType::f32, places};
+    node.mistakes.push_back(
+        {cause::local_positions, "each context rank counts its positions " + words,
+         [=](const Values& in, const Share&) { return local(in[0], Pairing::halves); }});
   }
   return step.add(node);
 }

@@ -113,6 +113,7 @@ Graph step_graph(const Setting& setting) {
   const NodeId labels = step.given("labels");
   for (const graph::Weight& weight : step.model.weights) add_weight(step, weight.name);
   const std::vector<Replayed> results = forward(step);
+  if (setting.recipe.router_loss != 0) add_balancing(step);
   backward(step, results, cross_entropy(step, results.back().output, labels));
   update(step);
   return {std::move(step.nodes), std::move(step.labels)};
@@ -126,7 +127,8 @@ std::vector<std::string> execution_order(const ModelConfig& config, const Recipe
 }
 
 std::optional<std::string> parameter_of(const std::string& name) {
-  for (const std::string_view kind : {".weight", ".bias"}) {
+  for (const std::string_view kind :
+       {".weight", ".bias", ".experts.gate_up_proj", ".experts.down_proj"}) {
     const std::size_t at = name.rfind(kind);
     if (at != std::string::npos) return name.substr(0, at + kind.size());
   }

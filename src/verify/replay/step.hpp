@@ -33,6 +33,8 @@ struct Setting {
   /// Which part of a tensor a rank holds.
   std::function<Slice(const std::string& name, int rank)> locate = {};
   Keyless keyless = Keyless::zeros;
+  /// What the dump has of a tensor, and `rest` elsewhere.
+  std::function<Tensor(const std::string& name, const Tensor& rest)> dumped = {};
 };
 
 /// Forward, loss, backward, gradient norm and update. Computes nothing yet.

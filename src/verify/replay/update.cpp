@@ -52,9 +52,11 @@ std::vector<Mistake> norm_mistakes(const Setting& setting) {
   std::vector<Mistake> mistakes{
       norm_over(cause::local_statistic, "each rank takes the norm of its own gradients only",
                 [](int peer, const Share& share) { return peer == share.rank; }),
-      norm_over(
-          cause::double_counted, "a gradient is counted once for every rank that holds it",
-          [](int peer, const Share& share) { return share.layout.index(peer, Axis::data) == 0; }),
+      norm_over(cause::double_counted, "a gradient is counted once for every rank that holds it",
+                [](int peer, const Share& share) {
+                  return share.layout.index(peer, Axis::data) == 0 &&
+                         share.layout.index(peer, Axis::context) == 0;
+                }),
       {cause::local_statistic, "each stage takes the norm of its own gradients only",
        [](const Values& in, const Share& share) {
          return total_norm(in, [&](double all, const double* ranks) {

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "verify/replay/step.hpp"
+
+namespace goldshard::replay {
+
+/// How context ranks may misnumber their tokens.
+struct Numbering {
+  /// [T]: what its owner takes each position for.
+  Tensor places;
+  /// Completes "each context rank counts its positions".
+  std::string words;
+};
+
+/// None without context ranks.
+[[nodiscard]] std::vector<Numbering> local_numberings(const Setting& setting);
+
+/// [T]: the context rank of each position.
+[[nodiscard]] Tensor context_owners(const Setting& setting);
+
+}  // namespace goldshard::replay
