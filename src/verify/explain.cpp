@@ -131,6 +131,15 @@ void take_stock(const Trainer& trainer, ExplainedRank& rank) {
   rank.optimizer_bytes = trainer.optimizer_bytes();
 }
 
+// Moments take no memory until the first update, but every later step has them.
+void make_moments(Optimizer& optimizer) {
+  OptimizerState state = optimizer.state();
+  for (auto& [name, parameter] : state.parameters) {
+    for (auto& [key, moment] : parameter.tensors) moment = clone(moment);
+  }
+  optimizer.load_state(state);
+}
+
 ExplainedRank watch_step(const Job& job, const Layout& layout, const Group& world) {
   ExplainedRank rank{.tp_index = layout.index(world.rank(), Axis::tensor),
                      .dp_index = layout.index(world.rank(), Axis::data),
@@ -141,6 +150,7 @@ ExplainedRank watch_step(const Job& job, const Layout& layout, const Group& worl
   const auto meter = std::make_shared<MemoryMeter>();
   const Metered metered(meter);
   Trainer trainer(job, layout, world);
+  make_moments(trainer.optimizer());
   take_stock(trainer, rank);
   barrier(world);  // So that loading is not on the timeline.
 

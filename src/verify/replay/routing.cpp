@@ -29,11 +29,11 @@ Tensor shares_of(const Tensor& logits) {
 
 // Between [B, T, E] and the [B, T, slots] of some `experts`. An id that is none counts for nothing.
 Tensor picked(const Tensor& x, const Tensor& experts) {
-  return sum(select(equal(unsqueeze(experts, -1), arange(x.size(-1))), unsqueeze(x, 2), 0), -1);
+  return sum(select(equal(unsqueeze(experts, -1), arange(x.size(-1), DType::f32)), unsqueeze(x, 2), 0), -1);
 }
 
 Tensor spread(const Tensor& x, const Tensor& experts, std::int64_t count) {
-  return sum(select(equal(unsqueeze(experts, -1), arange(count)), unsqueeze(x, -1), 0), 2);
+  return sum(select(equal(unsqueeze(experts, -1), arange(count, DType::f32)), unsqueeze(x, -1), 0), 2);
 }
 
 // [B, T, E]: 1 for each token's `experts`.
