@@ -10,6 +10,7 @@ from random import Random
 
 import transformers_step
 from data_parallel_step import RECIPES, DataParallelStep
+from expert_step import ExpertStep
 from golden_folder import Golden
 from kernel_choice import FUSED_ATTENTION
 from parallel_step import ParallelStep
@@ -59,6 +60,8 @@ def trial(seed: int, model: str, dtype: str, attention: str, variant: tuple[str,
     def dump(golden: Golden, rank: int, folder: Path) -> None:
         if code[0] == "own":
             ParallelStep(golden, rank, attention).run(folder)
+        elif code[0] == "experts":
+            ExpertStep(golden, rank).run(folder)
         elif code[0] == "jax":  # Imported late, since it does not survive a fork.
             step = importlib.import_module("llama_step")
             step.run(golden.folder, folder, attention == "sdpa", "jit" in code)
@@ -122,6 +125,24 @@ def long_cases(random: Random) -> list[Case]:
     return cases
 
 
+def expert_cases(random: Random) -> list[Case]:
+    """Among many experts, 16-bit scores are often tied."""
+    many = [
+        ("transformers", "--batch 2 --seq 128"),
+        ("transformers", "--batch 2 --seq 128 --router-loss 0.1"),
+        ("autocast", "--batch 4 --seq 40 --steps 3"),
+    ]
+    split = [
+        ("experts", "--dp 2 --cp 2 --ep 4"),
+        ("experts", "--cp 4 --cp-order contiguous --ep 2 --seq 37 --micro-batches 2"),
+    ]
+    return [
+        (model, dtype, "eager", (code, options + random.choice(["", "", " --harsh"])))
+        for model, variants in [("wide-moe", many), ("tiny-moe", many + split)]
+        for (code, options), dtype in itertools.product(variants, DTYPES)
+    ]
+
+
 def cpu_cases(random: Random) -> list[Case]:
     jax = [
         ("jax", ""),
@@ -143,6 +164,7 @@ def cpu_cases(random: Random) -> list[Case]:
                 ["wide-llama", "wide-gpt2"], DTYPES, wide
             )
         ),
+        *expert_cases(random),
     ]
 
 

@@ -4,6 +4,7 @@ records what it says of them in pins.json. A dump that is there already is kept.
 import argparse
 import json
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -23,8 +24,12 @@ TESTS = Path(__file__).resolve().parents[2] / "test"
 KEPT = "--model fixtures/golden-format-1/model --tp 2 --dp 2 --dtype bf16 --batch 4 --seq 8"
 LLAMA = "--model fixtures/dumps/llama.json --batch 2 --seq 6"
 GPT2 = "--model fixtures/dumps/gpt2.json --batch 2 --seq 6"
+MOE = "--model fixtures/dumps/moe.json --batch 1 --seq 12 --cp 2 --ep 2 --dtype bf16"
 PADDED = "--layers 1 --tokens fixtures/dumps/left.json --dtype bf16 --model fixtures/models/"
-CORRECT, OUTPUTS = "none (a correct run)", "outputs and gradients"
+CORRECT, OUTPUTS, LAYER = "none (a correct run)", "outputs and gradients", "attention and experts"
+KEPT_BY = SUBSETS | {
+    LAYER: lambda name: bool(re.search(r"attn.*put|mlp.*(put|indices|grad)", name)),
+}
 
 # The golden folder's options, the planted bug, attention or recipe, and the subset of tensors.
 DUMPS = {
@@ -42,6 +47,13 @@ DUMPS = {
     "gemma2-eager": (f"{PADDED}gemma2", "eager", OUTPUTS),
     "gemma3-sdpa": (f"{PADDED}gemma3_text", "sdpa", OUTPUTS),
     "olmo2-sdpa": (f"{PADDED}olmo2", "sdpa", OUTPUTS),
+    "moe": (MOE, "none (correct experts and context)", OUTPUTS),
+    "moe-weights": (MOE, "weights applied before the experts", LAYER),
+    "moe-order": (MOE, "tokens left in the experts' order", LAYER),
+    "moe-group": (MOE, "experts' gradients summed over all ranks", LAYER),
+    "moe-positions": (MOE, "local positions", LAYER),
+    "moe-mask": (MOE, "a local causal mask", LAYER),
+    "moe-keys": (MOE, "dK and dV not returned to their owners", LAYER),
 }
 
 
@@ -54,7 +66,7 @@ def write_dump(golden: Golden, folder: Path, bug: str, subset: str) -> None:
         else:
             next(each for each in BUGS if each.name == bug).dump(golden, rank, folder)
         path = folder / f"rank{rank}.safetensors"
-        kept = {key: x.clone() for key, x in load_file(path).items() if SUBSETS[subset](key)}
+        kept = {key: x.clone() for key, x in load_file(path).items() if KEPT_BY[subset](key)}
         with safe_open(path, "pt") as file:
             ranges = file.metadata()
         save_file(kept, path, ranges)

@@ -31,7 +31,7 @@ def is_parameter(name: str) -> bool:
 # What people dump. The fewer tensors, the more of the step has to be replayed unseen.
 SUBSETS: dict[str, Callable[[str], bool]] = {
     "everything": lambda _: True,
-    "outputs and gradients": lambda name: ".input" not in name and ".exp_avg" not in name,
+    "outputs and gradients": lambda name: not re.search(r"\.(input|exp_avg|indices)", name),
     "no activations": lambda name: is_parameter(name) or name in ("loss", "grad_norm"),
     "loss and weights": lambda name: name == "loss" or name.endswith(".updated"),
 }

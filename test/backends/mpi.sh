@@ -39,6 +39,9 @@ case $3 in
     same_digests "check --steps 2 --tp 3 --dp 2" mpi "${mpirun[@]}" 6
     same_digests "check --steps 2 --tp 2 --sp --pp 2 --model tiny-gpt2 --dtype bf16" mpi \
       "${mpirun[@]}" 4
+    same_digests "check --steps 2 --model tiny-moe --dtype bf16 --dropout 0.1 --router-loss 0.1 \
+      --batch 3 --seq 7 --tp 2 --sp --cp 2 --ep 2 --pp 2 --zero 3 --recompute --schedule 1f1b \
+      --micro-batches 3" mpi "${mpirun[@]}" 8
     same_digests "generate --prompt-ids 1,2,3 --max-new-tokens 4 --tp 3" mpi "${mpirun[@]}" 3
     golden=("$goldshard" golden --tp 2 --dp 2 --out)
     "${golden[@]}" "$scratch/threads" >/dev/null

@@ -36,6 +36,9 @@ TEST_CASE("check gives its pinned digests") {
       {"qwen3", {"f75a96f1f72d5c02", "1292cebec12d58c4", "abe23718541323bf"}},
       {"granite", {"3b23fd8c52626eaf", "e97d33af4ef87371", "f5249e9eccd306a6"}},
       {"smollm3", {"6ffe251ba55fac7e", "6f75ef0b3d9377fa", "aff25168fef58a97"}},
+      {"tiny-moe", {"5251936e5a8302f5", "e3b85faa4d927210", "6b614d9268c09a19"}},
+      {"mixtral", {"db14aa898538bf90", "dfc365c43207cf3e", "92c2ab3aa936c449"}},
+      {"qwen3_moe", {"c3939eb5913ab138", "5630dc99d32b240b", "ff90128b7933f4aa"}},
   };
   for (const auto& [model, digests] : pins) {
     const std::string folder = "fixtures/models/" + model;

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import accumulate, pairwise, product
 
 import rebuild_ops as ops
-from rebuild_numbers import cos, mean, norm, rounded, sin, sqrt, uniforms
+from rebuild_numbers import cos, dot, mean, norm, rounded, sin, sqrt, uniforms
 from rebuild_ops import Element, each
 from rebuild_positions import frequencies_and_scale, rotary_settings, slides
 
@@ -36,14 +36,16 @@ class Step:
         self.gemma = self.kind in ("gemma2", "gemma3_text")
         self.weights = {name: self.elements(master) for name, master in masters.items()}
         self.tape, self.traced, self.results = [], {}, {}
+        # Of each real token at each router: its experts and probabilities.
+        self.routings, self.balancing = [], []
 
-    def elements(self, values):
-        return [Element(rounded(value, self.dtype)) for value in values]
+    def elements(self, values, dtype=None):
+        return [Element(rounded(value, dtype or self.dtype)) for value in values]
 
-    def run(self, op, *operands):
+    def run(self, op, *operands, dtype=None):
         running = op(*operands)
-        y = self.elements(next(running))
-        self.tape.append((running, y))
+        y = self.elements(next(running), dtype)
+        self.tape.append((running, y, dtype or self.dtype))
         return y
 
     def trace(self, name, x, y):
@@ -121,7 +123,7 @@ class Step:
             q, k, v = cut(self.linear(f"{name}.qkv_proj", n), *(h * self.size for h in heads))
         else:
             q, k, v = (self.linear(f"{name}.{part}_proj", n) for part in "qkv")
-        if self.kind in ("qwen3", "olmo2", "gemma3_text"):
+        if self.kind in ("qwen3", "qwen3_moe", "olmo2", "gemma3_text"):
             q, k = self.norm(f"{name}.q_norm", q), self.norm(f"{name}.k_norm", k)
         if self.kind == "gemma3_text":
             self.heads_first(f"{name}.q_norm")
@@ -132,8 +134,43 @@ class Step:
         cap = get("attn_logit_softcapping") if self.kind == "gemma2" else None
         return self.linear(f"{name}.o_proj", self.attention(name, q, k, v, scale, window, cap))
 
+    def expert(self, name, number, x):
+        def project(part, x):
+            all_rows = rows(self.weights[f"{name}.experts.{part}_proj"], len(x))
+            w = rows(all_rows, len(all_rows) // self.experts)[number]
+            return self.run(ops.linear, x, w, self.elements([0] * len(w)))
+
+        both = project("gate_up", self.run(ops.identity, x))
+        gate, up = rows(both, len(both) // 2)
+        return project("down", self.run(ops.multiply, self.run(ops.activation, gate, "silu"), up))
+
+    def mixture(self, name, n):
+        logits, indices, y = self.tokens(self.linear(f"{name}.gate", n)), [], []
+        self.experts, is_mixtral = len(logits[0]), self.kind == "mixtral"
+        count = self.config.get("num_experts_per_tok", 2)
+        normalize = is_mixtral or self.config.get("norm_topk_prob")
+        for x, z, is_real in each(self.tokens(n), logits, flat(row.mask for row in self.batch)):
+            chosen, p = sorted(range(len(z)), key=lambda i: -z[i])[:count], []
+            balancing = self.balancing if is_real else []
+            w = self.run(ops.route, z, chosen, normalize, p, balancing, dtype="f32")
+            w = w if is_mixtral else self.run(ops.identity, w)
+            y += self.run(ops.weighted_sum, [self.expert(name, e, x) for e in chosen], w)
+            indices += chosen
+            self.routings += [(chosen, p)] * is_real
+        self.results[f"{name}.gate.indices"] = indices
+        return self.trace(f"{name}.experts", n, y)
+
+    def balance(self, weight, loss_scale):
+        chosen, p = each(*self.routings)
+        counts = [flat(chosen).count(e) for e in range(self.experts)]
+        factor = self.experts / len(p) ** 2
+        self.results["loss"][0] += dot(counts, list(map(dot, each(*p)))) * factor * weight
+        self.balancing += [rounded(n * (weight * loss_scale * factor)) for n in counts]
+
     def llama_mlp(self, name, n):
         get = self.config.get
+        if f"{name}.gate.weight" in self.weights:
+            return self.mixture(name, n)
         if self.kind == "phi3":
             gate, up = cut(self.linear(f"{name}.gate_up_proj", n), *[get("intermediate_size")] * 2)
         else:
@@ -166,7 +203,7 @@ class Step:
         """And its relatives."""
         get = self.config.get
         self.width, self.size = get("hidden_size"), get("head_dim")
-        self.eps = get("rms_norm_eps", 1e-5 if self.kind in ("phi3", "olmo2") else 1e-6)
+        self.eps = get("rms_norm_eps", 1e-5 if self.kind in ("phi3", "olmo2", "mixtral") else 1e-6)
         padding = get("pad_token_id", {"gemma2": 0, "gemma3_text": 0, "olmo2": 1}.get(self.kind))
         x = self.embedding("model.embed_tokens", self.ids, padding)
         for i in range(get("num_hidden_layers")):
@@ -231,9 +268,11 @@ class Step:
         pairs = [p for p in each(self.tokens(logits), targets) if p[1] != -100]
         dy = rounded(1 / len(pairs) * loss_scale)
         self.results["loss"] = [mean([ops.cross_entropy(x, label, dy) for x, label in pairs])]
-        for running, y in reversed(self.tape):
+        if self.options.get("router_loss"):
+            self.balance(self.options["router_loss"], loss_scale)
+        for running, y, dtype in reversed(self.tape):
             with contextlib.suppress(StopIteration):
-                running.send([element.gradient(self.dtype) for element in y])
+                running.send([element.gradient(dtype) for element in y])
         self.results |= self.traced
         for tensors, dtype in (self.traced, self.dtype), (self.weights, "f32"):
             for name, x in tensors.items():

@@ -154,6 +154,27 @@ def attention(q, keys, values, scale, cap, kept, rate):
             v[i].gains(dropped[j], dy[i])
 
 
+def route(z, chosen, normalize, probabilities, balancing):
+    """One token's weights. `balancing` is filled in before backward, or stays empty."""
+    e = [exp(zi - max(z)) for zi in z]
+    probabilities += (p := [ei / dot(e) for ei in e])
+    total = dot([p[i] for i in chosen])
+    w = [p[i] / total if normalize else p[i] for i in chosen]
+    dw = yield w
+    g = dict(each(chosen, [(dwi - dot(w, dw)) / total for dwi in dw] if normalize else dw))
+    dp = [g.get(i, F32(0)) + (balancing[i] if balancing else 0) for i in range(len(z))]
+    for i, zi in enumerate(z):
+        zi.gains(p[i], dp[i] - dot(p, dp))
+
+
+def weighted_sum(results, weights):
+    dy = yield [exact(each(column, weights)) for column in each(*results)]
+    for y, w in each(results, weights):
+        for yi, dyi in each(y, dy):
+            yi.gains(dyi, w)
+            w.gains(dyi, yi)
+
+
 def cross_entropy(x, label, dy):
     """One token's loss. Backward starts here, so its terms are handed out at once."""
     z = [xi - max(x) for xi in x]

@@ -15,7 +15,7 @@ class Row:
         places = range(len(input_ids))
         mask, given = attention_mask or [1 for _ in places], position_ids or places
         end = max((i + 1 for i in places if mask[i]), default=0)  # Later padding is like text.
-        self.ids = input_ids
+        self.ids, self.mask = input_ids, mask
         self.labels = [label if real else -100 for label, real in each(labels or input_ids, mask)]
         self.positions = [*given[:end], *places[end:]]
         self.last_position = max(given)
@@ -40,7 +40,7 @@ def slides(config, i):
             return i % 2 == 0
         case "gemma3_text":
             return (i + 1) % config["sliding_window_pattern"] != 0
-    return config["model_type"] in ("mistral", "phi3")
+    return config["model_type"] in ("mistral", "mixtral", "phi3", "qwen3_moe")
 
 
 def rotary_settings(config, sliding):

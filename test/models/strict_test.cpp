@@ -9,10 +9,17 @@ namespace goldshard::test {
 namespace {
 
 TEST_CASE("strict mode has no objection to the models, and changes no result") {
-  for (const char* model : {"tiny-llama", "tiny-gpt2"}) {
+  for (const char* model : {"tiny-llama", "tiny-gpt2", "tiny-moe"}) {
     for (const Layout& layout :
          {Layout{.tp = 4, .dp = 2},
-          Layout{.tp = 3, .dp = 2, .pp = 2, .sequence_parallel = true, .micro_batches = 2}}) {
+          Layout{.tp = 3, .dp = 2, .pp = 2, .sequence_parallel = true, .micro_batches = 2},
+          Layout{.tp = 3,
+          .dp = 2,
+          .sequence_parallel = true,
+          .zero = 3,
+          .cp = 2,
+          .ep = model == std::string("tiny-moe") ? 2 : 1,
+          .recompute = true}}) {
       INFO(std::string(model), " ", to_string(layout));
       const Job job = job_of(model, {.dtype = DType::bf16, .dropout = layout.pp > 1 ? 0.1 : 0},
                              {.batch = 3, .seq = 5});

@@ -7,6 +7,7 @@
 #include "core/text.hpp"
 #include "io/json.hpp"
 #include "support/files.hpp"
+#include "weights/model_folder.hpp"
 #include "weights/model_source.hpp"
 
 namespace goldshard::test {
@@ -357,5 +358,29 @@ TEST_CASE("a folder without usable weights says what it has instead") {
   gpt2.check_refusal({"model.safetensors: is a Git LFS pointer"});
 }
 
+TEST_CASE("experts load from a matrix each or fused, and a missing one is named") {
+  Checkpoint checkpoint("mixtral");
+  const std::string stored = "model.layers.1.block_sparse_moe.experts.";
+  const std::string fused = "model.layers.1.mlp.experts.gate_up_proj";
+  const auto rows = [&](const std::string& key) {
+    return slice(checkpoint.clean.at(stored + key), 0, {3, 6});
+  };
+  const Tensor wanted = stack({concatenate({rows("4.w1.weight"), rows("4.w3.weight")}, 0),
+                               concatenate({rows("5.w1.weight"), rows("5.w3.weight")}, 0)},
+                              0);
+  const Slice part = Slice({14, 16, 16}).with(0, Range{4, 6}).with(1, {{3, 6}, {11, 14}});
+  CHECK(same_bits(open_model("fixtures/models/mixtral", 0).read(fused, part), wanted));
+
+  const ScratchFolder saved;
+  write_model_folder(saved.path(), open_model("fixtures/models/mixtral", 0));
+  CHECK(same_bits(open_model(saved.path(), 0).read(fused, part), wanted));
+
+  checkpoint.stored[stored + "14.w1.weight"] = checkpoint.clean.at(stored + "0.w1.weight");
+  checkpoint.save().check_refusal({"experts.14.w1.weight", "has no place"});
+  checkpoint.stored.erase(stored + "9.w2.weight");
+  checkpoint.save().check_refusal({"has no", "layers.1.mlp.experts.9.down_proj.weight"});
+}
+
 }  // namespace
+
 }  // namespace goldshard::test

@@ -25,7 +25,7 @@ namespace goldshard::test {
 }
 
 /// These also have the batches "left", "right" and "packed".
-inline constexpr std::array fixtures_with_batches{"mistral", "gemma2", "gpt2-batches"};
+inline constexpr std::array fixtures_with_batches{"mistral", "gemma2", "gpt2-batches", "mixtral"};
 
 /// One of them, with its own tokens.
 [[nodiscard]] inline Job fixture_job(const std::string& name, const Recipe& recipe = {},

@@ -36,7 +36,7 @@ TEST_CASE("every tensor and data layout of a built-in model has one digest") {
     int number = 0;
     for (int tp = 1; tp <= 6; ++tp) {
       for (const int dp : {1, 2, 3, 5}) {
-        for (const bool zero : {false, true}) {
+        for (const int zero : {0, 1}) {
           if (full || ++number % 7 == 0)
             CHECK(check_identical(job, {.tp = tp, .dp = dp, .zero = zero}, steps) == digest);
         }
@@ -45,27 +45,71 @@ TEST_CASE("every tensor and data layout of a built-in model has one digest") {
   }
 }
 
-TEST_CASE("random mixes of all axes, dtypes and dropout have the dense bits") {
+// Rows of several documents, whose lengths are drawn too.
+Batches packed(const Batches& plain, std::mt19937_64& dice) {
+  TokenBatch batch = plain(0);
+  std::vector<std::int64_t> positions(batch.input_ids.numel());
+  for (std::size_t i = 0; i < positions.size(); ++i) {
+    const bool goes_on = i % batch.input_ids.size(1) != 0 && dice() % 4 != 0;
+    positions[i] = goes_on ? positions[i - 1] + 1 : 0;
+  }
+  batch.position_ids = Tensor::from_vector(batch.input_ids.shape(), positions);
+  return [=](std::int64_t) { return batch; };
+}
+
+TEST_CASE("random mixes of all axes, dtypes, dropout and packing have the dense bits") {
+  const std::vector<std::string> with_experts{"tiny-moe", "fixtures/models/mixtral",
+                                              "fixtures/models/qwen3_moe"};
   std::vector<std::string> models{"tiny-llama", "tiny-gpt2"};
   for (const std::string& name : fixture_names()) models.push_back("fixtures/models/" + name);
-  for (std::uint64_t seed = 0; seed < (is_full_sweep() ? 600 : 40); ++seed) {
+  for (std::uint64_t seed = 0; seed < (is_full_sweep() ? 600 : 30); ++seed) {
     std::mt19937_64 dice(seed);
     const auto up_to = [&](std::int64_t most) { return 1 + static_cast<int>(dice() % most); };
-    const std::string& model = models[seed % models.size()];
+    const auto coin = [&] { return up_to(2) == 1; };
+    const std::string& model =
+        seed % 2 == 0 ? models[seed / 2 % models.size()] : with_experts[seed % 3];
     const Recipe recipe{.dtype = std::array{DType::f32, DType::bf16, DType::f16}[up_to(3) - 1],
-                        .dropout = up_to(2) == 1 ? 0 : 0.2,
+                        .dropout = coin() ? 0 : 0.2,
                         .seed = seed};
     // Small batches leave ranks and micro-batches without samples, or without positions.
-    const Job job = job_of(model, recipe, {.batch = up_to(7), .seq = 1 + up_to(7)});
-    const Layout layout{.tp = up_to(std::min<std::int64_t>(job.model.config.graph->heads, 5)),
-                        .dp = up_to(3),
-                        .pp = up_to(4),
-                        .sequence_parallel = up_to(2) == 1,
-                        .micro_batches = up_to(3),
-                        .zero = up_to(2) == 1};
+    Job job = job_of(model, recipe, {.batch = up_to(7), .seq = 1 + up_to(12)});
+    if (coin()) job.batches = packed(job.batches, dice);
+    const graph::Graph& graph = *job.model.config.graph;
+    if (graph.experts > 0 && coin()) job.recipe.router_loss = 0.1;
+    Layout layout;
+    do {
+      layout = {.tp = up_to(std::min<std::int64_t>(graph.heads, 5)),
+                .dp = up_to(3),
+                .pp = up_to(4),
+                .sequence_parallel = coin(),
+                .micro_batches = up_to(4),
+                .zero = up_to(4) - 1,
+                .cp = up_to(3),
+                .cp_order = coin() ? ContextOrder::zigzag : ContextOrder::contiguous,
+                .ep = graph.experts > 0 ? up_to(9) : 1,
+                .schedule = coin() ? Schedule::gpipe : Schedule::one_forward_one_backward,
+                .recompute = coin()};
+    } while (layout.ranks() > 36 || layout.replicas() % layout.ep != 0);
     INFO("seed ", seed, ": ", model, " in ", to_string(recipe.dtype));
     check_identical(job, layout, 2);
   }
+}
+
+TEST_CASE("so have rows that attention takes in blocks, and gradients that are folded or travel") {
+  const Recipe recipe{.dtype = DType::bf16, .dropout = 0.1};
+  check_identical(job_of("fixtures/models/mistral", recipe, {.batch = 1, .seq = 801}), {.cp = 3},
+                  1);
+  const Job job = job_of("fixtures/models/mixtral", {.router_loss = 0.1}, {.batch = 48, .seq = 20});
+  for (const int zero : {1, 2, 3})
+    check_identical(job,
+                    {.tp = 2,
+                     .dp = 2,
+                     .micro_batches = 6,
+                     .zero = zero,
+                     .cp = 2,
+                     .ep = 2,
+                     .recompute = zero == 3},
+                    1);
 }
 
 // Tracing rounds the gradients of views on the side, so a run without it takes another path.

@@ -51,10 +51,56 @@ TEST_CASE("sent bytes follow the textbook formulas") {
   CHECK(near(stages[0].sent_bytes, activation_bytes));
   CHECK(near(stages[1].sent_bytes, 2 * activation_bytes));
   CHECK(near(stages[2].sent_bytes, activation_bytes));
-  for (const bool zero : {false, true}) {
+  for (const int zero : {0, 1}) {
     const RankUsage rank = usage_of("tiny-llama", {.dp = 2, .zero = zero})[0];
     CHECK(near(rank.sent_bytes, rank.parameter_bytes));
   }
+}
+
+// bench/splits.py has the figures at larger sizes.
+std::int64_t peak_of(const std::string& model, const BatchOptions& batch, const Layout& layout) {
+  std::int64_t most = 0;
+  for (const RankUsage& rank : check(job_of(model, {}, batch), layout, {.steps = 1}).value().ranks)
+    most = std::max(most, rank.peak_bytes);
+  return most;
+}
+
+TEST_CASE("context ranks share the work and the memory, and expert ranks the experts") {
+  const CheckResult result =
+      check(job_of("tiny-llama", {}, {.batch = 1, .seq = 256}), {.cp = 4}, {.steps = 1}).value();
+  for (const RankUsage& rank : result.ranks) {
+    CHECK(rank.matmul_flops * 4 == result.dense.matmul_flops);
+    CHECK(rank.peak_bytes * 2 < result.dense.peak_bytes);
+  }
+  constexpr std::int64_t expert_bytes = layers * 3 * 64 * 64 * 4;
+  const std::int64_t all = usage_of("tiny-moe", {})[0].parameter_bytes;
+  const auto ranks = usage_of("tiny-moe", {.dp = 3, .ep = 3});
+  CHECK(ranks[0].parameter_bytes == all - 5 * expert_bytes);
+  CHECK(ranks[2].parameter_bytes == all - 6 * expert_bytes);
+}
+
+TEST_CASE("1F1B, recomputation, ZeRO-2 and ZeRO-3 each lower the peak") {
+  const auto saves = [](const std::string& model, const BatchOptions& batch, Layout layout,
+                        const auto& change) {
+    const std::int64_t before = peak_of(model, batch, layout);
+    change(layout);
+    return peak_of(model, batch, layout) * 100 < before * 85;
+  };
+  const Layout stages{.pp = 2, .micro_batches = 6};
+  CHECK(saves("tiny-llama", {}, stages,
+              [](Layout& l) { l.schedule = Schedule::one_forward_one_backward; }));
+  CHECK(saves("tiny-llama", {}, stages, [](Layout& l) { l.recompute = true; }));
+  CHECK(saves("tiny-llama", {.batch = 128, .seq = 8}, {.dp = 4, .micro_batches = 32},
+              [](Layout& l) { l.zero = 2; }));
+  CHECK(saves("tiny-llama", {.batch = 4, .seq = 2}, {.dp = 4, .zero = 2},
+              [](Layout& l) { l.zero = 3; }));
+}
+
+TEST_CASE("the peak stops growing with the micro-batches") {
+  const auto peak = [](int count) {
+    return peak_of("fixtures/models/llama", {.batch = count, .seq = 16}, {.micro_batches = count});
+  };
+  CHECK(peak(320) * 2 < peak(32) * 3);
 }
 
 TEST_CASE("a pipeline stage holds only its own blocks") {
