@@ -34,27 +34,20 @@ Outcome train(const Group& group) {
     if (call.shape.size() == 2) calls += " " + call.name;  // The weight, or its gradient.
   });
   for (const Tensor& x : split(samples, 0, balanced_sizes(mine.size(), micro_batches))) {
-    calls += "\n  forward: ";
+    calls += "\n  forward:";
     const Variable y = forward(Variable(x));
     calls += "\n  backward:";
     backward(sum(y));
   }
-  calls += "\n  update:  ";
+  calls += "\n  update:";
   optimizer.step();
   return {layer.weight().held(), calls};
-}
-
-// Without the padding that lines up the calls.
-std::string trimmed(std::string lines) {
-  for (auto at = lines.find(" \n"); at != std::string::npos; at = lines.find(" \n"))
-    lines.erase(at, 1);
-  return lines;
 }
 
 template <class Strategy>
 Outcome show(const std::string& name, const Tensor& dense) {
   const Outcome rank = run_ranks(4, train<Strategy>)[1];
-  std::cout << name << ": rank 1 holds " << rank.weight.slice << trimmed(rank.calls + '\n');
+  std::cout << name << ": rank 1 holds " << rank.weight.slice << rank.calls << '\n';
   claim("that is the dense weight", same_bits(rank.weight.value, slice(dense, rank.weight.slice)));
   return rank;
 }

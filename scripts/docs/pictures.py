@@ -46,21 +46,23 @@ def svg(width: int, height: int, shapes: list[str]) -> str:
 
 
 def slices(ranks: list[Rank]) -> str:
-    """The four matrices of a GPT-2 block, to scale. They are stored as [inputs, outputs]."""
-    shapes = legend(20, 330, {f"rank {i}": COLOURS[i] for i in range(len(ranks))}, 90)
+    """The four matrices of a GPT-2 block, to scale, as [Out, In]. It stores their transposes."""
+    shapes = legend(20, 346, {f"rank {i}": COLOURS[i] for i in range(len(ranks))}, 90)
     left = 20
     for name in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"):
         full_name = f"transformer.h.0.{name}.weight"
         held = [next(w for w in rank["weights"] if w["name"] == full_name) for rank in ranks]
-        rows, columns = held[0]["shape"]
+        inputs, outputs = held[0]["shape"]
+        middle = left + max(inputs, 140) / 2
         for colour, weight in zip(COLOURS, held, strict=False):
-            for (top, bottom), (begin, end) in itertools.product(*weight["slice"]):
-                shapes.append(box(left + begin, 56 + top, end - begin, bottom - top, colour))
-        cut = "column" if held[0]["slice"][0] == [[0, rows]] else "row"
-        middle = left + columns / 2
-        shapes += [label(middle, 26, name), label(middle, 44, f"{rows} × {columns}, by {cut}")]
-        left += columns + 56
-    return svg(left, 346, shapes)
+            for (begin, end), (top, bottom) in itertools.product(*weight["slice"]):
+                x = middle - inputs / 2 + begin
+                shapes.append(box(x, 72 + top, end - begin, bottom - top, colour))
+        cut = "column: cuts Out" if held[0]["slice"][0] == [[0, inputs]] else "row: cuts In"
+        for y, words in ((24, name), (42, f"Out {outputs} × In {inputs}"), (60, cut)):
+            shapes.append(label(middle, y, words))
+        left += max(inputs, 140) + 20
+    return svg(left, 362, shapes)
 
 
 def schedule(ranks: list[Rank]) -> dict[tuple[int, str, int], tuple[int, int]]:
