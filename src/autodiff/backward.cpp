@@ -1,6 +1,9 @@
 #include <algorithm>
+#include <optional>
+#include <tuple>
 #include <unordered_set>
 #include <utility>
+#include <vector>
 
 #include <goldshard/autodiff/variable.hpp>
 
@@ -114,13 +117,21 @@ Sum pass_again(const std::function<Variable(const Variable&)>& block, const Tens
     refuse(
         "recompute: the block gave other values the second time; it must depend on its input and "
         "its weights alone");
-  const Tape tape = checked_tape(output);
-  for (const Node* node : tape) {
-    if (node->position < first.position && !node->inputs.empty() && !node->is_of_parameter)
+  // A view of a parameter from outside the block may hold terms that the outer pass still needs.
+  std::vector<std::tuple<Node*, std::optional<Sum>, Sources>> waiting;
+  for (Node* node : tape_behind(*Node::of(output))) {
+    if (node->position >= first.position || node->inputs.empty()) continue;
+    if (!node->is_of_parameter)
       refuse("recompute: the block uses ", node->label(),
              ", whose gradient would be rounded in pieces; compute that inside the block");
+    waiting.emplace_back(node, node->gradient, node->sources);
   }
+  const Tape tape = checked_tape(output);
   run_tape(tape, dy, std::nullopt);
+  for (const auto& [node, gradient, sources] : waiting) {
+    node->gradient = gradient;
+    node->sources = sources;
+  }
   Sum terms = std::exchange(first.gradient, std::nullopt).value_or(Sum::zero(x.shape()));
   lighten_inputs(tape);
   return terms;

@@ -42,6 +42,17 @@ TEST_CASE("recomputed blocks give the same bits, nested and with shared weights 
   }
 }
 
+TEST_CASE("a view of a parameter may be used before a recomputed block, in it and after it") {
+  const auto run = [](decltype(called_once)* call) {
+    const Parameter w("w", noise({4, 4}));
+    const Variable view = transpose(w);
+    const Block block = [&](const Variable& v) { return tanh(matmul(v, view)); };
+    backward(sum(block(call(block, block(constant(noise({3, 4}, 2)))))));
+    return w.grad();
+  };
+  CHECK(same_bits(run(recompute), run(called_once)));
+}
+
 TEST_CASE("recompute has the right derivative") {
   CHECK_GRADIENTS(recompute([w = x[1]](const Variable& v) { return tanh(linear(v, w)); }, x[0]),
                   noise({3, 4}), noise({2, 4}, 2));
