@@ -163,11 +163,11 @@ class Optimizer::Engine {
     std::vector<Gradient> gradients;
     std::set<std::string> used;
     for (std::size_t i = 0; i < shares_.size(); ++i) {
-      const Share& share = *shares_[i];
+      Share& share = *shares_[i];
       if (present[i])
         gradients.push_back({&share, reduce(share, local_weight, report.global_weight)});
       if (Masters::node(share.parameter()).gradient) used.insert(share.parameter().name());
-      share.parameter().clear_grad();
+      share.clear_grad();
     }
     for (const auto& [share, value] : gradients) {
       if (!share->is_foreign())

@@ -37,8 +37,9 @@ class Share {
   /// Whether each replica updates another part, and whether the others own all of it.
   [[nodiscard]] virtual bool is_part() const { return false; }
   [[nodiscard]] virtual bool is_foreign() const { return false; }
-  /// Whether terms of the gradient have gone to their owners since this was last asked.
-  [[nodiscard]] virtual bool has_travelled() { return false; }
+  /// Whether terms of the gradient have gone to their owners since `clear_grad`.
+  [[nodiscard]] virtual bool has_travelled() const { return false; }
+  virtual void clear_grad() { parameter_.clear_grad(); }
   [[nodiscard]] virtual Slice slice() const { return parameter_.slice(); }
 
   /// This rank's part of the gradient, given its own `terms`. Collective.

@@ -52,7 +52,11 @@ class OwnRows final : public Share {
 
   [[nodiscard]] bool is_part() const override { return true; }
   [[nodiscard]] bool is_foreign() const override { return own_.size() == 0; }
-  [[nodiscard]] bool has_travelled() override { return std::exchange(has_travelled_, false); }
+  [[nodiscard]] bool has_travelled() const override { return has_travelled_; }
+  void clear_grad() override {
+    Share::clear_grad();
+    has_travelled_ = false;
+  }
   [[nodiscard]] Slice slice() const override {
     return is_scalar() ? Share::slice() : Share::slice().narrow(0, own_);
   }

@@ -133,7 +133,11 @@ TEST_CASE("Zero2 and Zero3 refuse what they cannot do") {
     {
       Zero2 optimizer({w}, data, Sgd{});
       for (int i = 0; i < 2; ++i) backward(sum(linear(constant(noise({600, 8}, data.rank())), w)));
-      CHECK_REFUSES(optimizer.step({.local_weight = data.rank()}), "gone to their owners");
+      for (int attempt = 0; attempt < 2; ++attempt)
+        CHECK_REFUSES(optimizer.step({.local_weight = data.rank()}), "gone to their owners");
+      optimizer.step();
+      give_gradient(w, ones({4, 8}));
+      CHECK(optimizer.step({.local_weight = data.rank()}).global_weight == 1);
     }
     { const Zero3 optimizer({w}, data, Sgd{}); }
     CHECK_REFUSES(Zero1({w}, data, Sgd{}), "needs Zero3");
