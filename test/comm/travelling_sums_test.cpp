@@ -74,8 +74,9 @@ TEST_CASE("an all-to-all moves the unrounded pieces of Sums of any kind") {
         // Rank 1 has no rows at all. Half of each product travels, and half is added on arrival.
         const auto rows = [](int rank) { return rank == 1 ? 0 : 3 + rank; };
         const auto sizes = [&](int rank) { return ragged_sizes(rows(rank), ranks, rank); };
-        const auto [all, b] = hard_operands(kind, {6, 20, 2}, DType::f32, 3);
-        const Tensor a = all;
+        const auto operands = hard_operands(kind, {6, 20, 2}, DType::f32, 3);
+        const Tensor& a = operands.first;
+        const Tensor& b = operands.second;
         const auto own = [&](int rank) { return slice(a, 0, {0, rows(rank)}); };
         std::vector<Tensor> pieces;
         for (int rank = 0; rank < ranks; ++rank)
