@@ -112,4 +112,5 @@ def pictures(programs: Path) -> dict[str, str]:
     return {
         "slices.svg": slices(explain(programs, "--model tiny-gpt2 --tp 3")),
         "pipeline.svg": pipeline(explain(programs, "--pp 3 --micro-batches 4")),
+        "1f1b.svg": pipeline(explain(programs, "--pp 3 --micro-batches 4 --schedule 1f1b")),
     }
