@@ -88,6 +88,7 @@ class MovedTerm final : public Term {
     return std::make_shared<MovedTerm>(source_, piece, std::move(moves), columns);
   }
 
+  [[nodiscard]] bool is_view() const override { return true; }
   void prepare() const override { source_->prepare(); }
 
   [[nodiscard]] Terms pieces() const override {
@@ -137,6 +138,7 @@ class MovedTerm final : public Term {
 
 TermPtr moved_term(const TermPtr& source, std::int64_t run,
                    const std::vector<std::int64_t>& targets, std::int64_t columns) {
+  if (const TermPtr view = source->as_moved()) return moved_term(view, run, targets, columns);
   if (const auto* view = dynamic_cast<const MovedTerm*>(source.get()))
     return view->moved(run, targets, columns);
   const std::int64_t size = run * std::ssize(targets);

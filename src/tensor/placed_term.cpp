@@ -1,7 +1,9 @@
 // The term behind padding the first axis. Unlike a view, it keeps no estimates of its source.
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
+#include <vector>
 
 #include "tensor/scratch.hpp"
 #include "tensor/term.hpp"
@@ -13,6 +15,14 @@ class PlacedTerm final : public Term {
  public:
   PlacedTerm(TermPtr source, Range rows)
       : Term(source->traits()), source_(std::move(source)), rows_(rows) {}
+
+  [[nodiscard]] bool is_view() const override { return true; }
+  [[nodiscard]] TermPtr as_moved() const override {
+    const std::int64_t unit = std::gcd(rows_.begin, rows_.size());
+    std::vector<std::int64_t> targets(rows_.size() / unit);
+    std::iota(targets.begin(), targets.end(), rows_.begin / unit);
+    return moved_term(source_, unit * traits().columns, targets, traits().columns);
+  }
 
   void prepare() const override { source_->prepare(); }
 

@@ -199,7 +199,11 @@ Sum Sum::pad(int axis, std::int64_t offset, std::int64_t size) const {
   if (offset < 0 || offset + shape_[axis] > size) {
     refuse("Sum::pad: axis ", axis, " of ", shape_, " does not fit at ", offset, " in ", size);
   }
-  if (!rounded_ && axis == 0 && shape_.size() > 1 && !entries_.empty() && size > shape_[0]) {
+  // Views must merge, or a chain of them would keep a term for every way through it.
+  const bool has_only_plain_terms =
+      !entries_.empty() && std::none_of(entries_.begin(), entries_.end(),
+                                        [](const Entry& entry) { return entry.term->is_view(); });
+  if (!rounded_ && axis == 0 && shape_.size() > 1 && has_only_plain_terms && size > shape_[0]) {
     const std::int64_t rows = numel(shape_) / shape_[0] / shape_.back();  // For each index.
     Sum sum = *this;
     sum.shape_[0] = size;

@@ -51,6 +51,10 @@ class detail::Term {
   /// Terms that add up to this one, and whose estimates are exact more often, or else none. Asking
   /// for them takes the place of `prepare`.
   [[nodiscard]] virtual Terms pieces() const { return {}; }
+  /// Whether it only shows another term's elements in other places.
+  [[nodiscard]] virtual bool is_view() const { return false; }
+  /// A `placed_term` as a `moved_term`, with which further views can merge. Otherwise null.
+  [[nodiscard]] virtual TermPtr as_moved() const { return nullptr; }
   /// The term with each of its matrices of `rows` rows transposed, if that costs nothing.
   [[nodiscard]] virtual TermPtr transposed(std::int64_t /*rows*/) const { return nullptr; }
 

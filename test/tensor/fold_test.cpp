@@ -102,6 +102,21 @@ TEST_CASE("views may come before a fold or after it, on any number of threads") 
   }
 }
 
+TEST_CASE("padded rows land where they should, when padded, sliced or folded again") {
+  const auto [a, b] = hard_operands("cancelling", {12, 9, 3}, DType::f32, 1);
+  const Tensor product = reshape(exact_matmul(a, b, DType::f32), {6, 2, 3});
+  for (const std::int64_t offset : {0, 1, 4}) {
+    const Sum padded = Sum::matmul(a, b).reshape({6, 2, 3}).pad(0, offset, 11);
+    const Tensor expected =
+        concatenate({zeros({offset, 2, 3}), product, zeros({5 - offset, 2, 3})}, 0);
+    CHECK(same_bits(padded.round(DType::f32), expected));
+    CHECK(same_bits(padded.folded().round(DType::f32), expected));
+    CHECK(same_bits(padded.pad(0, 2, 14).slice(0, {5, 12}).folded().round(DType::f32),
+                    slice(expected, 0, {3, 10})));
+    CHECK(same_bits(padded.transpose(0, 2).round(DType::f32), transpose(expected, 0, 2)));
+  }
+}
+
 TEST_CASE("a fold lets go of the operands") {
   Sum total = Sum::zero({4, 4});
   std::weak_ptr<const std::byte> operand;
