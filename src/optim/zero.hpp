@@ -3,6 +3,8 @@
 #include <memory>
 #include <vector>
 
+#include <goldshard/optim/optimizer.hpp>
+
 #include "optim/share.hpp"
 
 namespace goldshard {
