@@ -25,7 +25,7 @@ Outcome stage(const Group& pipeline, Schedule schedule) {
   Outcome outcome;
   int under_way = 0;
   const auto forward = [&](int m, const std::optional<Variable>& received) {
-    const Variable y = tanh(mine(received ? *received : constant(normal({4, 16}, {.step = m}))));
+    Variable y = tanh(mine(received ? *received : constant(normal({4, 16}, {.step = m}))));
     outcome.order += " F" + std::to_string(m);
     outcome.most_under_way = std::max(outcome.most_under_way, ++under_way);
     y.on_gradient([&, m](const Tensor&) {

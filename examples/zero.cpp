@@ -46,7 +46,7 @@ Outcome train(const Group& group) {
 
 template <class Strategy>
 Outcome show(const std::string& name, const Tensor& dense) {
-  const Outcome rank = run_ranks(4, train<Strategy>)[1];
+  Outcome rank = run_ranks(4, train<Strategy>)[1];
   std::cout << name << ": rank 1 holds " << rank.weight.slice << rank.calls << '\n';
   claim("that is the dense weight", same_bits(rank.weight.value, slice(dense, rank.weight.slice)));
   return rank;

@@ -78,9 +78,9 @@ TEST_CASE("an all-to-all moves the unrounded pieces of Sums of any kind") {
         const Tensor& a = operands.first;
         const Tensor& b = operands.second;
         const auto own = [&](int rank) { return slice(a, 0, {0, rows(rank)}); };
-        std::vector<Tensor> pieces;
+        std::vector<Tensor> pieces(ranks);
         for (int rank = 0; rank < ranks; ++rank)
-          pieces.push_back(split(own(rank), 0, sizes(rank))[group.rank()]);
+          pieces[rank] = split(own(rank), 0, sizes(rank))[group.rank()];
         const Tensor arriving = concatenate(pieces, 0);
         const auto half = [](const Tensor& left, const Tensor& right, Range k) {
           return Sum::matmul(slice(left, 1, k), slice(right, 0, k));

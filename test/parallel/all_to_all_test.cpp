@@ -29,9 +29,9 @@ TEST_CASE("a gradient that passes back through an all-to-all is still one sum") 
         const Variable x(values(me));
         const Variable moved = all_to_all(x, group, {.sizes = sizes(me)});
         backward(loss(x, 1) + loss(moved, 2) + loss(moved, 3));
-        std::vector<Tensor> pieces;
+        std::vector<Tensor> pieces(ranks);
         for (int rank = 0; rank < ranks; ++rank)
-          pieces.push_back(split(values(rank), 0, sizes(rank))[me]);
+          pieces[rank] = split(values(rank), 0, sizes(rank))[me];
         CHECK(same_bits(moved.value(), concatenate(pieces, 0)));
         CHECK(same_bits(x.grad(), dense.grad()));
       });

@@ -37,8 +37,8 @@ void check_context(const Group& group, ContextOrder order, const Shape& of_q, DT
   backward(expected, dy);
 
   const ContextSplit context(length, group, order);
-  std::vector<Variable> own;
-  for (const Variable& whole : dense) own.emplace_back(context.own(whole.value()));
+  std::vector<Variable> own = dense;
+  for (Variable& x : own) x = Variable(context.own(x.value()));
   const Variable y = context.attention(own[0], own[1], own[2],
                                        context_options(kind, scores.with(2, context.positions())));
   backward(y, context.own(dy));

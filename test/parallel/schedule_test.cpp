@@ -31,7 +31,7 @@ TEST_CASE("1F1B has the dense bits, and stage s of p has at most p - s micro-bat
         int finished = 0;
         int most = 0;
         const auto forward = [&](int m, const std::optional<Variable>& input) {
-          const Variable y = tanh(mine(input.value_or(constant(batches[m]))));
+          Variable y = tanh(mine(input.value_or(constant(batches[m]))));
           most = std::max(most, m + 1 - finished);
           y.on_gradient([&, m](const Tensor&) { CHECK(finished++ == m); });
           return y;
