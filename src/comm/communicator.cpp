@@ -5,9 +5,11 @@
 
 #include <goldshard/tensor/views.hpp>
 
+#include <memory>
 #include "comm/algorithms.hpp"
 #include "comm/call.hpp"
 #include "comm/ring_cost.hpp"
+#include "core/meter.hpp"
 #include "core/rank_mark.hpp"
 #include "core/text.hpp"
 
@@ -45,8 +47,14 @@ Backend& Membership::backend() const {
 void Membership::exchange(std::vector<Message>& messages, const DescribeCall& describe) const {
   if (messages.empty()) return;
   ++exchanges_so_far();
-  for (const Message& message : messages) endpoint->traffic.exchanged_bytes += message.payload.size;
+  // Threads share a payload, but it counts as each one's memory, as it would between processes.
+  for (auto& [peer, header, payload] : messages) {
+    endpoint->traffic.exchanged_bytes += payload.size;
+    payload.data = Metered::uncounted(payload.data);
+  }
   backend().exchange(messages, describe);
+  for (auto& [peer, header, payload] : messages)
+    payload.data = Metered::counted(std::const_pointer_cast<std::byte>(payload.data), payload.size);
 }
 
 void Membership::abort(const std::string& reason) const {

@@ -6,7 +6,8 @@
 #include <memory>
 #include <mutex>
 
-// Measures the memory of one rank's tensors and sums. A block counts for the rank that made it.
+// Measures the memory of one rank's tensors and sums. A block counts for each rank that made or
+// received it.
 
 namespace goldshard {
 

@@ -191,6 +191,11 @@ double Suspect::misfit(const Evidence& evidence, Tensor candidate) const {
 double Suspect::misfit(const Evidence& evidence, const Tensor& candidate,
                        std::string_view cause) const {
   const double strict = misfit(evidence, candidate);
+  if (cause == cause::wrong_group && strict != HUGE_VAL) {
+    // Each part has the rounding of other parts too, which may be far larger than its own.
+    const double relative = norm(evidence.expected.error_stddev) / norm(evidence.expected.value);
+    return std::min(strict, norm(evidence.actual - candidate) / (relative * norm(candidate)));
+  }
   if (cause != cause::narrow_accumulator && cause != cause::tf32 && cause != cause::narrow_operands)
     return strict;
   const double left = norm(evidence.actual - without(evidence.padding, candidate));

@@ -144,7 +144,7 @@ TEST_CASE("a damaged or newer manifest is refused") {
     copy.write("manifest.json", manifest.dump());
     check_bad_input({"compare", copy.path(), correct}, {words});
   };
-  with("/format", 4, "has format 4");
+  with("/format", 5, "has format 5");
   with("/options/until", "noon", "until must be");
   with("/options/tp", 0, "tp must be");
   with("/options/tp", 3, "4 slices for 6 ranks");

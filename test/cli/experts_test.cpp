@@ -89,8 +89,8 @@ TEST_CASE("tokens may lie along one axis, and 2% too much in an expert's tensor 
 // Every token has three experts tied for its two places. The other run has the same experts in
 // the opposite order, so from here it seems to break ties the other way.
 TEST_CASE("a tie may go either way, whether or not the choice is dumped") {
-  const std::string job = "--batch 2 --seq 8 --until backward --model ";
-  const GoldenRun source(job + "tiny-moe --layers 1");
+  const Arguments job = words("--batch 2 --seq 8 --until backward --model");
+  const GoldenRun source(job + words("tiny-moe --layers 1"));
   const auto reversed = [](const Tensor& x, int axis) { return take(x, axis, 7 - arange(8)); };
   const auto with_ties = [&](const ScratchFolder& folder, bool is_reversed) {
     Tensors weights = source.read("model/model.safetensors");
@@ -101,7 +101,7 @@ TEST_CASE("a tie may go either way, whether or not the choice is dumped") {
     }
     std::filesystem::copy(source.folder() / "model/config.json", folder.path());
     write_safetensors(folder / "model.safetensors", weights);
-    return job + folder.path().string();
+    return job + Arguments{folder.path()};
   };
   const ScratchFolder ours;
   const ScratchFolder theirs;

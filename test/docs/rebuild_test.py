@@ -175,7 +175,7 @@ class Rebuild(unittest.TestCase):
         changes = {"num_hidden_layers": 2, "mlp_only_layers": [], "moe_intermediate_size": 3}
         for normalize in False, True:
             with self.subTest(normalize=normalize):
-                self.check_step(239, "qwen3_moe", "--dtype bf16", norm_topk_prob=normalize, **changes)
+                self.check_step(207, "qwen3_moe", "--dtype bf16", norm_topk_prob=normalize, **changes)
 
     def test_yarn(self):
         yarn = {"rope_type": "yarn", "rope_theta": 50.3, "original_max_position_embeddings": 70}

@@ -62,7 +62,7 @@ TEST_CASE("random mixes of all axes, dtypes, dropout and packing have the dense 
                                               "fixtures/models/qwen3_moe"};
   std::vector<std::string> models{"tiny-llama", "tiny-gpt2"};
   for (const std::string& name : fixture_names()) models.push_back("fixtures/models/" + name);
-  for (std::uint64_t seed = 0; seed < (is_full_sweep() ? 600 : 30); ++seed) {
+  for (std::uint64_t seed = 0; seed < (is_full_sweep() ? 600 : 24); ++seed) {
     std::mt19937_64 dice(seed);
     const auto up_to = [&](std::int64_t most) { return 1 + static_cast<int>(dice() % most); };
     const auto coin = [&] { return up_to(2) == 1; };
@@ -89,7 +89,7 @@ TEST_CASE("random mixes of all axes, dtypes, dropout and packing have the dense 
                 .ep = graph.experts > 0 ? up_to(9) : 1,
                 .schedule = coin() ? Schedule::gpipe : Schedule::one_forward_one_backward,
                 .recompute = coin()};
-    } while (layout.ranks() > 36 || layout.replicas() % layout.ep != 0);
+    } while (layout.ranks() > (is_full_sweep() ? 48 : 18) || layout.replicas() % layout.ep != 0);
     INFO("seed ", seed, ": ", model, " in ", to_string(recipe.dtype));
     check_identical(job, layout, 2);
   }

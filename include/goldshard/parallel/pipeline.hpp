@@ -16,9 +16,8 @@ using StageForward = std::function<Variable(int micro_batch, const std::optional
 enum class Schedule {
   /// All micro-batches pass forward, and then all pass back (Huang et al. 2019).
   gpipe,
-  /// After a warm-up, each stage takes turns: one forward, one backward. So stage s of p has at
-  /// most
-  /// p - s micro-batches under way (Narayanan et al. 2021).
+  /// After a warm-up, each stage takes turns: one forward, one backward. So stage s of p has
+  /// p - s micro-batches under way at most (Narayanan et al. 2021).
   one_forward_one_backward,
 };
 
