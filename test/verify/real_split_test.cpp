@@ -60,8 +60,8 @@ TEST_CASE("sent bytes follow the textbook formulas") {
 // bench/splits.py has the figures at larger sizes.
 std::int64_t peak_of(const std::string& model, const BatchOptions& batch, const Layout& layout) {
   std::int64_t most = 0;
-  for (const RankUsage& rank : check(job_of(model, {}, batch), layout, {.steps = 1}).value().ranks)
-    most = std::max(most, rank.peak_bytes);
+  const CheckResult result = check(job_of(model, {}, batch), layout, {.steps = 1}).value();
+  for (const RankUsage& rank : result.ranks) most = std::max(most, rank.peak_bytes);
   return most;
 }
 
@@ -90,7 +90,7 @@ TEST_CASE("1F1B, recomputation, ZeRO-2 and ZeRO-3 each lower the peak") {
   CHECK(saves("tiny-llama", {}, stages,
               [](Layout& l) { l.schedule = Schedule::one_forward_one_backward; }));
   CHECK(saves("tiny-llama", {}, stages, [](Layout& l) { l.recompute = true; }));
-  CHECK(saves("tiny-llama", {.batch = 128, .seq = 8}, {.dp = 4, .micro_batches = 32},
+  CHECK(saves("tiny-llama", {.batch = 32, .seq = 32}, {.dp = 4, .micro_batches = 8},
               [](Layout& l) { l.zero = 2; }));
   CHECK(saves("tiny-llama", {.batch = 4, .seq = 2}, {.dp = 4, .zero = 2},
               [](Layout& l) { l.zero = 3; }));
@@ -100,7 +100,7 @@ TEST_CASE("the peak stops growing with the micro-batches") {
   const auto peak = [](int count) {
     return peak_of("fixtures/models/llama", {.batch = count, .seq = 16}, {.micro_batches = count});
   };
-  CHECK(peak(320) * 2 < peak(32) * 3);
+  CHECK(peak(200) * 2 < peak(20) * 3);
 }
 
 TEST_CASE("a pipeline stage holds only its own blocks") {
