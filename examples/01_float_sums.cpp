@@ -10,7 +10,7 @@
 
 using namespace goldshard;
 
-// What a cluster does: each rank adds up its own piece, and then the subtotals are added.
+// What a cluster does: each device adds up its own piece, and then the subtotals are added.
 float add_subtotals(const std::vector<Tensor>& pieces) {
   float total = 0;
   for (const Tensor& piece : pieces) {

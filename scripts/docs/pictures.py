@@ -49,7 +49,13 @@ def slices(ranks: list[Rank]) -> str:
     """The four matrices of a GPT-2 block, to scale, as [Out, In]. It stores their transposes."""
     shapes = legend(20, 346, {f"rank {i}": COLOURS[i] for i in range(len(ranks))}, 90)
     left = 20
-    for name in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"):
+    titles = {
+        "attn.c_attn": "attention: q, k, v",
+        "attn.c_proj": "attention: output",
+        "mlp.c_fc": "MLP: up",
+        "mlp.c_proj": "MLP: down",
+    }
+    for name, title in titles.items():
         full_name = f"transformer.h.0.{name}.weight"
         held = [next(w for w in rank["weights"] if w["name"] == full_name) for rank in ranks]
         inputs, outputs = held[0]["shape"]
@@ -58,8 +64,13 @@ def slices(ranks: list[Rank]) -> str:
             for (begin, end), (top, bottom) in itertools.product(*weight["slice"]):
                 x = middle - inputs / 2 + begin
                 shapes.append(box(x, 72 + top, end - begin, bottom - top, colour))
+        if name == "attn.c_attn":
+            for i, part in enumerate("qkv"):
+                x, top = middle - inputs / 2 - 8, 72 + inputs * i
+                shapes += [box(x, top + 2, 3, inputs - 4, INK)]
+                shapes += [label(x - 6, top + inputs / 2 + 4, part, "end")]
         cut = "column: cuts Out" if held[0]["slice"][0] == [[0, inputs]] else "row: cuts In"
-        for y, words in ((24, name), (42, f"Out {outputs} × In {inputs}"), (60, cut)):
+        for y, words in ((24, title), (42, f"Out {outputs} × In {inputs}"), (60, cut)):
             shapes.append(label(middle, y, words))
         left += max(inputs, 140) + 20
     return svg(left, 362, shapes)
