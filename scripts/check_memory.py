@@ -33,6 +33,11 @@ BUILT_IN = [
     "train --batch 200 --dp 2 --pp 2 --micro-batches 3",
     "check --batch 200 --tp 2 --dp 2",
     "train --batch 1 --seq 1600 --micro-batches 8",
+    "train --batch 200 --pp 2 --micro-batches 10 --schedule 1f1b",
+    "train --batch 200 --recompute",
+    "train --batch 200 --model tiny-moe",
+    "train --batch 200 --model tiny-moe --dp 4 --ep 4 --zero 3",
+    "train --batch 2 --seq 1600 --cp 4",
 ]
 REAL = [
     "train --batch 2",

@@ -82,10 +82,11 @@ class OwnRows final : public Share {
 
  private:
   // Each rank is left with the exact totals of its own rows. While the operands are lighter than
-  // that, they are the better thing to keep.
+  // that, they are the better thing to keep. Once there are totals, operands only add to them.
   void send_terms(std::optional<Sum>& gradient) {
     const std::string tag = "terms of " + parameter().name();
-    const Numbers mine{gradient && SumParts::is_heavy(*gradient, 1.0 / data().size())};
+    const double share = (has_travelled_ ? 0.25 : 1) / data().size();
+    const Numbers mine{gradient && SumParts::is_heavy(*gradient, share)};
     const std::vector<Numbers> all = all_gather_list(mine, data(), tag);
     if (std::find(all.begin(), all.end(), Numbers{1}) == all.end()) return;
     const Sum terms =

@@ -55,7 +55,7 @@ struct Tally {
     hold(0,
          (2 + 2 * context_ranks) * s * out + (op.rope ? 2 * s * in : 0) +
              (op.softcap ? 8 : 4) * scores,
-         (op.softcap ? 20 : 16) * scores + (is_long ? 64 : 32) * out);
+         (op.softcap ? 20 : 16) * scores + (is_long ? 64 : 32) * out * context_ranks);
     bytes.in_a_cache += 2 * s * in;
     bytes.scores = std::max(bytes.scores, scores);
     bytes.repeated_keys = std::max(bytes.repeated_keys, 2 * s * out);
