@@ -114,6 +114,21 @@ Number leaning(Number x, double bound) {
   return x;
 }
 
+// Once a large term is in the running total, each small one may lose half of that term's last
+// place, and those of one sign and size all lose it the same way. The total of all terms need not
+// show this, since a kernel may keep several. Weighted by their sizes, the terms' mean size is that
+// of the large ones. Unless a few terms outweigh the rest, the variance already allows for more.
+Number with_absorption(Number total, const Terms& terms, double count) {
+  const double large = terms.magnitude > 0 ? terms.squares / terms.magnitude : 0;
+  const double others = terms.magnitude > large ? terms.magnitude - large : 0;
+  const double lost = std::min(count * storing(DType::f32).unit * large, others);
+  const double excess = lost * lost / 9 - (total.variance - terms.errors.variance);
+  total.worst += lost > 0 ? lost : 0;
+  total.variance += excess > 0 ? excess : 0;
+  total.in_all += excess > 0 ? excess : 0;
+  return total;
+}
+
 // A sum whose terms come one by one, and are also added in that order in `dtype`.
 struct RunningSum {
   DType dtype;
@@ -330,7 +345,8 @@ Bounded Product::result() const {
         const double cut = count * product_truncation.unit;
         Number total = total_of(terms, count, sums);
         total.variance += cut * cut * terms.squares / 12;
-        return leaning(total, cut * std::abs(terms.value) + count * product_truncation.floor);
+        total = leaning(total, cut * std::abs(terms.value) + count * product_truncation.floor);
+        return with_absorption(total, terms, count);
       }};
 }
 

@@ -51,6 +51,25 @@ TEST_CASE("a product in TF32 does not pass for one in f32") {
   CHECK(bench.verdict(matmul(wide(cast(a, bf16)), wide(cast(b, bf16)))) == "narrow-operands");
 }
 
+TEST_CASE("a large term of a product may absorb tiny ones, and no more is granted") {
+  // As in the gradient of a confident softmax: 1, many terms below half its last place, and -1.
+  constexpr std::int64_t count = 4096;
+  const Tensor place = arange(count);
+  const Tensor tiny = 0x1p-24 * (0.5 + 0.49 * uniform({8, count}, {}));
+  const Tensor a = select(equal(place, 0), 1, select(equal(place, count - 1), -1, tiny));
+  const Tensor b = ones({count, 1});
+  const OpBench bench("matmul", {{"a", a}, {"b", b}});
+  const Tensor in_order = running_row_sums(a);
+  CHECK(same_bits(in_order, zeros({8, 1})));
+  CHECK(bench.verdict(in_order) == "pass");
+  CHECK(bench.verdict(matmul(a, b)) == "pass");
+  CHECK(bench.verdict(matmul(a, b) - 1.3 * count * 0x1p-24) != "pass");
+
+  // One term alone absorbs nothing.
+  const Tensor alone = cast(equal(unsqueeze(place, 0), 0), DType::f32);
+  CHECK_FALSE(passes("matmul", {{"a", alone}, {"b", b}}, {{"out", ones({1, 1}) - 2e-4}}));
+}
+
 TEST_CASE("a batch of products, with one b or one for each") {
   const Tensor a = noise({2, 3, 4, 200}, "a", bf16);
   const Tensor dy = noise({2, 3, 4, 5}, "dy", bf16);
