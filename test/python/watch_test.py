@@ -148,6 +148,15 @@ def test_a_planted_fault_is_named(row, dtype):
     assert {each.op for each in report.failures} == {str(op)}, "a fault must not spread"
 
 
+def test_attentions_backward_is_listed_if_it_is_given_a_wrong_result():
+    model, *inputs = set_up(torch.float32)
+    forward = aten._scaled_dot_product_flash_attention_for_cpu
+    with Beneath(forward, larger), watch(model) as report:
+        model(*inputs).backward()
+    assert [each.op for each in report.failures] == [str(forward)]
+    assert report.unjudged == {f"{forward}_backward": 1}
+
+
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float16, torch.float64])
 def test_correct_kernels_pass_and_keep_their_bits(dtype):
     model, *inputs = set_up(dtype)

@@ -116,6 +116,10 @@ ENTRIES: dict[str, Callable[[Call], Entry | None]] = {
 }
 
 
+def is_attention(call: Call) -> bool:
+    return ENTRIES.get(call.name) is attention
+
+
 def entry_for(call: Call) -> Entry | None:
     dtypes = (torch.float32, torch.float16, torch.bfloat16)
     operands = [*call.inputs()[:2], *call.outputs()[:1]]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from math import ceil
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -17,6 +18,7 @@ from goldshard.torch.blocks import blocks
 from goldshard.torch.calls import Call, label, tensors_in
 from goldshard.torch.modules import Whereabouts, is_in_backward
 from goldshard.torch.report import Failure, Report
+from goldshard.torch.table import is_attention
 from goldshard.torch.verdicts import judge_call, judge_copy
 
 
@@ -55,6 +57,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         self.whereabouts, self.sample, self.strict = whereabouts, sample, strict
         self.report = Report()
         self.seen: Counter[object] = Counter()
+        self.spoiled: WeakSet[object] = WeakSet()  # The storages of wrong results of attention.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -78,7 +81,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         with _disable_current_modes():
             made = [call for call in pending.calls(result) if call.outputs()]
             try:
-                if not all(map(_is_readable, tensors_in(result))):
+                if not all(map(_is_readable, tensors_in(result))) or self._inherits_fault(made):
                     self._give_up(op)
                 elif op.is_view:
                     self._check_view(made, given, tensors_in(op(*args, **kwargs)))
@@ -90,6 +93,15 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
 
     def _give_up(self, op: Any) -> None:
         self.report.unjudged[label(op)] = self.report.unjudged.get(label(op), 0) + 1
+
+    def _inherits_fault(self, made: list[Call]) -> bool:
+        """Attention's backward is judged from q, k and v, so it must be given the right result."""
+        return any(
+            is_attention(call)
+            and "out" in call.args
+            and call.args["out"].untyped_storage() in self.spoiled
+            for call in made
+        )
 
     def _check_view(self, made: list[Call], given: list[Any], ours: list[Any]) -> None:
         """It counts as a call only if it is not the view that it should be."""
@@ -106,6 +118,8 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         ]
         for block, place in chosen:
             if not self._record(block, place, self._judge(block.mapped(torch.Tensor.cpu)), given):
+                if is_attention(block):
+                    self.spoiled.add(block.results[0].untyped_storage())
                 break
         self.report.judged += bool(chosen)
         self.report.skipped += not chosen
