@@ -69,7 +69,7 @@ class Comparison:
 
     @property
     def first(self) -> Mapping[str, Any] | None:
-        """The first wrong tensor, with its "name", "rank", "cause" and "explanation"."""
+        """The first wrong tensor, with its "tensor", "rank", "cause" and "explanation"."""
         return self.json.get("first")
 
     def __bool__(self) -> bool:

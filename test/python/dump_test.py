@@ -98,7 +98,7 @@ def test_a_correct_model_passes_with_nearly_all_its_tensors(golden, tmp_path):
 def test_a_wrong_model_is_named_as_the_golden_folder_names_it(golden, tmp_path):
     comparison = step(golden, Llama(eps=1e-6), tmp_path)
     assert not comparison
-    assert comparison.first["name"] == "model.layers.0.post_attention_layernorm.output"
+    assert comparison.first["tensor"] == "model.layers.0.post_attention_layernorm.output"
     assert "(epsilon)" in str(comparison)
 
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import goldshard
 import ml_dtypes
@@ -132,7 +133,15 @@ def long_call():
 
 def test_ctrl_c_ends_a_long_call():
     """The signal comes from another thread, which runs only if the GIL is free."""
-    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    caller = threading.get_ident()
+
+    def interrupt():
+        while sys._current_frames()[caller].f_code.co_name != "judge":
+            time.sleep(0.01)
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt) as caught:
         long_call()
     assert caught.traceback[-1].name == "judge"
