@@ -36,20 +36,26 @@ def batch_for(model: Any, tokens: int) -> dict[str, Any]:
         return {"input_ids": ids, "attention_mask": mask, "labels": ids}
     if model.main_input_name == "input_values":
         return {"input_values": torch.randn(1, 8000).to(model.dtype)}
+    if model.main_input_name == "input_features":
+        sound = torch.randn(1, model.config.num_mel_bins, 2 * model.config.max_source_positions)
+        ids = torch.randint(1000, 3000, (1, tokens))
+        return {"input_features": sound.to(model.dtype), "decoder_input_ids": ids}
     rows = 2 if model.config.model_type == "resnet" else 1  # A batch norm needs company.
     batch = {"pixel_values": torch.randn(rows, 3, 224, 224).to(model.dtype)}
     return batch | ({"labels": torch.arange(rows)} if hasattr(model, "classifier") else {})
 
 
 def seconds(step: Callable[[], None]) -> float:
-    start = time.perf_counter()
+    """Of CPU time, which other work on the machine disturbs least."""
+    start = time.process_time()
     step()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def check_model(name: str, dtype: str, args: argparse.Namespace) -> bool:
     import transformers
 
+    torch.manual_seed(args.seed)  # So that a model gets the same batch when it is run alone.
     kind = getattr(transformers, MODELS.get(name, "AutoModel"))
     model = kind.from_pretrained(name, dtype=DTYPES[dtype]).to(args.device).train()
     batch = {key: value.to(args.device) for key, value in batch_for(model, args.tokens).items()}
@@ -59,11 +65,12 @@ def check_model(name: str, dtype: str, args: argparse.Namespace) -> bool:
         first = model(**batch)[0]
         (first * torch.randn_like(first)).sum().backward()
 
-    plain = min(seconds(step) for _ in range(2 if dtype == "f32" else 1))
+    plain = min(seconds(step) for _ in range(3))
     with watch(model, sample=args.sample) as report:
         watched = seconds(step)
     share = report.judged / (report.judged + sum(report.unjudged.values()))
-    print(f"{name} in {dtype}: {share:.1%} judged, {watched / plain:.0f} times the plain step")
+    cost = f"{watched:.1f} s, {watched / plain:.0f} times the plain step"
+    print(f"{name} in {dtype}: {share:.1%} judged, in {cost}")
     print(f"{report}\n", flush=True)
     return report.passed and share >= 0.95
 
