@@ -150,14 +150,18 @@ Bounded copied(const Bounded& x, double sources) {
 }
 
 // Values that lie on the result's grid all lose the same part of the constant.
-Bounded offset_by(const Bounded& x, double constant, DType dtype) {
-  if (!is_float(dtype) || size_of(dtype) > 2 || !std::isfinite(constant)) return x;
-  return x.map([=, unit = storing(dtype).unit](const Number& n) {
+Bounded offset_by(const Bounded& x, const Bounded& constants, DType dtype) {
+  if (!is_float(dtype) || size_of(dtype) > 2) return x;
+  const bool is_one = numel(constants.shape()) == 1;
+  const bool fills_rows = !is_one && constants.shape().back() == 1;
+  return zip(x, constants, [=, unit = storing(dtype).unit](const Number& n, const Number& offset) {
+    const double constant = std::isfinite(offset.value) ? offset.value : 0;
     const double last_place =
         2 * unit * std::bit_cast<double>(std::bit_cast<std::uint64_t>(n.value) & 0x7ffULL << 52);
     const double lost =
         last_place == 0 ? 0 : constant - last_place * std::nearbyint(constant / last_place);
-    return with_errors(n, {0, 0, lost * lost / 3, 0, lost * lost / 3});
+    const double variance = lost * lost / 3;
+    return with_errors(n, {0, 0, variance, fills_rows ? variance : 0, is_one ? variance : 0});
   });
 }
 

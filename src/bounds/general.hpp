@@ -24,8 +24,9 @@ namespace goldshard::bounds {
 [[nodiscard]] Bounded written(const Bounded& x, DType dtype);
 /// `x`, if its elements are copies of so many `sources`.
 [[nodiscard]] Bounded copied(const Bounded& x, double sources);
-/// `x`, if it comes from adding a `constant` to values of `dtype`, and will be stored as that.
-[[nodiscard]] Bounded offset_by(const Bounded& x, double constant, DType dtype);
+/// `x`, if it comes from adding `constants` to values of `dtype`, and will be stored as that.
+/// There is one for the whole, or one for each row.
+[[nodiscard]] Bounded offset_by(const Bounded& x, const Bounded& constants, DType dtype);
 /// Cut to the 11 bits of TF32.
 [[nodiscard]] Bounded as_tf32(const Bounded& x);
 

@@ -71,8 +71,8 @@ void bind_bounded(nb::module_& module) {
           "written", [](In x, Name dtype) { return written(x, parse_dtype(dtype)); }, computes)
       .def(
           "offset_by",
-          [](In x, double constant, Name dtype) {
-            return offset_by(x, constant, parse_dtype(dtype));
+          [](In x, In constants, Name dtype) {
+            return offset_by(x, constants, parse_dtype(dtype));
           },
           computes)
       .def("held_as", [](double x, Name dtype) { return held_as(x, parse_dtype(dtype)); })

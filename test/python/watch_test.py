@@ -170,6 +170,30 @@ def test_correct_kernels_pass_and_keep_their_bits(dtype):
     assert not model._forward_hooks
 
 
+def test_a_row_of_log_softmax_may_round_one_way():
+    """Logits far below their top lie on the result's grid, and all lose one part of the shift."""
+    torch.manual_seed(0)
+    x = (2 * torch.randn(128, 4096) - 26).bfloat16()
+    x[:, :3] = torch.randn(128, 3) - 5
+    for factor in (1, 1.01):
+        with (
+            Beneath(aten._log_softmax, spoil(lambda y, by=factor: y * by)),
+            watch(nn.Module()) as report,
+        ):
+            x.log_softmax(-1)
+        assert report.passed == (factor == 1), report
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_binary_cross_entropy_with_logits_is_judged(dtype):
+    torch.manual_seed(0)
+    x, target = (4 * torch.randn(64, 64)).to(dtype), torch.rand(64, 64).to(dtype)
+    for op in (None, aten.binary_cross_entropy_with_logits):
+        with Beneath(op, larger), watch(nn.Module()) as report:
+            functional.binary_cross_entropy_with_logits(x, target, reduction="none")
+        assert (report.judged, report.passed) == (1, op is None), report
+
+
 def test_a_careless_kernel_is_granted_with_a_note_unless_strict():
     reports = []
     for strict in (False, True):

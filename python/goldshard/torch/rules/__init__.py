@@ -21,8 +21,9 @@ DECOMPOSED = words("""
     _weight_norm_interface addcdiv addcmul binary_cross_entropy binary_cross_entropy_backward
     binary_cross_entropy_with_logits celu elu elu_backward gelu gelu_backward glu glu_backward
     hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
-    huber_loss huber_loss_backward leaky_relu leaky_relu_backward log_sigmoid_backward mish
-    mish_backward mse_loss mse_loss_backward nan_to_num native_dropout_backward
+    huber_loss huber_loss_backward leaky_relu leaky_relu_backward log_sigmoid_backward
+    log_sigmoid_forward mish mish_backward
+    mse_loss mse_loss_backward nan_to_num native_dropout_backward
     nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward sigmoid_backward
     silu silu_backward smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward
     tanh_backward threshold threshold_backward xlogy

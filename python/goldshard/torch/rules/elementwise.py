@@ -34,7 +34,7 @@ def add(s: Step) -> Bounded:
     first, second = ("other", "self") if s.call.name == "rsub" else ("self", "other")
     a, b = s.operand(first), s.times("alpha", s.operand(second))
     result = a + b if s.call.name == "add" else a - b
-    constants = [value_of(x).item() for x in (a, b) if prod(x.shape) == 1 < prod(result.shape)]
+    constants = [x for x in (a, b) if prod(x.shape) == 1 < prod(result.shape)]
     return _core.offset_by(result, constants[0], dtype_name(s.dtype)) if constants else result
 
 

@@ -85,7 +85,8 @@ def log_sum(s: Step) -> tuple[Bounded, Bounded]:
 
 def log_softmax(s: Step) -> Bounded:
     top, rest = log_sum(s)
-    return with_errors(s.keep(s["self"] - top) - rest, fields.rounding_of(top + rest))
+    result = with_errors(s.keep(s["self"] - top) - rest, fields.rounding_of(top + rest))
+    return _core.offset_by(result, top + rest, dtype_name(s.dtype))
 
 
 def log_sum_exp(s: Step) -> Bounded:
