@@ -40,6 +40,10 @@ def dtype_name(dtype: Any) -> str:
 def to_tensor(array: Any) -> Tensor:
     """A copy, on the CPU."""
     if _is_a(array, "torch", "Tensor"):
+        if array.is_meta or array.is_nested or array.layout != sys.modules["torch"].strided:
+            raise InputError(
+                "a tensor must be dense and have values, not be sparse, nested or meta"
+            )
         if array._is_zerotensor():  # It has no memory to read.
             array = sys.modules["torch"].zeros(array.shape, dtype=array.dtype)
         name = dtype_name(array.dtype)
@@ -65,9 +69,8 @@ def to_torch(tensor: Tensor, copy: bool = True) -> Any:
 
 
 def to_numpy(tensor: Tensor) -> Any:
-    name = (
-        "uint8" if tensor.dtype == "f4e2m1x2" else THEIR_NAMES[tensor.dtype]
-    )  # NumPy has no pairs.
+    # NumPy has no pairs.
+    name = "uint8" if tensor.dtype == "f4e2m1x2" else THEIR_NAMES[tensor.dtype]
     if hasattr(np, name):
         return tensor.bytes(True).view(name).reshape(tensor.shape)
     try:

@@ -133,6 +133,13 @@ def test_results_that_do_not_fit_fail(kernel, words):
         assert_like(kernel, torch.tanh, *randn((2, 4)))
 
 
+def test_inference_mode():
+    with torch.inference_mode():
+        x = torch.randn(8, 16)
+        assert judge_like(torch.tanh, torch.tanh, x)
+        assert not judge_like(torch.erf, torch.tanh, x)
+
+
 def test_a_pass_that_shows_nothing_warns():
     with pytest.warns(UserWarning, match="zeros would pass"):
         assert_like(torch.zeros_like, lambda x: (x + 1e4) - 1e4, randn((4, 4))[0].detach())

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from goldshard.torch import watch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -64,6 +65,25 @@ def test_watch_accepts_pytorchs_casts() -> None:
         x.abs().to(torch.float8_e8m0fnu).clone().float()
     assert report.passed, report
     assert report.judged >= 6
+
+
+class Casting(TorchDispatchMode):
+    """Casts to e5m2 as a kernel that stops at `limit` would."""
+
+    def __init__(self, limit):
+        super().__init__()
+        self.limit = limit
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(args[0].clamp(-self.limit, self.limit), **kwargs)
+
+
+@pytest.mark.parametrize(("limit", "passes"), [(torch.inf, True), (57344, True), (32768, False)])
+def test_watch_accepts_a_cast_that_saturates_or_overflows(limit, passes) -> None:
+    x = torch.linspace(-1e5, 1e5, 101)
+    with Casting(limit), watch(torch.nn.Identity()) as report:
+        x.to(torch.float8_e5m2)
+    assert report.passed == passes, report
 
 
 def test_another_8_bit_float_is_refused() -> None:

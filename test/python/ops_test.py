@@ -115,6 +115,7 @@ def test_a_verdict_has_a_cause():
         ("sum", {"y": torch.ones(2)}, {}, 'has no input "y"'),
         ("sum", {"x": np.ones(2)}, {}, "f64"),
         ("sum", {"x": np.ones(2, complex)}, {}, "x: complex128"),
+        ("sum", {"x": torch.ones(2).to_sparse()}, {}, "x: a tensor must be dense"),
         ("sum", {"x": "text"}, {}, "x: str"),
         ("sum", {"x": torch.ones(2)}, {"eps": 1}, "does not take --eps"),
         ("sum", {"x": torch.ones(2)}, {"ranks": 1.5}, "whole number"),

@@ -1,5 +1,8 @@
 """`watch` passes PyTorch's kernels, and names what is planted beneath it."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from goldshard.torch import blocks, grants, watch
@@ -250,6 +253,28 @@ def test_autocast_inference_mode_and_checkpointing():
         model.eval()(*inputs)
     assert report.first.module == "text.1"
     assert not report.unjudged
+
+
+def test_a_model_may_be_lazy_and_be_copied_and_written_to():
+    model, x = nn.Sequential(nn.LazyLinear(4)), torch.ones(2, 8)
+    with Beneath(aten.tanh, larger), watch(model) as report:
+        model(x)
+        model[0].weight.data.mul_(2)
+        copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+        assert report.passed, report
+        for each in copies:
+            each[0].forward = torch.tanh
+            each(x)
+    assert [each.module for each in report.failures] == ["", ""]
+
+
+def test_logsumexp_is_granted_its_steps_and_no_more():
+    torch.manual_seed(0)
+    x = torch.randn(256, 32).bfloat16()
+    for op in (None, aten.logsumexp):
+        with Beneath(op, larger), watch(nn.Module()) as report:
+            x.logsumexp(-1)
+        assert report.passed == (op is None), report
 
 
 @torch.library.custom_op("watched::double", mutates_args=())

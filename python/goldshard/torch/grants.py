@@ -39,7 +39,7 @@ CPU_STEPS = words("""
 SMALL = DECOMPOSED - {"gelu", "gelu_backward", "silu", "silu_backward", "threshold_backward"}
 
 # docs/python.md lists them too.
-EVERYWHERE = dict.fromkeys(SCATTERS + ADJOINTS, ADDS) | dict.fromkeys(SMALL, STEPS)
+EVERYWHERE = dict.fromkeys(SCATTERS + ADJOINTS, ADDS) | dict.fromkeys((*SMALL, "logsumexp"), STEPS)
 BY_DEVICE = {
     "cpu": dict.fromkeys(CPU_ADDS, ADDS) | dict.fromkeys(CPU_STEPS, STEPS),
     "cuda": dict.fromkeys(PRODUCTS + CONVOLUTIONS, PARTS),

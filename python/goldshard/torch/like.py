@@ -136,7 +136,7 @@ def _verdict(carry: Carry, theirs: Tensors, ours: Tensors) -> tuple[Verdict, boo
 def judge_like(kernel: Function, reference: Function, /, *inputs: Any, **keywords: Any) -> Verdict:
     """`assert_like`, with a failure returned and not raised."""
     named = _by_name(reference, inputs)
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         run = Run(named, keywords)
         theirs = run.forward(kernel)
         for is_lenient in (False, True):

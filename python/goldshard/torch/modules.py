@@ -1,8 +1,9 @@
 """Which module a call belongs to, in forward, in backward and in the optimizer."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -10,6 +11,20 @@ import torch
 
 def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+@dataclass(frozen=True)
+class Hook:
+    """In a copy of the model, where nobody would remove it, it does nothing."""
+
+    action: Callable[[], None] | None = None
+
+    def __call__(self, *_: object) -> None:
+        if self.action:
+            self.action()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Hook, ()
 
 
 class Whereabouts:
@@ -23,15 +38,15 @@ class Whereabouts:
             for parameter in module.parameters(recurse=False):
                 self.owners.setdefault(id(parameter), name)
             if not isinstance(module, torch.jit.ScriptModule):  # Those take no hooks.
-                before = module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
-                cleanup.enter_context(before)
-                cleanup.enter_context(module.register_forward_hook(self._leave, always_call=True))
+                enter, leave = Hook(partial(self._enter, name)), Hook(self._leave)
+                cleanup.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                cleanup.enter_context(module.register_forward_hook(leave, always_call=True))
 
-    def _enter(self, name: str, *_: object) -> None:
+    def _enter(self, name: str) -> None:
         self.entered.append((name, is_in_backward()))
         self._mark()
 
-    def _leave(self, *_: object) -> None:
+    def _leave(self) -> None:
         self.entered.pop()
         self._mark()
 

@@ -45,6 +45,10 @@ def _is_readable(tensor: torch.Tensor) -> bool:
     return is_dense and not is_lazy and str(tensor.dtype).removeprefix("torch.") in OUR_NAMES
 
 
+def _dispatches_itself(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def _place(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
@@ -62,9 +66,11 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_plain = isinstance(op, torch._ops.OpOverload)
-        if is_plain and any(kind is not torch.Tensor for kind in types):
+        if is_plain and any(map(_dispatches_itself, types)):
             return NotImplemented  # A subclass such as DTensor comes back with plain tensors.
         given = tensors_in((args, kwargs))
+        if any(map(torch.nn.parameter.is_lazy, given)):  # It has no values yet.
+            return op(*args, **kwargs)
         if not is_plain or not all(map(_is_readable, given)):
             self._give_up(op)
             return op(*args, **kwargs)
