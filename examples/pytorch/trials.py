@@ -25,13 +25,13 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def is_parameter(name: str) -> bool:
-    return ".weight" in name or ".bias" in name
+    return re.search(r"\.(weight|bias|experts\.\w+_proj)", name) is not None
 
 
 # What people dump. The fewer tensors, the more of the step has to be replayed unseen.
 SUBSETS: dict[str, Callable[[str], bool]] = {
     "everything": lambda _: True,
-    "outputs and gradients": lambda name: ".input" not in name and ".exp_avg" not in name,
+    "outputs and gradients": lambda name: not re.search(r"\.(input|exp_avg|indices)", name),
     "no activations": lambda name: is_parameter(name) or name in ("loss", "grad_norm"),
     "loss and weights": lambda name: name == "loss" or name.endswith(".updated"),
 }
@@ -96,7 +96,7 @@ class Bench:
         def run(rank: int) -> None:
             for trial in pending:
                 golden = Golden(self.golden(trial), self.device)
-                groups(golden.options["tp"], golden.options["dp"])
+                groups(golden.options["tp"], golden.replicas)
                 if rank < golden.ranks:
                     trial.dump(golden, rank, self.dump(trial))
 

@@ -47,14 +47,15 @@ bool is_remedy(const Suspect& suspect, const Tensor& values) {
          suspect.misfit({bad.rank, bad.slice, values, bad.expected}, bad.expected.value) <= 1;
 }
 
-// The tensor, data and pipeline groups of the first rank that failed, and the world.
+// Each group of the first rank that failed, and the world.
 std::vector<std::function<bool(int)>> groups_of_first(const Suspect& suspect) {
   const auto along = [&](Axis axis) {
     return [axis, &layout = suspect.layout, bad = suspect.first().rank](int rank) {
       return layout.peer(rank, axis, 0) == layout.peer(bad, axis, 0);
     };
   };
-  return {along(Axis::tensor), along(Axis::data), along(Axis::pipeline), [](int) { return true; }};
+  return {along(Axis::tensor), along(Axis::data), along(Axis::context), along(Axis::pipeline),
+          [](int) { return true; }};
 }
 
 // Whether the replicas on these ranks add up, or average, to the right value.
@@ -190,6 +191,11 @@ double Suspect::misfit(const Evidence& evidence, Tensor candidate) const {
 double Suspect::misfit(const Evidence& evidence, const Tensor& candidate,
                        std::string_view cause) const {
   const double strict = misfit(evidence, candidate);
+  if (cause == cause::wrong_group && strict != HUGE_VAL) {
+    // Each part has the rounding of other parts too, which may be far larger than its own.
+    const double relative = norm(evidence.expected.error_stddev) / norm(evidence.expected.value);
+    return std::min(strict, norm(evidence.actual - candidate) / (relative * norm(candidate)));
+  }
   if (cause != cause::narrow_accumulator && cause != cause::tf32 && cause != cause::narrow_operands)
     return strict;
   const double left = norm(evidence.actual - without(evidence.padding, candidate));
