@@ -3,19 +3,22 @@
 
 check_watch.py models [NAME ...]   forward and backward of real models from Hugging Face
 check_watch.py ops [NAME ...]      PyTorch's own samples of each op; they need expecttest
+check_watch.py calls               what one small call costs
 """
 
 import argparse
 import sys
 import time
+import timeit
 import warnings
 from collections import Counter
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
+import goldshard
 import torch
-from goldshard.torch import watch
+from goldshard.torch import assert_like, watch
 from torch.utils._pytree import tree_leaves
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
@@ -117,11 +120,25 @@ def check_ops(args: argparse.Namespace) -> bool:
     return not alarms
 
 
+def time_calls() -> None:
+    x = torch.randn(8, 64).bfloat16()
+    y = x.tanh()
+    calls: dict[str, Callable[[], object]] = {
+        "assert_close": lambda: torch.testing.assert_close(y, y),
+        "op": lambda: goldshard.op("tanh", {"x": x}),
+        "judge": lambda: goldshard.judge("tanh", {"x": x}, {"out": y}),
+        "assert_like": lambda: assert_like(torch.tanh, torch.tanh, x),
+    }
+    for name, call in calls.items():
+        best = min(timeit.repeat(call, timer=time.process_time, number=200))
+        print(f"{name}: {best / 200 * 1e3:.2f} ms")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("what", choices=["models", "ops"])
+    parser.add_argument("what", choices=["models", "ops", "calls"])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["f32", "bf16"])
     parser.add_argument("--device", default="cpu")
@@ -132,6 +149,9 @@ def main() -> int:
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.manual_seed(args.seed)
+    if args.what == "calls":
+        time_calls()
+        return 0
     if args.what == "ops":
         return not check_ops(args)
     passed = [
