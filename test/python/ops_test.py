@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import goldshard
 import ml_dtypes
@@ -114,6 +115,7 @@ def test_a_verdict_has_a_cause():
         ("sum", {"y": torch.ones(2)}, {}, 'has no input "y"'),
         ("sum", {"x": np.ones(2)}, {}, "f64"),
         ("sum", {"x": np.ones(2, complex)}, {}, "x: complex128"),
+        ("sum", {"x": torch.ones(2).to_sparse()}, {}, "x: a tensor must be dense"),
         ("sum", {"x": "text"}, {}, "x: str"),
         ("sum", {"x": torch.ones(2)}, {"eps": 1}, "does not take --eps"),
         ("sum", {"x": torch.ones(2)}, {"ranks": 1.5}, "whole number"),
@@ -132,7 +134,15 @@ def long_call():
 
 def test_ctrl_c_ends_a_long_call():
     """The signal comes from another thread, which runs only if the GIL is free."""
-    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    caller = threading.get_ident()
+
+    def interrupt():
+        while sys._current_frames()[caller].f_code.co_name != "judge":
+            time.sleep(0.01)
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt) as caught:
         long_call()
     assert caught.traceback[-1].name == "judge"

@@ -1,5 +1,8 @@
 """`watch` passes PyTorch's kernels, and names what is planted beneath it."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from goldshard.torch import blocks, grants, watch
@@ -148,6 +151,15 @@ def test_a_planted_fault_is_named(row, dtype):
     assert {each.op for each in report.failures} == {str(op)}, "a fault must not spread"
 
 
+def test_attentions_backward_is_listed_if_it_is_given_a_wrong_result():
+    model, *inputs = set_up(torch.float32)
+    forward = aten._scaled_dot_product_flash_attention_for_cpu
+    with Beneath(forward, larger), watch(model) as report:
+        model(*inputs).backward()
+    assert [each.op for each in report.failures] == [str(forward)]
+    assert report.unjudged == {f"{forward}_backward": 1}
+
+
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float16, torch.float64])
 def test_correct_kernels_pass_and_keep_their_bits(dtype):
     model, *inputs = set_up(dtype)
@@ -159,6 +171,30 @@ def test_correct_kernels_pass_and_keep_their_bits(dtype):
     assert len(report.unjudged) == (2 if dtype == torch.float64 else 0)
     assert all(map(torch.equal, plain, watched))
     assert not model._forward_hooks
+
+
+def test_a_row_of_log_softmax_may_round_one_way():
+    """Logits far below their top lie on the result's grid, and all lose one part of the shift."""
+    torch.manual_seed(0)
+    x = (2 * torch.randn(128, 4096) - 26).bfloat16()
+    x[:, :3] = torch.randn(128, 3) - 5
+    for factor in (1, 1.01):
+        with (
+            Beneath(aten._log_softmax, spoil(lambda y, by=factor: y * by)),
+            watch(nn.Module()) as report,
+        ):
+            x.log_softmax(-1)
+        assert report.passed == (factor == 1), report
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_binary_cross_entropy_with_logits_is_judged(dtype):
+    torch.manual_seed(0)
+    x, target = (4 * torch.randn(64, 64)).to(dtype), torch.rand(64, 64).to(dtype)
+    for op in (None, aten.binary_cross_entropy_with_logits):
+        with Beneath(op, larger), watch(nn.Module()) as report:
+            functional.binary_cross_entropy_with_logits(x, target, reduction="none")
+        assert (report.judged, report.passed) == (1, op is None), report
 
 
 def test_a_careless_kernel_is_granted_with_a_note_unless_strict():
@@ -217,6 +253,28 @@ def test_autocast_inference_mode_and_checkpointing():
         model.eval()(*inputs)
     assert report.first.module == "text.1"
     assert not report.unjudged
+
+
+def test_a_model_may_be_lazy_and_be_copied_and_written_to():
+    model, x = nn.Sequential(nn.LazyLinear(4)), torch.ones(2, 8)
+    with Beneath(aten.tanh, larger), watch(model) as report:
+        model(x)
+        model[0].weight.data.mul_(2)
+        copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+        assert report.passed, report
+        for each in copies:
+            each[0].forward = torch.tanh
+            each(x)
+    assert [each.module for each in report.failures] == ["", ""]
+
+
+def test_logsumexp_is_granted_its_steps_and_no_more():
+    torch.manual_seed(0)
+    x = torch.randn(256, 32).bfloat16()
+    for op in (None, aten.logsumexp):
+        with Beneath(op, larger), watch(nn.Module()) as report:
+            x.logsumexp(-1)
+        assert report.passed == (op is None), report
 
 
 @torch.library.custom_op("watched::double", mutates_args=())
