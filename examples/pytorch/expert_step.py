@@ -78,7 +78,7 @@ class ExpertStep(ParallelStep):
 
     def own_experts(self, name: str, x: Tensor, experts: Tensor) -> Tensor:
         y = torch.zeros_like(x)
-        matrices = self.weight(f"{name}.gate_up_proj"), self.weight(f"{name}.down_proj")
+        matrices = (self.masters[f"{name}.{part}_proj"].to(x.dtype) for part in ("gate_up", "down"))
         for expert, gate_up, down in zip(self.shares[self.ep.index], *matrices, strict=True):
             gate, up = functional.linear(x[experts == expert], gate_up).chunk(2, -1)
             y[experts == expert] = functional.linear(functional.silu(gate) * up, down)

@@ -38,6 +38,10 @@ Gradients derive(const Node& node, const Sum& terms) {
     refuse("backward: ", node.name, " has ", node.inputs.size(), " inputs, but gave ",
            gradients.size(), " gradients");
   }
+  // The dense run rounds this gradient later, and only then.
+  if (node.kind == OpKind::transfer && !SumParts::is_rounded(terms)) {
+    for (Sum& gradient : gradients) gradient = SumParts::keeping_underflow(gradient);
+  }
   for (std::size_t i = 0; i < gradients.size(); ++i) {
     if (gradients[i].shape() == node.inputs[i]->value.shape()) continue;
     refuse("backward: ", node.name, " gave a gradient of shape ", gradients[i].shape(),

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/views.hpp>
-#include <utility>
 
 #include "bounds/exponential.hpp"
 #include "bounds/rules.hpp"

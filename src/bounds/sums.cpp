@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <string_view>
 #include <unordered_map>
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
-#include <map>
 
 #include "core/indexing.hpp"
 #include "core/rounding.hpp"

@@ -48,7 +48,12 @@ class CheckCommand final : public Command {
                                 {.tp = 3, .sequence_parallel = true},
                                 {.dp = 4},
                                 {.pp = 2, .micro_batches = 3},
-                                {.tp = 2, .dp = 2, .pp = 2}};
+                                {.tp = 2, .dp = 2, .pp = 2},
+                                {.dp = 2,
+                                 .zero = 3,
+                                 .cp = 2,
+                                 .ep = job.model.config.graph->experts > 0 ? 4 : 1,
+                                 .recompute = true}};
     for (Layout& layout : layouts) {
       layout.tp =
           static_cast<int>(std::min<std::int64_t>(layout.tp, job.model.config.graph->heads));

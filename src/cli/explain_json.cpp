@@ -40,6 +40,7 @@ Json to_json(const ExplainedCall& call) {
 Json to_json(const ExplainedPhase& phase) {
   Json object{{"phase", to_string(phase.phase)}};
   if (phase.phase != Phase::update) object["micro_batch"] = phase.micro_batch;
+  if (phase.only_counts) object["only_counts"] = true;
   Json& calls = object["calls"] = Json::array();
   for (const ExplainedCall& call : phase.calls) calls.push_back(to_json(call));
   return object;

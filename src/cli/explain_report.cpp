@@ -1,9 +1,9 @@
 #include "cli/explain_report.hpp"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 
-#include <array>
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
 
@@ -123,9 +123,9 @@ std::string memory_section(const Explanation& ranks) {
   return "\nWhat each rank held when its memory peaked:\n\n" + table(rows, "rrrrr");
 }
 
-// "F0" or "B3".
+// "F0" or "B3", and "C0" for a forward pass that only counts.
 std::string brief_name(const ExplainedPhase& pass) {
-  return text(pass.phase == Phase::forward ? "F" : "B", pass.micro_batch);
+  return text(pass.only_counts ? "C" : pass.phase == Phase::forward ? "F" : "B", pass.micro_batch);
 }
 
 std::string bubble_section(const Slots& slots) {
@@ -153,7 +153,7 @@ Line weight_line(const ExplainedRank* first, int tp, std::size_t index) {
     if (std::count(cells.begin() + 2, cells.end(), span({0, shape[axis]})) < tp)
       return {weight.name, cells};
   }
-  Row cells(2 + tp, "all");
+  Row cells(2 + tp, weight.slice.is_whole() ? "all" : "its experts");
   cells[0] = text(shape);
   cells[1] = "";
   return {weight.name, cells};
@@ -213,7 +213,8 @@ std::vector<Line> update_lines(const ExplainedPhase& phase) {
 }
 
 // Micro-batches whose passes make the same calls are listed once.
-void append_passes(std::vector<Row>& rows, const ExplainedRank& rank, Phase kind, bool numbered) {
+void append_passes(std::vector<Row>& rows, const ExplainedRank& rank, Phase kind, bool numbered,
+                   bool only_counts = false) {
   struct Alike {
     std::vector<Line> lines;
     int first;
@@ -221,7 +222,7 @@ void append_passes(std::vector<Row>& rows, const ExplainedRank& rank, Phase kind
   };
   std::vector<Alike> runs;
   for (const ExplainedPhase& phase : rank.phases) {
-    if (phase.phase != kind || phase.calls.empty()) continue;
+    if (phase.phase != kind || phase.only_counts != only_counts || phase.calls.empty()) continue;
     const std::vector<Line> lines = kind == Phase::update ? update_lines(phase) : pass_lines(phase);
     if (runs.empty() || runs.back().lines != lines) runs.push_back({lines, phase.micro_batch, 0});
     runs.back().last = phase.micro_batch;
@@ -229,7 +230,8 @@ void append_passes(std::vector<Row>& rows, const ExplainedRank& rank, Phase kind
   for (const auto& [lines, first, last] : runs) {
     const std::string which =
         first == last ? text(" ", first) : text(" ", first, " to ", last, ", each");
-    rows.push_back({to_string(kind) + (numbered ? which : "")});
+    rows.push_back({(only_counts ? "counting for the balancing loss" : to_string(kind)) +
+                    (numbered ? which : "")});
     append_folded(rows, lines, "  ");
   }
 }
@@ -250,6 +252,7 @@ std::string schedule(const ExplainedRank& rank) {
 std::string calls_section(const ExplainedRank& rank, int number, const Layout& layout) {
   const bool numbered = layout.micro_batches > 1;
   std::vector<Row> rows{{"for", "call", "group", "passed", "bytes sent"}};
+  append_passes(rows, rank, Phase::forward, numbered, true);
   append_passes(rows, rank, Phase::forward, numbered);
   append_passes(rows, rank, Phase::backward, numbered);
   append_passes(rows, rank, Phase::update, false);
@@ -267,7 +270,8 @@ std::string report(const Explanation& ranks, const Layout& layout) {
   if (layout.pp > 1) out += bubble_section(pipeline_slots(ranks, layout));
   for (int stage = 0; stage < layout.pp; ++stage) {
     const int first = layout.peer(0, Axis::pipeline, stage);
-    out += text("\nWho holds what", layout.pp > 1 ? text(" in stage ", stage) : "", ":\n\n",
+    out += text("\nWho holds what", layout.pp > 1 ? text(" in stage ", stage) : "",
+                layout.zero == 3 && layout.replicas() > 1 ? ", once it is gathered" : "", ":\n\n",
                 weights_table(&ranks[first], layout.tp), "\n",
                 calls_section(ranks[first], first, layout));
   }

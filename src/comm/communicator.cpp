@@ -1,11 +1,11 @@
 #include "comm/communicator.hpp"
 
+#include <memory>
 #include <numeric>
 #include <utility>
 
 #include <goldshard/tensor/views.hpp>
 
-#include <memory>
 #include "comm/algorithms.hpp"
 #include "comm/call.hpp"
 #include "comm/ring_cost.hpp"

@@ -4,14 +4,13 @@
 #include "core/memory.hpp"
 
 #include <pthread.h>
-#include <sys/mman.h>
-
 #include <algorithm>
-
 #include <map>
 #include <mutex>
 #include <new>
 #include <set>
+
+#include <sys/mman.h>
 
 #include "core/indexing.hpp"
 #include "core/meter.hpp"

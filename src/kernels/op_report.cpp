@@ -1,6 +1,7 @@
 #include "kernels/op_report.hpp"
 
 #include <algorithm>
+
 #include "core/table.hpp"
 #include "core/text.hpp"
 #include "judge/causes.hpp"

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include <goldshard/comm/group.hpp>
 #include <goldshard/core/slice.hpp>
 #include <goldshard/parallel/context.hpp>
 #include <goldshard/parallel/groups.hpp>
 #include <goldshard/parallel/pipeline.hpp>
-#include <vector>
 
 namespace goldshard {
 

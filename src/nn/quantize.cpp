@@ -5,11 +5,11 @@
 #include <bit>
 #include <cmath>
 #include <span>
+#include <utility>
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
-#include <utility>
 
 #include "core/indexing.hpp"
 #include "core/parallel_for.hpp"

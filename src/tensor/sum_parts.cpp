@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"
@@ -26,6 +28,17 @@ std::optional<Tensor> SumParts::common_part(const Sum& sum, const GroupRef& grou
     if (entry.term->traits().is_f64) dtype = DType::f64;
   }
   return common.entries_.empty() ? std::nullopt : std::optional(common.round(dtype));
+}
+
+Sum SumParts::keeping_underflow(const Sum& sum) {
+  if (!sum.rounded_ || sum.rounded_->dtype() == DType::f64) return sum;
+  const Tensor x = cast(*sum.rounded_, DType::f32);
+  const Tensor is_zero = equal(x, 0);
+  if (!any(is_zero)) return sum;
+  const Tensor is_lost = logical_and(is_zero, less(1 / x, 0));
+  if (!any(is_lost)) return sum;
+  const Tensor tiny = full(x.shape(), 0x1p-100);
+  return sum + Sum::product(select(is_lost, -tiny, 0), tiny);
 }
 
 bool SumParts::is_heavy(const Sum& sum, double share) {

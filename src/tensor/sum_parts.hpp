@@ -22,6 +22,12 @@ struct detail::SumParts {
   /// This rank's total of the terms that are not partial over `group`, unless it has none.
   [[nodiscard]] static std::optional<Tensor> common_part(const Sum& sum, const GroupRef& group);
 
+  /// Whether it is one tensor, which rounds to itself.
+  [[nodiscard]] static bool is_rounded(const Sum& sum) { return sum.rounded_.has_value(); }
+  /// Such a sum, whose -0s stay -0 even among terms for other elements. They stand for negative
+  /// totals that have underflowed, whereas a total of exactly zero would round to +0.
+  [[nodiscard]] static Sum keeping_underflow(const Sum& sum);
+
   /// Whether its operands take more than `share` of the memory that folding it would.
   [[nodiscard]] static bool is_heavy(const Sum& sum, double share = 1);
   static void fold_if_heavy(Sum& sum) {

@@ -297,7 +297,9 @@ class Interpreter {
 Variable recomputed(const Stage& stage, const Pass& pass, const graph::Section& block,
                     const Variable& input) {
   const auto run = [&stage, pass, &block, has_run = std::make_shared<bool>()](const Variable& x) {
-    return Interpreter(stage, pass, std::exchange(*has_run, true)).run(block, x);
+    Variable y = Interpreter(stage, pass, std::exchange(*has_run, true)).run(block, x);
+    if (pass.on_subject) pass.on_subject("");
+    return y;
   };
   return recompute(run, input);
 }

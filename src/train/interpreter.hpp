@@ -6,6 +6,7 @@
 #include <string>
 
 #include <goldshard/parallel/experts.hpp>
+
 #include "train/batches.hpp"
 #include "train/stage.hpp"
 #include "train/trace.hpp"
@@ -30,7 +31,7 @@ struct Pass {
   Tracer trace = {};
   /// Recorded gradients are divided by this.
   double loss_scale = 1;
-  /// Hears which tensor the next collectives are for.
+  /// Hears which tensor the next collectives are for, or "" once forward is over.
   std::function<void(const std::string&)> on_subject = {};
 
   /// For the balancing loss: where to add the routings, or the gradient that came of that.

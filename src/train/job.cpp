@@ -23,7 +23,8 @@ void validate(const Layout& layout, const ModelConfig& config) {
            " query heads; each tensor-parallel rank needs at least one");
   }
   if (layout.ep > 1 && config.graph->experts == 0)
-    refuse("--ep ", layout.ep, " needs a model with experts, such as tiny-moe");
+    refuse("--ep ", layout.ep, " needs a model with experts",
+           config.is_cut ? " in the layers that are kept" : ", such as tiny-moe");
   check_sizes(layout);
 }
 

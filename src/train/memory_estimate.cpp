@@ -1,9 +1,9 @@
-#include "train/memory_estimate.hpp"
-#include "nn/attention_block.hpp"
-
 #include <algorithm>
 #include <span>
+
+#include "nn/attention_block.hpp"
 #include "tensor/fold.hpp"
+#include "train/memory_estimate.hpp"
 
 namespace goldshard {
 namespace {
@@ -26,11 +26,11 @@ struct TokenBytes {
 // Adds up what each call holds. `s` is the size of an element in the run's dtype.
 struct Tally {
   const graph::Graph& model;
+  const Layout& layout;
   double s;
   double row_length;
-  double context_ranks;  // Each gathers all keys and values.
-  double in = 0;         // Elements in the call's last input,
-  double out = 0;        // and in its result.
+  double in = 0;   // Elements in the call's last input,
+  double out = 0;  // and in its result.
   const graph::Call* call = nullptr;
   TokenBytes bytes = {};
 
@@ -48,14 +48,15 @@ struct Tally {
   void operator()(const graph::View&) {}
   void operator()(const graph::Part&) {}
   void operator()(const graph::Attention& op) {
+    // Each context rank gathers all keys and values.
     // Long rows hold a few blocks of scores, and the estimates of three gradients.
     const bool is_long = row_length > long_queries;
     const double scores =
         is_long ? 0 : static_cast<double>(call->features.parts[0].count) * row_length;
     hold(0,
-         (2 + 2 * context_ranks) * s * out + (op.rope ? 2 * s * in : 0) +
+         (2 + 2 * layout.cp) * s * out + 2 * (layout.cp - 1) * s * in + (op.rope ? 2 * s * in : 0) +
              (op.softcap ? 8 : 4) * scores,
-         (op.softcap ? 20 : 16) * scores + (is_long ? 64 : 32) * out * context_ranks);
+         (op.softcap ? 20 : 16) * scores + (is_long ? 64 : 32) * out * layout.cp);
     bytes.in_a_cache += 2 * s * in;
     bytes.scores = std::max(bytes.scores, scores);
     bytes.repeated_keys = std::max(bytes.repeated_keys, 2 * s * out);
@@ -68,8 +69,10 @@ struct Tally {
   void operator()(const graph::Experts& op) {
     const auto copies = static_cast<double>(op.per_token);
     const auto width = static_cast<double>(model.weight(call->weights[1]).shape[2]);
-    hold(copies * s * (2 * out + 3 * width), copies * (5 * s * out + (4 + 3 * s) * width) + s * out,
-         copies * (20 * width + 4 * s * out));
+    const auto hidden = static_cast<double>(call->features.size() * layout.tp);  // Even under sp.
+    hold(copies * s * (2 * hidden + 3 * width),
+         copies * (5 * s * hidden + (4 + 3 * s) * width) + s * out,
+         copies * (20 * width + 4 * s * hidden));
   }
   void operator()(const graph::Add&) { hold(0, s * out); }
   void operator()(const graph::Scale&) { hold(0, s * out); }
@@ -86,8 +89,7 @@ TokenBytes bytes_of(const graph::Graph& model, std::span<const graph::Section> s
     const graph::Features& features = model.calls[id].features;
     return static_cast<double>(features.size()) * (features.is_split ? 1 : copies);
   };
-  Tally tally{model, static_cast<double>(size_of(dtype)), row_length,
-              static_cast<double>(layout.cp)};
+  Tally tally{model, layout, static_cast<double>(size_of(dtype)), row_length};
   for (const graph::Section& section : sections) {
     for (graph::ValueId id = section.begin; id < section.end; ++id) {
       tally.call = &model.calls[id];
@@ -132,7 +134,7 @@ Footprint footprint(const Job& job, const Shape& batch, const Layout& layout,
     const auto size = static_cast<double>(numel(weight.shape));
     all += size;
     copies += size * replicas_of(weight, layout);
-    largest = std::max(largest, size);
+    largest = std::max(largest, size / (weight.is_of_experts() ? layout.ep : 1));
   };
   for (const graph::Weight& weight : model.weights) count(weight);
   if (model.is_tied && layout.pp > 1) count(model.token_table());
@@ -140,7 +142,7 @@ Footprint footprint(const Job& job, const Shape& batch, const Layout& layout,
   const auto length = static_cast<double>(batch[1]);
   const TokenBytes n = bytes_of(model, model.sections, job.recipe.dtype, length, layout);
   const double weights = layout.zero == 3 && layout.replicas() > 1
-                             ? 4 * all + 8 * largest * layout.replicas()
+                             ? 4 * all + 4 * largest * layout.replicas()
                              : bytes_per_weight(job.recipe.dtype) * copies;
   const double owned = layout.zero > 0 ? all : copies;
   const double tokens = static_cast<double>(batch[0]) * length;

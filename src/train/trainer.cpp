@@ -1,14 +1,14 @@
 #include "train/trainer.hpp"
 
+#include <array>
 #include <cmath>
 
+#include <goldshard/parallel/context.hpp>
 #include <goldshard/parallel/pipeline.hpp>
 #include <goldshard/parallel/vocabulary.hpp>
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
-#include <array>
-#include <goldshard/parallel/context.hpp>
 #include "core/meter.hpp"
 #include "core/text.hpp"
 #include "nn/masters.hpp"

@@ -2,12 +2,12 @@
 
 #include <chrono>
 #include <cstring>
+#include <memory>
 
 #include <goldshard/comm/collectives.hpp>
 #include <goldshard/core/threads.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
-#include <memory>
 #include "core/meter.hpp"
 #include "train/trainer.hpp"
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <functional>
 #include <map>
+#include <memory>
 #include <set>
 #include <utility>
 
@@ -11,7 +12,6 @@
 #include <goldshard/comm/run_ranks.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
-#include <memory>
 #include "core/text.hpp"
 
 namespace goldshard {
@@ -94,11 +94,12 @@ class Listener {
   // The calls of the loss keep their tags.
   void name_last_call() {
     auto& [event, subject] = calls().back();
-    if (rank_.phases.back().phase == Phase::forward) {
+    const bool is_forward = rank_.phases.back().phase == Phase::forward;
+    if (is_forward || !subject_.empty()) {
       if (subject_.empty()) return;
-      subject = subject_;
+      subject = subject_ + (is_forward ? "" : ", again");
       gradients_[text("gradient of call ", event.number)] = gradients_[event.tag] =
-          subject + ".grad";
+          subject_ + ".grad";
     } else if (!event.tag.empty() && gradients_.contains(event.tag)) {
       subject = gradients_.at(event.tag);
     } else {
@@ -163,6 +164,8 @@ ExplainedRank watch_step(const Job& job, const Layout& layout, const Group& worl
   rank.skipped = trainer.step(0, listener.trace()).skipped;
   listener.end_phase(Clock::now());
 
+  for (int i = 0; job.recipe.router_loss != 0 && i < layout.micro_batches; ++i)
+    rank.phases[i].only_counts = true;
   rank.peak = meter->at_peak();
   rank.matmul_flops = matmul_flops() - flops_before;
   rank.traffic = {world.traffic().sent_bytes - before.sent_bytes,

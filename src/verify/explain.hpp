@@ -28,6 +28,8 @@ struct ExplainedPhase {
   std::chrono::steady_clock::time_point start;
   std::optional<std::chrono::steady_clock::time_point> end = {};
   std::vector<ExplainedCall> calls = {};
+  /// Whether it is the extra forward pass of the balancing loss.
+  bool only_counts = false;
 };
 
 struct HeldWeight {

@@ -1,14 +1,14 @@
 #include "verify/golden.hpp"
 
+#include <algorithm>
 #include <list>
 #include <map>
+#include <set>
 
-#include <algorithm>
 #include <goldshard/comm/collectives.hpp>
 #include <goldshard/core/threads.hpp>
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
-#include <set>
 
 #include "core/text.hpp"
 #include "io/safetensors.hpp"

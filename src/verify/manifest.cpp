@@ -1,6 +1,7 @@
 #include "verify/manifest.hpp"
 
 #include <algorithm>
+
 #include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "io/file.hpp"

@@ -8,9 +8,10 @@
 #include <string_view>
 #include <vector>
 
+#include <nlohmann/json_fwd.hpp>
+
 #include <goldshard/core/slice.hpp>
 
-#include <nlohmann/json_fwd.hpp>
 #include "train/job.hpp"
 #include "verify/selection.hpp"
 

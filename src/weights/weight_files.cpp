@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include <goldshard/tensor/views.hpp>
+
 #include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "io/text_file.hpp"
@@ -132,6 +133,8 @@ void check_later_copies(const WeightFolder& folder, const StoredWeight& weight) 
   std::string hint;
   if (name == graph::head_weight) {
     hint = "; if it is the embedding, set tie_word_embeddings to true in the config";
+  } else if (name.find(".experts.") != std::string::npos) {
+    hint = "; Mixtral's files call gate_proj, up_proj and down_proj w1, w3 and w2";
   } else if (fits_nothing && !folder.listed.empty()) {
     hint = text("; its keys, such as ", excerpt(folder.listed.back().key), ", fit another model");
   }

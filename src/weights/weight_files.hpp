@@ -3,11 +3,11 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <vector>
 
 #include <goldshard/core/slice.hpp>
 #include <goldshard/tensor/tensor.hpp>
 
-#include <vector>
 #include "io/safetensors.hpp"
 #include "models/config.hpp"
 

@@ -1,9 +1,9 @@
 // Experts, context and the ways to save memory, in each command.
 
 #include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 
-#include <goldshard/tensor/reductions.hpp>
 #include "cli/golden_run.hpp"
 
 namespace goldshard::test {

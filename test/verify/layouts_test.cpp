@@ -70,6 +70,7 @@ TEST_CASE("random mixes of all axes, dtypes, dropout and packing have the dense 
         seed % 2 == 0 ? models[seed / 2 % models.size()] : with_experts[seed % 3];
     const Recipe recipe{.dtype = std::array{DType::f32, DType::bf16, DType::f16}[up_to(3) - 1],
                         .dropout = coin() ? 0 : 0.2,
+                        .loss_scale = up_to(3) == 1 ? std::optional(0x1p-8) : std::nullopt,
                         .seed = seed};
     // Small batches leave ranks and micro-batches without samples, or without positions.
     Job job = job_of(model, recipe, {.batch = up_to(7), .seq = 1 + up_to(12)});
@@ -110,6 +111,13 @@ TEST_CASE("so have rows that attention takes in blocks, and gradients that are f
                      .ep = 2,
                      .recompute = zero == 3},
                     1);
+}
+
+TEST_CASE("a key's gradient that underflows to -0 stays so when it joins a fused projection's") {
+  const Recipe recipe{.dtype = DType::f16, .loss_scale = 0x1p-10};
+  check_identical(fixture_job("gpt2", recipe), {.cp = 2}, 1);
+  check_identical(fixture_job("phi3", recipe), {.tp = 3}, 1);
+  check_identical(fixture_job("phi3", recipe), {.tp = 3, .sequence_parallel = true, .cp = 2}, 1);
 }
 
 // Tracing rounds the gradients of views on the side, so a run without it takes another path.

@@ -87,6 +87,13 @@ void judge_to_rounding(const GoldenFolder& golden, const Dump& dump, const Compa
     result.notes.push_back(
         text("The step must start from the weights in ", (golden.path() / "model").string(), "."));
   }
+  for (const ManifestTensor& tensor : result.manifest.tensors) {
+    if (!tensor.name.ends_with(".indices") || !dump.pieces(tensor.name).empty()) continue;
+    result.notes.push_back(
+        text("Tokens near a tie may have gone to other experts, which blunts the verdict on all ",
+             "that follows. Dump each router's choice, such as ", tensor.name, "."));
+    break;
+  }
   if (result.manifest.recipe.dtype != DType::f32) return;
   std::optional<std::string> note;
   if (const std::ptrdiff_t failed = failures(*judge); failed > 0 && seems_narrow(result, failed))

@@ -24,6 +24,12 @@ Tensor by_owner(const Setting& setting, F f) {
 
 }  // namespace
 
+Slice tokens_of(const Layout& layout, int rank, const Shape& shape) {
+  return Slice(shape)
+      .with(0, layout.share(rank, Axis::data, shape[0]))
+      .with(1, layout.queries(rank, shape[1]));
+}
+
 std::vector<Numbering> local_numberings(const Setting& setting) {
   if (setting.layout.cp == 1) return {};
   const std::int64_t length = setting.batch.ids.size(1);

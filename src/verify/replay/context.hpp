@@ -7,6 +7,9 @@
 
 namespace goldshard::replay {
 
+/// The samples and positions of [B, T, ...] that a rank attends from, and routes.
+[[nodiscard]] Slice tokens_of(const Layout& layout, int rank, const Shape& shape);
+
 /// How context ranks may misnumber their tokens.
 struct Numbering {
   /// [T]: what its owner takes each position for.

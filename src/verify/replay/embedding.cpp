@@ -1,4 +1,5 @@
 #include <algorithm>
+
 #include <goldshard/tensor/reductions.hpp>
 
 #include "judge/narrow.hpp"

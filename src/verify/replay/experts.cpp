@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/text.hpp"
+#include "verify/replay/context.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
@@ -170,12 +171,6 @@ class Mixture {
       return right(in);
     };
     node.mistakes.push_back({cause::permuted, claim, compute});
-  }
-
-  [[nodiscard]] static Slice tokens_of(const Layout& layout, int rank, const Shape& shape) {
-    return Slice(shape)
-        .with(0, layout.share(rank, Axis::data, shape[0]))
-        .with(1, layout.queries(rank, shape[1]));
   }
 
   void set_gradient(int weight, NodeId dy, NodeId x) const {

@@ -3,8 +3,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <goldshard/tensor/reductions.hpp>
 #include <numeric>
+
+#include <goldshard/tensor/reductions.hpp>
 
 #include "core/text.hpp"
 #include "verify/replay/means.hpp"
@@ -230,8 +231,9 @@ struct Mistakes {
 
 // Adds any balancing loss to a node of the cross-entropy, and to each of its mistakes.
 NodeId add_loss(Step& step, Node loss) {
-  if (!step.balancing_loss) return step.add(loss);
-  loss.inputs.push_back(*step.balancing_loss);
+  if (!step.balancing) return step.add(loss);
+  loss.inputs.insert(loss.inputs.end(), step.router_logits.begin(), step.router_logits.end());
+  loss.inputs.push_back(step.balancing->loss);
   const auto plain = loss.compute;
   loss.compute = [=](const Values& in) { return plus(plain(in), in.back()); };
   for (Mistake& mistake : loss.mistakes) {
@@ -241,6 +243,12 @@ NodeId add_loss(Step& step, Node loss) {
   }
   loss.mistakes.push_back({cause::routing, "the balancing loss is left out",
                            [=](const Values& in, const Share&) { return plain(in); }});
+  loss.mistakes.push_back(
+      {cause::local_statistic, Balancing::local_claim,
+       [local = step.balancing->local_loss](const Values& in, const Share& share) {
+         return Tokens(in).with_means_of({samples_of(share)}).loss() +
+                local({in.begin() + 2, in.end() - 1}, share);
+       }});
   return step.add(loss);
 }
 

@@ -33,6 +33,16 @@ struct Use {
   NodeId dy;
 };
 
+/// The experts' balancing loss.
+struct Balancing {
+  NodeId loss;
+  /// By each token's probabilities: [B, T, E].
+  NodeId gradient;
+  /// From all routers' logits, what a rank finds that makes this mistake.
+  std::function<Tensor(const Values&, const Share&)> local_loss;
+  static constexpr const char* local_claim = "each rank takes the balancing loss of its own tokens";
+};
+
 /// A graph under construction.
 struct Step : Graph {
   const Setting& setting;
@@ -44,10 +54,8 @@ struct Step : Graph {
   std::map<std::string, NodeId> gradients = {};
   /// Of a tied output layer: its output's gradient, and its input.
   NodeIds tied_use = {};
-  /// Each router's, and what the balancing loss makes of them all.
   NodeIds router_logits = {};
-  std::optional<NodeId> balancing_loss = {};
-  std::optional<NodeId> balancing_gradient = {};
+  std::optional<Balancing> balancing = {};
 
   /// A tensor that comes from the golden folder.
   NodeId given(const std::string& name);

@@ -2,7 +2,7 @@
 //
 // Near a tie either choice is right. So the replay follows the dump's choice. If that was not
 // dumped, a token gets spare slots for the runners-up, whose weights are 0, and within a tie all
-// weights are uncertain by their whole size.
+// weights are uncertain by about their size.
 
 #include <algorithm>
 #include <cmath>
@@ -10,6 +10,7 @@
 #include <goldshard/nn/routing.hpp>
 
 #include "judge/departure.hpp"
+#include "verify/replay/context.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
@@ -29,11 +30,14 @@ Tensor shares_of(const Tensor& logits) {
 
 // Between [B, T, E] and the [B, T, slots] of some `experts`. An id that is none counts for nothing.
 Tensor picked(const Tensor& x, const Tensor& experts) {
-  return sum(select(equal(unsqueeze(experts, -1), arange(x.size(-1), DType::f32)), unsqueeze(x, 2), 0), -1);
+  return sum(
+      select(equal(unsqueeze(experts, -1), arange(x.size(-1), DType::f32)), unsqueeze(x, 2), 0),
+      -1);
 }
 
 Tensor spread(const Tensor& x, const Tensor& experts, std::int64_t count) {
-  return sum(select(equal(unsqueeze(experts, -1), arange(count, DType::f32)), unsqueeze(x, -1), 0), 2);
+  return sum(select(equal(unsqueeze(experts, -1), arange(count, DType::f32)), unsqueeze(x, -1), 0),
+             2);
 }
 
 // [B, T, E]: 1 for each token's `experts`.
@@ -41,21 +45,25 @@ Tensor members(const Tensor& experts, std::int64_t count) {
   return spread(ones(experts.shape()), experts, count);
 }
 
-// Which experts could be on the other side of each token's cut, as [B, T, E], if the choice is made
-// on probabilities of that `precision`.
+// [B, T, E]: the root of the chance that each expert is on the other side of its token's cut, if
+// the choice is made on probabilities of that `precision`. Within reach of the cut it is at least
+// 1/12, so that a rare change of sides is no outlier.
 Tensor in_doubt(const Tensor& logits, const Tensor& stddevs, const Tensor& is_chosen,
                 const Rounding& precision) {
   const auto of_score = [=](double z, double own) {
     return in_quadrature(own, precision.error_stddev(1),
                          bounds::operation.error_stddev(1 + std::abs(z), 3));
   };
-  const Tensor reach = times(pointwise(of_score, logits, stddevs), element_limit(logits.numel()));
+  const Tensor own = pointwise(of_score, logits, stddevs);
   const Tensor inside = not_equal(is_chosen, 0);
-  const Tensor weakest = unsqueeze(min(select(inside, logits - reach, HUGE_VAL), -1), -1);
-  const Tensor rival = unsqueeze(max(select(inside, -HUGE_VAL, logits + reach), -1), -1);
-  return cast(
-      select(inside, less_equal(logits - reach, rival), greater_equal(logits + reach, weakest)),
-      DType::f32);
+  const Tensor weakest = unsqueeze(min(select(inside, logits, HUGE_VAL), -1), -1);
+  const Tensor rival = unsqueeze(max(select(inside, -HUGE_VAL, logits), -1), -1);
+  const auto chance = [reach = element_limit(logits.numel())](double gap, double a, double b) {
+    const double d = gap / in_quadrature(a, b);
+    return d <= reach ? std::sqrt(std::max(std::exp(-d * d / 2) / 2, 1.0 / 12)) : 0;
+  };
+  return pointwise(chance, select(inside, logits - rival, weakest - logits), own,
+                   unsqueeze(max(own, -1), -1));
 }
 
 // The dump's choice passes, in any order, if it differs from the right one only in what is in
@@ -72,7 +80,7 @@ NodeId choice(Step& step, NodeId logits, const std::string& name, std::int64_t c
     const Tensor doubt = in_doubt(at.values[0], at.error_stddevs[0], right, bounds::operation);
     const Tensor fits =
         logical_and(equal(row_total(minimum(theirs, 1)), static_cast<double>(count)),
-                    equal(row_total(abs(theirs - right) * (1 - doubt)), 0));
+                    equal(row_total(select(equal(doubt, 0), abs(theirs - right), 0)), 0));
     return select(fits, abs(dumped - at.result) * 100, 0);
   };
   const Mistake other{cause::routing,
@@ -142,8 +150,8 @@ Node logit_gradient(const Step& step, bool normalizes, NodeIds inputs) {
     return in.size() > 4 ? hypot(own, rounded(sizes(p * in[4]), precision, 3)) : own;
   };
   Node node{std::move(inputs), compute, error_stddev};
-  if (step.balancing_gradient) {
-    node.inputs.push_back(*step.balancing_gradient);
+  if (step.balancing) {
+    node.inputs.push_back(step.balancing->gradient);
     node.mistakes.push_back({cause::routing, "the balancing loss gives no gradient",
                              [=](const Values& in, const Share&) {
                                return compute({in.begin(), in.end() - 1});
@@ -206,7 +214,9 @@ void add_balancing(Step& step) {
   // Ties may all be broken one way, so a count is uncertain by a share of them.
   const auto load_stddev = [=, precision = step.precision](const Operands& at) {
     const Tensor doubts = loads(at.values, counted(), [&](std::size_t i) {
-      return in_doubt(at.values[i], at.error_stddevs[i], chosen(at.values[i]), precision);
+      const Tensor doubt =
+          in_doubt(at.values[i], at.error_stddevs[i], chosen(at.values[i]), precision);
+      return 2 * doubt * doubt;
     });
     const double each = slice(doubts, 0, {2, 3}).to_vector()[0];
     const Tensor ties = pointwise(
@@ -215,18 +225,10 @@ void add_balancing(Step& step) {
         hypot(rounded(at.result, precision), rounded(at.result, bounds::operation, 1 / each));
     return hypot(only(ties, 0, {{0, 1}}), only(sums, 0, {{1, 2}}));
   };
-  const Mistake local{
-      cause::local_statistic, "each rank takes the balancing loss of its own tokens",
-      [=](const Values& in, const Share& share) {
-        const Tensor own =
-            only(only(counted(), 0, share.held("logits", 0)), 1, share.held("logits", 1));
-        return concatenate({slice(over(in, own), 0, {0, 2}), slice(over(in, counted()), 0, {2, 3})},
-                           0);
-      }};
   const NodeId shares = step.add({step.router_logits,
                                   [=](const Values& in) { return over(in, counted()); },
                                   load_stddev,
-                                  {local},
+                                  {},
                                   Role::step,
                                   true});
 
@@ -234,13 +236,31 @@ void add_balancing(Step& step) {
                                  const Tensor& rows, std::int64_t row) {
     return times(slice(rows, 0, {0, 1}) * slice(rows, 0, {row, row + 1}), factor);
   };
-  step.balancing_loss = step.add({{shares},
-                                  [=](const Values& in) { return sum(times_choices(in[0], 1)); },
-                                  step.roundings(2)});
-  step.balancing_gradient =
-      step.add({{shares},
+  const auto own_tokens = [=](const Layout& layout, int rank) {
+    const Slice own = tokens_of(layout, rank, counted().shape());
+    return only(only(counted(), 0, own.ranges(0)), 1, own.ranges(1));
+  };
+  const auto of_each_rank = [=](const Values& in, const Share& share) {
+    Tensor all_ranks = zeros({});
+    for (int index = 0; index < share.layout.replicas(); ++index) {
+      const Tensor own = own_tokens(share.layout, index * share.layout.tp);
+      all_ranks = all_ranks + own * times_choices(over({in.begin() + 1, in.end()}, own), 2);
+    }
+    return all_ranks / share.layout.replicas();
+  };
+  Node gradient{{shares},
                 [=](const Values& in) { return counted() * times_choices(in[0], 2); },
-                step.roundings(2)});
+                step.roundings(2),
+                {{cause::local_statistic, Balancing::local_claim, of_each_rank}}};
+  gradient.inputs.insert(gradient.inputs.end(), step.router_logits.begin(),
+                         step.router_logits.end());
+  step.balancing = {
+      step.add({{shares},
+                [=](const Values& in) { return sum(times_choices(in[0], 1)); },
+                step.roundings(2)}),
+      step.add(gradient), [=](const Values& logits, const Share& share) {
+        return sum(times_choices(over(logits, own_tokens(share.layout, share.rank)), 1));
+      }};
 }
 
 }  // namespace goldshard::replay
