@@ -49,6 +49,7 @@
 #include <goldshard/parallel/groups.hpp>
 #include <goldshard/parallel/heads.hpp>
 #include <goldshard/parallel/linear.hpp>
+#include <goldshard/parallel/linear_format.hpp>
 #include <goldshard/parallel/norms.hpp>
 #include <goldshard/parallel/pipeline.hpp>
 #include <goldshard/parallel/quantized_linear.hpp>

@@ -8,6 +8,9 @@
 
 namespace goldshard {
 
+/// x [..., In], w [Out, In] and dy [..., Out].
+enum class LinearOperand { input, weight, gradient };
+
 /// The pieces of y = x wᵀ + b, for `linear` and for the layer that adds across ranks.
 class LinearTerms {
  public:
@@ -21,6 +24,10 @@ class LinearTerms {
   [[nodiscard]] Sum bias() const;
   /// Of x, the weight and any bias.
   [[nodiscard]] Gradients gradients(const Tensor& dy) const;
+
+  /// What takes an operand's place in a product that sums over its axis `summed`, -1 or -2.
+  std::function<Tensor(const Tensor&, LinearOperand, int summed)> quantize =
+      [](const Tensor& x, LinearOperand, int) { return x; };
 
  private:
   // [Out, In]

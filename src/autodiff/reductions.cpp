@@ -72,8 +72,10 @@ Tensor LinearTerms::weight() const {
   return is_turned_ ? transpose(w_()) : w_();
 }
 
+// `quantize` may be collective, so its calls are statements, whose order is certain.
 Sum LinearTerms::product() const {
-  return Sum::matmul(x_, transpose(weight()));
+  const Tensor x = quantize(x_, LinearOperand::input, -1);
+  return Sum::matmul(x, transpose(quantize(weight(), LinearOperand::weight, -1)));
 }
 
 Sum LinearTerms::bias() const {
@@ -81,8 +83,11 @@ Sum LinearTerms::bias() const {
 }
 
 Gradients LinearTerms::gradients(const Tensor& dy) const {
-  const Sum dw = Sum::matmul(transpose(as_rows(dy)), as_rows(x_));  // [Out, In]
-  Gradients gradients{Sum::matmul(dy, weight()), is_turned_ ? dw.transpose() : dw};
+  const Tensor w = quantize(weight(), LinearOperand::weight, -2);
+  const Sum dx = Sum::matmul(quantize(dy, LinearOperand::gradient, -1), w);
+  const Tensor x = as_rows(quantize(x_, LinearOperand::input, -2));
+  const Sum dw = Sum::matmul(transpose(as_rows(quantize(dy, LinearOperand::gradient, -2))), x);
+  Gradients gradients{dx, is_turned_ ? dw.transpose() : dw};
   if (b_) gradients.push_back(sum_to(b_->shape(), dy));
   return gradients;
 }

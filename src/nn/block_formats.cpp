@@ -143,6 +143,25 @@ Tensor per_element(const Tensor& of_blocks, std::int64_t length, std::int64_t si
                axis, {0, size});
 }
 
+BlockQuantized quantize_blocks(const Tensor& x, BlockFormat format, const BlockOptions& options,
+                               const Tensor& maxima,
+                               const std::function<Tensor(const Tensor&)>& spread) {
+  const FormatFacts& facts = facts_of(format);
+  const Scaling scaling = format == BlockFormat::nvfp4
+                              ? nvfp4_scaling(maxima, amax_for(x, options.amax), options.rule)
+                              : mx_scaling(maxima, facts.largest, options.rule);
+  const Tensor unrounded = x * spread(scaling.factors);
+  const Tensor codes = facts.codes == DType::f4e2m1x2 ? nearest_e2m1(unrounded)
+                                                      : saturating_cast(unrounded, facts.codes);
+  return {codes, scaling.scales, decode_codes(codes) * spread(decode_codes(scaling.scales)),
+          scaling.tensor_scale};
+}
+
+Tensor training_values(const BlockQuantized& x, const BlockOptions& options) {
+  if (!options.amax) return x.values * x.tensor_scale;
+  return x.values * select(is_finite(*options.amax), x.tensor_scale, NAN);
+}
+
 BlockQuantized block_quantize(const Tensor& x, BlockFormat format, const BlockOptions& options) {
   if (!is_working_float(x.dtype()) || x.ndim() == 0)
     refuse("block_quantize: needs f32, f16 or bf16 [..., K], not ", describe(x));
@@ -154,19 +173,11 @@ BlockQuantized block_quantize(const Tensor& x, BlockFormat format, const BlockOp
     return {codes, scaling.scales, decode_codes(codes), scaling.tensor_scale};
   }
 
-  const Tensor maxima = block_maxima(wide, facts.length);
-  const Scaling scaling = format == BlockFormat::nvfp4
-                              ? nvfp4_scaling(maxima, amax_for(wide, options.amax), options.rule)
-                              : mx_scaling(maxima, facts.largest, options.rule);
-  const auto spread = [&](const Tensor& of_blocks) {
-    return per_element(of_blocks, facts.length, x.size(-1));
-  };
-  const Tensor unrounded = wide * spread(scaling.factors);
-  const bool is_packed = facts.codes == DType::f4e2m1x2;
-  const Tensor rounded =
-      is_packed ? nearest_e2m1(unrounded) : saturating_cast(unrounded, facts.codes);
-  return {is_packed ? packed_e2m1(rounded) : rounded, scaling.scales,
-          decode_codes(rounded) * spread(decode_codes(scaling.scales)), scaling.tensor_scale};
+  BlockQuantized result = quantize_blocks(
+      wide, format, options, block_maxima(wide, facts.length),
+      [&](const Tensor& of_blocks) { return per_element(of_blocks, facts.length, x.size(-1)); });
+  if (facts.codes == DType::f4e2m1x2) result.codes = packed_e2m1(result.codes);
+  return result;
 }
 
 }  // namespace goldshard

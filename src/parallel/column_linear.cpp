@@ -6,6 +6,8 @@
 #include <goldshard/tensor/views.hpp>
 
 #include "core/text.hpp"
+#include "nn/linear_inputs.hpp"
+#include "parallel/low_precision.hpp"
 #include "parallel/placement.hpp"
 
 namespace goldshard {
@@ -37,10 +39,10 @@ Tensor dense_order(std::string_view layer, const std::string& weight, const Slic
   return Tensor::from_vector({total}, order);
 }
 
-ColumnParallelLinear::ColumnParallelLinear(Group group, Linear local, bool gather_output)
-    : group_(std::move(group)), local_(std::move(local)) {
+ColumnParallelLinear::ColumnParallelLinear(Group group, Linear local, const ColumnOptions& options)
+    : group_(std::move(group)), local_(std::move(local)), precision_(options.precision) {
   for (const Parameter& parameter : parameters()) require_split(column_layer, parameter, group_);
-  if (gather_output && group_.size() > 1) {
+  if (options.gather_output && group_.size() > 1) {
     const Parameter& weight = local_.weight();
     dense_order_ =
         dense_order(column_layer, weight.name(), weight.slice(), local_.out_axis(), group_);
@@ -49,16 +51,17 @@ ColumnParallelLinear::ColumnParallelLinear(Group group, Linear local, bool gathe
 
 ColumnParallelLinear::ColumnParallelLinear(const Linear& dense, const Group& group,
                                            const ColumnOptions& options)
-    : ColumnParallelLinear(group, column_shard(dense, group, options.sharding),
-                           options.gather_output) {}
+    : ColumnParallelLinear(group, column_shard(dense, group, options.sharding), options) {}
 
 ColumnParallelLinear ColumnParallelLinear::from_shards(Linear local, const Group& group,
                                                        const ColumnOptions& options) {
-  return {group, std::move(local), options.gather_output};
+  return {group, std::move(local), options};
 }
 
 Variable ColumnParallelLinear::operator()(const Variable& x) const {
-  const Variable y = local_(copy_to_region(x, group_));
+  const Variable copy = copy_to_region(x, group_);
+  const Variable y = linear(terms_of(local_, copy, group_, local_.out_axis(), precision_),
+                            inputs_of(local_, copy));
   return dense_order_ ? take(gather_from_region(y, group_, -1), -1, *dense_order_) : y;
 }
 

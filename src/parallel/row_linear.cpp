@@ -7,6 +7,7 @@
 #include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "nn/linear_inputs.hpp"
+#include "parallel/low_precision.hpp"
 #include "parallel/placement.hpp"
 
 namespace goldshard {
@@ -62,7 +63,8 @@ Variable RowParallelLinear::operator()(const Variable& x) const {
     refuse(row_layer, ": the sequence axis ", *axis, " is that of the features of ",
            describe(x.value()));
   const Variable features = own_features(x, options_.input, local_, group_);
-  const LinearTerms terms = terms_of(local_, features);
+  const LinearTerms terms =
+      terms_of(local_, features, group_, local_.in_axis(), options_.precision);
 
   // Each rank has some of the products. All have the bias, which counts once.
   const Sum sum = terms.product().partial_over(group_) + terms.bias();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include <goldshard/comm/group.hpp>
@@ -22,6 +23,8 @@ class ContextSplit {
   /// For rows of any `length`.
   ContextSplit(std::int64_t length, Group group, ContextOrder order = ContextOrder::zigzag);
 
+  [[nodiscard]] std::int64_t length() const { return length_; }
+  [[nodiscard]] const Group& group() const { return group_; }
   /// This rank's, in rising order.
   [[nodiscard]] const std::vector<Range>& positions() const { return positions_; }
   /// Those positions of [B, T, ...].

@@ -4,6 +4,7 @@
 
 #include <goldshard/comm/group.hpp>
 #include <goldshard/nn/layers.hpp>
+#include <goldshard/parallel/linear_format.hpp>
 #include <goldshard/parallel/sharding.hpp>
 
 // Megatron's two sharded linear layers. MLX calls them all-to-sharded and sharded-to-all.
@@ -15,6 +16,7 @@ struct ColumnOptions {
   Sharding sharding = {};
   /// Return all output features, in the dense order, instead of this rank's.
   bool gather_output = false;
+  std::optional<LowPrecision> precision = {};
 };
 
 /// Each rank holds and computes some of the output features, from the whole input.
@@ -35,10 +37,11 @@ class ColumnParallelLinear {
   [[nodiscard]] Parameters parameters() const { return local_.parameters(); }
 
  private:
-  ColumnParallelLinear(Group group, Linear local, bool gather_output);
+  ColumnParallelLinear(Group group, Linear local, const ColumnOptions& options);
 
   Group group_;
   Linear local_;
+  std::optional<LowPrecision> precision_;
   std::optional<Tensor> dense_order_;  // Where each output feature lies after a gather.
 };
 
@@ -54,6 +57,7 @@ struct RowOptions {
   RowInput input = RowInput::split;
   /// For sequence parallelism: return only this rank's balanced share of this axis.
   std::optional<int> sequence_axis = {};
+  std::optional<LowPrecision> precision = {};
 };
 
 /// Each rank holds some of the input features. Their products and the bias, which all ranks hold

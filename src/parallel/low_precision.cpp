@@ -1,0 +1,120 @@
+// A maximum is exact in any order. So ranks that share a block or a tensor's scale exchange their
+// maxima, and then each quantizes its own elements as the dense run does.
+
+#include "parallel/low_precision.hpp"
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <goldshard/comm/collectives.hpp>
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/views.hpp>
+
+#include "core/indexing.hpp"
+#include "core/text.hpp"
+#include "nn/block_steps.hpp"
+#include "nn/linear_inputs.hpp"
+
+namespace goldshard {
+namespace {
+
+// This rank's indices of an axis of `size`. The rest of `group` has the others.
+struct AxisShare {
+  std::int64_t size;
+  std::vector<Range> ranges;
+  Group group = {};
+};
+
+Tensor largest_over(const Group& group, const Tensor& mine, const std::string& tag) {
+  return group.size() == 1 ? mine : all_reduce(mine, group, {.op = ReduceOp::max, .tag = tag});
+}
+
+// [..., blocks] for all blocks of the global last axis, as far as this rank sees them.
+Tensor own_block_maxima(const Tensor& x, const AxisShare& along, std::int64_t length) {
+  const auto gap = [&](std::int64_t size) { return zeros(with_size(x.shape(), -1, size)); };
+  Tensor table = gap(ceil_div(along.size, length));
+  std::int64_t done = 0;
+  for (const Range range : along.ranges) {
+    const Tensor piece = slice(x, -1, {done, done + range.size()});
+    const Tensor maxima = block_maxima(concatenate({gap(range.begin % length), piece}, -1), length);
+    const std::int64_t first = range.begin / length;
+    const std::int64_t rest = table.size(-1) - first - maxima.size(-1);
+    table = maximum(table, concatenate({gap(first), maxima, gap(rest)}, -1));
+    done += range.size();
+  }
+  return table;
+}
+
+// What `x` [S, across, along] decodes to. Each of its S matrices has a tensor's scale of its own.
+Tensor decoded_share(const Tensor& x, const AxisShare& across, const AxisShare& along,
+                     BlockFormat format, ScaleRule rule, const std::string& tag) {
+  const Tensor wide = cast(x, DType::f32);
+  BlockOptions options{rule};
+  if (format != BlockFormat::mxfp8 && format != BlockFormat::mxfp4) {
+    const Tensor mine = reshape(maximum(max(max(abs(wide), 2), 1), 0), {x.size(0), 1, 1});
+    options.amax = largest_over(across.group, largest_over(along.group, mine, tag), tag);
+  }
+  const std::int64_t length = block_length(format);
+  if (length == 1) return training_values(block_quantize(wide, format, options), options);
+  const Tensor maxima = largest_over(along.group, own_block_maxima(wide, along, length), tag);
+  const Tensor blocks = slice(arange(along.size), Slice({along.size}).with(0, along.ranges)) /
+                        static_cast<double>(length);
+  const auto spread = [&](const Tensor& of_blocks) { return take(of_blocks, -1, blocks); };
+  return training_values(quantize_blocks(wide, format, options, maxima, spread), options);
+}
+
+}  // namespace
+
+std::string to_string(LinearFormat format) {
+  constexpr std::array names{"fp8", "mxfp8", "mxfp4", "nvfp4"};
+  return names.at(static_cast<std::size_t>(format));
+}
+
+BlockFormat block_format(LinearFormat format, LinearOperand operand) {
+  using enum BlockFormat;
+  const BlockFormat fp8 = operand == LinearOperand::gradient ? fp8_e5m2 : fp8_e4m3;
+  return std::array{fp8, mxfp8, mxfp4, nvfp4}.at(static_cast<std::size_t>(format));
+}
+
+LinearTerms terms_of(const Linear& local, const Variable& x, const Group& group, int split_axis,
+                     const std::optional<LowPrecision>& precision) {
+  LinearTerms terms = terms_of(local, x);
+  if (!precision) return terms;
+  const std::string& name = local.weight().name();
+  if (x.value().ndim() != 3 || x.dtype() == DType::f64) {
+    refuse("\"", name, "\" in ", to_string(precision->format),
+           " needs f32, f16 or bf16 [B, T, features], not ", describe(x.value()));
+  }
+  AxisShare positions{x.shape()[1], {{0, x.shape()[1]}}};
+  if (const std::optional<ContextSplit>& context = precision->context) {
+    positions = {context->length(), context->positions(), context->group()};
+    const Shape own = Slice({positions.size}).with(0, positions.ranges).local_shape();
+    if (own[0] != x.shape()[1]) {
+      refuse("\"", name, "\": this rank holds ", own[0], " of ", positions.size,
+             " positions, but was given ", describe(x.value()));
+    }
+  }
+  const auto features = [&, &part = local.weight().slice()](int axis) {
+    return AxisShare{part.global_shape()[axis], part.ranges(axis),
+                     axis == split_axis ? group : Group()};
+  };
+  terms.quantize = [positions, in = features(local.in_axis()), out = features(local.out_axis()),
+                    format = precision->format, rule = precision->rule, tag = "maxima for " + name](
+                       const Tensor& whole, LinearOperand operand, int summed) {
+    const bool is_weight = operand == LinearOperand::weight;
+    const Tensor matrices = is_weight ? unsqueeze(whole, 0) : whole;
+    const AxisShare& rows = is_weight ? out : positions;
+    const AxisShare& columns = operand == LinearOperand::gradient ? out : in;
+    const BlockFormat codes = block_format(format, operand);
+    return reshape(summed == -1 ? decoded_share(matrices, rows, columns, codes, rule, tag)
+                                : transpose(decoded_share(transpose(matrices), columns, rows, codes,
+                                                          rule, tag)),
+                   whole.shape());
+  };
+  return terms;
+}
+
+}  // namespace goldshard
