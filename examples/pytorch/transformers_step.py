@@ -18,6 +18,7 @@ import torch
 from golden_folder import Golden
 from goldshard_dump import Dump
 from kernel_choice import add_kernel_options, attention_kernel
+from linear_formats import Format, quantize_layers
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -97,6 +98,8 @@ def run(
     for block in model.modules():
         if "checkpointing" in features and isinstance(block, GradientCheckpointingLayer):
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    if name := golden.options.get("linear_format"):
+        quantize_layers(model, Format(name, golden.options["scale_rule"]), golden.dtype)
     if golden.ranks > 1:
         split_blocks(model, golden.ranks)
     batch = golden.batch()
@@ -134,6 +137,8 @@ def main() -> None:
         parser.error("this example takes golden folders without --dp, --pp, --sp and --dropout")
     if golden.ranks > 1 and golden.config["model_type"] == "gpt2":
         parser.error("DTensor cannot split GPT-2's Conv1D layers; parallel_step.py splits them")
+    if golden.ranks > 1 and "linear_format" in golden.options:
+        parser.error("this example imitates --linear-format on one rank only")
     if golden.ranks > 1 and args.device != "cpu":
         parser.error("DTensor on gloo needs --device cpu; parallel_step.py can share a GPU")
     if golden.ranks == 1:

@@ -70,6 +70,13 @@ void declare_recipe(Flags& flags, Recipe& recipe) {
                  refuse("needs a power of two, not ", digits);
              },
              "1; 65536 for f16"});
+  std::vector<std::pair<std::string, std::optional<LinearFormat>>> formats;
+  for (const LinearFormat format : linear_formats) formats.emplace_back(to_string(format), format);
+  flags.choice("--linear-format", recipe.linear_format, formats,
+               "Of the operands of the blocks' linear layers, forward and backward");
+  flags.choice("--scale-rule", recipe.scale_rule,
+               {{"ocp", ScaleRule::ocp}, {"nvidia", ScaleRule::nvidia}},
+               "How --linear-format chooses a block's scale");
 }
 
 // Only a warning, since one list may serve several architectures.
@@ -118,6 +125,9 @@ Job JobOptions::open(const Flags& flags) const {
 }
 
 Job JobOptions::open(const Flags& flags, const ModelSource& source) const {
+  if (flags.given("--scale-rule") &&
+      recipe.linear_format.value_or(LinearFormat::fp8) == LinearFormat::fp8)
+    refuse("--scale-rule is for the blocks of --linear-format mxfp8, mxfp4 or nvfp4");
   Job job{.model = source, .recipe = recipe};
   validate(layout, job.model.config);
   job.batches = open_batches(batches, job.model.config, recipe.seed);

@@ -105,6 +105,8 @@ RunSettings settings_of(const JobOptions& options) {
       {"dropout", text(recipe.dropout)},
       {"reduction", options.layout.reduction == Reduction::exact ? "exact" : "rounded"}};
   if (const auto scale = recipe.first_loss_scale()) settings["loss-scale"] = text(*scale);
+  if (recipe.linear_format) settings["linear-format"] = to_string(*recipe.linear_format);
+  if (recipe.scale_rule == ScaleRule::nvidia) settings["scale-rule"] = "nvidia";
   if (options.layers) settings["layers"] = text(*options.layers);
   for (const std::string& pattern : recipe.no_decay)
     settings["no-decay"] += (&pattern == recipe.no_decay.data() ? "" : ",") + pattern;

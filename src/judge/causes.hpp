@@ -24,6 +24,7 @@ inline constexpr const char* narrow_accumulator = "narrow-accumulator";
 inline constexpr const char* narrow_operands = "narrow-operands";
 inline constexpr const char* non_finite = "non-finite";
 inline constexpr const char* not_clipped = "not-clipped";
+inline constexpr const char* not_quantized = "not-quantized";
 inline constexpr const char* not_updated = "not-updated";
 inline constexpr const char* other_activation = "other-activation";
 inline constexpr const char* other_hardware = "other-hardware";

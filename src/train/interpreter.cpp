@@ -76,14 +76,16 @@ class Interpreter {
   }
 
   Variable operator()(const graph::Column& op) {
-    return ColumnParallelLinear::from_shards(stage_.linear(*call_, op.layout),
-                                             tensor_)(with_all_positions(call_->inputs[0]));
+    return ColumnParallelLinear::from_shards(
+        stage_.linear(*call_, op.layout), tensor_,
+        {.precision = precision()})(with_all_positions(call_->inputs[0]));
   }
 
   Variable operator()(const graph::Row& op) {
     announce(call_->name + ".output");
-    return RowParallelLinear::from_shards(stage_.linear(*call_, op.layout), tensor_,
-                                          {.sequence_axis = sequence_axis_})(input());
+    return RowParallelLinear::from_shards(
+        stage_.linear(*call_, op.layout), tensor_,
+        {.sequence_axis = sequence_axis_, .precision = precision()})(input());
   }
 
   Variable operator()(const graph::View&) { return values_.at(call_->inputs[0]); }
@@ -166,6 +168,11 @@ class Interpreter {
  private:
   [[nodiscard]] const Parameter& weight(int i = 0) const {
     return stage_.parameter(call_->weights[i]);
+  }
+
+  [[nodiscard]] std::optional<LowPrecision> precision() const {
+    if (!pass_.linear_format || !call_->name.starts_with(graph_.block_prefix)) return std::nullopt;
+    return LowPrecision{*pass_.linear_format, pass_.scale_rule};
   }
 
   [[nodiscard]] std::vector<Range> held(const graph::Features& features) const {

@@ -5,6 +5,8 @@
 #include <optional>
 #include <string>
 
+#include <goldshard/parallel/linear_format.hpp>
+
 #include "train/batches.hpp"
 #include "train/stage.hpp"
 #include "train/trace.hpp"
@@ -34,6 +36,9 @@ struct Pass {
 
   /// Set when decoding: the input then goes on from the tokens that the cache has seen.
   KvCache* cache = nullptr;
+  /// Of the blocks' linear layers.
+  std::optional<LinearFormat> linear_format = {};
+  ScaleRule scale_rule = ScaleRule::ocp;
 };
 
 /// Runs a stage's calls with the library's layers. The first stage starts from the tokens, and the

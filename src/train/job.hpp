@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -7,6 +8,7 @@
 
 #include <goldshard/comm/group.hpp>
 #include <goldshard/optim/rules.hpp>
+#include <goldshard/parallel/linear_format.hpp>
 
 #include "layout/layout.hpp"
 #include "train/batches.hpp"
@@ -23,6 +25,9 @@ enum class Phase { forward, backward, update };
 /// Whether a shell pattern matches the whole name.
 [[nodiscard]] bool matches(const std::string& pattern, const std::string& name);
 
+inline constexpr std::array linear_formats{LinearFormat::fp8, LinearFormat::mxfp8,
+                                           LinearFormat::mxfp4, LinearFormat::nvfp4};
+
 struct Recipe {
   DType dtype = DType::f32;
   AdamW adamw = {};
@@ -34,6 +39,9 @@ struct Recipe {
   std::uint64_t seed = 0;
   /// Shell patterns for the parameters that get no weight decay.
   std::vector<std::string> no_decay = {};
+  /// Of the operands of the blocks' column and row layers.
+  std::optional<LinearFormat> linear_format = {};
+  ScaleRule scale_rule = ScaleRule::ocp;
 
   [[nodiscard]] bool decays(const std::string& parameter) const;
   [[nodiscard]] std::optional<double> first_loss_scale() const {

@@ -25,6 +25,7 @@ struct TokenBytes {
 struct Tally {
   double s;
   double row_length;
+  bool is_quantized = false;
   double in = 0;   // Elements in the call's last input,
   double out = 0;  // and in its result.
   const graph::Call* call = nullptr;
@@ -36,11 +37,17 @@ struct Tally {
     bytes.within_an_op = std::max(bytes.within_an_op, meanwhile);
   }
 
+  // Under a linear format, the weight's gradient keeps decoded copies of both operands instead.
+  void hold_linear(double operands, double until_backward) {
+    if (!is_quantized) return hold(operands, until_backward);
+    hold(4 * (in + out), operands + until_backward, 20 * std::max(in, out));
+  }
+
   void operator()(const graph::TokenEmbedding&) { hold(s * out, 2 * s * out); }
   void operator()(const graph::PositionEmbedding&) {}
   void operator()(const graph::Norm&) { hold((4 + 2 * s) * out, 0); }
-  void operator()(const graph::Column&) { hold(s * out, 0); }
-  void operator()(const graph::Row&) { hold(s * (in + out), s * out); }
+  void operator()(const graph::Column&) { hold_linear(s * out, 0); }
+  void operator()(const graph::Row&) { hold_linear(s * (in + out), s * out); }
   void operator()(const graph::View&) {}
   void operator()(const graph::Part&) {}
   void operator()(const graph::Attention& op) {
@@ -66,7 +73,8 @@ struct Tally {
 };
 
 TokenBytes bytes_of(const graph::Graph& model, std::span<const graph::Section> sections,
-                    DType dtype, double row_length, const Layout& layout) {
+                    DType dtype, double row_length, const Layout& layout,
+                    bool has_linear_format = false) {
   // Under sequence parallelism, about a third of what is not split is gathered.
   const double copies = layout.sequence_parallel ? (2 + layout.tp) / 3.0 : layout.tp;
   const auto elements = [&](graph::ValueId id) {
@@ -79,6 +87,7 @@ TokenBytes bytes_of(const graph::Graph& model, std::span<const graph::Section> s
       tally.call = &model.calls[id];
       tally.in = tally.call->inputs.empty() ? 0 : elements(tally.call->inputs.back());
       tally.out = elements(id);
+      tally.is_quantized = has_linear_format && tally.call->name.starts_with(model.block_prefix);
       std::visit(tally, tally.call->op);
       if (!tally.call->traced_as.empty()) tally.bytes.in_a_trace += tally.s * tally.out;
     }
@@ -119,7 +128,8 @@ Footprint footprint(const Job& job, const Shape& batch, const Layout& layout,
   if (model.is_tied && layout.pp > 1) all += largest;
 
   const auto length = static_cast<double>(batch[1]);
-  const TokenBytes n = bytes_of(model, model.sections, job.recipe.dtype, length, layout);
+  const TokenBytes n = bytes_of(model, model.sections, job.recipe.dtype, length, layout,
+                                job.recipe.linear_format.has_value());
   const double copies = all * layout.dp;
   const double weights = bytes_per_weight(job.recipe.dtype) * copies;
   const double owned = layout.zero ? all : copies;

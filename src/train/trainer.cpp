@@ -57,7 +57,9 @@ Tensor Trainer::forward_and_backward(std::int64_t number, const Tracer& trace, P
                     .step = number,
                     .trace = trace,
                     .loss_scale = optimizer_->loss_scale(),
-                    .on_subject = observer_.on_subject};
+                    .on_subject = observer_.on_subject,
+                    .linear_format = recipe_.linear_format,
+                    .scale_rule = recipe_.scale_rule};
     Variable output = forward(model_, pass, input);
     if (pass.on_subject) pass.on_subject("");
     if (model_.is_last())

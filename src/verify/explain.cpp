@@ -49,6 +49,8 @@ class Listener {
       calls().push_back({event, handed_on()});
     } else if (rank_.phases.back().phase == Phase::update) {
       calls().push_back({event, subject_in_update(event)});
+    } else if (event.tag.starts_with("maxima for ")) {
+      calls().push_back({event, event.tag});
     } else {
       read_trace();
       calls().push_back({event, event.tag});

@@ -65,6 +65,7 @@ void write_moments(const fs::path& path, const Trainer& trainer) {
 
 // The first format in which a reader finds all that decides the step.
 int format_of(const Manifest& manifest, const TokenBatch& batch) {
+  if (manifest.recipe.linear_format) return 4;
   if (!manifest.selection.is_all()) return 3;
   return manifest.recipe.no_decay.empty() && !batch.position_ids && !model_input(batch).keys ? 1
                                                                                              : 2;

@@ -41,6 +41,10 @@ OrderedJson options_json(const Manifest& manifest) {
                       {"dropout", recipe.dropout},
                       {"loss_scale", recipe.loss_scale.value_or(1)}};
   if (!recipe.no_decay.empty()) options["no_decay"] = recipe.no_decay;
+  if (recipe.linear_format) {
+    options["linear_format"] = to_string(*recipe.linear_format);
+    options["scale_rule"] = recipe.scale_rule == ScaleRule::ocp ? "ocp" : "nvidia";
+  }
   if (!manifest.selection.is_all()) {
     options["until"] = phase_names.at(static_cast<std::size_t>(manifest.selection.until));
     options["only"] = manifest.selection.only;
@@ -121,6 +125,15 @@ Layout read_layout(const Json& options) {
           .reduction = options.at("reduction") == "exact" ? Reduction::exact : Reduction::rounded};
 }
 
+std::optional<LinearFormat> read_linear_format(const Json& options) {
+  if (!options.contains("linear_format")) return std::nullopt;
+  for (const LinearFormat format : linear_formats) {
+    if (options.at("linear_format") == to_string(format)) return format;
+  }
+  refuse("linear_format must be fp8, mxfp8, mxfp4 or nvfp4, not ",
+         json_excerpt(options.at("linear_format")));
+}
+
 Recipe read_recipe(const Json& options) {
   const DType dtype = parse_dtype(options.at("dtype").get<std::string>());
   if (!is_working_float(dtype)) refuse("dtype must be f32, bf16 or f16");
@@ -133,7 +146,10 @@ Recipe read_recipe(const Json& options) {
           .dropout = options.at("dropout"),
           .loss_scale = options.at("loss_scale").get<double>(),
           .seed = options.at("seed"),
-          .no_decay = options.value("no_decay", std::vector<std::string>())};
+          .no_decay = options.value("no_decay", std::vector<std::string>()),
+          .linear_format = read_linear_format(options),
+          .scale_rule =
+              options.value("scale_rule", "ocp") == "ocp" ? ScaleRule::ocp : ScaleRule::nvidia};
 }
 
 Selection read_selection(const Json& options) {

@@ -16,7 +16,7 @@
 namespace goldshard {
 
 /// The latest. A folder has the first that can hold it, so that older programs read all they can.
-inline constexpr int golden_format = 3;
+inline constexpr int golden_format = 4;
 
 struct ManifestTensor {
   std::string name;

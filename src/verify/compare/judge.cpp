@@ -129,7 +129,8 @@ std::optional<Observation> Judge::judge_node(const Replay& run, NodeId node,
 std::optional<Tensor> Judge::stray_padding(const std::string& name, const Observation& observed,
                                            const Prediction& expected) const {
   const std::optional<Tensor> padding = golden_.padding(name, Slice(observed.value.shape()));
-  if (!padding) return std::nullopt;
+  // Under a linear format, padding shares its scales with the text, whatever it holds.
+  if (!padding || setting_.recipe.linear_format) return std::nullopt;
   const double limit = options_.tolerance_scale * element_limit(padding->numel());
   const auto fits = [&, stored = computing_in(observed.stored)](double x, double right,
                                                                 double peak) {

@@ -77,6 +77,8 @@ struct Node {
   /// For a step that is made in blocks: the node that joins this one's block to the others. A
   /// mistake is made in all of its blocks, and their values are too large to keep.
   std::optional<NodeId> joined_by = {};
+  /// Its σ counts only if an input has noise: it is exact, but jumps.
+  bool only_amplifies = false;
 };
 
 /// Another correct interpretation of a name.

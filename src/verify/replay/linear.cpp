@@ -1,6 +1,7 @@
 // y = x W + b, where W is [in, out] or is stored transposed.
 
 #include "core/text.hpp"
+#include "verify/replay/operands.hpp"
 #include "verify/replay/parts.hpp"
 
 namespace goldshard::replay {
@@ -27,13 +28,16 @@ void add_mistake(Node& node, std::string cause, std::string claim,
 }
 
 // Its inputs are x, the weight and perhaps the bias.
-Node forward(const Step& step, const Site& site, std::int64_t parts) {
+Node forward(Step& step, const Site& site, std::int64_t parts) {
   const auto factors = [in_out = is_stored_in_out(site.call)](const Values& in) {
     return Product::Factors{as_matrix(in[0]), in_out ? in[1] : transpose(in[1]),
                             in.size() > 2 ? std::optional(in[2]) : std::nullopt};
   };
-  Node node = Product{factors, like_first_input, parts}.node(
-      step, step.with_weights(site.inputs[0], site.call));
+  NodeIds inputs = step.with_weights(site.inputs[0], site.call);
+  inputs[0] = operand_of(step, site.call, inputs[0], LinearOperand::input, -1);
+  inputs[1] = operand_of(step, site.call, inputs[1], LinearOperand::weight,
+                         is_stored_in_out(site.call) ? -2 : -1);
+  Node node = Product{factors, like_first_input, parts}.node(step, inputs);
   node.role = Role::layer;
   add_mistake(node, cause::permuted, "a square weight is used transposed",
               [](Values& in, const Share&) {
@@ -60,16 +64,21 @@ void set_parameter_gradients(Step& step, const Site& site, NodeId dy) {
   const auto set = [&](const std::string& name, const Node& node) {
     step.set_gradient(name, with_token_mistakes(step, node, site.call));
   };
-  set(names[0], Product{factors, {}, parts}.node(step, {dy, site.inputs[0]}));
+  const NodeIds operands{operand_of(step, site.call, dy, LinearOperand::gradient, -2),
+                         operand_of(step, site.call, site.inputs[0], LinearOperand::input, -2)};
+  set(names[0], Product{factors, {}, parts}.node(step, operands));
   const auto first = [](const Values& in) { return in[0]; };
   if (names.size() > 1) set(names[1], token_sum(step, {dy}, first, parts));
 }
 
 // dx = Σ dy Wᵀ over the layers, as one product. Its inputs are each layer's dy and weight in turn.
-Node input_gradient(const Step& step, const std::vector<Use>& layers, std::int64_t ranks) {
+Node input_gradient(Step& step, const std::vector<Use>& layers, std::int64_t ranks) {
   NodeIds inputs;
-  for (const auto& [call, dy] : layers)
-    inputs.insert(inputs.end(), {dy, step.weights.at(call->weights[0])});
+  for (const auto& [call, dy] : layers) {
+    inputs.push_back(operand_of(step, *call, dy, LinearOperand::gradient, -1));
+    inputs.push_back(operand_of(step, *call, step.weights.at(call->weights[0]),
+                                LinearOperand::weight, is_stored_in_out(*call) ? -1 : -2));
+  }
   const auto factors = [layers](const Values& in) {
     Values gradients;
     Values weights;

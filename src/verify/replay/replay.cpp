@@ -171,7 +171,8 @@ void Replay::step(NodeId id, const Judge& judge) {
   if (use.last_reader < id) return;
 
   const bool all_dumped = observed && !observed->covered;
-  if (node.error_stddev && use.last_sampler > id && !all_dumped)
+  const bool is_exact = !node.error_stddev || (node.only_amplifies && estimate.samples.empty());
+  if (!is_exact && use.last_sampler > id && !all_dumped)
     perturb(estimate.samples, estimate.value, estimate.error_stddev, id);
   estimate.error_stddev = error_stddev;
   estimate.undumped_layers += node.role == Role::layer ? 1 : 0;
