@@ -6,7 +6,7 @@ Needs torch and transformers. For each model, format and dtype:
 - on the golden folder's own operands, the imitation in f64 must give each linear layer's output
   and gradients to within their one rounding;
 - a whole step of transformers with the imitation's layers must pass `compare`, and so must a dump
-  of its parameters alone. The distances of its logits and gradients from the golden ones are shown.
+  of its parameters alone. The distances of its loss and gradients from the golden ones are shown.
 
 Then `compare` must name mistakes that are planted in the imitation.
 
@@ -92,7 +92,9 @@ def product_ratios(golden: Any, form: Any) -> Iterator[float]:
 
 def distance(dump: dict[str, Tensor], dense: dict[str, Tensor], suffix: str) -> float:
     names = [name for name in dump if name.endswith(suffix)]
-    ours, theirs = (torch.cat([x[name].double().flatten() for name in names]) for x in (dense, dump))
+    ours, theirs = (
+        torch.cat([x[name].double().flatten() for name in names]) for x in (dense, dump)
+    )
     return float((theirs - ours).norm() / ours.norm())
 
 
@@ -117,7 +119,7 @@ def check_step(program: str, folder: Path, model: Any, form: Any, dtype: str) ->
         f"{'ok  ' if passed else 'FAIL'} {Path(model).name} {form.name} {form.rule} {dtype}:",
         f"{len(ratios)} products within {max(ratios):.2f} of a rounding;",
         f"compare: {verdict_of(whole)}, and {verdict_of(sparse)} without activations;",
-        f"logits differ by {distance(dump, dense, 'logits'):.0e},",
+        f"the loss differs by {distance(dump, dense, 'loss'):.0e},",
         f"gradients by {distance(dump, dense, '.weight.grad'):.0e}",
         flush=True,
     )
@@ -131,7 +133,11 @@ def mistakes() -> Iterator[tuple[str, str, AbstractContextManager[Any]]]:
         return form.decoded(dy, -1, is_gradient=True), form.decoded(w, -1)
 
     for name in ("fp8", "mxfp8", "mxfp4", "nvfp4"):
-        yield name, "not-quantized", patch.object(Format, "decoded", lambda _, x, *a, **k: x.float())
+        yield (
+            name,
+            "not-quantized",
+            patch.object(Format, "decoded", lambda _, x, *a, **k: x.float()),
+        )
     for name in ("fp8", "nvfp4"):
         yield name, "scale-rule", patch.object(Format, "amax", lambda _, x: x.abs().max())
     for name in ("mxfp8", "mxfp4", "nvfp4"):

@@ -82,20 +82,26 @@ OpMistakes matmul_mistakes(const OpCall& call, const NamedTensors&) {
   const auto add = [&](const char* cause, const std::string& claim, bool is_telltale,
                        auto multiply) {
     const auto outcome = [=](const OpCall& wide) {
-      return each_product<Tensor>(wide, [&](const std::string& name, const Tensor& x,
-                                            const Tensor& y) {
-        return name == "out" && wide.has("bias") ? multiply(x, y) + wide["bias"] : multiply(x, y);
-      });
+      return each_product<Tensor>(wide,
+                                  [&](const std::string& name, const Tensor& x, const Tensor& y) {
+                                    // One rounding, so that a mistake that changes no operand gives
+                                    // the right result.
+                                    Sum total = multiply(x, y);
+                                    if (name == "out" && wide.has("bias"))
+                                      total += Sum(broadcast_to(wide["bias"], total.shape()));
+                                    return total.round(DType::f32);
+                                  });
     };
     all.push_back({cause, claim, outcome, is_telltale});
   };
   for (const NarrowOperands& narrow : NarrowOperands::likely_for(call["a"].dtype())) {
-    add(narrow.cause, narrow.claim, true,
-        [=](const Tensor& x, const Tensor& y) { return matmul(narrow.apply(x), narrow.apply(y)); });
+    add(narrow.cause, narrow.claim, true, [=](const Tensor& x, const Tensor& y) {
+      return Sum::matmul(narrow.apply(x), narrow.apply(y));
+    });
   }
   for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call["a"].dtype())) {
     add(cause::narrow_accumulator, narrow.claim("the products"), false,
-        [=](const Tensor& x, const Tensor& y) { return narrow.matmul(x, y); });
+        [=](const Tensor& x, const Tensor& y) { return Sum(narrow.matmul(x, y)); });
   }
   if (!call.has("bias")) return all;
   all.push_back({cause::missing_bias, "the bias is left out", [](OpCall other) {

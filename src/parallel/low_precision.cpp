@@ -60,9 +60,10 @@ Tensor decoded_share(const Tensor& x, const AxisShare& across, const AxisShare& 
   const std::int64_t length = block_length(format);
   if (length == 1) return training_values(block_quantize(wide, format, options), options);
   const Tensor maxima = largest_over(along.group, own_block_maxima(wide, along, length), tag);
-  const Tensor blocks = slice(arange(along.size), Slice({along.size}).with(0, along.ranges)) /
-                        static_cast<double>(length);
-  const auto spread = [&](const Tensor& of_blocks) { return take(of_blocks, -1, blocks); };
+  const auto spread = [&](const Tensor& of_blocks) {
+    const Tensor all = per_element(of_blocks, length, along.size);
+    return slice(all, Slice(all.shape()).with(2, along.ranges));
+  };
   return training_values(quantize_blocks(wide, format, options, maxima, spread), options);
 }
 
@@ -102,12 +103,16 @@ LinearTerms terms_of(const Linear& local, const Variable& x, const Group& group,
                      axis == split_axis ? group : Group()};
   };
   terms.quantize = [positions, in = features(local.in_axis()), out = features(local.out_axis()),
-                    format = precision->format, rule = precision->rule, tag = "maxima for " + name](
+                    format = precision->format, rule = precision->rule,
+                    layer = name.substr(0, name.rfind(".weight"))](
                        const Tensor& whole, LinearOperand operand, int summed) {
     const bool is_weight = operand == LinearOperand::weight;
     const Tensor matrices = is_weight ? unsqueeze(whole, 0) : whole;
     const AxisShare& rows = is_weight ? out : positions;
     const AxisShare& columns = operand == LinearOperand::gradient ? out : in;
+    constexpr std::array suffixes{".input", ".weight", ".output.grad"};
+    const std::string tag =
+        text("maxima of ", layer, suffixes.at(static_cast<std::size_t>(operand)));
     const BlockFormat codes = block_format(format, operand);
     return reshape(summed == -1 ? decoded_share(matrices, rows, columns, codes, rule, tag)
                                 : transpose(decoded_share(transpose(matrices), columns, rows, codes,

@@ -49,7 +49,7 @@ class Listener {
       calls().push_back({event, handed_on()});
     } else if (rank_.phases.back().phase == Phase::update) {
       calls().push_back({event, subject_in_update(event)});
-    } else if (event.tag.starts_with("maxima for ")) {
+    } else if (event.tag.starts_with("maxima of ")) {
       calls().push_back({event, event.tag});
     } else {
       read_trace();

@@ -36,6 +36,16 @@ TEST_CASE("a verdict says which result failed and why, in fields and in words") 
   CHECK(verdict.report.find("does not explain x.grad (scaled)") != std::string::npos);
 }
 
+TEST_CASE("a bias that is added after an exact product is not taken for TF32") {
+  const auto few_digits = [](const Shape& shape, std::uint64_t seed) {
+    return cast(cast(normal(shape, {.seed = seed}), DType::bf16), DType::f32);
+  };
+  const Tensor a = few_digits({130, 8}, 1);
+  const Tensor b = few_digits({8, 130}, 2);
+  const Tensor bias = few_digits({130}, 3);
+  CHECK(judge("matmul", {{"a", a}, {"b", b}, {"bias", bias}}, {{"out", matmul(a, b) + bias}}));
+}
+
 TEST_CASE("a slip in a name is refused, and not ignored") {
   const Tensor x = ones({2, 4});
   const NamedTensors out{{"out", x}};
