@@ -124,6 +124,18 @@ TEST_CASE("the replay accepts every tensor of each linear format, and any subset
   }
 }
 
+TEST_CASE("operands that are dumped with more digits are first rounded to the run's dtype") {
+  const FormatBench bench(
+      "llama", {.dtype = DType::bf16, .loss_scale = 256, .linear_format = LinearFormat::mxfp4});
+  Tensors tensors = bench.dense();
+  for (auto& [name, x] : tensors) {
+    const bool is_activation = name.find("put") != std::string::npos && x.ndim() == 3;
+    // Less than half a unit in the last place, but enough to break a tie.
+    if (is_activation) x = cast(x, DType::f32) * (1 + 0x1p-14);
+  }
+  CHECK(bench.verdict(tensors) == "pass");
+}
+
 TEST_CASE("a product may be off by far less than its operands' rounding, and fail") {
   const std::string layer = "model.layers.0.mlp.down_proj";
   for (const LinearFormat format : linear_formats) {

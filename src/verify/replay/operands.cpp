@@ -19,21 +19,23 @@ namespace {
 struct Quantizer {
   BlockFormat format;
   ScaleRule rule;
-  /// What a layer is given its operand in.
+  /// A layer gets its operand times `scale`, in `dtype`. Under autocast a dump has more digits.
   DType dtype;
+  double scale;
   /// Whether blocks run along the axis before the last.
   bool is_turned;
   bool is_by_sequence = true;
 
   // Of a matrix, or of one for each sequence.
   Tensor operator()(const Tensor& operand) const {
-    const Tensor x = cast(cast(is_turned ? transpose(operand) : operand, dtype), DType::f32);
+    const Tensor given = cast(cast(times(operand, scale), dtype), DType::f32);
+    const Tensor x = is_turned ? transpose(given) : given;
     BlockOptions options{rule};
     if (format != BlockFormat::mxfp8 && format != BlockFormat::mxfp4) {
       const Tensor each = unsqueeze(unsqueeze(maximum(max(max(abs(x), -1), -1), 0), -1), -1);
       options.amax = is_by_sequence ? each : max(each, 0);
     }
-    const Tensor values = training_values(block_quantize(x, format, options), options);
+    const Tensor values = training_values(block_quantize(x, format, options), options) / scale;
     return is_turned ? transpose(values) : values;
   }
 };
@@ -84,10 +86,9 @@ NodeId operand_of(Step& step, const graph::Call& layer, NodeId value, LinearOper
                   int summed) {
   const Recipe& recipe = step.setting.recipe;
   if (!recipe.linear_format || !layer.name.starts_with(step.model.block_prefix)) return value;
-  // Gradients are dumped without their loss scale, so f16 might not hold them.
+  const double scale = operand == LinearOperand::gradient ? recipe.loss_scale.value_or(1) : 1;
   const Quantizer right{block_format(*recipe.linear_format, operand), recipe.scale_rule,
-                        operand == LinearOperand::gradient ? DType::f32 : recipe.dtype,
-                        summed == -2};
+                        recipe.dtype, scale, summed == -2};
   // Noise moves a value to the next code only from near a tie, where it is half a step from both.
   const auto step_size = [](const Operands& at) {
     return pointwise([](double code, double x) { return 2 * std::abs(code - x); }, at.result,
