@@ -105,6 +105,7 @@ RunSettings settings_of(const JobOptions& options) {
       {"dropout", text(recipe.dropout)},
       {"reduction", options.layout.reduction == Reduction::exact ? "exact" : "rounded"}};
   if (const auto scale = recipe.first_loss_scale()) settings["loss-scale"] = text(*scale);
+  if (recipe.router_loss != 0) settings["router-loss"] = text(recipe.router_loss);
   if (recipe.linear_format) settings["linear-format"] = to_string(*recipe.linear_format);
   if (recipe.scale_rule == ScaleRule::nvidia) settings["scale-rule"] = "nvidia";
   if (options.layers) settings["layers"] = text(*options.layers);

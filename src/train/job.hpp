@@ -39,6 +39,8 @@ struct Recipe {
   std::uint64_t seed = 0;
   /// Shell patterns for the parameters that get no weight decay.
   std::vector<std::string> no_decay = {};
+  /// The weight of the experts' balancing loss.
+  double router_loss = 0;
   /// Of the operands of the blocks' column and row layers.
   std::optional<LinearFormat> linear_format = {};
   ScaleRule scale_rule = ScaleRule::ocp;

@@ -10,6 +10,7 @@
 
 #include <goldshard/core/slice.hpp>
 
+#include <nlohmann/json_fwd.hpp>
 #include "train/job.hpp"
 #include "verify/selection.hpp"
 
@@ -44,6 +45,8 @@ struct Manifest {
   /// What the step made and --only left out. No file holds these.
   std::vector<ManifestTensor> omitted = {};
 };
+
+[[nodiscard]] nlohmann::ordered_json layout_json(const Layout& layout);
 
 void write_manifest(const std::filesystem::path& path, const Manifest& manifest);
 /// Throws an InputError that names the file and the key.

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <numeric>
 #include <random>
 #include <string>
 #include <vector>
@@ -25,8 +26,8 @@ namespace {
 
 TEST_CASE("random layouts have the dense bits in each linear format") {
   // scripts/check-layouts sets this.
-  const std::uint64_t each = std::getenv("GOLDSHARD_FULL_SWEEP") != nullptr ? 100 : 4;
-  std::vector<std::string> models{"tiny-llama", "tiny-gpt2"};
+  const std::uint64_t each = std::getenv("GOLDSHARD_FULL_SWEEP") != nullptr ? 100 : 3;
+  std::vector<std::string> models{"tiny-llama", "tiny-gpt2", "tiny-moe"};
   for (const std::string& name : fixture_names()) models.push_back("fixtures/models/" + name);
   for (std::uint64_t seed = 0; seed < each * linear_formats.size(); ++seed) {
     std::mt19937_64 dice(seed);
@@ -42,12 +43,17 @@ TEST_CASE("random layouts have the dense bits in each linear format") {
     const std::int64_t longest = std::min(graph.position_limit.value_or(70), std::int64_t{70});
     const Job job = job_of(model, recipe,
                            {.batch = up_to(5), .seq = 1 + up_to(up_to(3) == 1 ? 6 : longest - 1)});
-    const Layout layout{.tp = up_to(std::min<std::int64_t>(graph.heads, 5)),
-                        .dp = up_to(3),
-                        .pp = up_to(3),
-                        .sequence_parallel = up_to(2) == 1,
-                        .micro_batches = up_to(3),
-                        .zero = up_to(2) == 1};
+    Layout layout{.tp = up_to(std::min<std::int64_t>(graph.heads, 5)),
+                  .dp = up_to(3),
+                  .pp = up_to(3),
+                  .sequence_parallel = up_to(2) == 1,
+                  .micro_batches = up_to(3),
+                  .zero = up_to(4) - 1,
+                  .cp = up_to(3),
+                  .cp_order = up_to(2) == 1 ? ContextOrder::zigzag : ContextOrder::contiguous,
+                  .schedule = up_to(2) == 1 ? Schedule::gpipe : Schedule::one_forward_one_backward,
+                  .recompute = up_to(2) == 1};
+    if (graph.experts > 0) layout.ep = std::gcd(up_to(6), layout.replicas());
     const TraceComparison found = check(job, layout, {.steps = 2}).value().comparison;
     INFO("seed ", seed, ": ", model, " on ", to_string(layout), " first differs in ",
          found.first ? found.first->tensor : "nothing");
@@ -124,6 +130,14 @@ TEST_CASE("the replay accepts every tensor of each linear format, and any subset
   }
 }
 
+TEST_CASE("the replay leaves a mixture's router and experts as they are") {
+  const ScratchFolder scratch;
+  const Job job =
+      job_of("tiny-moe", {.linear_format = LinearFormat::mxfp4}, {.batch = 2, .seq = 9});
+  REQUIRE(write_golden(job, {.cp = 2, .ep = 2}, {scratch / "golden", "tiny-moe", 1}).has_value());
+  CHECK_FALSE(compare(scratch / "golden", scratch / "golden", {.require_all = true}).first);
+}
+
 TEST_CASE("operands that are dumped with more digits are first rounded to the run's dtype") {
   const FormatBench bench(
       "llama", {.dtype = DType::bf16, .loss_scale = 256, .linear_format = LinearFormat::mxfp4});
@@ -150,7 +164,8 @@ TEST_CASE("a product may be off by far less than its operands' rounding, and fai
 
 TEST_CASE("the usual mistakes of a linear format are named") {
   const std::string layer = "model.layers.0.mlp.down_proj";
-  const FormatBench bench("llama", {.linear_format = LinearFormat::nvfp4}, {.tp = 2});
+  const FormatBench bench("llama", {.linear_format = LinearFormat::nvfp4},
+                          {.tp = 2, .cp = 2, .cp_order = ContextOrder::contiguous});
   const Tensors dense = bench.dense();
   const auto nvfp4 = [](const Tensor& x) {
     const BlockQuantized q = block_quantize(x, BlockFormat::nvfp4);
@@ -174,6 +189,7 @@ TEST_CASE("the usual mistakes of a linear format are named") {
   CHECK(cause_with([&](const Tensor& x) {
           return concatenate({nvfp4(slice(x, 1, {0, 36})), nvfp4(slice(x, 1, {36, 72}))}, 1);
         }) == "local-statistic");
+  CHECK(cause_with(nvfp4, 4) == "local-statistic");
 }
 
 }  // namespace

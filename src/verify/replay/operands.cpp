@@ -40,18 +40,25 @@ struct Quantizer {
   }
 };
 
-Mistake in_shards(const Quantizer& right, const graph::Features& features, int axis) {
+// The ranks along `ranks` share out the operand's `axis`: its `features`, or else its positions.
+Mistake in_shards(const Quantizer& right, Axis ranks, int axis,
+                  const graph::Features& features = {}) {
+  const bool by_features = ranks == Axis::tensor;
+  const auto compute = [=](const Values& in, const Share& share) {
+    std::vector<Shard> shards;
+    for (int index = 0; index < share.layout.size(ranks); ++index) {
+      const int rank = share.peer(ranks, index).rank;
+      const Slice part = Slice(in[0].shape())
+                             .with(axis, by_features ? features.held(share.layout, rank)
+                                                     : share.layout.queries(rank, in[0].size(1)));
+      shards.push_back({right(slice(in[0], part)), part});
+    }
+    return assemble(shards);
+  };
   return {cause::local_statistic,
-          "each tensor rank takes maxima and counts blocks in its own shard",
-          [=](const Values& in, const Share& share) {
-            std::vector<Shard> shards;
-            for (int index = 0; index < share.layout.tp; ++index) {
-              const int rank = share.peer(Axis::tensor, index).rank;
-              const Slice part = Slice(in[0].shape()).with(axis, features.held(share.layout, rank));
-              shards.push_back({right(slice(in[0], part)), part});
-            }
-            return assemble(shards);
-          }};
+          text("each ", by_features ? "tensor" : "context",
+               " rank takes maxima and counts blocks in its own shard"),
+          compute};
 }
 
 std::vector<Mistake> usual_mistakes(const Quantizer& right, LinearOperand operand) {
@@ -85,7 +92,7 @@ std::vector<Mistake> usual_mistakes(const Quantizer& right, LinearOperand operan
 NodeId operand_of(Step& step, const graph::Call& layer, NodeId value, LinearOperand operand,
                   int summed) {
   const Recipe& recipe = step.setting.recipe;
-  if (!recipe.linear_format || !layer.name.starts_with(step.model.block_prefix)) return value;
+  if (!recipe.linear_format || !step.model.is_linear_in_block(layer)) return value;
   const double scale = operand == LinearOperand::gradient ? recipe.loss_scale.value_or(1) : 1;
   const Quantizer right{block_format(*recipe.linear_format, operand), recipe.scale_rule,
                         recipe.dtype, scale, summed == -2};
@@ -103,7 +110,10 @@ NodeId operand_of(Step& step, const graph::Call& layer, NodeId value, LinearOper
   const bool is_weight = operand == LinearOperand::weight;
   if (step.setting.layout.tp > 1 &&
       (is_weight || layer.is<graph::Row>() == (operand == LinearOperand::input)))
-    node.mistakes.push_back(in_shards(right, weight.features, is_weight ? weight.axis : 2));
+    node.mistakes.push_back(
+        in_shards(right, Axis::tensor, is_weight ? weight.axis : 2, weight.features));
+  if (step.setting.layout.cp > 1 && !is_weight)
+    node.mistakes.push_back(in_shards(right, Axis::context, 1));
   return step.add(node);
 }
 
