@@ -71,9 +71,9 @@ class CheckCommand final : public Command {
       print_json(result);
     } else {
       const Shape batch = job.batches(0).input_ids.shape();
-      std::cout << text(printable(options_.model), " in ", job.recipe.dtype, ": ", options_.steps,
-                        options_.steps == 1 ? " step" : " steps", " of AdamW on ", batch[0], " x ",
-                        batch[1], " tokens.\n", report(result));
+      std::cout << text(printable(options_.model), " in ", job.recipe.precision(), ": ",
+                        options_.steps, options_.steps == 1 ? " step" : " steps", " of AdamW on ",
+                        batch[0], " x ", batch[1], " tokens.\n", report(result));
     }
     return result.identical() ? Exit::success : Exit::disagreement;
   }

@@ -121,14 +121,15 @@ CompareSummary summarize(const Comparison& result) {
   const std::string how = result.exact ? "bit for bit" : "to within rounding";
   const std::size_t failed = failures(result).size();
   const std::string agreeing = count == "1" ? "the tensor agrees " : text("all ", count, " agree ");
-  return {
-      text("Step ", manifest.steps, " in ", manifest.recipe.dtype, " (", to_string(manifest.layout),
-           "): compared ", count, " of ", with_commas(std::ssize(manifest.tensors)), " tensors."),
-      !result.first ? text("PASS: ", agreeing, how, ".", limits_of(result))
-      : failed == 0 ? "FAIL: the dump is incomplete."
-                    : text("FAIL: ", failed, " of ", count, failed == 1 ? " does" : " do",
-                           " not agree ", how, "."),
-      result.first ? finding_of(*result.first) : std::vector<std::string>(), caveats_of(result)};
+  return {text("Step ", manifest.steps, " in ", manifest.recipe.precision(), " (",
+               to_string(manifest.layout), "): compared ", count, " of ",
+               with_commas(std::ssize(manifest.tensors)), " tensors."),
+          !result.first ? text("PASS: ", agreeing, how, ".", limits_of(result))
+          : failed == 0 ? "FAIL: the dump is incomplete."
+                        : text("FAIL: ", failed, " of ", count, failed == 1 ? " does" : " do",
+                               " not agree ", how, "."),
+          result.first ? finding_of(*result.first) : std::vector<std::string>(),
+          caveats_of(result)};
 }
 
 std::string report(const Comparison& result) {

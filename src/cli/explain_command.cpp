@@ -51,7 +51,7 @@ class ExplainCommand final : public Command {
     if (options_.json) {
       print_json(ranks, options_.layout, peak_bytes);
     } else {
-      std::cout << text(printable(options_.model), " in ", job.recipe.dtype, " on ",
+      std::cout << text(printable(options_.model), " in ", job.recipe.precision(), " on ",
                         to_string(options_.layout), ": one step on ", batch[0], " x ", batch[1],
                         " tokens.\n", report(ranks, options_.layout),
                         "\nWith activations, training like this needs about ", in_bytes(peak_bytes),

@@ -71,8 +71,8 @@ class GoldenCommand final : public Command {
     const std::string folder = printable(folder_.string());
     std::cout << text("Wrote ", with_commas(std::ssize(manifest.tensors)), " tensors of step ",
                       manifest.steps, " of ", printable(manifest.model), " in ",
-                      manifest.recipe.dtype, " (", to_string(manifest.layout), ") to ", folder,
-                      ".\nThe loss is ", fixed(summary.loss, 6),
+                      manifest.recipe.precision(), " (", to_string(manifest.layout), ") to ",
+                      folder, ".\nThe loss is ", fixed(summary.loss, 6),
                       has_norm ? " and the gradient norm " + fixed(summary.grad_norm, 6) : "",
                       ".\nDump the same step from your own code, then run: goldshard compare ",
                       folder, " DUMP\n");

@@ -43,8 +43,8 @@ class TrainCommand final : public Command {
       print_json(*training, plan);
     } else {
       std::cout << text(printable(train_.resume ? resume_.string() : options_.model), " in ",
-                        job.recipe.dtype, ": AdamW on ", batch[0], " x ", batch[1], " tokens (",
-                        to_string(options_.layout), ").\n", report(*training, plan));
+                        job.recipe.precision(), ": AdamW on ", batch[0], " x ", batch[1],
+                        " tokens (", to_string(options_.layout), ").\n", report(*training, plan));
       if (!train_.save.empty())
         std::cout << text("Saved to ", printable(train_.save.string()), "\n");
     }

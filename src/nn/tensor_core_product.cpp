@@ -5,6 +5,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <cstdint>
 
 #include <goldshard/tensor/views.hpp>
 
@@ -18,7 +19,7 @@ namespace goldshard {
 namespace {
 
 constexpr std::int64_t core_rows = 64;
-constexpr std::int64_t core_columns = 32;
+constexpr std::int64_t core_columns = 64;
 constexpr std::int64_t longest_core_block = 32;
 using CoreRow = std::array<double, core_columns>;
 
@@ -33,10 +34,11 @@ struct CoreTile {
   std::int64_t width;
 };
 
+// It clamps the bits: for doubles, g++ makes comparisons and blends that take twice the time.
 double power_of(double x, double least) {
-  const auto power = std::bit_cast<double>(bits_of(x) & 0x7ff0000000000000U);
-  const double raised = power > least ? power : least;
-  return raised < 0x1p128 ? raised : 0x1p128;
+  const auto bits = [](double y) { return std::bit_cast<std::int64_t>(y); };
+  const std::int64_t power = bits(x) & 0x7ff0000000000000;
+  return std::bit_cast<double>(std::min(std::max(power, bits(least)), bits(0x1p128)));
 }
 
 double inverse_of_power(double power) {

@@ -12,6 +12,11 @@ bool matches(const std::string& pattern, const std::string& name) {
   return fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
 }
 
+std::string Recipe::precision() const {
+  return text(dtype,
+              linear_format ? text(" with ", to_string(*linear_format), " linear layers") : "");
+}
+
 bool Recipe::decays(const std::string& parameter) const {
   return std::none_of(no_decay.begin(), no_decay.end(),
                       [&](const std::string& pattern) { return matches(pattern, parameter); });

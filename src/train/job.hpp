@@ -45,6 +45,8 @@ struct Recipe {
   std::optional<LinearFormat> linear_format = {};
   ScaleRule scale_rule = ScaleRule::ocp;
 
+  /// For a report: "bf16", or "bf16 with mxfp8 linear layers".
+  [[nodiscard]] std::string precision() const;
   [[nodiscard]] bool decays(const std::string& parameter) const;
   [[nodiscard]] std::optional<double> first_loss_scale() const {
     return dtype == DType::f16 ? loss_scale.value_or(65536) : loss_scale;

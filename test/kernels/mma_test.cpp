@@ -146,15 +146,15 @@ TEST_CASE("the vectorized product has the bits of the plain function") {
         };
         const std::int64_t depth = size == 0 ? 9 : 35;
         const Tensor a = cast(random({2, 67, depth}, operands, size), operands);
-        const Tensor b = cast(random({2, 35, depth}, operands, size), operands);
-        const Tensor c = cast(random({2, 67, 35}, core.result, size * size), core.result);
+        const Tensor b = cast(random({2, 69, depth}, operands, size), operands);
+        const Tensor c = cast(random({2, 67, 69}, core.result, size * size), core.result);
         const std::vector<double> rows = a.to_vector();
         const std::vector<double> columns = b.to_vector();
         std::vector<double> plain = c.to_vector();
         for (std::size_t i = 0; i < plain.size(); ++i) {
           plain[i] = tensor_core_dot(
-              core, operands, std::span(rows).subspan(i / 35 * depth, depth),
-              std::span(columns).subspan((i / 35 / 67 * 35 + i % 35) * depth, depth), plain[i]);
+              core, operands, std::span(rows).subspan(i / 69 * depth, depth),
+              std::span(columns).subspan((i / 69 / 67 * 69 + i % 69) * depth, depth), plain[i]);
         }
         CHECK(same_bits(tensor_core_product(core, a, transpose(b), c),
                         Tensor(c.shape(), plain, core.result)));

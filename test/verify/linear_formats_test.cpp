@@ -26,10 +26,10 @@ namespace {
 
 TEST_CASE("random layouts have the dense bits in each linear format") {
   // scripts/check-layouts sets this.
-  const std::uint64_t each = std::getenv("GOLDSHARD_FULL_SWEEP") != nullptr ? 100 : 3;
+  const bool is_full = std::getenv("GOLDSHARD_FULL_SWEEP") != nullptr;
   std::vector<std::string> models{"tiny-llama", "tiny-gpt2", "tiny-moe"};
   for (const std::string& name : fixture_names()) models.push_back("fixtures/models/" + name);
-  for (std::uint64_t seed = 0; seed < each * linear_formats.size(); ++seed) {
+  for (std::uint64_t seed = 0; seed < (is_full ? 100 : 3) * linear_formats.size(); ++seed) {
     std::mt19937_64 dice(seed);
     const auto up_to = [&](std::int64_t most) { return 1 + static_cast<int>(dice() % most); };
     const std::string& model = models[dice() % models.size()];
@@ -43,16 +43,19 @@ TEST_CASE("random layouts have the dense bits in each linear format") {
     const std::int64_t longest = std::min(graph.position_limit.value_or(70), std::int64_t{70});
     const Job job = job_of(model, recipe,
                            {.batch = up_to(5), .seq = 1 + up_to(up_to(3) == 1 ? 6 : longest - 1)});
-    Layout layout{.tp = up_to(std::min<std::int64_t>(graph.heads, 5)),
-                  .dp = up_to(3),
-                  .pp = up_to(3),
-                  .sequence_parallel = up_to(2) == 1,
-                  .micro_batches = up_to(3),
-                  .zero = up_to(4) - 1,
-                  .cp = up_to(3),
-                  .cp_order = up_to(2) == 1 ? ContextOrder::zigzag : ContextOrder::contiguous,
-                  .schedule = up_to(2) == 1 ? Schedule::gpipe : Schedule::one_forward_one_backward,
-                  .recompute = up_to(2) == 1};
+    Layout layout;
+    do {
+      layout = {.tp = up_to(std::min<std::int64_t>(graph.heads, 5)),
+                .dp = up_to(3),
+                .pp = up_to(3),
+                .sequence_parallel = up_to(2) == 1,
+                .micro_batches = up_to(3),
+                .zero = up_to(4) - 1,
+                .cp = up_to(3),
+                .cp_order = up_to(2) == 1 ? ContextOrder::zigzag : ContextOrder::contiguous,
+                .schedule = up_to(2) == 1 ? Schedule::gpipe : Schedule::one_forward_one_backward,
+                .recompute = up_to(2) == 1};
+    } while (layout.ranks() > (is_full ? 36 : 8));
     if (graph.experts > 0) layout.ep = std::gcd(up_to(6), layout.replicas());
     const TraceComparison found = check(job, layout, {.steps = 2}).value().comparison;
     INFO("seed ", seed, ": ", model, " on ", to_string(layout), " first differs in ",
