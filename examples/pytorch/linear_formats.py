@@ -97,7 +97,7 @@ class Format:
         return rows.T, self.decoded(x, -2).flatten(0, 1)
 
 
-class Product(torch.autograd.Function):
+class Product(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor, form: Format) -> Tensor:
         ctx.form = form
@@ -114,7 +114,7 @@ class Product(torch.autograd.Function):
 def forward(layer: Any, form: Format, dtype: torch.dtype, x: Tensor) -> Tensor:
     w = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
     with torch.autocast(x.device.type, enabled=False):
-        y: Tensor = Product.apply(x.to(dtype), w.to(dtype), form)  # type: ignore[no-untyped-call]
+        y: Tensor = Product.apply(x.to(dtype), w.to(dtype), form)
         return (y if layer.bias is None else y + layer.bias.to(dtype)).to(dtype)
 
 
@@ -122,4 +122,4 @@ def quantize_layers(model: Any, form: Format, dtype: torch.dtype) -> None:
     """All linear layers but the head."""
     for layer in model.base_model.modules():
         if isinstance(layer, torch.nn.Linear | Conv1D):
-            layer.forward = partial(forward, layer, form, dtype)  # type: ignore[method-assign]
+            layer.forward = partial(forward, layer, form, dtype)

@@ -85,6 +85,7 @@ void declare_recipe(Flags& flags, Recipe& recipe) {
              },
              "1; 65536 for f16"});
   std::vector<std::pair<std::string, std::optional<LinearFormat>>> formats;
+  formats.reserve(linear_formats.size());
   for (const LinearFormat format : linear_formats) formats.emplace_back(to_string(format), format);
   flags.choice("--linear-format", recipe.linear_format, formats,
                "Of the operands of the blocks' linear layers, forward and backward");
