@@ -87,6 +87,11 @@ struct Graph {
     return calls[call.inputs[i]];
   }
 
+  /// Whether --linear-format applies to it.
+  [[nodiscard]] bool is_linear_in_block(const Call& call) const {
+    return (call.is<Column>() || call.is<Row>()) && call.name.starts_with(block_prefix);
+  }
+
   [[nodiscard]] const Weight& weight(const std::string& name) const;
   /// The call whose result is traced as `name`, or has a gradient or a choice of experts that
   /// is. Null if there is none.

@@ -6,6 +6,7 @@
 #include <string>
 
 #include <goldshard/parallel/experts.hpp>
+#include <goldshard/parallel/linear_format.hpp>
 
 #include "train/batches.hpp"
 #include "train/stage.hpp"
@@ -40,6 +41,9 @@ struct Pass {
 
   /// Set when decoding: the input then goes on from the tokens that the cache has seen.
   KvCache* cache = nullptr;
+  /// Of the blocks' linear layers.
+  std::optional<LinearFormat> linear_format = {};
+  ScaleRule scale_rule = ScaleRule::ocp;
 };
 
 /// Runs a stage's calls with the library's layers. The first stage starts from the tokens, and the

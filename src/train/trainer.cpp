@@ -97,7 +97,9 @@ Tensor Trainer::forward_and_backward(std::int64_t number, const Tracer& trace, P
             .seed = recipe_.seed,
             .step = number,
             .loss_scale = optimizer_->loss_scale(),
-            .on_subject = observer_.on_subject};
+            .on_subject = observer_.on_subject,
+            .linear_format = recipe_.linear_format,
+            .scale_rule = recipe_.scale_rule};
   std::optional<Tensor> balancing_loss;
   if (recipe_.router_loss != 0) {
     // Its gradient needs the whole batch's counts, so a first pass does nothing but count.

@@ -54,6 +54,8 @@ class Listener {
       calls().push_back({event, event.tag.substr(9) + ".grad"});
     } else if (rank_.phases.back().phase == Phase::update) {
       calls().push_back({event, subject_in_update(event)});
+    } else if (event.tag.starts_with("maxima of ")) {
+      calls().push_back({event, event.tag});
     } else {
       read_trace();
       calls().push_back({event, event.tag});

@@ -67,6 +67,7 @@ void write_moments(const fs::path& path, const Trainer& trainer) {
 int format_of(const Manifest& manifest, const TokenBatch& batch) {
   if (manifest.layout.cp > 1 || manifest.layout.ep > 1 || manifest.recipe.router_loss != 0)
     return 4;
+  if (manifest.recipe.linear_format) return 4;
   if (!manifest.selection.is_all()) return 3;
   return manifest.recipe.no_decay.empty() && !batch.position_ids && !model_input(batch).keys ? 1
                                                                                              : 2;
