@@ -37,7 +37,9 @@ def ranks(program: str, command: str, options: str) -> Any:
         if model in MODELS:
             (Path(folder) / "config.json").write_text(json.dumps(MODELS[model]))
             model = f"{folder}/config.json"
-        words += ["--steps", "2"] if command == "check" else []  # The first step has no moments yet.
+        words += (
+            ["--steps", "2"] if command == "check" else []
+        )  # The first step has no moments yet.
         output = subprocess.check_output([program, command, "--json", "--model", model, *words])
     return json.loads(output)["ranks"]
 

@@ -38,6 +38,7 @@ BUILT_IN = [
     "train --batch 200 --model tiny-moe",
     "train --batch 200 --model tiny-moe --dp 4 --ep 4 --zero 3",
     "train --batch 2 --seq 1600 --cp 4",
+    "train --batch 100 --model tiny-moe --tp 4 --sp",
 ]
 REAL = [
     "train --batch 2",

@@ -123,7 +123,11 @@ def main() -> None:
     parser.add_argument("dump", type=Path)
     args = parser.parse_args()
     golden = Golden(args.golden)
-    if golden.ranks > golden.replicas or golden.options["dropout"] or "router_loss" in golden.options:
+    if (
+        golden.ranks > golden.replicas
+        or golden.options["dropout"]
+        or "router_loss" in golden.options
+    ):
         parser.error("this example has no --tp, --pp, --dropout or --router-loss")
     launch(golden.ranks, lambda rank: ExpertStep(golden, rank).run(args.dump))
 

@@ -38,7 +38,9 @@ def plant(
     """Adds a run in which `methods` replace those of ParallelStep, or of ExpertStep."""
 
     def dump(golden: Golden, rank: int, folder: Path) -> None:
-        type("Faulty", (ExpertStep if "moe" in options else Step,), methods)(golden, rank).run(folder)
+        type("Faulty", (ExpertStep if "moe" in options else Step,), methods)(golden, rank).run(
+            folder
+        )
 
     BUGS.append(Bug(name, options, dump, tensor, cause))
 

@@ -165,7 +165,10 @@ class Rebuild(unittest.TestCase):
         self.check_step(98, "gpt_neox-serial", "--dtype f16", hidden_size=8)
 
     def test_mixtral_with_padding_and_the_balancing_loss(self):
-        tokens = {"input_ids": IDS, "attention_mask": [[0, 1, 1, 1, 1, 1], [1] * 6, [1] * 4 + [0] * 2]}
+        tokens = {
+            "input_ids": IDS,
+            "attention_mask": [[0, 1, 1, 1, 1, 1], [1] * 6, [1] * 4 + [0] * 2],
+        }
         for dtype in "f32", "bf16", "f16":
             with self.subTest(dtype=dtype):
                 flags = f"--dtype {dtype} --router-loss 0.3 --loss-scale 64"
@@ -175,7 +178,9 @@ class Rebuild(unittest.TestCase):
         changes = {"num_hidden_layers": 2, "mlp_only_layers": [], "moe_intermediate_size": 3}
         for normalize in False, True:
             with self.subTest(normalize=normalize):
-                self.check_step(207, "qwen3_moe", "--dtype bf16", norm_topk_prob=normalize, **changes)
+                self.check_step(
+                    207, "qwen3_moe", "--dtype bf16", norm_topk_prob=normalize, **changes
+                )
 
     def test_yarn(self):
         yarn = {"rope_type": "yarn", "rope_theta": 50.3, "original_max_position_embeddings": 70}

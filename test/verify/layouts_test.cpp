@@ -131,10 +131,13 @@ TEST_CASE("each fixture and batch has the dense bits on an uneven layout of all 
   for (const char* name : fixtures_with_batches) {
     for (const char* batch : {"left", "right", "packed"}) cases.emplace_back(name, batch);
   }
+  int number = 0;
   for (const auto& entry : cases) {
+    const DType in_turn = std::array{DType::f32, DType::bf16, DType::f16}[number++ % 3];
     const auto& name = entry.first;
     const auto& batch = entry.second;
     for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+      if (!is_full_sweep() && dtype != in_turn) continue;
       INFO(name, " on ", batch, " in ", to_string(dtype));
       const Job job =
           fixture_job(name, {.dtype = dtype, .loss_scale = 64, .no_decay = {"*norm*"}}, batch);
