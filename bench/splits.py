@@ -61,9 +61,10 @@ def experts(program: str, options: str) -> float:
     )
 
 
-UNITS = {peak: "MiB", flops: "GFLOP", experts: "experts"}
+Measure = Callable[[str, str], float]
+UNITS: dict[Measure, str] = {peak: "MiB", flops: "GFLOP", experts: "experts"}
 # The run, the options that differ, what is measured, and the largest ratio allowed.
-ROWS: list[tuple[str, str, str, Callable[[str, str], float], float | None]] = [
+ROWS: list[tuple[str, str, str, Measure, float | None]] = [
     (LONG, "--cp 4", "--cp 1", flops, 0.35),
     (LONG, "--cp 4", "--cp 1", peak, 0.5),
     (EXPERTS, "--ep 4", "--ep 1", experts, 0.25),

@@ -13,7 +13,7 @@ double Scale::factor_in(DType dtype) const {
 }
 
 Slice Weight::held(const Layout& layout, int rank) const {
-  const Slice part = Slice(shape).with(axis, features.held(layout, rank));
+  Slice part = Slice(shape).with(axis, features.held(layout, rank));
   if (!is_of_experts()) return part;
   return part.with(0, balanced_range(shape[0], layout.ep, layout.expert_index(rank)));
 }

@@ -111,8 +111,8 @@ Node weights_of(const Step& step, const graph::Experts& op, NodeIds inputs) {
                            w * bounds::operation.error_stddev(1 + top - z, 4));
     };
     const Tensor stddevs = floats(at.error_stddevs[0], logits.shape());
-    const Tensor own = pointwise(of_element, at.result, picked(logits, experts),
-                                 unsqueeze(max(logits, -1), -1), picked(stddevs, experts));
+    Tensor own = pointwise(of_element, at.result, picked(logits, experts),
+                           unsqueeze(max(logits, -1), -1), picked(stddevs, experts));
     if (experts.size(2) == op.per_token) return own;
     const Tensor is_chosen = members(slice(experts, 2, {0, op.per_token}), logits.size(-1));
     const Tensor doubt = picked(in_doubt(logits, stddevs, is_chosen, bounds::operation), experts);
