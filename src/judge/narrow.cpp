@@ -54,7 +54,7 @@ std::string NarrowAccumulator::claim(const std::string& terms) const {
 
 Tensor NarrowAccumulator::matmul(const Tensor& a, const Tensor& b) const {
   const Tensor left = arrays::floats(a, a.shape());
-  const Tensor right = arrays::floats(transpose(b), transpose(b).shape());
+  const Tensor right = arrays::floats(transpose(b), with_size(a.shape(), -2, b.size(-1)));
   const std::int64_t depth = a.size(-1);
   const std::int64_t columns = b.size(-1);
   const Fresh<float> out = allocate<float>(with_size(a.shape(), -1, columns));

@@ -31,7 +31,7 @@ struct NarrowAccumulator {
   /// "<terms> are added up in bf16, one at a time"
   [[nodiscard]] std::string claim(const std::string& terms) const;
 
-  /// Of a [..., M, K] and b [..., K, N].
+  /// Of a [..., M, K], and b [..., K, N] or [K, N].
   [[nodiscard]] Tensor matmul(const Tensor& a, const Tensor& b) const;
   /// Over the last axis.
   [[nodiscard]] Tensor sum(const Tensor& x) const;

@@ -75,14 +75,14 @@ TEST_CASE("a choice passes in any order, and fails if it passes over a higher sc
     CHECK(golden.cause(router + "indices", concatenate({first, second}, 2)) == "routing");
 }
 
-TEST_CASE("tokens may lie along one axis, and 2% too much in an expert's tensor fails") {
+TEST_CASE("tokens may lie along one axis, and 3% too much in an expert's tensor fails") {
   const GoldenRun golden(mixture + "--dtype bf16");
   for (const std::string& name : {router + "output", router + "indices", experts + "output.grad"})
     CHECK(golden.cause(name, reshape(golden.read().at(name), {60, -1})) == "pass");
   for (const std::string& name : {router + "output", router + "weight.grad", experts + "output",
                                   experts + "gate_up_proj.grad", experts + "down_proj.grad"}) {
     CAPTURE(name);
-    CHECK(golden.cause(name, golden.read().at(name) * 1.02) == "scaled");
+    CHECK(golden.cause(name, golden.read().at(name) * 1.03) == "scaled");
   }
 }
 

@@ -5,6 +5,7 @@
 #include <goldshard/goldshard.hpp>
 
 #include "core/parallel_for.hpp"
+#include "judge/narrow.hpp"
 #include "support/checks.hpp"
 
 namespace goldshard::test {
@@ -78,6 +79,13 @@ TEST_CASE("the child of a fork computes, and exits") {
   int status = -1;
   waitpid(child, &status, 0);
   CHECK(status == 0);
+}
+
+TEST_CASE("a narrow accumulator's product gives one matrix to every batch") {
+  const Tensor a = reshape(arange(12, DType::f32), {3, 2, 2});
+  const Tensor b({2, 1}, {1, 2});
+  CHECK(same_bits(NarrowAccumulator{DType::bf16}.matmul(a, b),
+                  Tensor({3, 2, 1}, {2, 8, 14, 20, 26, 32})));
 }
 
 }  // namespace
