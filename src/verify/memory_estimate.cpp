@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <set>
 
+#include <goldshard/core/threads.hpp>
+
 #include "core/parallel_for.hpp"
 #include "core/rounding.hpp"
 #include "ops/tiles.hpp"
