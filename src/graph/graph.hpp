@@ -87,7 +87,7 @@ struct Graph {
     return calls[call.inputs[i]];
   }
 
-  /// Whether --linear-format applies to it.
+  /// Whether --linear-format or --quantize applies to it.
   [[nodiscard]] bool is_linear_in_block(const Call& call) const {
     return (call.is<Column>() || call.is<Row>()) && call.name.starts_with(block_prefix);
   }

@@ -202,10 +202,7 @@ std::shared_ptr<const Claim> claim_for_saving(const fs::path& folder) {
 
 void save_checkpoint(const SaveRequest& request, const Trainer& trainer, const Group& world) {
   Trace mine = optimizer_records(trainer.optimizer());
-  for (const Parameter& parameter : trainer.parameters()) {
-    const Shard held = parameter.held();
-    mine.push_back({parameter.name(), held.value, held.slice});
-  }
+  for (const Parameter& parameter : trainer.parameters()) mine.push_back(master_of(parameter));
   const auto gather = [&](const std::string& name) { return gather_whole(mine, name, world); };
   if (world.is_main()) {
     write(request, trainer.optimizer().loss_scale(), gather);

@@ -242,8 +242,9 @@ class Interpreter {
       pass_.trace({graph_.input(*call_, 1).name + ".indices", own_share(chosen),
                    place({{{op.per_token}}})});
     }
-    if (!pass_.input.is_real) return route(logits, chosen, {op.normalizes});
-    const Tensor is_counted = context_.own(*pass_.input.is_real);
+    if (pass_.tally == nullptr && !pass_.balancing_gradient)
+      return route(logits, chosen, {op.normalizes});
+    const Tensor is_counted = context_.own(pass_.input.is_real.value());
     RouteOptions options{op.normalizes};
     if (const auto& gradient = pass_.balancing_gradient)
       options.probability_gradient = cast(unsqueeze(is_counted, -1), DType::f32) * *gradient;

@@ -22,7 +22,7 @@ Stage::Stage(const ModelSource& source, const Layout& layout, const Group& world
     if (!users.contains(weight.name)) continue;
     const graph::Call& user = *users.at(weight.name);
     const Slice part = weight.held(layout, rank());
-    if (quantization && weight.shape.size() == 2 && user.name.starts_with(graph_->block_prefix)) {
+    if (quantization && weight.shape.size() == 2 && graph_->is_linear_in_block(user)) {
       const int in_axis = user.is<graph::Row>() ? weight.axis : 1 - weight.axis;
       packed_.try_emplace(weight.name, source, weight.name, part, in_axis, dtype, *quantization);
       continue;

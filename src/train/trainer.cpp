@@ -33,12 +33,12 @@ std::unique_ptr<Optimizer> make_optimizer(const Stage& model, const Recipe& reci
   return by_stage.at(model.layout().zero)(model, recipe.adamw, options);
 }
 
-Traced master_of(const Parameter& parameter, const std::string& suffix = "") {
+}  // namespace
+
+Traced master_of(const Parameter& parameter, const std::string& suffix) {
   const Shard held = parameter.held();
   return {parameter.name() + suffix, held.value, held.slice};
 }
-
-}  // namespace
 
 Trainer::Trainer(const Job& job, const Layout& layout, const Group& world)
     : batches_(job.batches),

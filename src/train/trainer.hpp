@@ -27,6 +27,9 @@ struct StepObserver {
   std::function<void(const std::string&)> on_subject;
 };
 
+/// This rank's part of a master weight, under its name and a `suffix`.
+[[nodiscard]] Traced master_of(const Parameter& parameter, const std::string& suffix = "");
+
 /// One rank's side of a training run. Construction and steps are collective over `world`.
 class Trainer {
  public:

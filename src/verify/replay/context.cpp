@@ -30,6 +30,11 @@ Slice tokens_of(const Layout& layout, int rank, const Shape& shape) {
       .with(1, layout.queries(rank, shape[1]));
 }
 
+Tensor only_tokens_of(const Tensor& x, const Layout& layout, int rank) {
+  const Slice own = tokens_of(layout, rank, x.shape());
+  return arrays::only(arrays::only(x, 0, own.ranges(0)), 1, own.ranges(1));
+}
+
 std::vector<Numbering> local_numberings(const Setting& setting) {
   if (setting.layout.cp == 1) return {};
   const std::int64_t length = setting.batch.ids.size(1);

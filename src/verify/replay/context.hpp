@@ -9,6 +9,8 @@ namespace goldshard::replay {
 
 /// The samples and positions of [B, T, ...] that a rank attends from, and routes.
 [[nodiscard]] Slice tokens_of(const Layout& layout, int rank, const Shape& shape);
+/// `x` with zeros at all others.
+[[nodiscard]] Tensor only_tokens_of(const Tensor& x, const Layout& layout, int rank);
 
 /// How context ranks may misnumber their tokens.
 struct Numbering {

@@ -4,6 +4,9 @@
 #include <cmath>
 #include <numeric>
 
+#include <goldshard/tensor/reductions.hpp>
+
+#include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "verify/replay/context.hpp"
 #include "verify/replay/parts.hpp"
@@ -187,8 +190,7 @@ class Mixture {
       Tensor arrives = zeros({in[0].size(0), in[0].size(1), 1, 1});
       for (int index = 0; index < layout.ep; ++index) {
         const int peer = share.rank + (index - layout.expert_index(share.rank)) * layout.tp;
-        const Slice part = tokens_of(layout, peer, arrives.shape());
-        arrives = arrives + only(only(ones(arrives.shape()), 0, part.ranges(0)), 1, part.ranges(1));
+        arrives = arrives + only_tokens_of(ones(arrives.shape()), layout, peer);
       }
       in[0] = times(in[0], arrives);
       return right(in);

@@ -114,6 +114,14 @@ void add_row_mistakes(Node& node, const graph::Call& call, int tp) {
               [tp](Values& in, const Share&) { in[2] = times(in[2], tp); });
 }
 
+// For a layer whose input gradient needs no other rank.
+Replayed with_local_backward(Step& step, const Site& site, const Node& output) {
+  return {step.add(output), [site, &step](NodeId dy) {
+            set_parameter_gradients(step, site, dy);
+            return NodeIds{step.add(input_gradient(step, {{&site.call, dy}}, 1))};
+          }};
+}
+
 }  // namespace
 
 NodeId column_input_gradient(Step& step, const std::vector<Use>& columns) {
@@ -138,17 +146,11 @@ Replayed replay(Step& step, const Site& site, const graph::Column&) {
 Replayed replay(Step& step, const Site& site, const graph::Row&) {
   Node node = forward(step, site, step.setting.feature_parts);
   if (step.setting.layout.tp > 1) add_row_mistakes(node, site.call, step.setting.layout.tp);
-  return {step.add(node), [site, &step](NodeId dy) {
-            set_parameter_gradients(step, site, dy);
-            return NodeIds{step.add(input_gradient(step, {{&site.call, dy}}, 1))};
-          }};
+  return with_local_backward(step, site, node);
 }
 
 Replayed replay(Step& step, const Site& site, const graph::Router&) {
-  return {step.add(forward(step, site, 1)), [site, &step](NodeId dy) {
-            set_parameter_gradients(step, site, dy);
-            return NodeIds{step.add(input_gradient(step, {{&site.call, dy}}, 1))};
-          }};
+  return with_local_backward(step, site, forward(step, site, 1));
 }
 
 }  // namespace goldshard::replay

@@ -8,7 +8,9 @@
 #include <cmath>
 
 #include <goldshard/nn/routing.hpp>
+#include <goldshard/tensor/reductions.hpp>
 
+#include "bounds/sums.hpp"
 #include "judge/departure.hpp"
 #include "verify/replay/context.hpp"
 #include "verify/replay/parts.hpp"
@@ -16,16 +18,14 @@
 namespace goldshard::replay {
 namespace {
 
-constexpr std::int64_t spare_slots = 2;
+using bounds::row_totals;
 
-Tensor row_total(const Tensor& x) {
-  return unsqueeze(sum(x, -1), -1);
-}
+constexpr std::int64_t spare_slots = 2;
 
 Tensor shares_of(const Tensor& logits) {
   const Tensor e = pointwise([](double z, double top) { return std::exp(z - top); }, logits,
                              unsqueeze(max(logits, -1), -1));
-  return e / row_total(e);
+  return e / row_totals(e);
 }
 
 // Between [B, T, E] and the [B, T, slots] of some `experts`. An id that is none counts for nothing.
@@ -79,8 +79,8 @@ NodeId choice(Step& step, NodeId logits, const std::string& name, std::int64_t c
     const Tensor theirs = members(dumped, all);
     const Tensor doubt = in_doubt(at.values[0], at.error_stddevs[0], right, bounds::operation);
     const Tensor fits =
-        logical_and(equal(row_total(minimum(theirs, 1)), static_cast<double>(count)),
-                    equal(row_total(select(equal(doubt, 0), abs(theirs - right), 0)), 0));
+        logical_and(equal(row_totals(minimum(theirs, 1)), static_cast<double>(count)),
+                    equal(row_totals(select(equal(doubt, 0), abs(theirs - right), 0)), 0));
     return select(fits, abs(dumped - at.result) * 100, 0);
   };
   const Mistake other{cause::routing,
@@ -98,7 +98,7 @@ NodeId choice(Step& step, NodeId logits, const std::string& name, std::int64_t c
 Node weights_of(const Step& step, const graph::Experts& op, NodeIds inputs) {
   const auto of_all_slots = [count = op.per_token](const Values& in, bool normalizes) {
     const Tensor p = picked(shares_of(in[0]), in[1]);
-    return normalizes ? p / row_total(slice(p, 2, {0, count})) : p;
+    return normalizes ? p / row_totals(slice(p, 2, {0, count})) : p;
   };
   const auto weights = [=](const Values& in, bool normalizes) {
     return only(of_all_slots(in, normalizes), 2, {{0, op.per_token}});
@@ -133,17 +133,17 @@ Node weights_of(const Step& step, const graph::Experts& op, NodeIds inputs) {
 Node logit_gradient(const Step& step, bool normalizes, NodeIds inputs) {
   const auto compute = [=](const Values& in) {
     const Tensor p = shares_of(in[0]);
-    const Tensor dw = normalizes ? in[3] - row_total(in[2] * in[3]) : in[3];
+    const Tensor dw = normalizes ? in[3] - row_totals(in[2] * in[3]) : in[3];
     Tensor u = spread(in[2] * dw, in[1], p.size(-1));
     if (in.size() > 4) u = u + p * in[4];
-    return u - p * row_total(u);
+    return u - p * row_totals(u);
   };
   // The terms cancel. Those of the balancing loss may be made in the run's dtype.
   const auto error_stddev = [precision = step.precision](const Operands& at) {
     const Values& in = at.values;
     const Tensor p = shares_of(in[0]);
-    const auto sizes = [&](const Tensor& u) { return abs(u) + p * row_total(abs(u)); };
-    const Tensor dw = abs(in[3]) + row_total(abs(in[2] * in[3]));
+    const auto sizes = [&](const Tensor& u) { return abs(u) + p * row_totals(abs(u)); };
+    const Tensor dw = abs(in[3]) + row_totals(abs(in[2] * in[3]));
     const Tensor routed = sizes(spread(in[2] * dw, in[1], p.size(-1)));
     const Tensor own =
         hypot(rounded(at.result, precision, 2), rounded(routed, bounds::operation, 8));
@@ -236,14 +236,10 @@ void add_balancing(Step& step) {
                                  const Tensor& rows, std::int64_t row) {
     return times(slice(rows, 0, {0, 1}) * slice(rows, 0, {row, row + 1}), factor);
   };
-  const auto own_tokens = [=](const Layout& layout, int rank) {
-    const Slice own = tokens_of(layout, rank, counted().shape());
-    return only(only(counted(), 0, own.ranges(0)), 1, own.ranges(1));
-  };
   const auto of_each_rank = [=](const Values& in, const Share& share) {
     Tensor all_ranks = zeros({});
     for (int index = 0; index < share.layout.replicas(); ++index) {
-      const Tensor own = own_tokens(share.layout, index * share.layout.tp);
+      const Tensor own = only_tokens_of(counted(), share.layout, index * share.layout.tp);
       all_ranks = all_ranks + own * times_choices(over({in.begin() + 1, in.end()}, own), 2);
     }
     return all_ranks / share.layout.replicas();
@@ -254,13 +250,13 @@ void add_balancing(Step& step) {
                 {{cause::local_statistic, Balancing::local_claim, of_each_rank}}};
   gradient.inputs.insert(gradient.inputs.end(), step.router_logits.begin(),
                          step.router_logits.end());
-  step.balancing = {
-      step.add({{shares},
-                [=](const Values& in) { return sum(times_choices(in[0], 1)); },
-                step.roundings(2)}),
-      step.add(gradient), [=](const Values& logits, const Share& share) {
-        return sum(times_choices(over(logits, own_tokens(share.layout, share.rank)), 1));
-      }};
+  step.balancing = {step.add({{shares},
+                              [=](const Values& in) { return sum(times_choices(in[0], 1)); },
+                              step.roundings(2)}),
+                    step.add(gradient), [=](const Values& logits, const Share& share) {
+                      return sum(times_choices(
+                          over(logits, only_tokens_of(counted(), share.layout, share.rank)), 1));
+                    }};
 }
 
 }  // namespace goldshard::replay
