@@ -52,7 +52,8 @@ def to_tensor(array: Any) -> Tensor:
             array = array.view(sys.modules["torch"].uint8)
         return Tensor(array.cpu(), name)
     if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
-        array = np.from_dlpack(array)
+        is_here = array.__dlpack_device__()[0] == 1
+        return Tensor(array.__dlpack__() if is_here else array.__dlpack__(dl_device=(1, 0)))
     array = np.asarray(array)
     name = dtype_name(array.dtype)
     # NumPy exports neither ml_dtypes' types, nor another byte order, nor fields of a record.

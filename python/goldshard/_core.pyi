@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 version: str
 function_names: list[str]
+allowable: list[str]
 
 class Error(RuntimeError): ...
 class InputError(Error, ValueError): ...
@@ -14,12 +15,12 @@ class InputError(Error, ValueError): ...
 class Tensor:
     dtype: str
     shape: list[int]
-    def __init__(self, array: object, dtype: str, /) -> None: ...
+    def __init__(self, array: object, dtype: str = ..., /) -> None: ...
     def bytes(self, copy: bool) -> NDArray[np.uint8]: ...
 
 class TensorVerdict:
     name: str
-    passed: bool
+    status: str
     test: str
     ratio: float
     resolution: float
@@ -28,6 +29,7 @@ class TensorVerdict:
 
 class Verdict:
     tensors: list[TensorVerdict]
+    status: str
     report: str
 
 def evaluate(
@@ -40,7 +42,27 @@ def judge(
     options: Mapping[str, str],
     /,
 ) -> Verdict: ...
-def judge_by(results: Sequence[tuple[str, Tensor, Bounded]], /) -> Verdict: ...
+
+# One result and its formula. src/kernels/claim.hpp explains the fields.
+class Claim:
+    def __init__(
+        self,
+        name: str,
+        theirs: Tensor,
+        expected: Bounded,
+        dtype: str,
+        reference: Tensor | None = None,
+        uncancelled: Tensor | None = None,
+        granted: str = "",
+    ) -> None: ...
+
+# A fault is a name, a cause and an explanation. A gap is a sentence about what was not shown.
+def judge_by(
+    claims: Sequence[Claim], faults: Sequence[tuple[str, str, str]] = (), gaps: Sequence[str] = ()
+) -> Verdict: ...
+def advice_to_allow(cause: str, /) -> str: ...
+def printable(text: str, /) -> str: ...
+def require_memory(size: float, work: str, /) -> None: ...
 
 # True values with a correct kernel's errors. The headers in src/bounds explain each function.
 class Bounded:

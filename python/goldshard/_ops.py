@@ -1,34 +1,35 @@
 """The op table, and its judge."""
 
-import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from goldshard import _core
 from goldshard._arrays import like, to_tensor
 from goldshard._options import words
+from goldshard._status import Outcome
 
 
 @dataclass(frozen=True)
-class TensorVerdict:
+class TensorVerdict(Outcome):
     """What was found about one result."""
 
     name: str
-    passed: bool
+    status: str
     test: str  # The one that came closest to failing.
     ratio: float  # Its error over what rounding can explain.
     resolution: float  # The least X for which the right tensor times 1 + X would have failed.
-    cause: str  # Empty if it passed.
+    cause: str  # Empty unless it failed.
     explanation: str
 
 
 @dataclass(frozen=True, repr=False)
-class Verdict:
-    """True if every result passed. It prints as a report."""
+class Verdict(Outcome):
+    """It prints as a report."""
 
     tensors: Mapping[str, TensorVerdict]
     report: str
+    status: str
 
     @classmethod
     def of(cls, verdict: _core.Verdict, notes: str = "") -> "Verdict":
@@ -36,32 +37,28 @@ class Verdict:
             each.name: TensorVerdict(*(getattr(each, f.name) for f in fields(TensorVerdict)))
             for each in verdict.tensors
         }
-        return cls(tensors, (verdict.report + notes).rstrip())
-
-    @property
-    def passed(self) -> bool:
-        return all(each.passed for each in self.tensors.values())
+        return cls(tensors, (notes + verdict.report).rstrip(), verdict.status)
 
     @property
     def cause(self) -> str | None:
         """Of the first result that failed for a known reason, if any did."""
-        causes = [each.cause for each in self.tensors.values() if not each.passed]
+        causes = [each.cause for each in self.tensors.values() if each.cause]
         return min(causes, key=lambda cause: cause == "unknown", default=None)
-
-    def __bool__(self) -> bool:
-        return self.passed
 
     def __repr__(self) -> str:
         return self.report
 
+    def advising(self, cause: str) -> "Verdict":
+        """For a failure that passes once `cause` is allowed."""
+        advice = f"Its errors have the size of {cause}'s. {_core.advice_to_allow(cause)}"
+        return replace(self, report=f"{self.report}\n  {advice}")
+
     def require(self) -> "Verdict":
-        """Raises AssertionError unless it passed, and warns of a pass that shows nothing."""
+        """Raises AssertionError unless it passed."""
         __tracebackhide__ = True
         if not self.passed:
-            raise AssertionError(f"the kernel is wrong\n{self}")
-        if blind := [name for name, each in self.tensors.items() if each.resolution >= 1]:
-            message = f"nothing was shown about {', '.join(blind)}: zeros would pass too"
-            warnings.warn(message, stacklevel=3)
+            finding = "is wrong" if self.status == "fail" else "was not shown to be right"
+            raise AssertionError(f"the kernel {finding}\n{self}")
         return self
 
 
@@ -74,7 +71,7 @@ def _tensors(arrays: Mapping[str, Any]) -> dict[str, _core.Tensor]:
             if array is not None:
                 tensors[name] = to_tensor(array)
         except _core.InputError as error:
-            raise _core.InputError(f"{name}: {error}") from None
+            raise _core.InputError(f"{_core.printable(name)}: {error}") from None
     return tensors
 
 
@@ -93,12 +90,15 @@ def judge(
     name: str, inputs: Mapping[str, Any], results: Mapping[str, Any], /, **options: object
 ) -> Verdict:
     """Whether rounding explains a kernel's `results`, which are some or all of those of `op`."""
-    return Verdict.of(_core.judge(name, _tensors(inputs), _tensors(results), words(options)))
+    theirs = _tensors(results)
+    if absent := [key for key in results if key not in theirs]:
+        raise _core.InputError(f"the result {absent[0]!r} is None; leave it out if that is meant")
+    return Verdict.of(_core.judge(name, _tensors(inputs), theirs, words(options)))
 
 
 def assert_correct(
     name: str, inputs: Mapping[str, Any], results: Mapping[str, Any], /, **options: object
 ) -> Verdict:
-    """`judge`, with an AssertionError for a failure."""
+    """`judge`, with an AssertionError unless it passes."""
     __tracebackhide__ = True
     return judge(name, inputs, results, **options).require()

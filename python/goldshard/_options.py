@@ -10,7 +10,7 @@ from goldshard._arrays import dtype_name, is_dtype
 def _word(value: object) -> str:
     if isinstance(value, bool | np.bool_):
         return str(int(value))
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | set | frozenset):
         return ",".join(map(_word, value))
     return dtype_name(value) if is_dtype(value) else str(value)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from goldshard import _core
 from goldshard._options import words
+from goldshard._status import Outcome
 
 PROGRAM = Path(_core.__file__).parent / "bin" / "goldshard"
 
@@ -25,7 +26,7 @@ def _run(command: str, options: Mapping[str, object], *paths: str | Path) -> dic
     flags = []
     for name, word in words(options).items():
         flag = "--" + name.replace("_", "-")
-        if options[name] is not False:
+        if options[name] is not False and (word or name != "allow"):
             flags += [flag] if options[name] is True else [flag, word]
     arguments: list[str | Path] = [
         PROGRAM,
@@ -58,22 +59,19 @@ def golden(out: str | Path, **options: object) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
-    """True if the dump passed. It prints as a report."""
+class Comparison(Outcome):
+    """It prints as a report."""
 
     json: Mapping[str, Any]  # All that `goldshard compare --json` prints.
 
     @property
-    def passed(self) -> bool:
-        return bool(self.json["verdict"] == "pass")
+    def status(self) -> str:
+        return str(self.json["verdict"])
 
     @property
     def first(self) -> Mapping[str, Any] | None:
         """The first wrong tensor, with its "tensor", "rank", "cause" and "explanation"."""
         return self.json.get("first")
-
-    def __bool__(self) -> bool:
-        return self.passed
 
     def __repr__(self) -> str:
         return str(self.json["report"]).rstrip()

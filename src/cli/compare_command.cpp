@@ -26,6 +26,8 @@ class CompareCommand final : public Command {
     flags.toggle("--exact", options_.exact, "Ask for the golden bits");
     flags.number("--tolerance-scale", options_.tolerance_scale, {0, 1e30},
                  "Multiplies every tolerance");
+    declare_allowed(flags, options_.allowed);
+    flags.toggle("--partial", options_.partial, "The dump lacks ranks or parameters on purpose");
     flags.toggle("--require-all", options_.require_all, "Fail if a tensor or a rank is missing");
     flags.path("--html", "FILE", html_, "Also write the report as a web page");
     flags.number("--threads", threads_, {1, 1024}, "Changes no result").default_text = "all cores";
@@ -36,6 +38,10 @@ class CompareCommand final : public Command {
   Exit run(const Flags& flags) override {
     if (options_.exact && flags.given("--tolerance-scale"))
       refuse("--exact has no tolerance, so --tolerance-scale does not apply");
+    if (options_.exact && !options_.allowed.empty())
+      refuse("--exact has no tolerance, so --allow does not apply");
+    if (options_.partial && options_.require_all)
+      refuse("--partial and --require-all contradict each other");
     const ScopedOpThreads threads(threads_);
     std::optional<OutputFile> page;
     if (flags.given("--html")) page.emplace(html_);  // A bad path is refused before the work.
@@ -50,7 +56,7 @@ class CompareCommand final : public Command {
     } else {
       std::cout << report(result);
     }
-    return result.first ? Exit::disagreement : Exit::success;
+    return result.status() == Status::pass ? Exit::success : Exit::disagreement;
   }
 
  private:

@@ -20,6 +20,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1f2933; background: #fff; m
        margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
 h1 { font-size: 1.5em; margin-bottom: 0 } h2 { font-size: 1.1em; margin: 1.8em 0 .3em }
 p { margin: .3em 0 } .quiet { color: #616e7c } .pass { color: #1a7f4b } .fail { color: #c0271d }
+.inconclusive { color: #946200 }
 .finding { border-left: 4px solid #c0271d; background: #fdf3f2; padding: .5em 1em; margin: 1em 0 }
 .finding p:first-child { font-weight: 600 }
 svg { width: 100%; font-size: 12px } svg text { fill: #616e7c }
@@ -183,7 +184,7 @@ std::string tensor_table(const std::vector<Judgement>& tensors) {
 
 std::string html_report(const Comparison& result) {
   const CompareSummary summary = summarize(result);
-  std::string out = text(head, "<h1 class=\"", result.first ? "fail" : "pass", "\">",
+  std::string out = text(head, "<h1 class=\"", to_string(result.status()), "\">",
                          escaped(summary.verdict), "</h1>\n<div class=\"quiet\">",
                          paragraphs({summary.run}), paragraphs(summary.caveats), "</div>\n");
   if (result.first) out += text("<div class=\"finding\">", paragraphs(summary.finding), "</div>\n");

@@ -35,22 +35,6 @@ std::vector<std::string> finding_of(const FirstDeparture& first) {
   return lines;
 }
 
-std::vector<std::string> notes_of(const Comparison& result) {
-  std::vector<std::string> notes = result.notes;
-  const auto blind =
-      those(result, [](const Judgement& each) { return each.departure.shows_nothing(); });
-  if (blind.empty()) return notes;
-  const auto is_weak = [](const Judgement& each) { return each.weak; };
-  notes.push_back(text("Nothing was shown about ",
-                       listed(blind, [](const Judgement& each) { return each.name; }),
-                       ": rounding could explain even zeros there. ",
-                       std::any_of(blind.begin(), blind.end(), is_weak)
-                           ? "To show more, dump the activations and gradients before them."
-                           : "Their terms cancel. Unless they always do, as for a key bias, a "
-                             "wider dtype shows more."));
-  return notes;
-}
-
 double coverage_of(const Comparison& result) {
   return static_cast<double>(result.tensors.size()) /
          static_cast<double>(result.manifest.tensors.size());
@@ -71,7 +55,7 @@ std::vector<std::string> caveats_of(const Comparison& result) {
                          " of the tensors: layers before ",
                          "them were not dumped, so their tolerance includes simulated noise."));
   }
-  for (const std::string& note : notes_of(result)) lines.push_back(printable(note));
+  for (const std::string& note : result.notes) lines.push_back(printable(note));
   return lines;
 }
 
@@ -86,6 +70,8 @@ std::string limits_of(const Comparison& result) {
                 with_commas(std::ssize(result.manifest.tensors)), " tensors could be judged");
   }
   out += ".";
+  if (!result.missing_ranks.empty())
+    out += text(" The dump lacks ", result.missing_ranks.size(), " of the ranks.");
   if (!result.incomplete.empty())
     out += text(" The dump has only a part of ", with_commas(std::ssize(result.incomplete)), ".");
   return out;
@@ -105,6 +91,7 @@ Json to_json(const Judgement& judgement) {
   const Departure& found = judgement.departure;
   return {{"tensor", judgement.name},
           {"rank", judgement.rank},
+          {"verdict", to_string(found.status())},
           {"test", to_string(found.test)},
           {"error", json_number(found.error)},
           {"tolerance", json_number(found.tolerance)},
@@ -124,8 +111,9 @@ CompareSummary summarize(const Comparison& result) {
   return {text("Step ", manifest.steps, " in ", manifest.recipe.precision(), " (",
                to_string(manifest.layout), "): compared ", count, " of ",
                with_commas(std::ssize(manifest.tensors)), " tensors."),
-          !result.first ? text("PASS: ", agreeing, how, ".", limits_of(result))
-          : failed == 0 ? "FAIL: the dump is incomplete."
+          result.status() == Status::pass ? text("PASS: ", agreeing, how, ".", limits_of(result))
+          : !result.first                 ? inconclusive(result.gaps)
+          : failed == 0                   ? "FAIL: the dump is incomplete."
                         : text("FAIL: ", failed, " of ", count, failed == 1 ? " does" : " do",
                                " not agree ", how, "."),
           result.first ? finding_of(*result.first) : std::vector<std::string>(),
@@ -153,7 +141,7 @@ std::string report(const Comparison& result) {
 }
 
 void print_json(const Comparison& result) {
-  Json object{{"verdict", result.first ? "fail" : "pass"}, {"compared", result.tensors.size()}};
+  Json object{{"verdict", to_string(result.status())}, {"compared", result.tensors.size()}};
   if (result.first) {
     object["first"] = to_json(result.first->judgement);
     object["first"]["cause"] = result.first->cause;
@@ -164,7 +152,8 @@ void print_json(const Comparison& result) {
   object["missing_ranks"] = result.missing_ranks;
   object["unknown"] = result.unknown;
   object["coverage"] = coverage_of(result);
-  object["notes"] = notes_of(result);
+  object["notes"] = result.notes;
+  object["gaps"] = result.gaps;
   object["report"] = report(result);
   for (const Judgement& judgement : result.tensors) object["tensors"].push_back(to_json(judgement));
   print_json(object);

@@ -26,13 +26,14 @@ Json to_json(const OutputVerdict& output) {
               {"differing", output.differing},
               {"max_ulps", output.max_ulps == UINT64_MAX ? Json("inf") : Json(output.max_ulps)},
               {"beyond_allowance", found.outliers},
+              {"verdict", to_string(found.status())},
               {"test", to_string(found.test)},
               {"ratio", json_number(found.ratio)},
               {"resolution", json_number(found.resolution)}};
-  if (found.worst_error > 0) {
-    object["worst"] = {{"index", output.worst.index},
-                       {"kernel", json_number(output.worst.kernel)},
-                       {"reference", json_number(output.worst.reference)},
+  if (output.worst && found.worst_error > 0) {
+    object["worst"] = {{"index", output.worst->index},
+                       {"kernel", json_number(output.worst->kernel)},
+                       {"reference", json_number(output.worst->reference)},
                        {"error", json_number(found.worst_error)},
                        {"allowance", json_number(found.worst_tolerance)}};
   }
@@ -48,11 +49,11 @@ Json to_json(const OpOutcome& outcome) {
   for (const auto& [name, value] : outcome.outputs) {
     object["outputs"][name] = {{"dtype", to_string(value.dtype())}, {"shape", value.shape()}};
   }
-  if (!outcome.remarks.empty()) object["notes"] = outcome.remarks;
+  if (outcome.verdict || !outcome.remarks.empty()) object["notes"] = outcome.remarks;
   if (outcome.verdict) {
-    object["verdict"] = outcome.verdict->passes() ? "pass" : "fail";
+    object["verdict"] = to_string(outcome.verdict->status());
     object["coverage"] = coverage_of(*outcome.verdict);
-    object["notes"] = notes_of(outcome, *outcome.verdict);
+    object["gaps"] = outcome.verdict->all_gaps();
     object["missing"] = outcome.verdict->missing;
     object["unknown"] = outcome.verdict->unknown;
     for (const OutputVerdict& output : outcome.verdict->outputs) {
@@ -89,8 +90,8 @@ class OpCommand final : public Command {
     check_paths();
     const SafetensorsReader file(in_);
     memory_.require(
-        estimate_op(op, file, settings_, against_.empty() ? OpWork::run : OpWork::judge), op.name,
-        "use smaller inputs");
+        estimate_op(op, file.source(), settings_, against_.empty() ? OpWork::run : OpWork::judge),
+        op.name, "use smaller inputs");
     std::optional<TensorSource> kernel;
     if (!against_.empty()) kernel = SafetensorsReader(against_).source();
     std::optional<SafetensorsWriter> writer;
@@ -106,7 +107,8 @@ class OpCommand final : public Command {
     } else {
       std::cout << report(outcome);
     }
-    return !outcome.verdict || outcome.verdict->passes() ? Exit::success : Exit::disagreement;
+    return !outcome.verdict || outcome.verdict->status() == Status::pass ? Exit::success
+                                                                         : Exit::disagreement;
   }
 
  private:

@@ -12,34 +12,9 @@
 #include "io/text_file.hpp"
 
 namespace goldshard::cli {
-namespace {
-
-// The bytes of a first character that steers a terminal, or 0: the controls, and what breaks or
-// reverses a line.
-std::size_t control_size(std::string_view utf8) {
-  constexpr std::array<std::array<std::string_view, 2>, 4> ranges{
-      {{"\x7f", "\x7f"},
-       {"\xc2\x80", "\xc2\x9f"},
-       {"\xe2\x80\xa8", "\xe2\x80\xae"},
-       {"\xe2\x81\xa6", "\xe2\x81\xa9"}}};
-  for (const auto& [first, last] : ranges) {
-    const std::string_view start = utf8.substr(0, first.size());
-    if (start >= first && start <= last) return first.size();
-  }
-  return utf8 < " " ? 1 : 0;
-}
-
-}  // namespace
 
 std::string printable(std::string_view raw) {
-  const std::string utf8 = as_utf8(raw);
-  std::string out;
-  for (std::size_t at = 0; at < utf8.size();) {
-    const std::size_t size = control_size(std::string_view(utf8).substr(at));
-    out += size == 0 ? utf8.substr(at, 1) : excerpt(utf8.substr(at, size)).substr(1, 4 * size);
-    at += std::max<std::size_t>(size, 1);
-  }
-  return out;
+  return without_controls(as_utf8(raw));
 }
 
 std::string in_bytes(std::int64_t count) {

@@ -15,6 +15,7 @@ std::string with_commas(std::int64_t count) {
 
 std::string fixed(double value, int decimals) {
   std::ostringstream out;
+  out.imbue(std::locale::classic());
   out << std::fixed << std::setprecision(decimals) << value;
   return out.str();
 }

@@ -61,6 +61,9 @@ template <class... Pieces>
 /// The value, if all of `digits` is a decimal number such as -1.5e+3 that a double can hold.
 [[nodiscard]] std::optional<double> parse_decimal(std::string_view digits);
 
+/// One line that cannot steer a terminal: control characters become \xNN.
+[[nodiscard]] std::string without_controls(std::string_view utf8);
+
 /// A piece of a file, made fit for a message: in quotes, short, and in printable ASCII.
 [[nodiscard]] std::string excerpt(std::string_view piece);
 

@@ -22,9 +22,6 @@ namespace {
 using Test = Departure::Test;
 
 constexpr double least_stddev = 0x1p-149;
-// Without detail, a whole tensor may share this much of σ: what the values of one binade of bf16
-// share by chance, and half as much again.
-constexpr double usual_share = 1.0 / 7;
 
 bool same(double a, double b) {
   return a == b || (std::isnan(a) && std::isnan(b));
@@ -35,6 +32,8 @@ struct Elements {
   Departure worst{.test = Test::element, .resolution = HUGE_VAL};
   Departure not_finite{Test::finite, HUGE_VAL, 0, HUGE_VAL, 0, 0, HUGE_VAL};
   bool has_values = false;
+  bool has_nans = false;
+  bool has_infinities = false;
 
   void add_later(const Elements& later) {
     if (not_finite.outliers == 0) not_finite.worst = later.not_finite.worst;
@@ -45,6 +44,8 @@ struct Elements {
     worst.outliers = outliers;
     worst.resolution = resolution;
     has_values = has_values || later.has_values;
+    has_nans = has_nans || later.has_nans;
+    has_infinities = has_infinities || later.has_infinities;
   }
 };
 
@@ -99,6 +100,7 @@ class Examiner {
     const double error = std::abs(value - wanted);
     if (!std::isfinite(error)) {
       if (!same(value, wanted) && found.not_finite.outliers++ == 0) found.not_finite.worst = index;
+      (std::isnan(wanted) ? found.has_nans : found.has_infinities) = true;
       return false;
     }
     if (error == 0 && wanted == 0) return false;  // Structural zeros would dilute the rest.
@@ -179,6 +181,10 @@ Departure departure(const Tensor& actual, const Expectation& expected) {
   // A tensor of zeros has no scale to be wrong by, and no factor is finer than an f32's rounding.
   const double finest = std::min(together.resolution, element.resolution);
   element.resolution = all.has_values ? std::max(finest, bounds::storing(DType::f32).unit) : 0;
+  // NaNs agree whatever made them.
+  if (count == 0 || (all.has_nans && !all.has_values && !all.has_infinities))
+    element.resolution = HUGE_VAL;
+  element.is_zero = count == 0;
   return element;
 }
 
@@ -241,7 +247,8 @@ Tensor without(const std::optional<Tensor>& padding, const Tensor& x) {
 }
 
 std::string to_string(Test test) {
-  constexpr std::array names{"element", "rms", "one-sided", "likeness", "shape", "finite", "bits"};
+  constexpr std::array names{"element", "rms",  "one-sided", "likeness", "shape",
+                             "finite",  "bits", "dtype",     "grant"};
   return names.at(static_cast<std::size_t>(test));
 }
 
@@ -253,6 +260,10 @@ std::string describe(const Departure& found) {
   if (found.test == Test::rms) return text("Its root mean square error", rows, " is ", figures);
   if (found.test == Test::one_sided)
     return text("Its values", rows, " lean to one side by a share of ", figures);
+  if (found.test == Test::grant) {
+    return text("It is off by ", brief(100 * found.error), "%, and no more than ",
+                brief(100 * found.tolerance), "% is granted unasked.");
+  }
   if (found.test != Test::likeness) return "";
   return "The error is small, but is too like that mistake's to be rounding.";
 }

@@ -8,6 +8,7 @@
 
 #include <goldshard/core/slice.hpp>
 #include <goldshard/tensor/tensor.hpp>
+#include <goldshard/testing/verdict.hpp>
 
 // The tests that `op` and `compare` hold a tensor to. docs/verdicts.md derives them.
 namespace goldshard {
@@ -33,12 +34,17 @@ struct Expectation {
   double drift = 0;
 };
 
+/// Without detail, a whole tensor may share this much of σ: what the values of one binade of bf16
+/// share by chance, and half as much again.
+inline constexpr double usual_share = 1.0 / 7;
+
 /// How far a tensor is from what was expected, by whichever test it comes closest to failing.
 struct Departure {
-  enum class Test { element, rms, one_sided, likeness, shape, finite, bits };
+  enum class Test { element, rms, one_sided, likeness, shape, finite, bits, dtype, grant };
 
   Test test = Test::rms;
-  /// In the tensor's own units: of one element, or a root mean square. For `one_sided`, a share.
+  /// In the tensor's own units: of one element, or a root mean square. For `one_sided` and `grant`,
+  /// a share.
   double error = 0;
   double tolerance = 0;
   /// The error over the tolerance.
@@ -53,6 +59,8 @@ struct Departure {
   double resolution = 0;
   /// The rows that the test was of, such as "indices 8:16 of axis 1", unless it was of all.
   std::string rows = {};
+  /// The true values are themselves zero to rounding, or there are none. Zeros are then right.
+  bool is_zero = false;
 
   /// Takes over the first four fields, and the rows.
   void take_test(const Departure& other) {
@@ -62,6 +70,7 @@ struct Departure {
   [[nodiscard]] bool fails() const { return ratio > 1; }
   /// Whether zeros would have passed too.
   [[nodiscard]] bool shows_nothing() const { return !fails() && resolution >= 1; }
+  [[nodiscard]] Status status() const { return status_of(fails(), shows_nothing() && !is_zero); }
 };
 
 [[nodiscard]] std::string to_string(Departure::Test test);
@@ -86,6 +95,9 @@ inline const Departure misplaced{Departure::Test::shape, HUGE_VAL, 0, HUGE_VAL};
 /// is.
 [[nodiscard]] Departure likeness(const Tensor& actual, const Tensor& right, const Tensor& mistaken,
                                  DType dtype);
+
+/// The rank of a kernel's result, which has none.
+inline constexpr int no_rank = -1;
 
 /// One rank's values, with what was expected of them.
 struct Evidence {

@@ -13,6 +13,7 @@
 #include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "judge/arrays.hpp"
+#include "judge/grants.hpp"
 #include "judge/narrow.hpp"
 
 namespace goldshard {
@@ -26,6 +27,35 @@ std::string ranks_of(const std::vector<int>& ranks) {
   for (std::size_t i = 0; i < ranks.size(); ++i)
     out += text(i == 0 ? "" : i + 1 == ranks.size() ? " and " : ", ", ranks[i]);
   return out;
+}
+
+// The start of a sentence about one rank's values, or about a kernel's.
+std::string on_rank(const Evidence& evidence) {
+  return evidence.rank == no_rank ? "" : text("On rank ", evidence.rank, ", ");
+}
+
+std::string holder(const Evidence& evidence) {
+  return evidence.rank == no_rank ? "It" : text("Rank ", evidence.rank);
+}
+
+// ", all within [0:2, 5:6]": the smallest box that holds the flagged elements, if there are any.
+std::string all_within(const Tensor& flags, const Slice& slice) {
+  if (flags.ndim() == 0 || !any(flags)) return "";
+  std::string out;
+  for (int axis = 0; axis < flags.ndim(); ++axis) {
+    const Tensor along =
+        reshape(transpose(cast(flags, DType::f32), 0, axis), {flags.size(axis), -1});
+    const std::vector<double> hit = max(along, 1).to_vector();
+    Range extent{slice.global_shape()[axis], 0};
+    auto flag = hit.begin();
+    for (const Range range : slice.ranges(axis)) {
+      for (std::int64_t index = range.begin; index < range.end; ++index) {
+        if (*flag++ != 0) extent = {std::min(extent.begin, index), std::max(extent.end, index + 1)};
+      }
+    }
+    out += text(axis == 0 ? "" : ", ", extent.begin, ":", extent.end);
+  }
+  return text(", all within [", out, "]");
 }
 
 bool all_fit(const Suspect& suspect, const std::function<Tensor(const Evidence&)>& candidate) {
@@ -138,7 +168,7 @@ Finding find_moved(const Suspect& suspect) {
            suspect.misfit(bad, reshape(candidate, bad.actual.shape())) <= 1;
   };
   for (const Evidence& other : suspect.ranks) {
-    if (fits(other.expected.value))
+    if (other.rank != bad.rank && fits(other.expected.value))
       return text("Rank ", bad.rank, " holds the shard that belongs on rank ", other.rank, ".");
   }
   for (int axis = 0; axis < bad.actual.ndim(); ++axis) {
@@ -191,13 +221,16 @@ double Suspect::misfit(const Evidence& evidence, Tensor candidate) const {
 double Suspect::misfit(const Evidence& evidence, const Tensor& candidate,
                        std::string_view cause) const {
   const double strict = misfit(evidence, candidate);
+  // A mistake that shrinks the result would otherwise fit anything small, zeros included.
+  const double size = norm(without(evidence.padding, candidate));
+  if (evidence.departure.fails() && norm(evidence.actual) < size / 4) return HUGE_VAL;
   if (cause == cause::wrong_group && strict != HUGE_VAL) {
     // Each part has the rounding of other parts too, which may be far larger than its own.
     const double relative = norm(evidence.expected.error_stddev) / norm(evidence.expected.value);
     return std::min(strict, norm(evidence.actual - candidate) / (relative * norm(candidate)));
   }
-  if (cause != cause::narrow_accumulator && cause != cause::tf32 && cause != cause::narrow_operands)
-    return strict;
+  if (!is_lost_digits(cause)) return strict;
+  if (!scatters_like(evidence, candidate)) return HUGE_VAL;
   const double left = norm(evidence.actual - without(evidence.padding, candidate));
   return std::min(strict, left / norm(evidence.actual - evidence.expected.value) / 0.6);
 }
@@ -227,10 +260,13 @@ double best_epsilon(const Evidence& evidence, const std::function<Tensor(double)
   // People choose round numbers.
   const double found = (low + high) / 2;
   const double error = norm(evidence.actual - at(found));
-  for (const double plain : {0.0, std::stod(brief(std::pow(10, found), 1))}) {
+  const auto with_digits = [&](int digits) {
+    return parse_decimal(brief(std::pow(10, found), digits)).value();
+  };
+  for (const double plain : {0.0, with_digits(1)}) {
     if (norm(evidence.actual - at(std::log10(plain))) <= 1.25 * error) return plain;
   }
-  return std::stod(brief(std::pow(10, found)));
+  return with_digits(3);
 }
 
 std::string with_epsilon(std::string claim, double epsilon) {
@@ -354,8 +390,8 @@ Finding find_zeroed(const Suspect& suspect) {
   const double count = sum(cast(lost, DType::i64)).item();
   if (count < std::min(2.0, static_cast<double>(lost.numel())) || !all_fit(suspect, with_its_zeros))
     return std::nullopt;
-  return text("On rank ", bad.rank, ", ", static_cast<std::int64_t>(count), " of ", lost.numel(),
-              " elements are zero where values belong, all within ", extent_of(lost, bad.slice),
+  return text(on_rank(bad), static_cast<std::int64_t>(count), " of ", lost.numel(),
+              " elements are zero where values belong", all_within(lost, bad.slice),
               any(not_equal(bad.actual, 0)) ? ". The others are right." : ".");
 }
 
@@ -363,7 +399,7 @@ Finding find_permuted(const Suspect& suspect) {
   if (Finding found = find_moved(suspect)) return found;
   const Evidence& bad = suspect.first();
   if (same_values({&bad}, suspect.dtype))
-    return text("Rank ", bad.rank, " holds the right values in another order.");
+    return text(holder(bad), " holds the right values in another order.");
   std::set<std::string> seen{to_string(bad.slice)};
   std::vector<const Evidence*> distinct{&bad};
   for (const Evidence& evidence : suspect.ranks) {
@@ -393,46 +429,30 @@ Finding find_differing_replicas(const Suspect& suspect) {
 }
 
 Diagnosis not_finite(const Evidence& bad) {
-  const Tensor flags = not_equal(is_finite(bad.actual), is_finite(bad.expected.value));
+  const Tensor& right = bad.expected.value;
+  const Tensor is_number = logical_or(equal(bad.actual, bad.actual), equal(right, right));
+  const Tensor flags = select(is_finite(bad.actual - right), 0,
+                              logical_and(is_number, not_equal(bad.actual, right)));
   return {cause::non_finite,
-          text("On rank ", bad.rank, ", ", bad.departure.outliers, " of ", flags.numel(),
-               " elements are wrongly infinite or NaN",
-               flags.ndim() == 0 ? "" : ", all within " + extent_of(flags, bad.slice), ".")};
+          text(on_rank(bad), bad.departure.outliers, " of ", flags.numel(),
+               " elements are wrongly infinite or NaN", all_within(flags, bad.slice), ".")};
 }
 
 Diagnosis unknown(const Evidence& bad) {
   const Expectation& right = bad.expected;
   std::string sentence = "No known fault accounts for it.";
   if (const double size = norm(right.value); size > 0) {
-    sentence += text(" On rank ", bad.rank, " it is off by ",
+    sentence += text(" ", holder(bad), " is off by ",
                      brief(100 * norm(bad.actual - right.value) / size), "% in norm.");
   }
   if (bad.departure.outliers > 0 && bad.actual.ndim() > 0) {
-    const Tensor flags =
-        greater(abs(bad.actual - right.value), right.peak * element_limit(bad.actual.numel()));
-    sentence +=
-        text(" ", bad.departure.outliers, " of ", flags.numel(),
-             " elements are beyond their tolerance, all within ", extent_of(flags, bad.slice), ".");
+    Tensor allowed = right.peak * element_limit(bad.actual.numel());
+    if (right.detail) allowed = minimum(allowed, cast(right.detail->worst, DType::f32));
+    const Tensor flags = greater(abs(bad.actual - right.value), allowed);
+    sentence += text(" ", bad.departure.outliers, " of ", flags.numel(),
+                     " elements are beyond their tolerance", all_within(flags, bad.slice), ".");
   }
   return {cause::unknown, sentence};
-}
-
-std::string extent_of(const Tensor& flags, const Slice& slice) {
-  std::string out;
-  for (int axis = 0; axis < flags.ndim(); ++axis) {
-    const Tensor along =
-        reshape(transpose(cast(flags, DType::f32), 0, axis), {flags.size(axis), -1});
-    const std::vector<double> hit = max(along, 1).to_vector();
-    Range extent{slice.global_shape()[axis], 0};
-    auto flag = hit.begin();
-    for (const Range range : slice.ranges(axis)) {
-      for (std::int64_t index = range.begin; index < range.end; ++index) {
-        if (*flag++ != 0) extent = {std::min(extent.begin, index), std::max(extent.end, index + 1)};
-      }
-    }
-    out += text(axis == 0 ? "" : ", ", extent.begin, ":", extent.end);
-  }
-  return text("[", out, "]");
 }
 
 Tensor added_up(const std::vector<Shard>& shards) {

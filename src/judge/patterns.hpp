@@ -86,9 +86,6 @@ struct Constant {
 [[nodiscard]] Diagnosis not_finite(const Evidence& bad);
 [[nodiscard]] Diagnosis unknown(const Evidence& bad);
 
-/// The smallest box that holds the elements where `flags` is not zero: "[0:2, 5:6]".
-[[nodiscard]] std::string extent_of(const Tensor& flags, const Slice& slice);
-
 /// The global tensor that has each rank's values added up in their places.
 [[nodiscard]] Tensor added_up(const std::vector<Shard>& shards);
 

@@ -15,24 +15,32 @@ namespace goldshard {
                                      : brief(share, 2);
 }
 
-/// A sentence about the resolution of tensors that passed.
+/// The last line of a report that found no fault, but has these gaps.
+[[nodiscard]] inline std::string inconclusive(const std::vector<std::string>& gaps) {
+  std::string out = "INCONCLUSIVE: no fault was found.";
+  for (const std::string& gap : gaps) out += " " + gap;
+  return out;
+}
+
+/// Whether a wrong result could have failed in any of these tensors.
+[[nodiscard]] inline bool shows_something(const std::vector<Departure>& departures) {
+  return std::any_of(departures.begin(), departures.end(),
+                     [](const Departure& each) { return !each.shows_nothing(); });
+}
+
+/// A sentence about the resolution of tensors that passed, and that show something.
 [[nodiscard]] inline std::string what_a_pass_shows(const std::vector<Departure>& departures) {
   std::vector<double> shown;
-  std::size_t blind = 0;
   for (const Departure& each : departures) {
-    if (each.shows_nothing()) {
-      ++blind;
-    } else {
-      shown.push_back(each.resolution);
-    }
+    if (!each.shows_nothing()) shown.push_back(each.resolution);
   }
-  if (shown.empty()) return "But nothing was shown: zeros would pass too.";
+  const std::size_t zero = departures.size() - shown.size();
   std::sort(shown.begin(), shown.end());
   const std::string usual = as_share(shown[shown.size() / 2]);
   const std::string worst = as_share(shown.back());
   return text(shown.back() == 0 ? "Any error would fail" : text("The resolution is ", usual),
               usual == worst ? "" : text(" in the median and ", worst, " at worst"),
-              blind == 0 ? "." : text(", but nothing was shown about ", blind, " of them."));
+              zero == 0 ? "." : text(", apart from ", zero, " whose true values are zero."));
 }
 
 }  // namespace goldshard

@@ -16,7 +16,6 @@ Evidence narrowed(Evidence evidence, DType dtype) {
   right.error_stddev = right.peak =
       maximum(arrays::hypot(right.error_stddev, right.value * 0x1p-24),
               abs(right.value) * bounds::storing(dtype).error_stddev(1));
-  right.detail.reset();
   return evidence;
 }
 
@@ -80,8 +79,40 @@ OpDiagnoser::Match OpDiagnoser::match(const OpMistake& mistake, const std::strin
   return {misfit, {mistake.cause, explanation_of(claim, misfit)}, mistake.is_factor};
 }
 
+// The tests, with the tolerance of what the op's mistakes of these causes do.
+Departure OpDiagnoser::allowing(const Allowed& causes, const std::string& name,
+                                const Evidence& evidence) {
+  if (op_.mistakes == nullptr) return evidence.departure;
+  std::vector<Tensor> outcomes;
+  for (const OpMistake& mistake : op_.mistakes(call_, {})) {
+    if (!causes.contains(mistake.cause)) continue;
+    if (const auto found = outcome(mistake, name, evidence.actual.shape()))
+      outcomes.push_back(*found);
+  }
+  return departure_allowing(evidence, outcomes);
+}
+
 std::optional<Diagnosis> OpDiagnoser::diagnose(const std::string& name, Evidence& evidence,
                                                DType dtype) {
+  const Allowed& allowed = call_.settings.allowed;
+  if (evidence.departure.fails()) evidence.departure = allowing(allowed, name, evidence);
+  std::optional<Diagnosis> found = find_cause(name, evidence, dtype);
+  if (!found) return found;
+  for (const std::string& cause : lost_digits) {
+    if (found->cause != cause && found->cause != cause::unknown) continue;
+    Allowed more = allowed;
+    more.insert(cause);
+    if (allowing(more, name, evidence).status() != Status::pass) continue;
+    if (found->cause != cause)
+      found->explanation += text(" Its errors have the size of ", cause, "'s.");
+    found->explanation += " " + advice_to_allow(cause);
+    break;
+  }
+  return found;
+}
+
+std::optional<Diagnosis> OpDiagnoser::find_cause(const std::string& name, Evidence& evidence,
+                                                 DType dtype) {
   const bool fails = evidence.departure.fails();
   if (evidence.actual.numel() == 0) return std::nullopt;
   if (fails && op_.mistakes != nullptr && (op_.formula == exact || !op_.codes.empty())) {
@@ -94,12 +125,12 @@ std::optional<Diagnosis> OpDiagnoser::diagnose(const std::string& name, Evidence
                                   ? OpMistakes()
                                   : op_.mistakes(call_, fails ? kernel_ : NamedTensors());
   for (const OpMistake& mistake : mistakes) {
-    const auto candidate =
-        mistake.is_telltale ? outcome(mistake, name, evidence.actual.shape()) : std::nullopt;
-    const Departure found =
-        candidate ? likeness(evidence.actual, evidence.expected.value, *candidate, dtype)
-                  : Departure();
+    if (!mistake.is_telltale || call_.settings.allowed.contains(mistake.cause)) continue;
+    const auto candidate = outcome(mistake, name, evidence.actual.shape());
+    if (!candidate) continue;
+    const Departure found = likeness(evidence.actual, evidence.expected.value, *candidate, dtype);
     if (!found.fails()) continue;
+    if (fails && is_lost_digits(mistake.cause) && !scatters_like(evidence, *candidate)) continue;
     if (!fails) evidence.departure.take_test(found);
     return Diagnosis{mistake.cause, text("It is what results if ", mistake.claim, ".")};
   }
@@ -110,6 +141,7 @@ std::optional<Diagnosis> OpDiagnoser::diagnose(const std::string& name, Evidence
   if (const Finding found = find_truncated(suspect)) return Diagnosis{cause::truncation, *found};
   Match best;
   for (const OpMistake& mistake : mistakes) {
+    if (call_.settings.allowed.contains(mistake.cause)) continue;
     if (const Match found = match(mistake, name, suspect); found.misfit < best.misfit) best = found;
   }
   const Finding scaled = find_scaled(suspect, constants_of(call_));

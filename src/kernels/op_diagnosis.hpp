@@ -10,8 +10,8 @@ class OpDiagnoser {
  public:
   OpDiagnoser(const Op& op, const OpCall& call, const NamedTensors& kernel);
 
-  /// Nothing if that result is right. A result that is just like a telltale mistake is not, and
-  /// then its departure changes.
+  /// Nothing if that result is right. Its departure changes if it is just like a telltale mistake,
+  /// which fails, or if an allowed one explains it.
   [[nodiscard]] std::optional<Diagnosis> diagnose(const std::string& name, Evidence& evidence,
                                                   DType dtype);
 
@@ -26,6 +26,10 @@ class OpDiagnoser {
                                               const Shape& shape);
   [[nodiscard]] std::optional<Diagnosis> identify(const std::string& name, const Tensor& actual,
                                                   DType dtype);
+  [[nodiscard]] Departure allowing(const Allowed& causes, const std::string& name,
+                                   const Evidence& evidence);
+  [[nodiscard]] std::optional<Diagnosis> find_cause(const std::string& name, Evidence& evidence,
+                                                    DType dtype);
   [[nodiscard]] Match match(const OpMistake& mistake, const std::string& name,
                             const Suspect& suspect);
 

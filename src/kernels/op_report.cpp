@@ -10,8 +10,8 @@
 namespace goldshard {
 namespace {
 
-std::string mention(const char* what, const std::vector<std::string>& names) {
-  return names.empty() ? "" : text(what, ": ", listed(names, excerpt, most_listed), "\n");
+std::string mention(const char* what, const std::vector<std::string>& names, auto show) {
+  return names.empty() ? "" : text(what, ": ", listed(names, show, most_listed), "\n");
 }
 
 // A NaN is no number of steps from anything.
@@ -25,16 +25,28 @@ std::string failure_of(const OutputVerdict& output, const Diagnosis& diagnosis) 
                          ").\n  ", diagnosis.explanation, "\n");
   if (const std::string figures = describe(found); !figures.empty())
     out += text("  ", figures, "\n");
-  return text(out, "  The worst element, at ", output.worst.index, ", is ", output.worst.kernel,
-              " instead of ", output.worst.reference, ".\n");
+  if (!output.worst) return out;
+  return text(out, "  The worst element, at ", output.worst->index, ", is ", output.worst->kernel,
+              " instead of ", output.worst->reference, ".\n");
 }
 
-std::vector<std::string> showing_nothing(const OpVerdict& verdict) {
-  std::vector<std::string> names;
-  for (const OutputVerdict& output : verdict.outputs) {
-    if (output.departure.shows_nothing()) names.push_back(output.name);
+// "attn_mask" was meant as the mask, and without it the op would compute something else.
+void refuse_misnamed_inputs(const Op& op, const OpCall& call, const std::string& source,
+                            const std::vector<std::string>& unused) {
+  for (const std::string& name : unused) {
+    for (const OpInput& input : op.inputs) {
+      if (call.has(input.name) || name.find(input.name) == std::string::npos) continue;
+      refuse(source, ": ", excerpt(name), " would not be used. If it is ", op.name, "'s ",
+             input.name, ", name it so, and otherwise leave it out");
+    }
   }
-  return names;
+}
+
+bool passes_in_parts(const OpOutcome& outcome, const Op& op, OpCall call,
+                     const TensorSource& kernel) {
+  if (!op.name.ends_with("matmul") || call.ranks > 1 || call.dtype == DType::f32) return false;
+  call.ranks = 2;
+  return judge(op, call, outcome.outputs, kernel).status() == Status::pass;
 }
 
 }  // namespace
@@ -42,75 +54,59 @@ std::vector<std::string> showing_nothing(const OpVerdict& verdict) {
 OpOutcome outcome_of(const Op& op, const TensorSource& inputs, const OpSettings& settings,
                      const std::optional<TensorSource>& kernel) {
   const OpCall call = read_call(op, inputs, settings);
-  OpOutcome outcome{op.name, call.ranks, run_op(op, call), names_in(inputs.shapes), op.advice};
+  OpOutcome outcome{op.name, call.ranks, {}, names_in(inputs.shapes)};
   std::erase_if(outcome.unused, [&](const std::string& name) { return call.has(name); });
-  for (const OpInput& input : op.inputs) {
-    if (!call.has(input.name)) outcome.absent.push_back(input.name);
+  refuse_misnamed_inputs(op, call, inputs.name, outcome.unused);
+  outcome.outputs = run_op(op, call);
+  if (!kernel) {
+    if (op.remarks != nullptr) outcome.remarks = op.remarks(call, outcome.outputs, {});
+    return outcome;
   }
-  if (kernel) outcome.verdict = judge(op, call, outcome.outputs, *kernel);
-  if (!kernel && op.remarks != nullptr) outcome.remarks = op.remarks(call, outcome.outputs, {});
-  return outcome;
-}
-
-std::vector<std::string> notes_of(const OpOutcome& outcome, const OpVerdict& verdict) {
-  std::vector<std::string> notes = verdict.remarks;
-  if (const auto names = showing_nothing(verdict); !names.empty()) {
-    notes.push_back(text("Nothing was shown about ", listed(names, {}, most_listed),
-                         ": on these inputs, rounding could explain even zeros. To show more, use ",
-                         outcome.advice, "."));
-  }
-  const auto may_be_parts = [](const OutputVerdict& output) {
-    return output.dtype != DType::f32 && output.diagnosis &&
-           (output.diagnosis->cause == cause::unknown ||
-            output.diagnosis->cause == cause::narrow_accumulator);
-  };
-  if (outcome.op.ends_with("matmul") && outcome.ranks == 1 &&
-      std::any_of(verdict.outputs.begin(), verdict.outputs.end(), may_be_parts)) {
-    notes.emplace_back(
+  const OpVerdict& verdict = outcome.verdict.emplace(judge(op, call, outcome.outputs, *kernel));
+  outcome.remarks = verdict.remarks;
+  if (verdict.status() == Status::fail && passes_in_parts(outcome, op, call, *kernel)) {
+    outcome.remarks.emplace_back(
         "If the kernel rounds parts of a sum, as cuBLAS may when it splits K, or autograd for each "
-        "batch, give --ranks 2.");
+        "batch, give --ranks 2. It then passes.");
   }
-  for (const std::string& name : outcome.unused) {
-    for (const std::string& input : outcome.absent) {
-      if (name.find(input) == std::string::npos) continue;
-      notes.push_back(text("The verdict ignores ", excerpt(name), ". If it is the op's ", input,
-                           ", name it so."));
-    }
-  }
-  return notes;
+  return outcome;
 }
 
 std::string report(const OpVerdict& verdict, const std::vector<std::string>& notes) {
   std::vector<Row> rows{{"tensor", "dtype", "elements", "differing", "most ulps", "test",
                          "error/allowance", "resolution"}};
   std::string failures;
-  std::vector<Departure> departures;
   for (const OutputVerdict& output : verdict.outputs) {
-    const Departure& found = departures.emplace_back(output.departure);
+    const Departure& found = output.departure;
+    if (output.diagnosis) failures += failure_of(output, *output.diagnosis);
+    if (output.diagnosis && output.elements == 0) continue;
     rows.push_back({output.name, to_string(output.dtype), with_commas(output.elements),
                     with_commas(output.differing), fixed(ulps_of(output), 0), to_string(found.test),
                     brief(found.ratio), as_share(found.resolution)});
-    if (output.diagnosis) failures += failure_of(output, *output.diagnosis);
   }
-  std::string out = table(rows, "llrrrlrr") + "\n";
-  std::string pass = "PASS: rounding explains every difference. " + what_a_pass_shows(departures);
-  if (!verdict.missing.empty()) {
-    out += text("Not among the kernel's results: ", listed(verdict.missing, {}, most_listed), "\n");
-    pass += text(" Only ", verdict.outputs.size(), " of the op's ",
-                 verdict.outputs.size() + verdict.missing.size(), " results could be judged.");
-  }
-  out += mention("Among the kernel's results, but not judged", verdict.unknown);
+  std::string out = rows.size() > 1 ? table(rows, "llrrrlrr") + "\n" : "";
+  out += mention("Not among the kernel's results", verdict.missing, std::identity());
+  out += mention("Among the kernel's results, but not judged", verdict.unknown, excerpt);
   for (const std::string& note : notes) out += note + "\n";
-  return out + (verdict.passes() ? pass + "\n" : failures);
+  const Status status = verdict.status();
+  if (status == Status::fail) return out + failures;
+  if (status == Status::inconclusive) return out + inconclusive(verdict.all_gaps()) + "\n";
+  out += "PASS: rounding explains every difference. " + what_a_pass_shows(verdict.departures());
+  if (!verdict.missing.empty()) {
+    out += text(" Only ", verdict.outputs.size(), " of the op's ",
+                verdict.outputs.size() + verdict.missing.size(), " results could be judged.");
+  }
+  return out + "\n";
 }
 
 Verdict summary(const OpVerdict& verdict, std::string words) {
-  Verdict out{.report = std::move(words)};
+  Verdict out{.report = std::move(words), .status = verdict.status()};
   for (const OutputVerdict& output : verdict.outputs) {
     const Departure& found = output.departure;
     const Diagnosis diagnosis = output.diagnosis.value_or(Diagnosis());
-    out.tensors.push_back({output.name, !found.fails(), to_string(found.test), found.ratio,
-                           found.resolution, diagnosis.cause, diagnosis.explanation});
+    out.tensors.push_back({output.name, output.status() == Status::pass, to_string(found.test),
+                           found.ratio, found.resolution, diagnosis.cause, diagnosis.explanation,
+                           output.status()});
   }
   return out;
 }
@@ -119,12 +115,13 @@ std::string report(const OpOutcome& outcome) {
   std::vector<std::string> results;
   for (const auto& [name, value] : outcome.outputs)
     results.push_back(text(name, " ", describe(value)));
-  std::string out = text(outcome.op, " on ", outcome.ranks, outcome.ranks == 1 ? " rank" : " ranks",
-                         " gives ", listed(results, {}, most_listed), ".\n");
-  out += mention("Not used", outcome.unused);
+  std::string out =
+      text(outcome.op, outcome.ranks == 1 ? "" : text(" on ", outcome.ranks, " ranks"), " gives ",
+           listed(results, {}, most_listed), ".\n");
+  out += mention("Not used", outcome.unused, excerpt);
+  if (outcome.verdict) return out + "\n" + report(*outcome.verdict, outcome.remarks);
   for (const std::string& remark : outcome.remarks) out += remark + "\n";
-  if (!outcome.verdict) return out;
-  return out + "\n" + report(*outcome.verdict, notes_of(outcome, *outcome.verdict));
+  return out;
 }
 
 }  // namespace goldshard

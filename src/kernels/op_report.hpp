@@ -16,21 +16,18 @@ struct OpOutcome {
   NamedTensors outputs;
   /// Tensors in the input file that the op does not take: a misspelt optional input, perhaps.
   std::vector<std::string> unused = {};
-  std::string advice;
-  /// The optional inputs that the file lacks.
-  std::vector<std::string> absent = {};
   std::optional<OpVerdict> verdict = {};
-  /// The op's own, if there is no verdict to hold them.
+  /// What a reader should know besides the results and the verdict.
   std::vector<std::string> remarks = {};
 };
+
+[[nodiscard]] OpSettings settings_for(const std::string& op, const OpOptions& options);
 
 /// Runs the op, and judges the kernel's results if there are any.
 [[nodiscard]] OpOutcome outcome_of(const Op& op, const TensorSource& inputs,
                                    const OpSettings& settings,
                                    const std::optional<TensorSource>& kernel);
 
-/// What a reader should know besides the verdict.
-[[nodiscard]] std::vector<std::string> notes_of(const OpOutcome& outcome, const OpVerdict& verdict);
 [[nodiscard]] std::string report(const OpVerdict& verdict, const std::vector<std::string>& notes);
 [[nodiscard]] std::string report(const OpOutcome& outcome);
 /// The public form.

@@ -137,7 +137,7 @@ std::vector<Op> attention_ops() {
            attention_mistakes,
            "smaller scores, keys and values without a large common part, and false or -inf to mask "
            "a whole row",
-           {"lse"}}};
+           {"lse", "mask.grad"}}};
 }
 
 }  // namespace goldshard

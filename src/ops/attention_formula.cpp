@@ -75,6 +75,7 @@ class Formula {
       const Bounded weighted = keep(softmax.unbalanced() * dp);
       const Bounded centre = keep(with_errors(row_sum(dy * keep(out)), row_sum(weighted)));
       Bounded ds = keep(with_errors(p * (dp - centre), keep(exactly(weighted))));
+      if (call_.extras.contains("mask.grad")) parts["mask.grad"].push_back(over_all_keys(ds, seen));
       if (cap) ds = keep(keep(ds) * keep(1 - square(t)));
       ds = times_scale(ds);
       parts["q.grad"].push_back(matmul(ds, Bounded(k)));
@@ -93,8 +94,8 @@ class Formula {
     for (auto& [name, heads] : parts) {
       const Shape shape = at_.by_head(name == "k.grad" || name == "v.grad" ? "k" : "q").shape();
       Bounded x = concatenate(std::exchange(heads, {}));
-      if (name == "lse") {
-        all.emplace(name, reshape(x, {shape[0], shape[1], shape[2]}));
+      if (name == "lse" || name == "mask.grad") {
+        all.emplace(name, reshape(x, name == "lse" ? without_axis(shape, 3) : at_.scores));
         continue;
       }
       if (const std::int64_t group = at_.scores[1] / shape[1]; group > 1)
@@ -106,6 +107,13 @@ class Formula {
 
  private:
   [[nodiscard]] Bounded keep(const Bounded& x) const { return stored(x, dtype_); }
+
+  [[nodiscard]] Bounded over_all_keys(const Bounded& x, Range seen) const {
+    const auto none = [&](std::int64_t keys) { return zeros({x.shape()[0], keys}, DType::f64); };
+    return x.viewed([&](const Tensor& t) {
+      return concatenate({none(seen.begin), t, none(at_.scores[3] - seen.end)}, 1);
+    });
+  }
 
   // A row that a float mask lowers by 1e30 has an lse that is just its top score. Its probabilities
   // then come out too large by the number of keys, and no more.

@@ -14,7 +14,7 @@
 #include <goldshard/optim/rules.hpp>
 
 #include "bounds/sums.hpp"
-#include "judge/causes.hpp"
+#include "judge/grants.hpp"
 #include "tensor/source.hpp"
 
 // The table of ops that `goldshard op` runs on a user's own tensors.
@@ -57,6 +57,7 @@ struct OpSettings {
   std::optional<Hardware> hardware = {};
   AdamW adamw = {};
   std::int64_t step = 1;
+  Allowed allowed = {};
 
   [[nodiscard]] AdamW adamw_rule() const {
     AdamW rule = adamw;
@@ -74,6 +75,8 @@ struct OpCall {
   DType dtype;
   /// Whether the kernel's `out` has no more digits than the first input's dtype holds.
   bool has_narrow_out = false;
+  /// Those of the op's `extras` that the kernel has.
+  std::set<std::string> extras = {};
 
   [[nodiscard]] bool has(const std::string& name) const { return inputs.contains(name); }
   [[nodiscard]] const Tensor& operator[](const std::string& name) const { return inputs.at(name); }
@@ -129,7 +132,7 @@ struct Op {
   std::string summary;
   /// By default `out` has the dtype of the first.
   std::vector<OpInput> inputs;
-  /// The command line's options that it takes, besides --ranks.
+  /// The command line's options that it takes, besides --ranks and --allow.
   std::vector<std::string> options;
   /// Every rank makes this call, and what rank 0 returns is the result.
   NamedTensors (*run)(const OpCall&, const Group&);

@@ -112,6 +112,7 @@ void declare_op_settings(Flags& flags, OpSettings& settings) {
   flags.add({"--out-dtype", "T", "f32, f16 or bf16; any dtype for cast",
              [&settings](const std::string& name) { settings.out_dtype = parse_dtype(name); },
              "the first input's"});
+  declare_allowed(flags, settings.allowed);
   declare_collectives(flags, settings);
   declare_layers(flags, settings);
   declare_low_precision(flags, settings);
@@ -120,8 +121,10 @@ void declare_op_settings(Flags& flags, OpSettings& settings) {
 }
 
 void check_option_applies(const Op& op, const std::string& option) {
-  if (option == "--ranks" || std::count(op.options.begin(), op.options.end(), option) > 0) return;
-  refuse(op.name, " does not take ", option, "; it takes --ranks", joined(op.options));
+  if (option == "--ranks" || option == "--allow" ||
+      std::count(op.options.begin(), op.options.end(), option) > 0)
+    return;
+  refuse(op.name, " does not take ", option, "; it takes --ranks --allow", joined(op.options));
 }
 
 void check_options_apply(const Op& op, const Flags& flags) {

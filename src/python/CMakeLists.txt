@@ -9,7 +9,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
 goldshard_configure(_core)
 set_target_properties(_core PROPERTIES UNITY_BUILD ON)
 target_compile_definitions(_core PRIVATE GOLDSHARD_VERSION="${PROJECT_VERSION}")
-target_link_libraries(_core PRIVATE goldshard)
+target_link_libraries(_core PRIVATE goldshard_tools)
 # Keeps the library's names out of a process that may hold another build of it.
 target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
 

@@ -1,34 +1,83 @@
 // goldshard._core. python/goldshard/_core.pyi describes it.
 
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <chrono>
 
+#include "core/table.hpp"
+#include "io/memory_limit.hpp"
+#include "kernels/claim.hpp"
 #include "kernels/op_report.hpp"
 #include "python/binding.hpp"
+#include "verify/memory_estimate.hpp"
 
 namespace goldshard::python {
 namespace {
 
+using namespace nb::literals;
 using Words = std::map<std::string, std::string>;
 
-OpOptions options_of(const Words& words) {
-  return {words.begin(), words.end()};
+using Name = const std::string&;
+using Names = std::vector<std::string>;
+
+// Asking the system takes longer than a small call does.
+void require_memory(double bytes, Name work) {
+  const auto limit = bytes > 0x1p28 ? system_memory_limit() : std::nullopt;
+  if (!limit || bytes <= limit->bytes) return;
+  refuse(work, " needs about ", fixed(bytes / 0x1p30, 1), " GiB of memory, but the limit is ",
+         fixed(limit->bytes / 0x1p30, 1), " GiB (", limit->source, "); use smaller inputs");
 }
 
+// Once the call is known to fit in memory.
+OpOptions options_of(Name op, const NamedTensors& inputs, const Words& words, OpWork work) {
+  OpOptions options(words.begin(), words.end());
+  const OpSettings settings = settings_for(op, options);
+  require_memory(estimate_op(find_op(op, settings), source_of("inputs", inputs), settings, work),
+                 op);
+  return options;
+}
+
+// Messages quote the user's names.
 void bind_errors(nb::module_& module) {
-  const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
-  const nb::exception<InputError> input_error(module, "InputError",
-                                              nb::make_tuple(error, nb::handle(PyExc_ValueError)));
+  static const nb::handle error =
+      nb::exception<Error>(module, "Error", PyExc_RuntimeError).release();
+  static const nb::handle input_error =
+      nb::exception<InputError>(module, "InputError",
+                                nb::make_tuple(error, nb::handle(PyExc_ValueError)))
+          .release();
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const InputError& what) {
+      PyErr_SetString(input_error.ptr(), without_controls(what.what()).c_str());
+    } catch (const Error& what) {
+      PyErr_SetString(error.ptr(), without_controls(what.what()).c_str());
+    } catch (const std::bad_alloc&) {
+      PyErr_SetString(PyExc_MemoryError, "goldshard ran out of memory; use smaller inputs");
+    }
+  });
+  module.def("printable", without_controls).def("require_memory", require_memory);
+}
+
+Verdict judge_by(const std::vector<Claim>& claims,
+                 const std::vector<std::tuple<std::string, std::string, std::string>>& faults,
+                 const Names& gaps) {
+  OpVerdict verdict{.advice = Op().advice, .gaps = gaps};
+  for (const auto& [name, cause, explanation] : faults)
+    verdict.outputs.push_back(refuted(name, {cause, explanation}));
+  for (const Claim& claim : claims) verdict.outputs.push_back(judge(claim));
+  return summary(verdict, report(verdict, {}));
 }
 
 void bind_verdicts(nb::module_& module) {
   nb::class_<TensorVerdict>(module, "TensorVerdict")
       .def_ro("name", &TensorVerdict::name)
-      .def_ro("passed", &TensorVerdict::passed)
+      .def_prop_ro("status", [](const TensorVerdict& own) { return to_string(own.status); })
       .def_ro("test", &TensorVerdict::test)
       .def_ro("ratio", &TensorVerdict::ratio)
       .def_ro("resolution", &TensorVerdict::resolution)
@@ -36,28 +85,37 @@ void bind_verdicts(nb::module_& module) {
       .def_ro("explanation", &TensorVerdict::explanation);
   nb::class_<Verdict>(module, "Verdict")
       .def_ro("tensors", &Verdict::tensors)
+      .def_prop_ro("status", [](const Verdict& own) { return to_string(own.status); })
       .def_ro("report", &Verdict::report);
+  nb::class_<Claim>(module, "Claim")
+      .def(
+          "__init__",
+          [](Claim* self, Name name, const Tensor& theirs, const Bounded& expected, Name dtype,
+             const std::optional<Tensor>& reference, const std::optional<Tensor>& uncancelled,
+             Name granted) {
+            new (self)
+                Claim{name, theirs, expected, parse_dtype(dtype), reference, uncancelled, granted};
+          },
+          "name"_a, "theirs"_a, "expected"_a, "dtype"_a, "reference"_a = nb::none(),
+          "uncancelled"_a = nb::none(), "granted"_a = "");
 
   module.def(
       "evaluate",
       [](const std::string& op, const NamedTensors& inputs, const Words& options) {
-        return evaluate_op(op, inputs, options_of(options));
+        return evaluate_op(op, inputs, options_of(op, inputs, options, OpWork::run));
       },
       computes);
   module.def(
       "judge",
       [](const std::string& op, const NamedTensors& inputs, const NamedTensors& results,
-         const Words& options) { return judge(op, inputs, results, options_of(options)); },
-      computes);
-  module.def(
-      "judge_by",
-      [](const std::vector<std::tuple<std::string, Tensor, Bounded>>& results) {
-        OpVerdict verdict;
-        for (const auto& [name, theirs, expected] : results)
-          verdict.outputs.push_back(judge(name, theirs, expected));
-        return summary(verdict, report(verdict, {}));
+         const Words& options) {
+        return judge(op, inputs, results, options_of(op, inputs, options, OpWork::judge));
       },
       computes);
+  module.def("judge_by", judge_by, "claims"_a, "faults"_a = nb::list(), "gaps"_a = nb::list(),
+             computes);
+  module.def("advice_to_allow", advice_to_allow);
+  module.attr("allowable") = allowable;
 }
 
 }  // namespace

@@ -5,6 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <map>
+
 #include <goldshard/tensor/views.hpp>
 
 #include "core/text.hpp"
@@ -31,6 +33,17 @@ Tensor copy_of(const Array& array, const std::string& dtype_name) {
   return clone(std::move(view).into_tensor());
 }
 
+// By DLPack's code and bits, for arrays that NumPy cannot hold.
+std::string dtype_name(const Array& array) {
+  const std::map<int, std::string> kinds{{0, "i"}, {1, "u"}, {2, "f"}, {4, "bf"}};
+  const std::map<int, std::string> named{
+      {6, "bool"}, {10, "f8e4m3"}, {12, "f8e5m2"}, {14, "f8e8m0"}};
+  const int code = array.dtype().code;
+  if (named.contains(code)) return named.at(code);
+  if (!kinds.contains(code)) refuse("DLPack's type code ", code, " is not a dtype of goldshard's");
+  return text(kinds.at(code), array.dtype().bits);
+}
+
 // Unless it `is_copy`, nobody may write to it.
 nb::ndarray<nb::numpy, std::uint8_t> bytes_of(const Tensor& x, bool is_copy) {
   auto kept = std::make_unique<Tensor>();
@@ -50,6 +63,10 @@ void bind_tensor(nb::module_& module) {
   nb::class_<Tensor>(module, "Tensor")
       .def("__init__", [](Tensor* self, const Array& array,
                           const std::string& dtype) { new (self) Tensor(copy_of(array, dtype)); })
+      .def("__init__",
+           [](Tensor* self, const Array& array) {
+             new (self) Tensor(copy_of(array, dtype_name(array)));
+           })
       .def_prop_ro("dtype", [](const Tensor& x) { return to_string(x.dtype()); })
       .def_prop_ro("shape", &Tensor::shape)
       .def("bytes", bytes_of, nb::arg("copy"));

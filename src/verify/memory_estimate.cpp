@@ -25,11 +25,19 @@ double elements(const Shape& shape) {
   return count;
 }
 
+// Of a shape such as "..., M, N". It is 0 unless the inputs give every size.
+double elements_of(const std::string& pattern, const Letters& letters) {
+  double count = 1;
+  for (const std::string& letter : split_list(pattern))
+    count *= letters.contains(letter) ? elements(letters.at(letter)) : 0;
+  return count;
+}
+
 }  // namespace
 
-double estimate_op(const Op& op, const SafetensorsReader& inputs, const OpSettings& settings,
+double estimate_op(const Op& op, const TensorSource& inputs, const OpSettings& settings,
                    OpWork work) {
-  const Letters letters = bind_shapes(op, inputs.source());
+  const Letters letters = bind_shapes(op, inputs);
   const auto product = [&](std::string_view names) {
     double count = 1;
     for (const char name : names)
@@ -38,11 +46,12 @@ double estimate_op(const Op& op, const SafetensorsReader& inputs, const OpSettin
   };
   double largest = std::max(product("MN"), product("NK"));
   for (const OpInput& input : op.inputs) {
-    if (inputs.contains(input.name))
-      largest = std::max(largest, elements(inputs.shape(input.name)));
+    // The upstream gradient and mma's c have the result's shape, whether they are given or not.
+    largest = std::max(largest, inputs.contains(input.name) ? elements(inputs.shapes.at(input.name))
+                                                            : elements_of(input.shape, letters));
   }
   const bool is_scaled = op.name == "scaled_matmul";
-  if (is_scaled && !is_fp8(inputs.dtype("a"))) largest *= 2;  // Two codes to a byte.
+  if (is_scaled) largest *= 2;  // There may be two codes to a byte.
   // Attention holds its mask, and a block of scores for each thread.
   const double block = std::min(product("TS"), std::max(48 * product("S"), 0x1p17)) *
                        std::min<double>(product("BH"), op_threads());
@@ -58,7 +67,8 @@ double estimate_op(const Op& op, const SafetensorsReader& inputs, const OpSettin
   // A sum's result is small.
   const double each = op.name == "sum" ? 4 : work == OpWork::run ? to_run : to_judge;
   // Ranks that split a product's K each estimate all of it.
-  const double each_copy = 4 * largest + 12 * product("MN");
+  const double each_copy =
+      4 * largest + 12 * std::max(product("MN"), elements_of("..., M, N", letters));
   const double messages = op.name == "all_to_all" ? product("RR") : 0;
   return program_bytes + backward * each * largest + scores + (copies - 1) * each_copy +
          1024 * messages;

@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "io/safetensors.hpp"
 #include "ops/op.hpp"
 #include "verify/compare/compare.hpp"
 
@@ -11,7 +10,7 @@ namespace goldshard {
 
 enum class OpWork { run, judge };
 
-[[nodiscard]] double estimate_op(const Op& op, const SafetensorsReader& inputs,
+[[nodiscard]] double estimate_op(const Op& op, const TensorSource& inputs,
                                  const OpSettings& settings, OpWork work);
 
 /// `stock` needs only its manifest and what is missing.

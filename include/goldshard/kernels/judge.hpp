@@ -51,18 +51,20 @@ struct TensorVerdict {
   double ratio = 0;
   /// The least X for which the right tensor times 1 + X would have failed.
   double resolution = 0;
-  /// Both are empty if it passed.
+  /// Both are empty unless it failed.
   std::string cause = {};
   std::string explanation = {};
+  Status status = Status::inconclusive;
 };
 
 struct Verdict {
   std::vector<TensorVerdict> tensors = {};
   /// For people. It is what a failed `CHECK` or `EXPECT_TRUE` prints.
   std::string report = {};
+  /// It is inconclusive if nothing failed, but zeros would have passed too.
+  Status status = Status::inconclusive;
 
-  /// Whether every tensor passed.
-  explicit operator bool() const;
+  explicit operator bool() const { return status == Status::pass; }
 
   template <detail::AssertionResult Result>
   operator Result() const {  // NOLINT(google-explicit-constructor)
@@ -73,11 +75,13 @@ struct Verdict {
 std::ostream& operator<<(std::ostream& out, const Verdict& verdict);
 
 /// Whether rounding explains a kernel's `results` for these inputs. They are some or all of those
-/// of `evaluate_op`, in any float dtype.
+/// of `evaluate_op`, in a dtype that is no narrower than the inputs' or than `out_dtype`. An input
+/// among them must be unchanged. The option `allow` takes names such as "tf32,overwrite".
 ///
 ///     CHECK(judge("rms_norm", {{"x", x}, {"weight", w}}, {{"out", mine}}, {{"eps", 1e-5}}));
 ///
-/// Throws InputError as `evaluate_op` does, and if no result has a known name and its shape.
+/// Throws InputError as `evaluate_op` does, if there is no result, and on one that has an
+/// unknown name or the wrong shape.
 [[nodiscard]] Verdict judge(const std::string& op, const NamedTensors& inputs,
                             const NamedTensors& results, const OpOptions& options = {});
 

@@ -14,11 +14,14 @@ aten = torch.ops.aten
 # They compute nothing, though their schemas do not say so.
 IDLE = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh", "record_stream"}
 IDLE |= {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+NO_FORMULA = "there is no formula for it"
 RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
 class UnsupportedError(InputError):
     """There is no formula for a call. The message names the op."""
+
+    reason = NO_FORMULA
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,10 @@ class Call:
         )
         return list(result) if isinstance(result, tuple | list) else [result]
 
-    def refuse(self, reason: str = "there is no formula for it") -> UnsupportedError:
-        return UnsupportedError(f"cannot carry errors through {label(self.op)}: {reason}")
+    def refuse(self, reason: str = NO_FORMULA) -> UnsupportedError:
+        error = UnsupportedError(f"cannot carry errors through {label(self.op)}: {reason}")
+        error.reason = reason
+        return error
 
 
 def words(text: str) -> set[str]:
@@ -76,11 +81,19 @@ def is_random(call: Call) -> bool:
     return torch.Tag.nondeterministic_seeded in call.op.tags
 
 
-def is_composite(op: Any) -> bool:
-    """Whether it only calls other ops. Autograd opens these up, except in inference mode."""
-    keys = ("CompositeImplicitAutograd", "CPU", "CUDA")
-    has = [torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys]
-    return has == [True, False, False]
+def has_kernel(op: Any, key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def is_composite(op: Any, tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether it only calls other ops. Autograd opens these up, except in inference mode.
+
+    A backend may have a kernel of its own for such an op, as MPS has for `linear`.
+    """
+    if not has_kernel(op, "CompositeImplicitAutograd"):
+        return False
+    devices = {each.device.type for each in tensors} or {"cpu"}
+    return not any(has_kernel(op, torch._C._dispatch_key_for_device(each)) for each in devices)
 
 
 def open_up(op: Any, args: Any, kwargs: Any) -> Any:

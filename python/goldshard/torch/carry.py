@@ -1,16 +1,18 @@
 """Runs PyTorch code, and carries true values and a correct kernel's errors along beside it."""
 
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from goldshard import _core
 from goldshard._arrays import dtype_name
 from goldshard._core import Bounded
 from goldshard.torch import calls, grants, moves
 from goldshard.torch.calls import Call, aten
+from goldshard.torch.modes import Mode
 from goldshard.torch.rules import DECOMPOSED, LOGICAL, RULES, UNROUNDED
 from goldshard.torch.rules.step import Step
 from goldshard.torch.shadows import Shadows
@@ -19,12 +21,20 @@ from goldshard.torch.shadows import Shadows
 Expected = list[Bounded | None]
 
 
-class Carry(TorchDispatchMode):  # type: ignore[misc]
-    """If it `is_lenient`, careless kernels are granted what they do."""
+class Carry(Mode):
+    """If it `is_lenient`, careless kernels are granted what they do.
 
-    def __init__(self, is_lenient: bool = False) -> None:
+    Any kernel may do what `allow` names. `half` is the 16-bit dtype for that.
+    """
+
+    def __init__(
+        self, is_lenient: bool, allow: frozenset[str], half: torch.dtype | None = None
+    ) -> None:
         super().__init__()
-        self.is_lenient = is_lenient
+        self.is_lenient, self.allow, self.half = is_lenient, allow, half or torch.bfloat16
+        # The storages that calls have read, with a dtype to read them in, and that they have written.
+        self.read: WeakKeyDictionary[torch.UntypedStorage, torch.dtype] = WeakKeyDictionary()
+        self.written: WeakSet[torch.UntypedStorage] = WeakSet()
         self.shadows = Shadows()
         self.careless: dict[str, str] = {}  # The careless kernels that it met.
         self.choices: set[str] = set()  # Ops that drew a sharp conclusion from rounded values.
@@ -35,7 +45,8 @@ class Carry(TorchDispatchMode):  # type: ignore[misc]
         if op.namespace == "prims":  # Some of PyTorch's decompositions use these.
             with self:
                 return op.impl_aten(*args, **kwargs)
-        if calls.is_composite(op):
+        given = calls.tensors_in((args, kwargs))
+        if calls.is_composite(op, given):
             with self:
                 return calls.open_up(op, args, kwargs)
         if calls.is_idle(op):
@@ -44,7 +55,9 @@ class Carry(TorchDispatchMode):  # type: ignore[misc]
             pending = calls.Pending(op, args, kwargs, self.shadows.clone)
         result = op(*args, **kwargs)
         with _disable_current_modes():
+            self.read.update((each.untyped_storage(), each.dtype) for each in given)
             for call in pending.calls(result):
+                self.written.update(each.untyped_storage() for each in call.outputs())
                 for tensor, value in zip(call.results, self.expect(call), strict=False):
                     if isinstance(tensor, torch.Tensor):
                         self.shadows.write(tensor, value)
@@ -62,6 +75,7 @@ class Carry(TorchDispatchMode):  # type: ignore[misc]
             return exact
         if not carried and moves.rounds_nothing(call):
             return exact
+        self._require_memory(call)
         if moves.is_move(call):
             if any(each in self.shadows for each in calls.tensors_in(call.args.get("indices"))):
                 self.choices.add(calls.label(call.op))
@@ -77,14 +91,22 @@ class Carry(TorchDispatchMode):  # type: ignore[misc]
             return [moves.carry_choice(call, self.shadows.read(call.args["self"])), None]
         if moves.rounds_nothing(call) and not call.outputs()[0].is_floating_point():
             return exact
+        if calls.has_kernel(call.op, "CompositeImplicitAutograd"):  # A backend's own kernel for it.
+            return self._by_steps(call, lambda *args, **more: calls.open_up(call.op, args, more))
         raise call.refuse()
+
+    def _require_memory(self, call: Call) -> None:
+        """A value with its errors takes 40 bytes, and a rule holds about five at once."""
+        largest = max(each.numel() for each in (*call.inputs(), *call.outputs()))
+        if largest > 1 << 20:
+            _core.require_memory(40 * (self.shadows.count() + 5 * largest), calls.label(call.op))
 
     def _formula(self, call: Call) -> Expected:
         outer = self.narrow
         if habit := grants.carelessness(call):
             self.careless[calls.label(call.op)] = habit
-            if self.is_lenient:
-                dtype = grants.narrow_dtype(call)
+            if self.is_lenient or grants.CAUSES[habit] in self.allow:
+                dtype = grants.narrow_dtype((*call.outputs(), *call.inputs()))
                 self.narrow = dtype_name(dtype) if dtype else "tf32"
         try:
             return self._by_rule(call) if call.name in RULES else self._by_decomposition(call)
@@ -92,7 +114,7 @@ class Carry(TorchDispatchMode):  # type: ignore[misc]
             self.narrow = outer
 
     def _by_rule(self, call: Call) -> Expected:
-        step = Step(call, self.shadows.read, self.narrow)
+        step = Step(call, self.shadows.read, self.narrow, self.allow, dtype_name(self.half))
         found = RULES[call.name](step)
         expected: Expected = []
         for tensor, value in zip(
@@ -120,6 +142,9 @@ class Carry(TorchDispatchMode):  # type: ignore[misc]
         )
         if function is None:
             raise call.refuse()
+        return self._by_steps(call, function)
+
+    def _by_steps(self, call: Call, function: Any) -> Expected:
         with self:
             steps = [
                 None if real is None or made is None else made.to(real.dtype)

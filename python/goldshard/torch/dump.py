@@ -1,4 +1,4 @@
-"""Dumps a PyTorch training step for `goldshard compare`. It also works if it is copied alone.
+"""Dumps a PyTorch training step for `goldshard compare`.
 
     dump = Dump("golden", model)           # Records the weights, and watches the modules.
     loss = model(input_ids, labels=labels).loss
@@ -205,6 +205,8 @@ class Dump:
         return tensor
 
     def add_gradients(self) -> None:
+        if self.parameters and all(each.grad is None for each in self.parameters.values()):
+            raise ValueError("no parameter has a gradient; call this after backward")
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
                 self.add(f"{name}.grad", parameter.grad)

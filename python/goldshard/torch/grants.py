@@ -1,13 +1,19 @@
 """Where PyTorch's own kernels keep fewer digits than a careful one would."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 
-from goldshard.torch.calls import Call, words
+from goldshard import _core
+from goldshard.torch.calls import Call, label, words
 from goldshard.torch.rules import DECOMPOSED
 
 ADDS = "adds its terms in 16 bits"
 STEPS = "may round its steps to 16 bits"
 PARTS = "may round parts of its sums to 16 bits"
+TF32 = "cuts its operands to TF32, as torch.backends lets it"
+CAUSES = {ADDS: "narrow-accumulator", PARTS: "narrow-accumulator", STEPS: "narrow-operands", TF32: "tf32"}
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
 CONVOLUTIONS = ("convolution", "convolution_backward")
 
@@ -46,8 +52,8 @@ BY_DEVICE = {
 }
 
 
-def narrow_dtype(call: Call) -> torch.dtype | None:
-    dtypes = (each.dtype for each in (*call.outputs(), *call.inputs()))
+def narrow_dtype(tensors: Iterable[torch.Tensor]) -> torch.dtype | None:
+    dtypes = (each.dtype for each in tensors)
     return next((each for each in dtypes if each in (torch.bfloat16, torch.float16)), None)
 
 
@@ -59,9 +65,25 @@ def allows_tf32(call: Call) -> bool:
 
 def carelessness(call: Call) -> str | None:
     """What this kernel is known to do, if anything."""
-    if narrow_dtype(call):
+    # A product that was asked for f32 may not round to 16 bits on the way.
+    is_wide = call.name in PRODUCTS and not narrow_dtype(call.outputs())
+    if narrow_dtype((*call.outputs(), *call.inputs())):
+        if is_wide:
+            return None
         return EVERYWHERE.get(call.name) or BY_DEVICE.get(call.device, {}).get(call.name)
-    return "cuts its operands to TF32, as torch.backends lets it" if allows_tf32(call) else None
+    return TF32 if allows_tf32(call) else None
+
+
+def allowed(allow: Any) -> frozenset[str]:
+    """Names, from a list of names or ops, or from one string with commas."""
+    names = allow.split(",") if isinstance(allow, str) else allow or ()
+    return frozenset(label(each).strip() for each in names)
+
+
+def to_try(allow: frozenset[str], cause: str | None) -> list[str]:
+    """The ways of losing digits that may explain a failure with this cause."""
+    ways = [each for each in _core.allowable if each in CAUSES.values() and each not in allow]
+    return [each for each in ways if cause in (each, "unknown")]
 
 
 def note(op: str, habit: str) -> str:

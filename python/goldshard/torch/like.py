@@ -1,79 +1,21 @@
 """A fused kernel against plain PyTorch code for the same thing."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from math import isclose
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
 from goldshard import _core
 from goldshard._arrays import dtype_name, to_tensor
-from goldshard._core import Bounded, InputError
+from goldshard._core import InputError
 from goldshard._ops import Verdict
 from goldshard.torch import grants
+from goldshard.torch.attention import AttentionInSteps
 from goldshard.torch.carry import Carry
-
-Tensors = dict[str, torch.Tensor]
-Function = Callable[..., Any]
-
-
-def _named(name: str, tree: Any) -> Tensors:
-    leaves = tree_flatten_with_path(tree)[0]
-    return {name + keystr(path): x for path, x in leaves if isinstance(x, torch.Tensor)}
-
-
-def _copy(x: torch.Tensor) -> torch.Tensor:
-    """With the same strides and offset, since kernels get those wrong."""
-    copy = x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
-    return copy.requires_grad_(x.requires_grad)
-
-
-class Run:
-    """One function's results, on copies of the inputs."""
-
-    def __init__(self, inputs: Mapping[str, Any], keywords: Mapping[str, Any]) -> None:
-        self.args, self.keywords = tree_map_only(
-            torch.Tensor, _copy, (dict(inputs), dict(keywords))
-        )
-        named = (_named(name, value) for name, value in (self.args | self.keywords).items())
-        self.inputs = {name: x for each in named for name, x in each.items()}
-        self.versions = {name: x._version for name, x in self.inputs.items()}
-
-    def forward(self, function: Function) -> Tensors:
-        return _named("out", function(*self.args.values(), **self.keywords))
-
-    def overwritten(self) -> Tensors:
-        return {name: x for name, x in self.inputs.items() if x._version != self.versions[name]}
-
-    def backward(self, outputs: Tensors, upstream: Tensors) -> Tensors:
-        leaves = {name: x for name, x in self.inputs.items() if x.requires_grad}
-        ends = [name for name in upstream if outputs[name].requires_grad]
-        if not leaves or not upstream:
-            return {}
-        if not ends:
-            raise AssertionError("the kernel's results have no gradient, and the reference's do")
-        starts = [upstream[name].to(outputs[name]) for name in ends]
-        gradients = torch.autograd.grad(
-            [outputs[name] for name in ends], list(leaves.values()), starts, materialize_grads=True
-        )
-        return {f"{name}.grad": x for name, x in zip(leaves, gradients, strict=True)}
-
-
-@contextmanager
-def _plain_attention() -> Iterator[None]:
-    """Step by step in the inputs' dtype, which grants what fused kernels round."""
-    backend = torch.backends.cuda
-    before = backend.fp16_bf16_reduction_math_sdp_allowed()
-    backend.allow_fp16_bf16_reduction_math_sdp(True)
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        backend.allow_fp16_bf16_reduction_math_sdp(before)
+from goldshard.torch.memory import Snapshots
+from goldshard.torch.runs import Function, Run, Tensors, by_name, counterparts
 
 
 def _upstream(theirs: Tensors, ours: Tensors) -> Tensors:
@@ -83,87 +25,173 @@ def _upstream(theirs: Tensors, ours: Tensors) -> Tensors:
         raise AssertionError(f"the kernel gives {found}, but the reference gives {wanted}")
     generator = torch.Generator("cpu").manual_seed(0)
     return {
-        name: torch.randn(x.shape, generator=generator, device="cpu")
-        .to(theirs[name].dtype)
-        .to(x)
-        .contiguous()
+        name: torch.randn(x.shape, generator=generator, device="cpu").to(theirs[name].dtype).to(x)
         for name, x in ours.items()
         if x.requires_grad
     }
 
 
-def _by_name(reference: Function, inputs: tuple[Any, ...]) -> dict[str, Any]:
-    names: list[str] = []
-    with suppress(TypeError, ValueError):  # Built-in functions have no signature.
-        parameters = inspect.signature(getattr(reference, "forward", reference)).parameters.values()
-        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return {
-        names[i] if i < len(names) and names[i] != "out" else f"input{i}": x
-        for i, x in enumerate(inputs)
-    }
+def _agree(theirs: Any, ours: Any) -> bool:
+    if isinstance(ours, float) and isinstance(theirs, float | int):
+        return isclose(theirs, ours, rel_tol=2**-20)
+    return bool(theirs == ours)
 
 
-def _verdict(carry: Carry, theirs: Tensors, ours: Tensors) -> tuple[Verdict, bool]:
-    """And whether the reference itself fails where the kernel does."""
+class Reference:
+    """Its run, with the true values and a correct kernel's errors beside its tensors."""
 
-    def expected(name: str) -> Bounded:
-        value, dtype = carry.shadows.read(ours[name]), theirs[name].dtype
-        is_wider = dtype.itemsize > ours[name].element_size()
-        return (
-            value
-            if dtype == ours[name].dtype or is_wider
-            else _core.written(value, dtype_name(dtype))
-        )
+    def __init__(self, run: Run, is_lenient: bool, allow: frozenset[str]) -> None:
+        self.run = run
+        self.carry = Carry(is_lenient, allow, grants.narrow_dtype(run.inputs.values()))
+        with AttentionInSteps(), self.carry.entered():
+            run.forward()
+        self.results = run.outputs | run.written()
+        if not self.results:
+            raise InputError("the reference returns no tensor, and writes to none")
 
-    def judged(results: Tensors) -> _core.Verdict:
-        return _core.judge_by([(name, to_tensor(x), expected(name)) for name, x in results.items()])
+    def backward(self, parameters: Iterable[str], upstream: Tensors) -> None:
+        own = self.run.parameters()
+        leaves = self.run.leaves() | {name: own[name] for name in parameters}
+        copies = {name: x.clone() for name, x in upstream.items()}
+        with self.carry.entered():
+            self.results |= self.run.backward(leaves, copies)
 
-    verdict = judged({name: theirs[name] for name in ours})
-    failed = [each.name for each in verdict.tensors if not each.passed]
-    own = judged({name: ours[name] for name in failed})
-    shared = [each.name for each in own.tensors if not each.passed]
-    notes = [grants.note(*habit) for habit in carry.careless.items() if carry.is_lenient]
-    if failed and carry.choices:
-        notes.append(
-            f"The reference decides by rounded values in {', '.join(sorted(carry.choices))}. "
-            "At a near tie, a correct kernel may decide otherwise."
-        )
-    if shared:
-        notes.append(f"The reference's own {shared[0]} fails too, so the kernel may be right.")
-    return Verdict.of(verdict, "".join(f"Note: {note}\n" for note in notes)), bool(shared)
+    def surroundings(self) -> list[tuple[str, torch.Tensor]]:
+        """What it read and did not write, such as a module's weights."""
+        names = {x.untyped_storage(): name for name, x in self.run.parameters().items()}
+        return [
+            (
+                names.get(storage, "a tensor that the reference reads"),
+                torch.empty(0, dtype=dtype, device=storage.device).set_(storage),
+            )
+            for storage, dtype in list(self.carry.read.items())
+            if storage not in self.carry.written
+            and all(storage is not x.untyped_storage() for x in self.run.inputs.values())
+        ]
+
+    def claim(self, name: str, theirs: torch.Tensor, granted: str = "") -> _core.Claim:
+        ours = self.results[name]
+        value = self.carry.shadows.read(ours)
+        if theirs.dtype != ours.dtype and theirs.itemsize <= ours.itemsize:
+            value = _core.written(value, dtype_name(theirs.dtype))
+        dtype = dtype_name(ours.dtype)
+        return _core.Claim(name, to_tensor(theirs), value, dtype, to_tensor(ours), None, granted)
 
 
-def judge_like(kernel: Function, reference: Function, /, *inputs: Any, **keywords: Any) -> Verdict:
-    """`assert_like`, with a failure returned and not raised."""
-    named = _by_name(reference, inputs)
-    with torch.inference_mode(False), torch.enable_grad():
-        run = Run(named, keywords)
-        theirs = run.forward(kernel)
-        for is_lenient in (False, True):
-            plain, carry = Run(named, keywords), Carry(is_lenient)
-            with _plain_attention(), carry:
-                ours = plain.forward(reference)
-            if not is_lenient:
-                upstream = _upstream(theirs, ours)
-                theirs |= run.backward(theirs, upstream) | run.inputs
-            with carry:
-                ours |= plain.backward(ours, upstream) | plain.overwritten()
-            if not ours:
-                raise InputError("the reference returns no tensor, and writes to none")
-            with _disable_current_modes():
-                verdict, is_shared = _verdict(carry, theirs, ours)
-            # Carelessness scatters its errors, and does not explain a factor.
-            if not (is_shared and carry.careless) or verdict.cause == "scaled":
-                break
+class Trial:
+    """The kernel runs once. The reference runs first, and again for each wider tolerance."""
+
+    def __init__(
+        self,
+        kernel: Function,
+        reference: Function,
+        inputs: Mapping[str, Any],
+        keywords: Mapping[str, Any],
+        allow: frozenset[str],
+    ) -> None:
+        self.call, self.allow = (reference, inputs, keywords), allow
+        self.reference = Reference(Run(*self.call), False, allow)
+        ours, run = self.reference.run, Run(kernel, inputs, keywords)
+        written = {name: run.inputs[name] for name in ours.written()}
+        memory = [Snapshots([*run.inputs.items(), *self.reference.surroundings()])]
+        run.forward()
+        self.upstream = _upstream(run.outputs, ours.outputs)
+        # Backward may reuse their memory.
+        self.theirs = {name: x.detach().clone() for name, x in (run.outputs | written).items()}
+
+        is_trained = run.leaves() or any(x.requires_grad for x in run.outputs.values())
+        wanted = ours.parameters() if is_trained else {}
+        self.parameters = counterparts(wanted, run.parameters())
+        copies = {name: x.to(run.outputs[name], copy=True) for name, x in self.upstream.items()}
+        memory.append(Snapshots((f"{name}.grad", x) for name, x in copies.items()))
+        self.theirs |= run.backward(run.leaves() | self.parameters, copies)
+        self.reference.backward(self.parameters, self.upstream)
+
+        self.faults = [
+            (name, "unknown", f"It is {run.plain.get(name)!r}, and not {ours.plain.get(name)!r}.")
+            for name in ours.plain | run.plain
+            if not _agree(run.plain.get(name), ours.plain.get(name))
+        ]
+        if "overwrite" not in allow:
+            self.faults += [fault for each in memory for fault in each.faults([*written.values()])]
+        self.gaps = [
+            f"The reference trains {name}, and the kernel has no gradient that is plainly its own. "
+            "Pass the weights as inputs, or freeze them."
+            for name in wanted
+            if name not in self.parameters
+        ][:1]
+
+    def again(self, is_lenient: bool, allow: frozenset[str]) -> Reference:
+        reference = Reference(Run(*self.call), is_lenient, allow)
+        reference.backward(self.parameters, self.upstream)
+        return reference
+
+    def verdict(self, reference: Reference, granted: Mapping[str, str]) -> tuple[Verdict, bool]:
+        """And whether the reference itself fails where the kernel does."""
+        with _disable_current_modes():
+            claims = [
+                reference.claim(name, self.theirs[name], granted.get(name, ""))
+                for name in reference.results
+            ]
+            verdict = _core.judge_by(claims, self.faults, self.gaps)
+            failed = [x.name for x in verdict.tensors if x.cause and x.name in reference.results]
+            own = _core.judge_by([reference.claim(x, reference.results[x]) for x in failed])
+        shared = [each.name for each in own.tensors if each.cause]
+        carry = reference.carry
+        notes = [grants.note(*habit) for habit in carry.careless.items() if carry.is_lenient]
+        if failed and carry.choices:
+            notes.append(
+                f"The reference decides by rounded values in {', '.join(sorted(carry.choices))}. "
+                "At a near tie, a correct kernel may decide otherwise."
+            )
+        if shared:
+            notes.append(f"The reference's own {shared[0]} fails too, so the kernel may be right.")
+        return Verdict.of(verdict, "".join(f"Note: {note}\n" for note in notes)), bool(shared)
+
+
+def _judge(trial: Trial, strict: bool) -> Verdict:
+    verdict, is_shared = trial.verdict(trial.reference, {})
+    habits = trial.reference.carry.careless.values()
+    cause = verdict.cause
+    # Carelessness scatters its errors, and does not explain a factor.
+    if is_shared and habits and not strict and cause != "scaled":
+        granted = min(grants.CAUSES[habit] for habit in habits)
+        failed = {name: granted for name, each in verdict.tensors.items() if each.cause}
+        lenient, _ = trial.verdict(trial.again(True, trial.allow), failed)
+        if lenient.status != "fail" or cause == "unknown":
+            verdict = lenient
+    for way in grants.to_try(trial.allow, verdict.cause) if not trial.faults else ():
+        if trial.verdict(trial.again(False, trial.allow | {way}), {})[0]:
+            return verdict.advising(way)
     return verdict
+
+
+def judge_like(
+    kernel: Function,
+    reference: Function,
+    /,
+    *inputs: Any,
+    allow: Iterable[str] = (),
+    strict: bool = False,
+    **keywords: Any,
+) -> Verdict:
+    """`assert_like`, with the verdict returned whatever it is."""
+    allowed = grants.allowed(allow)
+    if unknown := sorted(allowed.difference(_core.allowable)):
+        raise InputError(f"allow takes {', '.join(_core.allowable)}, not {unknown[0]!r}")
+    with torch.inference_mode(False), torch.enable_grad():
+        trial = Trial(kernel, reference, by_name(reference, inputs), keywords, allowed)
+        return _judge(trial, strict)
 
 
 def assert_like(kernel: Function, reference: Function, /, *inputs: Any, **keywords: Any) -> Verdict:
     """Raises AssertionError unless rounding explains how `kernel` differs from `reference`.
 
-    Both are called on copies of the inputs. Their results are judged, with the gradients of the
-    inputs that require one, and any inputs that the reference writes to. The kernel may round
-    wherever the reference does. An op without a formula raises UnsupportedError.
+    Both are called on copies of the inputs, with any keywords but `allow` and `strict`. Their
+    results are judged, with the gradients of the inputs and parameters that require one, and any
+    inputs that the reference writes to. The kernel may round wherever the reference does, and may
+    change no other memory. `allow` accepts behaviours by their causes' names. With `strict`,
+    nothing is granted unasked. An op without a formula raises UnsupportedError.
     """
     __tracebackhide__ = True
     return judge_like(kernel, reference, *inputs, **keywords).require()

@@ -28,9 +28,15 @@ class Hook:
 
 
 class Whereabouts:
-    """Autograd numbers its nodes as it makes them, so a node's number says which module did."""
+    """Autograd numbers its nodes as it makes them, so a node's number says which module did.
 
-    def __init__(self, model: torch.nn.Module, cleanup: ExitStack) -> None:
+    Other threads may call the model too, so a call counts only if it `is_here`.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module, cleanup: ExitStack, is_here: Callable[[], bool]
+    ) -> None:
+        self.is_here = is_here
         self.entered: list[tuple[str, bool]] = []  # Each with whether backward was under way.
         self.numbers, self.names = [0], [""]
         self.owners: dict[int, str] = {}
@@ -43,12 +49,14 @@ class Whereabouts:
                 cleanup.enter_context(module.register_forward_hook(leave, always_call=True))
 
     def _enter(self, name: str) -> None:
-        self.entered.append((name, is_in_backward()))
-        self._mark()
+        if self.is_here():
+            self.entered.append((name, is_in_backward()))
+            self._mark()
 
     def _leave(self) -> None:
-        self.entered.pop()
-        self._mark()
+        if self.entered and self.is_here():
+            self.entered.pop()
+            self._mark()
 
     def _mark(self) -> None:
         number = torch._C._autograd._get_sequence_nr()

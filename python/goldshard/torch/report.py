@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from goldshard._status import Outcome
 from goldshard.torch import grants
 
 
@@ -15,27 +16,38 @@ class Failure:
     details: str
 
     def __str__(self) -> str:
-        place = (
-            f"{'backward of ' * self.in_backward}{self.module!r}"
-            if self.module
-            else "the model's top level, or outside it"
-        )
+        place = repr(self.module) if self.module else "the model's top level, or outside it"
+        place = f"backward of {place}" if self.in_backward and self.module else place
         return f"{self.op}, in {place} ({self.cause})\n{self.details}"
 
 
 @dataclass(repr=False)
-class Report:
-    """True if no call failed, and some were judged. It prints as a summary."""
+class Report(Outcome):
+    """It prints as a summary."""
 
     judged: int = 0
     skipped: int = 0  # Calls that sampling left out.
-    unjudged: dict[str, int] = field(default_factory=dict)  # Calls without a formula, by op.
+    unjudged: dict[str, int] = field(default_factory=dict)  # Calls that were not shown right, by op.
     failures: list[Failure] = field(default_factory=list)
     granted: dict[str, str] = field(default_factory=dict)  # What careless kernels did, by op.
+    reasons: dict[str, str] = field(default_factory=dict)  # Why, for each op in `unjudged`.
+    excused: set[str] = field(default_factory=set)  # The ops that may be there.
+
+    def leave(self, op: str, reason: str) -> None:
+        """Counts a call as unjudged."""
+        self.unjudged[op] = self.unjudged.get(op, 0) + 1
+        self.reasons.setdefault(op, reason)
 
     @property
-    def passed(self) -> bool:
-        return self.judged > 0 and not self.failures
+    def gaps(self) -> list[str]:
+        """The unjudged ops that keep it from passing."""
+        return [op for op in self.unjudged if op not in self.excused]
+
+    @property
+    def status(self) -> str:
+        if self.failures:
+            return "fail"
+        return "inconclusive" if self.gaps or not self.judged else "pass"
 
     @property
     def first(self) -> Failure | None:
@@ -45,24 +57,27 @@ class Report:
     def notes(self) -> list[str]:
         return [grants.note(op, habit) for op, habit in self.granted.items()]
 
-    def __bool__(self) -> bool:
-        return self.passed
-
     def __repr__(self) -> str:
         lines = [f"First wrong call: {self.first}\n"] if self.first else []
         lines += [f"Note: {note}" for note in self.notes]
-        if self.unjudged:
-            lines.append(f"Not judged: {_counted(Counter(self.unjudged))}.")
+        lines += [
+            f"Not judged: {op} ({count:,}): {self.reasons[op]}."
+            for op, count in Counter(self.unjudged).most_common()
+        ]
         if self.skipped:
             lines.append(f"Sampling left out {self.skipped:,} calls.")
         if self.failures:
             ops = _counted(Counter(each.op for each in self.failures))
-            share = f"{len(self.failures):,} of {self.judged:,}"
-            lines.append(f"FAIL: rounding does not explain {share} calls: {ops}.")
+            lines.append(f"FAIL: rounding does not explain {ops}, among {self.judged:,} calls.")
+        elif self.gaps:
+            lines.append(
+                f"INCONCLUSIVE: no fault was found in {self.judged:,} calls, but others were not "
+                f"judged. To accept that, give allow={self.gaps}."
+            )
         elif self.judged:
             lines.append(f"PASS: rounding explains all {self.judged:,} calls that were judged.")
         else:
-            lines.append("FAIL: no call was judged.")
+            lines.append("INCONCLUSIVE: no call was judged. Run the model inside the block.")
         return "\n".join(lines)
 
 

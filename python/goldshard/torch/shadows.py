@@ -22,6 +22,10 @@ class Shadows:
     def __contains__(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage() in self.by_storage
 
+    def count(self) -> int:
+        """Of the values that it holds."""
+        return sum(whole.shape[0] for _, whole in self.by_storage.values())
+
     def read(self, tensor: torch.Tensor) -> Bounded:
         if tensor not in self:
             return exact(tensor)

@@ -24,9 +24,8 @@ def product(call: Call) -> Entry | None:
     is_plain = call.args.get("alpha", 1) == call.args.get("beta", 1) == 1
     if not is_plain or (added and added[0].shape != b.shape[-1:]):
         return None
-    return Entry(
-        "matmul", {"a": a, "b": b, "bias": next(iter(added), None)}, {"out": call.results[0]}
-    )
+    inputs = {"a": a, "b": b, "bias": next(iter(added), None)}
+    return Entry("matmul", inputs, {"out": call.results[0]}, {"out_dtype": call.args.get("out_dtype")})
 
 
 def attention(call: Call) -> Entry | None:
@@ -36,10 +35,10 @@ def attention(call: Call) -> Entry | None:
     inputs = {"q": args["query"], "k": args["key"], "v": args["value"]}
     inputs["mask"] = args.get("attn_mask", args.get("attn_bias"))
     inputs["out.grad"] = args.get("grad_out", args.get("grad_out_"))
-    names = ["q.grad", "k.grad", "v.grad"] if "backward" in call.name else ["out", "lse"]
-    results = dict(zip(names, call.results, strict=False))
-    if "flash" not in call.name:  # The others pad it, or leave it out.
-        results.pop("lse", None)
+    names = ["q.grad", "k.grad", "v.grad", "mask.grad"] if "backward" in call.name else ["out", "lse"]
+    results = {name: x for name, x in zip(names, call.results, strict=False) if x is not None and x.numel()}
+    if "lse" in results:  # Some kernels pad it, or give it another axis.
+        results["lse"] = results["lse"].flatten(2)[..., : args["query"].shape[2]]
     is_bottom_right = "flash" in call.name and "cpu" not in call.name
     mask = "none" if not args["is_causal"] else "causal" if is_bottom_right else "top-left"
     return Entry(
@@ -66,6 +65,15 @@ def over_rows(call: Call) -> Entry | None:
             "sum", {"x": rows}, {"out": y.reshape(rows.shape[:-1])}, {"out_dtype": y.dtype}
         )
     return Entry("softmax", {"x": rows}, {"out": y.movedim(dim, -1)}, {"out_dtype": y.dtype})
+
+
+def embedding_backward(call: Call) -> Entry | None:
+    ids, dy, gradient = call.args["indices"], call.args["grad_output"], call.results[0]
+    if call.args["scale_grad_by_freq"]:
+        return None
+    dy = dy.masked_fill((ids == call.args["padding_idx"]).unsqueeze(-1), 0)
+    inputs = {"weight": torch.zeros_like(gradient), "ids": ids, "out.grad": dy}
+    return Entry("embedding", inputs, {"weight.grad": gradient})
 
 
 def layer_norm(call: Call) -> Entry:
@@ -102,6 +110,7 @@ ENTRIES: dict[str, Callable[[Call], Entry | None]] = {
     **dict.fromkeys(("gelu", "gelu_backward", "silu", "silu_backward"), activation),
     **dict.fromkeys(("sum", "_softmax", "_safe_softmax"), over_rows),
     "native_layer_norm": layer_norm,
+    "embedding_dense_backward": embedding_backward,
     **dict.fromkeys(("_fused_adam", "_fused_adamw"), adam),
     **{
         f"_scaled_dot_product_{kind}{way}": attention
@@ -122,7 +131,7 @@ def is_attention(call: Call) -> bool:
 
 def entry_for(call: Call) -> Entry | None:
     dtypes = (torch.float32, torch.float16, torch.bfloat16)
-    operands = [*call.inputs()[:2], *call.outputs()[:1]]
+    operands = [*call.inputs()[: 1 if "embedding" in call.name else 2], *call.outputs()[:1]]
     if call.name not in ENTRIES or any(
         each.dtype not in dtypes or not each.numel() for each in operands
     ):

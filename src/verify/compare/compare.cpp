@@ -9,7 +9,9 @@
 
 #include "core/text.hpp"
 #include "io/text_file.hpp"
+#include "verify/compare/gaps.hpp"
 #include "verify/compare/judge.hpp"
+#include "verify/compare/replicas.hpp"
 #include "verify/compare/to_rounding.hpp"
 #include "verify/memory_estimate.hpp"
 
@@ -235,10 +237,12 @@ Comparison compare(const std::filesystem::path& golden_folder,
     judge_bits(golden, dump, result);
   } else {
     judge_to_rounding(golden, dump, options, result);
+    require_equal_replicas(dump, result);
   }
   if (result.first && !std::filesystem::equivalent(golden_folder, dump_folder))
     verify_starting_points(golden);
   if (!result.first && options.require_all) result.first = first_gap(result);
+  result.gaps = gaps_of(dump, result, options.partial);
   return result;
 }
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "judge/departure.hpp"
+#include "judge/grants.hpp"
 #include "verify/compare/heat_map.hpp"
 #include "verify/manifest.hpp"
 
@@ -18,6 +18,9 @@ struct CompareOptions {
   double tolerance_scale = 1;
   /// Fails if a tensor, a part of one or a rank is missing.
   bool require_all = false;
+  /// The dump lacks ranks, or some parameters' tensors, on purpose.
+  bool partial = false;
+  Allowed allowed = {};
   /// Called with the number of tensors that are done, and of all.
   std::function<void(std::size_t, std::size_t)> on_progress = {};
   /// Called with the expected peak memory in bytes, before any tensor is read. It may throw.
@@ -53,8 +56,12 @@ struct Comparison {
   /// In the dump, but not in the golden folder.
   std::vector<std::string> unknown = {};
   std::vector<std::string> notes = {};
-  /// Nothing if the dump passes.
+  /// Nothing unless the dump fails.
   std::optional<FirstDeparture> first = {};
+  /// A sentence for each thing that was not shown, with what to do.
+  std::vector<std::string> gaps = {};
+
+  [[nodiscard]] Status status() const { return status_of(first.has_value(), !gaps.empty()); }
 };
 
 /// Judges a dump as docs/golden-values.md describes. Throws InputError if a folder cannot be used,

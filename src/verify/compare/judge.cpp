@@ -18,7 +18,8 @@ using namespace replay;
 // How closely f32 arithmetic reproduces a loss or a norm, as a share of it.
 constexpr double scalar_precision = 2e-6;
 
-Setting setting_of(const GoldenFolder& golden, const Dump& dump, const Assumptions& assumed) {
+Setting setting_of(const GoldenFolder& golden, const Dump& dump, const Assumptions& assumed,
+                   const Allowed& allowed) {
   const Manifest& manifest = golden.manifest();
   Recipe recipe = manifest.recipe;
   recipe.dtype = assumed.dtype.value_or(recipe.dtype);
@@ -42,7 +43,31 @@ Setting setting_of(const GoldenFolder& golden, const Dump& dump, const Assumptio
           [&](const std::string& name, const Tensor& rest) {
             const auto observed = dump.pieces(name).empty() ? std::nullopt : observe(dump, name);
             return observed ? overlay(*observed, rest) : rest;
-          }};
+          },
+          allowed};
+}
+
+// A tensor that is off by more than may be granted unasked has to pass without the grant.
+void limit_grant(Evidence& evidence, const Tensor& granted, const Tensor& size) {
+  const Departure limit = beyond_grant(evidence, size);
+  evidence.departure.resolution = std::min(evidence.departure.resolution, limit.resolution);
+  if (!limit.fails()) return;
+  const auto rest = [](double all, double part) {
+    return std::sqrt(std::max(square(all) - square(part), 0.0));
+  };
+  Expectation careful = evidence.expected;
+  careful.error_stddev = pointwise(rest, careful.error_stddev, granted);
+  careful.peak = pointwise(rest, careful.peak, granted);
+  evidence.departure = departure(evidence.actual, careful);
+  evidence.expected = careful;
+}
+
+// Where nothing more could be dumped, a tolerance that would pass zeros is cut to half the values'
+// size. What lies beyond that may still be right, and so stays inconclusive.
+void limit_blindness(Evidence& evidence) {
+  constexpr double most = 0.5;
+  const Tensor& right = evidence.expected.value;
+  if (norm(evidence.actual - right) < most * norm(right)) evidence.departure.resolution = most;
 }
 
 }  // namespace
@@ -92,14 +117,15 @@ Judge::Judge(const GoldenFolder& golden, const Dump& dump, const CompareOptions&
     : golden_(golden),
       dump_(dump),
       options_(options),
-      setting_(setting_of(golden, dump, assumptions)),
+      setting_(setting_of(golden, dump, assumptions, options.allowed)),
       graph_(step_graph(setting_)),
       factors_(golden, dump, setting_) {
   std::vector<const Label*> dumped;
   for (const Label& label : graph_.labels) {
     if (setting_.is_dumped(label.name)) labels_.emplace(label.node, dumped.emplace_back(&label));
   }
-  Replay run(graph_, dumped, setting_.recipe.dtype);
+  Replay run(graph_, dumped, setting_.recipe.dtype,
+             setting_.allowed.contains(cause::tf32) ? 0x1p-10 : 0);
   run.run([&](NodeId node, const Prediction& expected) { return judge_node(run, node, expected); });
 }
 
@@ -170,6 +196,10 @@ bool Judge::judge_label(const Replay& run, const Label& label, Interpretation ow
     return each;
   };
   Judgement& judgement = judgements_[&label] = judge_interpretation(label.name, own);
+  if (judgement.departure.fails() && !options_.allowed.empty()) {
+    own.allowed = allowed_outcomes(run, own.node);
+    judgement = judge_interpretation(label.name, own);
+  }
   const bool is_telltale = !judgement.departure.fails() && matches_a_mistake(run, label, own);
   if (is_telltale) judgement = judge_interpretation(label.name, own = sharpened(own));
   if (!judgement.departure.fails()) return true;
@@ -191,6 +221,16 @@ bool Judge::judge_label(const Replay& run, const Label& label, Interpretation ow
     first_bad_interpretations_ = interpretations;
   }
   return label.alternatives.empty();
+}
+
+// A σ cannot describe a sum that stalls.
+Values Judge::allowed_outcomes(const Replay& run, NodeId node) const {
+  Values outcomes;
+  for (const Mistake& mistake : graph_.nodes[node].mistakes) {
+    if (options_.allowed.contains(mistake.cause))
+      outcomes.push_back(mistake.compute(run.inputs_of(node), share_of(dump_, setting_.layout, 0)));
+  }
+  return outcomes;
 }
 
 // A scalar's tolerance is wide enough for careless rounding, and so for small bugs too. But if it
@@ -252,8 +292,31 @@ Evidence Judge::evidence(const Piece& piece, const Interpretation& interpretatio
   // Cutting off shows only against a prediction that has no noise of its own.
   const bool may_be_cut =
       is_rounded && !interpretation.expected.inherits_noise && options_.tolerance_scale <= 1;
-  Departure found = may_be_cut ? departure(actual, expected, dtype) : departure(actual, expected);
-  return {piece.rank, piece.slice, actual, expected, found, padding};
+  Evidence result{piece.rank,
+                  piece.slice,
+                  actual,
+                  expected,
+                  may_be_cut ? departure(actual, expected, dtype) : departure(actual, expected),
+                  padding};
+  Departure& found = result.departure;
+  if (const std::optional<Grant>& grant = interpretation.expected.grant;
+      grant && !found.fails() && !options_.allowed.contains(cause::narrow_accumulator)) {
+    limit_grant(result, times(part_of(grant->error_stddev), options_.tolerance_scale),
+                part_of(grant->size));
+  }
+  if (found.fails() && !interpretation.allowed.empty()) {
+    Values outcomes;
+    for (const Tensor& outcome : interpretation.allowed) outcomes.push_back(part_of(outcome));
+    found = departure_allowing(result, outcomes);
+  }
+  if (found.status() != Status::inconclusive) return result;
+  const bool is_gradient = piece.name.ends_with(".grad") || node.role == Role::update;
+  const DType coarsest = is_narrow(stored.dtype()) ? stored.dtype() : dtype;
+  found.is_zero = (is_gradient && interpretation.expected.cancels) ||
+                  is_zero_to_rounding({value, zeros({})}, coarsest);
+  if (interpretation.expected.undumped_layers == 0 && options_.tolerance_scale <= 1)
+    limit_blindness(result);
+  return result;
 }
 
 Judgement Judge::judge_interpretation(const std::string& name,
@@ -261,6 +324,7 @@ Judgement Judge::judge_interpretation(const std::string& name,
   std::optional<Judgement> worst;
   // An error in all of a tensor fails on the rank that sees it best.
   double resolution = 0;
+  bool is_zero = true;
   for (const Piece& piece : dump_.pieces(name)) {
     const Departure found =
         piece.misfit.empty() ? evidence(piece, interpretation).departure : misplaced;
@@ -268,9 +332,11 @@ Judgement Judge::judge_interpretation(const std::string& name,
       worst = {name, piece.rank, found, interpretation.expected.undumped_layers > 0};
     if (found.resolution > 0 && (resolution == 0 || found.resolution < resolution))
       resolution = found.resolution;
+    is_zero = is_zero && found.status() == Status::pass;
     if (found.fails()) break;
   }
   worst.value().departure.resolution = resolution;
+  worst.value().departure.is_zero = is_zero && resolution >= 1;
   return worst.value();
 }
 

@@ -42,6 +42,8 @@ class Judge {
     replay::NodeId node;
     replay::Prediction expected;
     bool is_by_data_rank = false;
+    /// What the node gives with each of its mistakes that are allowed.
+    replay::Values allowed = {};
   };
 
   // The name whose dumped values took a node's place, and those of them that did not.
@@ -64,6 +66,8 @@ class Judge {
   [[nodiscard]] Judgement judge_interpretation(const std::string& name,
                                                const Interpretation& interpretation) const;
   [[nodiscard]] Evidence evidence(const Piece& piece, const Interpretation& interpretation) const;
+  [[nodiscard]] replay::Values allowed_outcomes(const replay::Replay& run,
+                                                replay::NodeId node) const;
   [[nodiscard]] bool matches_a_mistake(const replay::Replay& run, const replay::Label& label,
                                        const Interpretation& interpretation) const;
   [[nodiscard]] FirstDeparture diagnose_interpretation(const Judgement& judgement,

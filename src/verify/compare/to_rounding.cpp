@@ -18,8 +18,8 @@ std::ptrdiff_t failures(const Judge& judge) {
                        [](const Judgement& each) { return each.departure.fails(); });
 }
 
-bool is_computed(const Judgement& each) {
-  return !replay::parameter_of(each.name) || each.name.ends_with(".grad");
+bool is_in_forward_or_backward(const std::string& name) {
+  return !replay::parameter_of(name) || name.ends_with(".grad");
 }
 
 // A run with too few digits fails in its first product or nearly everywhere, and a bug in few
@@ -27,7 +27,11 @@ bool is_computed(const Judgement& each) {
 bool seems_narrow(const Comparison& result, std::ptrdiff_t failed) {
   const std::string& why = result.first.value().cause;
   if (why == cause::tf32 || why == cause::narrow_operands) return true;
-  return 5 * failed >= std::count_if(result.tensors.begin(), result.tensors.end(), is_computed) &&
+  const auto is_of_the_step = [](const Judgement& each) {
+    return is_in_forward_or_backward(each.name);
+  };
+  return 5 * failed >=
+             std::count_if(result.tensors.begin(), result.tensors.end(), is_of_the_step) &&
          (why == cause::unknown || why == cause::replicas_differ ||
           why == cause::narrow_accumulator);
 }
@@ -36,7 +40,7 @@ bool seems_narrow(const Comparison& result, std::ptrdiff_t failed) {
 std::optional<std::string> storage_note(const Dump& dump, const Comparison& result) {
   for (const Judgement& each : result.tensors) {
     const DType dtype = dump.dtype(dump.pieces(each.name).at(0));
-    if (!is_computed(each) || !arrays::is_narrow(dtype)) continue;
+    if (!is_in_forward_or_backward(each.name) || !arrays::is_narrow(dtype)) continue;
     return text("The golden folder is f32, but the dump holds ", dtype, ". If it was computed in ",
                 dtype, " too, write the folder with --dtype ", dtype, ".");
   }
@@ -54,6 +58,23 @@ std::optional<std::string> precision_note(const GoldenFolder& golden, const Dump
                                   "write the folder with --dtype bf16."
                                 : "The golden folder is f32, but the dump has the errors of TF32 "
                                   "or f16: turn TF32 off, or write the folder with --dtype f16.";
+  }
+  return std::nullopt;
+}
+
+// The advice to allow a cause, if the dump then has no failure.
+std::optional<std::string> allowing_note(const GoldenFolder& golden, const Dump& dump,
+                                         const CompareOptions& options, const Assumptions& assumed,
+                                         const Comparison& result, std::ptrdiff_t failed) {
+  const std::string& why = result.first.value().cause;
+  for (const std::string& cause : lost_digits) {
+    const bool applies =
+        (cause == cause::narrow_accumulator) != (result.manifest.recipe.dtype == DType::f32);
+    CompareOptions wider = options;
+    if (!applies || (is_lost_digits(why) ? why != cause : !seems_narrow(result, failed)) ||
+        !wider.allowed.insert(cause).second || failures(Judge(golden, dump, wider, assumed)) > 0)
+      continue;
+    return text("All that fails has the errors of ", cause, ". ", advice_to_allow(cause));
   }
   return std::nullopt;
 }
@@ -94,9 +115,13 @@ void judge_to_rounding(const GoldenFolder& golden, const Dump& dump, const Compa
              "that follows. Dump each router's choice, such as ", tensor.name, "."));
     break;
   }
-  if (result.manifest.recipe.dtype != DType::f32) return;
+  const std::ptrdiff_t failed = failures(*judge);
   std::optional<std::string> note;
-  if (const std::ptrdiff_t failed = failures(*judge); failed > 0 && seems_narrow(result, failed))
+  if (failed > 0) note = allowing_note(golden, dump, options, assumed, result, failed);
+  if (note) result.notes.push_back(*note);
+  if (result.manifest.recipe.dtype != DType::f32) return;
+  note.reset();
+  if (failed > 0 && seems_narrow(result, failed))
     note = precision_note(golden, dump, options, assumed, failed);
   if (!note) note = storage_note(dump, result);
   if (note) result.notes.push_back(*note);

@@ -58,18 +58,31 @@ struct Scatter {
     return all;
   }
 
-  // Kernels add one token at a time, in the table's dtype, so each token is a part, up to a limit.
+  static Tensor norms(const Tensor& terms) { return term_norms(ones({1, terms.size(0)}), terms); }
+
   [[nodiscard]] Node node(const Step& step, NodeId dy, NodeId ids) const {
     const auto error_stddev = [*this, precision = step.precision,
-                               parts = step.setting.token_parts](const Operands& at) {
+                               &setting = step.setting](const Operands& at) {
       return by_row(at.values, [&](const Tensor& terms) {
         const std::int64_t count = terms.size(0);
-        const std::int64_t granted = std::min(count, bounds::narrow_embedding_gradient_tokens);
-        return sum_stddev(total(terms), term_norms(ones({1, count}), terms),
-                          {count, granted + parts}, precision);
+        return sum_stddev(total(terms), norms(terms),
+                          {count, 1 + setting.token_parts + setting.narrow_parts(count)},
+                          precision);
       });
     };
     Node result{{dy, ids}, *this, error_stddev};
+    // Kernels add one token at a time, in the table's dtype, so each token is a part, up to a
+    // limit.
+    result.grant = [*this, precision = step.precision](const Operands& at) {
+      const auto field = [&](Tensor Grant::*which) {
+        return by_row(at.values, [&](const Tensor& terms) {
+          const std::int64_t tokens =
+              std::min(terms.size(0), bounds::narrow_embedding_gradient_tokens);
+          return added_narrowly(total(terms), norms(terms), tokens - 1, precision).*which;
+        });
+      };
+      return Grant{field(&Grant::error_stddev), field(&Grant::size)};
+    };
     if (const NarrowAccumulator narrow{step.setting.recipe.dtype}; narrow.dtype != DType::f32) {
       const auto compute = [*this, narrow](const Values& in, const Share& share) {
         return stalled(in, share.layout, narrow);
@@ -94,6 +107,10 @@ Node with_tied_use(const Step& step, const Node& lookup) {
   };
   Node node{
       {lookup.inputs[0], lookup.inputs[1], step.tied_use[0], step.tied_use[1]}, both, error_stddev};
+  node.grant = [of_lookup = lookup.grant](const Operands& at) {
+    const Grant grant = of_lookup(at);
+    return Grant{grant.error_stddev, maximum(grant.size, abs(at.result))};
+  };
   const auto add = [&](const char* claim, auto compute) {
     node.mistakes.push_back({cause::missing_reduce, claim, compute});
   };

@@ -62,6 +62,13 @@ enum class Role {
   update,  ///< Too steep for sampling: its σ includes what its inputs' σ lead to.
 };
 
+/// What is granted unasked to a sum that some correct kernels add up in the run's 16 bits.
+struct Grant {
+  Tensor error_stddev;
+  /// Of each sum, or of its terms if they cancel.
+  Tensor size;
+};
+
 struct Node {
   std::vector<NodeId> inputs;
   std::function<Tensor(const Values&)> compute;
@@ -79,6 +86,7 @@ struct Node {
   std::optional<NodeId> joined_by = {};
   /// Its σ counts only if an input has noise: it is exact, but jumps.
   bool only_amplifies = false;
+  std::function<Grant(const Operands&)> grant = {};
 };
 
 /// Another correct interpretation of a name.

@@ -100,6 +100,10 @@ void add_means_of_means(const Step& step, Node& node, const std::vector<int>& gr
 [[nodiscard]] Node token_sum(const Step& step, std::vector<NodeId> inputs,
                              const std::function<Tensor(const Values&)>& term, std::int64_t parts);
 
+/// What `sum_stddev` gains with so many more parts.
+[[nodiscard]] Grant added_narrowly(const Tensor& sums, const Tensor& term_norms, std::int64_t parts,
+                                   const Rounding& precision);
+
 // embedding.cpp
 
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::TokenEmbedding& op);

@@ -24,6 +24,7 @@ Tensor sum_stddev(const Tensor& sums, const Tensor& term_norms, const SumForm& f
     const double partial = std::max(terms, typical);
     return in_quadrature(precision.error_stddev(sum, 1 + parts), precision.error_stddev(terms, 2),
                          precision.error_stddev(partial, parts - 1),
+                         form.operands.error_stddev(std::max(terms, std::abs(sum)), 2),
                          accumulation * in_quadrature(sum, partial), flushed);
   };
   return pointwise(error_stddev, sums, term_norms, typical_size(sums));

@@ -39,6 +39,8 @@ struct SumForm {
   std::int64_t parts = 1;
   /// No factor of a term is larger.
   double largest_factor = 0;
+  /// Of each factor, beyond the run's own.
+  Rounding operands = {0};
 };
 
 /// The σ of sums, given for each the root of the sum of its terms' squares.

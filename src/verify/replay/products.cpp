@@ -23,11 +23,13 @@ Tensor Product::by(const Multiply& multiply, const Values& in) const {
 }
 
 Node Product::node(const Step& step, std::vector<NodeId> inputs) const {
-  const auto error_stddev = [*this, precision = step.precision](const Operands& at) {
+  const auto error_stddev = [*this, precision = step.precision,
+                             &setting = step.setting](const Operands& at) {
     const auto [a, b, bias, scale] = factors(at.values);
     Tensor terms = times(term_norms(a, b), scale);
     if (bias) terms = hypot(terms, *bias);
-    const SumForm form{a.size(-1), parts, std::abs(scale) * (largest(a) + largest(b))};
+    const SumForm form{a.size(-1), parts + setting.narrow_parts(a.size(-1)),
+                       std::abs(scale) * (largest(a) + largest(b)), setting.narrow_operands()};
     return sum_stddev(at.result, arrange ? arrange(terms, at.values) : terms, form, precision);
   };
   return {std::move(inputs), *this, error_stddev, narrow_mistakes(step.setting.recipe.dtype)};
@@ -62,10 +64,23 @@ Node token_sum(const Step& step, std::vector<NodeId> inputs,
     return Product::Factors{ones({1, terms.size(0)}), terms};
   };
   const auto as_vector = [](const Tensor& y, const Values&) { return reshape(y, {-1}); };
-  // The running sum's mean square is a third of the final one's.
+  Node node = Product{factors, as_vector, parts}.node(step, std::move(inputs));
   const std::int64_t tokens =
       std::min(step.setting.batch.ids.numel(), bounds::narrow_vector_gradient_tokens);
-  return Product{factors, as_vector, parts + tokens / 3}.node(step, std::move(inputs));
+  node.grant = [=, precision = step.precision](const Operands& at) {
+    const Product::Factors terms = factors(at.values);
+    // The running sum's mean square is a third of the final one's.
+    return added_narrowly(at.result, reshape(term_norms(terms.a, terms.b), {-1}), tokens / 3,
+                          precision);
+  };
+  return node;
+}
+
+Grant added_narrowly(const Tensor& sums, const Tensor& term_norms, std::int64_t parts,
+                     const Rounding& precision) {
+  const Tensor partial = maximum(term_norms, typical_size(sums));
+  return {rounded(hypot(sums, partial), precision, static_cast<double>(parts)),
+          maximum(abs(sums), term_norms)};
 }
 
 void add_means_of_means(const Step& step, Node& node, const std::vector<int>& gradients) {

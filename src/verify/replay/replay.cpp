@@ -65,8 +65,12 @@ Tensor overlay(const Observation& observed, const Tensor& computed) {
                    computed, observed.value, *observed.covered);
 }
 
-Replay::Replay(const Graph& graph, const std::vector<const Label*>& labels, DType dtype)
-    : graph_(graph), dtype_(dtype), uses_(graph.nodes.size()), estimates_(graph.nodes.size()) {
+Replay::Replay(const Graph& graph, const std::vector<const Label*>& labels, DType dtype, double cut)
+    : graph_(graph),
+      dtype_(dtype),
+      cut_(cut),
+      uses_(graph.nodes.size()),
+      estimates_(graph.nodes.size()) {
   for (const Label* label : labels) {
     uses_[label->node].needed = uses_[label->node].judged = true;
     for (const Alternative& other : label->alternatives)
@@ -107,10 +111,15 @@ Replay::Estimate Replay::evaluate(NodeId id) const {
   for (const NodeId input : node.inputs) {
     error_stddevs.push_back(estimates_[input].error_stddev);
     sampled |= !estimates_[input].samples.empty() && node.role != Role::update;
+    result.cancels |= node.role == Role::update && estimates_[input].cancels;
     result.undumped_layers = std::max(result.undumped_layers, estimates_[input].undumped_layers);
   }
   if (node.error_stddev)
     result.error_stddev = node.error_stddev({values, error_stddevs, result.value});
+  if (node.grant) {
+    result.grant = node.grant({values, error_stddevs, result.value});
+    result.error_stddev = hypot(result.error_stddev, result.grant->error_stddev);
+  }
   for (int k = 0; sampled && k < sample_count; ++k) {
     Values noisy;
     for (const NodeId input : node.inputs) {
@@ -125,16 +134,24 @@ Replay::Estimate Replay::evaluate(NodeId id) const {
 Prediction Replay::expectation(NodeId id, const Estimate& estimate) const {
   const Tensor value = floats(estimate.value, estimate.value.shape());
   const Tensor own = broadcast_to(estimate.error_stddev, value.shape());
+  // Attention has up to four products in a row that are never dumped.
+  const int products = estimate.samples.empty() ? 1 : 4 + 2 * estimate.undumped_layers;
   // Constants are rounded once for all elements. In the update, so is nearly everything.
-  const double drift = graph_.nodes[id].role == Role::update
-                           ? HUGE_VAL
-                           : bounds::shared_roundings * computing_in(dtype_).unit;
+  const double drift =
+      graph_.nodes[id].role == Role::update
+          ? HUGE_VAL
+          : bounds::shared_roundings * computing_in(dtype_).unit + products * 2 * cut_;
+  // Up to about this size, zeros would pass. The update only passes that on from the gradient.
+  const bool cancels =
+      graph_.nodes[id].role == Role::update ? estimate.cancels : norm(value) <= 4 * norm(own);
   if (estimate.samples.empty())
-    return {{value, own, own, {}, drift}, false, estimate.undumped_layers};
+    return {{value, own, own, {}, drift}, false, estimate.undumped_layers, cancels, estimate.grant};
   const Tensor scatter = scatter_of(estimate.samples, value);
   return {{value, hypot(own, scatter), hypot(own, times(scatter, sampling_margin)), {}, drift},
           true,
-          estimate.undumped_layers};
+          estimate.undumped_layers,
+          cancels,
+          estimate.grant};
 }
 
 Prediction Replay::expect(NodeId alternative) const {
@@ -161,12 +178,14 @@ void Replay::step(NodeId id, const Judge& judge) {
   Estimate estimate = evaluate(id);
   std::optional<Observation> observed;
   Tensor error_stddev = zeros({});
+  bool cancels = false;
   if (use.judged || use.stddev_is_read) {
     const Prediction expected = expectation(id, estimate);
     estimates_[id] = estimate;  // An alternative may read the node itself.
     if (use.judged) observed = judge(id, expected);
     estimates_[id] = {};
     if (use.stddev_is_read) error_stddev = expected.peak;
+    cancels = expected.cancels;
   }
   if (use.last_reader < id) return;
 
@@ -177,6 +196,8 @@ void Replay::step(NodeId id, const Judge& judge) {
   estimate.error_stddev = error_stddev;
   estimate.undumped_layers += node.role == Role::layer ? 1 : 0;
   if (observed) adopt(id, estimate, *observed);
+  estimate.cancels = cancels;
+  estimate.grant.reset();
   estimate.is_packed = all_dumped && fits_in(estimate.value, observed->stored);
   if (estimate.is_packed) estimate.value = cast(estimate.value, observed->stored);
   estimates_[id] = std::move(estimate);

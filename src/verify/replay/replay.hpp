@@ -17,6 +17,10 @@ struct Prediction : Expectation {
   bool inherits_noise = false;
   /// How many layers in a row lie between it and dumped tensors.
   int undumped_layers = 0;
+  /// The node's own terms cancel to within their rounding, as in the gradient of a key's bias.
+  bool cancels = false;
+  /// A part of its σ.
+  std::optional<Grant> grant = {};
 };
 
 /// Dumped values that take the place of a node's own.
@@ -38,7 +42,8 @@ struct Observation {
 class Replay {
  public:
   /// Only the nodes of `labels`, and those that they depend on, will be evaluated.
-  Replay(const Graph& graph, const std::vector<const Label*>& labels, DType dtype);
+  /// A product's operands may all be cut off by the share `cut`.
+  Replay(const Graph& graph, const std::vector<const Label*>& labels, DType dtype, double cut = 0);
 
   /// Shows `judge` each node that has one of those labels. It returns what the dump holds instead.
   using Judge = std::function<std::optional<Observation>(NodeId, const Prediction&)>;
@@ -56,6 +61,8 @@ class Replay {
     int undumped_layers = 0;
     /// Whether `value` is kept in the 16 bits that it was dumped in.
     bool is_packed = false;
+    bool cancels = false;
+    std::optional<Grant> grant = {};
   };
   struct Use {
     bool needed = false;
@@ -75,6 +82,7 @@ class Replay {
 
   const Graph& graph_;
   DType dtype_;
+  double cut_;
   std::vector<Use> uses_;
   std::vector<Estimate> estimates_;
 };

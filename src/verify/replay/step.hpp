@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "judge/grants.hpp"
 #include "train/batches.hpp"
 #include "verify/replay/graph.hpp"
 
@@ -35,6 +36,18 @@ struct Setting {
   Keyless keyless = Keyless::zeros;
   /// What the dump has of a tensor, and `rest` elsewhere.
   std::function<Tensor(const std::string& name, const Tensor& rest)> dumped = {};
+  Allowed allowed = {};
+
+  /// What `allowed` lets the operands of a product lose. TF32 may be cut off, and not rounded.
+  [[nodiscard]] Rounding narrow_operands() const {
+    if (allowed.contains(cause::narrow_operands)) return bounds::storing(DType::bf16);
+    return {allowed.contains(cause::tf32) ? 0x1p-10 : 0};
+  }
+  /// Sums of so many terms may count as so many rounded parts. The running sum's mean square is a
+  /// third of the final one's.
+  [[nodiscard]] std::int64_t narrow_parts(std::int64_t terms) const {
+    return allowed.contains(cause::narrow_accumulator) ? terms / 3 : 0;
+  }
 };
 
 /// Forward, loss, backward, gradient norm and update. Computes nothing yet.

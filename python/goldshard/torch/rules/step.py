@@ -21,6 +21,8 @@ class Step:
     call: Call
     read: Callable[[torch.Tensor], Bounded]
     narrow: str | None  # What a careless kernel computes in: a 16-bit dtype, or "tf32".
+    allow: frozenset[str]  # The causes that the user accepts,
+    half: str  # and the 16-bit dtype that they are about.
 
     def arg(self, name: str, default: Any = None) -> Any:
         value = self.call.args.get(name)
@@ -45,9 +47,7 @@ class Step:
         """Kernels may hold it in the result's dtype."""
         if not self.dtype.is_floating_point:
             return exact(float(value))
-        return _core.held_as(
-            float(value), self.accumulator if self.narrow else dtype_name(self.dtype)
-        )
+        return _core.held_as(float(value), self.steps if self.narrow else dtype_name(self.dtype))
 
     def operand(self, name: str) -> Bounded:
         """An argument, once it has been cast to the result's dtype."""
@@ -66,20 +66,28 @@ class Step:
         )
 
     @property
-    def accumulator(self) -> str:
+    def steps(self) -> str:
         return self.narrow if self.narrow in ("bf16", "f16") else "f32"
+
+    @property
+    def accumulator(self) -> str:
+        return self.half if "narrow-accumulator" in self.allow else self.steps
 
     def keep(self, x: Bounded) -> Bounded:
         """An inner step, which only a careless kernel stores."""
-        return x if self.accumulator == "f32" else _core.written(x, self.accumulator)
+        return x if self.steps == "f32" else _core.written(x, self.steps)
 
     def product(self, a: Bounded, b: Bounded, parts: int = 2) -> Bounded:
         """A careless kernel adds so many rounded `parts`."""
-        if self.narrow == "tf32":
-            return _core.product(_core.as_tf32(a), _core.as_tf32(b))
-        return (
-            _core.product_in_parts(a, b, self.narrow, parts) if self.narrow else _core.product(a, b)
-        )
+        if self.dtype == torch.float32 and "narrow-operands" in self.allow:
+            a, b = _core.written(a, self.half), _core.written(b, self.half)
+        elif self.dtype == torch.float32 and (self.narrow == "tf32" or "tf32" in self.allow):
+            a, b = _core.as_tf32(a), _core.as_tf32(b)
+        if "narrow-accumulator" in self.allow:  # A running sum has a third of the mean square.
+            parts = max(parts, a.shape[-1] // 3)
+        if self.accumulator == "f32":
+            return _core.product(a, b)
+        return _core.product_in_parts(a, b, self.accumulator, parts)
 
     def scattered(self, terms: Bounded, targets: torch.Tensor, shape: Any) -> Bounded:
         """Each term is added at its row-major index in `targets`, unless that is -1."""
