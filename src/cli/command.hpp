@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/flags.hpp"
+#include "io/overlap.hpp"
 
 namespace goldshard::cli {
 
@@ -22,6 +23,8 @@ class Command {
   virtual ~Command() = default;
   [[nodiscard]] virtual About about() const = 0;
   virtual void declare(Flags& flags) = 0;
+  /// What the options name. The command is not run if an output would destroy an input.
+  [[nodiscard]] virtual Paths paths() const { return {}; }
   [[nodiscard]] virtual Exit run(const Flags& flags) = 0;
 };
 

@@ -33,6 +33,10 @@ class CompareCommand final : public Command {
     flags.toggle("--json", json_, "Print one JSON object");
   }
 
+  [[nodiscard]] Paths paths() const override {
+    return {{{"GOLDEN", golden_}, {"DUMP", dump_}}, {{"--html", html_, "<title>goldshard compare"}}};
+  }
+
   Exit run(const Flags& flags) override {
     if (options_.exact && flags.given("--tolerance-scale"))
       refuse("--exact has no tolerance, so --tolerance-scale does not apply");

@@ -32,6 +32,10 @@ class ExplainCommand final : public Command {
                "Write a timeline for Perfetto, with a track for each rank");
   }
 
+  [[nodiscard]] Paths paths() const override {
+    return {options_.inputs(), {{"--trace", trace_, R"({"traceEvents":)"}}};
+  }
+
   Exit run(const Flags& flags) override {
     const ScopedOpThreads threads(options_.threads);
     const Job job = options_.open(flags);

@@ -129,6 +129,12 @@ void JobOptions::declare_for_inference(Flags& flags) {
   flags.toggle("--json", json, "Print one JSON object");
 }
 
+std::vector<NamedPath> JobOptions::inputs() const {
+  return {{"--model", built_in_config(model) ? "" : model},
+          {"--tokens", batches.tokens},
+          {"--text", batches.text}};
+}
+
 Job JobOptions::open(const Flags& flags) const {
   std::error_code ignored;
   if (batches.harsh && std::filesystem::is_directory(model, ignored)) {

@@ -8,6 +8,7 @@
 
 #include "cli/memory_option.hpp"
 #include "core/flags.hpp"
+#include "io/overlap.hpp"
 #include "train/job.hpp"
 #include "train/memory_estimate.hpp"
 
@@ -34,6 +35,7 @@ struct JobOptions {
   void declare_for_inference(Flags& flags);
   void declare_for_training(Flags& flags);
 
+  [[nodiscard]] std::vector<NamedPath> inputs() const;
   [[nodiscard]] ModelSource model_source() const {
     return open_model(model, recipe.seed, layers, batches.harsh);
   }

@@ -82,7 +82,9 @@ Exit run(int argc, char** argv) {
     refuse(error.what(), "; see --help");
   }
   for (Entry& entry : entries) {
-    if (entry.parser->parsed()) return entry.command->run(entry.flags);
+    if (!entry.parser->parsed()) continue;
+    refuse_overlap(entry.command->paths());
+    return entry.command->run(entry.flags);
   }
   refuse("give a command, such as `goldshard check`; see --help");
 }

@@ -83,10 +83,14 @@ class OpCommand final : public Command {
     flags.toggle("--json", json_, "Print one JSON object");
   }
 
+  [[nodiscard]] Paths paths() const override {
+    return {{{"--in", in_}, {"--against", against_}}, {{"--out", out_}}};
+  }
+
   Exit run(const Flags& flags) override {
     const Op op = find_op(name_, settings_);
     check_options_apply(op, flags);
-    check_paths();
+    if (out_.empty() && against_.empty()) refuse("give --out FILE, --against FILE or both");
     const SafetensorsReader file(in_);
     memory_.require(
         estimate_op(op, file, settings_, against_.empty() ? OpWork::run : OpWork::judge), op.name,
@@ -110,15 +114,6 @@ class OpCommand final : public Command {
   }
 
  private:
-  void check_paths() const {
-    if (out_.empty() && against_.empty()) refuse("give --out FILE, --against FILE or both");
-    for (const fs::path& source : {in_, against_}) {
-      if (std::error_code absent; fs::equivalent(source, out_, absent)) {
-        refuse("--out would overwrite ", source.string(), "; name another file");
-      }
-    }
-  }
-
   std::string name_;
   fs::path in_;
   fs::path out_;

@@ -26,6 +26,17 @@ class TrainCommand final : public Command {
     options_.declare(flags);
   }
 
+  [[nodiscard]] Paths paths() const override {
+    Paths named{options_.inputs(), {{"--save", train_.save}}};
+    if (std::error_code absent; std::filesystem::equivalent(resume_, train_.save, absent)) {
+      // A run may replace the checkpoint that it continues, and reads no weights of --model.
+      std::erase_if(named.inputs, [](const NamedPath& each) { return each.option == "--model"; });
+    } else {
+      named.inputs.push_back({"--resume", resume_});
+    }
+    return named;
+  }
+
   Exit run(const Flags& flags) override {
     if (flags.given("--save-every") && !flags.given("--save")) refuse("--save-every needs --save");
     const ScopedOpThreads threads(options_.threads);

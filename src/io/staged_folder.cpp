@@ -23,18 +23,6 @@ using Names = std::set<std::string>;
 // Its first line is "goldshard KIND", and each other line is a path that we wrote.
 constexpr const char* list_name = ".goldshard";
 
-// Follows links, since a rename would replace the link instead of the folder.
-fs::path resolved(const fs::path& folder) {
-  fs::path full = fs::absolute(folder);
-  for (int links = 0; links < 40; ++links) {  // weakly_canonical stops at a link to nothing.
-    full = fs::weakly_canonical(full);
-    if (!full.has_filename()) full = full.parent_path();
-    if (!fs::is_symlink(full)) break;
-    full = full.parent_path() / fs::read_symlink(full);
-  }
-  return full;
-}
-
 fs::path staging_of(const fs::path& folder) {
   return folder.parent_path() / text(".", folder.filename().string(), ".goldshard-partial");
 }
@@ -90,6 +78,11 @@ void check_subfolders(const fs::path& folder) {
   }
 }
 
+std::stringstream list_in(const fs::path& folder) {
+  if (!is_present(folder / list_name)) return {};
+  return std::stringstream(InputFile(folder / list_name).head(1 << 24));
+}
+
 // What we wrote in `folder` before. Throws unless the folder may be replaced.
 Names earlier_contents(const fs::path& folder, const std::string& kind) {
   if (!is_present(folder)) return {};
@@ -101,8 +94,7 @@ Names earlier_contents(const fs::path& folder, const std::string& kind) {
   refuse_if_protected(folder);
   if (fs::is_empty(folder)) return {};
 
-  std::stringstream list;
-  if (is_present(folder / list_name)) list << InputFile(folder / list_name).head(1 << 24);
+  std::stringstream list = list_in(folder);
   std::string line;
   if (!std::getline(list, line) || line != "goldshard " + kind) {
     refuse(folder.string(), ": is neither empty nor a ", kind,
@@ -262,6 +254,27 @@ void StagedFolder::swap_in() {
     if (error) throw fs::filesystem_error("rename", error);
   }
   sync_to_disk(parent);
+}
+
+fs::path resolved(const fs::path& folder) {
+  fs::path full = fs::absolute(folder);
+  for (int links = 0; links < 40; ++links) {  // weakly_canonical stops at a link to nothing.
+    full = fs::weakly_canonical(full);
+    if (!full.has_filename()) full = full.parent_path();
+    if (!fs::is_symlink(full)) break;
+    full = full.parent_path() / fs::read_symlink(full);
+  }
+  return full;
+}
+
+std::vector<fs::path> listed_files(const fs::path& folder) {
+  std::vector<fs::path> files;
+  if (::access(folder.c_str(), X_OK) != 0) return files;
+  std::stringstream list = list_in(folder);
+  std::string line;
+  std::getline(list, line);  // The kind.
+  while (std::getline(list, line)) files.push_back(folder / line);
+  return files;
 }
 
 fs::path rescue_name(const fs::path& destination) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "io/claim.hpp"
 
@@ -46,6 +47,12 @@ class StagedFolder {
   std::shared_ptr<const Claim> claim_;
   std::optional<Cleanup> remove_staging_;
 };
+
+/// Where `folder` is or will be, behind all links. A rename would replace a link, and not the folder.
+[[nodiscard]] std::filesystem::path resolved(const std::filesystem::path& folder);
+
+/// What an earlier `StagedFolder` wrote in `folder`, and the next one there would replace.
+[[nodiscard]] std::vector<std::filesystem::path> listed_files(const std::filesystem::path& folder);
 
 /// A name beside `destination` that nothing has yet: NAME.rescued, NAME.rescued-2 and so on.
 [[nodiscard]] std::filesystem::path rescue_name(const std::filesystem::path& destination);
