@@ -60,13 +60,14 @@ class CheckCommand final : public Command {
       layout.reduction = options_.layout.reduction;
       options_.require_memory(Workload::check, job, layout);
     }
+    const Layout contrast{.tp = layouts[0].tp, .dp = 2, .reduction = Reduction::rounded};
+    // One head leaves tensor parallelism nothing to split.
+    std::erase_if(layouts, [](const Layout& layout) { return layout.ranks() == 1; });
     Sweep result;
     for (const Layout& layout : layouts)
       result.layouts.push_back(check_layout(job, layout).value());
-    if (options_.layout.reduction == Reduction::exact) {
-      result.contrast =
-          check_layout(job, {.tp = layouts[0].tp, .dp = 2, .reduction = Reduction::rounded});
-    }
+    if (options_.layout.reduction == Reduction::exact)
+      result.contrast = check_layout(job, contrast);
     return result;
   }
 
@@ -80,7 +81,7 @@ class CheckCommand final : public Command {
                         options_.steps, options_.steps == 1 ? " step" : " steps", " of AdamW on ",
                         batch[0], " x ", batch[1], " tokens.\n", report(result));
     }
-    return result.identical() ? Exit::success : Exit::disagreement;
+    return result.status() == Status::pass ? Exit::success : Exit::disagreement;
   }
 
   JobOptions options_;

@@ -24,19 +24,25 @@ Json to_json(const FirstDifference& first) {
   return object;
 }
 
+Json verdict_of(const CheckResult& result) {
+  Json object{{"verdict", to_string(result.status())}, {"identical", result.identical()}};
+  if (result.status() == Status::inconclusive) object["reason"] = result.gap;
+  return object;
+}
+
 Json to_json(const CheckResult& result) {
   const TraceComparison& comparison = result.comparison;
-  Json object{
-      {"identical", result.identical()},
-      {"layout", layout_json(result.layout)},
-      {"tensors", comparison.tensors},
-      {"elements", comparison.elements},
-      {"differing", comparison.differing},
-      {"digest",
-       {{"dense", comparison.dense_digest.hex()}, {"sharded", comparison.sharded_digest.hex()}}},
-      {"loss", json_numbers(result.losses)},
-      {"seconds", {{"dense", result.dense_seconds}, {"sharded", result.sharded_seconds}}},
-      {"dense", to_json(result.dense)}};
+  Json object = verdict_of(result);
+  object.update(
+      {{"layout", layout_json(result.layout)},
+       {"tensors", comparison.tensors},
+       {"elements", comparison.elements},
+       {"differing", comparison.differing},
+       {"digest",
+        {{"dense", comparison.dense_digest.hex()}, {"sharded", comparison.sharded_digest.hex()}}},
+       {"loss", json_numbers(result.losses)},
+       {"seconds", {{"dense", result.dense_seconds}, {"sharded", result.sharded_seconds}}},
+       {"dense", to_json(result.dense)}});
   for (const RankUsage& rank : result.ranks) object["ranks"].push_back(to_json(rank));
   if (comparison.first) object["first"] = to_json(*comparison.first);
   return object;
@@ -49,7 +55,7 @@ void print_json(const CheckResult& result) {
 }
 
 void print_json(const Sweep& sweep) {
-  Json object{{"identical", sweep.identical()}};
+  Json object = verdict_of(sweep.worst());
   for (const CheckResult& result : sweep.layouts) object["layouts"].push_back(to_json(result));
   if (sweep.contrast) object["contrast"] = to_json(*sweep.contrast);
   print_json(object);

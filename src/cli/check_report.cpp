@@ -68,13 +68,17 @@ std::string scope(const TraceComparison& comparison) {
               " tensors");
 }
 
+std::string inconclusive(const CheckResult& result) {
+  return text("INCONCLUSIVE: no bit differs, but ", result.gap, ".\n");
+}
+
 constexpr const char* what_is_compared = "(activations, gradients, optimizer state and weights)";
 
 }  // namespace
 
-bool Sweep::identical() const {
-  return std::all_of(layouts.begin(), layouts.end(),
-                     [](const CheckResult& result) { return result.identical(); });
+const CheckResult& Sweep::worst() const {
+  return *std::max_element(layouts.begin(), layouts.end(),
+                           [](const auto& a, const auto& b) { return a.status() < b.status(); });
 }
 
 std::string report(const CheckResult& result) {
@@ -86,6 +90,7 @@ std::string report(const CheckResult& result) {
                           result.sharded_seconds, comparison.sharded_digest)},
                "lrrrrrrl");
   out += "\n" + losses(result);
+  if (result.status() == Status::inconclusive) return out + inconclusive(result);
   if (!comparison.first)
     return text(out, "IDENTICAL: not a bit differs among ", scope(comparison), "\n",
                 what_is_compared, ".\n");
@@ -102,11 +107,10 @@ std::string report(const Sweep& sweep) {
 
   std::string out = text("Each layout is compared with the dense run on ", scope(any.comparison),
                          "\n", what_is_compared, ".\n\n", table(rows, "lrrrrl"), "\n", losses(any));
-  for (const CheckResult& result : sweep.layouts) {
-    if (result.comparison.first)
-      return text(out, "DIFFERENT at ", to_string(result.layout), ".\n",
-                  describe(*result.comparison.first));
-  }
+  const CheckResult& worst = sweep.worst();
+  if (const auto& first = worst.comparison.first)
+    return text(out, "DIFFERENT at ", to_string(worst.layout), ".\n", describe(*first));
+  if (worst.status() == Status::inconclusive) return out + inconclusive(worst);
   out += "IDENTICAL: with exact sums, every layout has the dense run's bits.\n";
   if (!sweep.contrast) return out;
   const TraceComparison& contrast = sweep.contrast->comparison;

@@ -13,7 +13,9 @@ struct Sweep {
   std::vector<CheckResult> layouts;
   std::optional<CheckResult> contrast;
 
-  [[nodiscard]] bool identical() const;
+  /// The first of the layouts with the worst status.
+  [[nodiscard]] const CheckResult& worst() const;
+  [[nodiscard]] Status status() const { return worst().status(); }
 };
 
 [[nodiscard]] std::string report(const CheckResult& result);

@@ -8,9 +8,14 @@
 namespace goldshard::cli {
 namespace {
 
-Json to_json(const ConformanceReport& report) {
-  Json object{
-      {"passed", static_cast<bool>(report)}, {"checks", Json::array()}, {"vendor", Json::array()}};
+constexpr const char* one_rank = "one rank exchanges nothing with another; use 2 or more";
+
+Json to_json(const ConformanceReport& report, Status status) {
+  Json object{{"verdict", to_string(status)},
+              {"passed", status == Status::pass},
+              {"checks", Json::array()},
+              {"vendor", Json::array()}};
+  if (status == Status::inconclusive) object["reason"] = one_rank;
   for (const auto& [name, problem] : report.checks) {
     object["checks"].push_back({{"name", name}, {"passed", problem.empty()}, {"problem", problem}});
   }
@@ -44,16 +49,20 @@ class ConformCommand final : public Command {
   Exit run(const Flags& /*flags*/) override {
     const ConformanceReport report =
         check_backend(ranks_, {.backend = backend_, .timeout = std::chrono::minutes(2)});
+    const Status status = status_of(!report, ranks_ == 1);
     if (!report.is_main) {
       // A backend that fails may have hidden this from rank 0.
       if (!report) std::cerr << text("Rank ", launched_rank(), " saw:\n", to_string(report));
     } else if (json_) {
-      print_json(to_json(report));
+      print_json(to_json(report, status));
     } else {
+      const std::string verdict = status == Status::pass   ? "PASSED"
+                                  : status == Status::fail ? "FAILED"
+                                                           : text("INCONCLUSIVE: ", one_rank, ".");
       std::cout << text("Backend ", backend_, " on ", ranks_, ranks_ == 1 ? " rank" : " ranks",
-                        ":\n\n", to_string(report), report ? "\nPASSED\n" : "\nFAILED\n");
+                        ":\n\n", to_string(report), "\n", verdict, "\n");
     }
-    return report ? Exit::success : Exit::disagreement;
+    return status == Status::pass ? Exit::success : Exit::disagreement;
   }
 
  private:

@@ -42,7 +42,7 @@ class GenerateCommand final : public Command {
     // A script may pass one set of options to every command.
     const std::size_t shown = flags.all().size();
     options_.declare_for_training(flags);
-    for (Flag& flag : std::span(flags.all()).subspan(shown)) flag.hidden = true;
+    for (Flag& flag : std::span(flags.all()).subspan(shown)) flag.hidden = flag.name != "--harsh";
   }
 
   Exit run(const Flags& flags) override {
@@ -51,6 +51,8 @@ class GenerateCommand final : public Command {
     } else if (flags.given("--group-size")) {
       refuse("--group-size needs --quantize");
     }
+    if (flags.given("--linear-format"))
+      refuse("generate cannot run linear layers in a --linear-format; it has --quantize");
     const ScopedOpThreads threads(options_.threads);
     const std::optional<Generation> result = decode();
     if (!result) return Exit::success;

@@ -50,7 +50,8 @@ std::string epilogue(const std::list<Entry>& entries) {
   for (const Entry& entry : entries) {
     if (entry.parser->parsed()) return "Examples:\n" + entry.command->about().examples;
   }
-  return "Exit status: 0 success or agreement, 1 disagreement, 2 bad usage or input, 3 failure.\n"
+  return "Exit status: 0 success, 1 failed, inconclusive or diverged, 2 bad usage or input, "
+         "3 failure.\n"
          "`goldshard COMMAND --help` lists a command's options, with their defaults and examples.";
 }
 

@@ -22,6 +22,7 @@ class TrainCommand final : public Command {
   void declare(Flags& flags) override {
     flags.path("--save", "DIR", train_.save, "Write a checkpoint at the end");
     flags.number("--save-every", train_.save_every, {1}, "And every N steps").default_text = "off";
+    flags.toggle("--overwrite", train_.overwrite, "Let --save replace another run's checkpoint");
     flags.path("--resume", "DIR", resume_, "Go on from a checkpoint, with its options");
     options_.declare(flags);
   }
@@ -38,7 +39,9 @@ class TrainCommand final : public Command {
   }
 
   Exit run(const Flags& flags) override {
-    if (flags.given("--save-every") && !flags.given("--save")) refuse("--save-every needs --save");
+    for (const char* name : {"--save-every", "--overwrite"}) {
+      if (flags.given(name) && !flags.given("--save")) refuse(name, " needs --save");
+    }
     const ScopedOpThreads threads(options_.threads);
     if (!resume_.empty()) train_.resume.emplace(resume_);
     const Job job =
@@ -56,10 +59,8 @@ class TrainCommand final : public Command {
       std::cout << text(printable(train_.resume ? resume_.string() : options_.model), " in ",
                         job.recipe.precision(), ": AdamW on ", batch[0], " x ", batch[1],
                         " tokens (", to_string(options_.layout), ").\n", report(*training, plan));
-      if (!train_.save.empty())
-        std::cout << text("Saved to ", printable(train_.save.string()), "\n");
     }
-    return Exit::success;
+    return training->diverged ? Exit::disagreement : Exit::success;
   }
 
  private:

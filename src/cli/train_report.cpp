@@ -68,19 +68,21 @@ std::string report(const Training& training, const TrainPlan& plan) {
     out += text("\n", loss_table(training), "\nTook ",
                 duration(seconds * static_cast<double>(training.steps.size())), ", at ",
                 speed(plan, seconds), ".\n");
-    const StepResult& last = training.steps.back().result;
-    if (!last.skipped && !std::isfinite(last.grad_norm)) {
-      out += "The run has diverged: its gradients are not finite. Try a lower --lr.\n";
-    }
   }
   if (const std::int64_t skipped = skipped_steps(training); skipped > 0) {
     out += text("Steps skipped for an overflow: ", skipped, ". The loss scale is now ",
                 training.loss_scale, ".\n");
   }
   if (training.steps_done() < plan.steps) {
-    out += text("Interrupted after step ", training.steps_done(), " of ", plan.steps, ".\n");
+    out += text(training.diverged ? "Stopped" : "Interrupted", " after step ",
+                training.steps_done(), " of ", plan.steps, ".\n");
   }
-  return out + text("Digest of the weights and optimizer state: ", training.digest.hex(), "\n");
+  out += text("Digest of the weights and optimizer state: ", training.digest.hex(), "\n");
+  if (!training.saved.empty()) out += text("Saved to ", printable(training.saved.string()), "\n");
+  if (!training.diverged) return out;
+  return text(out, "The run has diverged: its loss, gradients or weights are not finite. ",
+              "Try a lower --lr, or a wider --dtype.\n",
+              training.saved.empty() ? "" : "Its last state has replaced no checkpoint.\n");
 }
 
 void print_json(const Training& training, const TrainPlan& plan) {
@@ -95,6 +97,8 @@ void print_json(const Training& training, const TrainPlan& plan) {
   print_json(Json{{"first_step", training.first_step},
                   {"step", training.steps_done()},
                   {"interrupted", training.steps_done() < plan.steps},
+                  {"diverged", training.diverged},
+                  {"saved", training.saved.empty() ? Json() : Json(training.saved.string())},
                   {"loss", json_numbers(losses)},
                   {"grad_norm", json_numbers(norms)},
                   {"step_seconds", seconds},

@@ -3,8 +3,6 @@
 #include <optional>
 
 #include <goldshard/comm/collectives.hpp>
-#include <goldshard/tensor/elementwise.hpp>
-#include <goldshard/tensor/reductions.hpp>
 
 #include "core/text.hpp"
 #include "io/json.hpp"
@@ -102,77 +100,27 @@ ModelSource read_model(const fs::path& folder, const CheckpointInfo& info) {
   return open_model(fs::path(folder / "").string(), 0);  // The slash rules out a built-in name.
 }
 
-std::optional<std::int64_t> steps_saved_in(const fs::path& folder) {
+std::optional<CheckpointInfo> readable_info(const fs::path& folder) {
   try {
-    return read_info(folder).step;
+    return read_info(folder);
   } catch (const InputError&) {
     return std::nullopt;
   }
 }
 
-// Why the checkpoint that is in the folder is worth more than this one, or nothing.
-std::string reason_to_keep(const SaveRequest& request, bool finite) {
-  const std::optional<std::int64_t> earlier = steps_saved_in(request.folder);
-  if (!earlier) return "";
-  const std::string start = text(request.folder.string(), ": still holds step ", *earlier);
-  if (!finite) return start + ", because this run has diverged: its weights are not finite";
-  // Whoever forgot --resume will press Ctrl-C.
-  if (request.interrupted && request.step < *earlier) {
-    return start + ", because this run was interrupted before it got as far";
-  }
-  return "";
-}
-
-// Rank 0's side of a save. `gather` must be called in the order that the other ranks expect.
-void write(const SaveRequest& request, double loss_scale,
-           const std::function<Tensor(const std::string&)>& gather) {
-  // The folder was fit before the first step. Whatever has happened to it since, keep the work.
-  std::optional<StagedFolder> folder;
-  std::string objection;
-  try {
-    folder.emplace(request.folder, checkpoint_kind, request.claim);
-  } catch (const InputError& error) {
-    objection = error.what();
-    folder.emplace(rescue_name(request.folder), checkpoint_kind);
-  }
-
-  CheckpointInfo info{request.step, request.settings, loss_scale};
-  info.digests[config_file] = digest_of(config_file, request.config.json);
-  const auto take = [&](const std::string& name) {
-    Tensor whole = gather(name);
-    info.digests[name] = digest_of(name, whole);
-    return whole;
-  };
-  bool finite = true;
-  const auto take_weight = [&](const std::string& name, const Slice&) {
-    Tensor whole = take(name);
-    finite = finite && all(is_finite(whole));
-    return whole;
-  };
-  write_model_folder(folder->path(), {request.config, take_weight});
-  SafetensorsWriter optimizer(*folder / optimizer_file);
-  for (const std::string& name : optimizer_names(request.config)) optimizer.add(name, take(name));
-  optimizer.commit();
-  write_file(*folder / info_file, encode(info));
-
-  if (objection.empty()) objection = reason_to_keep(request, finite);
-  try {
-    if (objection.empty()) return folder->commit();
-  } catch (const Error& error) {
-    objection = error.what();
-  }
-  const fs::path rescued = rescue_name(request.folder);
-  folder->commit_as(rescued);
-  throw Error(text(objection, ". Step ", request.step, " was saved to ", rescued.string()));
-}
-
 }  // namespace
 
 Checkpoint::Checkpoint(const fs::path& folder)
-    : folder_(committed_folder(folder)),
+    : given_(folder),
+      folder_(committed_folder(folder)),
       info_(read_info(folder_)),
       model_(read_model(folder_, info_)),
       optimizer_(folder_ / optimizer_file) {}
+
+bool Checkpoint::is_from(const fs::path& folder) const {
+  std::error_code absent;
+  return fs::equivalent(given_, folder, absent);
+}
 
 void Checkpoint::verify(const std::string& file, const std::string& name,
                         const Tensor& value) const {
@@ -196,21 +144,84 @@ void Checkpoint::restore(Trainer& trainer, const Group& world) const {
   load_optimizer(trainer.optimizer(), optimizer_, info_.loss_scale);
 }
 
-std::shared_ptr<const Claim> claim_for_saving(const fs::path& folder) {
-  return StagedFolder(folder, checkpoint_kind).claim();
+Saver::Saver(fs::path folder, bool overwrite, const std::optional<Checkpoint>& resumed, Group world)
+    : folder_(std::move(folder)), overwrite_(overwrite), world_(std::move(world)) {
+  if (!world_.is_main()) return;
+  claim_ = StagedFolder(folder_, checkpoint_kind).claim();
+  if (resumed && resumed->is_from(folder_)) own_ = resumed->info();
+  refuse_foreign();
 }
 
-void save_checkpoint(const SaveRequest& request, const Trainer& trainer, const Group& world) {
+// A damaged checkpoint counts too, since its weights may be whole.
+bool Saver::would_replace() const {
+  std::error_code absent;
+  return world_.is_main() && (fs::exists(folder_ / weights_file, absent) ||
+                              fs::exists(folder_ / optimizer_file, absent));
+}
+
+void Saver::refuse_foreign() const {
+  if (overwrite_ || !would_replace()) return;
+  const std::optional<CheckpointInfo> found = readable_info(folder_);
+  if (found && found == own_) return;
+  refuse(folder_.string(), ": holds another run's checkpoint",
+         found ? text(", of step ", found->step) : "",
+         "; continue it with --resume, replace it with --overwrite, or name another folder");
+}
+
+// Rank 0's side of a save. `gather` must be called in the order that the other ranks expect.
+fs::path Saver::write(const SaveRequest& request, double loss_scale, const Gather& gather) {
+  // The folder was fit before the first step. Whatever has happened to it since, keep the work.
+  std::optional<StagedFolder> folder;
+  std::string objection;
+  try {
+    folder.emplace(folder_, checkpoint_kind, claim_);
+  } catch (const InputError& error) {
+    objection = error.what();
+    folder.emplace(rescue_name(folder_), checkpoint_kind);
+  }
+
+  CheckpointInfo info{request.step, request.settings, loss_scale};
+  info.digests[config_file] = digest_of(config_file, request.config.json);
+  const auto take = [&](const std::string& name, const Slice& = Slice(Shape())) {
+    Tensor whole = gather(name);
+    info.digests[name] = digest_of(name, whole);
+    return whole;
+  };
+  write_model_folder(folder->path(), {request.config, take});
+  SafetensorsWriter optimizer(*folder / optimizer_file);
+  for (const std::string& name : optimizer_names(request.config)) optimizer.add(name, take(name));
+  optimizer.commit();
+  write_file(*folder / info_file, encode(info));
+
+  try {
+    if (objection.empty() && !request.diverged) {
+      refuse_foreign();
+      folder->commit();
+      own_ = info;
+      return folder_;
+    }
+  } catch (const Error& error) {
+    objection = error.what();
+  }
+  fs::path rescued = rescue_name(folder_);
+  folder->commit_as(rescued);
+  if (request.diverged) return rescued;
+  throw Error(text(objection, ". Step ", request.step, " was saved to ", rescued.string()));
+}
+
+fs::path Saver::save(const SaveRequest& request, const Trainer& trainer) {
   Trace mine = optimizer_records(trainer.optimizer());
   for (const Parameter& parameter : trainer.parameters()) mine.push_back(master_of(parameter));
-  const auto gather = [&](const std::string& name) { return gather_whole(mine, name, world); };
-  if (world.is_main()) {
-    write(request, trainer.optimizer().loss_scale(), gather);
+  const auto gather = [&](const std::string& name) { return gather_whole(mine, name, world_); };
+  fs::path place;
+  if (world_.is_main()) {
+    place = write(request, trainer.optimizer().loss_scale(), gather);
   } else {
     for (const graph::Weight& weight : request.config.graph->weights) gather(weight.name);
     for (const std::string& name : optimizer_names(request.config)) gather(name);
   }
-  barrier(world, {.tag = "checkpoint saved"});  // If rank 0 failed, all do.
+  barrier(world_, {.tag = "checkpoint saved"});  // If rank 0 failed, all do.
+  return place;
 }
 
 }  // namespace goldshard

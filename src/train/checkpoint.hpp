@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "io/safetensors.hpp"
@@ -23,6 +25,8 @@ struct CheckpointInfo {
   double loss_scale = 1;
   /// Of config.json, and of each tensor.
   std::map<std::string, std::string> digests = {};
+
+  bool operator==(const CheckpointInfo&) const = default;
 };
 
 /// A checkpoint on disk. Every failure is an InputError that names the file and the damage.
@@ -32,6 +36,8 @@ class Checkpoint {
   explicit Checkpoint(const std::filesystem::path& folder);
 
   [[nodiscard]] const CheckpointInfo& info() const { return info_; }
+  /// Whether it was opened from `folder`, under any name.
+  [[nodiscard]] bool is_from(const std::filesystem::path& folder) const;
   /// Make the trainer from this.
   [[nodiscard]] const ModelSource& model() const { return model_; }
 
@@ -42,6 +48,8 @@ class Checkpoint {
  private:
   void verify(const std::string& file, const std::string& name, const Tensor& value) const;
 
+  std::filesystem::path given_;
+  /// Where its files were found.
   std::filesystem::path folder_;
   CheckpointInfo info_;
   ModelSource model_;
@@ -49,20 +57,39 @@ class Checkpoint {
 };
 
 struct SaveRequest {
-  std::filesystem::path folder;
   ModelConfig config;
   std::int64_t step = 0;
   RunSettings settings = {};
-  bool interrupted = false;
-  std::shared_ptr<const Claim> claim = {};
+  /// Then it goes beside the folder, which keeps what it has.
+  bool diverged = false;
 };
 
-/// Keeps other runs from saving to `folder`. Throws InputError if a checkpoint cannot go there.
-[[nodiscard]] std::shared_ptr<const Claim> claim_for_saving(const std::filesystem::path& folder);
+/// Where a run saves. It replaces only a checkpoint that the run wrote or resumed from, unless
+/// `overwrite` is set. Every rank has one, and rank 0's keeps other runs from saving there.
+class Saver {
+ public:
+  /// Throws InputError on rank 0 if a checkpoint cannot or must not go to `folder`.
+  Saver(std::filesystem::path folder, bool overwrite, const std::optional<Checkpoint>& resumed,
+        Group world);
 
-/// Rank 0 gathers and writes one tensor at a time. The folder changes in one step, at the end.
-/// If it cannot or should not be replaced, the checkpoint goes beside it, and an Error says where.
-/// Collective.
-void save_checkpoint(const SaveRequest& request, const Trainer& trainer, const Group& world);
+  /// Whether a save would replace a checkpoint. Only rank 0 knows.
+  [[nodiscard]] bool would_replace() const;
+
+  /// Rank 0 gathers and writes one tensor at a time, and returns where they went. The folder
+  /// changes in one step, at the end. If it can no longer be replaced, the checkpoint goes beside
+  /// it, and an Error says where. Collective.
+  std::filesystem::path save(const SaveRequest& request, const Trainer& trainer);
+
+ private:
+  using Gather = std::function<Tensor(const std::string&)>;
+  std::filesystem::path write(const SaveRequest& request, double loss_scale, const Gather& gather);
+  void refuse_foreign() const;
+
+  std::filesystem::path folder_;
+  bool overwrite_;
+  Group world_;
+  std::shared_ptr<const Claim> claim_;
+  std::optional<CheckpointInfo> own_;
+};
 
 }  // namespace goldshard

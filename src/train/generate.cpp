@@ -101,8 +101,9 @@ std::optional<Generation> generate(const ModelSource& model, const Layout& layou
     Generation result;
     for (std::int64_t step = 0; step < options.new_tokens; ++step) {
       const Tensor logits = decoder.next_logits(tokens);
-      if (!all(equal(logits, logits))) {
-        throw Error(text("the ", logits.dtype(), " logits of new token ", step, " hold a NaN"));
+      if (!all(is_finite(logits))) {
+        throw Error(text("the ", logits.dtype(), " logits of new token ", step, " hold ",
+                         all(equal(logits, logits)) ? "an infinity" : "a NaN"));
       }
       tokens.push_back(static_cast<std::int64_t>(argmax(logits, 0).item()));
       if (!world.is_main()) continue;

@@ -1,16 +1,16 @@
 #include "train/train.hpp"
 
 #include <chrono>
+#include <cmath>
 
 #include <goldshard/comm/collectives.hpp>
 
 namespace goldshard {
 namespace {
 
-// A signal reaches ranks at different moments, or only some of them.
-bool any_rank_wants_to_stop(const TrainOptions& options, const Group& world) {
-  const Tensor mine = full({}, options.should_stop && options.should_stop() ? 1 : 0, DType::i32);
-  return all_reduce(mine, world, {.op = ReduceOp::max, .tag = "stop"}).item() != 0;
+bool on_any_rank(bool mine, const Group& world, const std::string& tag) {
+  const Tensor flag = full({}, mine ? 1 : 0, DType::i32);
+  return all_reduce(flag, world, {.op = ReduceOp::max, .tag = tag}).item() != 0;
 }
 
 TrainedStep timed_step(Trainer& trainer, std::int64_t number) {
@@ -27,10 +27,21 @@ Digest state_digest(const Trainer& trainer, const Group& world) {
   return digest;
 }
 
+bool is_beyond_repair(const Trainer& trainer, const Group& world) {
+  return on_any_rank(!trainer.has_finite_state(), world, "state is finite");
+}
+
+// With a loss scale, later steps may recover from this. Below 1, the scale is not what overflows.
+bool last_step_diverged(const Training& training, const Trainer& trainer) {
+  if (training.steps.empty()) return false;
+  const StepResult& last = training.steps.back().result;
+  return last.diverged() || (last.skipped && trainer.optimizer().loss_scale() < 1);
+}
+
 std::optional<Training> train_rank(const Job& job, const Layout& layout,
                                    const TrainOptions& options, const Group& world) {
-  const bool saves = !options.save.empty();
-  const auto claim = saves && world.is_main() ? claim_for_saving(options.save) : nullptr;
+  std::optional<Saver> saver;
+  if (!options.save.empty()) saver.emplace(options.save, options.overwrite, options.resume, world);
   Trainer trainer(job, layout, world);
   Training training;
   if (options.resume) {
@@ -38,21 +49,34 @@ std::optional<Training> train_rank(const Job& job, const Layout& layout,
     training.first_step = options.resume->info().step;
   }
 
+  // The last update may have left weights that are finite, but too large to compute with. So before
+  // they replace a checkpoint, they must give a finite loss on the next batch.
+  const auto has_diverged = [&] {
+    return is_beyond_repair(trainer, world) || last_step_diverged(training, trainer) ||
+           (saver && on_any_rank(saver->would_replace(), world, "replaces a checkpoint") &&
+            !std::isfinite(trainer.step(training.steps_done(), Tracer(), Phase::forward).loss));
+  };
   std::int64_t saved_at = -1;
-  const auto save = [&](bool interrupted) {
-    if (!saves || saved_at == training.steps_done()) return;
+  const auto save = [&] {
     saved_at = training.steps_done();
     if (world.is_main() && options.on_save) options.on_save();
-    save_checkpoint(
-        {options.save, job.model.config, saved_at, options.settings, interrupted, claim}, trainer,
-        world);
+    training.saved = saver.value().save(
+        {job.model.config, saved_at, options.settings, training.diverged}, trainer);
   };
-  while (training.steps_done() < options.steps && !any_rank_wants_to_stop(options, world)) {
+  // A signal reaches ranks at different moments, or only some of them.
+  while (training.steps_done() < options.steps &&
+         !on_any_rank(options.should_stop && options.should_stop(), world, "stop")) {
     training.steps.push_back(timed_step(trainer, training.steps_done()));
     if (world.is_main() && options.on_step) options.on_step(training);
-    if (options.save_every > 0 && training.steps_done() % options.save_every == 0) save(false);
+    if (!saver || options.save_every == 0 || training.steps_done() % options.save_every != 0)
+      continue;
+    if (is_beyond_repair(trainer, world)) break;
+    if (!has_diverged()) save();
   }
-  save(training.steps_done() < options.steps);
+  if (saved_at != training.steps_done()) {
+    training.diverged = has_diverged();
+    if (saver) save();
+  }
 
   training.digest = state_digest(trainer, world);
   training.loss_scale = trainer.optimizer().loss_scale();

@@ -25,6 +25,10 @@ struct Training {
   /// Of the final weights and optimizer state.
   Digest digest = {};
   double loss_scale = 1;
+  /// Whether the run ended in a state from which it cannot learn.
+  bool diverged = false;
+  /// Where that state was saved, if anywhere.
+  std::filesystem::path saved = {};
 
   [[nodiscard]] std::int64_t steps_done() const { return first_step + std::ssize(steps); }
 };
@@ -39,6 +43,8 @@ struct TrainOptions {
   std::filesystem::path save = {};
   /// And after each step whose count is a multiple of this, unless it is 0.
   std::int64_t save_every = 0;
+  /// Whether to replace another run's checkpoint.
+  bool overwrite = false;
   RunSettings settings = {};
 
   RunOptions run = {};

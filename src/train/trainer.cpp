@@ -1,5 +1,6 @@
 #include "train/trainer.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -180,6 +181,12 @@ Trace Trainer::state(const std::string& weight_suffix) const {
     records.push_back(master_of(parameter, weight_suffix));
   }
   return records;
+}
+
+bool Trainer::has_finite_state() const {
+  const Trace records = state();
+  return std::all_of(records.begin(), records.end(),
+                     [](const Traced& record) { return all(is_finite(record.value)); });
 }
 
 }  // namespace goldshard

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -18,6 +19,11 @@ struct StepResult {
   double grad_norm;
   /// Whether a gradient overflowed, so that only the loss scale changed.
   bool skipped;
+
+  /// An overflow that the loss scale caught does not count.
+  [[nodiscard]] bool diverged() const {
+    return !std::isfinite(loss) || (!skipped && !std::isfinite(grad_norm));
+  }
 };
 
 struct StepObserver {
@@ -43,6 +49,9 @@ class Trainer {
   /// This rank's master weights and its optimizer state, as <parameter>`weight_suffix`,
   /// <parameter>.exp_avg and <parameter>.exp_avg_sq.
   [[nodiscard]] Trace state(const std::string& weight_suffix = "") const;
+
+  /// Whether all of that is finite.
+  [[nodiscard]] bool has_finite_state() const;
 
   /// What this rank stores: its weights, in both dtypes if there are two, and its moments.
   [[nodiscard]] std::int64_t parameter_bytes() const;

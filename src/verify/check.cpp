@@ -1,5 +1,6 @@
 #include "verify/check.hpp"
 
+#include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <memory>
@@ -9,6 +10,7 @@
 #include <goldshard/tensor/reductions.hpp>
 
 #include "core/meter.hpp"
+#include "core/text.hpp"
 #include "train/trainer.hpp"
 
 namespace goldshard {
@@ -20,21 +22,22 @@ class MeasuredTrainer {
   MeasuredTrainer(const Job& job, const Layout& layout, const Group& world)
       : world_(world), trainer_(load(job, layout)) {}
 
-  double step(std::int64_t number, Trace& trace) {
+  StepResult step(std::int64_t number, Trace& trace) {
     barrier(world_);  // So that waiting for the dense run is not timed.
     const auto start = std::chrono::steady_clock::now();
     const std::int64_t flops = matmul_flops();
     const Traffic traffic = world_.traffic();
     const Metered metered(meter_);
-    const double loss = trainer_.step(number, &trace).loss;
+    const StepResult result = trainer_.step(number, &trace);
     usage_.matmul_flops += matmul_flops() - flops;
     usage_.sent_bytes += world_.traffic().sent_bytes - traffic.sent_bytes;
     usage_.exchanged_bytes += world_.traffic().exchanged_bytes - traffic.exchanged_bytes;
     barrier(world_);
     seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    return loss;
+    return result;
   }
 
+  [[nodiscard]] const Trainer& trainer() const { return trainer_; }
   [[nodiscard]] double seconds() const { return seconds_; }
 
   // Of every rank. Collective.
@@ -63,6 +66,30 @@ class MeasuredTrainer {
   double seconds_ = 0;
 };
 
+// Runs that give only NaNs, zeros or the weights that they started with agree whatever is wrong.
+std::string gap_in(const std::vector<StepResult>& steps, const Trainer& dense) {
+  const auto diverged = std::find_if(steps.begin(), steps.end(),
+                                     [](const StepResult& step) { return step.diverged(); });
+  if (diverged != steps.end() || !dense.has_finite_state()) {
+    return text("the run diverged in step ", std::min(diverged + 1, steps.end()) - steps.begin(),
+                ", and values that are not finite hide any difference; lower --lr, widen --dtype, ",
+                "or check the weights and --eps");
+  }
+  const auto is_skipped = [](const StepResult& step) { return step.skipped; };
+  if (std::all_of(steps.begin(), steps.end(), is_skipped)) {
+    return "every step overflowed and was skipped, so no update was compared; give a lower "
+           "--loss-scale, or more --steps";
+  }
+  const auto learns = [](const StepResult& step) { return !step.skipped && step.grad_norm > 0; };
+  if (std::any_of(steps.begin(), steps.end(), learns)) return "";
+  return "every gradient is zero, so no sum of gradients was compared; give a higher --loss-scale, "
+         "or other weights or tokens";
+}
+
+bool differs_from_dense(const Layout& layout, std::int64_t rows) {
+  return layout.ranks() > 1 || (layout.micro_batches > 1 && rows > 1) || layout.recompute;
+}
+
 }  // namespace
 
 std::optional<CheckResult> check(const Job& job, const Layout& layout,
@@ -76,17 +103,22 @@ std::optional<CheckResult> check(const Job& job, const Layout& layout,
     if (world.is_main()) dense.emplace(job, Layout{}, Group());
 
     CheckResult result{.layout = layout};
+    std::vector<StepResult> steps;
     for (std::int64_t step = 0; step < options.steps; ++step) {
       Trace mine;
-      result.losses.push_back(sharded.step(step, mine));
+      result.losses.push_back(sharded.step(step, mine).loss);
       const ScopedOpThreads threads(all_threads);
       Trace expected;
-      if (dense) dense->step(step, expected);
+      if (dense) steps.push_back(dense->step(step, expected));
       result.comparison.add_step(expected, mine, world);
       if (dense && options.on_step) options.on_step(step + 1);
     }
     result.ranks = sharded.usage();
     if (!dense) return std::nullopt;
+    result.gap = differs_from_dense(layout, job.batches(0).input_ids.size(0))
+                     ? gap_in(steps, dense->trainer())
+                     : "nothing is split, so the dense run was compared with itself; give --tp, "
+                       "--dp, --pp or --cp above 1";
     result.dense = dense->usage()[0];
     result.dense_seconds = dense->seconds();
     result.sharded_seconds = sharded.seconds();

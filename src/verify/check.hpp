@@ -3,9 +3,11 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include <goldshard/comm/run_ranks.hpp>
+#include <goldshard/testing/verdict.hpp>
 
 #include "train/job.hpp"
 #include "verify/trace_comparison.hpp"
@@ -32,8 +34,11 @@ struct CheckResult {
   std::vector<RankUsage> ranks = {};
   double dense_seconds = 0;
   double sharded_seconds = 0;
+  /// Why equal bits would show nothing here, and what to do. Empty if they would.
+  std::string gap = {};
 
   [[nodiscard]] bool identical() const { return !comparison.first; }
+  [[nodiscard]] Status status() const { return status_of(!identical(), !gap.empty()); }
 };
 
 struct CheckOptions {

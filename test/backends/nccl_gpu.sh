@@ -9,8 +9,12 @@ if ((gpus == 0)); then
 fi
 
 echo "=== A thread for each of $gpus GPUs"
-"$goldshard" conform --backend nccl --ranks "$gpus"
-same_digests "check --steps 2 --dp $gpus" nccl
+if ((gpus == 1)); then # One rank shows too little for a pass.
+  [[ $("$goldshard" conform --backend nccl --ranks 1) == *INCONCLUSIVE* ]] || fail "a check failed"
+else
+  "$goldshard" conform --backend nccl --ranks "$gpus"
+fi
+same_digests "check --steps 2 --dp $gpus --micro-batches 2" nccl
 
 command -v mpirun >/dev/null || exit 0
 # NCCL refuses two ranks on one GPU, unless it takes them for different hosts. Then they talk

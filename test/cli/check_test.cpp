@@ -13,6 +13,7 @@ Arguments check(const std::string& options) {
 
 TEST_CASE("check --json reports one layout") {
   const auto result = run_json(check("--tp 2 --dp 2"));
+  CHECK(result.at("verdict") == "pass");
   CHECK(result.at("identical") == true);
   CHECK(result.at("tensors") > 100);
   CHECK(result.at("elements") > result.at("tensors"));
@@ -43,6 +44,7 @@ TEST_CASE("check without a layout sweeps several, which share one digest") {
 
 TEST_CASE("check exits 1 with ordinary reductions, and says where they first differ") {
   const auto result = run_json(check("--tp 2 --reduction rounded"), 1);
+  CHECK(result.at("verdict") == "fail");
   CHECK(result.at("identical") == false);
   CHECK(result.at("differing") > 0);
   CHECK(result.at("digest").at("sharded") != result.at("digest").at("dense"));
@@ -54,6 +56,46 @@ TEST_CASE("check exits 1 with ordinary reductions, and says where they first dif
   const Outcome plain = run_program(check("--tp 2 --reduction rounded"));
   CHECK(plain.status == 1);
   CHECK(plain.out.find("model.layers.0.self_attn.o_proj.output") != std::string::npos);
+}
+
+TEST_CASE("check is inconclusive where equal bits show nothing, and says what to do") {
+  for (const auto& [options, advice] :
+       {std::pair{"--dp 2 --dtype f16 --loss-scale 1099511627776", "lower --loss-scale"},
+        {"--dp 2 --dtype f16 --loss-scale 9.094947017729282e-13", "higher --loss-scale"},
+        {"--dp 2 --lr 1e30", "diverged in step 2"},
+        {"--tp 2 --eps 0 --steps 1", "diverged in step 1"},
+        {"--lr 1e30", "lower --lr"},
+        {"--zero 3 --sp", "nothing is split"},
+        {"--micro-batches 2 --batch 1", "nothing is split"}}) {
+    const Arguments command = check(std::string("--layers 1 ") + options);
+    CAPTURE(command.back());
+    const auto result = run_json(command, 1);
+    CHECK(result.at("verdict") == "inconclusive");
+    CHECK(result.at("identical") == true);
+    CHECK(result.at("reason").get<std::string>().find(advice) != std::string::npos);
+  }
+  const Outcome plain = run_program(check("--layers 1 --tp 1"));
+  CHECK(plain.status == 1);
+  CHECK(plain.out.find("INCONCLUSIVE") != std::string::npos);
+  CHECK(plain.out.find("IDENTICAL") == std::string::npos);
+  CHECK(run_json(check("--layers 1 --tp 2 --reduction rounded --lr 1e30"), 1).at("verdict") ==
+        "fail");
+}
+
+TEST_CASE("check passes what one rank does otherwise, and a sweep of a model with one head") {
+  run_json(check("--layers 1 --micro-batches 2"));
+  run_json(check("--layers 1 --recompute"));
+  const ScratchFolder scratch;
+  const fs::path config = scratch.write("config.json", R"({"model_type": "gpt2", "vocab_size": 9,
+      "n_embd": 4, "n_layer": 1, "n_head": 1})");
+  CHECK(run_json(check("--model") + Arguments{config}).at("verdict") == "pass");
+}
+
+TEST_CASE("conform is inconclusive on one rank") {
+  const auto result = run_json(words("conform --ranks 1"), 1);
+  CHECK(result.at("verdict") == "inconclusive");
+  CHECK(result.at("passed") == false);
+  CHECK(run_json(words("conform --ranks 2")).at("verdict") == "pass");
 }
 
 TEST_CASE("check refuses bad usage with the cause") {

@@ -191,9 +191,35 @@ TEST_CASE_FIXTURE(Saves, "a folder that gets in the way during the run costs non
 }
 
 TEST_CASE_FIXTURE(Saves, "a run that diverges does not replace the last good checkpoint") {
-  const Arguments diverging =
-      words("train --batch 1 --seq 4 --lr 1e30 --steps 9 --dp 2") + Arguments{"--save", folder};
-  check_failure(run_program(diverging), 3, {"still holds step 3", "diverged", "run.rescued"});
+  // After one step the weights are still finite, and only the next loss shows what they are worth.
+  for (const char* options : {"--steps 9 --dp 2", "--steps 9 --save-every 1 --pp 2", "--steps 1",
+                              "--steps 9 --save-every 1 --dtype f16 --loss-scale 4"}) {
+    CAPTURE(options);
+    const auto result = run_json(words("train --batch 1 --seq 4 --lr 1e30 --overwrite") +
+                                     words(options) + Arguments{"--save", folder},
+                                 1);
+    CHECK(result.at("diverged") == true);
+    CHECK(fs::equivalent(result.at("saved").get<std::string>(), scratch / "run.rescued"));
+    CHECK((on_disk() == earlier));
+    fs::remove_all(scratch / "run.rescued");
+  }
+}
+
+TEST_CASE_FIXTURE(Saves, "a checkpoint that arrives during the run is not replaced") {
+  fs::rename(folder, scratch / "other");
+  int changes_to_wait = 3;  // Until the staging folder appears again, for the save.
+  bool was_staging = false;
+  const auto bring_the_other = [&] {
+    const bool is_staging = fs::exists(scratch / ".run.goldshard-partial");
+    if (std::exchange(was_staging, is_staging) != is_staging && --changes_to_wait == 0)
+      fs::rename(scratch / "other", folder);
+    return true;
+  };
+  const Outcome outcome = run_in_steps(
+      words("train --layers 1 --batch 1 --seq 4 --threads 1") + Arguments{"--save", folder}, [] {},
+      bring_the_other);
+  if (was_skipped(outcome)) return;
+  check_failure(outcome, 3, {"another run's checkpoint", "run.rescued"});
   CHECK((on_disk() == earlier));
 }
 

@@ -56,6 +56,15 @@ TEST_CASE("generate refuses bad options by name") {
   check_bad_input(generate("--group-size 32"), {"--group-size needs --quantize"});
   check_bad_input(generate("--memory-limit 0.001"), {"needs about", "--memory-limit"});
   check_bad_input(generate("--prompt-ids 1,x"), {"--prompt-ids"});
+  check_bad_input(generate("--linear-format fp8"), {"--linear-format", "--quantize"});
+}
+
+TEST_CASE("generate picks no token among logits that have overflowed") {
+  const ScratchFolder scratch;
+  const auto config = scratch.write("config.json", R"({"model_type": "granite", "vocab_size": 50,
+      "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2,
+      "logits_scaling": 1e-9})");
+  check_failure(run_program(generate("--dtype f16 --model") + Arguments{config}), 3, {"infinity"});
 }
 
 }  // namespace

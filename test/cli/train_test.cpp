@@ -124,7 +124,7 @@ TEST_CASE("a run resumes from a data file whose path is not UTF-8") {
   const fs::path run = scratch / "r\xff";
   for (const Arguments& data : {Arguments{"--text", scratch.write("caf\xe9.txt", some_text())},
                                 Arguments{"--tokens", scratch.write("\xc3/\xf0\x9f", "1 2 3")}}) {
-    run_json(words("train --steps 1") + data + save_to(run));
+    run_json(words("train --steps 1 --overwrite") + data + save_to(run));
     run_json(resume(run, "--steps 2") + save_to(run));
     CHECK(run_json(resume(run, "--steps 3")).at("digest") ==
           run_json(words("train --steps 3") + data).at("digest"));
@@ -171,6 +171,50 @@ TEST_CASE("a folder that is not a checkpoint is refused before training") {
   check_bad_input(train("--steps 1000000000 --tp 2") + save_to(scratch.path()), {"left alone"});
   CHECK(scratch.names() == Arguments{"thesis"});
   check_bad_input(train("--save-every 2"), {"needs --save"});
+}
+
+TEST_CASE("a run replaces only a checkpoint that it wrote or resumed from, unless it is told to") {
+  const ScratchFolder scratch;
+  const fs::path run = scratch / "run";
+  const auto saved_step = [&] {
+    return nlohmann::json::parse(contents_of(run / "checkpoint.json")).at("step");
+  };
+  run_json(train("--layers 1 --steps 3 --save-every 1") + save_to(run));
+  fs::copy(run, scratch / "twin");
+  for (const Arguments& other : {train("--layers 1 --steps 1000000000 --tp 2"),
+                                 train("--steps 1 --save-every 1 --model tiny-gpt2"),
+                                 resume(scratch / "twin", "--steps 4")}) {
+    check_bad_input(other + save_to(run), {"of step 3", "--resume", "--overwrite"});
+    CHECK(saved_step() == 3);
+  }
+  CHECK(scratch.names() == Arguments{"run", "twin"});
+
+  fs::create_directory_symlink(run, scratch / "link");
+  run_json(resume(scratch / "link", "--steps 5 --save-every 1") + save_to(run / ""));
+  CHECK(saved_step() == 5);
+  scratch.write("run/checkpoint.json", "damaged");
+  check_bad_input(train("") + save_to(run), {"--overwrite"});
+  run_json(train("--steps 1 --overwrite") + save_to(run));
+  CHECK(saved_step() == 1);
+  check_bad_input(train("--overwrite"), {"needs --save"});
+}
+
+TEST_CASE("a run that diverges says so, and exits 1") {
+  for (const char* options : {"--lr 1e30 --steps 4 --tp 2", "--lr 1e30 --dtype f16 --loss-scale 64",
+                              "--eps 0 --steps 1"}) {
+    CAPTURE(options);
+    const Outcome outcome = run_program(train(options) + words("--layers 1"));
+    CHECK(outcome.status == 1);
+    CHECK(outcome.out.find("has diverged") != std::string::npos);
+  }
+  const auto skipping = run_json(train("--layers 1 --dtype f16 --loss-scale 1099511627776"));
+  CHECK(skipping.at("skipped") == 3);
+  CHECK(skipping.at("diverged") == false);
+
+  const ScratchFolder scratch;
+  run_json(train("--layers 1 --lr 1e30") + save_to(scratch / "run"), 1);
+  CHECK(scratch.names() == Arguments{"run.rescued"});
+  CHECK(run_json(resume(scratch / "run.rescued"), 1).at("diverged") == true);
 }
 
 TEST_CASE("a run that cannot fit is refused with the estimate") {
