@@ -126,7 +126,7 @@ def main() -> None:
     if (
         golden.ranks > golden.replicas
         or golden.options["dropout"]
-        or "router_loss" in golden.options
+        or golden.options.get("router_loss")
     ):
         parser.error("this example has no --tp, --pp, --dropout or --router-loss")
     launch(golden.ranks, lambda rank: ExpertStep(golden, rank).run(args.dump))

@@ -139,7 +139,7 @@ def main() -> None:
         parser.error("this example takes golden folders without --dp, --pp, --sp and --dropout")
     if golden.ranks > 1 and golden.config["model_type"] == "gpt2":
         parser.error("DTensor cannot split GPT-2's Conv1D layers; parallel_step.py splits them")
-    if golden.ranks > 1 and "linear_format" in golden.options:
+    if golden.ranks > 1 and golden.options.get("linear_format"):
         parser.error("this example imitates --linear-format on one rank only")
     if golden.ranks > 1 and args.device != "cpu":
         parser.error("DTensor on gloo needs --device cpu; parallel_step.py can share a GPU")

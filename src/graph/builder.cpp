@@ -225,11 +225,4 @@ Value dropout(const Scope& scope, Value x) {
   return add_like(Dropout{}, {x}, scope.name);
 }
 
-void list_last(const Scope& scope) {
-  std::vector<Weight>& weights = scope.graph->weights;
-  const auto is_its = [&](const Weight& w) { return w.name.starts_with(scope.name + "."); };
-  const auto last = std::find_if(weights.rbegin(), weights.rend(), is_its);
-  std::rotate(weights.rbegin(), last, std::find_if_not(last, weights.rend(), is_its));
-}
-
 }  // namespace goldshard::graph

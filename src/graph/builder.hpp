@@ -74,7 +74,4 @@ struct LinearForm {
 [[nodiscard]] Value softcap(Value x, std::optional<double> cap);
 [[nodiscard]] Value dropout(const Scope& scope, Value x);
 
-/// Files list weights in the order of their first use. This moves a module's to the end so far.
-void list_last(const Scope& scope);
-
 }  // namespace goldshard::graph

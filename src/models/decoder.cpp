@@ -82,10 +82,7 @@ Experts Decoder::read_experts(const Config& config, const char* count_key) const
 Value Decoder::llama_block(const Scope& s, Value x, std::int64_t layer) const {
   const Scope attn = s / "self_attn";
   x = x + attend(attn, project(attn, norm(s / "input_layernorm", x, rms)), layer);
-  x = x + mlp(s / "mlp", norm(s / "post_attention_layernorm", x, rms));
-  list_last(s / "input_layernorm");  // The order of golden folders and checkpoints.
-  list_last(s / "post_attention_layernorm");
-  return x;
+  return x + mlp(s / "mlp", norm(s / "post_attention_layernorm", x, rms));
 }
 
 Value Decoder::logits(const Scope& root, const Block& block) const {

@@ -63,16 +63,6 @@ void write_moments(const fs::path& path, const Trainer& trainer) {
   file.commit();
 }
 
-// The first format in which a reader finds all that decides the step.
-int format_of(const Manifest& manifest, const TokenBatch& batch) {
-  if (manifest.layout.cp > 1 || manifest.layout.ep > 1 || manifest.recipe.router_loss != 0)
-    return 4;
-  if (manifest.recipe.linear_format) return 4;
-  if (!manifest.selection.is_all()) return 3;
-  return manifest.recipe.no_decay.empty() && !batch.position_ids && !model_input(batch).keys ? 1
-                                                                                             : 2;
-}
-
 // Writes tensors as they appear, and remembers what they were like.
 class DenseFile {
  public:
@@ -283,7 +273,6 @@ std::optional<GoldenSummary> write_golden(const Job& job, const Layout& layout,
     if (!folder || !summary) return std::nullopt;
     summary->manifest.layout = layout;
     const TokenBatch batch = job.batches(options.steps - 1);
-    summary->manifest.format = format_of(summary->manifest, batch);
     if (records) {
       write_ranks(*records, batch, summary->manifest, folder->path());
     } else {

@@ -33,17 +33,14 @@ OrderedJson options_json(const Manifest& manifest) {
                   {"weight_decay", recipe.adamw.weight_decay},
                   {"clip", recipe.clip},
                   {"dropout", recipe.dropout},
-                  {"loss_scale", recipe.loss_scale.value_or(1)}});
-  if (recipe.router_loss != 0) options["router_loss"] = recipe.router_loss;
-  if (!recipe.no_decay.empty()) options["no_decay"] = recipe.no_decay;
-  if (recipe.linear_format) {
-    options["linear_format"] = to_string(*recipe.linear_format);
-    options["scale_rule"] = recipe.scale_rule == ScaleRule::ocp ? "ocp" : "nvidia";
-  }
-  if (!manifest.selection.is_all()) {
-    options["until"] = phase_names.at(static_cast<std::size_t>(manifest.selection.until));
-    options["only"] = manifest.selection.only;
-  }
+                  {"loss_scale", recipe.loss_scale.value_or(1)},
+                  {"router_loss", recipe.router_loss},
+                  {"no_decay", recipe.no_decay},
+                  {"linear_format", nullptr},
+                  {"scale_rule", recipe.scale_rule == ScaleRule::ocp ? "ocp" : "nvidia"},
+                  {"until", phase_names.at(static_cast<std::size_t>(manifest.selection.until))},
+                  {"only", manifest.selection.only}});
+  if (recipe.linear_format) options["linear_format"] = to_string(*recipe.linear_format);
   return options;
 }
 
@@ -132,7 +129,7 @@ Layout read_layout(const Json& options) {
 }
 
 std::optional<LinearFormat> read_linear_format(const Json& options) {
-  if (!options.contains("linear_format")) return std::nullopt;
+  if (options.value("linear_format", Json()).is_null()) return std::nullopt;
   for (const LinearFormat format : linear_formats) {
     if (options.at("linear_format") == to_string(format)) return format;
   }
@@ -196,7 +193,6 @@ Manifest manifest_of(Json json) {
   Manifest manifest{options.at("model"), read_recipe(options), read_layout(options),
                     count_at(options, "steps", max_index),
                     count_at(json, "optimizer_step", max_index)};
-  manifest.format = format;
   for (const Json& entry : json.at("tensors"))
     manifest.tensors.push_back(read_tensor(entry, manifest.layout.ranks()));
   manifest.selection = read_selection(options);
@@ -232,7 +228,7 @@ nlohmann::ordered_json layout_json(const Layout& layout) {
 // A line for each tensor, so that the file can be read and searched.
 void write_manifest(const std::filesystem::path& path, const Manifest& manifest) {
   std::string out =
-      text("{\n  \"format\": ", manifest.format, ",\n  \"numerics\": ", numerics_version,
+      text("{\n  \"format\": ", golden_format, ",\n  \"numerics\": ", numerics_version,
            ",\n  \"options\": ", dumped(options_json(manifest)),
            ",\n  \"optimizer_step\": ", manifest.optimizer_step,
            ",\n  \"ranks\": ", manifest.layout.ranks());
@@ -243,7 +239,7 @@ void write_manifest(const std::filesystem::path& path, const Manifest& manifest)
     out += "\n  ]";
   };
   add_list("tensors", manifest.tensors);
-  if (!manifest.omitted.empty()) add_list("omitted", manifest.omitted);
+  add_list("omitted", manifest.omitted);
   out += text(",\n  \"digests\": ", dumped(manifest.digests));
   const std::string checksum = json_digest(Json::parse(out + "}"));
   write_file(path, text(out, ",\n  \"checksum\": \"", checksum, "\"\n}\n"));

@@ -17,7 +17,7 @@
 
 namespace goldshard {
 
-/// The latest. A folder has the first that can hold it, so that older programs read all they can.
+/// What is written. Earlier formats lack keys, which are read as their defaults.
 inline constexpr int golden_format = 4;
 
 struct ManifestTensor {
@@ -41,7 +41,6 @@ struct Manifest {
   std::vector<ManifestTensor> tensors = {};
   /// The `file_digest` of each other file, by its path in the folder. Older folders have none.
   std::map<std::string, std::string> digests = {};
-  std::int64_t format = golden_format;
   Selection selection = {};
   /// What the step made and --only left out. No file holds these.
   std::vector<ManifestTensor> omitted = {};

@@ -123,15 +123,15 @@ TEST_CASE("eager attention's average over a row without keys passes, with a note
   CHECK(notes.dump().find("averages its whole row") != std::string::npos);
 }
 
-TEST_CASE("a golden folder has format 2 only if format 1 cannot hold its step") {
-  const auto format = [](const std::string& job) {
-    const GoldenRun golden(job + " --layers 1");
-    return nlohmann::json::parse(contents_of(golden.folder() / "manifest.json")).at("format");
-  };
-  CHECK(format(fixture("gpt2-batches", "right")) == 1);
-  CHECK(format(fixture("gpt2-batches", "left")) == 2);
-  CHECK(format(fixture("gpt2-batches", "packed")) == 2);
-  CHECK(format(fixture("gpt2-batches") + " --no-decay *bias") == 2);
+TEST_CASE("a golden folder has the newest format and every key, whatever its step") {
+  const GoldenRun golden(fixture("gpt2-batches", "right") + " --layers 1");
+  const auto manifest = nlohmann::json::parse(contents_of(golden.folder() / "manifest.json"));
+  CHECK(manifest.at("format") == 4);
+  CHECK(manifest.at("omitted") == nlohmann::json::array());
+  const auto defaults = nlohmann::json::parse(R"({"router_loss": 0, "no_decay": [],
+      "linear_format": null, "scale_rule": "ocp", "until": "update", "only": []})");
+  for (const auto& entry : defaults.items())
+    CHECK(manifest.at("options").at(entry.key()) == entry.value());
 }
 
 // Written by: golden --model fixtures/dumps/gpt2.json --tokens fixtures/dumps/left.json
