@@ -74,8 +74,10 @@ void declare_recipe(Flags& flags, Recipe& recipe) {
   flags.add({"--dropout", "X", "Probability; the config's is ignored",
              [&recipe](const std::string& digits) { recipe.dropout = parse_fraction(digits); },
              "0"});
-  flags.number("--router-loss", recipe.router_loss, {0, 1e6},
-               "The weight of the experts' balancing loss; the config's is ignored");
+  flags
+      .number("--router-loss", recipe.router_loss, {0, 1e6},
+              "The weight of the experts' balancing loss")
+      .default_text = "the config's, with output_router_logits";
   flags.add({"--loss-scale", "X", "A power of two, halved on overflow",
              [&recipe](const std::string& digits) {
                int exponent = 0;
@@ -94,15 +96,23 @@ void declare_recipe(Flags& flags, Recipe& recipe) {
                "How --linear-format chooses a block's scale");
 }
 
-// Only a warning, since one list may serve several architectures.
-void warn_of_idle_patterns(const Recipe& recipe, const graph::Graph& model) {
-  for (const std::string& pattern : recipe.no_decay) {
-    const auto decays = [one = Recipe{.no_decay = {pattern}}](const graph::Weight& weight) {
-      return one.decays(weight.name);
-    };
-    if (!std::all_of(model.weights.begin(), model.weights.end(), decays)) continue;
-    print_warning(text("--no-decay ", excerpt(pattern), " matches no parameter; a pattern must ",
-                       "match a whole name, such as ", model.weights.back().name));
+bool matches_any(const std::string& pattern, const graph::Graph& model) {
+  return std::any_of(model.weights.begin(), model.weights.end(),
+                     [&](const graph::Weight& weight) { return matches(pattern, weight.name); });
+}
+
+// One list may serve several architectures, so a pattern may be idle. It is a slip if all are, or
+// if it is a part of some name, as "bias" is.
+void check_no_decay(const std::vector<std::string>& patterns, const graph::Graph& model) {
+  const auto is_used = [&](const std::string& pattern) { return matches_any(pattern, model); };
+  const bool any_is_used = std::any_of(patterns.begin(), patterns.end(), is_used);
+  for (const std::string& pattern : patterns) {
+    if (is_used(pattern)) continue;
+    const std::string remark =
+        text("--no-decay ", excerpt(pattern), " matches no parameter; a pattern must ",
+             "match a whole name, such as ", model.weights.back().name);
+    if (!any_is_used || is_used("*" + pattern + "*")) refuse(remark);
+    print_warning(remark);
   }
 }
 
@@ -135,14 +145,17 @@ std::vector<NamedPath> JobOptions::inputs() const {
           {"--text", batches.text}};
 }
 
-Job JobOptions::open(const Flags& flags) const {
+Job JobOptions::open(const Flags& flags) {
   std::error_code ignored;
   if (batches.harsh && std::filesystem::is_directory(model, ignored)) {
     print_warning(
         "--harsh leaves a folder's weights as they are; give its config.json as --model for harsh "
         "ones");
   }
-  return open(flags, model_source());
+  const ModelSource source = model_source();
+  check_no_decay(recipe.no_decay, *source.config.graph);
+  if (!flags.given("--router-loss")) recipe.router_loss = source.config.router_loss;
+  return open(flags, source);
 }
 
 Job JobOptions::open(const Flags& flags, const ModelSource& source) const {
@@ -162,7 +175,6 @@ Job JobOptions::open(const Flags& flags, const ModelSource& source) const {
     }
   }
   print_warnings(source.config);
-  warn_of_idle_patterns(recipe, *source.config.graph);
   return job;
 }
 

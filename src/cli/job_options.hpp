@@ -39,9 +39,10 @@ struct JobOptions {
   [[nodiscard]] ModelSource model_source() const {
     return open_model(model, recipe.seed, layers, batches.harsh);
   }
-  /// Opens the model and the batches, and checks that they fit each other and the layout.
-  [[nodiscard]] Job open(const Flags& flags) const;
-  /// The same with `source` in the place of --model.
+  /// Opens the model and the batches, and checks that they fit each other and the layout. The
+  /// model's config may complete the `recipe`.
+  [[nodiscard]] Job open(const Flags& flags);
+  /// The same for a checkpoint's `source`, whose recipe is settled.
   [[nodiscard]] Job open(const Flags& flags, const ModelSource& source) const;
   [[nodiscard]] RunOptions run_options() const;
 

@@ -1,6 +1,8 @@
 #include "io/token_tables.hpp"
 
 #include <algorithm>
+#include <cctype>
+#include <numeric>
 #include <optional>
 
 #include "core/text.hpp"
@@ -105,6 +107,10 @@ void add_json_rows(TokenTable& table, const Json& rows, const std::string& name)
 void add_document(TokenTables& tables, const Json& document, const std::string& source) {
   if (document.is_object()) {
     if (!document.contains("input_ids")) refuse(source, ": has an object without \"input_ids\"");
+    for (const auto& entry : document.items()) {
+      if (!entry.value().is_null() && !entry.value().is_string())
+        refuse_unread(entry.key(), source);
+    }
     for (const char* name : token_table_names) {
       if (!document.contains(name) || document[name].is_null()) continue;
       add_json_rows(tables[name], document[name], text(source, ": ", name));
@@ -114,6 +120,19 @@ void add_document(TokenTables& tables, const Json& document, const std::string& 
   } else {
     add_json_rows(tables["input_ids"], document, text(source, ": input_ids"));
   }
+}
+
+// pandas writes its columns' numbers first. Ids that merely count up go on in the next row.
+void refuse_numbered_header(const TokenTable& ids, const std::string& source) {
+  const std::int64_t width = ids.shape[1];
+  std::vector<std::int64_t> columns(width);
+  std::iota(columns.begin(), columns.end(), 0);
+  if (ids.shape[0] < 2 || width < 3 || ids.values[width] == width ||
+      !std::equal(columns.begin(), columns.end(), ids.values.begin()))
+    return;
+  refuse(source,
+         ": its first row looks like a header of column numbers; give pandas header=False, ",
+         "or if these are ids, separate them with spaces");
 }
 
 // In JSON Lines, the brackets of the first line close on it, and more lines follow.
@@ -147,6 +166,40 @@ std::string_view advice_on_printed(std::string_view contents) {
 
 }  // namespace
 
+void refuse_unread(const std::string& name, const std::string& source) {
+  constexpr std::array parts{"mask",
+                             "label",
+                             "target",
+                             "position",
+                             "pos_id",
+                             "token_type",
+                             "seq_idx",
+                             "seq_lens",
+                             "seq_lengths",
+                             "seqlens",
+                             "segment",
+                             "document_ids",
+                             "doc_ids",
+                             "loss_",
+                             "embeds",
+                             "is_causal",
+                             "num_items",
+                             "ignore_index",
+                             "output_router_logits"};
+  // Names with a dot are a model's tensors, as in a golden folder's files.
+  if (name == "special_tokens_mask" || name.find('.') != npos ||
+      std::count(token_table_names.begin(), token_table_names.end(), name) > 0)
+    return;
+  std::string lower;
+  for (const unsigned char c : name) lower += static_cast<char>(std::tolower(c));
+  for (const char* part : parts) {
+    if (lower.find(part) == npos) continue;
+    refuse(source, ": ", excerpt(name), " is not read, so the run would differ from what it says; ",
+           "remove it, and use labels (-100 leaves a token out of the loss), attention_mask, or ",
+           "position_ids (which start again with each document)");
+  }
+}
+
 Shape table_shape(Shape stored, const std::string& place) {
   if (stored.size() == 1) stored.insert(stored.begin(), 1);
   if (stored.size() != 2) refuse(place, " has shape ", stored, ", not [batch, seq]");
@@ -160,7 +213,10 @@ TokenTables parse_token_text(std::string_view contents, const std::string& sourc
   const std::string_view start = trimmed(contents);
   const bool is_json = start.starts_with('[') || start.starts_with('{');
   try {
-    return is_json ? parse_documents(contents, source) : parse_lines(contents, source);
+    if (is_json) return parse_documents(contents, source);
+    TokenTables tables = parse_lines(contents, source);
+    if (start.starts_with("0,1,")) refuse_numbered_header(tables.at("input_ids"), source);
+    return tables;
   } catch (const InputError& error) {
     refuse(error.what(), advice_on_printed(contents));
   }

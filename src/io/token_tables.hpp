@@ -14,9 +14,12 @@ namespace goldshard {
 
 inline constexpr std::int64_t max_tokens = std::int64_t{1} << 22;
 
-/// The names that mean something in a token file. Others are passed over.
-inline constexpr std::array<const char*, 5> token_table_names{
-    "input_ids", "labels", "attention_mask", "position_ids", "token_type_ids"};
+/// The names that are read from a token file.
+inline constexpr std::array<const char*, 6> token_table_names{
+    "input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "token_type_ids"};
+
+/// Throws an InputError if `name` is not read, though it is meant to change the loss or attention.
+void refuse_unread(const std::string& name, const std::string& source);
 
 struct TokenTable {
   Shape shape{0, 0};  // [batch, seq]

@@ -4,6 +4,7 @@
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
@@ -36,6 +37,7 @@ TokenTables read_tables(const std::filesystem::path& path) {
   if (starts_like_npy(file)) return {{"input_ids", read_npy(file)}};
   if (!starts_like_safetensors(file)) return parse_token_text(read_text(file), path.string());
   const SafetensorsReader reader(path);
+  for (const std::string& name : reader.names()) refuse_unread(name, path.string());
   TokenTables tables;
   for (const std::string name : token_table_names) {
     if (name == "input_ids" || reader.contains(name)) tables[name] = read_table(reader, name);
@@ -60,8 +62,11 @@ void broadcast_rows(TokenTables& tables) {
 std::string_view objection(const TokenTables& tables, const std::string& name, std::int64_t i) {
   const std::int64_t value = tables.at(name).values[i];
   if (name == "input_ids" && value < 0) return "token ids cannot be negative";
-  if (name == "labels" && value < 0 && value != ignored_label) {
+  if (name.ends_with("labels") && value < 0 && value != ignored_label) {
     return "a label is a token id, or -100 to be ignored";
+  }
+  if (name == "shift_labels" && value != ignored_label && (i + 1) % tables.at(name).shape[1] == 0) {
+    return "the last position of a row predicts nothing, so add that token to input_ids";
   }
   if (name == "attention_mask" && value != 0 && value != 1) return "a mask holds only 0 and 1";
   const auto mask = tables.find("attention_mask");
@@ -101,10 +106,17 @@ TokenBatch read_tokens(const std::filesystem::path& path) {
     return Tensor::from_vector(tables.at(name).shape, tables.at(name).values);
   };
   const Tensor ids = tensor_of("input_ids").value();
-  TokenBatch batch{ids, tensor_of("labels").value_or(ids), tensor_of("attention_mask"),
-                   tensor_of("position_ids")};
-  auto& [input_ids, labels, mask, positions] = batch;
-  if (mask) labels = select(equal(*mask, 0), ignored_label, labels);
+  TokenBatch batch{ids, ids, tensor_of("attention_mask"), tensor_of("position_ids"),
+                   tables.contains("token_type_ids")};
+  auto& [input_ids, labels, mask, positions, has_token_types] = batch;
+  // As in transformers, shift_labels win, and a label that is given counts even where it is masked.
+  if (const auto shifted = tensor_of("shift_labels")) {
+    labels = concatenate({full({ids.size(0), 1}, ignored_label, DType::i64),
+                          slice(*shifted, 1, {0, ids.size(1) - 1})},
+                         1);
+  } else {
+    labels = tensor_of("labels").value_or(mask ? select(equal(*mask, 0), ignored_label, ids) : ids);
+  }
   if (positions && all(equal(*positions, arange(ids.size(1))))) positions.reset();
   // Beside positions, even a mask of ones matters: it says that the rows are not packed.
   if (mask && !positions && all(equal(*mask, 1))) mask.reset();

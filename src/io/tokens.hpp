@@ -20,13 +20,15 @@ struct TokenBatch {
   /// Absent where they would change nothing.
   std::optional<Tensor> attention_mask = {};
   std::optional<Tensor> position_ids = {};
+  /// Whether the file had token types, which are all 0.
+  bool has_token_types = false;
 
-  /// Those of the last two that are there, by name.
+  /// The mask and the positions, if they are there, by name.
   [[nodiscard]] std::map<std::string, Tensor> extras() const;
 };
 
 /// Reads safetensors, .npy, JSON or text, told apart by content; docs/files.md has the forms.
-/// Labels at masked positions become ignored. The batch is not empty and no id is negative, but
+/// Without labels, every unmasked token is one. The batch is not empty and no id is negative, but
 /// whether ids and positions fit a model is for the caller to check.
 [[nodiscard]] TokenBatch read_tokens(const std::filesystem::path& path);
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "graph/builder.hpp"
+#include "models/config.hpp"
 #include "models/config_fields.hpp"
 
 namespace goldshard::models {
@@ -24,7 +25,9 @@ struct Architecture {
   /// What saved files call the module lm_head.
   std::string_view stored_head = "lm_head";
   /// Whether the keys of other architectures' attention get a warning, and are not refused.
+  /// transformers' forward pass ignores them too.
   bool is_lenient = false;
+  bool embeds_token_types = false;
 };
 
 [[nodiscard]] std::vector<const Architecture*> architectures();
@@ -32,5 +35,8 @@ struct Architecture {
 /// Refuses what no architecture computes and what this one would ignore, and warns where
 /// transformers could not load the config.
 void check_keys(const Config& config, const Architecture& architecture, const Json& defaults);
+
+[[nodiscard]] std::optional<ModelConfig::CacheWindow> cache_window(const Config& config,
+                                                                   const Json& defaults);
 
 }  // namespace goldshard::models

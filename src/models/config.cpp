@@ -100,6 +100,10 @@ ModelConfig parse_config(std::string_view json_text, std::string_view source_nam
     config.warn_unloadable("layer_types", "list ", model.graph->layers(), " layers");
   model.initializer_range = config.number("initializer_range", 0.02);
   model.weights_file = config.string("transformers_weights");
+  if (model.graph->experts > 0 && config.flag("output_router_logits"))
+    model.router_loss = config.number("router_aux_loss_coef", 0.001);
+  model.embeds_token_types = architecture.embeds_token_types;
+  model.cache_window = cache_window(config, defaults);
   model.stored_head = architecture.stored_head;
   model.json = to_save(json, architecture);
   return model;

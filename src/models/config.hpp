@@ -22,6 +22,16 @@ struct ModelConfig {
   std::string weights_file;
   /// What files call the module lm_head.
   std::string stored_head;
+  /// The weight of the experts' balancing loss that transformers would add.
+  double router_loss = 0;
+  /// Whether transformers adds an embedding for each of `token_type_ids`, even for 0.
+  bool embeds_token_types = false;
+  /// A window that attention lacks, but to which transformers' KV cache is cut, and its key.
+  struct CacheWindow {
+    std::string key;
+    std::int64_t size;
+  };
+  std::optional<CacheWindow> cache_window;
   /// The config.json to save beside f32 weights.
   std::string json;
   /// For the user: where transformers would do otherwise.

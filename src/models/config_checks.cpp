@@ -57,6 +57,17 @@ void check_types(const Config& config, const Json& types) {
 
 }  // namespace
 
+std::optional<ModelConfig::CacheWindow> cache_window(const Config& config, const Json& defaults) {
+  const char* key = unread_window(config, defaults.contains("sliding_window"));
+  if (key == nullptr) return std::nullopt;
+  std::optional<std::int64_t> least;
+  for (const char* size : {"sliding_window", "attention_chunk_size"}) {
+    if (config.has(size))
+      least = std::min(least.value_or(INT64_MAX), as_integer(config.at(size)).value_or(0));
+  }
+  return ModelConfig::CacheWindow{key, least.value_or(0)};
+}
+
 void check_keys(const Config& config, const Architecture& architecture, const Json& defaults) {
   refuse_unsupported(config);
   const auto object = [&](const char* key, const char* reason) {
@@ -65,11 +76,11 @@ void check_keys(const Config& config, const Architecture& architecture, const Js
   };
   if (const char* key = unread_window(config, defaults.contains("sliding_window"))) {
     object(key,
-           "goldshard attends to every earlier token, but transformers applies the window when it "
-           "generates");
+           "this architecture attends to every earlier token, and only transformers' KV cache "
+           "applies the window");
   }
   if (config.is_set("use_bidirectional_attention"))
-    object("use_bidirectional_attention", "goldshard's attention is causal");
+    object("use_bidirectional_attention", "this architecture's attention is causal");
 
   Json types{{"initializer_range", 0.02},
              {"use_cache", true},

@@ -73,9 +73,6 @@ Value Decoder::mlp(const Scope& scope, Value x) const {
 }
 
 Experts Decoder::read_experts(const Config& config, const char* count_key) const {
-  if (config.flag("output_router_logits"))
-    config.warn("output_router_logits",
-                "goldshard adds the balancing loss only with --router-loss");
   return {config.size("num_experts_per_tok", {}, config.size(count_key)), activation};
 }
 

@@ -27,31 +27,60 @@ void check_length(std::int64_t length, std::optional<std::int64_t> limit) {
     refuse("rows of ", length, " tokens do not fit the model's ", *limit, " positions");
 }
 
-// Padding may have any position, and one that the model cannot take becomes 0.
-Tensor checked_positions(const Tensor& given, const std::optional<Tensor>& mask, std::int64_t limit,
-                         const std::string& source) {
-  const Tensor fits = logical_and(less_equal(0, given), less(given, static_cast<double>(limit)));
-  Tensor positions = mask ? select(logical_or(fits, equal(*mask, 1)), given, 0) : given;
+// Whether each position lies before the first unmasked one of its row, and after the last.
+Tensor is_leading(const Tensor& mask) {
+  const Tensor index = arange(mask.size(1));
+  return less(
+      index,
+      unsqueeze(min(select(equal(mask, 1), index, static_cast<double>(mask.size(1))), 1), 1));
+}
+
+Tensor is_trailing(const Tensor& mask) {
+  const Tensor index = arange(mask.size(1));
+  return less(unsqueeze(max(select(equal(mask, 1), index, -1), 1), 1), index);
+}
+
+Tensor predicts(const TokenBatch& batch) {
+  return not_equal(shifted_labels(batch), ignored_label);
+}
+
+// Padding may have any position, and one that the model cannot take becomes 0. But the position
+// counts where padding sees some text and predicts a label.
+Tensor checked_positions(const TokenBatch& batch, std::int64_t limit, const std::string& source) {
+  Tensor positions = batch.position_ids.value();
+  if (const auto& mask = batch.attention_mask) {
+    const Tensor is_idle =
+        logical_or(is_leading(*mask), logical_and(equal(*mask, 0), equal(predicts(batch), 0)));
+    const Tensor is_outside =
+        logical_or(less(positions, 0), greater_equal(positions, static_cast<double>(limit)));
+    positions = select(logical_and(is_idle, is_outside), 0, positions);
+  }
   const std::vector<std::int64_t> values = positions.to_vector<std::int64_t>();
-  if (const auto worst = std::max_element(values.begin(), values.end()); *worst >= limit) {
-    refuse(source, ": position_ids", coordinates(given.shape(), worst - values.begin()), " is ",
+  const auto [least, most] = std::minmax_element(values.begin(), values.end());
+  if (const auto worst = *least < 0 ? least : most; *worst < 0 || *worst >= limit) {
+    refuse(source, ": position_ids", coordinates(positions.shape(), worst - values.begin()), " is ",
            *worst, ", but the model has ", limit, " positions");
   }
   return positions;
 }
 
-Batches from_token_file(const std::filesystem::path& path, const graph::Graph& model) {
+Batches from_token_file(const std::filesystem::path& path, const ModelConfig& config) {
+  const graph::Graph& model = *config.graph;
   TokenBatch batch = read_tokens(path);
+  if (batch.has_token_types && config.embeds_token_types) {
+    refuse(path.string(),
+           ": has token_type_ids, for which transformers adds an embedding to every ",
+           "token of this model, even for type 0; goldshard does not, so remove them");
+  }
   const bool is_packed = batch.position_ids && !batch.attention_mask;
   check_length(batch.input_ids.size(1), is_packed ? std::nullopt : model.position_limit);
   if (batch.position_ids) {
     batch.position_ids =
-        checked_positions(*batch.position_ids, batch.attention_mask,
-                          model.position_limit.value_or(max_position), path.string());
+        checked_positions(batch, model.position_limit.value_or(max_position), path.string());
   }
   (void)checked_ids(path.string() + ": token id", batch.input_ids, model.vocabulary());
   (void)checked_ids(path.string() + ": label", batch.labels, model.vocabulary(), ignored_label);
-  if (all(equal(shifted_labels(batch), ignored_label))) {
+  if (!any(predicts(batch))) {
     refuse(path.string(), ": every label after the first position is ignored, so there is no loss");
   }
   return [batch](std::int64_t) { return batch; };
@@ -100,12 +129,6 @@ Batches from_seed(const BatchOptions& options, const graph::Graph& model, std::u
   };
 }
 
-// Whether each position lies after the last unmasked one of its row.
-Tensor is_trailing(const Tensor& mask) {
-  const Tensor index = arange(mask.size(1));
-  return less(unsqueeze(max(select(equal(mask, 1), index, -1), 1), 1), index);
-}
-
 // A document begins wherever a position is not the one before plus 1.
 Tensor documents_of(const Tensor& positions) {
   const std::vector<std::int64_t> values = positions.to_vector<std::int64_t>();
@@ -120,7 +143,7 @@ Tensor documents_of(const Tensor& positions) {
 Batches open_batches(const BatchOptions& options, const ModelConfig& config, std::uint64_t seed) {
   if (!options.tokens.empty() && !options.text.empty()) refuse("give --tokens or --text, not both");
   const graph::Graph& model = *config.graph;
-  if (!options.tokens.empty()) return from_token_file(options.tokens, model);
+  if (!options.tokens.empty()) return from_token_file(options.tokens, config);
   check_length(options.seq, model.position_limit);
   return options.text.empty() ? from_seed(options, model, seed)
                               : from_text_file(options, model, seed);
@@ -134,14 +157,15 @@ Tensor shifted_labels(const TokenBatch& batch) {
 }
 
 ModelInput model_input(const TokenBatch& batch, Trailing trailing) {
-  const auto& [ids, labels, mask, given] = batch;
+  const auto& [ids, labels, mask, given, has_token_types] = batch;
   const Tensor index = broadcast_to(arange(ids.size(1)), ids.shape());
   ModelInput input{ids, given.value_or(index), ids.size(1) - 1};
   input.is_real = broadcast_to(not_equal(mask.value_or(ones({})), 0), ids.shape());
   if (given) input.last_position = std::llround(max(reshape(*given, {-1}), 0).item());
   if (mask) {
-    const Tensor is_text = logical_and(
-        is_trailing(*mask), full({}, trailing == Trailing::as_text ? 1 : 0, DType::boolean));
+    const Tensor after = is_trailing(*mask);
+    const bool as_text = trailing == Trailing::as_text && !any(logical_and(after, predicts(batch)));
+    const Tensor is_text = logical_and(after, full({}, as_text ? 1 : 0, DType::boolean));
     input.positions = select(is_text, index, input.positions);
     if (const Tensor keys = logical_or(equal(*mask, 1), is_text); !all(keys)) input.keys = keys;
   } else if (given) {

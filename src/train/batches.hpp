@@ -47,7 +47,8 @@ struct ModelInput {
   [[nodiscard]] std::optional<Tensor> key_mask() const;
 };
 
-/// Padding at the end of a row reaches no other token, so our models compute it as if it were text.
+/// Padding at the end of a row reaches no other token, so our models compute it as if it were text,
+/// unless some of it predicts a label.
 enum class Trailing { as_text, masked };
 
 [[nodiscard]] ModelInput model_input(const TokenBatch& batch,

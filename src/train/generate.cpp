@@ -1,5 +1,6 @@
 #include "train/generate.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include <goldshard/comm/collectives.hpp>
@@ -88,6 +89,15 @@ void validate(const GenerateOptions& options, const ModelConfig& config) {
   if (limit && options.new_tokens - 1 > *limit - std::ssize(options.prompt)) {
     refuse("a prompt of ", options.prompt.size(), " and ", options.new_tokens,
            " new tokens do not fit the model's ", *limit, " positions");
+  }
+  // The prompt's own pass sees all of it.
+  const auto& window = config.cache_window;
+  if (window && options.use_cache && options.new_tokens > 1 &&
+      options.new_tokens - 1 >
+          std::max<std::int64_t>(window->size, 0) - std::ssize(options.prompt)) {
+    refuse("the config's ", window->key, " cuts transformers' KV cache to ", window->size,
+           " tokens, though this architecture's attention has no window; remove that key, or give ",
+           "--no-cache to attend to every token");
   }
 }
 

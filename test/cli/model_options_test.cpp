@@ -35,9 +35,12 @@ TEST_CASE("--no-decay spares what its patterns match, and compare knows it") {
   CHECK(golden.cause(name, spared.at(name)) == "pass");
   CHECK(golden.cause(name, decayed.at(name)) == "weight-decay");
 
-  const Outcome idle = run_program(words("train --steps 1 --no-decay bias " + job));
+  const Arguments train = words("train --steps 1 " + job + " --no-decay");
+  check_bad_input(train + Arguments{"bias,*norm*"}, {"\"bias\" matches no parameter"});
+  check_bad_input(train + Arguments{"*ln_*"}, {"\"*ln_*\" matches no parameter"});
+  const Outcome idle = run_program(train + Arguments{"*norm*,*ln_*"});
   CHECK(idle.status == 0);
-  CHECK(idle.err.find("\"bias\" matches no parameter") != std::string::npos);
+  CHECK(idle.err.find("\"*ln_*\" matches no parameter") != std::string::npos);
 }
 
 TEST_CASE("a checkpoint remembers --layers and --no-decay") {

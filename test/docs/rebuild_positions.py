@@ -16,7 +16,7 @@ class Row:
         mask, given = attention_mask or [1 for _ in places], position_ids or places
         end = max((i + 1 for i in places if mask[i]), default=0)  # Later padding is like text.
         self.ids, self.mask = input_ids, mask
-        self.labels = [label if real else -100 for label, real in each(labels or input_ids, mask)]
+        self.labels = labels or [token if real else -100 for token, real in each(input_ids, mask)]
         self.positions = [*given[:end], *places[end:]]
         self.last_position = max(given)
         self.visible = [mask[i] or i >= end for i in places]

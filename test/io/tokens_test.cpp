@@ -118,7 +118,7 @@ TEST_CASE("a flat list of ids is one row") {
   CHECK(same_bits(from_tensors({{"input_ids", arange(3)}}).input_ids, row));
 }
 
-TEST_CASE("labels stay unshifted, and right padding is ignored") {
+TEST_CASE("labels stay unshifted, and padding is ignored unless it is given a label") {
   std::map<std::string, Tensor> tensors{{"input_ids", two_rows(sample)}};
   for (const DType dtype : {DType::i64, DType::boolean, DType::f32}) {
     tensors["attention_mask"] = two_rows({1, 1, 1, 1, 1, 0}, dtype);
@@ -126,8 +126,44 @@ TEST_CASE("labels stay unshifted, and right padding is ignored") {
   }
   tensors["labels"] = two_rows({-100, 7, 8, 9, 10, 11});
   tensors["position_ids"] = two_rows({0, 1, 2, 0, 1, 1});
-  CHECK(same_bits(from_tensors(tensors).labels, two_rows({-100, 7, 8, 9, 10, -100})));
+  CHECK(same_bits(from_tensors(tensors).labels, two_rows({-100, 7, 8, 9, 10, 11})));
   CHECK(same_bits(from_tensors(tensors).input_ids, two_rows(sample)));
+}
+
+TEST_CASE("shift_labels take the place of labels") {
+  const TokenBatch batch = from_tensors({{"input_ids", two_rows(sample)},
+                                         {"labels", two_rows(sample)},
+                                         {"shift_labels", two_rows({-100, 7, -100, 8, 9, -100})}});
+  CHECK(same_bits(batch.labels, two_rows({-100, -100, 7, -100, 8, 9})));
+  check_refused([] { from_text(R"({"input_ids": [1, 2], "shift_labels": [2, 3]})"); },
+                {"shift_labels[0, 1] is 3", "last position"});
+}
+
+TEST_CASE("a name that is meant to change the run is refused, and a harmless one is ignored") {
+  const auto as_json = [](const std::string& name) {
+    return from_text(
+        text("{\"input_ids\": [1, 2]}\n{\"input_ids\": [3, 4], \"", name, "\": [0, 1]}"));
+  };
+  const auto as_tensors = [](const std::string& name) {
+    return from_tensors({{"input_ids", arange(2)}, {name, arange(2)}});
+  };
+  for (const char* name : {"loss_mask", "completion_mask", "assistant_masks", "seq_idx", "label",
+                           "Labels", "attn_mask", "cu_seq_lens_q", "positions", "segment_ids"}) {
+    check_refused([&] { as_json(name); }, {"line 2", text('"', name, "\" is not read")});
+    check_refused([&] { as_tensors(name); }, {text('"', name, "\" is not read")});
+  }
+  for (const char* name : {"special_tokens_mask", "offset_mapping", "length", "loss",
+                           "overflow_to_sample_mapping", "drop.dropout_mask"}) {
+    CHECK(as_json(name).labels.numel() == 4);
+    CHECK(as_tensors(name).labels.numel() == 2);
+  }
+}
+
+TEST_CASE("a header of column numbers is not taken for a row of ids") {
+  check_refused([] { from_text("0,1,2\n7,7,1\n"); }, {"header=False"});
+  CHECK(from_text("0 1 2\n7 7 1\n").input_ids.numel() == 6);
+  CHECK(from_text("0,1,2\n3,4,5\n").input_ids.numel() == 6);
+  CHECK(from_text("0,1,2\n").input_ids.numel() == 3);
 }
 
 TEST_CASE("a mask and positions are kept unless they change nothing") {

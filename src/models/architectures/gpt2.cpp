@@ -57,6 +57,7 @@ extern const Architecture gpt2{.type = "gpt2",
                                .class_name = "GPT2LMHeadModel",
                                .defaults = defaults,
                                .build = build,
-                               .is_lenient = true};
+                               .is_lenient = true,
+                               .embeds_token_types = true};
 
 }  // namespace goldshard::models

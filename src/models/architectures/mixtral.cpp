@@ -14,12 +14,9 @@ constexpr std::string_view defaults = R"({
 
 Value build(const Config& config, const Scope& root) {
   Decoder d(config, {.default_theta = 1e6});
-  d.windows = read_windows(config, [](std::int64_t) { return true; });
+  d.windows.assign(d.layers, config.optional_size("sliding_window"));  // Whatever layer_types says.
   const char* count = config.has("num_experts") ? "num_experts" : "num_local_experts";
   const Experts experts = d.read_experts(config, count);
-  if (config.number("router_jitter_noise") > 0)
-    config.warn("router_jitter_noise",
-                "transformers adds noise in training, and goldshard does not");
 
   return d.logits(root, [&](const Scope& s, Value x, std::int64_t layer) {
     const Scope attn = s / "self_attn";
