@@ -75,7 +75,7 @@ Scaling current_scaling(const Tensor& amax, double largest) {
 
 Scaling mx_scaling(const Tensor& maxima, double largest, ScaleRule rule) {
   const Tensor bytes = map<float>(maxima, DType::u8, [=](float most) -> std::int64_t {
-    if (!std::isfinite(most)) return 0xff;
+    if (!std::isfinite(most)) return rule == ScaleRule::nvidia && std::isinf(most) ? 0xfe : 0xff;
     if (rule == ScaleRule::ocp)
       return std::max(static_cast<int>(bits_of(most) >> 23) - std::ilogb(largest), 0);
     const float least_scale = most * (1 / static_cast<float>(largest));

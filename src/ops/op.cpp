@@ -130,7 +130,8 @@ OpCall read_call(const Op& op, const TensorSource& source, const OpSettings& set
 
   const DType dtype =
       settings.out_dtype.value_or(op.dtype.value_or(inputs.at(op.inputs[0].name).dtype()));
-  if (settings.out_dtype && op.name != "cast" && !is_working_float(dtype)) {
+  if (settings.out_dtype && op.name != "cast" && !is_working_float(dtype) &&
+      !(op.name == "scaled_matmul" && is_fp8(dtype))) {
     refuse(op.name, ": --out-dtype must be f32, f16 or bf16, not ", dtype);
   }
   return {inputs, settings, count_ranks(op, letters, settings.ranks), dtype};

@@ -33,6 +33,24 @@ std::vector<Tensor> f32_parts(const Tensor& x) {
   return parts;
 }
 
+// As in `torch._scaled_mm` on CUDA, it multiplies a result in fp8, and no other.
+double result_scale(const OpCall& call) {
+  if (!call.has("scale_result")) return 1;
+  const Tensor& scale = call["scale_result"];
+  if (scale.numel() != 1 || !all(is_finite(scale)))
+    refuse("scaled_matmul: scale_result must be one finite number, not ", to_string(scale));
+  return is_fp8(call.dtype) ? scale.item() : 1;
+}
+
+// The same sum times an f32, as f32s again.
+std::vector<Tensor> scaled_parts(const std::vector<Tensor>& parts, double scale) {
+  std::vector<Tensor> all;
+  for (const Tensor& part : parts) {
+    for (Tensor& each : f32_parts(cast(part, DType::f64) * scale)) all.push_back(std::move(each));
+  }
+  return all;
+}
+
 // The hardware's tensor cores, if they keep fewer bits than `matmul` allows for.
 const TensorCore* coarse_core(const OpCall& call, const ScaledOperands& operands) {
   if (!call.settings.hardware) return nullptr;
@@ -44,7 +62,8 @@ const TensorCore* coarse_core(const OpCall& call, const ScaledOperands& operands
 NamedTensors run_scaled_matmul(const OpCall& call, const Group& world) {
   const ScaledOperands operands = scaled_operands(call);
   (void)coarse_core(call, operands);  // Refuses hardware without fp8.
-  const std::vector<Tensor> left = f32_parts(operands.a.decoded());
+  const double scale = result_scale(call);
+  const std::vector<Tensor> left = scaled_parts(f32_parts(operands.a.decoded()), scale);
   const std::vector<Tensor> right = f32_parts(operands.b.decoded());
   Sum total = Sum::zero({left[0].size(0), right[0].size(0)});
   for (std::size_t i = 0; i < left.size(); ++i) {
@@ -57,8 +76,14 @@ NamedTensors run_scaled_matmul(const OpCall& call, const Group& world) {
     }
   }
   total = total.partial_over(world);
-  if (call.has("bias")) total += Sum(broadcast_to(call["bias"], total.shape()));
-  return {{"out", total.round(call.dtype)}};
+  if (call.has("bias")) {
+    for (const Tensor& part : scaled_parts({call["bias"]}, scale))
+      total += Sum(broadcast_to(part, total.shape()));
+  }
+  const Tensor out = total.round(call.dtype);
+  if (!is_fp8(call.dtype)) return {{"out", out}};
+  return {
+      {"out", select(is_finite(out), out, saturating_cast(total.round(DType::f32), call.dtype))}};
 }
 
 // The errors of such a core in a b. Each product loses up to `unit` times the running total or the
@@ -100,8 +125,11 @@ Results scaled_matmul_formula(const OpCall& call) {
   Bounded total = matmul(Bounded(a), Bounded(b)) * 1.0 * 1.0;
   if (const TensorCore* core = coarse_core(call, operands))
     total = with_errors(total, cuts_of(*core, a, b));
-  if (call.ranks > 1) total = with_cuts(total, a, b, call.dtype);
-  return {{"out", call.has("bias") ? stored(total, call.dtype) + Bounded(call["bias"]) : total}};
+  const DType between = is_fp8(call.dtype) ? DType::f32 : call.dtype;  // No kernel adds in fp8.
+  if (call.ranks > 1) total = with_cuts(total, a, b, between);
+  if (call.has("bias")) total = stored(total, between) + Bounded(call["bias"]);
+  const double scale = result_scale(call);
+  return {{"out", scale == 1 ? total : total * scale}};
 }
 
 // What that GPU gives if it moves its sum into f32 after every `length` products.
@@ -173,8 +201,10 @@ OpMistakes scaled_matmul_mistakes(const OpCall& call, const NamedTensors& kernel
   if (kernel.empty()) return {};
   const ScaledOperands right = scaled_operands(call);
   const Tensor bias = call.has("bias") ? cast(call["bias"], DType::f64) : zeros({}, DType::f64);
-  const auto results = [](const Tensor& out) {
-    return NamedTensors{{"out", cast(out, DType::f32)}};
+  const double scale = result_scale(call);
+  const auto results = [=, dtype = call.dtype](const Tensor& sum) {
+    const double most = is_fp8(dtype) ? largest_finite(dtype) : HUGE_VAL;
+    return NamedTensors{{"out", cast(minimum(maximum(sum * scale, -most), most), DType::f32)}};
   };
   const auto product = [](const ScaledOperands& x) {
     return matmul(x.a.decoded(), transpose(x.b.decoded()));
@@ -188,6 +218,13 @@ OpMistakes scaled_matmul_mistakes(const OpCall& call, const NamedTensors& kernel
       all.push_back({mistake.cause, text(mistake.claim, ", for ", which),
                      [=](const OpCall&) { return results(product(wrong) + bias); }, false, true});
     }
+  }
+  if (scale != 1 && scale != 0) {
+    all.push_back(
+        {cause::scale_inverted,
+         "scale_result divides, as in PyTorch's kernel for the CPU, and does not multiply",
+         [=](const OpCall&) { return results((product(right) + bias) / (scale * scale)); }, false,
+         true});
   }
   if (call.has("bias"))
     all.push_back({cause::missing_bias, "the bias is left out",
@@ -209,6 +246,12 @@ OpMistakes scaled_matmul_mistakes(const OpCall& call, const NamedTensors& kernel
   return all;
 }
 
+std::vector<std::string> scaled_matmul_remarks(const OpCall& call, const NamedTensors& /*ours*/,
+                                               const NamedTensors& /*kernel*/) {
+  if (!call.has("scale_result") || is_fp8(call.dtype)) return {};
+  return {"As in torch._scaled_mm, scale_result applies only if --out-dtype is f8e4m3 or f8e5m2."};
+}
+
 }  // namespace
 
 Op scaled_matmul_op() {
@@ -221,12 +264,14 @@ Op scaled_matmul_op() {
                      {"scale_b", "*", any},
                      optional_input("tensor_scale_a", "*"),
                      optional_input("tensor_scale_b", "*"),
-                     optional_input("bias", "C")},
+                     optional_input("bias", "C"),
+                     optional_input("scale_result", "*")},
           .options = {"--out-dtype", "--format", "--swizzle", "--hardware"},
           .run = run_scaled_matmul,
           .formula = scaled_matmul_formula,
           .mistakes = scaled_matmul_mistakes,
-          .dtype = DType::f32};
+          .dtype = DType::f32,
+          .remarks = scaled_matmul_remarks};
 }
 
 }  // namespace goldshard

@@ -31,8 +31,19 @@ TEST_CASE("OCP's scale rounds down and may clip, and NVIDIA's rounds up") {
   CHECK(same_bits(ocp.values, Tensor({7, 1}, {448, 448, 448, 224, 0, 0x1p-130, NAN})));
   const BlockQuantized nvidia = block_quantize(x, mxfp8, {ScaleRule::nvidia});
   CHECK(
-      same_bits(nvidia.scales, from_codes({7, 1}, {127, 128, 128, 127, 0, 0, 255}, DType::f8e8m0)));
-  CHECK(same_bits(nvidia.values, Tensor({7, 1}, {448, 448, 512, 256, 0, 0x1p-130, NAN})));
+      same_bits(nvidia.scales, from_codes({7, 1}, {127, 128, 128, 127, 0, 0, 254}, DType::f8e8m0)));
+  CHECK(same_bits(nvidia.values, Tensor({7, 1}, {448, 448, 512, 256, 0, 0x1p-130, HUGE_VAL})));
+}
+
+TEST_CASE(
+    "by NVIDIA's rule an inf takes the largest scale and code, and only a NaN the scale NaN") {
+  const Tensor x({2, 2}, {-HUGE_VAL, 1, HUGE_VAL, NAN});
+  for (const BlockFormat format : {mxfp8, mxfp4}) {
+    const BlockQuantized got = block_quantize(x, format, {ScaleRule::nvidia});
+    CHECK(same_bits(got.scales, from_codes({2, 1}, {0xfe, 0xff}, DType::f8e8m0)));
+    CHECK(decode_codes(got.codes).to_vector()[0] == (format == mxfp8 ? -448 : -6));
+    CHECK(same_bits(got.values, Tensor({2, 2}, {-HUGE_VAL, 0, NAN, NAN})));
+  }
 }
 
 TEST_CASE("nvfp4 and fp8 keep the tensor's scale apart, and rows may have their own") {

@@ -40,6 +40,39 @@ TEST_CASE("scaled_matmul rounds once, however many bits a code times its scale h
   CHECK_REFUSES(product(changed(inputs, "scale_a", full({}, 0x1.fp127))), "beyond the range");
 }
 
+TEST_CASE("scale_result multiplies a result in fp8 before its one rounding, and no other") {
+  // 19 is a tie in e4m3, and would go to 20. The result is 19 (1 - 2^-46), which is 19 in f32.
+  const NamedTensors inputs{
+      {"a", full({1, 1}, 18, DType::f8e4m3)}, {"b", ones({1, 1}, DType::f8e4m3)},
+      {"scale_a", full({}, 1 + 0x1p-23)},     {"scale_b", ones({})},
+      {"bias", full({1}, 1 + 0x1p-23)},       {"scale_result", full({}, 1 - 0x1p-23)}};
+  const OpOptions e4m3{{"out_dtype", "f8e4m3"}};
+  const auto with_scale = [&](double scale) {
+    return changed(inputs, "scale_result", full({}, scale));
+  };
+  CHECK(same_bits(product(inputs, e4m3), full({1, 1}, 18, DType::f8e4m3)));
+  CHECK(product(with_scale(0.25), e4m3).item() == 5);
+  CHECK(product(with_scale(-100), e4m3).item() == -448);
+  CHECK(product(with_scale(1e4), {{"out_dtype", "f8e5m2"}}).item() == 57344);
+  CHECK(product(with_scale(0.25), {{"out_dtype", "bf16"}}).item() == 19);
+  CHECK_REFUSES(product(changed(inputs, "scale_result", ones({2})), e4m3), "one finite number");
+}
+
+TEST_CASE("a kernel's fp8 result is judged with scale_result") {
+  const NamedTensors plain = changed(fp8_inputs({16, 64, 16}, {}, {}), "scale_a", full({}, 0.001));
+  const OpOptions e4m3{{"out_dtype", "f8e4m3"}, {"ranks", 3}};
+  const Tensor sums = product(plain);
+  for (const double scale : {0.3, 50.0}) {  // The second saturates.
+    const NamedTensors inputs = changed(plain, "scale_result", full({}, scale));
+    const auto cause = [&](const Tensor& out) {
+      return cause_for(inputs, saturating_cast(out, DType::f8e4m3), e4m3);
+    };
+    CHECK(cause(sums * scale) == "pass");
+    CHECK(cause(sums) != "pass");
+    CHECK(cause(sums / scale) == "scale-inverted");
+  }
+}
+
 TEST_CASE("scales apply to the tensor, to rows, or to blocks of 128") {
   const std::vector<std::pair<Shape, Shape>> shapes{
       {{}, {1}}, {{130, 1}, {1, 131}}, {{130}, {131}}, {{130, 3}, {3, 2}}, {{2, 3}, {3, 131}}};

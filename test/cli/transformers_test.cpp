@@ -41,15 +41,17 @@ doctest::Approx as_in_transformers(double loss) {
 TEST_CASE_FIXTURE(Jobs, "Mixtral has its window in every layer") {
   const double mixed = loss(tokens() + model(mixtral + R"("sliding_window": 3,
       "layer_types": ["full_attention", "sliding_attention"])"));
-  CHECK(mixed == as_in_transformers(LOSS1));
+  CHECK(mixed == as_in_transformers(4.8235497));
   CHECK(mixed == loss(tokens() + model(mixtral + R"("sliding_window": 3)")));
 }
 
-TEST_CASE_FIXTURE(Jobs, "output_router_logits adds the balancing loss, unless --router-loss is given") {
-  const std::string weight = mixtral + R"("router_jitter_noise": 0.1, "router_aux_loss_coef": 0.02)";
+TEST_CASE_FIXTURE(Jobs,
+                  "output_router_logits adds the balancing loss, unless --router-loss is given") {
+  const std::string weight =
+      mixtral + R"("router_jitter_noise": 0.1, "router_aux_loss_coef": 0.02)";
   const double plain = loss(tokens() + model(weight));
   const Arguments job = tokens() + model(weight + R"(, "output_router_logits": true)");
-  CHECK(loss(job) == as_in_transformers(LOSS2));
+  CHECK(loss(job) == as_in_transformers(5.0629053));
   CHECK(loss(job + words("--router-loss 0")) == plain);
 
   const Arguments save{"--overwrite", "--save", scratch / "run"};
@@ -62,7 +64,7 @@ TEST_CASE_FIXTURE(Jobs, "output_router_logits adds the balancing loss, unless --
 
 TEST_CASE_FIXTURE(Jobs, "a label counts at a masked token, on any split and in compare") {
   const Arguments job = model("") + tokens(all_labels + padding);
-  CHECK(loss(job) == as_in_transformers(LOSS3));
+  CHECK(loss(job) == as_in_transformers(5.9696908));
   run_json(words("check --steps 1 --tp 2 --cp 2") + job);
   const GoldenRun golden(job);
   run_json(golden.compare(golden.read()));
