@@ -34,7 +34,8 @@ class CompareCommand final : public Command {
   }
 
   [[nodiscard]] Paths paths() const override {
-    return {{{"GOLDEN", golden_}, {"DUMP", dump_}}, {{"--html", html_, "<title>goldshard compare"}}};
+    return {{{"GOLDEN", golden_}, {"DUMP", dump_}},
+            {{"--html", html_, "<title>goldshard compare"}}};
   }
 
   Exit run(const Flags& flags) override {

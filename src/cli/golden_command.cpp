@@ -32,9 +32,7 @@ class GoldenCommand final : public Command {
     options_.declare(flags);
   }
 
-  [[nodiscard]] Paths paths() const override {
-    return {options_.inputs(), {{"--out", folder_}}};
-  }
+  [[nodiscard]] Paths paths() const override { return {options_.inputs(), {{"--out", folder_}}}; }
 
   Exit run(const Flags& flags) override {
     const ScopedOpThreads threads(options_.threads);

@@ -48,7 +48,7 @@ class StagedFolder {
   std::optional<Cleanup> remove_staging_;
 };
 
-/// Where `folder` is or will be, behind all links. A rename would replace a link, and not the folder.
+/// Where `folder` is or will be, behind all links: a rename would replace the link.
 [[nodiscard]] std::filesystem::path resolved(const std::filesystem::path& folder);
 
 /// What an earlier `StagedFolder` wrote in `folder`, and the next one there would replace.
