@@ -22,12 +22,26 @@ class TrainCommand final : public Command {
   void declare(Flags& flags) override {
     flags.path("--save", "DIR", train_.save, "Write a checkpoint at the end");
     flags.number("--save-every", train_.save_every, {1}, "And every N steps").default_text = "off";
+    flags.toggle("--overwrite", train_.overwrite, "Let --save replace another run's checkpoint");
     flags.path("--resume", "DIR", resume_, "Go on from a checkpoint, with its options");
     options_.declare(flags);
   }
 
+  [[nodiscard]] Paths paths() const override {
+    Paths named{options_.inputs(), {{"--save", train_.save}}};
+    if (std::error_code absent; std::filesystem::equivalent(resume_, train_.save, absent)) {
+      // A run may replace the checkpoint that it continues, and reads no weights of --model.
+      std::erase_if(named.inputs, [](const NamedPath& each) { return each.option == "--model"; });
+    } else {
+      named.inputs.push_back({"--resume", resume_});
+    }
+    return named;
+  }
+
   Exit run(const Flags& flags) override {
-    if (flags.given("--save-every") && !flags.given("--save")) refuse("--save-every needs --save");
+    for (const char* name : {"--save-every", "--overwrite"}) {
+      if (flags.given(name) && !flags.given("--save")) refuse(name, " needs --save");
+    }
     const ScopedOpThreads threads(options_.threads);
     if (!resume_.empty()) train_.resume.emplace(resume_);
     const Job job =
@@ -45,10 +59,8 @@ class TrainCommand final : public Command {
       std::cout << text(printable(train_.resume ? resume_.string() : options_.model), " in ",
                         job.recipe.precision(), ": AdamW on ", batch[0], " x ", batch[1],
                         " tokens (", to_string(options_.layout), ").\n", report(*training, plan));
-      if (!train_.save.empty())
-        std::cout << text("Saved to ", printable(train_.save.string()), "\n");
     }
-    return Exit::success;
+    return training->diverged ? Exit::disagreement : Exit::success;
   }
 
  private:

@@ -1,5 +1,6 @@
 #include "train/generate.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include <goldshard/comm/collectives.hpp>
@@ -89,6 +90,15 @@ void validate(const GenerateOptions& options, const ModelConfig& config) {
     refuse("a prompt of ", options.prompt.size(), " and ", options.new_tokens,
            " new tokens do not fit the model's ", *limit, " positions");
   }
+  // The prompt's own pass sees all of it.
+  const auto& window = config.cache_window;
+  if (window && options.use_cache && options.new_tokens > 1 &&
+      options.new_tokens - 1 >
+          std::max<std::int64_t>(window->size, 0) - std::ssize(options.prompt)) {
+    refuse("the config's ", window->key, " cuts transformers' KV cache to ", window->size,
+           " tokens, though this architecture's attention has no window; remove that key, or give ",
+           "--no-cache to attend to every token");
+  }
 }
 
 std::optional<Generation> generate(const ModelSource& model, const Layout& layout,
@@ -101,8 +111,9 @@ std::optional<Generation> generate(const ModelSource& model, const Layout& layou
     Generation result;
     for (std::int64_t step = 0; step < options.new_tokens; ++step) {
       const Tensor logits = decoder.next_logits(tokens);
-      if (!all(equal(logits, logits))) {
-        throw Error(text("the ", logits.dtype(), " logits of new token ", step, " hold a NaN"));
+      if (!all(is_finite(logits))) {
+        throw Error(text("the ", logits.dtype(), " logits of new token ", step, " hold ",
+                         all(equal(logits, logits)) ? "an infinity" : "a NaN"));
       }
       tokens.push_back(static_cast<std::int64_t>(argmax(logits, 0).item()));
       if (!world.is_main()) continue;
