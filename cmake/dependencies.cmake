@@ -36,8 +36,6 @@ goldshard_find_headers(Eigen3 Eigen3::Eigen MINIMUM 3.4
 if(GOLDSHARD_TOOLS)
   goldshard_find_headers(nlohmann_json nlohmann_json::nlohmann_json MINIMUM 3.10
     GIT https://github.com/nlohmann/json.git TAG v3.11.3 INCLUDE include)
-  goldshard_find_headers(CLI11 CLI11::CLI11 MINIMUM 2.1
-    GIT https://github.com/CLIUtils/CLI11.git TAG v2.1.2 INCLUDE include)
 endif()
 
 if(PROJECT_IS_TOP_LEVEL AND BUILD_TESTING)

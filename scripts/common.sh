@@ -40,7 +40,7 @@ install_missing() {
 
 install_build_tools() {
   install_missing "g++:${CXX:-g++}" cmake:cmake ninja-build:ninja \
-    libeigen3-dev nlohmann-json3-dev libcli11-dev doctest-dev libbenchmark-dev
+    libeigen3-dev nlohmann-json3-dev doctest-dev libbenchmark-dev
 }
 
 # Prints the option for a build that runs on every processor of this one's family.

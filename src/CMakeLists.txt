@@ -51,7 +51,7 @@ if(sources)
   target_compile_definitions(goldshard_cli PRIVATE GOLDSHARD_VERSION="${PROJECT_VERSION}")
   # Flags and printing are slow to compile and take no time to run.
   target_compile_options(goldshard_cli PRIVATE $<IF:$<CXX_COMPILER_ID:GNU>,-Og,-O0>)
-  target_link_libraries(goldshard_cli PRIVATE goldshard_tools CLI11::CLI11)
+  target_link_libraries(goldshard_cli PRIVATE goldshard_tools)
 endif()
 
 # For scripts/check-builds.

@@ -1,12 +1,13 @@
-#include <CLI/CLI.hpp>
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
-#include <list>
 #include <new>
 #include <thread>
+#include <utility>
 
+#include "cli/arguments.hpp"
 #include "cli/command.hpp"
 #include "cli/launcher.hpp"
 #include "cli/terminal.hpp"
@@ -22,69 +23,47 @@ constexpr std::array commands{
     golden_command, compare_command, op_command,    conform_command,
 };
 
-struct Entry {
-  std::unique_ptr<Command> command;
-  Flags flags = {};
-  CLI::App* parser = nullptr;
-};
-
-void register_flag(CLI::App& parser, Flag& flag) {
-  const auto take = [&flag](const std::string& value) { flag.take(value); };
-  if (flag.value_name.empty()) {
-    parser.add_flag_callback(
-        flag.name, [take] { take(""); }, flag.help);
-    return;
+std::string overview() {
+  std::string listing;
+  for (const auto make : commands) {
+    const About about = make()->about();
+    listing += help_row(about.name, about.summary);
   }
-  const std::string help =
-      flag.default_text.empty() ? flag.help : text(flag.help, " (", flag.default_text, ")");
-  parser.add_option_function<std::string>(flag.name, take, help)
-      ->type_name(flag.value_name)
-      ->required(flag.required)
-      ->group(flag.hidden ? "" : parser.option_defaults()->get_group())
-      ->multi_option_policy(flag.name[0] == '-' ? CLI::MultiOptionPolicy::TakeLast
-                                                : CLI::MultiOptionPolicy::Throw);
+  return text(
+      "A CPU reference for distributed training: any split gives the dense run's bits.\n"
+      "Usage: goldshard [OPTIONS] [SUBCOMMAND]\n\nOptions:\n",
+      help_row("-h,--help", "Print this help message and exit"),
+      help_row("--version", "Display program version information and exit"), "\nSubcommands:\n",
+      listing,
+      "\nExit status: 0 success or agreement, 1 disagreement, 2 bad usage or input, 3 failure.\n"
+      "`goldshard COMMAND --help` lists a command's options, with their defaults and examples.");
 }
 
-// What ends --help. It is no footer of CLI11's, whose newer versions would reflow its columns.
-std::string epilogue(const std::list<Entry>& entries) {
-  for (const Entry& entry : entries) {
-    if (entry.parser->parsed()) return "Examples:\n" + entry.command->about().examples;
-  }
-  return "Exit status: 0 success or agreement, 1 disagreement, 2 bad usage or input, 3 failure.\n"
-         "`goldshard COMMAND --help` lists a command's options, with their defaults and examples.";
+Exit answer(std::string_view lines) {
+  std::cout << lines << "\n";
+  return Exit::success;
 }
 
 Exit run(int argc, char** argv) {
-  CLI::App app("A CPU reference for distributed training: any split gives the dense run's bits.",
-               "goldshard");
-  app.set_version_flag("--version", "goldshard " GOLDSHARD_VERSION);
-  app.require_subcommand(0, 1);
-  std::list<Entry> entries;
-  for (const auto make : commands) {
-    Entry& entry = entries.emplace_back(Entry{make()});
-    const About about = entry.command->about();
-    entry.parser = app.add_subcommand(about.name, about.summary);
-    entry.command->declare(entry.flags);
-    for (Flag& flag : entry.flags.all()) register_flag(*entry.parser, flag);
-  }
+  if (argc < 2) refuse("give a command, such as `goldshard check`; see --help");
+  std::vector<std::string> words(argv + 1, argv + argc);
+  if (words[0] == "--version") return answer("goldshard " GOLDSHARD_VERSION);
+  if (words.size() > 1 && asks_for_help(words[0])) std::swap(words[0], words[1]);
 
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::CallForHelp&) {
-    const std::string options = app.help();
-    std::cout << options.substr(0, options.find_last_not_of('\n') + 1) << "\n\n"
-              << epilogue(entries) << "\n";
-    return Exit::success;
-  } catch (const CLI::CallForVersion& request) {
-    app.exit(request);
-    return Exit::success;
-  } catch (const CLI::ParseError& error) {
-    refuse(error.what(), "; see --help");
+  for (const auto make : commands) {
+    const std::unique_ptr<Command> command = make();
+    const About about = command->about();
+    if (about.name != words[0]) continue;
+    Flags flags;
+    command->declare(flags);
+    if (parse_arguments(std::span(words).subspan(1), flags) == Request::run) {
+      return command->run(flags);
+    }
+    return answer(text(about.summary, "\n", describe_arguments(about.name, flags), "\nExamples:\n",
+                       about.examples));
   }
-  for (Entry& entry : entries) {
-    if (entry.parser->parsed()) return entry.command->run(entry.flags);
-  }
-  refuse("give a command, such as `goldshard check`; see --help");
+  if (std::any_of(words.begin(), words.end(), asks_for_help)) return answer(overview());
+  refuse("The following argument was not expected: ", words[0], "; see --help");
 }
 
 Exit report(std::string_view message, Exit status) {

@@ -39,7 +39,7 @@ struct Bounds {
 };
 
 /// A command's options, each tied to the variable that it sets and that holds its default.
-/// The program hands them to CLI11, and `judge` takes the same names and values without it.
+/// The program fills them from its arguments, and `judge` from the same names and values.
 class Flags {
  public:
   Flag& add(Flag flag);
