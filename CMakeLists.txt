@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(goldshard VERSION 0.1.0 LANGUAGES CXX
+project(goldshard VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "A CPU reference for distributed training: any split gives the dense run's bits")
 
 # A wheel must run on every processor of its family.
@@ -27,6 +27,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 include(cmake/options.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/notices.cmake)
 add_subdirectory(src)
 add_subdirectory(src/backends)
 if(GOLDSHARD_PYTHON)

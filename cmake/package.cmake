@@ -6,10 +6,10 @@ set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME main)
 install(TARGETS goldshard EXPORT goldshard ARCHIVE DESTINATION lib INCLUDES DESTINATION include)
 install(DIRECTORY include/goldshard DESTINATION include)
 install(FILES LICENSE DESTINATION share/doc/goldshard RENAME copyright)
+goldshard_write_notices(notices)
+install(FILES CHANGELOG.md ${notices} DESTINATION share/doc/goldshard)
 install(DIRECTORY docs examples DESTINATION share/doc/goldshard
-        PATTERN CMakeLists.txt EXCLUDE PATTERN goldshard_dump.py EXCLUDE)  # That is a link to this:
-install(FILES python/goldshard/torch/dump.py DESTINATION share/doc/goldshard/examples/pytorch
-        RENAME goldshard_dump.py)
+        PATTERN CMakeLists.txt EXCLUDE PATTERN __pycache__ EXCLUDE)
 if(TARGET goldshard_cli)
   install(TARGETS goldshard_cli RUNTIME DESTINATION bin)
 endif()

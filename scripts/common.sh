@@ -10,6 +10,11 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build_dir=${GOLDSHARD_BUILD_DIR:-$root/build}
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)}
 
+fail() {
+  echo "${0##*/}: $*" >&2
+  exit 1
+}
+
 # Installs those of the given Debian packages that are missing, and says which. PACKAGE:COMMAND
 # counts as present if the command is there, wherever it came from. Does nothing without apt.
 install_missing() {
@@ -43,6 +48,20 @@ install_build_tools() {
     libeigen3-dev nlohmann-json3-dev doctest-dev libbenchmark-dev
 }
 
+# Installs pyproject.toml's build requirements and the wheel's tools, and sets `wheel_tools` to the
+# folder of their programs.
+install_wheel_tools() {
+  local venv=${GOLDSHARD_BUILD_DIR:-$root/build}-wheel/venv
+  wheel_tools=$venv/bin
+  install_missing python3-venv python3-dev
+  [[ -d $venv ]] || python3 -m venv "$venv"
+  "$wheel_tools/python" -c 'import sys, tomllib
+print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' \
+    <"$root/pyproject.toml" >"$venv/requirements.txt"
+  "$wheel_tools/pip" install --quiet --disable-pip-version-check --no-compile \
+    -r "$venv/requirements.txt" auditwheel build patchelf >&2
+}
+
 # Prints the option for a build that runs on every processor of this one's family.
 portable_arch() {
   if [[ $(uname -m) == x86_64 ]]; then echo -DGOLDSHARD_ARCH=x86-64; else echo -DGOLDSHARD_ARCH=; fi
@@ -69,4 +88,13 @@ run_sanitized() {
   local unrandomized=(setarch --addr-no-randomize)
   "${unrandomized[@]}" true 2>/dev/null || unrandomized=()
   "${unrandomized[@]}" "$@"
+}
+
+# Fails unless the text $1 has the notices of Eigen and nlohmann/json, and each further phrase.
+check_notices() {
+  local phrase
+  for phrase in "Mozilla Public" gitlab.com/libeigen/eigen nlohmann.me \
+    "Permission is hereby granted" "${@:2}"; do
+    [[ $1 == *"$phrase"* ]] || fail "the licence notices lack \"$phrase\""
+  done
 }

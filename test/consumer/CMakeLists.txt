@@ -8,7 +8,7 @@ if(GOLDSHARD_URL)
   FetchContent_Declare(goldshard GIT_REPOSITORY ${GOLDSHARD_URL} GIT_TAG main)
   FetchContent_MakeAvailable(goldshard)
 else()
-  find_package(goldshard 0.1 REQUIRED)
+  find_package(goldshard 0.1 REQUIRED)  # A later release answers a request for an earlier one.
 endif()
 
 add_executable(my_test my_test.cpp)
