@@ -112,7 +112,7 @@ CompareSummary summarize(const Comparison& result) {
                to_string(manifest.layout), "): compared ", count, " of ",
                with_commas(std::ssize(manifest.tensors)), " tensors."),
           result.status() == Status::pass ? text("PASS: ", agreeing, how, ".", limits_of(result))
-          : !result.first                 ? inconclusive(result.gaps)
+          : !result.first                 ? inconclusive_line(result.gaps)
           : failed == 0                   ? "FAIL: the dump is incomplete."
                         : text("FAIL: ", failed, " of ", count, failed == 1 ? " does" : " do",
                                " not agree ", how, "."),

@@ -16,7 +16,7 @@ namespace goldshard {
 }
 
 /// The last line of a report that found no fault, but has these gaps.
-[[nodiscard]] inline std::string inconclusive(const std::vector<std::string>& gaps) {
+[[nodiscard]] inline std::string inconclusive_line(const std::vector<std::string>& gaps) {
   std::string out = "INCONCLUSIVE: no fault was found.";
   for (const std::string& gap : gaps) out += " " + gap;
   return out;

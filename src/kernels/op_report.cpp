@@ -90,7 +90,7 @@ std::string report(const OpVerdict& verdict, const std::vector<std::string>& not
   for (const std::string& note : notes) out += note + "\n";
   const Status status = verdict.status();
   if (status == Status::fail) return out + failures;
-  if (status == Status::inconclusive) return out + inconclusive(verdict.all_gaps()) + "\n";
+  if (status == Status::inconclusive) return out + inconclusive_line(verdict.all_gaps()) + "\n";
   out += "PASS: rounding explains every difference. " + what_a_pass_shows(verdict.departures());
   if (!verdict.missing.empty()) {
     out += text(" Only ", verdict.outputs.size(), " of the op's ",

@@ -85,7 +85,7 @@ def has_kernel(op: Any, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
 
-def is_composite(op: Any, tensors: Sequence[torch.Tensor]) -> bool:
+def is_composite(op: Any, tensors: Sequence[torch.Tensor] = ()) -> bool:
     """Whether it only calls other ops. Autograd opens these up, except in inference mode.
 
     A backend may have a kernel of its own for such an op, as MPS has for `linear`.
