@@ -91,7 +91,7 @@ Json to_json(const Judgement& judgement) {
   const Departure& found = judgement.departure;
   return {{"tensor", judgement.name},
           {"rank", judgement.rank},
-          {"verdict", to_string(found.status())},
+          {"status", to_string(found.status())},
           {"test", to_string(found.test)},
           {"error", json_number(found.error)},
           {"tolerance", json_number(found.tolerance)},

@@ -26,7 +26,7 @@ Json to_json(const OutputVerdict& output) {
               {"differing", output.differing},
               {"max_ulps", output.max_ulps == UINT64_MAX ? Json("inf") : Json(output.max_ulps)},
               {"beyond_allowance", found.outliers},
-              {"verdict", to_string(found.status())},
+              {"status", to_string(output.status())},
               {"test", to_string(found.test)},
               {"ratio", json_number(found.ratio)},
               {"resolution", json_number(found.resolution)}};

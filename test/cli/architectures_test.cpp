@@ -119,7 +119,8 @@ TEST_CASE("eager attention's average over a row without keys passes, with a note
       "--model fixtures/models/gemma2 --layers 1 --dtype bf16 --tokens "
       "fixtures/dumps/left.json");
   const auto notes =
-      run_json({"compare", golden.folder(), "fixtures/dumps/gemma2-eager"}).at("notes");
+      run_json({"compare", golden.folder(), "fixtures/dumps/gemma2-eager", "--partial"})
+          .at("notes");
   CHECK(notes.dump().find("averages its whole row") != std::string::npos);
 }
 

@@ -142,7 +142,7 @@ TEST_CASE("an embedding's gradient may add a few tokens in bf16, but may not sta
                     slice(dy, 0, {i, i + 1}), 0);
     });
     const auto result =
-        run_program(golden.compare({{name + ".output.grad", right.at(name + ".output.grad")},
+        run_program(golden.partial({{name + ".output.grad", right.at(name + ".output.grad")},
                                     {name + ".weight.grad", total}}) +
                     Arguments{"--json"})
             .json();

@@ -79,7 +79,7 @@ TEST_CASE("golden writes no folder for a run that diverged") {
 TEST_CASE("what is missing is listed, and fails under --require-all") {
   const ScratchFolder dump;
   write_renamed(dump, [](const std::string& name) { return name == "loss" ? "my_loss" : name; });
-  const auto result = run_json({"compare", golden, dump.path()});
+  const auto result = run_json({"compare", golden, dump.path(), "--partial"});
   CHECK(result["missing"] == nlohmann::json::array({"loss"}));
   CHECK(result["unknown"] == nlohmann::json::array({"my_loss"}));
   CHECK(result["missing_ranks"] == nlohmann::json::array({1, 2, 3}));
@@ -110,7 +110,7 @@ TEST_CASE("a subset passes beside tensors that hide no result, and its last line
                {"lm_head.weight.grad", tied}};
   check_bad_input(run.compare(dump), {"transformer.wte.weight.grad", "\"lm_head.weight.grad\""});
   dump.emplace("transformer.wte.weight.grad", tied);
-  const Outcome outcome = run_program(run.compare(dump));
+  const Outcome outcome = run_program(run.partial(dump));
   CHECK(outcome.status == 0);
   CHECK(outcome.out.ends_with("only 2 of the folder's " + std::to_string(all.size()) +
                               " tensors could be judged.\n"));

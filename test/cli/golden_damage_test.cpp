@@ -65,7 +65,7 @@ TEST_CASE_FIXTURE(Folder, "the files that a run starts from are checked before i
   for (const char* file : {"model/model.safetensors", "rank0.safetensors"}) {
     flip_a_bit(file);
     dump.at("loss") = loss;
-    run_json(golden.compare(dump));
+    run_json(golden.partial(dump));
     dump.at("loss") = loss * 2;
     check_blames(file);
     fs::remove(golden.folder() / file);
@@ -82,7 +82,7 @@ TEST_CASE_FIXTURE(Folder, "files that were only laid out anew are not damaged") 
     edit(file, "\n", "\r\n");
   }
   write_safetensors(golden.folder() / "dense.safetensors", dump, {{"saved", "again"}});
-  run_json(golden.compare(dump));
+  run_json(golden.partial(dump));
 }
 
 // Written by: golden --model fixtures/dumps/gpt2.json --batch 1 --seq 2 --dtype bf16

@@ -38,6 +38,11 @@ class GoldenRun {
     return {"compare", folder(), scratch_.path()};
   }
 
+  /// The same for a dump that leaves ranks or parameters out.
+  [[nodiscard]] Arguments partial(const Tensors& tensors) const {
+    return compare(tensors) + Arguments{"--partial"};
+  }
+
   /// The same for a dump of several ranks.
   [[nodiscard]] Arguments compare_ranks(const std::vector<Tensors>& ranks) const {
     for (std::size_t rank = 1; rank < ranks.size(); ++rank)
@@ -45,12 +50,13 @@ class GoldenRun {
     return compare(ranks.at(0));
   }
 
-  /// "pass", or why `compare` fails a dump that is right except that `name` is `value`.
+  /// "pass", "inconclusive", or why `compare` fails a dump that is right except that `name` is
+  /// `value`.
   [[nodiscard]] std::string cause(const std::string& name, const Tensor& value) const {
     Tensors dump = read();
     dump.at(name) = value;
-    const auto result = run_program(compare(dump) + Arguments{"--json"}).json();
-    if (result.at("verdict") == "pass") return "pass";
+    const auto result = run_program(partial(dump) + Arguments{"--json"}).json();
+    if (result.at("verdict") != "fail") return result.at("verdict");
     CHECK(result.at("first").at("tensor") == name);
     return result.at("first").at("cause");
   }

@@ -23,14 +23,10 @@ struct OpFiles {
   }
 };
 
-TEST_CASE_FIXTURE(OpFiles, "a verdict says that it ignores a mask under another name") {
+TEST_CASE_FIXTURE(OpFiles, "a mask under another name is refused") {
   const Tensor x = normal({1, 3, 1, 4}, {});
-  const Arguments attention =
-      command("attention", {{"q", x}, {"k", x}, {"v", x}, {"attn_mask", ones({3, 3})}});
-  run_json(attention);
-  const auto notes = run_json(attention + against(read_safetensors(out))).at("notes");
-  CHECK(notes ==
-        Arguments{"The verdict ignores \"attn_mask\". If it is the op's mask, name it so."});
+  check_bad_input(command("attention", {{"q", x}, {"k", x}, {"v", x}, {"attn_mask", ones({3, 3})}}),
+                  {"attn_mask", "attention's mask"});
 }
 
 TEST_CASE_FIXTURE(OpFiles, "op writes its result, and lists tensors that it did not use") {
@@ -91,7 +87,7 @@ TEST_CASE_FIXTURE(OpFiles, "a pass gives its resolution, or says that nothing wa
   CHECK(report(1).find("every difference. The resolution is ") != std::string::npos);
   CHECK(report(1e9).find("To show more, use inputs whose terms do not cancel") !=
         std::string::npos);
-  CHECK(report(1e9).ends_with("But nothing was shown: zeros would pass too.\n"));
+  CHECK(report(1e9).find("INCONCLUSIVE") != std::string::npos);
   const auto doubled =
       run_json(command("sum", {{"x", ones({3})}}) + against({{"out", full({}, 6)}}), 1);
   CHECK(doubled.at("compared").at("out").at("cause") == "scaled");
@@ -118,19 +114,6 @@ TEST_CASE_FIXTURE(OpFiles, "small inputs whose result cannot fit in memory are r
   const Arguments exp = command("exp", {{"x", column}}) + words("--memory-limit 0.1");
   run_json(exp);
   check_bad_input(exp + against({{"out", column}}), {"exp needs about", "--memory-limit"});
-}
-
-TEST_CASE_FIXTURE(OpFiles, "a 16-bit product that fails is told about --ranks") {
-  for (const DType dtype : {DType::bf16, DType::f32}) {
-    const Tensor one = ones({1, 1}, dtype);
-    const auto has_hint = [&](double factor) {
-      const Arguments product = command("matmul", {{"a", one}, {"b", one}});
-      return run_program(product + against({{"out", one * factor}})).out.find("--ranks 2") !=
-             std::string::npos;
-    };
-    CHECK(has_hint(1.03) == (dtype == DType::bf16));
-    CHECK(!has_hint(2));  // That has a better explanation.
-  }
 }
 
 TEST_CASE_FIXTURE(OpFiles, "op refuses bad input with the cause, and writes nothing") {

@@ -59,8 +59,9 @@ TEST_CASE("compare gives its pinned verdicts, causes and ratios on PyTorch's dum
     CAPTURE(entry.key());
     const auto& pin = entry.value();
     const GoldenRun golden(pin.at("golden").get<std::string>());
-    const auto result = run_json({"compare", golden.folder(), "fixtures/dumps/" + entry.key()},
-                                 pin.contains("first") ? 1 : 0);
+    const auto result =
+        run_json({"compare", golden.folder(), "fixtures/dumps/" + entry.key(), "--partial"},
+                 pin.contains("first") ? 1 : 0);
     if (pin.contains("first")) {
       CHECK(result.at("first").at("tensor") == pin.at("first"));
       CHECK(result.at("first").at("cause") == pin.at("cause"));

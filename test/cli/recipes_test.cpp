@@ -142,7 +142,7 @@ TEST_CASE("compare says so where a gradient is nothing but rounding") {
   // Softmax ignores what a key's bias adds to a whole row of scores.
   const GoldenRun golden("--model fixtures/models/smollm3-listed --layers 1 --dtype bf16 --seq 8");
   const auto result = run_json(golden.compare(golden.read()));
-  CHECK(has_note(result, "Nothing was shown about model.layers.0.self_attn.k_proj.bias.grad"));
+  CHECK(result.at("report").dump().find("whose true values are zero") != std::string::npos);
 }
 
 }  // namespace

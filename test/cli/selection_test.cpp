@@ -48,7 +48,7 @@ TEST_CASE("--only writes what matches, and the nearest tensors that it is comput
        {module + ".weight", module + ".input.grad", std::string("logits")})
     CHECK(!part.contains(name));
 
-  const auto result = run_json(golden.compare(part));
+  const auto result = run_json(golden.partial(part));
   for (const auto& tensor : result.at("tensors")) {
     if (tensor.at("tensor") == module + ".weight.grad") CHECK(tensor.at("weak") == false);
   }
@@ -56,7 +56,7 @@ TEST_CASE("--only writes what matches, and the nearest tensors that it is comput
   // A dump of more than the folder holds is no sign of wrong names.
   part = whole.read();
   part.erase(module + ".input");
-  run_json(golden.compare(part));
+  run_json(golden.partial(part));
   part.erase(module + ".weight.grad");
   check_bad_input(golden.compare(part), {"has none of the tensors"});
 }
@@ -68,7 +68,9 @@ TEST_CASE("any one tensor can be judged alone, and its fault is named") {
         "model.layers.0.self_attn.k_proj.output.grad"}) {
     INFO(std::string(name));
     const GoldenRun golden(job + "--tp 2 --dp 2 --only " + name);
-    run_json(golden.compare({{name, whole.at(name)}}));
+    // A weight is only what the step starts from.
+    run_json(golden.partial({{name, whole.at(name)}}),
+             name == std::string("model.norm.weight") ? 1 : 0);
     CHECK(run_json(golden.compare({{name, whole.at(name) * 5}}), 1).at("first").at("tensor") ==
           name);
   }

@@ -8,12 +8,12 @@
 
 namespace goldshard::test {
 
-/// "pass", or the cause of the first failure.
+/// "pass", "inconclusive", or the cause of the first failure.
 [[nodiscard]] inline std::string cause_of(const Verdict& verdict) {
   for (const TensorVerdict& each : verdict.tensors) {
-    if (!each.passed) return each.cause;
+    if (each.status == Status::fail) return each.cause;
   }
-  return "pass";
+  return to_string(verdict.status);
 }
 
 [[nodiscard]] inline Tensor bytes_as(DType dtype, const Tensor& x) {

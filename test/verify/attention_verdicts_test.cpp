@@ -90,7 +90,7 @@ TEST_CASE("a row that a huge float mask hides leaves a sharp verdict, or says th
     const Tensor upstream = PlainAttention::as_head(is_ignored ? select(is_padding, 0, dy) : dy);
     const OpBench bench("attention", all.inputs({{"mask", mask}, {"out.grad", upstream}}),
                         unmasked);
-    CHECK(bench.verdict(bench.ours()) == "pass");
+    CHECK(bench.verdict(bench.ours()) == (is_ignored ? "pass" : "inconclusive"));
     for (const char* name : {"k.grad", "v.grad"}) {
       const Tensor wrong = bench.ours().at(name) * 1.25;
       const Departure found = bench.judged({{name, wrong}}).outputs.at(0).departure;

@@ -61,7 +61,7 @@ class Bench {
       tensors.at(name) = change(tensors.at(name), rank);
     };
     const Comparison result = edited(edit, options);
-    if (!result.first) return "pass";
+    if (!result.first) return to_string(result.status());
     CHECK(result.first->judgement.name == name);
     return text(result.first->cause, " on ", result.first->judgement.rank);
   }
@@ -72,7 +72,8 @@ class Bench {
 };
 
 std::string first_of(const Comparison& result) {
-  return result.first ? text(result.first->judgement.name, ": ", result.first->cause) : "pass";
+  return result.first ? text(result.first->judgement.name, ": ", result.first->cause)
+                      : to_string(result.status());
 }
 
 Edit keeping(const std::function<bool(const std::string&)>& keep) {
@@ -101,8 +102,10 @@ TEST_CASE("ordinary reductions are rounding, and any subset of names passes") {
   CHECK(first_of(compare(bench.folder(), bench.folder(), {.exact = true})) == "pass");
   for (const std::size_t one_in : {1, 2, 3, 7, 20}) {
     CAPTURE(one_in);
-    const Comparison result = bench.edited(keeping(
-        [=](const std::string& name) { return std::hash<std::string>()(name) % one_in == 0; }));
+    const Comparison result = bench.edited(keeping([=](const std::string& name) {
+                                             return std::hash<std::string>()(name) % one_in == 0;
+                                           }),
+                                           {.partial = true});
     CHECK(first_of(result) == "pass");
     CHECK(std::any_of(result.tensors.begin(), result.tensors.end(),
                       [](const Judgement& each) { return each.weak; }) == (one_in > 1));

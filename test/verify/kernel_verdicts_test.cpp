@@ -61,9 +61,10 @@ TEST_CASE("a large term of a product may absorb tiny ones, and no more is grante
   const OpBench bench("matmul", {{"a", a}, {"b", b}});
   const Tensor in_order = running_row_sums(a);
   CHECK(same_bits(in_order, zeros({8, 1})));
-  CHECK(bench.verdict(in_order) == "pass");
-  CHECK(bench.verdict(matmul(a, b)) == "pass");
-  CHECK(bench.verdict(matmul(a, b) - 1.3 * count * 0x1p-24) != "pass");
+  // Zeros are right here, so no result can pass.
+  CHECK(bench.verdict(in_order) == "inconclusive");
+  CHECK(bench.verdict(matmul(a, b)) == "inconclusive");
+  CHECK(bench.judged({{"out", matmul(a, b) - 1.3 * count * 0x1p-24}}).status() == Status::fail);
 
   // One term alone absorbs nothing.
   const Tensor alone = cast(equal(unsqueeze(place, 0), 0), DType::f32);

@@ -23,12 +23,13 @@ class OpBench {
     return judge(op_, call_, ours_, as_source(kernel));
   }
 
-  /// "pass", or the cause of the first failure.
+  /// "pass", "inconclusive", or the cause of the first failure.
   [[nodiscard]] std::string verdict(const NamedTensors& kernel) const {
-    for (const OutputVerdict& output : judged(kernel).outputs) {
+    const OpVerdict found = judged(kernel);
+    for (const OutputVerdict& output : found.outputs) {
       if (output.departure.fails()) return output.diagnosis.value().cause;
     }
-    return "pass";
+    return to_string(found.status());
   }
 
   [[nodiscard]] std::string verdict(const Tensor& out) const {
@@ -48,7 +49,7 @@ class OpBench {
 
 [[nodiscard]] inline bool passes(const std::string& name, const NamedTensors& inputs,
                                  const NamedTensors& kernel, const OpSettings& settings = {}) {
-  return OpBench(name, inputs, settings).judged(kernel).passes();
+  return OpBench(name, inputs, settings).judged(kernel).status() == Status::pass;
 }
 
 }  // namespace goldshard::test

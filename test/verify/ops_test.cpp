@@ -144,9 +144,11 @@ TEST_CASE("a layer norm keeps a bound on a row that is nearly constant") {
 
 TEST_CASE("a kernel's result is judged in its own dtype, if that is the coarser") {
   const Tensor x = Tensor({3}, {0.1, 0.7, 1e5});
-  CHECK(passes("relu", {{"x", x}}, {{"out", cast(x, DType::bf16)}}));
-  CHECK(!passes("relu", {{"x", x}}, {{"out", cast(x * 1.01, DType::bf16)}}));
-  CHECK(passes("sum", {{"x", x}}, {{"out", full({}, HUGE_VAL, DType::f16)}}));
+  const NamedTensors mixed{{"a", reshape(x, {3, 1})}, {"b", ones({1, 1}, DType::bf16)}};
+  CHECK(passes("matmul", mixed, {{"out", cast(mixed.at("a"), DType::bf16)}}));
+  CHECK(!passes("matmul", mixed, {{"out", cast(mixed.at("a") * 1.02, DType::bf16)}}));
+  CHECK(passes("sum", {{"x", full({2}, 6e4, DType::f16)}},
+               {{"out", full({}, HUGE_VAL, DType::f16)}}));
 
   const NamedTensors words{{"x", Tensor({1, 1}, {-1.0}, DType::i32)}};
   CHECK(passes("broadcast", words, {{"out", Tensor({1}, {-1.0}, DType::i64)}}));
@@ -159,9 +161,9 @@ TEST_CASE("a smoothed loss's gradient may use a sum of the targets that is not q
   const NamedTensors inputs{
       {"logits", zeros({1, classes})}, {"labels", zeros({1}, DType::i64)}, {"out.grad", ones({1})}};
   const auto with_sum = [&](double total) {
-    return passes("cross_entropy", inputs,
-                  {{"logits.grad", full({1, classes}, (total - 1) / classes)}},
-                  {.label_smoothing = 1});
+    const OpBench bench("cross_entropy", inputs, {.label_smoothing = 1});
+    return bench.judged({{"logits.grad", full({1, classes}, (total - 1) / classes)}}).status() !=
+           Status::fail;
   };
   float in_order = 0;
   for (int i = 0; i < classes; ++i) in_order += 1.0F / classes;

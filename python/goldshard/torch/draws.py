@@ -35,7 +35,8 @@ def _is_improbable(hits: torch.Tensor, chance: float, slack: float = 0) -> bool:
     share = hits.double().mean().item()
     chance = min(max(share, chance - slack), chance + slack)
     pairs = ((share, chance), (1 - share, 1 - chance))
-    return hits.numel() * sum(a * (log(a / b) if b > 0 else inf) for a, b in pairs if a > 0) > 23
+    divergence = sum(a * (log(a / b) if b > 0 else inf) for a, b in pairs if a > 0)
+    return bool(hits.numel() * divergence > 23)
 
 
 def _law(call: Call, x: torch.Tensor) -> tuple[Any, Any, Callable[[float], Any] | None]:

@@ -24,7 +24,7 @@ class Snapshot:
         begins, ends = zip(*map(_span, tensors), strict=True)
         first = max(min(begins) - MARGIN, 0) // widest.itemsize
         count = min(max(ends) + MARGIN, self.size) // widest.itemsize - first
-        is_all = widest.is_contiguous() and widest.numel() == count
+        is_all = widest.is_contiguous() and widest.numel() >= count
         self.region = widest if is_all else widest.as_strided([count], [1], first)
         self.start, self.before = first * widest.itemsize, self._bytes().clone()
 

@@ -62,12 +62,10 @@ struct Scatter {
 
   [[nodiscard]] Node node(const Step& step, NodeId dy, NodeId ids) const {
     const auto error_stddev = [*this, precision = step.precision,
-                               &setting = step.setting](const Operands& at) {
+                               parts = step.setting.token_parts](const Operands& at) {
       return by_row(at.values, [&](const Tensor& terms) {
         const std::int64_t count = terms.size(0);
-        return sum_stddev(total(terms), norms(terms),
-                          {count, 1 + setting.token_parts + setting.narrow_parts(count)},
-                          precision);
+        return sum_stddev(total(terms), norms(terms), {count, 1 + parts}, precision);
       });
     };
     Node result{{dy, ids}, *this, error_stddev};

@@ -28,7 +28,8 @@ struct Quantizer {
 
   // Of a matrix, or of one for each sequence.
   Tensor operator()(const Tensor& operand) const {
-    const Tensor given = cast(cast(times(operand, scale), dtype), DType::f32);
+    // The run did not overflow, but a noisy sample of it may.
+    const Tensor given = cast(saturating_cast(times(operand, scale), dtype), DType::f32);
     const Tensor x = is_turned ? transpose(given) : given;
     BlockOptions options{rule};
     if (format != BlockFormat::mxfp8 && format != BlockFormat::mxfp4) {
@@ -62,8 +63,9 @@ Mistake in_shards(const Quantizer& right, Axis ranks, int axis,
 }
 
 std::vector<Mistake> usual_mistakes(const Quantizer& right, LinearOperand operand) {
-  std::vector<Mistake> all{{cause::not_quantized, "a linear layer's operands are not quantized",
-                            [](const Values& in, const Share&) { return in[0]; }}};
+  std::vector<Mistake> all{
+      {cause::not_quantized, "a linear layer's operands are not quantized",
+       [](const Values& in, const Share&) { return cast(in[0], DType::f32); }}};
   const auto add = [&](const char* cause, const std::string& claim, const auto& change) {
     Quantizer wrong = right;
     change(wrong);

@@ -28,6 +28,13 @@ Node Product::node(const Step& step, std::vector<NodeId> inputs) const {
     const auto [a, b, bias, scale] = factors(at.values);
     Tensor terms = times(term_norms(a, b), scale);
     if (bias) terms = hypot(terms, *bias);
+    if (setting.recipe.dtype == DType::f16 && a.size(-1) > 0) {
+      // A subnormal factor is rounded as coarsely as the least normal one.
+      const Tensor others =
+          hypot(broadcast_to(row_rms(a), terms.shape()), transpose(row_rms(transpose(b))));
+      terms = hypot(
+          terms, times(others, scale * std::sqrt(a.size(-1)) * precision.floor / precision.unit));
+    }
     const SumForm form{a.size(-1), parts + setting.narrow_parts(a.size(-1)),
                        std::abs(scale) * (largest(a) + largest(b)), setting.narrow_operands()};
     return sum_stddev(at.result, arrange ? arrange(terms, at.values) : terms, form, precision);

@@ -57,6 +57,15 @@ Tensor scatter_of(const Values& samples, const Tensor& value) {
   return maximum(scatter, typical_size(scatter));
 }
 
+bool is_within(double size, double limit) {
+  return size <= limit && std::isfinite(limit);
+}
+
+// Noise that has overflowed leaves nothing known, and must not count as none.
+Tensor or_infinite(const Tensor& error_stddev) {
+  return pointwise([](double x) { return std::isnan(x) ? HUGE_VAL : x; }, error_stddev);
+}
+
 }  // namespace
 
 Tensor overlay(const Observation& observed, const Tensor& computed) {
@@ -133,7 +142,7 @@ Replay::Estimate Replay::evaluate(NodeId id) const {
 
 Prediction Replay::expectation(NodeId id, const Estimate& estimate) const {
   const Tensor value = floats(estimate.value, estimate.value.shape());
-  const Tensor own = broadcast_to(estimate.error_stddev, value.shape());
+  const Tensor own = broadcast_to(or_infinite(estimate.error_stddev), value.shape());
   // Attention has up to four products in a row that are never dumped.
   const int products = estimate.samples.empty() ? 1 : 4 + 2 * estimate.undumped_layers;
   // Constants are rounded once for all elements. In the update, so is nearly everything.
@@ -142,11 +151,12 @@ Prediction Replay::expectation(NodeId id, const Estimate& estimate) const {
           ? HUGE_VAL
           : bounds::shared_roundings * computing_in(dtype_).unit + products * 2 * cut_;
   // Up to about this size, zeros would pass. The update only passes that on from the gradient.
-  const bool cancels =
-      graph_.nodes[id].role == Role::update ? estimate.cancels : norm(value) <= 4 * norm(own);
+  const bool cancels = graph_.nodes[id].role == Role::update
+                           ? estimate.cancels
+                           : is_within(norm(value), 4 * norm(own));
   if (estimate.samples.empty())
     return {{value, own, own, {}, drift}, false, estimate.undumped_layers, cancels, estimate.grant};
-  const Tensor scatter = scatter_of(estimate.samples, value);
+  const Tensor scatter = or_infinite(scatter_of(estimate.samples, value));
   return {{value, hypot(own, scatter), hypot(own, times(scatter, sampling_margin)), {}, drift},
           true,
           estimate.undumped_layers,
