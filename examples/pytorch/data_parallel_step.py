@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from golden_folder import Golden
-from goldshard_dump import Dump
+from goldshard.torch import Dump
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -33,8 +33,6 @@ class DataParallelStep:
     attention: str = "sdpa"
     # Divides by the tokens of the whole batch, as transformers' Trainer does: right for any counts.
     counts_tokens: bool = False
-    # In the place of the golden folder's count.
-    micro_batches: int = 0
 
     def wrapped(self, model: Any) -> Any:
         group = groups(1, self.golden.ranks)[1].handle
@@ -51,7 +49,7 @@ class DataParallelStep:
     def backward(self, model: Any, dump: Dump, rank: int) -> None:
         golden = self.golden
         batch, own = golden.batch(), golden.indices("input_ids", rank, 0)
-        parts = own.tensor_split(self.micro_batches or golden.options["micro_batches"])
+        parts = own.tensor_split(golden.options["micro_batches"])
         tokens = int((batch["labels"][:, 1:] != -100).sum()) / golden.ranks
         counted = {"num_items_in_batch": tokens} if self.counts_tokens else {}
         autocast = "autocast" in self.recipe and golden.dtype != torch.float32

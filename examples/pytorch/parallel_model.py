@@ -2,7 +2,7 @@
 
 import torch
 from golden_folder import Golden
-from goldshard_dump import Dump
+from goldshard.torch import Dump
 from kernel_choice import attention_kernel
 from torch import Tensor
 from torch.nn import functional

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from golden_folder import Golden
-from goldshard_dump import Dump
+from goldshard.torch import Dump
 from kernel_choice import add_kernel_options, attention_kernel
 from linear_formats import Format, quantize_layers
 from torch.distributed.device_mesh import DeviceMesh

@@ -6,7 +6,7 @@
 #include "train/job.hpp"
 
 // The peak memory of a run, in bytes, over all its ranks. docs/training.md gives the formula, and
-// scripts/check_memory.py holds it to measurement. Doubles, so that absurd sizes cannot overflow.
+// evidence/memory_test.py holds it to measurement. Doubles, so that absurd sizes cannot overflow.
 namespace goldshard {
 
 enum class Workload {

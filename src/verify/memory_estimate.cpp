@@ -1,4 +1,4 @@
-// The factors are bytes for each element, as scripts/check_memory.py measures them.
+// The factors are bytes for each element, as test/python/evidence/memory_test.py measures them.
 #include "verify/memory_estimate.hpp"
 
 #include <algorithm>

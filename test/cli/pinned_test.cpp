@@ -52,7 +52,7 @@ TEST_CASE("check gives its pinned digests") {
   }
 }
 
-// examples/pytorch/make_test_dumps.py writes the dumps and their pins.
+// test/python/evidence/make_test_dumps.py writes the dumps and their pins.
 TEST_CASE("compare gives its pinned verdicts, causes and ratios on PyTorch's dumps") {
   const auto pins = nlohmann::json::parse(contents_of("fixtures/dumps/pins.json"));
   for (const auto& entry : pins.items()) {

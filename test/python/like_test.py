@@ -1,16 +1,11 @@
 """`assert_like` from both sides. Here a fused kernel is the formula in f32, rounded at the end."""
 
-import sys
-from pathlib import Path
-
 import pytest
 import torch
+from formulas import CASES, spoiled
 from goldshard.torch import UnsupportedError, assert_like, judge_like
 from torch.nn import functional
 from torch.utils._pytree import tree_map
-
-sys.path.append(str(Path(__file__).parents[2] / "scripts"))
-from check_like import CASES, spoiled
 
 
 def fused(reference):

@@ -15,7 +15,7 @@ LOGICAL = elementwise.LOGICAL
 UNROUNDED = elementwise.UNROUNDED | {"amax", "amin", "max", "min"}
 
 # For these, PyTorch's own decomposition into the ops above is the formula. It is a list, and not
-# all that PyTorch has, since scripts/check_watch.py must have shown that the kernel rounds no more.
+# all that PyTorch has, since watched_test.py must have shown that the kernel rounds no more.
 DECOMPOSED = words("""
     _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward _softmax_backward_data
     _weight_norm_interface addcdiv addcmul binary_cross_entropy binary_cross_entropy_backward

@@ -1,25 +1,22 @@
 """Writes the small dumps in test/fixtures/dumps, with which ctest covers `goldshard compare`, and
-records what it says of them in pins.json. A dump that is there already is kept."""
+records what it says of them in pins.json. A dump that is there already is kept.
 
-import argparse
+    PYTHONPATH=examples/pytorch python test/python/evidence/make_test_dumps.py
+"""
+
 import json
 import os
-import re
-import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
-from typing import Any
 
+import planted_bugs
 import transformers_step
 from data_parallel_step import RECIPES, DataParallelStep
-from golden_folder import Golden
-from planted_bugs import BUGS
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
-from trials import SUBSETS
+from trials import SUBSETS, compare, copy_subset, keywords, write_golden
 from world import launch
 
-TESTS = Path(__file__).resolve().parents[2] / "test"
+TESTS = Path(__file__).resolve().parents[2]
 # These options give test/fixtures/golden-format-1 again, which stays as format 1 wrote it.
 KEPT = "--model fixtures/golden-format-1/model --tp 2 --dp 2 --dtype bf16 --batch 4 --seq 8"
 LLAMA = "--model fixtures/dumps/llama.json --batch 2 --seq 6"
@@ -27,9 +24,7 @@ GPT2 = "--model fixtures/dumps/gpt2.json --batch 2 --seq 6"
 MOE = "--model fixtures/dumps/moe.json --batch 1 --seq 12 --cp 2 --ep 2 --dtype bf16"
 PADDED = "--layers 1 --tokens fixtures/dumps/left.json --dtype bf16 --model fixtures/models/"
 CORRECT, OUTPUTS, LAYER = "none (a correct run)", "outputs and gradients", "attention and experts"
-KEPT_BY = SUBSETS | {
-    LAYER: lambda name: bool(re.search(r"attn.*put|mlp.*(put|indices|grad)", name)),
-}
+KEPT_BY = SUBSETS | {LAYER: r"attn.*put|mlp.*(put|indices|grad)"}
 
 # The golden folder's options, the planted bug, attention or recipe, and the subset of tensors.
 DUMPS = {
@@ -57,24 +52,16 @@ DUMPS = {
 }
 
 
-def write_dump(golden: Golden, folder: Path, bug: str, subset: str) -> None:
-    def write(rank: int) -> None:
-        if bug in ("eager", "sdpa"):
-            transformers_step.run(golden, folder, bug, [])
-        elif bug in RECIPES:
-            DataParallelStep(golden, bug, counts_tokens=True).run(folder, rank)
-        else:
-            next(each for each in BUGS if each.name == bug).dump(golden, rank, folder)
-        path = folder / f"rank{rank}.safetensors"
-        kept = {key: x.clone() for key, x in load_file(path).items() if KEPT_BY[subset](key)}
-        with safe_open(path, "pt") as file:
-            ranges = file.metadata()
-        save_file(kept, path, ranges)
-
-    launch(golden.ranks, write)
+def write_dump(golden, folder, bug, rank):
+    if bug in ("eager", "sdpa"):
+        transformers_step.run(golden, folder, bug, [])
+    elif bug in RECIPES:
+        DataParallelStep(golden, bug, counts_tokens=True).run(folder, rank)
+    else:
+        planted_bugs.dump(bug, golden, rank, folder)
 
 
-def pin(result: Any) -> dict[str, Any]:
+def pin(result):
     first = result.get("first")
     ratios = {each["tensor"]: float(f"{each['ratio']:.3g}") for each in result["tensors"]}
     return ({"first": first["tensor"], "cause": first["cause"]} if first else {}) | {
@@ -82,21 +69,17 @@ def pin(result: Any) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--program", type=Path, default="build/bin/goldshard")
-    program = parser.parse_args().program.resolve()
+def main():
     os.chdir(TESTS)
     pins = {}
-    for name, (options, bug, subset) in DUMPS.items():
+    for name, (flags, bug, subset) in DUMPS.items():
         dump = Path("fixtures/dumps", name)
-        with tempfile.TemporaryDirectory() as golden:
-            subprocess.run([program, "golden", "--out", golden, *options.split()], check=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            golden, whole = write_golden(Path(scratch), **keywords(flags)), Path(scratch, "dump")
             if not dump.exists():
-                write_dump(Golden(Path(golden)), dump, bug, subset)
-            command = [program, "compare", golden, dump, "--json"]
-            result = json.loads(subprocess.run(command, check=False, stdout=subprocess.PIPE).stdout)
-        pins[name] = {"golden": options} | pin(result)
+                launch(golden.ranks, partial(write_dump, golden, whole, bug))
+                copy_subset(whole, KEPT_BY[subset], dump)
+            pins[name] = {"golden": flags} | pin(compare(golden, dump).json)
     Path("fixtures/dumps/pins.json").write_text(json.dumps(pins, indent=1) + "\n")
 
 

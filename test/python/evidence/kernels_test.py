@@ -1,30 +1,14 @@
-#!/usr/bin/env python3
-"""Checks `goldshard op` against PyTorch. Needs torch and safetensors.
+"""Each op against PyTorch: in float64, as a correct kernel, and with a planted bug."""
 
-For each op and dtype: our results must match PyTorch's in float64, --against must pass PyTorch's
-own kernel in that dtype, and it must fail the same kernel with a planted bug. On a GPU,
---against is also tried at the sizes of real models.
-"""
-
-import argparse
-import json
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
+import goldshard
+import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
-Tensors = dict[str, Any]
-Kernel = Callable[..., Any]
+from trials import evaluate, keywords, widened
 
 # Relative L2 distance from float64: a few f32 roundings, or the one rounding of a 16-bit result.
 TOLERANCES = {torch.float32: 2e-6, torch.bfloat16: 2**-8, torch.float16: 2**-11}
@@ -35,27 +19,27 @@ HALVES = (torch.bfloat16, torch.float16)
 class Case:
     command: str
     shapes: dict[str, tuple[int, ...]]
-    kernel: Kernel
-    bug: Kernel
+    kernel: Callable
+    bug: Callable
     differentiable: bool = True
     note: str = ""
-    dtypes: tuple[Any, ...] = tuple(TOLERANCES)
+    dtypes: tuple = tuple(TOLERANCES)
     # Sums of positive terms are where truncation adds up.
     positive: bool = False
 
 
-def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
+def attention(q, k, v, **options):
     by_head = (x.transpose(1, 2) for x in (q, k, v))
     out = functional.scaled_dot_product_attention(*by_head, enable_gqa=True, **options)
     return out.transpose(1, 2)
 
 
-def eager_attention(q: Any, k: Any, v: Any, scale: float = 0.25) -> Any:
+def eager_attention(q, k, v, scale=0.25):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return ((q @ k.mT * scale).softmax(-1) @ v).transpose(1, 2)
 
 
-def rotary(x: Any, start: int) -> Any:
+def rotary(x, start):
     wide = torch.promote_types(x.dtype, torch.float32)
     frequencies = 1 / 10000 ** (torch.arange(0, x.shape[3], 2, dtype=wide) / x.shape[3])
     positions = torch.arange(start, start + x.shape[1])[:, None, None]
@@ -64,18 +48,18 @@ def rotary(x: Any, start: int) -> Any:
     return x * angles.cos().to(x.dtype) + torch.cat([-high, low], -1) * angles.sin().to(x.dtype)
 
 
-def layer_norm(x: Any, weight: Any, bias: Any) -> Any:
+def layer_norm(x, weight, bias):
     """Widened on the CPU, whose kernel adds the rows of a 16-bit bias gradient in 16 bits."""
     wide = torch.promote_types(x.dtype, torch.float32) if x.is_cpu else x.dtype
     return functional.layer_norm(x.to(wide), bias.shape, weight.to(wide), bias.to(wide)).to(x.dtype)
 
 
-def cross_entropy(logits: Any, labels: Any, smoothing: float = 0.1) -> Any:
+def cross_entropy(logits, labels, smoothing=0.1):
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return functional.cross_entropy(wide, labels, reduction="none", label_smoothing=smoothing)
 
 
-def adamw(weight: Any, grad: Any, exp_avg: Any, exp_avg_sq: Any, step: int = 4) -> Tensors:
+def adamw(weight, grad, exp_avg, exp_avg_sq, step=4):
     wide = torch.promote_types(weight.dtype, torch.float32)
     master, gradient, m, v = (x.to(wide, copy=True) for x in (weight, grad, exp_avg, exp_avg_sq))
     master.grad = gradient
@@ -86,13 +70,13 @@ def adamw(weight: Any, grad: Any, exp_avg: Any, exp_avg_sq: Any, step: int = 4) 
     return {"out": master.to(weight.dtype), "exp_avg": m, "exp_avg_sq": v}
 
 
-def cases() -> list[Case]:
-    x: dict[str, tuple[int, ...]] = {"x": (3, 7, 200)}
-    gqa: dict[str, tuple[int, ...]] = {"q": (2, 33, 6, 16), "k": (2, 33, 2, 16)}
-    plain: dict[str, tuple[int, ...]] = {"q": (2, 9, 2, 16), "k": (2, 40, 2, 16)}
+def cases():
+    x = {"x": (3, 7, 200)}
+    gqa = {"q": (2, 33, 6, 16), "k": (2, 33, 2, 16)}
+    plain = {"q": (2, 9, 2, 16), "k": (2, 40, 2, 16)}
     functions = ["exp", "log", "tanh", "erf", "sin", "cos", "sqrt"]
 
-    def function(name: str) -> Case:
+    def function(name):
         right = getattr(torch, name)
         return Case(name, x, right, lambda x: right(x) * 1.02, False)
 
@@ -134,7 +118,7 @@ def cases() -> list[Case]:
     ]  # fmt: skip
 
 
-def large_matmul(m: int, k: int, n: int) -> Case:
+def large_matmul(m, k, n):
     return Case(
         "matmul",
         {"a": (m, k), "b": (k, n), "bias": (n,)},
@@ -144,16 +128,16 @@ def large_matmul(m: int, k: int, n: int) -> Case:
     )
 
 
-def split_matmul(m: int, k: int, n: int) -> Case:
+def split_matmul(m, k, n):
     """Where N is no multiple of 8, cuBLAS likes to split K and store the parts in 16 bits."""
     return Case("matmul --ranks 2", {"a": (m, k), "b": (k, n)}, torch.mm,
                 lambda a, b: a[:, 16:] @ b[16:], True, f"{m} x {k} x {n}", HALVES)  # fmt: skip
 
 
-def unsplit_matmul(k: int) -> Case:
+def unsplit_matmul(k):
     """So many copies of the operands that cuBLAS gives each result one accumulator."""
 
-    def kernel(a: Any, b: Any) -> Any:
+    def kernel(a, b):
         return torch.mm(a.repeat(256, 1), b.repeat(1, 256), out_dtype=torch.float32)[:16, :16]
 
     return Case("matmul --out-dtype f32", {"a": (16, k), "b": (k, 16)}, kernel,
@@ -161,8 +145,8 @@ def unsplit_matmul(k: int) -> Case:
                 False, f"{k} positive terms", HALVES, positive=True)  # fmt: skip
 
 
-def fused_attention(backend: SDPBackend, queries: int, keys: int, scale: float) -> Case:
-    def kernel(q: Any, k: Any, v: Any, factor: float = 1) -> Any:
+def fused_attention(backend, queries, keys, scale):
+    def kernel(q, k, v, factor=1):
         with sdpa_kernel(backend):
             k, v = (x.repeat_interleave(2, 2) for x in (k, v))
             return attention(q, k, v, is_causal=queries > 1, scale=scale * factor)
@@ -179,8 +163,8 @@ def fused_attention(backend: SDPBackend, queries: int, keys: int, scale: float) 
     )
 
 
-def large_cases() -> list[Case]:
-    def resized(name: str, **shapes: tuple[int, ...]) -> Case:
+def large_cases():
+    def resized(name, **shapes):
         case = next(case for case in cases() if case.command.split()[0] == name)
         return replace(case, shapes=shapes, note="large")
 
@@ -220,7 +204,7 @@ def large_cases() -> list[Case]:
     ]  # fmt: skip
 
 
-def draw(case: Case, name: str, dtype: Any) -> Any:
+def draw(case, name, dtype):
     shape = case.shapes[name]
     if name == "labels":
         return torch.randint(500, shape).index_fill(0, torch.tensor(3), -100)
@@ -228,81 +212,47 @@ def draw(case: Case, name: str, dtype: Any) -> Any:
     return (values.square() if name == "exp_avg_sq" or case.positive else values).to(dtype)
 
 
-def evaluate(kernel: Kernel, inputs: Tensors, device: str = "cpu") -> Tensors:
-    """The kernel's results, and its gradients if the inputs hold out.grad."""
-    upstream = inputs.get("out.grad")
-    leaves = {name: x.to(device, copy=True) for name, x in inputs.items() if name != "out.grad"}
-    floats = {name: x for name, x in leaves.items() if x.is_floating_point()}
-    for x in floats.values():
-        x.requires_grad_(upstream is not None)
-    out = kernel(*leaves.values())
-    results = out if isinstance(out, dict) else {"out": out}
-    if upstream is not None:
-        results["out"].backward(upstream.to(device))
-        results |= {f"{name}.grad": x.grad for name, x in floats.items()}
-    return {name: x.detach().cpu().contiguous() for name, x in results.items()}
-
-
-def distance(ours: Any, exact: Any) -> float:
-    if not torch.equal(ours.isnan(), exact.isnan()):
-        return float("inf")
-    return float((ours - exact).nan_to_num().norm() / exact.nan_to_num().norm())
-
-
-def prepare(case: Case, dtype: Any, device: str, folder: Path) -> None:
+def inputs_of(case, dtype, device):
     inputs = {name: draw(case, name, dtype) for name in case.shapes}
     if case.differentiable:
         inputs["out.grad"] = torch.randn_like(evaluate(case.kernel, inputs, device)["out"])
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(inputs, folder / "in")
-    save_file(evaluate(case.kernel, inputs, device), folder / "kernel")
-    save_file(evaluate(case.bug, inputs, device), folder / "bug")
+    return inputs
 
 
-def check(case: Case, dtype: Any, program: str, folder: Path) -> tuple[bool, str]:
-    def worst_ratio(file: str) -> float:
-        command = [program, "op", *case.command.split(), "--json", "--in", str(folder / "in")]
-        command += ["--out", str(folder / "out"), "--against", str(folder / file)]
-        report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
-        return max(float(output["ratio"]) for output in report["compared"].values())
-
-    right, wrong = worst_ratio("kernel"), worst_ratio("bug")
-    passed, error = right <= 1 < wrong, ""
-    if not case.note:  # In the large cases, f32 itself is not that close to float64.
-        inputs = load_file(folder / "in")
-        wide = {name: inputs[name] for name in [*case.shapes, "out.grad"] if name in inputs}
-        wide = {name: x.double() if x.is_floating_point() else x for name, x in wide.items()}
-        ours, exact = load_file(folder / "out"), evaluate(case.kernel, wide)
-        most = max(distance(ours[name], exact[name]) for name in ours.keys() | exact.keys())
-        passed, error = passed and most <= TOLERANCES[dtype], f"{most:.2g}"
-    line = f"{dtype!s:15} {error:>9} {right:9.2g} {wrong:9.2g}  {case.command} {case.note}"
-    return passed, line.rstrip() + ("" if passed else "  FAILED")
+def each_dtype(cases):
+    params = [
+        pytest.param(case, dtype, id=" ".join(f"{case.command} {case.note} {dtype}".split()))
+        for case in cases
+        for dtype in case.dtypes
+    ]
+    return pytest.mark.parametrize(("case", "dtype"), params)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--program", default="build/bin/goldshard")
-    parser.add_argument("--device", default="cpu", help="such as cuda")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--keep", type=Path, help="a folder in which each case's files stay")
-    args = parser.parse_args()
-    torch.manual_seed(args.seed)
-    chosen = cases() + ([] if args.device == "cpu" else large_cases())
-    trials = [(case, dtype) for case in chosen for dtype in case.dtypes]
-    print("Distance from float64, then error/allowance of PyTorch and of a planted bug:")
-    cores = len(os.sched_getaffinity(0))
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(cores) as pool:
-        checks = []
-        for number, (case, dtype) in enumerate(trials):
-            folder = (args.keep or Path(scratch)) / str(number)
-            prepare(case, dtype, args.device, folder)
-            checks.append(pool.submit(check, case, dtype, args.program, folder))
-        for number, each in enumerate(checks):
-            print(f"{number:3}", each.result()[1], flush=True)
-    passes = sum(each.result()[0] for each in checks)
-    print(f"{passes} of {len(checks)} passed")
-    return 0 if passes == len(checks) else 1
+@each_dtype(cases())
+def test_the_reference_is_within_rounding_of_float64(case, dtype):
+    inputs = inputs_of(case, dtype, "cpu")
+    ours = goldshard.op(case.command.split()[0], inputs, **keywords(case.command))
+    exact = evaluate(case.kernel, widened(inputs))
+    assert ours.keys() == exact.keys()
+    for name, x in exact.items():
+        assert torch.equal(ours[name].isnan(), x.isnan()), name
+        distance = (ours[name] - x).nan_to_num().norm() / x.nan_to_num().norm()
+        assert distance <= TOLERANCES[dtype], name
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+@each_dtype(cases())
+def test_the_kernel_passes_and_its_bug_fails(case, dtype, device):
+    inputs = inputs_of(case, dtype, device)
+    for kernel, status in ((case.kernel, "pass"), (case.bug, "fail")):
+        results = evaluate(kernel, inputs, device)
+        verdict = goldshard.judge(
+            case.command.split()[0], inputs, results, **keywords(case.command)
+        )
+        assert verdict.status == status, verdict
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("config.option.device == 'cpu'", reason="needs --device cuda")
+@each_dtype(large_cases())
+def test_so_they_do_at_the_sizes_of_real_models(case, dtype, device):
+    test_the_kernel_passes_and_its_bug_fails(case, dtype, device)

@@ -1,162 +1,151 @@
-"""Plants bugs in the parallel step, in bf16, and fails unless `goldshard compare` finds each at the
-right tensor with the right cause. Prints a Markdown table."""
+"""Bugs in the examples' steps, each with the tensor and the cause that `compare` must give."""
 
-import sys
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
 from data_parallel_step import DataParallelStep
 from expert_step import ExpertStep
-from golden_folder import Golden
-from parallel_step import IGNORED, ParallelStep
-from safetensors.torch import load_file
-from torch import Tensor
+from parallel_step import IGNORED
+from parallel_step import ParallelStep as Step
 from torch.nn.functional import linear, rms_norm
-from transformers import logging
-from trials import Bench, Trial, bench_options, open_bench
 from world import along, pair, same
 
-Step = ParallelStep
 LLAMA, GPT2 = "--model tiny-llama --dtype bf16", "--model tiny-gpt2 --dtype bf16"
 
 
 @dataclass
-class Bug(Trial):
+class Bug:
+    flags: str  # For `goldshard golden`.
     tensor: str | None
     cause: str | None
+    step: type
 
 
-BUGS: list[Bug] = []
+BUGS = {}
 
 
-def plant(
-    name: str, options: str, tensor: str | None, cause: str | None, **methods: Callable[..., Any]
-) -> None:
+def dump(name, golden, rank, folder):
+    step = BUGS[name].step
+    if issubclass(step, DataParallelStep):
+        step(golden, "ddp").run(folder, rank)
+    else:
+        step(golden, rank).run(folder)
+
+
+def plant(name, flags, tensor, cause, **methods):
     """Adds a run in which `methods` replace those of ParallelStep, or of ExpertStep."""
-
-    def dump(golden: Golden, rank: int, folder: Path) -> None:
-        type("Faulty", (ExpertStep if "moe" in options else Step,), methods)(golden, rank).run(
-            folder
-        )
-
-    BUGS.append(Bug(name, options, dump, tensor, cause))
+    base = ExpertStep if "moe" in flags else Step
+    assert all(hasattr(base, method) for method in methods)
+    BUGS[name] = Bug(flags, tensor, cause, type("Faulty", (base,), methods))
 
 
-def plant_in_ddp(
-    name: str, options: str, cause: str, spoil: Callable[[Any], Any] = lambda _: None
-) -> None:
+def plant_in_ddp(name, flags, cause, spoil=lambda _: None):
     """Adds an ordinary DDP run, whose model is first passed to `spoil`."""
 
     class Faulty(DataParallelStep):
-        def wrapped(self, model: Any) -> Any:
+        def wrapped(self, model):
             ddp = super().wrapped(model)
             spoil(ddp)
             return ddp
 
-    def dump(golden: Golden, rank: int, folder: Path) -> None:
-        Faulty(golden, "ddp").run(folder, rank)
-
-    BUGS.append(Bug(name, options, dump, "lm_head.weight.grad", cause))
+    BUGS[name] = Bug(flags, "lm_head.weight.grad", cause, Faulty)
 
 
-def sum_buckets(ddp: Any) -> None:
-    def hook(group: Any, bucket: torch.distributed.GradBucket) -> torch.futures.Future[Tensor]:
+def sum_buckets(ddp):
+    def hook(group, bucket):
         work = torch.distributed.all_reduce(bucket.buffer(), group=group, async_op=True)
         return work.get_future().then(lambda done: done.value()[0])
 
     ddp.register_comm_hook(ddp.process_group, hook)
 
 
-def bias_before_reduce(s: Step, name: str, x: Tensor) -> Tensor:
+def bias_before_reduce(s, name, x):
     return s.leave(linear(x, s.matrix(name), s.weight(f"{name}.bias")))
 
 
-def no_reduce_in_one_mlp(s: Step, name: str, x: Tensor) -> Tensor:
+def no_reduce_in_one_mlp(s, name, x):
     if name != "model.layers.1.mlp.down_proj":
         return Step.row_product(s, name, x)
     return linear(x, s.matrix(name), s.weight(f"{name}.bias"))
 
 
-def no_reduce_in_backward(s: Step, x: Tensor, names: list[str]) -> Tensor:
+def no_reduce_in_backward(s, x, names):
     Step.enter(s, x, names)
     return x
 
 
-def plain_cut_of_fused_weight(s: Step, name: str, whole: Tensor) -> Tensor:
+def plain_cut_of_fused_weight(s, name, whole):
     if "c_attn" in name:
         return whole.chunk(s.tp.size, -1)[s.tp.index].clone()
     return Step.load(s, name, whole)
 
 
-def swapped_shards(s: Step, name: str, whole: Tensor) -> Tensor:
+def swapped_shards(s, name, whole):
     return s.golden.shard(name, s.rank ^ 1 if "1.mlp.up_proj" in name else s.rank, whole)
 
 
-def untransposed_square(s: Step, name: str) -> Tensor:
+def untransposed_square(s, name):
     return Step.matrix(s, name).T if name.endswith("attn.c_proj") else Step.matrix(s, name)
 
 
-def norm_of_each_shard(s: Step, name: str, x: Tensor) -> Tensor:
+def norm_of_each_shard(s, name, x):
     shards = torch.nn.functional.rms_norm(x.unflatten(-1, (2, -1)), (x.shape[-1] // 2,), eps=1e-5)
     return shards.flatten(-2) * s.weight(f"{name}.weight")
 
 
-def padded_sum(s: Step, logits: Tensor, targets: Tensor) -> Tensor:
+def padded_sum(s, logits, targets):
     padding = (-s.largest_logit(logits).float()).exp()[..., 0] * 2
     total = s.sum_of_exponentials(logits.float() - s.largest_logit(logits).float())
     extra = ((total + padding) / total).log() * (targets != IGNORED)
     return Step.summed_loss(s, logits, targets) + extra.sum()
 
 
-def own_count(s: Step, targets: Tensor, rows: Tensor) -> Tensor:
+def own_count(s, targets, rows):
     return (targets[rows] != IGNORED).sum() * s.dp.size * s.golden.options["micro_batches"]
 
 
-def mean_over_sequence(s: Step, name: str, gradient: Tensor) -> Tensor:
+def mean_over_sequence(s, name, gradient):
     return Step.reduce_gradient(s, name, gradient) / (s.tp.size if "norm" in name else 1)
 
 
-def dropped_tail(s: Step, name: str, gradient: Tensor) -> Tensor:
+def dropped_tail(s, name, gradient):
     gradient = Step.reduce_gradient(s, name, gradient)
     if name == "model.layers.1.mlp.up_proj.weight":
         gradient.view(-1)[-24:] = 0
     return gradient
 
 
-def unshared_kv(s: Step, name: str, x: Tensor) -> Tensor:
+def unshared_kv(s, name, x):
     return s.dump.watch(f"{name}.output", s.column(name, x))
 
 
-def interleaved(s: Step, x: Tensor) -> Tensor:
+def interleaved(s, x):
     turned = Step.rotate(s, torch.cat([x[..., 0::2], x[..., 1::2]], -1))
     return torch.stack(turned.chunk(2, -1), -1).flatten(-2)
 
 
-def own_random_mask(s: Step, name: str, x: Tensor) -> Tensor:
+def own_random_mask(s, name, x):
     if not name.endswith("resid_dropout"):
         return Step.dropout(s, name, x)
     torch.manual_seed(s.rank)
     return torch.nn.functional.dropout(x, s.golden.options["dropout"])
 
 
-def one_bad_element(s: Step, name: str, x: Tensor) -> Tensor:
+def one_bad_element(s, name, x):
     y = Step.column(s, name, x).clone()
     if name == "model.layers.2.mlp.gate_proj" and s.rank == 1:
         y.data[3, 17, 5] += 0.125
     return y
 
 
-def forgotten_step_count(s: Step) -> torch.optim.Optimizer:
+def forgotten_step_count(s):
     optimizer = Step.optimizer(s)
     for state in optimizer.state.values():
         state["step"].zero_()
     return optimizer
 
 
-def no_decay(s: Step) -> torch.optim.Optimizer:
+def no_decay(s):
     optimizer = Step.optimizer(s)
     optimizer.param_groups[0]["weight_decay"] = 0
     return optimizer
@@ -257,57 +246,3 @@ plant("dK and dV not returned to their owners", MOE, "model.layers.2.self_attn.v
 plant("gradients not reduced over context ranks", MOE, "lm_head.weight.grad", "missing-reduce",
       reduce_gradient=lambda s, _name, gradient: along(2, 2).reduce(gradient))
 # fmt: on
-
-
-def assert_close_says(bench: Bench, bug: Bug, keep: Callable[[str], bool], **limits: float) -> str:
-    """The first of the chosen tensors that `assert_close` rejects, or "pass"."""
-    golden = Golden(bench.golden(bug))
-    files = [f"rank{rank}.safetensors" for rank in range(golden.ranks)]
-    ranks = [(load_file(bench.dump(bug) / file), load_file(golden.folder / file)) for file in files]
-    for name in filter(keep, golden.tensors):
-        try:
-            for actual, expected in ranks:
-                if name in actual:
-                    torch.testing.assert_close(
-                        actual[name].to(expected[name].dtype), expected[name], **limits
-                    )
-        except AssertionError:
-            return str(name)
-    return "pass"
-
-
-def brief(ratio: float) -> str:
-    return "over 1000" if ratio >= 1000 else f"{ratio:.3g}"
-
-
-def main() -> int:
-    args = bench_options(__doc__).parse_args()
-    logging.disable_progress_bar()
-    misses = 0
-    print("| Bug | Options | First tensor | Cause | Error ÷ tolerance | Default | 1e-2 |")
-    print("|---|---|---|---|---|---|---|")
-    with open_bench(args, BUGS) as (bench, chosen):
-        for bug in (each for each in BUGS if each in chosen):
-            first = bench.compare(bug).get("first", {})
-            default = assert_close_says(bench, bug, lambda _: True)
-            loose = assert_close_says(
-                bench, bug, lambda x: x == "loss" or x.endswith(".updated"), rtol=1e-2, atol=1e-2
-            )
-            cells = [
-                bug.name,
-                bug.options.replace("--model tiny-", "").replace(" --dtype bf16", ""),
-                f"`{first['tensor']}`" if first else "pass",
-                first.get("cause", ""),
-                brief(float(first["ratio"])) if first else "",
-                {bug.tensor: "right tensor", "pass": "pass"}.get(default, "false alarm"),
-                "pass" if loose == "pass" else "fail",
-            ]
-            print("|", " | ".join(cells), "|", flush=True)
-            if (first.get("tensor"), first.get("cause")) != (bug.tensor, bug.cause):
-                misses += 1
-                print(f"expected {bug.tensor}, {bug.cause}; found {first}", file=sys.stderr)
-    return 1 if misses else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

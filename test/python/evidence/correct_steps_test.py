@@ -1,26 +1,26 @@
-"""Dumps correct runs, and fails if `goldshard compare` rejects any of them."""
+"""Correct training steps through `compare`, each whole and with a part of its tensors."""
 
-import importlib
 import itertools
 import json
-import sys
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
+import pytest
 import transformers_step
 from data_parallel_step import RECIPES, DataParallelStep
 from expert_step import ExpertStep
-from golden_folder import Golden
 from kernel_choice import FUSED_ATTENTION
 from parallel_step import ParallelStep
-from transformers import GPT2LMHeadModel, LlamaForCausalLM, logging  # noqa: F401 (before forking)
-from trials import CORES, SUBSETS, Trial, bench_options, open_bench
+from safetensors.torch import load_file
+from trials import FIXTURES, SUBSETS, compare, copy_subset, write_golden
 
-HERE = Path(__file__).resolve().parent
-FIXTURES = HERE.parents[1] / "test/fixtures/models"
 DTYPES = ["bf16", "f16", "f32"]
-sys.path.append(str(HERE.parent / "jax"))
+FILES = {path.parent.name: path for path in sorted(FIXTURES.glob("*/config.json"))}
+CONFIGS = {model: json.loads(path.read_text()) for model, path in FILES.items()}
+FILES |= {path.stem: path for path in Path(__file__).parent.glob("models/*.json")}
+# The last lacks the other blocks' parameters, so it needs `partial`.
+PARTS = SUBSETS | {"one block": r"\.0\."}
 
 # Who computes, and the options of the golden folder.
 VARIANTS = [
@@ -45,42 +45,37 @@ WIDE_VARIANTS = [
     ("autocast fused-adamw", "--batch 4 --seq 250"),
 ]
 
-Case = tuple[str, str, str, tuple[str, str]]
 
+@dataclass
+class Step:
+    model: str
+    dtype: str
+    attention: str
+    code: str
+    flags: str
 
-def source_of(model: str) -> str | Path:
-    if model.startswith("tiny"):
-        return model
-    return HERE / f"{model}.json" if model.startswith("wide") else FIXTURES / model / "config.json"
+    def __str__(self):
+        return " ".join(" ".join(vars(self).values()).split())
 
-
-def trial(seed: int, model: str, dtype: str, attention: str, variant: tuple[str, str]) -> Trial:
-    code, options = variant[0].split(), variant[1]
-
-    def dump(golden: Golden, rank: int, folder: Path) -> None:
-        if code[0] == "own":
-            ParallelStep(golden, rank, attention).run(folder)
-        elif code[0] == "experts":
+    def dump(self, golden, rank, folder):
+        kind, *features = code = self.code.split()
+        if kind == "own":
+            ParallelStep(golden, rank, self.attention).run(folder)
+        elif kind == "experts":
             ExpertStep(golden, rank).run(folder)
-        elif code[0] == "jax":  # Imported late, since it does not survive a fork.
-            step = importlib.import_module("llama_step")
-            step.run(golden.folder, folder, attention == "sdpa", "jit" in code)
-        elif code[0] in RECIPES:
-            unlisted = 2 if "accumulating" in code else 0
-            recipe = DataParallelStep(golden, code[0], attention, "counting" in code, unlisted)
-            recipe.run(folder, rank)
+        elif kind == "jax":
+            import llama_step  # Here, so that the ranks need not import JAX.
+
+            llama_step.run(golden.folder, folder, self.attention == "sdpa", "jit" in features)
+        elif kind in RECIPES:
+            if "accumulating" in features:  # Which the golden folder was not told.
+                golden.options["micro_batches"] = 2
+            DataParallelStep(golden, kind, self.attention, "counting" in features).run(folder, rank)
         else:
-            transformers_step.run(golden, folder, attention, code, rank)
-
-    # A golden folder's loss scale is the largest at which its own step does not overflow.
-    # A rank's own mean has larger gradients.
-    if dtype == "f16" and ("--harsh" in options or code[0] in RECIPES):
-        options += f" --loss-scale {8 if '--harsh' in options else 256}"
-    name = f"{seed} {model} {dtype} {attention} {variant[0]} {options}".strip()
-    return Trial(name, f"--model {source_of(model)} --dtype {dtype} --seed {seed} {options}", dump)
+            transformers_step.run(golden, folder, self.attention, code, rank)
 
 
-def built_in_cases(random: Random) -> list[Case]:
+def built_in_cases(random):
     return [
         (model, dtype, attention, (code, options + random.choice(["", "", " --harsh"])))
         for model, more in [("tiny-llama", [("DTensor", "--tp 2")]), ("tiny-gpt2", [])]
@@ -89,11 +84,10 @@ def built_in_cases(random: Random) -> list[Case]:
     ]
 
 
-def recipe_cases(random: Random) -> list[Case]:
+def recipe_cases(random):
     """Every architecture under every recipe, with all else drawn by lot."""
-    cases: list[Case] = []
-    for folder, recipe in itertools.product(sorted(FIXTURES.iterdir()), ["", "autocast", *RECIPES]):
-        config = json.loads((folder / "config.json").read_text())
+    cases = []
+    for (model, config), recipe in itertools.product(CONFIGS.items(), ["", "autocast", *RECIPES]):
         kind = random.choice(["full", "full", "packed", "left", "right", "both"])
         code, options = recipe or "transformers", random.choice(["", "--harsh"])
         if recipe in RECIPES:
@@ -108,13 +102,13 @@ def recipe_cases(random: Random) -> list[Case]:
         # transformers' SDPA leaves out a cap on the scores.
         fused = not config.get("attn_logit_softcapping", config["model_type"] == "gemma2")
         attention = random.choice(["eager", "sdpa"]) if fused else "eager"
-        cases.append((folder.name, random.choice(["bf16", *DTYPES]), attention, (code, options)))
+        cases.append((model, random.choice(["bf16", *DTYPES]), attention, (code, options)))
     return cases
 
 
-def long_cases(random: Random) -> list[Case]:
+def long_cases(random):
     """Rows on which `compare` replays attention in blocks."""
-    cases: list[Case] = []
+    cases = []
     for kind, dtype in itertools.product(["full", "packed", "left", "right"], DTYPES):
         options = f"--tokens {kind},{random.randrange(10**6)},2,{random.randint(260, 400)},256"
         variant = (
@@ -125,7 +119,7 @@ def long_cases(random: Random) -> list[Case]:
     return cases
 
 
-def expert_cases(random: Random) -> list[Case]:
+def expert_cases(random):
     """Among many experts, 16-bit scores are often tied."""
     many = [
         ("transformers", "--batch 2 --seq 128"),
@@ -143,7 +137,7 @@ def expert_cases(random: Random) -> list[Case]:
     ]
 
 
-def cpu_cases(random: Random) -> list[Case]:
+def cpu_cases(random):
     jax = [
         ("jax", ""),
         ("jax", "--harsh"),
@@ -168,11 +162,11 @@ def cpu_cases(random: Random) -> list[Case]:
     ]
 
 
-def gpu_cases() -> list[Case]:
+def gpu_cases():
     settings = list(itertools.product(["bf16", "f16"], ["eager", *FUSED_ATTENTION]))
     settings += [("f32", "eager"), ("f32", "efficient")]
     wide = itertools.cycle(WIDE_VARIANTS)
-    cases: list[Case] = []
+    cases = []
     for kind in ("llama", "gpt2"):
         tiny = f"tiny-{kind}"
         for dtype, attention in settings:
@@ -187,31 +181,36 @@ def gpu_cases() -> list[Case]:
     ]
 
 
-def main() -> int:
-    parser = bench_options(__doc__)
-    parser.add_argument("--seed", type=int, default=0, help="of the first run")
-    args = parser.parse_args()
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
-    cases = cpu_cases(Random(args.seed)) if args.device == "cpu" else gpu_cases()
-    everything = [trial(seed, *case) for seed, case in enumerate(cases, args.seed)]
-    parts = itertools.cycle([*list(SUBSETS)[1:] * 2, "loss and weights"])
-    alarms = 0
-    worst: dict[tuple[str, str], list[float]] = {}
-    with open_bench(args, everything) as (bench, trials), ThreadPoolExecutor(CORES) as pool:
-        jobs = [(each, subset) for each in trials for subset in ("everything", next(parts))]
-        results = pool.map(lambda job: bench.compare(*job), jobs)
-        for (each, subset), result in zip(jobs, results, strict=True):
-            top = max(result["tensors"], key=lambda tensor: float(tensor["ratio"]))
-            worst.setdefault((subset, each.name.split()[2]), []).append(float(top["ratio"]))
-            alarms += result["verdict"] != "pass"
-            print(f"{result['verdict']} {float(top['ratio']):.2f} {each.name}, {subset}:", end=" ")
-            print(top["tensor"], top["test"], flush=True)
-    print(f"\n{alarms} false alarms in {len(trials)} runs. The highest error over tolerance:")
-    for (subset, dtype), ratios in sorted(worst.items()):
-        print(f"  {subset}, {dtype}: {max(ratios):.2f} in {len(ratios)} runs")
-    return 1 if alarms else 0
+def draw(seed, device):
+    """Seeds in a row go through all the cases, in a shuffled order."""
+    cases = cpu_cases(Random(seed)) if device == "cpu" else gpu_cases()
+    Random(0).shuffle(cases)
+    model, dtype, attention, (code, flags) = cases[seed % len(cases)]
+    # A golden folder's loss scale is the largest at which its own step does not overflow.
+    # A rank's own mean has larger gradients.
+    if dtype == "f16" and ("--harsh" in flags or code.split()[0] in RECIPES):
+        flags += f" --loss-scale {8 if '--harsh' in flags else 256}"
+    return Step(model, dtype, attention, code, flags)
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def has_overflowed(dump):
+    """Whether a loss scaler would skip this step."""
+    tensors = (each for path in dump.iterdir() for each in load_file(path).items())
+    return any(name.endswith(".weight.grad") and not x.isfinite().all() for name, x in tensors)
+
+
+@pytest.mark.search.with_args(draw, quick=24, full=len(cpu_cases(Random(0))))
+def test_a_correct_step(seed, case, device, ranks, correct, tmp_path):
+    model, dump = FILES.get(case.model, case.model), tmp_path / "dump"
+    golden = write_golden(tmp_path, case.flags, device, model=model, dtype=case.dtype, seed=seed)
+    if golden.ranks > 1:
+        ranks.run(case.dump, golden, dump)
+    else:
+        case.dump(golden, 0, dump)
+    if case.dtype == "f16" and has_overflowed(dump):
+        pytest.skip("the step overflowed f16, so it is not a correct run")
+
+    whole, name = compare(golden, dump), Random(seed).choice(list(PARTS)[1:])
+    part = copy_subset(dump, PARTS[name], tmp_path / "part")
+    parts = {name: compare(golden, part, partial=name not in SUBSETS)}
+    correct("steps", {"everything": whole}, parts, harsh="--harsh" in case.flags)

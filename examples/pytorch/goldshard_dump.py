@@ -1,1 +1,0 @@
-../../python/goldshard/torch/dump.py
