@@ -21,7 +21,8 @@ using Allowed = std::set<std::string, std::less<>>;
 inline const std::vector<std::string> lost_digits{cause::tf32, cause::narrow_operands,
                                                   cause::narrow_accumulator};
 inline const std::vector<std::string> allowable{cause::tf32, cause::narrow_operands,
-                                                cause::narrow_accumulator, cause::overwrite};
+                                                cause::narrow_accumulator, cause::narrow_result,
+                                                cause::overwrite};
 [[nodiscard]] bool is_lost_digits(std::string_view cause);
 
 /// Throws InputError on a name that cannot be allowed.

@@ -184,7 +184,8 @@ OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSou
     OutputVerdict& found =
         verdict.outputs.emplace_back(judge_floats(name, x, ours, dtype, expected, diagnoser));
     if (op.demands_bits) demand_bits(found, x, ours.value());
-    demand_dtype(found, x.dtype(), least_dtype(call, name, ours ? ours->dtype() : DType::f32));
+    if (!call.settings.allowed.contains(cause::narrow_result))
+      demand_dtype(found, x.dtype(), least_dtype(call, name, ours ? ours->dtype() : DType::f32));
     if (found.departure.status() == Status::inconclusive) {
       found.departure.is_zero = is_zero_to_rounding(
           expected, dtype, ours, ours ? std::optional(uncancelled(op, call, name)) : std::nullopt);

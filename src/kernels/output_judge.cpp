@@ -119,8 +119,9 @@ void demand_dtype(OutputVerdict& verdict, DType theirs, DType least) {
     return;
   verdict.departure = {Departure::Test::dtype, HUGE_VAL, 0, HUGE_VAL};
   verdict.worst.reset();
-  verdict.diagnosis = {cause::narrow_result, text("It is stored as ", theirs,
-                                                  ", which has fewer digits than ", least, ".")};
+  verdict.diagnosis = {cause::narrow_result,
+                       text("It is stored as ", theirs, ", which has fewer digits than ", least,
+                            ". ", advice_to_allow(cause::narrow_result))};
 }
 
 }  // namespace goldshard

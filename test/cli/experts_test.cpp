@@ -117,7 +117,9 @@ TEST_CASE("a tie may go either way, whether or not the choice is dumped") {
   CHECK(any(not_equal(dump.at(experts + "output"), golden.read().at(experts + "output"))));
   run_json(golden.compare(dump) + words("--require-all"));
   const Tensor choice = dump.extract(router + "indices").mapped();
-  run_json(golden.compare(dump));
+  const auto without_choice = run_json(golden.compare(dump), 1);
+  CHECK(without_choice.at("verdict") == "inconclusive");
+  CHECK(without_choice.at("gaps").dump().find("routers' indices") != std::string::npos);
   // The results must be those of the choice that the dump gives.
   dump[router + "indices"] = golden.read().at(router + "indices");
   CHECK(any(not_equal(choice, dump.at(router + "indices"))));

@@ -120,14 +120,16 @@ TEST_CASE("a 16-bit sum over tokens is granted up to 5%, and beyond that only if
   CHECK(run.cause(name, right + right * signs * 0.03) == "pass");
   CHECK(run.cause(name, right + right * signs * 0.055) == "unknown");
 
-  const GoldenRun same("--layers 1 --dtype bf16 --until backward",
-                       {{"input_ids", ones({32, 64}, DType::i64)}});
+  const Tensor ids = random_integers({32, 64}, 2, {});
+  const GoldenRun same("--layers 1 --dtype bf16 --until backward", {{"input_ids", ids}});
   Tensors dump = same.read();
   Tensor& table = dump.at("model.embed_tokens.weight.grad");
-  const Tensor is_used = equal(unsqueeze(arange(table.size(0)), 1), 1);
-  table = select(
-      is_used,
-      NarrowAccumulator{DType::bf16}.sum_of_rows(dump.at("model.embed_tokens.output.grad")), table);
+  const Tensor dy = dump.at("model.embed_tokens.output.grad");
+  for (const double id : {0, 1}) {
+    const Tensor total =
+        NarrowAccumulator{DType::bf16}.sum_of_rows(select(equal(unsqueeze(ids, -1), id), dy, 0));
+    table = select(equal(unsqueeze(arange(table.size(0)), 1), id), total, table);
+  }
   dump.erase("grad_norm");
   CHECK(outcome(same.compare(dump)) == "model.embed_tokens.weight.grad: narrow-accumulator");
   CHECK(run_program(same.compare(dump)).out.find("--allow narrow-accumulator") !=

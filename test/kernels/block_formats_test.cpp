@@ -83,7 +83,8 @@ TEST_CASE("a short last block is one that zeros fill, and ranks change no bit") 
       const OpOptions split{{"format", to_string(format)}, {"ranks", 7}};
       for (const auto& entry : evaluate_op("block_quantize", {{"x", y}}, split))
         CHECK(same_bits(entry.second, dense.at(entry.first)));
-      CHECK(judge("block_quantize", {{"x", y}}, dense, split));
+      CHECK(cause_of(judge("block_quantize", {{"x", y}}, dense, split)) ==
+            to_string(status_of(false, y.numel() == 0)));
     }
   }
 }
@@ -118,7 +119,7 @@ TEST_CASE("block_quantize names the usual faults") {
                                arange(128) / static_cast<double>(block_length(format)));
     CHECK(cause("codes", bytes) == "pass");
     CHECK(cause("scales", swizzle_scales(bytes_as(DType::u8, right.scales)), true) == "pass");
-    CHECK(cause("out", cast(decoded(right), DType::bf16)) == "pass");
+    CHECK(cause("out", cast(decoded(right), DType::bf16)) == "narrow-result");
 
     CHECK(cause("codes", select(equal(reshape(arange(bytes.numel()), bytes.shape()), 9), bytes + 1,
                                 bytes)) != "pass");

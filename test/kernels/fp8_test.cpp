@@ -112,16 +112,17 @@ TEST_CASE("a cast to fp8 passes with the nearest value only, and its faults are 
   CHECK(cause(bytes_as(e4m3, select(equal(arange(1024), 7), codes - 1, codes))) == "unknown");
 }
 
-TEST_CASE("any op's result may come in fp8, and is granted that one rounding") {
+TEST_CASE("any op's result may come in fp8 if that is allowed, and is granted that one rounding") {
   const NamedTensors inputs{{"x", normal({32, 256}, {})}};
   const Tensor right = evaluate_op("silu", inputs).at("out");
+  const OpOptions narrow{{"allow", "narrow-result"}};
   for (const DType dtype : {e4m3, e5m2}) {
-    CHECK(judge("silu", inputs, {{"out", cast(right * (1 + 0x1p-23), dtype)}}));
-    CHECK_FALSE(judge("silu", inputs, {{"out", cast(right * 1.05, dtype)}}));
+    CHECK(judge("silu", inputs, {{"out", cast(right * (1 + 0x1p-23), dtype)}}, narrow));
+    CHECK_FALSE(judge("silu", inputs, {{"out", cast(right * 1.05, dtype)}}, narrow));
     const Tensor huge = full({1}, 1e6);
-    CHECK(judge("silu", {{"x", huge}}, {{"out", cast(huge, dtype)}}));
-    CHECK(judge("silu", {{"x", huge}}, {{"out", saturating_cast(huge, dtype)}}));
-    CHECK_FALSE(judge("silu", {{"x", huge}}, {{"out", full({1}, 384, dtype)}}));
+    CHECK(judge("silu", {{"x", huge}}, {{"out", cast(huge, dtype)}}, narrow));
+    CHECK(judge("silu", {{"x", huge}}, {{"out", saturating_cast(huge, dtype)}}, narrow));
+    CHECK_FALSE(judge("silu", {{"x", huge}}, {{"out", full({1}, 384, dtype)}}, narrow));
     CHECK_FALSE(judge("cast", {{"x", huge}}, {{"out", saturating_cast(huge, dtype)}},
                       {{"out_dtype", dtype}}));
   }

@@ -1,6 +1,22 @@
-"""The options of the tests, and the marks that choose among them."""
+"""The options of the tests, the marks that choose among them, and a fixture."""
+
+import os
+import subprocess
+import sys
+import textwrap
 
 import pytest
+
+
+@pytest.fixture
+def python():
+    """Runs code that changes its whole process, in one of its own."""
+
+    def run(code, **environment):
+        command = [sys.executable, "-c", textwrap.dedent(code)]
+        subprocess.run(command, env=os.environ | environment, check=True, timeout=300)
+
+    return run
 
 
 def pytest_addoption(parser):

@@ -1,8 +1,6 @@
 """A Llama with its own names and fused weights, against a golden folder."""
 
 import re
-import runpy
-import shutil
 from pathlib import Path
 
 import goldshard
@@ -102,10 +100,9 @@ def test_a_wrong_model_is_named_as_the_golden_folder_names_it(golden, tmp_path):
     assert "(epsilon)" in str(comparison)
 
 
-def test_the_file_works_when_it_is_copied_alone(golden, tmp_path):
-    copy = Path(shutil.copy(ROOT / "examples/pytorch/goldshard_dump.py", tmp_path))
-    assert not re.search(r"^\s*(from|import) goldshard", copy.read_text(), re.M)
-    assert step(golden, Llama(), tmp_path / "dump", runpy.run_path(str(copy))["Dump"])
+def test_gradients_are_not_dumped_before_there_are_any(golden):
+    with pytest.raises(ValueError, match="after backward"):
+        Dump(golden, Llama(), names=NAMES).add_gradients()
 
 
 @pytest.mark.parametrize(

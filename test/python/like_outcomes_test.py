@@ -29,7 +29,9 @@ def test_where_zeros_would_pass_nothing_does(x):
     def variance(x):
         return (x * x).mean(-1) - x.mean(-1) ** 2
 
-    assert outcome(judge_like(lambda x: x[:, 0] * 0, variance, (100 + x).bfloat16())) == "inconclusive"
+    assert (
+        outcome(judge_like(lambda x: x[:, 0] * 0, variance, (100 + x).bfloat16())) == "inconclusive"
+    )
     assert outcome(judge_like(torch.log, torch.sqrt, -1 - x.abs())) == "inconclusive"
     assert outcome(judge_like(torch.log, torch.sqrt, x[:0])) == "inconclusive"
     with pytest.raises(AssertionError, match="INCONCLUSIVE"):
@@ -117,8 +119,11 @@ def test_a_result_must_have_the_references_digits(x):
     wide = x.double() / 3
     assert outcome(judge_like(lambda x: x.tanh().bfloat16(), torch.tanh, x)) == "narrow-result"
     assert outcome(judge_like(lambda x: x.tanh().float(), torch.tanh, wide)) == "narrow-result"
-    assert outcome(judge_like(lambda x: x.float().tanh().double(), torch.tanh, wide)) == "inconclusive"
+    assert (
+        outcome(judge_like(lambda x: x.float().tanh().double(), torch.tanh, wide)) == "inconclusive"
+    )
     assert judge_like(lambda x: 2 * (2 * x).sigmoid() - 1, torch.tanh, wide)
+    assert judge_like(lambda x: x.tanh().bfloat16(), torch.tanh, x, allow=["narrow-result"])
     assert judge_like(lambda x: x.double().tanh(), torch.tanh, x)
 
 
@@ -174,9 +179,14 @@ def test_a_row_with_an_infinity_agrees_with_itself():
 
 def test_names_cannot_steer_a_terminal(x):
     name = "\x1b[2J"
-    verdict = judge_like(lambda **k: 3 * k[name], lambda **k: 2 * k[name], **{name: x.requires_grad_()})
+    verdict = judge_like(
+        lambda **k: 3 * k[name], lambda **k: 2 * k[name], **{name: x.requires_grad_()}
+    )
     assert "\\x1b[2J.grad" in str(verdict)
-    for call in (lambda: goldshard.op(name, {"x": x}), lambda: goldshard.op("exp", {"x": x}, **{name: 1})):
+    for call in (
+        lambda: goldshard.op(name, {"x": x}),
+        lambda: goldshard.op("exp", {"x": x}, **{name: 1}),
+    ):
         with pytest.raises(goldshard.InputError, match=r"\\x1b\[2J"):
             call()
 

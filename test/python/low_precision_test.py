@@ -62,9 +62,11 @@ def test_watch_accepts_pytorchs_casts() -> None:
     with watch(torch.nn.Identity()) as report:
         x.to(torch.float8_e4m3fn).T.contiguous().float()
         (200 * x).to(torch.float8_e5m2).float()
-        x.abs().to(torch.float8_e8m0fnu).clone().float()
     assert report.passed, report
     assert report.judged >= 6
+    with watch(torch.nn.Identity()) as report:
+        x.abs().to(torch.float8_e8m0fnu).clone().float()
+    assert (report.status, report.unjudged) == ("inconclusive", {"aten._to_copy": 2})
 
 
 class Casting(TorchDispatchMode):

@@ -112,7 +112,7 @@ def test_a_verdict_has_a_cause():
     ("op", "inputs", "options", "words"),
     [
         ("summ", {"x": torch.ones(2)}, {}, "there is no op"),
-        ("sum", {"y": torch.ones(2)}, {}, 'has no input "y"'),
+        ("sum", {"x": torch.ones(2), "y": torch.ones(2)}, {}, 'has no input "y"'),
         ("sum", {"x": np.ones(2)}, {}, "f64"),
         ("sum", {"x": np.ones(2, complex)}, {}, "x: complex128"),
         ("sum", {"x": torch.ones(2).to_sparse()}, {}, "x: a tensor must be dense"),

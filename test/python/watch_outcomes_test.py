@@ -68,7 +68,10 @@ def test_allow_widens_by_that_behaviour_alone():
         return run(cut(x), cut(y), *rest)
 
     image, kernel = torch.randn(2, 8, 8, 8), torch.randn(8, 8, 3, 3)
-    for op, step in ((aten.mm, lambda: a @ b), (aten.convolution, lambda: torch.conv2d(image, kernel))):
+    for op, step in (
+        (aten.mm, lambda: a @ b),
+        (aten.convolution, lambda: torch.conv2d(image, kernel)),
+    ):
         assert 'allow=["tf32"]' in str(watched(step, op, tf32))
         assert watched(step, op, tf32, allow=["tf32"])
         assert not watched(step, op, spoil(lambda y: y * 1.02), allow=["tf32"])
@@ -85,7 +88,9 @@ def test_an_op_that_is_not_judged_is_inconclusive_until_it_is_allowed():
     assert f"allow={list(report.unjudged)}" in str(report)
     assert watched(step, allow=report.unjudged)
     nans = spoil(lambda y: y * torch.nan)
-    assert outcome(watched(step, aten.mkldnn_rnn_layer, nans, allow=report.unjudged)) == "non-finite"
+    assert (
+        outcome(watched(step, aten.mkldnn_rnn_layer, nans, allow=report.unjudged)) == "non-finite"
+    )
 
 
 DRAWS = {
@@ -146,11 +151,15 @@ def test_a_kernel_may_change_only_what_it_should():
 
 def test_a_result_must_have_its_dtype_and_its_digits():
     a = torch.randn(64, 64)
-    assert outcome(watched(lambda: a @ a, aten.mm, spoil(lambda y: y.bfloat16()))) == "narrow-result"
+    assert (
+        outcome(watched(lambda: a @ a, aten.mm, spoil(lambda y: y.bfloat16()))) == "narrow-result"
+    )
     assert outcome(watched(lambda: a.exp(), aten.exp, spoil(lambda y: y.half()))) == "narrow-result"
     wide = torch.randn(64, 64, dtype=torch.float64)
     assert watched(lambda: (wide @ wide).tanh().softmax(-1).sum())
-    in_f32 = watched(lambda: wide @ wide, aten.mm, lambda run, x, y: run(x.float(), y.float()).double())
+    in_f32 = watched(
+        lambda: wide @ wide, aten.mm, lambda run, x, y: run(x.float(), y.float()).double()
+    )
     assert outcome(in_f32) == "inconclusive"
 
     half = a.bfloat16()
@@ -234,7 +243,11 @@ def test_work_that_no_mode_sees_is_noticed():
         return y + 1
 
     compiled = torch.compile(lambda: x.relu(), backend="eager")
-    steps = {"other threads": in_a_thread, "kernels outside ATen": outside_aten, "torch.compile": compiled}
+    steps = {
+        "other threads": in_a_thread,
+        "kernels outside ATen": outside_aten,
+        "torch.compile": compiled,
+    }
     for name, step in steps.items():
         report = watched(step, model=model)
         assert (report.status, list(report.unjudged)) == ("inconclusive", [name])

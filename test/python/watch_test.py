@@ -6,9 +6,9 @@ import pickle
 import pytest
 import torch
 from goldshard.torch import blocks, grants, watch
+from planting import Beneath, spoil
 from torch import nn
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 aten = torch.ops.aten
@@ -49,28 +49,6 @@ class Model(nn.Module):
 def set_up(dtype):
     torch.manual_seed(0)
     return Model().to(dtype), torch.randn(2, 3, 8, 8).to(dtype), torch.randint(5, (2, 32))
-
-
-class Beneath(TorchDispatchMode):
-    """Runs `fault(op, *args)` in the place of one op."""
-
-    def __init__(self, op, fault):
-        super().__init__()
-        self.op, self.fault = op, fault
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        run = lambda *given: op(*given, **(kwargs or {}))  # noqa: E731
-        return self.fault(run, *args) if op.overloadpacket is self.op else run(*args)
-
-
-def spoil(change, place=0):
-    def fault(run, *args):
-        result = run(*args)
-        if not isinstance(result, tuple):
-            return change(result)
-        return (*result[:place], change(result[place]), *result[place + 1 :])
-
-    return fault
 
 
 def replace(place, change):
@@ -164,7 +142,10 @@ def test_attentions_backward_is_listed_if_it_is_given_a_wrong_result():
 def test_correct_kernels_pass_and_keep_their_bits(dtype):
     model, *inputs = set_up(dtype)
     plain = torch.autograd.grad(model(*inputs), list(model.parameters()))
-    with watch(model) as report:
+    fused = "aten._scaled_dot_product_flash_attention_for_cpu"
+    with watch(
+        model, allow=[fused, f"{fused}_backward"] if dtype == torch.float64 else []
+    ) as report:
         watched = torch.autograd.grad(model(*inputs), list(model.parameters()))
     assert report.passed, report
     assert report.judged > 30

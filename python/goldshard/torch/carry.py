@@ -32,7 +32,7 @@ class Carry(Mode):
     ) -> None:
         super().__init__()
         self.is_lenient, self.allow, self.half = is_lenient, allow, half or torch.bfloat16
-        # The storages that calls have read, with a dtype to read them in, and that they have written.
+        # The storages that calls have read, each with its dtype, and those that they have written.
         self.read: WeakKeyDictionary[torch.UntypedStorage, torch.dtype] = WeakKeyDictionary()
         self.written: WeakSet[torch.UntypedStorage] = WeakSet()
         self.shadows = Shadows()

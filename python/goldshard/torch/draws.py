@@ -1,4 +1,4 @@
-"""Random draws have no right value, but they must be written, in range and not grossly improbable."""
+"""A random draw has no right value, but it must be written, in range and not too improbable."""
 
 from collections.abc import Callable
 from math import inf, log, nan
@@ -91,12 +91,17 @@ def problem_with(call: Call) -> str | None:
         return f"It has values outside [{least}, {most}]."
     if call.name == "randperm" and not x.is_floating_point() and len(x.unique()) < len(x):
         return "It repeats a value."
-    for p in (0.1, 0.5, 0.9) if quantile else ():
-        # A quantile may fall on or between values that many elements have.
-        edge = stored(quantile(p)) if quantile else values
-        reach = 0.5 if "int" in call.name or call.name == "random" else 0
-        for hits, most_likely in ((values < edge - reach, p), (values > edge + reach, 1 - p)):
-            if hits.double().mean() > most_likely and _is_improbable(hits, most_likely, SLACK):
+    if quantile is None:
+        return None
+    # Unless the dtype is coarse beside the distribution, hardly two values are equal.
+    is_fine = x.is_floating_point() and (stored(quantile(0.49)) != stored(quantile(0.51))).all()
+    if is_fine and x.numel() >= 8 and values.min() == values.max():
+        return "All its values are equal."
+    reach = 0.5 if "int" in call.name or call.name == "random" else 0
+    for p in (0.1, 0.3, 0.5, 0.7, 0.9):
+        edge = stored(quantile(p))
+        for hits, chance in ((values < edge - reach, p), (values > edge + reach, 1 - p)):
+            if hits.double().mean() > chance and _is_improbable(hits, chance, SLACK):
                 return "Its values are grossly improbable for its distribution."
     return None
 

@@ -13,7 +13,12 @@ ADDS = "adds its terms in 16 bits"
 STEPS = "may round its steps to 16 bits"
 PARTS = "may round parts of its sums to 16 bits"
 TF32 = "cuts its operands to TF32, as torch.backends lets it"
-CAUSES = {ADDS: "narrow-accumulator", PARTS: "narrow-accumulator", STEPS: "narrow-operands", TF32: "tf32"}
+CAUSES = {
+    ADDS: "narrow-accumulator",
+    PARTS: "narrow-accumulator",
+    STEPS: "narrow-operands",
+    TF32: "tf32",
+}
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
 CONVOLUTIONS = ("convolution", "convolution_backward")
 

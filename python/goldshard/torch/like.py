@@ -61,7 +61,7 @@ class Reference:
         names = {x.untyped_storage(): name for name, x in self.run.parameters().items()}
         return [
             (
-                names.get(storage, "a tensor that the reference reads"),
+                names.get(storage, "a shared tensor"),
                 torch.empty(0, dtype=dtype, device=storage.device).set_(storage),
             )
             for storage, dtype in list(self.carry.read.items())
@@ -74,7 +74,8 @@ class Reference:
         value = self.carry.shadows.read(ours)
         if theirs.dtype != ours.dtype and theirs.itemsize <= ours.itemsize:
             value = _core.written(value, dtype_name(theirs.dtype))
-        dtype = dtype_name(ours.dtype)
+        may_be_narrow = "narrow-result" in self.carry.allow and theirs.itemsize <= ours.itemsize
+        dtype = dtype_name(theirs.dtype if may_be_narrow else ours.dtype)
         return _core.Claim(name, to_tensor(theirs), value, dtype, to_tensor(ours), None, granted)
 
 
@@ -93,7 +94,8 @@ class Trial:
         self.reference = Reference(Run(*self.call), False, allow)
         ours, run = self.reference.run, Run(kernel, inputs, keywords)
         written = {name: run.inputs[name] for name in ours.written()}
-        memory = [Snapshots([*run.inputs.items(), *self.reference.surroundings()])]
+        memory = [Snapshots(run.inputs.items())]
+        surroundings = Snapshots(self.reference.surroundings())
         run.forward()
         self.upstream = _upstream(run.outputs, ours.outputs)
         # Backward may reuse their memory.
@@ -105,9 +107,12 @@ class Trial:
         copies = {name: x.to(run.outputs[name], copy=True) for name, x in self.upstream.items()}
         memory.append(Snapshots((f"{name}.grad", x) for name, x in copies.items()))
         self.theirs |= run.backward(run.leaves() | self.parameters, copies)
-        self.reference.backward(self.parameters, self.upstream)
+        # The reference needs these again, so a change cannot be allowed.
+        self.faults = surroundings.faults([], advice="Pass it as an input.")
+        if not self.faults:
+            self.reference.backward(self.parameters, self.upstream)
 
-        self.faults = [
+        self.faults += [
             (name, "unknown", f"It is {run.plain.get(name)!r}, and not {ours.plain.get(name)!r}.")
             for name in ours.plain | run.plain
             if not _agree(run.plain.get(name), ours.plain.get(name))
@@ -154,13 +159,15 @@ def _judge(trial: Trial, strict: bool) -> Verdict:
     habits = trial.reference.carry.careless.values()
     cause = verdict.cause
     # Carelessness scatters its errors, and does not explain a factor.
+    if trial.faults:
+        return verdict
     if is_shared and habits and not strict and cause != "scaled":
         granted = min(grants.CAUSES[habit] for habit in habits)
         failed = {name: granted for name, each in verdict.tensors.items() if each.cause}
         lenient, _ = trial.verdict(trial.again(True, trial.allow), failed)
         if lenient.status != "fail" or cause == "unknown":
             verdict = lenient
-    for way in grants.to_try(trial.allow, verdict.cause) if not trial.faults else ():
+    for way in grants.to_try(trial.allow, verdict.cause):
         if trial.verdict(trial.again(False, trial.allow | {way}), {})[0]:
             return verdict.advising(way)
     return verdict

@@ -19,7 +19,8 @@ class Snapshot:
     """The bytes of some tensors of one storage, with those between and around them."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        widest = max(tensors, key=lambda each: each.itemsize).detach()
+        widest = max(tensors, key=lambda each: each.itemsize)
+        widest = widest.detach() if widest.requires_grad else widest
         self.storage, self.size = widest.untyped_storage(), widest.untyped_storage().nbytes()
         begins, ends = zip(*map(_span, tensors), strict=True)
         first = max(min(begins) - MARGIN, 0) // widest.itemsize
@@ -62,10 +63,12 @@ class Snapshots:
                 self.names.setdefault(x.untyped_storage(), name)
         self.by_storage = {storage: Snapshot(group) for storage, group in groups.items()}
 
-    def faults(self, written: Sequence[torch.Tensor]) -> list[tuple[str, str, str]]:
+    def faults(
+        self, written: Sequence[torch.Tensor], advice: str = ""
+    ) -> list[tuple[str, str, str]]:
         """As `judge_by` takes them."""
         words = "The kernel changed it, or the memory around it, where the reference does not. "
-        words += _core.advice_to_allow("overwrite")
+        words += advice or _core.advice_to_allow("overwrite")
         return [
             (f"the memory of {self.names[storage]}", "overwrite", words)
             for storage, snapshot in self.by_storage.items()

@@ -27,7 +27,9 @@ class Report(Outcome):
 
     judged: int = 0
     skipped: int = 0  # Calls that sampling left out.
-    unjudged: dict[str, int] = field(default_factory=dict)  # Calls that were not shown right, by op.
+    unjudged: dict[str, int] = field(
+        default_factory=dict
+    )  # Calls that were not shown right, by op.
     failures: list[Failure] = field(default_factory=list)
     granted: dict[str, str] = field(default_factory=dict)  # What careless kernels did, by op.
     reasons: dict[str, str] = field(default_factory=dict)  # Why, for each op in `unjudged`.

@@ -25,7 +25,9 @@ def product(call: Call) -> Entry | None:
     if not is_plain or (added and added[0].shape != b.shape[-1:]):
         return None
     inputs = {"a": a, "b": b, "bias": next(iter(added), None)}
-    return Entry("matmul", inputs, {"out": call.results[0]}, {"out_dtype": call.args.get("out_dtype")})
+    return Entry(
+        "matmul", inputs, {"out": call.results[0]}, {"out_dtype": call.args.get("out_dtype")}
+    )
 
 
 def attention(call: Call) -> Entry | None:
@@ -35,8 +37,12 @@ def attention(call: Call) -> Entry | None:
     inputs = {"q": args["query"], "k": args["key"], "v": args["value"]}
     inputs["mask"] = args.get("attn_mask", args.get("attn_bias"))
     inputs["out.grad"] = args.get("grad_out", args.get("grad_out_"))
-    names = ["q.grad", "k.grad", "v.grad", "mask.grad"] if "backward" in call.name else ["out", "lse"]
-    results = {name: x for name, x in zip(names, call.results, strict=False) if x is not None and x.numel()}
+    names = (
+        ["q.grad", "k.grad", "v.grad", "mask.grad"] if "backward" in call.name else ["out", "lse"]
+    )
+    results = {
+        name: x for name, x in zip(names, call.results, strict=False) if x is not None and x.numel()
+    }
     if "lse" in results:  # Some kernels pad it, or give it another axis.
         results["lse"] = results["lse"].flatten(2)[..., : args["query"].shape[2]]
     is_bottom_right = "flash" in call.name and "cpu" not in call.name

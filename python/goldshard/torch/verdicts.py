@@ -114,7 +114,8 @@ def narrowed(call: Call) -> Verdict | None:
             continue
         are_floats = real.is_floating_point() and right.is_floating_point()
         if are_floats and torch.finfo(real.dtype).eps > torch.finfo(right.dtype).eps:
-            return refuted("narrow-result", f"It is {real.dtype}, and should be {right.dtype}.")
+            advice = _core.advice_to_allow("narrow-result")
+            return refuted("narrow-result", f"It is {real.dtype}, not {right.dtype}. {advice}")
     return None
 
 

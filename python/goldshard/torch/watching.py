@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache
 from math import ceil
 from typing import Any
 from weakref import WeakSet
@@ -114,7 +115,9 @@ class Watcher(Mode):
         result = op(*args, **kwargs)
         with _disable_current_modes():
             made = [
-                call for call in pending.calls(result) if call.outputs() or call.name in verdicts.READERS
+                call
+                for call in pending.calls(result)
+                if call.outputs() or call.name in verdicts.READERS
             ]
             if not all(map(_is_readable, tensors_in(result))):
                 self._give_up(op, given, result, "its tensors are not dense and real")
@@ -147,7 +150,9 @@ class Watcher(Mode):
                     call = calls.Pending(op, args, kwargs, torch.clone).calls(result)[0]
                     self.report.judged += 1
                     ours = [each.cpu() for each in ours]
-                    self._record(op, verdicts.judge_copy(call.mapped(torch.Tensor.cpu), ours), given)
+                    self._record(
+                        op, verdicts.judge_copy(call.mapped(torch.Tensor.cpu), ours), given
+                    )
         return result
 
     def _notice_unseen(self, op: Any, given: list[torch.Tensor], pending: calls.Pending) -> None:
@@ -162,7 +167,11 @@ class Watcher(Mode):
         outputs = [x for x in tensors_in(result) if _is_dense(x) and x.dtype.is_signed]
         has_nan = any(x.itemsize > 1 and x.cpu().isnan().any() for x in outputs)
         if has_nan and all(map(_is_dense, inputs)) and verdicts.is_finite(inputs):
-            self._record(op, verdicts.refuted("non-finite", "It has NaNs, but the inputs are finite."), inputs)
+            self._record(
+                op,
+                verdicts.refuted("non-finite", "It has NaNs, but the inputs are finite."),
+                inputs,
+            )
 
     def _inherits_fault(self, made: list[Call]) -> bool:
         """Attention's backward is judged from q, k and v, so it must be given the right result."""
@@ -193,6 +202,7 @@ class Watcher(Mode):
             inputs = [x for call in made for x in call.inputs()]
             reason = getattr(error, "reason", str(error).partition("\n")[0])
             self._give_up(op, inputs, [call.results for call in made], reason)
+            return  # It may have a workspace among its inputs.
         if faults and "overwrite" not in self.allow:
             self._record(op, Verdict.of(_core.judge_by([], faults)), given)
 
@@ -214,7 +224,9 @@ class Watcher(Mode):
         if is_blind:
             is_wide = any(x.dtype == torch.float64 for x in made[0].outputs())
             blind = "its true values are NaN, or rounding could explain even zeros"
-            self.report.leave(label(op), "it showed only the precision of f32" if is_wide else blind)
+            self.report.leave(
+                label(op), "it showed only the precision of f32" if is_wide else blind
+            )
         self.report.judged += bool(chosen) and not is_blind
         self.report.skipped += not chosen
 
@@ -226,7 +238,7 @@ class Watcher(Mode):
     def _judge(self, call: Call) -> Verdict:
         if call.name in verdicts.READERS:
             return verdicts.judge_reading(call)
-        if (narrow := verdicts.narrowed(call)) is not None:
+        if "narrow-result" not in self.allow and (narrow := verdicts.narrowed(call)) is not None:
             return narrow
         if call.name == "native_dropout" and not (mask := verdicts.judge_draw(call)):
             return mask
@@ -243,15 +255,13 @@ class Watcher(Mode):
         habit = None if self.strict else grants.carelessness(call)
         if habit is None or grants.CAUSES[habit] in self.allow:
             return verdicts.judge_call(call, self.allow)
-        lenient = None
-        if label(call.op) in self.report.granted:
-            if lenient := verdicts.judge_call(call, self.allow, grants.CAUSES[habit]):
-                return lenient
+        leniently = cache(lambda: verdicts.judge_call(call, self.allow, grants.CAUSES[habit]))
+        if label(call.op) in self.report.granted and leniently():
+            return leniently()
         verdict = verdicts.judge_call(call, self.allow)
         if verdict.status != "fail":
             return verdict
-        if lenient is None:
-            lenient = verdicts.judge_call(call, self.allow, grants.CAUSES[habit])
+        lenient = leniently()
         if lenient.status != "fail":
             self.report.granted[label(call.op)] = habit
         return verdict if lenient.status == "fail" and verdict.cause != "unknown" else lenient

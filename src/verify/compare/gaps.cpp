@@ -78,15 +78,18 @@ std::vector<std::string> what_is_lacking(const Dump& dump, const Comparison& res
 
 std::string remedy_for(const std::vector<Judgement>& blind, const Dump& dump,
                        const Manifest& manifest) {
-  if (std::none_of(blind.begin(), blind.end(), [](const Judgement& each) { return each.weak; }))
-    return "use milder inputs or a wider dtype, and no wider tolerance";
   const auto lacks_choice = [&](const ManifestTensor& tensor) {
     return tensor.name.ends_with(".indices") && dump.pieces(tensor.name).empty();
   };
-  return text("dump the modules' outputs and their gradients",
-              std::any_of(manifest.tensors.begin(), manifest.tensors.end(), lacks_choice)
-                  ? ", and the routers' indices"
-                  : "");
+  const bool lacks_choices =
+      std::any_of(manifest.tensors.begin(), manifest.tensors.end(), lacks_choice);
+  if (std::any_of(blind.begin(), blind.end(), [](const Judgement& each) { return each.weak; })) {
+    return text("dump the modules' outputs and their gradients",
+                lacks_choices ? ", and the routers' indices" : "",
+                manifest.selection.only.empty() ? "" : ", and name them in --only");
+  }
+  return lacks_choices ? "dump the routers' indices"
+                       : "use milder inputs or a wider dtype, and no wider tolerance";
 }
 
 }  // namespace

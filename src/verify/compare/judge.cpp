@@ -309,12 +309,15 @@ Evidence Judge::evidence(const Piece& piece, const Interpretation& interpretatio
     for (const Tensor& outcome : interpretation.allowed) outcomes.push_back(part_of(outcome));
     found = departure_allowing(result, outcomes);
   }
+  // A choice of experts has no scale.
+  if (!is_float(golden_.placement(piece.name).dtype)) found.resolution = 0;
   if (found.status() != Status::inconclusive) return result;
   const bool is_gradient = piece.name.ends_with(".grad") || node.role == Role::update;
   const DType coarsest = is_narrow(stored.dtype()) ? stored.dtype() : dtype;
   found.is_zero = (is_gradient && interpretation.expected.cancels) ||
                   is_zero_to_rounding({value, zeros({})}, coarsest);
-  if (interpretation.expected.undumped_layers == 0 && options_.tolerance_scale <= 1)
+  if (!found.is_zero && interpretation.expected.undumped_layers == 0 &&
+      options_.tolerance_scale <= 1)
     limit_blindness(result);
   return result;
 }

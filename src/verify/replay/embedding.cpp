@@ -58,14 +58,13 @@ struct Scatter {
     return all;
   }
 
-  static Tensor norms(const Tensor& terms) { return term_norms(ones({1, terms.size(0)}), terms); }
-
   [[nodiscard]] Node node(const Step& step, NodeId dy, NodeId ids) const {
     const auto error_stddev = [*this, precision = step.precision,
                                parts = step.setting.token_parts](const Operands& at) {
       return by_row(at.values, [&](const Tensor& terms) {
         const std::int64_t count = terms.size(0);
-        return sum_stddev(total(terms), norms(terms), {count, 1 + parts}, precision);
+        return sum_stddev(total(terms), term_norms(ones({1, count}), terms), {count, 1 + parts},
+                          precision);
       });
     };
     Node result{{dy, ids}, *this, error_stddev};
@@ -76,7 +75,7 @@ struct Scatter {
         return by_row(at.values, [&](const Tensor& terms) {
           const std::int64_t tokens =
               std::min(terms.size(0), bounds::narrow_embedding_gradient_tokens);
-          return added_narrowly(total(terms), norms(terms), tokens - 1, precision).*which;
+          return added_narrowly(total(terms), terms, tokens - 1, precision).*which;
         });
       };
       return Grant{field(&Grant::error_stddev), field(&Grant::size)};

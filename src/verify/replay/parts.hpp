@@ -100,8 +100,8 @@ void add_means_of_means(const Step& step, Node& node, const std::vector<int>& gr
 [[nodiscard]] Node token_sum(const Step& step, std::vector<NodeId> inputs,
                              const std::function<Tensor(const Values&)>& term, std::int64_t parts);
 
-/// What `sum_stddev` gains with so many more parts.
-[[nodiscard]] Grant added_narrowly(const Tensor& sums, const Tensor& term_norms, std::int64_t parts,
+/// What `sum_stddev` gains with so many more parts, for the `sums` of `terms` [n, N].
+[[nodiscard]] Grant added_narrowly(const Tensor& sums, const Tensor& terms, std::int64_t parts,
                                    const Rounding& precision);
 
 // embedding.cpp

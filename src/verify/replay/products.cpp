@@ -75,19 +75,27 @@ Node token_sum(const Step& step, std::vector<NodeId> inputs,
   const std::int64_t tokens =
       std::min(step.setting.batch.ids.numel(), bounds::narrow_vector_gradient_tokens);
   node.grant = [=, precision = step.precision](const Operands& at) {
-    const Product::Factors terms = factors(at.values);
     // The running sum's mean square is a third of the final one's.
-    return added_narrowly(at.result, reshape(term_norms(terms.a, terms.b), {-1}), tokens / 3,
-                          precision);
+    return added_narrowly(at.result, as_matrix(term(at.values)), tokens / 3, precision);
   };
   return node;
 }
 
-Grant added_narrowly(const Tensor& sums, const Tensor& term_norms, std::int64_t parts,
+Grant added_narrowly(const Tensor& sums, const Tensor& terms, std::int64_t parts,
                      const Rounding& precision) {
-  const Tensor partial = maximum(term_norms, typical_size(sums));
-  return {rounded(hypot(sums, partial), precision, static_cast<double>(parts)),
-          maximum(abs(sums), term_norms)};
+  const Tensor norms = reshape(term_norms(ones({1, terms.size(0)}), terms), sums.shape());
+  // In the tokens' own order, the running sum may stray far from both.
+  std::vector<double> running(sums.numel());
+  std::vector<double> squares(sums.numel());
+  const Tensor held = floats(terms, terms.shape());
+  const float* term = data_of<float>(held);
+  for (std::int64_t token = 0; token < terms.size(0); ++token) {
+    for (std::size_t i = 0; i < running.size(); ++i) squares[i] += square(running[i] += *term++);
+  }
+  for (double& each : squares) each = std::sqrt(3 * each / static_cast<double>(terms.size(0)));
+  const Tensor size =
+      maximum(hypot(sums, maximum(norms, typical_size(sums))), Tensor(sums.shape(), squares));
+  return {rounded(size, precision, static_cast<double>(parts)), maximum(abs(sums), norms)};
 }
 
 void add_means_of_means(const Step& step, Node& node, const std::vector<int>& gradients) {
