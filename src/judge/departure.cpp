@@ -184,7 +184,6 @@ Departure departure(const Tensor& actual, const Expectation& expected) {
   // NaNs agree whatever made them.
   if (count == 0 || (all.has_nans && !all.has_values && !all.has_infinities))
     element.resolution = HUGE_VAL;
-  element.is_zero = count == 0;
   return element;
 }
 

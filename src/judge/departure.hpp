@@ -59,7 +59,7 @@ struct Departure {
   double resolution = 0;
   /// The rows that the test was of, such as "indices 8:16 of axis 1", unless it was of all.
   std::string rows = {};
-  /// The true values are themselves zero to rounding, or there are none. Zeros are then right.
+  /// The true values are themselves zero to rounding, so that zeros are right.
   bool is_zero = false;
 
   /// Takes over the first four fields, and the rows.

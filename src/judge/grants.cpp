@@ -146,7 +146,7 @@ bool is_zero_to_rounding(const Expectation& expected, DType dtype,
                          const std::optional<Tensor>& uncancelled) {
   const double size = arrays::norm(expected.value);
   const double noise = arrays::norm(broadcast_to(expected.error_stddev, expected.value.shape()));
-  if (!std::isfinite(size + noise)) return false;
+  if (!std::isfinite(size + noise) || expected.value.numel() == 0) return false;
   // They underflow.
   if (arrays::largest(expected.value) <= 8 * bounds::storing(dtype).floor) return true;
   // They are a tiny part of what their terms usually come to, and so is the tolerance.

@@ -81,7 +81,7 @@ OutputVerdict judge_integers(const std::string& name, const Tensor& theirs, cons
   const BitComparison bits = same_bits(cast(theirs, dtype), cast(ours, dtype));
   OutputVerdict verdict{name,           ours.dtype(),  bits.elements,
                         bits.differing, bits.max_ulps, {Departure::Test::bits}};
-  if (ours.numel() == 0) verdict.departure = {.resolution = HUGE_VAL, .is_zero = true};
+  if (ours.numel() == 0) verdict.departure.resolution = HUGE_VAL;
   if (!bits.first) return verdict;
   const auto ulps = static_cast<double>(bits.first->ulps);
   verdict.departure = {Departure::Test::bits, ulps,           0,   HUGE_VAL,

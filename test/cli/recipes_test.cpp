@@ -124,14 +124,15 @@ TEST_CASE("compare's resolution is the least factor that fails, and its coverage
     const std::string name = entry.at("tensor");
     if (name.find("h.0.attn.c_proj") == std::string::npos || !name.ends_with(".grad")) continue;
     const double resolution = entry.at("resolution");
-    const auto verdict = [&](double share) {
+    const auto fails = [&](double share) {
       Tensors dump = right;
       dump.at(name) = wide(dump.at(name)) * (1 + share);
-      return run_program(golden.compare(dump)).status;
+      const auto result = run_program(golden.compare(dump) + words("--json")).json();
+      return result.contains("first") && result.at("first").at("tensor") == name;
     };
     INFO(name, " at ", resolution);
-    CHECK(verdict(resolution / 2) == 0);
-    CHECK(verdict(resolution * 1.5) == 1);
+    CHECK_FALSE(fails(resolution / 2));
+    CHECK(fails(resolution * 1.5));
   }
   const Arguments one = golden.compare({{"logits", right.at("logits")}});
   CHECK(run_json(one).at("coverage") == 1.0 / static_cast<double>(whole.at("tensors").size()));

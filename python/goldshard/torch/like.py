@@ -134,9 +134,11 @@ class Trial:
     def verdict(self, reference: Reference, granted: Mapping[str, str]) -> tuple[Verdict, bool]:
         """And whether the reference itself fails where the kernel does."""
         with _disable_current_modes():
+            # An empty result beside others, such as an idle expert's, has nothing to show.
             claims = [
                 reference.claim(name, self.theirs[name], granted.get(name, ""))
-                for name in reference.results
+                for name, x in reference.results.items()
+                if x.numel() or not any(each.numel() for each in reference.run.outputs.values())
             ]
             verdict = _core.judge_by(claims, self.faults, self.gaps)
             failed = [x.name for x in verdict.tensors if x.cause and x.name in reference.results]

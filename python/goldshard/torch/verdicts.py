@@ -52,7 +52,7 @@ def _by(
             granted,
         )
         for i, (real, value) in enumerate(expected)
-        if real is not None and value is not None
+        if real is not None and value is not None and real.numel()
     ]
     return Verdict.of(_core.judge_by(claims))
 
