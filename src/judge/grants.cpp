@@ -6,6 +6,7 @@
 #include "judge/grants.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>

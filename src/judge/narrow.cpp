@@ -25,7 +25,10 @@ Tensor without_low_bits(const Tensor& x, int bits, std::uint32_t added) {
 }  // namespace
 
 Tensor truncated(const Tensor& x, DType dtype) {
-  return without_low_bits(x, dtype == DType::bf16 ? 16 : 13, 0);
+  if (dtype == DType::bf16) return without_low_bits(x, 16, 0);
+  // f16's subnormals have fewer bits still.
+  return arrays::pointwise([](double value) { return std::trunc(value * 0x1p24) * 0x1p-24; },
+                           without_low_bits(x, 13, 0));
 }
 
 // TF32 has the digits of f16 and the range of f32.
@@ -34,7 +37,7 @@ std::vector<NarrowOperands> NarrowOperands::likely_for(DType inputs) {
   return {{cause::tf32, "the operands are rounded to TF32",
            [](const Tensor& x) { return without_low_bits(x, 13, 1 << 12); }},
           {cause::tf32, "the operands are cut off to TF32",
-           [](const Tensor& x) { return truncated(x, DType::f16); }},
+           [](const Tensor& x) { return without_low_bits(x, 13, 0); }},
           {cause::narrow_operands, "the operands are rounded to bf16",
            [](const Tensor& x) { return cast(cast(x, DType::bf16), DType::f32); }}};
 }

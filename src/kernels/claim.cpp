@@ -1,5 +1,7 @@
 #include "kernels/claim.hpp"
 
+#include <algorithm>
+
 #include <goldshard/tensor/elementwise.hpp>
 
 #include "core/text.hpp"

@@ -1,5 +1,6 @@
 // `compare` passes only what it has been shown.
 
+#include <cmath>
 #include <regex>
 
 #include <goldshard/goldshard.hpp>

@@ -287,6 +287,11 @@ def test_gradients_that_are_zero_to_rounding_do_not_count(dtype):
     assert (report := watched(lambda: model(x).sum().backward())), report
 
 
+def test_subnormal_moments_are_not_taken_for_truncated():
+    gradient = (3e-6 * torch.randn(256, 256)).half()
+    assert (report := watched(lambda: torch.zeros_like(gradient).lerp_(gradient, 0.1))), report
+
+
 def test_a_call_that_shows_nothing_is_inconclusive():
     far = 1e7 + torch.randn(4, 64)
     assert outcome(watched(lambda: functional.layer_norm(far, [64]) + 1)) == "inconclusive"

@@ -81,7 +81,8 @@ TEST_CASE("no random job fails, and a whole one on mild inputs passes") {
     const std::array<Selection, 5> selections{
         {{}, {}, {.until = Phase::backward}, {.only = {"*.updated"}}, {.only = {"*.weight.grad"}}}};
     const Selection& selection = selections[below(selections.size())];
-    INFO("seed ", seed, ": ", name, " in ", recipe.precision(), is_harsh ? ", harsh" : "");
+    INFO("seed ", seed, ": ", name, " in ", recipe.precision(),
+         std::string(is_harsh ? ", harsh" : ""));
     const auto result = judged_by_itself({model, open_batches(batch, model.config, seed), recipe},
                                          layout, selection, 1 + below(2));
     judged += result ? 1 : 0;

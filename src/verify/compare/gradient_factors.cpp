@@ -1,6 +1,7 @@
 #include "verify/compare/gradient_factors.hpp"
 
 #include <cmath>
+#include <utility>
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
@@ -50,24 +51,20 @@ std::vector<Reading> readings_of(const replay::Setting& setting, const Tensor& l
 
 }  // namespace
 
-GradientFactors::GradientFactors(const GoldenFolder& golden, const Dump& dump,
-                                 const replay::Setting& setting) {
+void GradientFactors::learn(const std::string& name, const Tensor& right,
+                            const GoldenFolder& golden, const Dump& dump,
+                            const replay::Setting& setting) {
+  if (!is_activation_gradient(name) || std::exchange(is_known_, true)) return;
   std::vector<Reading> readings = readings_of(setting, golden.batch().labels);
-  // The first of backward is the closest to its golden values, and the least likely to be wrong.
-  for (const ManifestTensor& tensor : golden.manifest().tensors) {
-    if (!is_activation_gradient(tensor.name) || dump.pieces(tensor.name).empty()) continue;
-    const Tensor right = golden.read(tensor.name);
-    for (const Piece& piece : dump.pieces(tensor.name)) {
-      if (!piece.misfit.empty()) continue;
-      const std::optional<Tensor> padding = golden.padding(piece.name, piece.slice);
-      const Tensor actual = without(padding, cast(dump.read(piece), DType::f32));
-      const Tensor wanted = without(padding, slice(right, piece.slice));
-      for (Reading& reading : readings) {
-        reading.distance += arrays::square(
-            arrays::norm(actual - by_sample(wanted, of_samples(reading.factors, piece.slice))));
-      }
+  for (const Piece& piece : dump.pieces(name)) {
+    if (!piece.misfit.empty()) continue;
+    const std::optional<Tensor> padding = golden.padding(piece.name, piece.slice);
+    const Tensor actual = without(padding, cast(dump.read(piece), DType::f32));
+    const Tensor wanted = without(padding, slice(right, piece.slice));
+    for (Reading& reading : readings) {
+      reading.distance += arrays::square(
+          arrays::norm(actual - by_sample(wanted, of_samples(reading.factors, piece.slice))));
     }
-    break;
   }
   // A tensor that is wrong anyway comes a little closer under some reading or other.
   const Reading* best = readings.data();

@@ -13,9 +13,10 @@ namespace goldshard {
 /// sample.
 class GradientFactors {
  public:
-  /// Of those that the usual loops give, takes the ones that bring the dump closest to the golden
-  /// values.
-  GradientFactors(const GoldenFolder& golden, const Dump& dump, const replay::Setting& setting);
+  /// Given the first gradient of an activation and its `right` values, takes those factors of the
+  /// usual loops that bring the dump closest to them. That one is the least likely to be wrong.
+  void learn(const std::string& name, const Tensor& right, const GoldenFolder& golden,
+             const Dump& dump, const replay::Setting& setting);
 
   /// What the gradients are those of, or nothing if it is the whole batch's mean.
   [[nodiscard]] const std::string& meaning() const { return meaning_; }
@@ -24,6 +25,7 @@ class GradientFactors {
   [[nodiscard]] Tensor undo(const std::string& name, const Slice& part, const Tensor& values) const;
 
  private:
+  bool is_known_ = false;
   Tensor factors_;
   std::string meaning_;
 };

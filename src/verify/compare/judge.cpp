@@ -1,6 +1,7 @@
 #include "verify/compare/judge.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <utility>
 
@@ -118,8 +119,7 @@ Judge::Judge(const GoldenFolder& golden, const Dump& dump, const CompareOptions&
       dump_(dump),
       options_(options),
       setting_(setting_of(golden, dump, assumptions, options.allowed)),
-      graph_(step_graph(setting_)),
-      factors_(golden, dump, setting_) {
+      graph_(step_graph(setting_)) {
   std::vector<const Label*> dumped;
   for (const Label& label : graph_.labels) {
     if (setting_.is_dumped(label.name)) labels_.emplace(label.node, dumped.emplace_back(&label));
@@ -135,6 +135,7 @@ std::optional<Observation> Judge::judge_node(const Replay& run, NodeId node,
   std::optional<Observation> observed;
   for (auto [entry, end] = labels_.equal_range(node); entry != end; ++entry) {
     const Label& label = *entry->second;
+    factors_.learn(label.name, expected.value, golden_, dump_, setting_);
     const bool is_own = judge_label(run, label, {node, expected});
     if (options_.on_progress) options_.on_progress(judgements_.size(), labels_.size());
     const Departure& found = judgements_.at(&label).departure;
@@ -315,7 +316,8 @@ Evidence Judge::evidence(const Piece& piece, const Interpretation& interpretatio
   const bool is_gradient = piece.name.ends_with(".grad") || node.role == Role::update;
   const DType coarsest = is_narrow(stored.dtype()) ? stored.dtype() : dtype;
   found.is_zero = (is_gradient && interpretation.expected.cancels) ||
-                  is_zero_to_rounding({value, zeros({})}, coarsest);
+                  is_zero_to_rounding({value, zeros({})}, coarsest) ||
+                  largest(golden_.read(piece.name)) == 0;
   if (!found.is_zero && interpretation.expected.undumped_layers == 0 &&
       options_.tolerance_scale <= 1)
     limit_blindness(result);

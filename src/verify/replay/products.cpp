@@ -1,6 +1,7 @@
 // Sums of many terms: matrix products, and sums over tokens.
 
 #include <algorithm>
+#include <cmath>
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
