@@ -49,7 +49,7 @@ class ConformCommand final : public Command {
   Exit run(const Flags& /*flags*/) override {
     const ConformanceReport report =
         check_backend(ranks_, {.backend = backend_, .timeout = std::chrono::minutes(2)});
-    const Status status = status_of(!report, ranks_ == 1);
+    const Status status = report.status();
     if (!report.is_main) {
       // A backend that fails may have hidden this from rank 0.
       if (!report) std::cerr << text("Rank ", launched_rank(), " saw:\n", to_string(report));

@@ -14,6 +14,7 @@
 namespace goldshard {
 
 std::ostream& operator<<(std::ostream& out, const GradientCheck& check) {
+  if (check.status == Status::inconclusive) return out << "inconclusive: " << check.worst;
   return out << (check.passed ? "gradients agree; at worst, " : "gradients differ: ")
              << check.worst;
 }
@@ -39,25 +40,34 @@ GradientCheck check_gradients(const std::function<Variable(const std::vector<Var
     return sum(function(nudged).value() * weights).item();
   };
 
-  GradientCheck check;
+  // A difference below this is only the rounding of the loss.
+  const double noise = 1e-15 * sum(abs(output.value() * weights)).item() / std::abs(options.step);
+  std::string worst;
+  std::string gap;
   double largest = -1;
   for (std::size_t input = 0; input < variables.size(); ++input) {
     const std::vector<double> computed = variables[input].grad().to_vector();
+    double size = 0;
     for (std::int64_t i = 0; i < std::ssize(computed); ++i) {
       const double measured =
           (loss_after_nudge(input, i, options.step) - loss_after_nudge(input, i, -options.step)) /
           (2 * options.step);
       const double relative = std::abs(computed[i] - measured) / std::max(1.0, std::abs(measured));
       const double error = std::isnan(relative) ? HUGE_VAL : relative;
+      size = std::max(size, std::abs(measured));
       if (error <= largest) continue;
       largest = error;
-      check = {error <= options.tolerance,
-               text("element ", coordinates(inputs[input].shape(), i), " of input ", input, " has ",
-                    computed[i], " by backward and ", measured, " by differences")};
+      worst = text("element ", coordinates(inputs[input].shape(), i), " of input ", input, " has ",
+                   computed[i], " by backward and ", measured, " by differences");
+    }
+    if (size > noise && 0.05 * size <= options.tolerance * std::max(1.0, size)) {
+      gap = text("the gradient of input ", input, " is at most ", size,
+                 ", so an error of 5% would pass; scale the function up, or lower the tolerance");
     }
   }
   if (largest < 0) refuse("check_gradients: the inputs have no elements to check");
-  return check;
+  const Status status = status_of(!(largest <= options.tolerance), !gap.empty());
+  return {status == Status::pass, status == Status::inconclusive ? gap : worst, status};
 }
 
 }  // namespace goldshard

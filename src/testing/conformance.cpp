@@ -16,14 +16,16 @@ std::string padded(std::string cell, std::size_t width) {
 
 }  // namespace
 
-ConformanceReport::operator bool() const {
-  return std::all_of(checks.begin(), checks.end(),
-                     [](const ConformanceCheck& check) { return check.problem.empty(); });
+Status ConformanceReport::status() const {
+  const auto has_failed = [](const ConformanceCheck& check) { return !check.problem.empty(); };
+  return status_of(std::any_of(checks.begin(), checks.end(), has_failed),
+                   checks.empty() || ranks < 2);
 }
 
 ConformanceReport check_backend(int ranks, const RunOptions& options) {
   using namespace conformance;
   ConformanceReport report;
+  report.ranks = ranks;
   report.is_main = run_ranks(ranks, std::mem_fn(&Group::is_main), options).front();
 
   const auto check = [&](const char* name, const std::function<void()>& run) {
@@ -78,7 +80,10 @@ std::string to_string(const ConformanceReport& report) {
 }
 
 std::ostream& operator<<(std::ostream& out, const ConformanceReport& report) {
-  return out << to_string(report);
+  out << to_string(report);
+  if (report.status() == Status::inconclusive)
+    out << "No message passed between ranks; check the backend on 2 or more.\n";
+  return out;
 }
 
 }  // namespace goldshard

@@ -104,6 +104,7 @@ BitComparison same_bits(const Tensor& actual, const Tensor& expected) {
 
 std::string to_string(const BitComparison& comparison) {
   if (!comparison.mismatch.empty()) return comparison.mismatch;
+  if (comparison.elements != numel(comparison.shape)) return "nothing was compared";
   const DType dtype = comparison.dtype;
   const std::string all = text(comparison.elements, " elements of ", dtype, comparison.shape);
   if (!comparison.first) return text("all ", all, " have the same bits");

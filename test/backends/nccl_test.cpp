@@ -57,7 +57,8 @@ TEST_CASE("the NCCL plug-in conforms") {
   for (const int ranks : {1, 2, 4}) {
     nccl_double::reset();
     const ConformanceReport report = check_backend(ranks, on_double);
-    CHECK_MESSAGE(report, ranks, " ranks:\n", to_string(report));
+    CHECK_MESSAGE(report.status() == (ranks == 1 ? Status::inconclusive : Status::pass), ranks,
+                  " ranks:\n", to_string(report));
     REQUIRE(report.vendor.size() == 54);  // 3 collectives, 2 ops, 3 dtypes and 3 sizes.
     // Sums of f32: one addition is correctly rounded, but three are not.
     CHECK((report.vendor[8].differing > 0) == (ranks == 4));

@@ -40,7 +40,7 @@ ConformanceReport check_tampering(const Tamper& tamper) {
 TEST_CASE("threads conform") {
   for (const int ranks : {1, 2, 5}) {
     const ConformanceReport report = check_backend(ranks, {});
-    CHECK(report);
+    CHECK(report.status() == (ranks == 1 ? Status::inconclusive : Status::pass));
     CHECK(report.checks.size() == (ranks == 1 ? 7 : 12));
     CHECK(report.vendor.empty());
   }

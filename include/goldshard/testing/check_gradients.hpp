@@ -18,9 +18,11 @@ struct GradientCheckOptions {
 
 /// What `check_gradients` found.
 struct GradientCheck {
-  bool passed = true;
-  /// The element that is furthest off, with both of its values.
-  std::string worst = {};
+  /// Whether `status` is `pass`.
+  bool passed = false;
+  /// The element that is furthest off, with both of its values; or why the check is inconclusive.
+  std::string worst = "nothing was checked";
+  Status status = Status::inconclusive;
 
   explicit operator bool() const { return passed; }
   template <detail::AssertionResult Result>
@@ -33,6 +35,8 @@ std::ostream& operator<<(std::ostream& out, const GradientCheck& check);
 
 /// Compares `backward` with central differences, for every element of every input, in f64.
 /// The output is weighted at random, since a gradient of all ones hides misplaced elements.
+/// It is inconclusive if an input's gradient is not zero, but so small that an error of 5% would
+/// pass.
 [[nodiscard]] GradientCheck check_gradients(
     const std::function<Variable(const std::vector<Variable>&)>& function,
     const std::vector<Tensor>& inputs, const GradientCheckOptions& options = {});

@@ -33,8 +33,11 @@ struct ConformanceReport {
   std::vector<VendorDeviation> vendor;
   /// Whether rank 0 lives in this process.
   bool is_main = false;
+  int ranks = 0;
 
-  explicit operator bool() const;
+  /// Inconclusive with one rank, which sends no message.
+  [[nodiscard]] Status status() const;
+  explicit operator bool() const { return status() == Status::pass; }
   template <detail::AssertionResult Result>
   operator Result() const {  // NOLINT(google-explicit-constructor)
     return Result(static_cast<bool>(*this)) << *this;

@@ -36,7 +36,10 @@ struct BitComparison {
   /// Says so if the shapes or dtypes differ, in which case no element was compared.
   std::string mismatch = {};
 
-  explicit operator bool() const { return differing == 0 && mismatch.empty(); }
+  /// False by default too, since the one element of a scalar is then not counted.
+  explicit operator bool() const {
+    return elements == numel(shape) && differing == 0 && mismatch.empty();
+  }
   template <detail::AssertionResult Result>
   operator Result() const {  // NOLINT(google-explicit-constructor)
     return Result(static_cast<bool>(*this)) << *this;
@@ -48,6 +51,7 @@ struct BitComparison {
 std::ostream& operator<<(std::ostream& out, const BitComparison& comparison);
 
 /// True if both have the same shape, dtype and bits: -0 is not +0, and a NaN equals itself.
+/// Two empty tensors are compared by shape and dtype, since a rank's shard may be empty.
 /// A failed `CHECK(same_bits(a, b))` or `EXPECT_TRUE(same_bits(a, b))` says where and how much.
 [[nodiscard]] BitComparison same_bits(const Tensor& actual, const Tensor& expected);
 
