@@ -96,14 +96,14 @@ class Listener {
   // The calls of the loss keep their tags.
   void name_last_call() {
     auto& [event, subject] = calls().back();
+    auto& known = gradients_[event.group];
     const bool is_forward = rank_.phases.back().phase == Phase::forward;
     if (is_forward || !subject_.empty()) {
       if (subject_.empty()) return;
       subject = subject_ + (is_forward ? "" : ", again");
-      gradients_[text("gradient of call ", event.number)] = gradients_[event.tag] =
-          subject_ + ".grad";
-    } else if (!event.tag.empty() && gradients_.contains(event.tag)) {
-      subject = gradients_.at(event.tag);
+      known[text("gradient of call ", event.number)] = known[event.tag] = subject_ + ".grad";
+    } else if (!event.tag.empty() && known.contains(event.tag)) {
+      subject = known.at(event.tag);
     } else {
       unnamed_.push_back(calls().size() - 1);
     }
@@ -118,8 +118,9 @@ class Listener {
   Trace trace_;
   std::optional<CommEvent> received_;  // For the phase that begins next.
   std::string subject_;
-  std::map<std::string, std::string> gradients_;  // The subjects of backward calls, by their tags.
-  std::vector<std::size_t> unnamed_;              // Reductions that wait for their gradient.
+  // The subjects of backward calls, by group and tag. Each group numbers its own calls.
+  std::map<std::string, std::map<std::string, std::string>> gradients_;
+  std::vector<std::size_t> unnamed_;  // Reductions that wait for their gradient.
 };
 
 void take_stock(const Trainer& trainer, ExplainedRank& rank) {

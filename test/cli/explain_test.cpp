@@ -64,6 +64,17 @@ TEST_CASE("explain finds Megatron's four all-reduces in each block") {
     CHECK(call.at("sent_bytes") == 2 * activation_bytes * 3 / 4);
 }
 
+TEST_CASE("explain does not mix up the calls of two groups that have the same number") {
+  const json ranks =
+      run_json(explain("--model tiny-moe --tp 2 --sp --cp 2 --dp 2 --ep 2")).at("ranks");
+  int over_context = 0;
+  for (const std::string& call : calls_of(ranks[0].at("phases")[1])) {
+    if (!call.starts_with("reduce_scatter cp ")) continue;
+    CHECK(call.ends_with(over_context++ % 2 == 0 ? "v_proj.output.grad" : "k_proj.output.grad"));
+  }
+  CHECK(over_context > 2);
+}
+
 TEST_CASE("explain names the gathers of sequence parallelism and of shared kv heads") {
   const json phases = run_json(explain("--tp 4 --sp")).at("ranks")[1].at("phases");
   const auto six_after_the_first = [](const json& phase) {
