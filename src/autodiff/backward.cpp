@@ -10,12 +10,16 @@
 #include "autodiff/node.hpp"
 #include "autodiff/pairing.hpp"
 #include "autodiff/region_check.hpp"
+#include "autodiff/term_check.hpp"
 #include "core/text.hpp"
 #include "tensor/set_up.hpp"
 #include "tensor/sum_parts.hpp"
 
 namespace goldshard {
 namespace {
+
+// The pipeline whose backward pass is running. `recompute` starts further passes inside it.
+thread_local std::optional<GroupRef> running_stages;
 
 void add_terms(Node& node, const Sum& terms) {
   if (node.gradient) {
@@ -31,9 +35,9 @@ Tensor round_and_show(const Node& node, const Sum& terms) {
   return gradient;
 }
 
-Gradients derive(const Node& node, const Sum& terms) {
-  Gradients gradients =
-      node.from_rounded ? node.from_rounded(round_and_show(node, terms)) : node.from_terms(terms);
+// `dy` is the total of `terms`, if the op takes that.
+Gradients derive(const Node& node, const Sum& terms, const std::optional<Tensor>& dy) {
+  Gradients gradients = dy ? node.from_rounded(*dy) : node.from_terms(terms);
   if (gradients.size() != node.inputs.size()) {
     refuse("backward: ", node.name, " has ", node.inputs.size(), " inputs, but gave ",
            gradients.size(), " gradients");
@@ -50,7 +54,8 @@ Gradients derive(const Node& node, const Sum& terms) {
   return gradients;
 }
 
-void run_backward(Node& node, Pairing& pairing, const std::optional<SourceTracker>& tracker) {
+void run_backward(Node& node, const Doubts& doubts, Pairing& pairing,
+                  const std::optional<SourceTracker>& tracker) {
   const Sum terms = node.gradient.value_or(Sum::zero(node.value.shape()));
   const bool rounds = node.rounds() && !node.inputs.empty();
   if (rounds || !node.observers.empty()) pairing.check(node, terms);
@@ -59,12 +64,16 @@ void run_backward(Node& node, Pairing& pairing, const std::optional<SourceTracke
   if (node.inputs.empty()) return;
 
   node.gradient.reset();
-  const Gradients gradients = derive(node, terms);
+  std::optional<Tensor> dy;
+  if (node.from_rounded) dy = round_and_show(node, terms);
+  const Gradients gradients = derive(node, terms, dy);
+  check_exit(node, terms, dy, gradients[0]);
+  pass_on_uses(node, doubts, dy);
   for (std::size_t i = 0; i < gradients.size(); ++i) {
     Node& input = *node.inputs[i];
     if (!input.needs_gradient) continue;
     add_terms(input, gradients[i]);
-    if (tracker) tracker->note(node, input, gradients[i]);
+    if (tracker) tracker->note(node, i, gradients[i]);
   }
   node.sources.clear();
 }
@@ -80,24 +89,27 @@ void lighten_inputs(const Tape& tape) {
 }
 
 // The first of the tape is the output.
-void run_tape(const Tape& tape, const Sum& seed, std::optional<DType> rounded_early) {
+void run_tape(const Tape& tape, const Sum& seed, std::optional<DType> rounded_early,
+              const Doubts& doubts) {
   Pairing pairing(tape);
   std::optional<SourceTracker> tracker;
   if (is_strict()) tracker.emplace(tape).note_seed(*tape[0], rounded_early);
   add_terms(*tape[0], seed);
-  for (Node* node : tape) run_backward(*node, pairing, tracker);
+  for (Node* node : tape) run_backward(*node, doubts, pairing, tracker);
 }
 
-Tape checked_tape(const Variable& output) {
-  Tape tape = tape_behind(*Node::of(output));
+std::pair<Tape, Doubts> checked_tape(const Variable& output) {
+  const Tape tape = tape_behind(*Node::of(output));
   for (Node* node : tape) node->claim();
-  check_regions(tape);
+  const Doubts doubts = check_regions(tape);
   for (Node* node : tape) {
+    if (running_stages && node->is_of_parameter) node->stages = running_stages;
     if (node->inputs.empty()) continue;
     node->gradient.reset();  // An earlier pass may have thrown halfway.
     node->sources.clear();
+    node->uses.clear();
   }
-  return tape;
+  return {tape, doubts};
 }
 
 void run_from(const Variable& output, const Tensor& seed, std::optional<DType> rounded_early) {
@@ -106,9 +118,9 @@ void run_from(const Variable& output, const Tensor& seed, std::optional<DType> r
     refuse("backward: the seed is ", describe(seed), ", but the output is ",
            describe(output.value()));
   }
-  const Tape tape = checked_tape(output);
+  const auto [tape, doubts] = checked_tape(output);
   lighten_inputs(tape);  // Not afterwards, since most steps have no second pass.
-  run_tape(tape, Sum::rounded(seed), rounded_early);
+  run_tape(tape, Sum::rounded(seed), rounded_early, doubts);
 }
 
 // The terms that pass through `block` from `dy` to its input `x`. It gave `y` before.
@@ -122,17 +134,18 @@ Sum pass_again(const std::function<Variable(const Variable&)>& block, const Tens
         "recompute: the block gave other values the second time; it must depend on its input and "
         "its weights alone");
   // A view of a parameter from outside the block may hold terms that the outer pass still needs.
-  std::vector<std::tuple<Node*, std::optional<Sum>, Sources>> waiting;
+  std::vector<std::tuple<Node*, std::optional<Sum>, Sources, std::vector<CopyUse>>> waiting;
   for (Node* node : tape_behind(*Node::of(output))) {
     if (node->position >= first.position || node->inputs.empty()) continue;
     if (!node->is_of_parameter)
       refuse("recompute: the block uses ", node->label(),
              ", whose gradient would be rounded in pieces; compute that inside the block");
-    waiting.emplace_back(node, node->gradient, node->sources);
+    waiting.emplace_back(node, node->gradient, node->sources, node->uses);
   }
-  const Tape tape = checked_tape(output);
-  run_tape(tape, dy, std::nullopt);
-  for (const auto& [node, gradient, sources] : waiting) {
+  const auto [tape, doubts] = checked_tape(output);
+  run_tape(tape, dy, std::nullopt, doubts);
+  for (const auto& [node, gradient, sources, uses] : waiting) {
+    node->uses = uses;
     node->gradient = gradient;
     node->sources = sources;
   }
@@ -155,10 +168,14 @@ Tape tape_behind(const Node& output) {
   return tape;
 }
 
-void check_input_gradient(const Node& input, const Sum& terms, DType dtype) {
+void check_input_gradient(const Node& input, const Tensor& held, const Sum& terms, DType dtype) {
   if (!input.fault.empty()) refuse(input.fault);
+  require_shard_if_local(input);
   for (const GroupRef& group : SumParts::groups(terms)) {
-    if (input.crossing(group) == nullptr) require_common_terms(input, terms, group);
+    if (input.is_data_parallel(group)) continue;
+    const bool is_replica =
+        input.is_of_parameter && (input.is_copied || input.crossing(group) != nullptr);
+    require_common_terms(input, terms, group, is_replica ? fingerprint(held) : 0);
   }
   if (is_strict()) require_one_rounding(input, terms, dtype);
 }
@@ -167,8 +184,15 @@ void backward(const Variable& output, const Tensor& seed) {
   run_from(output, seed, std::nullopt);
 }
 
-void backward_from_receiver(const Variable& output, const Tensor& gradient) {
-  run_from(output, gradient, gradient.dtype());
+void backward_in_stage(const Variable& output, const Tensor& seed, const GroupRef& stages) {
+  struct Restore {
+    std::optional<GroupRef> before;
+    ~Restore() { running_stages = before; }
+  };
+  const Restore restore{running_stages};
+  if (stages.size() > 1) running_stages = stages;
+  const bool is_last = stages.rank() + 1 == stages.size();
+  run_from(output, seed, is_last ? std::nullopt : std::optional(seed.dtype()));
 }
 
 void backward(const Variable& output) {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <deque>
 #include <set>
+#include <unordered_set>
+#include <utility>
 
-#include <goldshard/tensor/elementwise.hpp>
-#include <goldshard/tensor/reductions.hpp>
-
+#include "autodiff/term_check.hpp"
 #include "core/text.hpp"
 #include "tensor/group_set.hpp"
 #include "tensor/set_up.hpp"
@@ -41,12 +41,12 @@ bool is_boundary(const Node& node, const Node& input) {
          (!node.crossings.empty() && node.crossings.front().from == Held::parts);
 }
 
-// The name of the parameter that `node` is a view of, or nothing. Unless it is declared to lie on a
+// The name of the parameter that `node` is a view of, or nothing. Unless it is trained or lies on a
 // group, each rank may have a name of its own for it.
 std::string parameter_behind(const Node* node) {
   if (!node->is_of_parameter) return {};
   while (!node->inputs.empty()) node = node->inputs[0].get();
-  return !node->crossings.empty() || is_strict() ? node->name : "";
+  return !node->crossings.empty() || node->optimizers > 0 ? node->name : "";
 }
 
 struct Turn {
@@ -75,6 +75,17 @@ Turn take_turn(const GroupRef& group, const Node& node, std::int64_t bits) {
 
 }  // namespace
 
+Pairing::Pairing(Tape tape) : tape_(std::move(tape)) {
+  for (const Node* node : tape_) {
+    if (crossing_of(*node, Held::whole, Held::copies) == nullptr &&
+        (node->rounds() || !node->is_copied))
+      continue;
+    for (const auto& input : node->inputs) {
+      if (input->needs_gradient) input->is_copied = true;
+    }
+  }
+}
+
 void Pairing::check_identity(const Node& node, const Sum& terms) {
   for (const GroupRef& group : SumParts::groups(terms)) check_over(group, node);
 }
@@ -83,24 +94,12 @@ void Pairing::check(const Node& node, const Sum& terms) {
   check_identity(node, terms);
   for (const GroupRef& group : SumParts::groups(terms)) require_common_terms(node, terms, group);
   if (const Crossing* scatter = scatter_of(node)) check_over(scatter->group, node);
-  // Without a copy, each rank goes on with its own gradient. Only a further call can notice.
-  const Crossing* exit = crossing_of(node, Held::parts, Held::whole);
-  if (is_strict() && exit != nullptr && !contains(SumParts::groups(terms), exit->group))
-    require_common_terms(node, terms, exit->group);
-}
-
-void Pairing::index() {
-  for (const Node* node : tape_) {
-    by_label_[label_of(*node)].push_back(node);
-    if (crossing_of(*node, Held::whole, Held::copies) == nullptr &&
-        (node->rounds() || !copied_.contains(node)))
-      continue;
-    for (const auto& input : node->inputs) copied_.insert(input.get());
-  }
 }
 
 void Pairing::check_over(const GroupRef& group, const Node& node) {
-  if (by_label_.empty()) index();
+  if (by_label_.empty()) {
+    for (const Node* known : tape_) by_label_[label_of(*known)].push_back(known);
+  }
   const Node& subject = subject_of(node);
   const std::vector<const Node*>& rivals = by_label_.at(label_of(node));
   const auto with_bits = [&](std::int64_t bits) {
@@ -114,9 +113,8 @@ void Pairing::check_over(const GroupRef& group, const Node& node) {
   const Numbers mine{bits_of(subject), is_ambiguous ? outline(node, twins) : 0, turn.overtaken};
   const auto all = all_gather_list(mine, group, "gradient of " + node.name);
 
-  // An op of the user's may add up gradients of values that differ, and so may a bare input.
-  const bool must_agree =
-      subject.inputs.empty() ? is_strict() : copied_.contains(&node) || &subject != &node;
+  // An op of the user's may add up gradients of values that differ.
+  const bool must_agree = node.is_copied || &subject != &node;
   for (int rank = 0; rank < group.size(); ++rank) {
     const Numbers& theirs = all[rank];
     const char* finding = nullptr;
@@ -188,20 +186,6 @@ std::int64_t Pairing::outline(const Node& node, const std::vector<const Node*>& 
     }
   }
   return fingerprint(lines) | 1;
-}
-
-void require_common_terms(const Node& node, const Sum& terms, const GroupRef& group) {
-  const std::optional<Tensor> common = SumParts::common_part(terms, group);
-  const bool has_any = common && any(not_equal(*common, 0));
-  const auto all = all_gather_list(has_any ? Numbers{fingerprint(*common)} : Numbers{}, group,
-                                   "terms of the gradient of " + node.name);
-  const bool may_be_absent = contains(SumParts::groups(terms), group);
-  for (int rank = 1; rank < group.size(); ++rank) {
-    if (all[rank] == all[0] || (all[rank].empty() && may_be_absent)) continue;
-    refuse("the gradient of ", node.label(), " has terms that differ between ranks 0 and ", rank,
-           " of group \"", Reducer::of(group).name(),
-           "\" and that nothing adds up; each use that splits the work needs a copy_to_region");
-  }
 }
 
 }  // namespace goldshard

@@ -3,7 +3,6 @@
 #include <map>
 #include <string>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "autodiff/node.hpp"
 
@@ -17,7 +16,7 @@ namespace goldshard {
 /// Across calls, they must take up tensors in the same order of making.
 class Pairing {
  public:
-  explicit Pairing(Tape tape) : tape_(std::move(tape)) {}
+  explicit Pairing(Tape tape);
 
   /// Comes before `node` rounds `terms`, or gathers them. Collective over the same groups.
   void check(const Node& node, const Sum& terms);
@@ -25,19 +24,13 @@ class Pairing {
   void check_identity(const Node& node, const Sum& terms);
 
  private:
-  void index();
   void check_over(const GroupRef& group, const Node& node);
   [[nodiscard]] std::int64_t bits_of(const Node& node);
   [[nodiscard]] std::int64_t outline(const Node& node, const std::vector<const Node*>& twins);
 
   Tape tape_;
   std::map<std::string, std::vector<const Node*>> by_label_;
-  std::unordered_set<const Node*> copied_;  // Declared to be the same on all ranks.
   std::unordered_map<const Node*, std::int64_t> bits_;
 };
-
-/// Throws InputError unless the `terms` that count once, on the first rank of `group`, are the same
-/// on all its ranks. A rank may have none, if the sum is partial over `group`. Collective.
-void require_common_terms(const Node& node, const Sum& terms, const GroupRef& group);
 
 }  // namespace goldshard

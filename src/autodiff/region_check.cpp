@@ -3,9 +3,9 @@
 
 #include "autodiff/region_check.hpp"
 
+#include <algorithm>
 #include <unordered_map>
 
-#include "core/rank_mark.hpp"
 #include "core/text.hpp"
 #include "tensor/group_set.hpp"
 #include "tensor/reducer.hpp"
@@ -13,7 +13,7 @@
 namespace goldshard {
 namespace {
 
-// What is known of a value. Nothing is known of plain inputs and constants.
+// What is known of a value. Nothing is known of plain inputs.
 struct Standing {
   // It is inside the region, which it entered here.
   const Node* entry = nullptr;
@@ -24,8 +24,6 @@ struct Standing {
   // It left the region here, and has not been copied since. A loss that adds a local penalty has
   // both an entry and an exit.
   const Node* exit = nullptr;
-  // It is outside, and comes from this trained parameter, which says nothing of the group.
-  const Node* undeclared = nullptr;
 };
 
 // The inputs of the graph behind `node`, if they are all parameters that no optimizer trains.
@@ -41,30 +39,49 @@ std::vector<Node*> frozen_behind(const Node& node) {
 }
 
 // A loss may add a term of which each rank has a share.
-bool is_scalar_sum(const Node& node) {
-  return node.kind == OpKind::addition && node.value.ndim() == 0;
+bool joins_losses(const Node& node) {
+  if (node.rounds()) return node.kind == OpKind::addition && node.value.ndim() == 0;
+  return node.value.ndim() == 1 && node.value.numel() == std::ssize(node.inputs);
+}
+
+bool is_row_bias(const Node& node, std::size_t input) {
+  return input == 2 && node.name == "linear";
 }
 
 class RegionCheck {
  public:
   explicit RegionCheck(const GroupRef& group) : group_(group) {}
 
+  // The latest of the `nodes` comes first.
+  void run(const Tape& nodes, Doubts& doubts) {
+    for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) visit(**node);
+    for (Node* node : nodes) {
+      trace_local_terms(*node);
+      check_indexing(*node);
+      if (node->needs_gradient && node->inputs.empty()) check_input(*node);
+      if (may_repeat_work(*node)) doubts[node].push_back(group_);
+    }
+  }
+
+ private:
   void visit(const Node& node) {
     const Crossing* crossing = node.crossing(group_);
+    splits_samples_ |= node.data && contains({*node.data}, group_);
+    splits_positions_ |= crossing != nullptr && node.name == "ContextSplit::gather";
+    if (!node.needs_gradient && (crossing == nullptr || crossing->to != Held::parts)) return;
     const Standing standing = crossing != nullptr ? cross(node, *crossing) : inherit(node);
     standings_[&node] = standing;
   }
 
- private:
   Standing cross(const Node& node, const Crossing& crossing) {
     for (std::size_t i = 0; i < node.inputs.size(); ++i) {
       const Standing input = standings_[node.inputs[i].get()];
-      const bool wants_whole = crossing.from == Held::whole || i == 2;  // A row layer's bias.
+      const bool wants_whole = crossing.from == Held::whole || is_row_bias(node, i);
       // Marking the same terms twice does no harm.
       const bool is_harmless = crossing.to == Held::copies && !input.is_derived;
       if (wants_whole && input.entry != nullptr && !is_harmless)
         refuse_twice(node, *node.inputs[i], *input.entry);
-      if (!wants_whole && input.exit != nullptr) refuse_uncopied(node, *input.exit);
+      if (!wants_whole && input.exit != nullptr) refuse_uncopied(*input.exit, group_, node.name);
     }
     if (crossing.to == Held::whole) return {.exit = &node};
     return {.entry = &node,
@@ -74,8 +91,7 @@ class RegionCheck {
 
   Standing inherit(const Node& node) {
     for (const Crossing& other : node.crossings) {
-      if (shared_members(other.group, group_).size() < 2) continue;
-      // Over a group that overlaps this one, as in a reduction in two levels, all bets are off.
+      if (!overlap(other.group, group_)) continue;
       if (other.from == Held::parts || node.inputs.empty()) return {};
       const Standing input = standings_[node.inputs[0].get()];
       if (other.to == Held::copies && input.is_derived && !input.has_parts)
@@ -96,12 +112,7 @@ class RegionCheck {
       if (result.entry == nullptr) result.entry = input.entry;
       result.is_derived |= input.is_derived || (input.entry != nullptr && node.rounds());
       result.has_parts |= input.has_parts;
-      if (input.undeclared != nullptr) result.undeclared = input.undeclared;
     }
-    if (node.optimizers > 0) result.undeclared = &node;
-    if (is_strict() && result.undeclared != nullptr && result.has_parts && !is_scalar_sum(node))
-      refuse_undeclared(node, *result.undeclared);
-    if (result.entry != nullptr) result.undeclared = nullptr;
     return result;
   }
 
@@ -112,7 +123,7 @@ class RegionCheck {
       const Standing input = standings_[other.get()];
       if (other.get() == &outside || input.entry == nullptr) continue;
       if (!is_linear) {
-        refuse_uncopied(node, exit);
+        refuse_uncopied(exit, group_, node.name);
       } else if (node.kind == OpKind::addition && !input.has_parts && other->value.ndim() > 0) {
         refuse_twice(node, *other, *input.entry);
       }
@@ -128,39 +139,138 @@ class RegionCheck {
            "summed_over and data parallelism copy a parameter");
   }
 
-  [[noreturn]] void refuse_undeclared(const Node& node, const Node& parameter) const {
-    refuse("strict: at ", node.name, ", ", parameter.name,
-           " meets what differs between the ranks of group \"", Reducer::of(group_).name(),
-           "\"; if all hold it, declare it summed_over the group or put a copy_to_region in "
-           "between, and if it is a shard, split_over");
+  // Follows a rank's own terms from the gradient of `node` to those of its inputs.
+  void trace_local_terms(const Node& node) {
+    using enum LocalTerms::Sign;
+    const Crossing* crossing = node.crossing(group_);
+    // An op of the user's may add the terms up itself.
+    if (node.kind == OpKind::unknown) return;
+    if (crossing != nullptr ? crossing->from == Held::whole : crosses_nearby(node)) return;
+    const bool is_product = node.name == "linear" || node.name == "matmul";
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      const Node* input = node.inputs[i].get();
+      if (crossing != nullptr) {
+        const bool is_sum =
+            crossing->to == Held::whole && node.from_rounded && node.inputs.size() == 1;
+        if (!is_row_bias(node, i)) note_local(input, {group_, is_sum ? adds : feeds, node.name});
+        continue;
+      }
+      if (const auto found = locals_.find(&node); found != locals_.end())
+        note_local(input, found->second);
+      if (standings_[&node].has_parts && !standings_[input].has_parts && !joins_losses(node))
+        note_local(input, {group_, is_product && i == 0 ? multiplies : meets, node.name});
+    }
   }
 
-  // The gradient of a frozen weight does no harm until it is asked for.
-  void refuse_uncopied(const Node& node, const Node& exit) const {
-    const std::string fault =
-        text("backward: all ranks of group \"", Reducer::of(group_).name(),
-             "\" share the result of ", exit.label(), ", but ", node.name,
-             " gives each only its own part of the gradient; put a copy_to_region before it");
-    const std::vector<Node*> frozen = frozen_behind(exit);
-    if (frozen.empty()) refuse(fault);
-    for (Node* parameter : frozen) parameter->fault = fault;
+  void note_local(const Node* node, const LocalTerms& local) {
+    LocalTerms& known = locals_.try_emplace(node, local).first->second;
+    if (local.sign > known.sign) known = local;
+  }
+
+  // Whether it is a shard, only an optimizer or the other ranks can tell.
+  void check_input(Node& input) const {
+    const auto found = locals_.find(&input);
+    if (found == locals_.end() || is_declared(input, group_)) return;
+    if (input.optimizers > 0) refuse_undeclared(input, found->second);
+    std::erase_if(input.local_terms, [&](const LocalTerms& known) {
+      return contains({known.group}, group_) && known.sign <= found->second.sign;
+    });
+    input.local_terms.push_back(found->second);
+  }
+
+  [[nodiscard]] bool may_repeat_work(const Node& node) {
+    if (!node.rounds() || node.crossing(group_) != nullptr || crosses_nearby(node) ||
+        standings_[&node].has_parts)
+      return false;
+    const auto local = locals_.find(&node);
+    return std::any_of(node.inputs.begin(), node.inputs.end(), [&](const auto& pointer) {
+      // On the way to a sum, a copied activation meets shards. A weight may meet the same samples.
+      if (local != locals_.end() &&
+          (local->second.sign != LocalTerms::Sign::adds || !pointer->is_of_parameter))
+        return false;
+      const Standing input = standings_[pointer.get()];
+      return input.entry != nullptr && !input.is_derived &&
+             !input.entry->is_data_parallel(group_) &&
+             input.entry->crossing(group_)->equal_terms == EqualTerms::error;
+    });
+  }
+
+  void check_indexing(const Node& node) {
+    const Standing standing = standings_[&node];
+    const std::string& name = Reducer::of(group_).name();
+    if (splits_positions_ && node.indexing.needs_all_positions && standing.exit == nullptr) {
+      refuse("backward: ", node.label(), " quantizes each sequence, but the ranks of group \"",
+             name, "\" share out its positions; give LowPrecision the context");
+    }
+    if (!node.indexing.mask_fits || *node.indexing.mask_fits == group_.members()) return;
+    const auto local = locals_.find(&node);
+    const bool feeds_parts = node.needs_gradient && local != locals_.end() &&
+                             local->second.sign <= LocalTerms::Sign::feeds;
+    const bool has_samples = splits_samples_ && standing.exit == nullptr &&
+                             (node.inputs.empty() || !node.inputs[0]->is_of_parameter);
+    if (!standing.has_parts && !feeds_parts && !has_samples) return;
+    refuse("backward: ", node.label(),
+           " draws a dropout mask as if for the whole tensor, but the ranks of group \"", name,
+           "\" hold parts of it; say which in DropoutOptions::slice");
+  }
+
+  // Over a group that overlaps this one, as in a reduction in two levels, all bets are off.
+  [[nodiscard]] bool crosses_nearby(const Node& node) const {
+    return std::any_of(node.crossings.begin(), node.crossings.end(),
+                       [&](const Crossing& other) { return overlap(other.group, group_); });
   }
 
   const GroupRef& group_;
   std::unordered_map<const Node*, Standing> standings_;
+  std::unordered_map<const Node*, LocalTerms> locals_;
+  bool splits_samples_ = false;
+  bool splits_positions_ = false;
 };
 
 }  // namespace
 
-void check_regions(const Tape& tape) {
-  std::vector<GroupRef> groups;
+Doubts check_regions(const Tape& tape) {
+  Tape nodes = tape;  // With the constants that it uses, which come before all.
   for (const Node* node : tape) {
+    for (const auto& input : node->inputs) {
+      if (!input->needs_gradient) nodes.push_back(input.get());
+    }
+  }
+  std::vector<GroupRef> groups;
+  for (const Node* node : nodes) {
     for (const Crossing& crossing : node->crossings) insert(groups, crossing.group);
   }
-  for (const GroupRef& group : groups) {
-    RegionCheck check(group);
-    for (auto node = tape.rbegin(); node != tape.rend(); ++node) check.visit(**node);
+  Doubts doubts;
+  for (const GroupRef& group : groups) RegionCheck(group).run(nodes, doubts);
+  return doubts;
+}
+
+// Its groups cross like the axes of a mesh, so their sizes multiply.
+bool is_declared(const Node& input, const GroupRef& group) {
+  std::size_t ranks = input.data ? shared_members(group, *input.data).size() : 1;
+  for (const Crossing& crossing : input.crossings) {
+    if (!input.is_data_parallel(crossing.group))
+      ranks *= shared_members(group, crossing.group).size();
   }
+  return ranks >= group.members().size();
+}
+
+void refuse_undeclared(const Node& input, const LocalTerms& local) {
+  refuse("at ", local.op, ", ", input.name, " meets what differs between the ranks of group \"",
+         Reducer::of(local.group).name(),
+         "\", and nothing adds their terms of its gradient; if all hold it, put a copy_to_region "
+         "in between, declare it summed_over the group, or give the group to DataParallel or ZeRO, "
+         "and if it is a shard, make it with shard_of or parameter_from_shard");
+}
+
+void refuse_uncopied(const Node& exit, const GroupRef& group, std::string_view user) {
+  const std::string fault =
+      text("backward: all ranks of group \"", Reducer::of(group).name(), "\" share the result of ",
+           exit.label(), ", but ", user,
+           " gives each only its own part of the gradient; put a copy_to_region before it");
+  const std::vector<Node*> frozen = frozen_behind(exit);
+  if (frozen.empty()) refuse(fault);
+  for (Node* parameter : frozen) parameter->fault = fault;
 }
 
 }  // namespace goldshard

@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <atomic>
 
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/views.hpp>
+
 #include "autodiff/node.hpp"
 #include "core/text.hpp"
 #include "tensor/group_set.hpp"
@@ -22,6 +26,21 @@ bool is_lookup_by_sample(const Node& node) {
                       [](const auto& entry) { return entry.second.reshapes; });
 }
 
+bool all_ranks_add(const Node& node, const GroupRef& group) {
+  return node.inputs.empty() && node.crossing(group) != nullptr;
+}
+
+Tensor everywhere(const Node& node, double count = 1) {
+  return broadcast_to(full({}, count), node.value.shape());
+}
+
+// Where `view` takes the `reach` of a source. Other ranks' terms may land anywhere.
+Tensor moved_reach(const Node& view, std::size_t index, const Tensor& reach) {
+  if (view.crossings.empty() && view.kind != OpKind::unknown)
+    return view.from_terms(Sum::rounded(reach))[index].round(DType::f32);
+  return everywhere(*view.inputs[index], any(greater(reach, 1)) ? 2 : 1);
+}
+
 [[noreturn]] void refuse_repeated(const Node& node, const Source& source,
                                   const std::string& where) {
   refuse("strict: the gradient of ", node.label(), " has terms from ", source.op,
@@ -33,10 +52,15 @@ bool is_lookup_by_sample(const Node& node) {
 void require_no_early_rounding(const Node& node, const Sum& terms, DType dtype) {
   for (const auto& [number, source] : node.sources) {
     if (!source.rounded_early) continue;
+    Tensor all = zeros(node.value.shape());
+    for (const auto& other : node.sources) all = all + other.second.reach;
     std::string more;
     if (source.rounded_early != dtype) more = text("is wanted in ", dtype);
-    if (!SumParts::groups(terms).empty()) more = "has more terms on other ranks";
-    if (node.sources.size() > 1 || source.overlaps) more = "has other terms too";
+    for (const GroupRef& group : SumParts::groups(terms)) {
+      if (contains(source.groups, group) || all_ranks_add(node, group))
+        more = "has more terms on other ranks";
+    }
+    if (any(logical_and(greater(source.reach, 0), greater(all, 1)))) more = "has other terms too";
     if (more.empty()) continue;
     refuse("strict: the gradient of ", node.label(), " was rounded to ", *source.rounded_early,
            " at ", source.op, ", but ", more,
@@ -59,10 +83,9 @@ void require_no_repeats_over(const Node& node, const GroupRef& group) {
     refuse("strict: the gradient of ", node.label(), " is added over group \"", name,
            "\", which has Reduction::rounded");
   }
-  const bool all_add = node.inputs.empty() && node.crossing(group) != nullptr;
   std::map<std::int64_t, const Source*> adding;
   for (const auto& [number, source] : node.sources) {
-    if (source.work != 0 && (all_add || contains(source.groups, group)))
+    if (source.work != 0 && (all_ranks_add(node, group) || contains(source.groups, group)))
       adding[source.work] = &source;
   }
   Numbers mine;
@@ -88,7 +111,8 @@ SourceTracker::SourceTracker(const Tape& tape) : pass_(next_number++) {
       recipe += text(' ', input->needs_gradient ? work_[input.get()] : fingerprint(input->value));
     // Parts are different tensors even where their values are equal.
     for (const Crossing& crossing : node.crossings) {
-      if (crossing.to == Held::parts) recipe += text(" on ", crossing.group.rank());
+      if (crossing.to == Held::parts || crossing.equal_terms == EqualTerms::add)
+        recipe += text(" on ", crossing.group.rank());
       if (crossing.to == Held::whole) recipe = text(node.name, ' ', fingerprint(node.value));
     }
     work_[&node] = fingerprint(recipe) | 1;
@@ -97,15 +121,18 @@ SourceTracker::SourceTracker(const Tape& tape) : pass_(next_number++) {
 
 void SourceTracker::note_seed(Node& output, std::optional<DType> rounded_early) const {
   output.sources[next_number++] = {.op = "the end of a pipeline stage",
-                                   .rounded_early = rounded_early};
+                                   .rounded_early = rounded_early,
+                                   .reach = everywhere(output)};
 }
 
-void SourceTracker::note(const Node& node, Node& input, const Sum& terms) const {
+void SourceTracker::note(const Node& node, std::size_t index, const Sum& terms) const {
+  Node& input = *node.inputs[index];
   if (node.rounds() || node.recomputes) {
     Source& source =
         input.sources[next_number++] = {.op = node.name,
                                         .pass = pass_,
                                         .groups = SumParts::groups(terms),
+                                        .reach = everywhere(input),
                                         .reshapes = node.value.shape() != input.value.shape()};
     const bool is_empty = node.value.numel() == 0 || input.value.numel() == 0;
     if (node.kind == OpKind::transfer) {
@@ -120,7 +147,8 @@ void SourceTracker::note(const Node& node, Node& input, const Sum& terms) const 
   for (const auto& [number, source] : node.sources) {
     const auto [place, is_new] = input.sources.try_emplace(number, source);
     Source& passed = place->second;
-    passed.overlaps |= !is_new || node.kind == OpKind::take;
+    const Tensor reach = moved_reach(node, index, source.reach);
+    passed.reach = is_new ? reach : passed.reach + reach;
     passed.reshapes |= node.value.shape() != input.value.shape();
     for (const GroupRef& group : source.groups) insert(passed.groups, group);
     for (const Crossing& copy : node.crossings) insert(passed.groups, copy.group);

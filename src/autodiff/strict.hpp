@@ -25,8 +25,8 @@ struct Source {
   std::vector<GroupRef> groups = {};
   /// Set if the dense run would not have rounded there.
   std::optional<DType> rounded_early = {};
-  /// Whether views may have brought several of its elements together.
-  bool overlaps = false;
+  /// How many of its elements the views have brought to each element here.
+  Tensor reach = {};
   /// Whether its result has another shape than the tensor that it gave the terms to.
   bool reshapes = false;
 };
@@ -40,8 +40,8 @@ class SourceTracker {
   explicit SourceTracker(const std::vector<detail::Node*>& tape);
 
   void note_seed(detail::Node& output, std::optional<DType> rounded_early) const;
-  /// `node` has given `terms` to `input`.
-  void note(const detail::Node& node, detail::Node& input, const Sum& terms) const;
+  /// `node` has given `terms` to its input number `index`.
+  void note(const detail::Node& node, std::size_t index, const Sum& terms) const;
 
  private:
   std::int64_t pass_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "autodiff/node.hpp"
 #include "autodiff/pairing.hpp"
@@ -21,7 +22,16 @@ std::shared_ptr<Node> op_node(OpKind kind, std::string name, Tensor result,
     node->inputs.push_back(Node::of(input));
     node->needs_gradient = node->needs_gradient || Node::of(input)->needs_gradient;
   }
-  if (!node->needs_gradient) node->inputs.clear();
+  if (node->needs_gradient) return node;
+  for (const auto& input : std::exchange(node->inputs, {})) {
+    if (node->may_have_exchanged(*input)) continue;
+    if (inputs.size() == 1 && kind != OpKind::transfer)
+      node->indexing.mask_fits = input->indexing.mask_fits;
+    for (const Crossing& crossing : input->crossings) {
+      if (crossing.to == Held::parts && node->crossing(crossing.group) == nullptr)
+        node->crossings.push_back(crossing);
+    }
+  }
   return node;
 }
 
@@ -90,7 +100,7 @@ Tensor Variable::grad() const {
   node_->claim();
   const Sum terms = node_->gradient.value_or(Sum::zero(shape()));
   if (!node_->is_of_parameter) Pairing({node_.get()}).check_identity(*node_, terms);
-  check_input_gradient(*node_, terms, dtype());
+  check_input_gradient(*node_, value(), terms, dtype());
   return terms.round(dtype());
 }
 
@@ -98,7 +108,10 @@ void Variable::clear_grad() const {
   node_->claim();
   node_->gradient.reset();
   node_->sources.clear();
+  node_->uses.clear();
+  node_->local_terms.clear();
   node_->fault.clear();
+  node_->stages.reset();
 }
 
 void Variable::on_gradient(std::function<void(const Tensor&)> observer) const {
@@ -149,7 +162,15 @@ std::function<Tensor()> saved(const Variable& weight) {
 }
 
 Variable crossed(const Crossing& crossing, const Variable& result) {
-  if (crossing.group.size() > 1) Node::of(result)->crossings.push_back(crossing);
+  if (crossing.group.size() == 1) return result;
+  std::vector<Crossing>& all = Node::of(result)->crossings;
+  std::erase_if(all, [&](const Crossing& known) { return overlap(known.group, crossing.group); });
+  all.push_back(crossing);
+  return result;
+}
+
+Variable indexed(const Indexing& indexing, const Variable& result) {
+  Node::of(result)->indexing = indexing;
   return result;
 }
 

@@ -3,6 +3,8 @@
 
 #include "autodiff/record.hpp"
 #include "core/indexing.hpp"
+#include "core/text.hpp"
+#include "tensor/set_up.hpp"
 
 namespace goldshard {
 
@@ -23,10 +25,11 @@ Variable unsqueeze(const Variable& x, int axis) {
 
 Variable slice(const Variable& x, int axis, Range range) {
   const Tensor part = slice(x.value(), axis, range);
-  return record_view(OpKind::slice, "slice", part, {x},
-                     [=, size = x.value().size(axis)](const Sum& dy) {
-                       return Gradients{dy.pad(axis, range.begin, size)};
-                     });
+  return indexed({.picks = fingerprint(text(axis, range))},
+                 record_view(OpKind::slice, "slice", part, {x},
+                             [=, size = x.value().size(axis)](const Sum& dy) {
+                               return Gradients{dy.pad(axis, range.begin, size)};
+                             }));
 }
 
 std::vector<Variable> split(const Variable& x, int axis, const std::vector<std::int64_t>& sizes) {
@@ -40,13 +43,14 @@ std::vector<Variable> split(const Variable& x, int axis, const std::vector<std::
 }
 
 Variable take(const Variable& x, int axis, const Tensor& indices) {
-  return record_view(
-      OpKind::take, "take", take(x.value(), axis, indices), {x},
-      [axis, indices, shape = x.shape()](const Sum& dy) {
-        const Sum flat = dy.reshape(with_size(shape, axis, indices.numel()));
-        const std::int64_t size = shape[checked_axis("take", shape, axis)];
-        return Gradients{flat.scatter_add(axis, indices.to_vector<std::int64_t>(), size)};
-      });
+  return indexed({.picks = fingerprint(indices)},
+                 record_view(OpKind::take, "take", take(x.value(), axis, indices), {x},
+                             [axis, indices, shape = x.shape()](const Sum& dy) {
+                               const Sum flat = dy.reshape(with_size(shape, axis, indices.numel()));
+                               const std::int64_t size = shape[checked_axis("take", shape, axis)];
+                               return Gradients{
+                                   flat.scatter_add(axis, indices.to_vector<std::int64_t>(), size)};
+                             }));
 }
 
 Variable concatenate(const std::vector<Variable>& parts, int axis) {

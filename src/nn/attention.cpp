@@ -86,7 +86,7 @@ Variable attention(const Variable& q, const Variable& k, const Variable& v,
   };
   const Variable queries = by_head(q);
   const Variable keys = by_head(k);
-  return attend(queries, keys, by_head(v), options);
+  return indexed(indexing_of(options.dropout), attend(queries, keys, by_head(v), options));
 }
 
 }  // namespace goldshard

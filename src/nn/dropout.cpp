@@ -26,11 +26,18 @@ Tensor Dropper::operator()(const Tensor& x) const {
   return keep_ ? select(*keep_, x * scale_, 0) : x;
 }
 
+Indexing indexing_of(const DropoutOptions& options) {
+  if (options.probability == 0 || options.slice) return {};
+  return {.mask_fits = std::vector<int>()};
+}
+
 Variable dropout(const Variable& x, const DropoutOptions& options) {
   if (options.probability == 0) return x;
   const Dropper drop(x.shape(), options);
-  return record(OpKind::local, "dropout", cast(drop(widened("dropout", x.value())), x.dtype()), {x},
-                [drop](const Tensor& dy) { return Gradients{Sum(drop(widened("dropout", dy)))}; });
+  return indexed(
+      indexing_of(options),
+      record(OpKind::local, "dropout", cast(drop(widened("dropout", x.value())), x.dtype()), {x},
+             [drop](const Tensor& dy) { return Gradients{Sum(drop(widened("dropout", dy)))}; }));
 }
 
 }  // namespace goldshard

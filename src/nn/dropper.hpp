@@ -4,7 +4,12 @@
 
 #include <goldshard/nn/functions.hpp>
 
+#include "autodiff/record.hpp"
+
 namespace goldshard {
+
+/// For an op that draws this dropout.
+[[nodiscard]] Indexing indexing_of(const DropoutOptions& options);
 
 /// One draw of dropout, which is applied to a value and later to its gradient.
 class Dropper {

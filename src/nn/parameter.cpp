@@ -57,6 +57,14 @@ Parameter::Parameter(std::string name, const Tensor& value, ParameterOptions opt
   Slice slice = options.slice.value_or(Slice(value.shape()));
   options.split_over = without_trivial(options.split_over);
   options.summed_over = without_trivial(options.summed_over);
+  for (const GroupRef& split : options.split_over) {
+    for (const GroupRef& summed : options.summed_over) {
+      if (!overlap(split, summed)) continue;
+      refuse("Parameter \"", name, "\": the world ranks ", shared_members(split, summed),
+             " are in both split_over and summed_over, but hold either other elements or the same "
+             "ones");
+    }
+  }
   state_ = std::make_shared<State>(
       State{std::move(name), std::move(options), std::move(slice), dtype, {}, Variable(Tensor())});
   Node& node = *Node::of(state_->variable);
@@ -65,7 +73,7 @@ Parameter::Parameter(std::string name, const Tensor& value, ParameterOptions opt
   for (const GroupRef& group : state_->options.split_over)
     node.crossings.push_back({group, Held::whole, Held::parts});
   for (const GroupRef& group : state_->options.summed_over)
-    node.crossings.push_back({group, Held::whole, Held::copies});
+    node.crossings.push_back({group, Held::whole, Held::copies, state_->options.equal_terms});
   assign(value);
 }
 
@@ -123,7 +131,7 @@ std::optional<Sum> Parameter::grad_terms() const {
 
 Tensor Parameter::grad() const {
   const Sum terms = grad_terms().value_or(Sum::zero(slice().local_shape()));
-  check_input_gradient(*Node::of(state_->variable), terms, wide_dtype(state_->dtype));
+  check_input_gradient(*Node::of(state_->variable), held().value, terms, wide_dtype(state_->dtype));
   return terms.round(wide_dtype(state_->dtype), {.tag = name()});
 }
 

@@ -60,8 +60,12 @@ Variable rotary(const Variable& x, const Tensor& frequencies, const RotaryOption
   const Tensor s = sin(angles) * options.scale;
   const Tensor cosines = concatenate({c, c}, 3);  // [B or 1, T, 1, turned]
   const Tensor sines = concatenate({-s, s}, 3);
-  return record(OpKind::local, "rotary", turn(x.value(), cosines, sines).round(x.dtype()), {x},
-                [=](const Tensor& dy) { return Gradients{turn(dy, cosines, -sines)}; });
+  Indexing indexing;
+  if (!options.positions) indexing.first_position = options.first_position;
+  return indexed(
+      indexing,
+      record(OpKind::local, "rotary", turn(x.value(), cosines, sines).round(x.dtype()), {x},
+             [=](const Tensor& dy) { return Gradients{turn(dy, cosines, -sines)}; }));
 }
 
 }  // namespace goldshard

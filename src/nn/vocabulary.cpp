@@ -6,6 +6,7 @@
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
+#include "tensor/set_up.hpp"
 
 namespace goldshard {
 
@@ -38,11 +39,13 @@ Variable look_up(const Variable& table, const Tensor& ids, const VocabularyShard
 
   Shape shape = ids.shape();
   shape.push_back(width);
-  return record(
-      OpKind::lookup, "embedding", reshape(concatenate(found, 0), shape), {table},
-      [rows, width, size = shard.held.size()](const Tensor& dy) {
-        return Gradients{Sum(reshape(dy, {std::ssize(rows), width})).scatter_add(0, rows, size)};
-      });
+  return indexed(
+      {.picks = fingerprint(ids)},
+      record(OpKind::lookup, "embedding", reshape(concatenate(found, 0), shape), {table},
+             [rows, width, size = shard.held.size()](const Tensor& dy) {
+               return Gradients{
+                   Sum(reshape(dy, {std::ssize(rows), width})).scatter_add(0, rows, size)};
+             }));
 }
 
 }  // namespace goldshard

@@ -1,6 +1,7 @@
 #include "optim/gradient_presence.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <set>
 
 #include "autodiff/node.hpp"
@@ -9,6 +10,7 @@
 #include "optim/share.hpp"
 #include "tensor/group_set.hpp"
 #include "tensor/set_up.hpp"
+#include "tensor/sum_parts.hpp"
 
 namespace goldshard {
 namespace {
@@ -57,24 +59,41 @@ std::vector<GroupRef> model_groups(const Parameters& parameters, const ParallelG
   return found;
 }
 
-void require_shared_samples(std::string_view who, const GroupRef& group,
-                            const ParallelGroups& groups, const std::vector<Answer>& answers) {
-  const auto refuse_because = [&](const std::string& reason) {
-    refuse(who, ": ", reason, " in group \"", Reducer::of(group).name(),
-           "\"; if its ranks have different samples, give the optimizer ParallelGroups{.data = "
-           "group}, and if they share them, .tensor = group and equal weights");
-  };
+[[noreturn]] void refuse_weights(std::string_view who, const std::string& reason,
+                                 const GroupRef& group) {
+  refuse(who, ": ", reason, " in group \"", Reducer::of(group).name(),
+         "\"; if its ranks have different samples, give the optimizer ParallelGroups{.data = "
+         "group}, and if they share them, .tensor = group and equal weights");
+}
+
+void require_equal_weights(std::string_view who, const GroupRef& group,
+                           const std::vector<Answer>& answers) {
   const auto weight_of = [&](std::size_t rank) {
     return answers[rank].weight ? text("the weight ", *answers[rank].weight) : "no weight";
   };
   for (std::size_t rank = 1; rank < answers.size(); ++rank) {
     if (answers[rank].weight == answers[0].weight) continue;
-    refuse_because(text("rank 0 passed ", weight_of(0), " and rank ", rank, " ", weight_of(rank)));
+    refuse_weights(
+        who, text("rank 0 passed ", weight_of(0), " and rank ", rank, " ", weight_of(rank)), group);
   }
-  const bool is_declared =
-      contains({groups.tensor}, group) || shared_members(group, groups.pipeline).size() > 1;
-  if (is_strict() && answers[0].weight && !is_declared)
-    refuse_because("strict mode cannot tell whether to add the weights");
+}
+
+// Equal weights do not show whether the ranks of a group share their samples.
+void require_known_samples(std::string_view who, const Parameters& parameters,
+                           const ParallelGroups& groups) {
+  std::vector<GroupRef> known{groups.data, groups.tensor, groups.pipeline};
+  std::vector<GroupRef> used = model_groups(parameters, groups);
+  for (const Parameter& parameter : parameters) {
+    const Node& node = Masters::node(parameter);
+    for (const GroupRef& group : node.tensor_groups) insert(known, group);
+    // Without a data group, a copy of a weight may stand for one.
+    if (!node.gradient || groups.data.size() > 1) continue;
+    for (const GroupRef& group : SumParts::groups(*node.gradient)) insert(used, group);
+  }
+  for (const GroupRef& group : used) {
+    if (std::none_of(known.begin(), known.end(), std::bind_front(lies_within, group)))
+      refuse_weights(who, "cannot tell whether to add the local weights", group);
+  }
 }
 
 std::int64_t total_weight(std::string_view who, const std::vector<Answer>& answers) {
@@ -115,11 +134,13 @@ GradientPresence find_gradients(std::string_view who, const Parameters& paramete
   // The dense run has one weight where the ranks have shards or copies.
   for (const GroupRef& group : model_groups(parameters, groups)) {
     const auto answers = ask(group, parameters, present, local_weight);
-    require_shared_samples(who, group, groups, answers);
+    require_equal_weights(who, group, answers);
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       if (lies_on(parameters[i], group)) present[i] = any_has(answers, parameters[i]);
     }
   }
+
+  if (local_weight) require_known_samples(who, parameters, groups);
 
   const auto answers = ask(groups.data, parameters, present, local_weight);
   const std::int64_t total = total_weight(who, answers);

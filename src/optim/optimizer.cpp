@@ -11,6 +11,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 
 #include "autodiff/node.hpp"
+#include "autodiff/region_check.hpp"
 #include "core/meter.hpp"
 #include "core/text.hpp"
 #include "nn/masters.hpp"
@@ -46,6 +47,36 @@ void require_groups_of_slice(const Parameter& parameter) {
   }
   if (!options.split_over.empty() && !options.slice)
     refuse('"', parameter.name(), "\" has a split_over, but no slice to say which part this is");
+}
+
+// Groups that are filled in by hand may leave out ranks whose terms should add.
+void validate_groups(const ParallelGroups& groups) {
+  const auto require = [](bool holds, const char* rule) {
+    if (!holds) refuse("in ParallelGroups, ", rule, "; make_parallel_groups makes them all");
+  };
+  require(!overlap(groups.tensor, groups.data) && !overlap(groups.tensor, groups.pipeline) &&
+              !overlap(groups.data, groups.pipeline),
+          "tensor, data and pipeline must cross like the axes of a mesh");
+  require(lies_within(groups.context, groups.data) && lies_within(groups.samples, groups.data),
+          "data must hold the ranks of context and samples");
+  require(lies_within(groups.ends, groups.pipeline), "pipeline must hold the ranks of ends");
+  require(groups.expert.size() == 1 ||
+              (lies_within(groups.expert, groups.data) &&
+               lies_within(groups.expert_data, groups.data) &&
+               !overlap(groups.expert, groups.expert_data) &&
+               groups.expert.size() * groups.expert_data.size() == groups.data.size()),
+          "expert and expert_data must be the two axes of data");
+}
+
+// Of the groups that the graph has used for this gradient.
+void require_known_groups(const Node& parameter, const ParallelGroups& groups) {
+  for (const LocalTerms& local : parameter.local_terms) {
+    if (!is_declared(parameter, local.group)) refuse_undeclared(parameter, local);
+  }
+  if (!parameter.stages || lies_within(*parameter.stages, groups.pipeline)) return;
+  refuse(parameter.name, " is in one stage of group \"", Reducer::of(*parameter.stages).name(),
+         "\", so the gradient norm would miss the others; give the optimizer "
+         "ParallelGroups{.pipeline = group}");
 }
 
 void validate_loss_scale(double scale) {
@@ -108,7 +139,7 @@ class Optimizer::Engine {
     });
     for (const std::unique_ptr<Share>& share : shares_) {
       const Parameter& parameter = share->parameter();
-      const int root = kind_ == Kind::plain || is_expert(parameter, groups_) ? 0 : options_.root;
+      const int root = options_.root / (is_expert(parameter, groups_) ? groups_.expert.size() : 1);
       if (!Masters::keeps_rows(parameter))
         parameter.assign(
             broadcast(parameter.master(), share->data(), {.root = root, .tag = parameter.name()}));
@@ -123,6 +154,7 @@ class Optimizer::Engine {
     for (const std::unique_ptr<Share>& share : shares_) {
       Node& node = Masters::node(share->parameter());
       ++node.optimizers;
+      if (groups_.data.size() > 1) node.data = groups_.data;
       if (share->data().size() > 1)
         node.crossings.push_back({share->data(), Held::whole, Held::copies});
     }
@@ -131,7 +163,7 @@ class Optimizer::Engine {
   ~Engine() {
     for (const std::unique_ptr<Share>& share : shares_) {
       Node& node = Masters::node(share->parameter());
-      --node.optimizers;
+      if (--node.optimizers == 0) node.data.reset();
       const auto ours = std::find_if(node.crossings.rbegin(), node.crossings.rend(),
                                      [&](const Crossing& crossing) {
                                        return crossing.group.members() == share->data().members();
@@ -147,6 +179,8 @@ class Optimizer::Engine {
     const std::optional<std::int64_t> local_weight = how.local_weight;
     agree(who_, groups_.data, [&] {
       validate(rule_);
+      for (const Parameter& parameter : parameters_)
+        require_known_groups(Masters::node(parameter), groups_);
       bool has_travelled = false;
       for (const std::unique_ptr<Share>& share : shares_) has_travelled |= share->has_travelled();
       if (has_travelled && local_weight == 0)
@@ -154,19 +188,21 @@ class Optimizer::Engine {
             "this rank's weight is 0, but its terms have already gone to their owners; give its "
             "loss a gradient of 0 and pass no weight");
       return text(to_string(rule_), "\na step ", local_weight ? "with" : "without", " a weight",
-                  how.update ? "" : " and no update");
+                  how.update ? "" : " and no update",
+                  describe_replicas(parameters_, groups_, groups_.data));
     });
+    if (groups_.expert.size() > 1)
+      agree(who_, groups_.expert_data,
+            [&] { return describe_replicas(parameters_, groups_, groups_.expert_data); });
     const auto [present, total_weight] =
         find_gradients(who_, parameters_, groups_, local_weight, options_.missing_gradient);
     StepReport report{.global_weight = local_weight ? total_weight : 0};
 
     std::vector<Gradient> gradients;
-    std::set<std::string> used;
     for (std::size_t i = 0; i < shares_.size(); ++i) {
       Share& share = *shares_[i];
       if (present[i])
         gradients.push_back({&share, reduce(share, local_weight, report.global_weight)});
-      if (Masters::node(share.parameter()).gradient) used.insert(share.parameter().name());
       share.clear_grad();
     }
     for (const auto& [share, value] : gradients) {
@@ -174,7 +210,7 @@ class Optimizer::Engine {
         report.gradients[share->parameter().name()] = {value, share->slice()};
     }
     for (const GroupRef& group : split_groups_)
-      require_equal_replicas(who_, parameters_, report.gradients, used, group);
+      require_equal_replicas(who_, parameters_, report.gradients, group);
 
     const Tensor norm = global_norm(gradients);
     report.grad_norm = norm.item();
@@ -228,6 +264,7 @@ class Optimizer::Engine {
   }
 
   std::string set_up() {
+    validate_groups(groups_);
     insert(split_groups_, groups_.tensor);
     for (const Parameter& parameter : parameters_) {
       Masters::node(parameter).claim();
@@ -255,6 +292,8 @@ class Optimizer::Engine {
     if (options_.root < 0 || options_.root >= groups_.data.size())
       refuse("the root is rank ", options_.root, ", but the group has ", groups_.data.size(),
              " ranks");
+    if (kind_ == Kind::plain && options_.root != 0)
+      refuse("only DataParallel and ZeRO have a root");
     if (kind_ >= Kind::zero1) {
       shares_ = zero_shares(parameters_, groups_, options_,
                             static_cast<int>(kind_) - static_cast<int>(Kind::data_parallel));
@@ -272,7 +311,8 @@ class Optimizer::Engine {
     const Parameter& parameter = share.parameter();
     const Metered metered(MemoryUse::gradients);
     const Sum terms = parameter.grad_terms().value_or(Sum::zero(parameter.slice().local_shape()));
-    check_input_gradient(Masters::node(parameter), terms.partial_over(share.data()), share.dtype());
+    check_input_gradient(Masters::node(parameter), parameter.held().value,
+                         terms.partial_over(share.data()), share.dtype());
     Tensor gradient =
         share.reduce(counts_here(parameter, groups_, local_weight) ? terms : emptied(terms));
     if (state_.loss_scale != 1) gradient = gradient / state_.loss_scale;

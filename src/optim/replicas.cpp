@@ -1,53 +1,70 @@
 #include "optim/replicas.hpp"
 
-#include <array>
+#include <algorithm>
+#include <functional>
 
-#include <goldshard/tensor/elementwise.hpp>
-#include <goldshard/tensor/reductions.hpp>
-
-#include "core/rank_mark.hpp"
 #include "core/text.hpp"
+#include "nn/masters.hpp"
+#include "optim/share.hpp"
 #include "tensor/group_set.hpp"
 #include "tensor/set_up.hpp"
 
 namespace goldshard {
+namespace {
+
+bool is_split_in(const Parameter& parameter, const GroupRef& group) {
+  const std::vector<GroupRef>& groups = parameter.options().split_over;
+  return std::any_of(groups.begin(), groups.end(), std::bind_front(overlap, group));
+}
+
+}  // namespace
 
 void require_equal_replicas(std::string_view who, const Parameters& parameters,
-                            const std::map<std::string, Shard>& gradients,
-                            const std::set<std::string>& used, const GroupRef& group) {
-  // For each replica, fingerprints of its name, its weight, the part that is updated here, and the
-  // gradient of that, if it was used.
-  constexpr std::size_t fields = 4;
+                            const std::map<std::string, Shard>& gradients, const GroupRef& group) {
+  // For each replica, fingerprints of its name, its weight and its gradient.
+  constexpr std::size_t fields = 3;
   Numbers mine;
-  std::map<std::int64_t, std::string> names;
+  std::vector<std::string> names;
   for (const Parameter& parameter : parameters) {
-    if (contains(parameter.options().split_over, group)) continue;
+    if (is_split_in(parameter, group)) continue;
     const auto found = gradients.find(parameter.name());
-    const bool has_any = found != gradients.end() && (used.contains(parameter.name()) ||
-                                                      any(not_equal(found->second.value, 0)));
-    names[fingerprint(parameter.name())] = parameter.name();
-    mine.insert(mine.end(),
-                {fingerprint(parameter.name()), fingerprint(parameter.held().value),
-                 found != gradients.end() ? fingerprint(to_string(found->second.slice)) : 0,
-                 has_any ? fingerprint(found->second.value) : 0});
+    names.push_back(parameter.name());
+    mine.insert(mine.end(), {fingerprint(parameter.name()), fingerprint(parameter.held().value),
+                             found != gradients.end() ? fingerprint(found->second.value) : 0});
   }
 
-  std::map<std::int64_t, std::array<std::int64_t, 3>> first;
-  for (const Numbers& theirs : all_gather_list(mine, group, "replicas")) {
-    for (std::size_t i = 0; i < theirs.size(); i += fields) {
-      const std::array now{theirs[i + 1], theirs[i + 2], theirs[i + 3]};
-      const auto& [weight, part, gradient] = first.emplace(theirs[i], now).first->second;
-      // Weights that differ may be shards that were not declared, and an unused replica does no
-      // harm.
-      const bool drifts =
-          weight == now[0] && part == now[1] && gradient != now[2] && gradient != 0 && now[2] != 0;
-      if (!names.contains(theirs[i]) || !(is_strict() ? first[theirs[i]] != now : drifts)) continue;
-      refuse(who, ": the ranks of group \"", Reducer::of(group).name(), "\" all hold \"",
-             names[theirs[i]], "\", but have different ", weight == now[0] ? "gradients" : "values",
-             " for it; if each uses it on other data, declare it summed_over the group or pass it "
-             "through copy_to_region, and if it is a shard, split_over");
-    }
+  // The norm takes the first rank's replicas for all.
+  const Numbers all_first = all_gather_list(mine, group, "replicas")[0];
+  std::map<std::int64_t, Numbers> first;
+  for (auto at = all_first.begin(); at != all_first.end(); at += fields)
+    first[*at] = {at, at + fields};
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    const Numbers here(mine.begin() + i * fields, mine.begin() + (i + 1) * fields);
+    const Numbers& there = first[here[0]];
+    if (there.empty() ? here[2] == 0 : there == here) continue;
+    refuse(who, ": ranks 0 and ", group.rank(), " of group \"", Reducer::of(group).name(),
+           "\" should both hold \"", names[i], "\", but ",
+           there.empty() ? "rank 0 lacks it"
+           : there[1] != here[1]
+               ? "have different values; start it from the same ones"
+               : "have different gradients; if each uses it on other data, declare it summed_over "
+                 "the group or pass it through copy_to_region",
+           "; if it is a shard, declare it split_over");
   }
+}
+
+std::string describe_replicas(const Parameters& parameters, const ParallelGroups& groups,
+                              const Group& group) {
+  if (group.size() == 1) return {};
+  std::string hashes;
+  for (const Parameter& parameter : parameters) {
+    if (Masters::keeps_rows(parameter) || is_split_in(parameter, group) ||
+        !contains({replicas_of(parameter, groups)}, group))
+      continue;
+    hashes += text(' ', fingerprint(parameter.master()));
+  }
+  return text("\nweights with the checksum ", fingerprint(hashes),
+              " (assign the same values on all)");
 }
 
 }  // namespace goldshard

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 #include <string>
 #include <string_view>
 
@@ -9,11 +8,13 @@
 
 namespace goldshard {
 
-/// Throws InputError if a parameter that all ranks of `group` hold is about to take a different
-/// update on each, as when `summed_over` or a `copy_to_region` is missing. `used` names those that
-/// this rank's backward passes have reached. Collective.
+/// Throws InputError unless each parameter that is not split over `group` has the same values and
+/// the same gradient on all its ranks. Collective.
 void require_equal_replicas(std::string_view who, const Parameters& parameters,
-                            const std::map<std::string, Shard>& gradients,
-                            const std::set<std::string>& used, const GroupRef& group);
+                            const std::map<std::string, Shard>& gradients, const GroupRef& group);
+
+/// A line for `agree`, on the weights that have their replicas in `group`.
+[[nodiscard]] std::string describe_replicas(const Parameters& parameters,
+                                            const ParallelGroups& groups, const Group& group);
 
 }  // namespace goldshard

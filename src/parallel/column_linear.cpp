@@ -41,7 +41,8 @@ Tensor dense_order(std::string_view layer, const std::string& weight, const Slic
 
 ColumnParallelLinear::ColumnParallelLinear(Group group, Linear local, const ColumnOptions& options)
     : group_(std::move(group)), local_(std::move(local)), precision_(options.precision) {
-  for (const Parameter& parameter : parameters()) require_split(column_layer, parameter, group_);
+  for (const Parameter& parameter : parameters())
+    require_tensor_split(column_layer, parameter, group_);
   if (options.gather_output && group_.size() > 1) {
     const Parameter& weight = local_.weight();
     dense_order_ =
@@ -55,13 +56,15 @@ ColumnParallelLinear::ColumnParallelLinear(const Linear& dense, const Group& gro
 
 ColumnParallelLinear ColumnParallelLinear::from_shards(Linear local, const Group& group,
                                                        const ColumnOptions& options) {
+  require_cut(column_layer, local.weight(), local.out_axis(), group, options.sharding);
   return {group, std::move(local), options};
 }
 
 Variable ColumnParallelLinear::operator()(const Variable& x) const {
   const Variable copy = copy_to_region(x, group_);
-  const Variable y = linear(terms_of(local_, copy, group_, local_.out_axis(), precision_),
-                            inputs_of(local_, copy));
+  const Variable y = indexed(indexing_of(precision_),
+                             linear(terms_of(local_, copy, group_, local_.out_axis(), precision_),
+                                    inputs_of(local_, copy)));
   return dense_order_ ? take(gather_from_region(y, group_, -1), -1, *dense_order_) : y;
 }
 

@@ -8,11 +8,28 @@
 #include <goldshard/parallel/regions.hpp>
 #include <goldshard/tensor/views.hpp>
 
-#include "autodiff/record.hpp"
+#include "autodiff/node.hpp"
 #include "core/text.hpp"
 #include "parallel/placement.hpp"
 
 namespace goldshard {
+namespace {
+
+// `rotary` without positions counts up from its first one. A first one other than 0 may hold an
+// offset.
+void require_own_positions(const Variable& x, const std::vector<Range>& own) {
+  const Node* node = Node::of(x).get();
+  while (!node->indexing.first_position && !node->inputs.empty() && node->crossings.empty() &&
+         node->inputs[0]->value.shape() == x.shape())
+    node = node->inputs[0].get();
+  const std::optional<std::int64_t> first = node->indexing.first_position;
+  if (!first || x.value().numel() == 0 || (own.size() == 1 && (*first != 0 || own[0].begin == 0)))
+    return;
+  refuse("ContextSplit: rotary has numbered this rank's positions from ", *first,
+         " without a gap, but they start with ", own[0], "; give it RotaryOptions::positions");
+}
+
+}  // namespace
 
 std::vector<Range> context_positions(std::int64_t length, int ranks, int rank, ContextOrder order) {
   if (order == ContextOrder::contiguous) return {balanced_range(length, ranks, rank)};
@@ -49,6 +66,7 @@ Variable ContextSplit::gather(const Variable& x) const {
     refuse("ContextSplit: this rank holds ", sizes[group_.rank()], " of ", length_,
            " positions, but was given ", describe(x.value()));
   if (group_.size() == 1) return x;
+  require_own_positions(x, positions_);
 
   const Tensor whole =
       take(gather_tensor(x.value(), group_, 1), 1, Tensor::from_vector({length_}, arrives_at));
@@ -63,9 +81,20 @@ Variable ContextSplit::gather(const Variable& x) const {
 
 Variable ContextSplit::attention(const Variable& q, const Variable& k, const Variable& v,
                                  AttentionOptions options) const {
-  const Variable keys = copy_to_region(gather(k), group_);
+  if (!options.query_places.empty() && options.query_places != positions_)
+    refuse("ContextSplit: the queries are this rank's positions, so leave out query_places");
   options.query_places = positions_;
-  return goldshard::attention(q, keys, copy_to_region(gather(v), group_), options);
+  Indexing indexing;
+  if (options.dropout.probability != 0 && !options.dropout.slice && q.value().ndim() == 4) {
+    options.dropout.slice =
+        Slice({q.shape()[0], q.shape()[2], length_, length_}).with(2, positions_);
+    indexing.mask_fits = group_.members();
+  }
+  const Variable keys = copy_to_region(gather(k), group_);
+  const Variable values = copy_to_region(gather(v), group_);
+  if (group_.size() > 1) require_own_positions(q, positions_);
+  return crossed({group_, Held::parts, Held::parts},
+                 indexed(indexing, goldshard::attention(q, keys, values, options)));
 }
 
 }  // namespace goldshard

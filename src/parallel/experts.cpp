@@ -127,7 +127,7 @@ Experts::Experts(ParallelGroups groups, Parameter gate_up, Parameter down, Activ
   const Range own = balanced_range(gate_up_.slice().global_shape()[0], groups_.expert.size(),
                                    groups_.expert.rank());
   for (const Parameter& parameter : parameters()) {
-    require_split(experts_layer, parameter, groups_.tensor);
+    require_tensor_split(experts_layer, parameter, groups_.tensor);
     require_split(experts_layer, parameter, groups_.expert);
     if (parameter.slice().ranges(0) != std::vector{own})
       refuse(experts_layer, ": this rank must hold the experts ", own, " of \"", parameter.name(),
@@ -159,6 +159,7 @@ Variable Experts::operator()(const Variable& x, const Tensor& experts,
 
   // Every rank learns how many tokens each has for each expert.
   const Numbers ids = checked_ids("Experts: expert", experts, all[0]).to_vector<std::int64_t>();
+  require_same_ids("Experts: the chosen experts", experts, groups_.tensor);
   Numbers wanted(all[0]);
   for (const std::int64_t id : ids) ++wanted[id];
   const Numbers table =
@@ -185,8 +186,10 @@ Variable Experts::operator()(const Variable& x, const Tensor& experts,
 
   const Variable copies =
       take(reshape(x, {tokens, all[2]}), 0, by_rank.from / static_cast<double>(count));
-  const Variable mine =
-      reordered(all_to_all(copies, peers, {.sizes = leaving}), by_expert.from, by_expert.back);
+  // The other holders of these experts have other tokens, which their optimizer has to know.
+  const Variable mine = crossed(
+      {groups_.expert_data, Held::parts, Held::parts},
+      reordered(all_to_all(copies, peers, {.sizes = leaving}), by_expert.from, by_expert.back));
   const Variable both =
       grouped_linear(copy_to_region(mine, groups_.tensor), gate_up_, counts, Group());
   const std::vector<Variable> halves = split(both, 1, Numbers(2, both.shape()[1] / 2));

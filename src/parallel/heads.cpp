@@ -38,7 +38,8 @@ Variable HeadSplit::for_each_query_head(const Variable& owned) const {
   if (queries_per_kv_head_ == 1) return owned;
   const Tensor wanted = arange(query_heads_) / static_cast<double>(queries_per_kv_head_);
   if (!shared_) return take(owned, 2, wanted - static_cast<double>(owned_kv_heads().begin));
-  return take(copy_to_region(gather_from_region(owned, group_, 2), group_), 2, wanted);
+  return take(copy_to_region(gather_from_region(owned, group_, 2), group_, EqualTerms::add), 2,
+              wanted);
 }
 
 }  // namespace goldshard

@@ -6,6 +6,7 @@
 #include <goldshard/parallel/linear_format.hpp>
 
 #include "autodiff/linear.hpp"
+#include "autodiff/record.hpp"
 
 namespace goldshard {
 
@@ -16,5 +17,10 @@ namespace goldshard {
 /// its products and gradients are collective.
 [[nodiscard]] LinearTerms terms_of(const Linear& local, const Variable& x, const Group& group,
                                    int split_axis, const std::optional<LowPrecision>& precision);
+
+/// For the op that is made of those terms.
+[[nodiscard]] inline Indexing indexing_of(const std::optional<LowPrecision>& precision) {
+  return {.needs_all_positions = precision && !precision->context};
+}
 
 }  // namespace goldshard

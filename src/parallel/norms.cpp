@@ -9,7 +9,7 @@ namespace goldshard {
 
 Variable sharded_rms_norm(const Variable& x, const Parameter& weight, const Group& group,
                           double eps) {
-  require_split("sharded_rms_norm", weight, group);
+  require_tensor_split("sharded_rms_norm", weight, group);
   const Tensor gain = widened_row("sharded_rms_norm", weight, x);
   const std::int64_t features = weight.slice().global_shape()[0];
   const auto mean_across_ranks = [=, tag = weight.name()](const Tensor& a, const Tensor& b) {

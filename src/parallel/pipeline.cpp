@@ -80,11 +80,8 @@ std::vector<Tensor> run_pipeline(const Group& stages, const StageForward& forwar
     const Tensor seed = is_last ? full(output.shape(), options.loss_gradient, output.dtype())
                                 : neighbours.take(stage + 1, tag);
     neighbours.flush();
-    if (is_last) {
-      backward(output, seed);
-    } else if (Node::of(output)->needs_gradient) {  // A first stage may be frozen.
-      backward_from_receiver(output, seed);
-    }
+    // A first stage may be frozen.
+    if (is_last || Node::of(output)->needs_gradient) backward_in_stage(output, seed, stages);
     if (input) neighbours.post(input->grad(), stage - 1, tag);
     in_flight.pop_front();
   };

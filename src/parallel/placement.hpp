@@ -25,6 +25,16 @@ namespace goldshard {
 /// A shard that does not know its group would be miscounted in the gradient norm.
 void require_split(std::string_view layer, const Parameter& parameter, const Group& group);
 
+/// The same for a layer whose ranks share their samples, which optimizers then know.
+void require_tensor_split(std::string_view layer, const Parameter& parameter, const Group& group);
+
+/// For `from_shards`: a `sharding` that is not the default must be how `weight` was cut on `axis`.
+void require_cut(std::string_view layer, const Parameter& weight, int axis, const Group& group,
+                 const Sharding& sharding);
+
+/// Throws CommError unless all ranks pass the same integer `ids`. Collective, as set-up.
+void require_same_ids(std::string_view what, const Tensor& ids, const Group& group);
+
 /// Where each output feature lies once the ranks' `part`s of a weight's `axis` are gathered. That
 /// joins them in rank order, which interleaves the parts of a fused weight. Collective.
 [[nodiscard]] Tensor dense_order(std::string_view layer, const std::string& weight,

@@ -35,6 +35,16 @@ QuantizedLinear part_of(const QuantizedLinear& dense, const Slice& part) {
   return {dense.name(), slice(dense.weight(), part), bias};
 }
 
+// The parameters last for one call alone, so their gradients are never evaluated.
+Linear decoded(const QuantizedLinear& local, const Slice& part, const Group& group,
+               int split_axis) {
+  const Parameter weight(local.name(), dequantize(local.weight()),
+                         {.slice = part, .split_over = {group}});
+  if (!local.bias()) return Linear(weight);
+  return Linear(weight, Parameter("bias", *local.bias(),
+                                  {.split_over = {split_axis == 0 ? group : Group()}}));
+}
+
 }  // namespace
 
 QuantizedColumnParallelLinear::QuantizedColumnParallelLinear(const QuantizedLinear& dense,
@@ -42,14 +52,18 @@ QuantizedColumnParallelLinear::QuantizedColumnParallelLinear(const QuantizedLine
                                                              const ColumnOptions& options)
     : group_(group),
       part_(own_rows(dense, group, options.sharding)),
-      local_(part_of(dense, part_)) {
+      local_(part_of(dense, part_)),
+      precision_(options.precision) {
   if (options.gather_output && group.size() > 1) {
     dense_order_ = dense_order(column_name, dense.name(), part_, 0, group);
   }
 }
 
 Variable QuantizedColumnParallelLinear::operator()(const Variable& x) const {
-  const Variable y = local_(copy_to_region(x, group_));
+  ColumnOptions options;
+  options.precision = precision_;
+  const Variable y =
+      ColumnParallelLinear::from_shards(decoded(local_, part_, group_, 0), group_, options)(x);
   return dense_order_ ? take(gather_from_region(y, group_, -1), -1, *dense_order_) : y;
 }
 
@@ -59,15 +73,12 @@ QuantizedRowParallelLinear::QuantizedRowParallelLinear(const QuantizedLinear& de
     : group_(group),
       part_(own_columns(dense, group, options.sharding)),
       local_(part_of(dense, part_)),
-      options_(options) {}
+      options_(options) {
+  options_.sharding = {};
+}
 
-// The parameters last for this call alone, so their gradients are never evaluated.
 Variable QuantizedRowParallelLinear::operator()(const Variable& x) const {
-  const Parameter weight(local_.name(), dequantize(local_.weight()),
-                         {.slice = part_, .split_over = {group_}});
-  std::optional<Parameter> bias;
-  if (local_.bias()) bias = Parameter("bias", *local_.bias());
-  return RowParallelLinear::from_shards(Linear(weight, bias), group_, options_)(x);
+  return RowParallelLinear::from_shards(decoded(local_, part_, group_, 1), group_, options_)(x);
 }
 
 }  // namespace goldshard

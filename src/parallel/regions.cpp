@@ -11,6 +11,7 @@
 #include "core/text.hpp"
 #include "parallel/placement.hpp"
 #include "tensor/set_up.hpp"
+#include "tensor/widening.hpp"
 
 namespace goldshard {
 namespace {
@@ -34,15 +35,40 @@ void require_one_addend(const char* op, const Tensor& x, const Group& group) {
          "RowParallelLinear or Sum::partial_over");
 }
 
+// For an op that joins the ranks' `x`.
+Crossing exit_of(const Variable& x, const Group& group) {
+  Crossing exit{group, Held::parts, Held::whole};
+  for (const Numbers& theirs :
+       all_gather_list(Numbers{Node::of(x)->needs_gradient}, group, "inputs"))
+    exit.reaches_all &= theirs[0] != 0;
+  return exit;
+}
+
+// The gradient is that of the dense `sum` or `mean`.
+Variable total_across(const char* name, const Variable& x, int axis, const Group& group,
+                      std::optional<std::int64_t> count) {
+  if (count == 0) refuse(name, ": no rank has an element along axis ", axis);
+  const Crossing exit = exit_of(x, group);
+  const Tensor total = Sum::over(x.value(), {axis})
+                           .partial_over(group)
+                           .round(x.dtype(), {.divisor = count.value_or(1), .tag = name});
+  const auto derivative = [=, shape = x.shape(), wide = wide_dtype(x.dtype())](const Tensor& dy) {
+    const Tensor each = broadcast_to(unsqueeze(dy, axis), shape);
+    return Gradients{count ? Sum::product(each, full({}, 1 / static_cast<double>(*count), wide))
+                           : Sum(each)};
+  };
+  return crossed(exit, record(OpKind::local, name, total, {x}, derivative));
+}
+
 }  // namespace
 
 std::string tag_of_last_call(const Group& group) {
   return text("gradient of call ", Communicator::membership_of(group).calls);
 }
 
-Variable copy_to_region(const Variable& x, const Group& group) {
+Variable copy_to_region(const Variable& x, const Group& group, EqualTerms equal_terms) {
   if (group.size() == 1) return x;
-  return crossed({group, Held::whole, Held::copies},
+  return crossed({group, Held::whole, Held::copies, equal_terms},
                  record_view(OpKind::local, "copy_to_region", x.value(), {x},
                              [=](const Sum& dy) { return Gradients{dy.partial_over(group)}; }));
 }
@@ -51,7 +77,7 @@ Variable reduce_from_region(const Variable& x, const Group& group, Algorithm alg
   if (group.size() == 1) return x;
   const Tensor total = all_reduce(x.value(), group, {.algorithm = algorithm});
   require_one_addend("reduce_from_region", x.value(), group);
-  return crossed({group, Held::parts, Held::whole},
+  return crossed(exit_of(x, group),
                  record(OpKind::transfer, "reduce_from_region", total, {x},
                         [](const Tensor& dy) { return Gradients{Sum::rounded(dy)}; }));
 }
@@ -75,20 +101,37 @@ Variable gather_from_region(const Variable& x, const Group& group, int axis) {
                          tag = tag_of_last_call(group)](const Sum& dy) {
     return Gradients{Sum::rounded(dy.round_scattered(dtype, group, axis, sizes, {.tag = tag}))};
   };
-  return crossed({group, Held::parts, Held::whole},
+  return crossed(exit_of(x, group),
                  record_view(OpKind::transfer, "gather_from_region", whole, {x}, keep_own));
 }
 
-Variable reduce_scatter_to_region(const Variable& x, const Group& group, int axis, Split split) {
+Variable reduce_scatter_to_region(const Variable& x, const Group& group, int axis, Split split,
+                                  Algorithm algorithm) {
   if (group.size() == 1) return x;
   const std::int64_t size = x.value().size(axis);
   (void)shard_ranges(size, group, {.split = split}, "reduce_scatter_to_region");  // May refuse.
-  const Tensor part =
-      reduce_scatter(x.value(), group, {.axis = axis, .sizes = balanced_sizes(size, group.size())});
+  const Tensor part = reduce_scatter(
+      x.value(), group,
+      {.axis = axis, .sizes = balanced_sizes(size, group.size()), .algorithm = algorithm});
   require_one_addend("reduce_scatter_to_region", x.value(), group);
   return crossed({group, Held::parts, Held::parts},
                  record(OpKind::transfer, "reduce_scatter_to_region", part, {x},
                         gather_gradient(group, axis, tag_of_last_call(group))));
+}
+
+Variable sum(const Variable& x, int axis, const Group& group) {
+  return total_across("sum", x, axis, group, std::nullopt);
+}
+Variable sum(const Variable& x, const Group& group) {
+  return sum(reshape(x, {x.value().numel()}), 0, group);
+}
+
+Variable mean(const Variable& x, int axis, const Group& group) {
+  return total_across("mean", x, axis, group,
+                      total_of(sizes_on_ranks(x.value().size(axis), group)));
+}
+Variable mean(const Variable& x, const Group& group) {
+  return mean(reshape(x, {x.value().numel()}), 0, group);
 }
 
 Variable all_to_all(const Variable& x, const Group& group, const AllToAllOptions& options) {

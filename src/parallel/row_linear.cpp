@@ -45,7 +45,7 @@ Variable own_features(const Variable& x, RowInput input, const Linear& local, co
 
 RowParallelLinear::RowParallelLinear(Group group, Linear local, RowOptions options)
     : group_(std::move(group)), local_(std::move(local)), options_(std::move(options)) {
-  require_split(row_layer, local_.weight(), group_);
+  require_tensor_split(row_layer, local_.weight(), group_);
 }
 
 RowParallelLinear::RowParallelLinear(const Linear& dense, const Group& group,
@@ -54,6 +54,7 @@ RowParallelLinear::RowParallelLinear(const Linear& dense, const Group& group,
 
 RowParallelLinear RowParallelLinear::from_shards(Linear local, const Group& group,
                                                  const RowOptions& options) {
+  require_cut(row_layer, local.weight(), local.in_axis(), group, options.sharding);
   return {group, std::move(local), options};
 }
 
@@ -77,8 +78,10 @@ Variable RowParallelLinear::operator()(const Variable& x) const {
   const auto derivative = [=, group = group_, tag = tag_of_last_call(group_)](const Tensor& dy) {
     return terms.gradients(axis ? gather_tensor(dy, group, *axis, {.tag = tag}) : dy);
   };
+  const Variable result =
+      record(OpKind::local, "linear", y, inputs_of(local_, features), derivative);
   return crossed({group_, Held::parts, axis ? Held::parts : Held::whole},
-                 record(OpKind::local, "linear", y, inputs_of(local_, features), derivative));
+                 indexed(indexing_of(options_.precision), result));
 }
 
 }  // namespace goldshard

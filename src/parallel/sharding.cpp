@@ -6,6 +6,7 @@
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
+#include "nn/masters.hpp"
 #include "parallel/placement.hpp"
 #include "tensor/group_set.hpp"
 #include "tensor/set_up.hpp"
@@ -27,6 +28,32 @@ void require_split(std::string_view layer, const Parameter& parameter, const Gro
   if (group.size() == 1 || contains(parameter.options().split_over, group)) return;
   refuse(layer, ": the parameter \"", parameter.name(), "\" is not split over group \"",
          group.name(), "\"; make it with parameter_from_shard or shard_of");
+}
+
+void require_tensor_split(std::string_view layer, const Parameter& parameter, const Group& group) {
+  require_split(layer, parameter, group);
+  insert(Masters::node(parameter).tensor_groups, group);
+}
+
+void require_cut(std::string_view layer, const Parameter& weight, int axis, const Group& group,
+                 const Sharding& sharding) {
+  if (sharding.split == Split::even && sharding.unit == 1 && sharding.fused.empty()) return;
+  const Slice& held = weight.slice();
+  const Slice asked =
+      held.with(axis, shard_ranges(held.global_shape()[axis], group, sharding, layer));
+  if (asked == held) return;
+  refuse(layer, ": the options ask for ", to_string(asked), ", but this rank's shard of \"",
+         weight.name(), "\" is ", to_string(held), "; from_shards cuts nothing, so leave them out");
+}
+
+void require_same_ids(std::string_view what, const Tensor& ids, const Group& group) {
+  if (group.size() == 1) return;
+  const auto all = all_gather_list(Numbers{fingerprint(cast(ids, DType::i64))}, group, what);
+  for (int rank = 1; rank < group.size(); ++rank) {
+    if (all[rank] == all[0]) continue;
+    throw CommError(text(what, " differ between ranks 0 and ", rank, " of group \"", group.name(),
+                         "\", which must share their tokens"));
+  }
 }
 
 Parameter replica_of(const Parameter& dense) {
@@ -73,6 +100,12 @@ Parameter shard_of(const Parameter& dense, const Group& group, int axis,
   options.slice = part;
   options.split_over.push_back(group);
   return {dense.name(), clone(slice(dense.master(), part)), std::move(options)};
+}
+
+Parameter shard_of(const Parameter& dense, const Group& group, int axis) {
+  const Shape& shape = dense.slice().global_shape();
+  const std::int64_t size = shape[checked_axis("shard_of", shape, axis)];
+  return shard_of(dense, group, axis, shard_ranges(size, group, {.split = Split::balanced}));
 }
 
 Parameter parameter_from_shard(std::string name, const Tensor& shard, const Group& group,

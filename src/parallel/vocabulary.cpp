@@ -23,7 +23,7 @@ Embedding table_shard(const Embedding& dense, const Group& group, Split split) {
 VocabParallelEmbedding::VocabParallelEmbedding(Group group, Embedding local,
                                                const VocabOptions& options)
     : group_(std::move(group)), local_(std::move(local)), options_(options) {
-  require_split(embedding_layer, weight(), group_);
+  require_tensor_split(embedding_layer, weight(), group_);
   if (weight().slice().ranges(0).size() != 1)
     refuse(embedding_layer, ": a rank's rows must be one range, not ", to_string(weight().slice()));
 }
@@ -34,6 +34,7 @@ VocabParallelEmbedding::VocabParallelEmbedding(const Embedding& dense, const Gro
 
 VocabParallelEmbedding VocabParallelEmbedding::from_shards(Embedding local, const Group& group,
                                                            const VocabOptions& options) {
+  require_cut(embedding_layer, local.weight(), 0, group, {.split = options.split});
   return {group, std::move(local), options};
 }
 
@@ -41,13 +42,19 @@ Variable VocabParallelEmbedding::operator()(const Tensor& ids) const {
   const Slice& part = weight().slice();
   const Variable rows =
       look_up(weight(), ids, {part.global_shape()[0], part.ranges(0)[0]}, local_.padding_id());
-  if (!options_.sequence_axis) return reduce_from_region(rows, group_, options_.algorithm);
-  return reduce_scatter_to_region(rows, group_, *options_.sequence_axis, Split::balanced);
+  const std::optional<int> axis = options_.sequence_axis;
+  Variable result =
+      axis ? reduce_scatter_to_region(rows, group_, *axis, Split::balanced, options_.algorithm)
+           : reduce_from_region(rows, group_, options_.algorithm);
+  // Last, because the reduction says more about ids that differ in shape.
+  require_same_ids("VocabParallelEmbedding: the ids", ids, group_);
+  return result;
 }
 
 Variable vocab_parallel_cross_entropy(const Variable& logits, const Tensor& labels,
                                       const Group& group, const CrossEntropyOptions& options) {
   const auto sizes = sizes_on_ranks(logits.value().size(-1), group);
+  require_same_ids("vocab_parallel_cross_entropy: the labels", labels, group);
   const AcrossShards across{.max =
                                 [&](const Tensor& local) {
                                   return all_reduce(local, group,

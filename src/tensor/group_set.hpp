@@ -22,6 +22,15 @@ namespace goldshard {
   return shared;
 }
 
+[[nodiscard]] inline bool overlap(const GroupRef& a, const GroupRef& b) {
+  return shared_members(a, b).size() > 1;
+}
+
+[[nodiscard]] inline bool lies_within(const GroupRef& part, const GroupRef& whole) {
+  return part.size() == 1 || part.members() == whole.members() ||
+         std::ssize(shared_members(part, whole)) == part.size();
+}
+
 /// A group of one changes no sum, so it is left out.
 inline void insert(std::vector<GroupRef>& groups, const GroupRef& group) {
   if (group.size() > 1 && !contains(groups, group)) groups.push_back(group);

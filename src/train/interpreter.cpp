@@ -136,7 +136,7 @@ class Interpreter {
       announce(graph_.name_of(call_->inputs[i]));
       if (i > 0) {
         x = heads.for_each_query_head(with_past(text(call_->name, i), context_.gather(x)));
-        x = copy_to_region(x, stage_.groups().context);
+        x = copy_to_region(x, stage_.groups().context, EqualTerms::add);
       }
       qkv.push_back(x);
     }

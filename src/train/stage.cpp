@@ -34,7 +34,8 @@ Stage::Stage(const ModelSource& source, const Layout& layout, const Group& world
                          .slice = part,
                          .split_over = {weight.features.is_split ? groups_.tensor : Group(),
                                         weight.is_of_experts() ? groups_.expert : Group()},
-                         .summed_over = {sharers_of(weight)}});
+                         .summed_over = {sharers_of(weight)},
+                         .equal_terms = EqualTerms::add});
     if (layout.zero == 3) share_out(parameters_.back(), replicas_of(parameters_.back(), groups_));
   }
 }

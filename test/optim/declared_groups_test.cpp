@@ -34,7 +34,7 @@ TEST_CASE("a shard that was not used decays if another shard was") {
 std::vector<double> step_with(const std::vector<std::int64_t>& counts, std::int64_t weight_factor,
                               Group ParallelGroups::*role) {
   return run_ranks(static_cast<int>(counts.size()), [&](const Group& g) {
-    const Parameter w("w", ones({1}), {.summed_over = {g}});
+    const Parameter w("w", ones({1}), {.summed_over = {g}, .equal_terms = EqualTerms::add});
     ParallelGroups groups;
     if (role != nullptr) groups.*role = g;
     Optimizer optimizer({w}, groups, Sgd{.lr = 1});
@@ -56,7 +56,7 @@ TEST_CASE("weights add over the data group, and not over ranks that share their 
   CHECK(step_with({0, 4, 4}, 1, &ParallelGroups::data) == std::vector<double>{0, 0, 0});
   // As under sequence parallelism: each rank has half of the tokens, and passes the count of all.
   CHECK(step_with({2, 2}, 2, &ParallelGroups::tensor) == std::vector<double>{0, 0});
-  CHECK(step_with({2, 2}, 2, nullptr) == std::vector<double>{0, 0});
+  CHECK_REFUSES(step_with({2, 2}, 2, nullptr), "cannot tell whether to add the local weights");
 }
 
 TEST_CASE("an optimizer without a loss scale refuses a state that has one") {

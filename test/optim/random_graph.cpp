@@ -86,6 +86,9 @@ class Builder {
         {columns, none, [&] { return scatter(unary(pick(whole)), 1); }},
         {columns, none, [&] { return with(columns, "scale", {width()}, times, 0); }},
         {columns, none, [&] { return scaled(columns, scatter(shared("gain", {width()}), 0)); }},
+        {columns, none, [&] { return fused(); }},
+        {columns, none, [&] { return dropped(part_of(columns)); }},
+        {whole, none, [&] { return centred(); }},
         {rows, none, [&] { return binary(rows); }},
         {rows, none, [&] { return row(columns, {.sequence_axis = 0}); }},
         {rows, none, [&] { return with(rows, "summed", {width()}, norm, {}, true); }},
@@ -114,6 +117,9 @@ class Builder {
         {columns, omission, [&] { return with(whole, "column", square(), product, 0); }},
         {whole, omission, [&] { return with(whole, "summed", {width()}, norm, {}, true); }},
         {rows, omission, [&] { return scaled(rows, weight("first", {width()})); }},
+        {whole, omission, [&] { return scaled(whole, copy(shared("gain", {width()}))); }},
+        {whole, omission, [&] { return scaled(whole, uneven_start()); }},
+        {columns, omission, [&] { return dropped({}); }},
     };
   }
 
@@ -179,6 +185,29 @@ class Builder {
 
   Variable partial_product() { return with(columns, "row", square(), product, 1); }
 
+  // One half of a tensor travels, and the other does not.
+  Variable fused() {
+    const Variable first = pick(whole);
+    const auto halves = split(tanh(concatenate({first, pick(whole)}, 1)), 1, {width(), width()});
+    const Variable part = scatter(halves[0], 1);
+    return part * column(halves[1]);
+  }
+
+  // The factor has parts even if the pool's tensor is a slice of a copy.
+  Variable dropped(const std::optional<Slice>& part) {
+    return dropout(with(columns, "scale", {width()}, times, 0), {0.3, {graph_.seed}, part});
+  }
+
+  Variable centred() {
+    const Variable centre = unsqueeze(mean(pick(columns), 1, group_), 1);
+    return pick(whole) - centre;
+  }
+
+  Parameter uneven_start() {
+    const Tensor start = full({width()}, 1 + group_.rank(), graph_.dtype);
+    return weights_.try_emplace("apart", "apart", start).first->second;
+  }
+
   Variable look_up() {
     const Embedding table(shared("table", {graph_.batch, width()}, 0));
     return VocabParallelEmbedding::from_shards(table, group_)(ids(graph_.batch));
@@ -204,11 +233,15 @@ class Builder {
     return arange(samples_) - arange(samples_) / bound * bound;
   }
 
-  [[nodiscard]] Variable data(const std::string& name, Form form) const {
+  [[nodiscard]] Slice part_of(Form form) const {
     Slice part = Slice({graph_.batch, width()}).with(0, samples_);
     if (form == columns) part = part.with(1, mine_);
     if (form == rows) part = part.narrow(0, shard_ranges(samples_.size(), group_, uneven)[0]);
-    return constant(cast(normal(part, {graph_.seed, name}), graph_.dtype));
+    return part;
+  }
+
+  [[nodiscard]] Variable data(const std::string& name, Form form) const {
+    return constant(cast(normal(part_of(form), {graph_.seed, name}), graph_.dtype));
   }
 
   Variable weighed(const Variable& x, Form form) {

@@ -15,8 +15,8 @@ enum class Flaw {
   rounding,
   /// It copies twice, or its ranks make their ops in different orders.
   confusion,
-  /// A copy or a `summed_over` is missing or out of place, which only strict mode is sure to
-  /// notice.
+  /// A copy or a `summed_over` is missing or out of place, a dropout has no slice, or replicas
+  /// start apart.
   omission,
 };
 

@@ -46,7 +46,8 @@ Finding compare(const RandomGraph& graph, const Outcome& dense, bool strict) {
   return finding;
 }
 
-TEST_CASE("a random graph has the dense bits in strict mode, or is refused") {
+TEST_CASE(
+    "a random graph is refused, or right: to the bit in strict mode, and to rounding by default") {
   const char* wanted = std::getenv("GOLDSHARD_GRAPHS");  // NOLINT(concurrency-mt-unsafe)
   const int count = wanted != nullptr ? std::stoi(wanted) : 150;
   std::array<int, 4> flawed{};
@@ -61,7 +62,7 @@ TEST_CASE("a random graph has the dense bits in strict mode, or is refused") {
     if (dense.flaw == Flaw::none) CHECK(strict.verdict == Verdict::dense_bits);
     if (strict.verdict == Verdict::dense_bits) CHECK(plain.verdict == Verdict::dense_bits);
     if (dense.flaw <= Flaw::rounding) CHECK(plain.verdict != Verdict::refused);
-    if (dense.flaw <= Flaw::confusion) CHECK(plain.verdict != Verdict::wrong);
+    CHECK(plain.verdict != Verdict::wrong);
     ++flawed.at(static_cast<int>(dense.flaw));
     refused += strict.verdict == Verdict::refused ? 1 : 0;
   }

@@ -41,6 +41,30 @@ TEST_CASE("quantized layers, whole or sharded, have the bits of a Linear on the 
   }
 }
 
+TEST_CASE("both quantized layers multiply in the format that they are given") {
+  const QuantizedLinear layer(Linear("layer", 64, 6), {.group_size = 32});
+  const Linear decoded(Parameter("w", dequantize(layer.weight())), Parameter("b", *layer.bias()));
+  const Tensor x = normal({2, 3, 64}, {.seed = 1});
+  const LowPrecision precision{LinearFormat::mxfp4};
+  const auto expected =
+      forward_and_backward(ColumnParallelLinear(decoded, Group(), {.precision = precision}), x);
+  CHECK_FALSE(same_bits(expected.first, layer(constant(x)).value()));
+  const auto both = [&](const Group& g) {
+    const QuantizedColumnParallelLinear column(layer, g,
+                                               {.gather_output = true, .precision = precision});
+    const QuantizedRowParallelLinear row(layer, g,
+                                         {.input = RowInput::whole, .precision = precision});
+    return std::vector{forward_and_backward(column, x), forward_and_backward(row, x)};
+  };
+  for (const int ranks : {1, 2}) {
+    const auto results = run_ranks(ranks, both);
+    for (const auto& [y, dx] : results.back()) {
+      CHECK(same_bits(y, expected.first));
+      CHECK(same_bits(dx, expected.second));
+    }
+  }
+}
+
 TEST_CASE("a weight stored input first is still grouped along its inputs") {
   const Tensor w = normal({64, 128}, {.seed = 2});
   const QuantizedLinear layer(Linear(Parameter("w", w), {}, WeightLayout::in_out));

@@ -106,23 +106,16 @@ TEST_CASE("strict mode refuses Reduction::rounded") {
   CHECK_REFUSES(on_three_ranks(graph, {.strict = true}), "Reduction::rounded");
 }
 
-TEST_CASE("strict mode notices a missing copy even if all ranks find the same gradient") {
-  const auto program = [](const Group& g) {
-    const Parameter gain("gain", ones({1}));
-    const Optimizer optimizer({gain}, Sgd{});
-    backward(sum(scatter_to_region(Variable(ones({6})), g, 0) * gain));
+TEST_CASE("condition 2 holds for slices that are apart, and not for those that overlap") {
+  const auto with_rest = [](Range rest) -> Graph {
+    return [=](const Variable& x, const Group& g) {
+      const Variable part = scatter_to_region(slice(x, 0, {0, 3}), g, 1);
+      const Variable a = slice(own("a", g), 0, {0, 3});
+      return concatenate({part * a + sin(part), column(slice(x, 0, rest), g)}, 0);
+    };
   };
-  CHECK_REFUSES(run_ranks(2, program, {.strict = true}), "\"gain\" meets what differs");
-}
-
-TEST_CASE("strict mode notices replicas that are about to drift apart") {
-  const auto program = [](const Group& g) {
-    const Parameter gain("gain", ones({1}));  // It needs summed_over.
-    Optimizer optimizer({gain}, ParallelGroups{.tensor = g}, Sgd{});
-    backward(sum(gain * constant(full({1}, g.rank()))));
-    (void)optimizer.step();
-  };
-  CHECK_REFUSES(run_ranks(2, program, {.strict = true}), "\"gain\", but have different gradients");
+  check_dense_bits(with_rest({3, 5}));
+  check_only_close(with_rest({2, 5}), "scatter_to_region", "condition 2");
 }
 
 }  // namespace

@@ -81,12 +81,32 @@ TEST_CASE("the incomplete gradient of a frozen weight is refused only if it is a
 
 TEST_CASE("a loss may add a penalty of which each rank has a share") {
   const auto program = [](const Group& g) {
-    const Parameter w("w", full({2}, 3), {.summed_over = {g}});
+    const Parameter w("w", full({2}, 3), {.summed_over = {g}, .equal_terms = EqualTerms::add});
     const Variable loss = reduce_from_region(sum(w * constant(ones({4 / g.size(), 2}))), g);
     backward(loss + sum(w * w * (0.5 / g.size())));
     return w.grad();
   };
   for (const Tensor& gradient : run_ranks(2, program)) CHECK(same_bits(gradient, full({2}, 7)));
+}
+
+TEST_CASE("a missing copy is noticed even if all ranks find the same gradient") {
+  check_refused("\"gain\" meets what differs", [](const Group& g) {
+    const Parameter gain("gain", ones({1}));
+    const Optimizer optimizer({gain}, Sgd{});
+    backward(sum(scatter_to_region(constant(ones({6})), g, 0) * gain));
+  });
+}
+
+TEST_CASE("a replica that some ranks lack or leave unused is refused") {
+  for (const bool all_hold_it : {true, false}) {
+    check_refused(all_hold_it ? "different gradients" : "rank 0 lacks it", [=](const Group& g) {
+      const Parameter gain("gain", ones({1}));
+      const bool is_last = g.rank() + 1 == g.size();
+      if (is_last) backward(sum(gain));
+      (void)Optimizer(Parameters(all_hold_it || is_last ? 1 : 0, gain), {.tensor = g}, Sgd{})
+          .step();
+    });
+  }
 }
 
 TEST_CASE("a replica that only one rank's data moves is refused") {

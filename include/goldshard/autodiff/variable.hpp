@@ -14,6 +14,14 @@ namespace detail {
 struct Node;
 }
 
+/// What to do when ranks whose gradient terms add have applied the same op to the same values.
+enum class EqualTerms {
+  /// Throw InputError: the dense run would have that term once, and not once for each rank.
+  error,
+  /// Add them, because the ranks have different data, which may happen to be equal.
+  add,
+};
+
 /// A tensor that remembers how it was computed. Copies refer to the same variable.
 ///
 /// A gradient is one `Sum` over the terms from all of a variable's uses, and is rounded once.
@@ -29,7 +37,7 @@ class Variable {
   [[nodiscard]] DType dtype() const;
 
   /// An input's gradient from all calls of `backward` so far; zeros if none has reached it.
-  /// If the input went into a sharded layer, each call is collective.
+  /// If the input went into a sharded layer or was multiplied by a shard, each call is collective.
   [[nodiscard]] Tensor grad() const;
   void clear_grad() const;
 
@@ -49,8 +57,9 @@ class Variable {
 
 /// Runs the ops behind `output` in reverse, starting from `seed` as its gradient.
 ///
-/// Throws InputError if the graph would count a gradient once for each rank or lose some ranks'
-/// parts of it, and CommError if the ranks would add the gradients of different tensors.
+/// Collective over the groups of the region ops and sharded layers on the way. Throws InputError if
+/// it finds that the graph counts a gradient once for each rank or loses some ranks' parts of it,
+/// and CommError if the ranks would add the gradients of different tensors.
 void backward(const Variable& output, const Tensor& seed);
 /// The same for a scalar, with a seed of 1.
 void backward(const Variable& output);

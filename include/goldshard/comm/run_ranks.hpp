@@ -25,9 +25,8 @@ struct RunOptions {
   /// Hears of this process's first failure at once, on the failing thread, and must not throw.
   /// Threads cannot be stopped, so `run_ranks` itself throws only once a stuck rank has come back.
   std::function<void(const Failure&)> on_failure = {};
-  /// Also throws where a graph is right only to rounding, and checks that what the ranks should
-  /// hold alike has the same bits; see "Your own graphs" in docs/numerics.md. It changes no result,
-  /// but all ranks of a group must then call `backward` and `grad()` together.
+  /// Also throws where a graph is right only to rounding; see "Your own graphs" in
+  /// docs/numerics.md. It changes no result.
   bool strict = false;
 };
 

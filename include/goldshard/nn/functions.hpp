@@ -31,6 +31,7 @@ struct DropoutOptions {
   double probability = 0;
   RandomKey key = {};
   /// Which part of the global tensor the input is, so that any split drops the same elements.
+  /// Without it, `backward` throws InputError where the graph shows that the input is only a part.
   std::optional<Slice> slice = {};
 };
 

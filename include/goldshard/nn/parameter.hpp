@@ -24,9 +24,11 @@ struct ParameterOptions {
   std::vector<GroupRef> split_over = {};
   /// Groups whose ranks hold the same elements but use them on different data, so that their terms
   /// add: norms under sequence parallelism, or a weight tied across pipeline stages. The ranks
-  /// must start from the same values, and a term that all of them compute counts once for each.
-  /// Leave out the group of a `DataParallel` or a `Zero1`, which they know.
+  /// must start from the same values. Leave out the group of a `DataParallel` or a `Zero1`, which
+  /// they know.
   std::vector<GroupRef> summed_over = {};
+  /// For the ranks of `summed_over`.
+  EqualTerms equal_terms = EqualTerms::error;
 };
 
 /// A named weight: an f32 master, and the copy in the working dtype that layers use.
@@ -55,7 +57,8 @@ class Parameter {
   /// other rank adds to it.
   [[nodiscard]] std::optional<Sum> grad_terms() const;
   /// Those terms, rounded to the master's dtype. Each call is collective over the groups that they
-  /// lie on. Data-parallel ranks add theirs only in a step: see `StepReport::gradients`.
+  /// lie on, and those of shards that it met. Data-parallel ranks add theirs only in a step: see
+  /// `StepReport::gradients`.
   [[nodiscard]] Tensor grad() const;
   void clear_grad() const;
 

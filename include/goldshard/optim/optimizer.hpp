@@ -68,8 +68,9 @@ struct StepOptions {
   /// For a summed loss it is this rank's samples or tokens, and the rounded gradient is divided by
   /// their total. A rank whose weight is 0 adds nothing.
   ///
-  /// The total is over the optimizer's data group. Ranks of any other group are taken to share
-  /// their samples, and must pass the same weight.
+  /// The total is over the optimizer's data group. Tensor ranks and pipeline stages share their
+  /// samples, and must pass the same weight. A gradient that lies on any other group is an
+  /// InputError.
   std::optional<std::int64_t> local_weight = {};
   /// Without it, the step reports the gradients and their norm, and leaves weights and moments
   /// alone.
@@ -90,8 +91,8 @@ struct StepReport {
 /// Rounds the parameters' gradients, clips them, updates the weights and clears the gradients.
 /// If the parameters are sharded, a step is collective over their groups.
 ///
-/// In a pipeline, give any of the optimizers all of a rank's `ParallelGroups`. Nothing else
-/// tells it that other stages hold more parameters, which count in the norm too.
+/// Give any of the optimizers all of a rank's `ParallelGroups`. It throws InputError if the graph
+/// has used pipeline stages, context ranks or expert ranks that it was not given.
 class Optimizer {
  public:
   /// A tied parameter may be listed more than once. Different ones need different names.

@@ -15,7 +15,8 @@ struct ParallelSizes {
 };
 
 /// One rank's groups, when rank = ((pipeline · data size + data) · context size + context) · tensor
-/// size + tensor. By default all are groups of one: the dense run.
+/// size + tensor. By default all are groups of one: the dense run. An optimizer throws
+/// InputError if they do not fit together.
 struct ParallelGroups {
   Group world = {};
   Group tensor = {};

@@ -26,7 +26,8 @@ enum class LinearFormat {
 struct LowPrecision {
   LinearFormat format;
   ScaleRule rule = ScaleRule::ocp;
-  /// Needed if the rank holds only some positions of its sequences.
+  /// Needed if the rank holds only some positions of its sequences. Without it,
+  /// `backward` through a `ContextSplit` throws InputError.
   std::optional<ContextSplit> context = {};
 };
 

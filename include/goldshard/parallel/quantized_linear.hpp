@@ -23,6 +23,7 @@ class QuantizedColumnParallelLinear {
   Group group_;
   Slice part_;
   QuantizedLinear local_;
+  std::optional<LowPrecision> precision_;
   std::optional<Tensor> dense_order_;  // Where each output feature lies after a gather.
 };
 

@@ -32,6 +32,8 @@ struct Sharding {
 /// A new parameter that holds only the given indices of one axis of `dense`.
 [[nodiscard]] Parameter shard_of(const Parameter& dense, const Group& group, int axis,
                                  const std::vector<Range>& ranges);
+/// The same for this rank's balanced share of that axis.
+[[nodiscard]] Parameter shard_of(const Parameter& dense, const Group& group, int axis);
 
 /// A parameter from a ready shard. The ranks' shards lie along `axis` in rank order. Collective.
 [[nodiscard]] Parameter parameter_from_shard(std::string name, const Tensor& shard,

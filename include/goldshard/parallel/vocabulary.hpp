@@ -13,14 +13,14 @@ namespace goldshard {
 struct VocabOptions {
   /// How a dense table's rows are cut.
   Split split = Split::even;
-  /// Of the all-reduce. Each sum has one real term, so all give the same bits.
+  /// Of the reduction. Each sum has one real term, so all give the same bits.
   Algorithm algorithm = Algorithm::automatic;
   /// For sequence parallelism: return only this rank's balanced share of this axis.
   std::optional<int> sequence_axis = {};
 };
 
 /// Each rank holds a range of the table's rows and looks up the ids in it. An all-reduce then
-/// gives every rank every row. All ranks must pass the same ids, which is not checked.
+/// gives every rank every row. All ranks must pass the same ids, or get a CommError.
 class VocabParallelEmbedding {
  public:
   /// Keeps this rank's shard of `dense`.
@@ -45,8 +45,7 @@ class VocabParallelEmbedding {
 };
 
 /// `cross_entropy` of logits whose last axis is split over `group` in rank order, without
-/// gathering them. All ranks must pass the same labels, which is not checked, and get the same
-/// losses.
+/// gathering them. All ranks get the same losses, or a CommError if their labels differ.
 [[nodiscard]] Variable vocab_parallel_cross_entropy(const Variable& logits, const Tensor& labels,
                                                     const Group& group,
                                                     const CrossEntropyOptions& options = {});
