@@ -297,3 +297,23 @@ def test_a_call_that_shows_nothing_is_inconclusive():
     assert outcome(watched(lambda: functional.layer_norm(far, [64]) + 1)) == "inconclusive"
     rows = torch.tensor([[1, torch.inf, -torch.inf, 0], [1, 2, 3, 4]])
     assert watched(lambda: rows.log_softmax(-1))
+
+
+def test_lazy_zeros_are_not_read():
+    x = torch.randn(8, requires_grad=True)
+    with watch(nn.Module()) as report:
+        x.sgn().sum().backward()
+    assert not report.failures
+    assert torch.equal(x.grad, torch.zeros(8))
+
+
+def test_a_custom_op_that_changes_the_dtype_is_inconclusive():
+    @torch.library.custom_op("outcomes::halved", mutates_args=())
+    def halved(x: torch.Tensor) -> torch.Tensor:
+        return x.half()
+
+    x = torch.randn(8)
+    with watch(nn.Module()) as report:
+        halved(x)
+    assert report.status == "inconclusive"
+    assert list(report.unjudged) == ["outcomes.halved"]

@@ -99,7 +99,8 @@ def narrowed(call: Call) -> Verdict | None:
     asked = [each for each in call.args.values() if isinstance(each, torch.dtype)]
     made = [x.dtype for x in call.outputs() if x.is_floating_point()]
     usual = floats + asked or [torch.get_default_dtype()]
-    if not made or len({*usual, *made}) == 1 or call.op._schema.is_mutable:
+    is_plain = call.op.namespace == "aten" and not call.op._schema.is_mutable
+    if not made or len({*usual, *made}) == 1 or not is_plain:
         return None
     args: dict[str, Any] = tree_map_only(
         torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), dict(call.args)

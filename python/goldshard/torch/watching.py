@@ -56,6 +56,11 @@ def _is_readable(tensor: torch.Tensor) -> bool:
     return _is_dense(tensor) and not is_lazy and str(tensor.dtype)[6:] in OUR_NAMES
 
 
+def _has_values(tensor: torch.Tensor) -> bool:
+    """Autograd's lazy zeros have no memory, and reading them inside a mode crashes."""
+    return _is_dense(tensor) and not (tensor._is_zerotensor() or tensor.is_quantized)
+
+
 def _dispatches_itself(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
@@ -164,9 +169,9 @@ class Watcher(Mode):
     def _give_up(self, op: Any, inputs: list[torch.Tensor], result: Any, reason: str) -> None:
         """Whatever it computes, finite inputs should give no NaN."""
         self.report.leave(label(op), reason)
-        outputs = [x for x in tensors_in(result) if _is_dense(x) and x.dtype.is_signed]
+        outputs = [x for x in tensors_in(result) if _has_values(x) and x.dtype.is_signed]
         has_nan = any(x.itemsize > 1 and x.cpu().isnan().any() for x in outputs)
-        if has_nan and all(map(_is_dense, inputs)) and verdicts.is_finite(inputs):
+        if has_nan and all(map(_has_values, inputs)) and verdicts.is_finite(inputs):
             self._record(
                 op,
                 verdicts.refuted("non-finite", "It has NaNs, but the inputs are finite."),
