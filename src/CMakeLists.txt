@@ -1,9 +1,10 @@
 # The library: everything that has a public header. The op table's hot loops are all elsewhere.
-goldshard_sources(sources layout ops kernels)
+goldshard_sources(sources judge judge/ops)
 add_library(goldshard_ops OBJECT ${sources})
 target_compile_options(goldshard_ops PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
 target_include_directories(goldshard_ops PRIVATE ${PROJECT_SOURCE_DIR}/include)
-goldshard_sources(sources core tensor autodiff nn comm mesh parallel optim testing bounds judge)
+goldshard_sources(sources core tensor autodiff nn comm mesh parallel optim testing
+                  judge/bounds judge/statistics judge/diagnosis)
 add_library(goldshard STATIC ${sources})
 add_library(goldshard::goldshard ALIAS goldshard)
 foreach(target goldshard goldshard_ops)
@@ -28,12 +29,12 @@ endif()
 find_package(Iconv REQUIRED)  # Part of the C library on Linux, but not on macOS.
 
 # What the program is made of, apart from its flags and printing.
-goldshard_sources(sources io graph models models/architectures weights train verify verify/compare)
+goldshard_sources(sources io model model/graph model/architectures model/weights train golden compare)
 add_library(goldshard_tools STATIC ${sources})
 # Its hot loops are the digest and those of the replay.
 target_compile_options(goldshard_tools PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
 set_source_files_properties(train/digest.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
-goldshard_sources(sources verify/replay)
+goldshard_sources(sources compare/replay)
 add_library(goldshard_replay OBJECT ${sources})
 foreach(target goldshard_replay goldshard_tools)
   goldshard_configure(${target})
@@ -55,7 +56,7 @@ if(sources)
 endif()
 
 # For scripts/check-builds.
-goldshard_sources(sources io graph models models/architectures weights train ../scripts/builds)
+goldshard_sources(sources io model model/graph model/architectures model/weights train ../scripts/builds)
 add_executable(training_digests EXCLUDE_FROM_ALL ${sources})
 goldshard_configure(training_digests)
 target_compile_options(training_digests PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)

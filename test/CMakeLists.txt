@@ -33,7 +33,7 @@ function(goldshard_add_tests folder)
   endforeach()
 endfunction()
 
-foreach(layer core tensor autodiff nn comm mesh parallel optim testing kernels)
+foreach(layer core tensor autodiff nn comm mesh parallel optim testing judge)
   goldshard_add_tests(${layer})
 endforeach()
 goldshard_add_tests(interop LINK Eigen3::Eigen)
@@ -42,7 +42,7 @@ add_subdirectory(backends)
 add_subdirectory(project)
 
 if(GOLDSHARD_TOOLS)
-  foreach(layer io models verify)
+  foreach(layer io model train golden compare)
     goldshard_add_tests(${layer} LINK goldshard_tools)
   endforeach()
   goldshard_add_tests(cli LINK goldshard_tools

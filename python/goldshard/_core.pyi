@@ -43,7 +43,7 @@ def judge(
     /,
 ) -> Verdict: ...
 
-# One result and its formula. src/kernels/claim.hpp explains the fields.
+# One result and its formula. src/judge/claim.hpp explains the fields.
 class Claim:
     def __init__(
         self,
@@ -64,7 +64,7 @@ def advice_to_allow(cause: str, /) -> str: ...
 def printable(text: str, /) -> str: ...
 def require_memory(size: float, work: str, /) -> None: ...
 
-# True values with a correct kernel's errors. The headers in src/bounds explain each function.
+# True values with a correct kernel's errors. The headers in src/judge/bounds explain each function.
 class Bounded:
     shape: list[int]
     is_exact: bool

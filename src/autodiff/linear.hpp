@@ -14,10 +14,10 @@ enum class LinearOperand { input, weight, gradient };
 /// The pieces of y = x wᵀ + b, for `linear` and for the layer that adds across ranks.
 class LinearTerms {
  public:
-  /// Throws InputError unless the shapes and dtypes fit. If the weight `is_turned`, it is [In,
+  /// Throws InputError unless the shapes and dtypes fit. If the weight `is_transposed`, it is [In,
   /// Out].
   LinearTerms(const Variable& x, const Variable& weight, const std::optional<Variable>& bias,
-              bool is_turned = false);
+              bool is_transposed = false);
 
   [[nodiscard]] Sum product() const;
   /// In the shape of the product.
@@ -36,7 +36,7 @@ class LinearTerms {
   Tensor x_;
   std::function<Tensor()> w_;
   std::optional<Tensor> b_;
-  bool is_turned_;
+  bool is_transposed_;
   Shape shape_;
 };
 

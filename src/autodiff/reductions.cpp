@@ -53,8 +53,8 @@ Variable matmul(const Variable& a, const Variable& b) {
 }
 
 LinearTerms::LinearTerms(const Variable& x, const Variable& weight,
-                         const std::optional<Variable>& bias, bool is_turned)
-    : x_(x.value()), w_(saved(weight)), is_turned_(is_turned) {
+                         const std::optional<Variable>& bias, bool is_transposed)
+    : x_(x.value()), w_(saved(weight)), is_transposed_(is_transposed) {
   const Tensor w = this->weight();
   if (bias) b_ = bias->value();
   require_same_dtype("linear", x_, w);
@@ -69,7 +69,7 @@ LinearTerms::LinearTerms(const Variable& x, const Variable& weight,
 }
 
 Tensor LinearTerms::weight() const {
-  return is_turned_ ? transpose(w_()) : w_();
+  return is_transposed_ ? transpose(w_()) : w_();
 }
 
 // `quantize` may be collective, so its calls are statements, whose order is certain.
@@ -87,7 +87,7 @@ Gradients LinearTerms::gradients(const Tensor& dy) const {
   const Sum dx = Sum::matmul(quantize(dy, LinearOperand::gradient, -1), w);
   const Tensor x = as_rows(quantize(x_, LinearOperand::input, -2));
   const Sum dw = Sum::matmul(transpose(as_rows(quantize(dy, LinearOperand::gradient, -2))), x);
-  Gradients gradients{dx, is_turned_ ? dw.transpose() : dw};
+  Gradients gradients{dx, is_transposed_ ? dw.transpose() : dw};
   if (b_) gradients.push_back(sum_to(b_->shape(), dy));
   return gradients;
 }

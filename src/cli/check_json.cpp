@@ -1,6 +1,6 @@
 #include "cli/check_report.hpp"
 #include "cli/json_output.hpp"
-#include "verify/manifest.hpp"
+#include "golden/manifest.hpp"
 
 namespace goldshard::cli {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "verify/check.hpp"
+#include "train/check.hpp"
 
 namespace goldshard::cli {
 

@@ -5,8 +5,7 @@
 #include "cli/compare_report.hpp"
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
-#include "judge/resolution.hpp"
-#include "verify/replay/step.hpp"
+#include "judge/statistics/resolution.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -69,7 +68,7 @@ std::string caption(double x, double y, const char* anchor, const std::string& w
 std::string phase_of(const std::string& name) {
   if (name == "grad_norm") return "update";
   if (name.ends_with(".grad")) return "backward";
-  const std::optional<std::string> parameter = replay::parameter_of(name);
+  const std::optional<std::string> parameter = graph::parameter_of(name);
   if (parameter && parameter != name) return "update";
   return parameter || name == "input_ids" || name == "labels" ? "inputs" : "forward";
 }

@@ -8,8 +8,8 @@
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
 #include "io/text_file.hpp"
-#include "judge/names.hpp"
-#include "judge/resolution.hpp"
+#include "judge/statistics/names.hpp"
+#include "judge/statistics/resolution.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -22,12 +22,12 @@ std::vector<Judgement> those(const Comparison& result, Test test) {
 }
 
 std::vector<Judgement> failures(const Comparison& result) {
-  return those(result, [](const Judgement& each) { return each.departure.fails(); });
+  return those(result, [](const Judgement& each) { return each.mismatch.fails(); });
 }
 
-std::vector<std::string> finding_of(const FirstDeparture& first) {
-  const Departure& found = first.judgement.departure;
-  std::vector<std::string> lines{text("First departure: ", first.judgement.name, " on rank ",
+std::vector<std::string> finding_of(const FirstMismatch& first) {
+  const Mismatch& found = first.judgement.mismatch;
+  std::vector<std::string> lines{text("First mismatch: ", first.judgement.name, " on rank ",
                                       first.judgement.rank, " (", first.cause, ")"),
                                  first.explanation};
   if (const std::string figures = describe(found); !figures.empty()) lines.push_back(figures);
@@ -61,9 +61,9 @@ std::vector<std::string> caveats_of(const Comparison& result) {
 
 // A pass must not look like more than it is.
 std::string limits_of(const Comparison& result) {
-  std::vector<Departure> departures;
-  for (const Judgement& each : result.tensors) departures.push_back(each.departure);
-  std::string out = result.exact ? "" : " " + what_a_pass_shows(departures);
+  std::vector<Mismatch> mismatches;
+  for (const Judgement& each : result.tensors) mismatches.push_back(each.mismatch);
+  std::string out = result.exact ? "" : " " + what_a_pass_shows(mismatches);
   out += text(" The coverage is ", std::floor(100 * coverage_of(result)), "%");
   if (!result.missing.empty()) {
     out += text(": only ", with_commas(std::ssize(result.tensors)), " of the folder's ",
@@ -88,7 +88,7 @@ std::string table_of(std::vector<Judgement> tensors) {
 }
 
 Json to_json(const Judgement& judgement) {
-  const Departure& found = judgement.departure;
+  const Mismatch& found = judgement.mismatch;
   return {{"tensor", judgement.name},
           {"rank", judgement.rank},
           {"status", to_string(found.status())},
@@ -126,9 +126,9 @@ std::string report(const Comparison& result) {
   for (const std::string& line : summary.caveats) out += line + "\n";
   std::vector<Judgement> shown = failures(result);
   if (shown.empty()) {
-    shown = those(result, [](const Judgement& each) { return each.departure.ratio > 0; });
+    shown = those(result, [](const Judgement& each) { return each.mismatch.ratio > 0; });
     std::stable_sort(shown.begin(), shown.end(), [](const Judgement& a, const Judgement& b) {
-      return a.departure.ratio > b.departure.ratio;
+      return a.mismatch.ratio > b.mismatch.ratio;
     });
     shown.resize(std::min<std::size_t>(shown.size(), 3));
     if (!shown.empty()) out += "\nClosest to their tolerance:\n" + table_of(shown);

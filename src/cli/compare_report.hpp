@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "verify/compare/compare.hpp"
+#include "compare/compare.hpp"
 
 namespace goldshard::cli {
 
@@ -11,7 +11,7 @@ namespace goldshard::cli {
 struct CompareSummary {
   std::string run;
   std::string verdict;
-  /// About the first departure, if there is one.
+  /// About the first mismatch, if there is one.
   std::vector<std::string> finding;
   /// What was not compared, and what weakens the verdict.
   std::vector<std::string> caveats;

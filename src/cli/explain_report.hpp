@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "verify/explain.hpp"
+#include "train/explain.hpp"
 
 namespace goldshard::cli {
 

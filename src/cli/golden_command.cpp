@@ -4,9 +4,9 @@
 #include "cli/job_options.hpp"
 #include "cli/json_output.hpp"
 #include "cli/terminal.hpp"
+#include "compare/selection.hpp"
 #include "core/text.hpp"
-#include "verify/golden.hpp"
-#include "verify/memory_estimate.hpp"
+#include "golden/golden.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -40,22 +40,23 @@ class GoldenCommand final : public Command {
     const Layout& layout = options_.layout;
     const Shape batch = options_.batch_shape(job);
     const GoldenWork work{selection_.until, options_.steps > 1, !is_dense(layout)};
-    options_.require_memory(
-        estimate_golden(work, job, batch, layout), layout,
-        estimate_disk(job, batch, layout, selection_.kept(job.model.config, job.recipe)));
-    const std::optional<GoldenSummary> summary = write(job);
+    const SelectedNames names = select_names(job, selection_);
+    options_.require_memory(estimate_golden(work, job, batch, layout), layout,
+                            estimate_disk(job, batch, layout, names.kept));
+    const std::optional<GoldenSummary> summary = write(job, names);
     if (summary) print(*summary);
     return Exit::success;
   }
 
  private:
-  [[nodiscard]] std::optional<GoldenSummary> write(const Job& job) const {
+  [[nodiscard]] std::optional<GoldenSummary> write(const Job& job,
+                                                   const SelectedNames& names) const {
     StatusLine status;
     const auto show = [&](std::size_t done, std::size_t all) {
       status.count(static_cast<std::int64_t>(done), static_cast<std::int64_t>(all), "tensors made");
     };
     return write_golden(
-        job, options_.layout,
+        job, options_.layout, names,
         {folder_, options_.model, options_.steps, options_.run_options(), selection_, show});
   }
 

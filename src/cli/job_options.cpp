@@ -7,7 +7,7 @@
 #include "cli/warnings.hpp"
 #include "core/text.hpp"
 #include "io/text_file.hpp"
-#include "ops/options.hpp"
+#include "judge/ops/options.hpp"
 
 namespace goldshard::cli {
 namespace {

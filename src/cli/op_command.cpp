@@ -5,9 +5,9 @@
 #include "cli/memory_option.hpp"
 #include "core/text.hpp"
 #include "io/safetensors.hpp"
-#include "kernels/op_report.hpp"
-#include "ops/options.hpp"
-#include "verify/memory_estimate.hpp"
+#include "judge/memory_estimate.hpp"
+#include "judge/op_report.hpp"
+#include "judge/ops/options.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -20,7 +20,7 @@ double coverage_of(const OpVerdict& verdict) {
 }
 
 Json to_json(const OutputVerdict& output) {
-  const Departure& found = output.departure;
+  const Mismatch& found = output.mismatch;
   Json object{{"dtype", to_string(output.dtype)},
               {"elements", output.elements},
               {"differing", output.differing},

@@ -3,7 +3,7 @@
 #include <iostream>
 
 #include "cli/launcher.hpp"
-#include "models/config.hpp"
+#include "model/config.hpp"
 
 namespace goldshard::cli {
 

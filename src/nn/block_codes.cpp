@@ -71,8 +71,9 @@ Tensor unswizzle_scales(const Tensor& swizzled, const Shape& shape) {
   const ScaleTiles tiles(shape, swizzled.dtype());
   if (const std::int64_t count = numel({tiles.down, tiles.across, 512}); swizzled.numel() != count)
     refuse("scales ", shape, " take ", count, " bytes when swizzled, not ", describe(swizzled));
-  const Tensor turned = transpose(reshape(swizzled, {tiles.down, tiles.across, 32, 4, 4}), 1, 3);
-  const Tensor padded = reshape(turned, {128 * tiles.down, 4 * tiles.across});
+  const Tensor transposed =
+      transpose(reshape(swizzled, {tiles.down, tiles.across, 32, 4, 4}), 1, 3);
+  const Tensor padded = reshape(transposed, {128 * tiles.down, 4 * tiles.across});
   return reshape(slice(slice(padded, 0, {0, tiles.rows}), 1, {0, tiles.columns}), shape);
 }
 

@@ -14,12 +14,12 @@ namespace {
 // (a, b) becomes (a·cos - b·sin, b·cos + a·sin), given `sines` as (-sin, sin). Features for which
 // there is no angle stay.
 Sum turn(const Tensor& x, const Tensor& cosines, const Tensor& sines) {
-  const std::int64_t turned = cosines.size(3);
-  const auto parts = split(x, 3, {turned / 2, turned / 2, x.size(3) - turned});
-  Sum y = Sum::product(slice(x, 3, {0, turned}), cosines) +
+  const std::int64_t rotated = cosines.size(3);
+  const auto parts = split(x, 3, {rotated / 2, rotated / 2, x.size(3) - rotated});
+  Sum y = Sum::product(slice(x, 3, {0, rotated}), cosines) +
           Sum::product(concatenate({parts[1], parts[0]}, 3), sines);
-  if (turned == x.size(3)) return y;
-  return y.pad(3, 0, x.size(3)) + Sum(parts[2]).pad(3, turned, x.size(3));
+  if (rotated == x.size(3)) return y;
+  return y.pad(3, 0, x.size(3)) + Sum(parts[2]).pad(3, rotated, x.size(3));
 }
 
 // f32 [B or 1, T, 1, 1]
@@ -49,16 +49,16 @@ Tensor rotary_frequencies(std::int64_t head_dim, double theta) {
 
 Variable rotary(const Variable& x, const Tensor& frequencies, const RotaryOptions& options) {
   require_float("rotary", x.value());
-  const std::int64_t turned = 2 * frequencies.numel();
+  const std::int64_t rotated = 2 * frequencies.numel();
   if (x.value().ndim() != 4 || frequencies.ndim() != 1 ||
-      (options.partial ? x.shape()[3] < turned : x.shape()[3] != turned)) {
+      (options.partial ? x.shape()[3] < rotated : x.shape()[3] != rotated)) {
     refuse("rotary: needs x [B, T, H, D] and ", options.partial ? "at most " : "",
            "D/2 frequencies, not ", describe(x.value()), " and ", describe(frequencies));
   }
   const Tensor angles = positions_of(x.shape(), options) * cast(frequencies, DType::f32);
   const Tensor c = cos(angles) * options.scale;
   const Tensor s = sin(angles) * options.scale;
-  const Tensor cosines = concatenate({c, c}, 3);  // [B or 1, T, 1, turned]
+  const Tensor cosines = concatenate({c, c}, 3);  // [B or 1, T, 1, rotated]
   const Tensor sines = concatenate({-s, s}, 3);
   Indexing indexing;
   if (!options.positions) indexing.first_position = options.first_position;

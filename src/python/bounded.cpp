@@ -4,10 +4,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "bounds/general.hpp"
-#include "bounds/softmax.hpp"
 #include "core/indexing.hpp"
 #include "core/text.hpp"
+#include "judge/bounds/general.hpp"
+#include "judge/bounds/softmax.hpp"
 #include "python/binding.hpp"
 
 namespace goldshard::python {

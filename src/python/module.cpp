@@ -11,10 +11,10 @@
 
 #include "core/table.hpp"
 #include "io/memory_limit.hpp"
-#include "kernels/claim.hpp"
-#include "kernels/op_report.hpp"
+#include "judge/claim.hpp"
+#include "judge/memory_estimate.hpp"
+#include "judge/op_report.hpp"
 #include "python/binding.hpp"
-#include "verify/memory_estimate.hpp"
 
 namespace goldshard::python {
 namespace {

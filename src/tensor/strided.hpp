@@ -32,7 +32,7 @@ struct detail::Strided {
 [[nodiscard]] Tensor unmetered(const Tensor& x);
 
 /// Whether its columns lie in memory as rows usually do, so that its transpose is quicker to read.
-[[nodiscard]] inline bool is_turned(const Tensor& x) {
+[[nodiscard]] inline bool is_transposed(const Tensor& x) {
   const Shape& strides = Strided::of(x).strides;
   return x.ndim() >= 2 && strides.back() > 1 && strides[strides.size() - 2] == 1;
 }

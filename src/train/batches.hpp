@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "io/tokens.hpp"
-#include "models/config.hpp"
+#include "model/config.hpp"
 
 namespace goldshard {
 

@@ -7,9 +7,9 @@
 #include "core/text.hpp"
 #include "io/json.hpp"
 #include "io/staged_folder.hpp"
+#include "model/weights/model_folder.hpp"
 #include "train/digest.hpp"
 #include "train/optimizer_file.hpp"
-#include "weights/model_folder.hpp"
 
 namespace goldshard {
 namespace {

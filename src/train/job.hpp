@@ -10,9 +10,9 @@
 #include <goldshard/optim/rules.hpp>
 #include <goldshard/parallel/linear_format.hpp>
 
-#include "layout/layout.hpp"
+#include "model/weights/model_source.hpp"
+#include "parallel/layout.hpp"
 #include "train/batches.hpp"
-#include "weights/model_source.hpp"
 
 namespace goldshard {
 

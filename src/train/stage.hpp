@@ -7,7 +7,7 @@
 
 #include <goldshard/nn/layers.hpp>
 
-#include "weights/packed_weight.hpp"
+#include "model/weights/packed_weight.hpp"
 
 namespace goldshard {
 

@@ -2,7 +2,7 @@
 
 #include "cli/program.hpp"
 #include "io/safetensors.hpp"
-#include "ops/op.hpp"
+#include "judge/ops/op.hpp"
 #include "support/checks.hpp"
 
 namespace goldshard::test {

@@ -7,7 +7,7 @@
 
 #include "cli/golden_run.hpp"
 #include "core/text.hpp"
-#include "judge/narrow.hpp"
+#include "judge/statistics/narrow.hpp"
 
 namespace goldshard::test {
 namespace {

@@ -8,11 +8,11 @@
 
 #include <goldshard/core/error.hpp>
 
+#include "golden/manifest.hpp"
 #include "io/safetensors.hpp"
 #include "io/tokens.hpp"
+#include "model/weights/weight_files.hpp"
 #include "support/files.hpp"
-#include "verify/manifest.hpp"
-#include "weights/weight_files.hpp"
 
 namespace goldshard::test {
 namespace {

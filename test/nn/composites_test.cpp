@@ -99,10 +99,10 @@ TEST_CASE("composites have the values of their formulas") {
   CHECK(same_bits(rms_norm(constant(Tensor({4}, {1, 1, 7, 7})), constant(ones({4})), 0).value(),
                   Tensor({4}, {1, 1, 7, 7}) * 0.2));
   // Pairs are (i, i + D/2), not neighbours.
-  const Tensor turned = rotary(constant(Tensor({1, 1, 1, 4}, {1, 0, 0, 0})), rotary_frequencies(4),
-                               {.first_position = 1})
-                            .value();
-  CHECK(same_bits(turned, Tensor({1, 1, 1, 4}, {std::cos(1.0), 0, std::sin(1.0), 0})));
+  const Tensor rotated = rotary(constant(Tensor({1, 1, 1, 4}, {1, 0, 0, 0})), rotary_frequencies(4),
+                                {.first_position = 1})
+                             .value();
+  CHECK(same_bits(rotated, Tensor({1, 1, 1, 4}, {std::cos(1.0), 0, std::sin(1.0), 0})));
   CHECK(rotary_frequencies(4, 500000).to_vector()[1] == doctest::Approx(0.00141421));
 }
 

@@ -5,16 +5,15 @@ cmake_minimum_required(VERSION 3.22)
 
 # A layer may include itself and the layers before it...
 set(layers core tensor autodiff nn comm mesh parallel optim testing
-           interop backends layout bounds judge ops kernels io graph models weights train verify cli python)
+           interop backends judge io model train golden compare cli python)
 # ...but these only the ones named here.
 set(only_comm core tensor comm)
 set(only_interop core tensor interop)
-set(only_bounds core tensor bounds)
 
 # Who may include each outside library, by the first word of its header.
 set(users_Eigen tensor interop)
 set(users_unsupported ${users_Eigen})
-set(users_nlohmann io models weights train verify cli)
+set(users_nlohmann io model train golden compare cli)
 set(users_nanobind python)
 foreach(header mpi nccl cuda cuda_runtime cuda_runtime_api)
   set(users_${header} backends)
@@ -24,6 +23,7 @@ endforeach()
 function(judge file layer header)
   set(reason "" PARENT_SCOPE)
   string(REGEX REPLACE "^[<\"](goldshard/)?([^/.>\"]*).*" "\\2" owner "${header}")
+  string(REPLACE kernels judge owner ${owner})  # The folder of the judge's public header.
   list(FIND layers "${layer}" own_level)
   list(FIND layers "${owner}" level)
   if(header MATCHES "[.][.]/")
@@ -52,6 +52,7 @@ endif()
 
 foreach(file IN LISTS files)
   string(REGEX REPLACE "^(include/goldshard|src)/([^/]*).*" "\\2" layer ${file})
+  string(REPLACE kernels judge layer ${layer})
   if(NOT layer IN_LIST layers)
     message(SEND_ERROR " ${file} is in no layer")
     continue()

@@ -1,12 +1,12 @@
 #pragma once
 
 #include "io/safetensors.hpp"
-#include "ops/op.hpp"
+#include "judge/ops/op.hpp"
 #include "support/checks.hpp"
 
 namespace goldshard::test {
 
-/// All but those of low precision, which need options and have their tests in test/kernels.
+/// All but those of low precision, which need options and have their tests in test/judge.
 [[nodiscard]] inline std::vector<Op> ordinary_ops() {
   std::vector<Op> ops = all_ops();
   std::erase_if(ops, [](const Op& op) {

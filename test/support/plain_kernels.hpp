@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "ops/op.hpp"
+#include "judge/ops/op.hpp"
 #include "support/checks.hpp"
 
 // Kernels as people write them, from tensor ops that each round to their operands' dtype.

@@ -1,4 +1,4 @@
-"""ATen's ops in the arithmetic of src/bounds. A rule names the steps, and C++ does them."""
+"""ATen's ops in the arithmetic of src/judge/bounds. A rule names the steps, and C++ does them."""
 
 from goldshard.torch.calls import words
 from goldshard.torch.rules import convolutions, elementwise, norms, reductions

@@ -1,0 +1,42 @@
+// The factors are bytes for each element, as test/python/evidence/memory_test.py measures them.
+#include "compare/memory_estimate.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "compare/replay/attention_mask.hpp"
+#include "compare/replay/step.hpp"
+#include "judge/memory_estimate.hpp"
+
+namespace goldshard {
+
+double estimate_comparison(const Comparison& stock, const ModelConfig& config) {
+  const std::set<std::string> missing(stock.missing.begin(), stock.missing.end());
+  double largest = 0;
+  double weights = 0;
+  for (const graph::Weight& weight : config.graph->weights) weights += elements(weight.shape);
+  double activations = 0;
+  double undumped = 0;
+  double scores = 0;
+  for (const auto& [name, dtype, shape, slices] : stock.manifest.tensors) {
+    const std::optional<std::string> parameter = graph::parameter_of(name);
+    largest = std::max(largest, elements(shape));
+
+    if (!parameter) activations += elements(shape);
+    if (!parameter && missing.contains(name)) undumped += elements(shape);
+    if (name != "input_ids") continue;
+    for (const graph::Call& call : config.graph->calls) {
+      if (!call.is<graph::Attention>()) continue;
+      const graph::Pieces& heads = call.features.parts[0];
+      scores =
+          elements({heads.count, replay::block_rows(shape.back(), heads.width)}) * elements(shape);
+    }
+  }
+  if (stock.exact) return program_bytes + 35 * largest;
+  const auto width = static_cast<double>(size_of(stock.manifest.recipe.dtype));
+  // The replay keeps four noisy samples of what was not dumped.
+  const double one_op = std::max((20 + 35 * undumped / activations) * largest, 80 * scores);
+  return program_bytes + one_op + width * (weights + activations / 3) + 4 * undumped;
+}
+
+}  // namespace goldshard

@@ -1,0 +1,270 @@
+#include "golden/manifest.hpp"
+
+#include <algorithm>
+
+#include "core/rounding.hpp"
+#include "core/text.hpp"
+#include "golden/file_digest.hpp"
+#include "io/file.hpp"
+#include "io/json.hpp"
+#include "io/text_file.hpp"
+
+namespace goldshard {
+namespace {
+
+using OrderedJson = nlohmann::ordered_json;
+
+constexpr std::int64_t max_index = std::int64_t{1} << 40;
+
+std::string dumped(const OrderedJson& value) {
+  return value.dump(-1, ' ', false, OrderedJson::error_handler_t::replace);
+}
+
+OrderedJson options_json(const Manifest& manifest) {
+  const Recipe& recipe = manifest.recipe;
+  OrderedJson options{{"model", manifest.model},
+                      {"dtype", to_string(recipe.dtype)},
+                      {"steps", manifest.steps},
+                      {"seed", recipe.seed}};
+  options.update(layout_json(manifest.layout));
+  options.update({{"lr", recipe.adamw.lr},
+                  {"betas", {recipe.adamw.beta1, recipe.adamw.beta2}},
+                  {"eps", recipe.adamw.eps},
+                  {"weight_decay", recipe.adamw.weight_decay},
+                  {"clip", recipe.clip},
+                  {"dropout", recipe.dropout},
+                  {"loss_scale", recipe.loss_scale.value_or(1)},
+                  {"router_loss", recipe.router_loss},
+                  {"no_decay", recipe.no_decay},
+                  {"linear_format", nullptr},
+                  {"scale_rule", recipe.scale_rule == ScaleRule::ocp ? "ocp" : "nvidia"},
+                  {"until", phase_names.at(static_cast<std::size_t>(manifest.selection.until))},
+                  {"only", manifest.selection.only}});
+  if (recipe.linear_format) options["linear_format"] = to_string(*recipe.linear_format);
+  return options;
+}
+
+OrderedJson slice_json(const std::optional<Slice>& slice) {
+  if (!slice) return nullptr;
+  OrderedJson axes = OrderedJson::array();
+  for (int axis = 0; axis < std::ssize(slice->global_shape()); ++axis) {
+    axes.push_back(OrderedJson::array());
+    for (const Range range : slice->ranges(axis)) axes.back().push_back({range.begin, range.end});
+  }
+  return axes;
+}
+
+OrderedJson tensor_json(const ManifestTensor& tensor) {
+  OrderedJson slices = OrderedJson::array();
+  for (const auto& slice : tensor.slices) slices.push_back(slice_json(slice));
+  return {{"name", tensor.name},
+          {"dtype", to_string(tensor.dtype)},
+          {"shape", tensor.shape},
+          {"slices", slices}};
+}
+
+std::optional<Range> as_range(const Json& pair) {
+  if (!pair.is_array() || pair.size() != 2) return std::nullopt;
+  const auto begin = as_integer(pair[0]);
+  const auto end = as_integer(pair[1]);
+  if (!begin || !end || *begin < 0 || *end < *begin || *end > max_index) return std::nullopt;
+  return Range{*begin, *end};
+}
+
+std::vector<Range> axis_ranges(const Json& axis, std::int64_t size, const std::string& source) {
+  if (axis.is_null()) return {{0, size}};
+  if (const auto range = as_range(axis)) return {*range};
+  std::vector<Range> ranges;
+  for (const Json& pair : axis) {
+    const auto range = as_range(pair);
+    if (!range) {
+      refuse(source, ": an axis must be null, [begin, end] or a list of such pairs, not ",
+             json_excerpt(axis));
+    }
+    ranges.push_back(*range);
+  }
+  return ranges;
+}
+
+AxisRanges ranges_of(const Json& axes, const Shape& shape, const std::string& source) {
+  if (!axes.is_array() || axes.size() != shape.size()) {
+    refuse(source, ": needs a list with one entry for each axis of ", shape, ", not ",
+           json_excerpt(axes));
+  }
+  AxisRanges ranges;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis)
+    ranges.push_back(axis_ranges(axes[axis], shape[axis], source));
+  return ranges;
+}
+
+std::int64_t count_at(const Json& object, const char* key, std::int64_t most) {
+  const auto count = as_integer(object.at(key));
+  if (!count || *count < 1 || *count > most)
+    refuse(key, " must be from 1 to ", most, ", not ", json_excerpt(object.at(key)));
+  return *count;
+}
+
+Layout read_layout(const Json& options) {
+  const auto size = [&](const char* key, int most) {
+    return static_cast<int>(count_at(options, key, most));
+  };
+  const Layout layout{
+      .tp = size("tp", 1024),
+      .dp = size("dp", 1024),
+      .pp = size("pp", 1024),
+      .sequence_parallel = options.at("sp"),
+      .micro_batches = size("micro_batches", 4096),
+      .zero = options.at("zero") == 0 ? 0 : size("zero", 3),
+      .reduction = options.at("reduction") == "exact" ? Reduction::exact : Reduction::rounded,
+      .cp = options.contains("cp") ? size("cp", 1024) : 1,
+      .cp_order = options.value("cp_order", "zigzag") == "zigzag" ? ContextOrder::zigzag
+                                                                  : ContextOrder::contiguous,
+      .ep = options.contains("ep") ? size("ep", 1024) : 1,
+      .schedule = options.value("schedule", "gpipe") == "gpipe"
+                      ? Schedule::gpipe
+                      : Schedule::one_forward_one_backward,
+      .recompute = options.value("recompute", false)};
+  check_sizes(layout);
+  return layout;
+}
+
+std::optional<LinearFormat> read_linear_format(const Json& options) {
+  if (options.value("linear_format", Json()).is_null()) return std::nullopt;
+  for (const LinearFormat format : linear_formats) {
+    if (options.at("linear_format") == to_string(format)) return format;
+  }
+  refuse("linear_format must be fp8, mxfp8, mxfp4 or nvfp4, not ",
+         json_excerpt(options.at("linear_format")));
+}
+
+Recipe read_recipe(const Json& options) {
+  const DType dtype = parse_dtype(options.at("dtype").get<std::string>());
+  if (!is_working_float(dtype)) refuse("dtype must be f32, bf16 or f16");
+  if (!options.at("seed").is_number_unsigned())
+    refuse("seed must be a whole number from 0, not ", json_excerpt(options.at("seed")));
+  return {.dtype = dtype,
+          .adamw = {options.at("lr"), options.at("betas").at(0), options.at("betas").at(1),
+                    options.at("eps"), options.at("weight_decay")},
+          .clip = options.at("clip"),
+          .dropout = options.at("dropout"),
+          .loss_scale = options.at("loss_scale").get<double>(),
+          .seed = options.at("seed"),
+          .no_decay = options.value("no_decay", std::vector<std::string>()),
+          .router_loss = options.value("router_loss", 0.0),
+          .linear_format = read_linear_format(options),
+          .scale_rule =
+              options.value("scale_rule", "ocp") == "ocp" ? ScaleRule::ocp : ScaleRule::nvidia};
+}
+
+Selection read_selection(const Json& options) {
+  const std::string until = options.value("until", "update");
+  const auto phase = std::find(phase_names.begin(), phase_names.end(), until) - phase_names.begin();
+  if (phase == std::ssize(phase_names))
+    refuse("until must be forward, backward or update, not ", excerpt(until));
+  return {static_cast<Phase>(phase), options.value("only", std::vector<std::string>())};
+}
+
+ManifestTensor read_tensor(const Json& entry, int ranks) {
+  const std::string shown = excerpt(entry.at("name").get<std::string>());
+  ManifestTensor tensor{entry.at("name"), parse_dtype(entry.at("dtype").get<std::string>()),
+                        as_counts(entry.at("shape"), "the shape of " + shown)};
+  const Slice whole(tensor.shape);
+  for (const Json& axes : entry.at("slices")) {
+    std::optional<Slice>& slice = tensor.slices.emplace_back();
+    if (axes.is_null()) continue;
+    slice = whole;
+    int axis = 0;
+    for (const auto& ranges : ranges_of(axes, tensor.shape, shown))
+      slice = slice->with(axis++, ranges);
+  }
+  if (std::ssize(tensor.slices) != ranks)
+    refuse(shown, " has ", tensor.slices.size(), " slices for ", ranks, " ranks");
+  return tensor;
+}
+
+Manifest manifest_of(Json json) {
+  const std::int64_t format = as_integer(json.at("format")).value_or(0);
+  if (format < 1 || format > golden_format) {
+    refuse("has format ", json_excerpt(json.at("format")),
+           ", but this goldshard reads formats 1 to ", golden_format,
+           "; use the version that wrote it, or write the folder again");
+  }
+  const Json& options = json.at("options");
+  Manifest manifest{options.at("model"), read_recipe(options), read_layout(options),
+                    count_at(options, "steps", max_index),
+                    count_at(json, "optimizer_step", max_index)};
+  for (const Json& entry : json.at("tensors"))
+    manifest.tensors.push_back(read_tensor(entry, manifest.layout.ranks()));
+  manifest.selection = read_selection(options);
+  for (const Json& entry : json.value("omitted", Json::array()))
+    manifest.omitted.push_back(read_tensor(entry, manifest.layout.ranks()));
+  if (!json.contains("digests") && !json.contains("checksum")) return manifest;
+
+  manifest.digests = json.at("digests");
+  const Json checksum = json.at("checksum");
+  json.erase("checksum");
+  if (checksum != json_digest(std::move(json)))
+    refuse("is damaged or was edited: it does not match its checksum; write the folder again");
+  return manifest;
+}
+
+}  // namespace
+
+nlohmann::ordered_json layout_json(const Layout& layout) {
+  return {{"tp", layout.tp},
+          {"dp", layout.dp},
+          {"pp", layout.pp},
+          {"sp", layout.sequence_parallel},
+          {"micro_batches", layout.micro_batches},
+          {"zero", layout.zero},
+          {"reduction", layout.reduction == Reduction::exact ? "exact" : "rounded"},
+          {"cp", layout.cp},
+          {"cp_order", to_string(layout.cp_order)},
+          {"ep", layout.ep},
+          {"schedule", to_string(layout.schedule)},
+          {"recompute", layout.recompute}};
+}
+
+// A line for each tensor, so that the file can be read and searched.
+void write_manifest(const std::filesystem::path& path, const Manifest& manifest) {
+  std::string out =
+      text("{\n  \"format\": ", golden_format, ",\n  \"numerics\": ", numerics_version,
+           ",\n  \"options\": ", dumped(options_json(manifest)),
+           ",\n  \"optimizer_step\": ", manifest.optimizer_step,
+           ",\n  \"ranks\": ", manifest.layout.ranks());
+  const auto add_list = [&](const char* key, const std::vector<ManifestTensor>& tensors) {
+    out += text(",\n  \"", key, "\": [");
+    for (const ManifestTensor& tensor : tensors)
+      out += text(out.back() == '[' ? "" : ",", "\n    ", dumped(tensor_json(tensor)));
+    out += "\n  ]";
+  };
+  add_list("tensors", manifest.tensors);
+  add_list("omitted", manifest.omitted);
+  out += text(",\n  \"digests\": ", dumped(manifest.digests));
+  const std::string checksum = json_digest(Json::parse(out + "}"));
+  write_file(path, text(out, ",\n  \"checksum\": \"", checksum, "\"\n}\n"));
+}
+
+Manifest read_manifest(const std::filesystem::path& path) {
+  Json json = read_json(path);
+  try {
+    return manifest_of(std::move(json));
+  } catch (const Json::exception& error) {
+    const std::string_view message = error.what();  // "[json.exception.<kind>] <reason>"
+    refuse(path.string(),
+           ": is not a golden folder's manifest:", message.substr(message.find(']') + 1));
+  } catch (const InputError& error) {
+    refuse(path.string(), ": ", error.what());
+  }
+}
+
+AxisRanges parse_ranges(std::string_view json_text, const Shape& global_shape,
+                        const std::string& source) {
+  return ranges_of(parse_json(json_text, source), global_shape, source);
+}
+
+std::string rank_file_name(int rank) {
+  return text("rank", rank, ".safetensors");
+}
+
+}  // namespace goldshard

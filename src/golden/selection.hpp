@@ -1,0 +1,29 @@
+#pragma once
+
+#include <array>
+#include <set>
+
+#include "train/job.hpp"
+
+namespace goldshard {
+
+inline constexpr std::array phase_names{"forward", "backward", "update"};
+
+/// Which of a step's tensors a golden folder holds.
+struct Selection {
+  Phase until = Phase::update;
+  /// Shell patterns. Without any, all.
+  std::vector<std::string> only = {};
+
+  [[nodiscard]] bool is_all() const { return until == Phase::update && only.empty(); }
+};
+
+/// What a selection comes to for one job.
+struct SelectedNames {
+  /// The tensors that the step makes before it stops, in execution order.
+  std::vector<std::string> made;
+  /// Those of them that the folder holds.
+  std::set<std::string> kept;
+};
+
+}  // namespace goldshard

@@ -1,0 +1,277 @@
+#include "judge/bounds/bounded.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/views.hpp>
+
+#include "core/indexing.hpp"
+#include "core/rounding.hpp"
+#include "judge/bounds/exponential.hpp"
+#include "judge/bounds/rules.hpp"
+
+namespace goldshard::bounds {
+namespace {
+
+thread_local double blocks_in_the_whole = 1;
+
+// Equal values round alike. This is the chance that two of those in `x` are stored as the same one.
+// A few thousand of them tell it well enough.
+double chance_of_equals(const Bounded& x, DType dtype) {
+  if (!is_float(dtype) || size_of(dtype) > 2) return 1;
+  constexpr std::int64_t enough = 2048;
+  const std::int64_t count = numel(x.shape());
+  const std::int64_t stride = count / enough | 1;
+  const double* values = x.numbers().fields[0];
+  std::vector<std::uint16_t> seen(1 << 15);
+  double pairs = 0;
+  double sampled = 0;
+  std::int64_t passes = 0;
+  for (; passes < stride && 2 * sampled < enough; ++passes) {
+    for (std::int64_t i = passes; i < count; i += stride) {
+      const double size = std::abs(values[i]);
+      if (size == 0 || !std::isfinite(size)) continue;
+      pairs += 2.0 * seen[visit_float(dtype, [=]<class T>(T) -> std::size_t {
+                 return bits_of(round_to<T>(size));
+               })]++;
+      ++sampled;
+    }
+  }
+  if (sampled < 2) return 1;
+  const double all = sampled * static_cast<double>(stride) / static_cast<double>(passes);
+  return (1 + (all - 1) * pairs / (sampled * (sampled - 1))) / all;
+}
+
+// One array of zeros stands for all four kinds of error, which is how `is_exact` knows.
+Bounded without_errors(const Tensor& values) {
+  const Tensor none = contiguous(zeros(values.shape(), DType::f64));
+  return Bounded({values, none, none, none, none});
+}
+
+}  // namespace
+
+Bounded::Bounded(const Tensor& exact) : Bounded(without_errors(cast(exact, DType::f64))) {}
+
+Bounded::Bounded(double constant)
+    : Bounded({}, [=](std::int64_t) {
+        const double off = std::abs(constant - static_cast<float>(constant));
+        return Number{constant, off, off * off, off * off, off * off};
+      }) {}
+
+Bounded::Bounded(const Fields& fields) {
+  std::transform(fields.begin(), fields.end(), fields_.begin(),
+                 [](const Tensor& x) { return contiguous(x); });
+}
+
+Bounded::Numbers Bounded::numbers() const {
+  Numbers all{};
+  std::transform(fields_.begin(), fields_.end(), all.fields.begin(),
+                 [](const Tensor& x) { return data_of<double>(x); });
+  return all;
+}
+
+bool Bounded::is_exact() const {
+  const auto all = numbers().fields;
+  if (all[1] == all[2] && all[1] == all[3] && all[1] == all[4]) return true;
+  return std::all_of(all[1], all[1] + numel(shape()), [](double worst) { return worst == 0; });
+}
+
+Bounded Bounded::viewed(const std::function<Tensor(const Tensor&)>& view) const {
+  Fields moved;
+  std::transform(fields_.begin(), fields_.end(), moved.begin(), view);
+  if (is_exact()) moved[2] = moved[3] = moved[4] = moved[1] = contiguous(moved[1]);
+  return Bounded(moved);
+}
+
+OneOfBlocks::OneOfBlocks(double count) : outer_(std::exchange(blocks_in_the_whole, count)) {}
+
+OneOfBlocks::~OneOfBlocks() {
+  blocks_in_the_whole = outer_;
+}
+
+double OneOfBlocks::elements(const Shape& shape) {
+  return blocks_in_the_whole * static_cast<double>(numel(shape));
+}
+
+Bounded shared(const Bounded& x, const Shape& shape) {
+  const Shape& own = x.shape();
+  if (own == shape || x.is_exact()) return x;
+  const bool fills_rows = own.empty() || own.back() < shape.back();
+  double sources = own.empty() ? 1 : OneOfBlocks::elements(own);
+  if (own.size() > 1 && numel(without_axis(own, -1)) < numel(without_axis(shape, -1)))
+    sources /= static_cast<double>(*std::max_element(own.begin(), own.end() - 1));
+  return x.map([=](Number n) {
+    if (fills_rows) n.in_row = n.variance;
+    n.in_all = std::max(n.in_all, n.variance / sources);
+    return n;
+  });
+}
+
+Bounded broadcast(const Bounded& x, const Shape& shape) {
+  return shared(x, shape).viewed([&](const Tensor& t) { return broadcast_to(t, shape); });
+}
+
+Bounded stored(const Bounded& x, DType dtype) {
+  return x.map([by = storing(dtype), alike = chance_of_equals(x, dtype)](const Number& n) {
+    return rounded(n, by, alike);
+  });
+}
+
+Bounded held_as(double constant, DType dtype) {
+  const auto lost = [=](double x) {
+    return std::abs(cast(full({}, x, DType::f64), dtype).item() / x - 1);
+  };
+  if (constant == 0) return 0.0;
+  const double off = std::abs(constant) *
+                     std::min(std::max(lost(constant), lost(1 / constant)), storing(dtype).unit);
+  return {{}, [=](std::int64_t) { return Number{constant, off, off * off / 3, 0, off * off / 3}; }};
+}
+
+Bounded exactly(const Bounded& x) {
+  return Bounded(x.value());
+}
+
+Bounded error_of(const Bounded& x) {
+  return Bounded({zeros(x.shape(), DType::f64), x.worst(), x.variance(), x.in_row(), x.in_all()});
+}
+
+Bounded with_errors(const Bounded& a, const Bounded& b) {
+  return zip(a, b, [](const Number& x, const Number& y) { return with_errors(x, y); });
+}
+
+Bounded operator+(const Bounded& a, const Bounded& b) {
+  return zip(a, b, [](Number x, const Number& y) {
+    x.value += y.value;
+    return rounded(with_errors(x, y));
+  });
+}
+
+Bounded operator-(const Bounded& a, const Bounded& b) {
+  return zip(a, b, [](Number x, const Number& y) {
+    x.value -= y.value;
+    return rounded(with_errors(x, y));
+  });
+}
+
+Bounded operator-(const Bounded& x) {
+  return Bounded({-x.value(), x.worst(), x.variance(), x.in_row(), x.in_all()});
+}
+
+Bounded operator*(const Bounded& a, const Bounded& b) {
+  return zip(a, b, [](const Number& x, const Number& y) {
+    const double size = std::sqrt(y.value * y.value + y.variance);
+    return rounded(with_errors(through(x.value * y.value, x, size, std::abs(y.value) + y.worst),
+                               through(0, y, x.value, std::abs(x.value))));
+  });
+}
+
+Bounded operator/(const Bounded& a, const Bounded& b) {
+  return zip(a, b, [](const Number& x, const Number& y) {
+    const double value = x.value / y.value;
+    const auto over = [&](double by) { return 1 / std::max(std::abs(y.value) - by, 0.0); };
+    const Number both = with_errors(x, through(0, y, value, std::abs(value)));
+    return rounded(through(value, both, over(reach(y)), over(y.worst)));
+  });
+}
+
+Bounded select(const Tensor& condition, const Bounded& a, const Bounded& b) {
+  const Shape shape = broadcast_shapes("formula", condition.shape(),
+                                       broadcast_shapes("formula", a.shape(), b.shape()));
+  const Bounded left = shared(a, shape);
+  const Bounded right = shared(b, shape);
+  Bounded::Fields chosen;
+  for (std::size_t i = 0; i < chosen.size(); ++i)
+    chosen[i] = goldshard::select(condition, left.fields()[i], right.fields()[i]);
+  return Bounded(chosen);
+}
+
+Bounded square(const Bounded& x) {
+  return x.map([](const Number& n) {
+    const double slope = 2 * std::abs(n.value);
+    return rounded(through(n.value * n.value, n, slope + reach(n), slope + n.worst));
+  });
+}
+
+Bounded sqrt(const Bounded& x) {
+  return x.map([](const Number& n) {
+    return rounded(monotonic([](double v) { return std::sqrt(v); }, n, 0));
+  });
+}
+
+// Kernels take 2 to the power of a rounded x · log2(e).
+Bounded exp(const Bounded& x) {
+  return x.map([](const Number& n) {
+    const Number power = rounded(n);
+    const double value = exponential(n.value);
+    const auto slope_over = [&](double by) { return (exponential(n.value + by) - value) / by; };
+    const Number result =
+        rounded(through(value, power, slope_over(reach(power)), slope_over(power.worst)));
+    return n.value == -HUGE_VAL ? rounded({}) : result;
+  });
+}
+
+Bounded log(const Bounded& x) {
+  return x.map([](const Number& n) {
+    return rounded(monotonic([](double v) { return std::log(v); }, n, 0));
+  });
+}
+
+Bounded tanh(const Bounded& x) {
+  return x.map([](const Number& n) {
+    return rounded(rounded(monotonic([](double v) { return std::tanh(v); }, n)), near_one);
+  });
+}
+
+Bounded erf(const Bounded& x) {
+  return x.map([](const Number& n) {
+    return rounded(rounded(monotonic([](double v) { return std::erf(v); }, n)), near_one);
+  });
+}
+
+Bounded sin(const Bounded& x) {
+  return x.map([](const Number& n) { return rounded(through(std::sin(n.value), n, 1, 1)); });
+}
+
+Bounded cos(const Bounded& x) {
+  return x.map([](const Number& n) { return rounded(through(std::cos(n.value), n, 1, 1)); });
+}
+
+Bounded inverse_root(const Bounded& x, double least) {
+  return x.map([=](const Number& n) {
+    return rounded(monotonic([](double v) { return 1 / std::sqrt(v); }, n, least),
+                   {2 * operation.unit, operation.floor});
+  });
+}
+
+Bounded transpose(const Bounded& x, int axis_a, int axis_b) {
+  Bounded moved =
+      x.viewed([=](const Tensor& t) { return goldshard::transpose(t, axis_a, axis_b); });
+  const auto last = std::ssize(x.shape()) - 1;
+  if (axis_a != -1 && axis_b != -1 && axis_a != last && axis_b != last) return moved;
+  return Bounded({moved.value(), moved.worst(), moved.variance(), zeros(moved.shape(), DType::f64),
+                  moved.in_all()});
+}
+
+Bounded reshape(const Bounded& x, const Shape& shape) {
+  return x.viewed([&](const Tensor& t) { return goldshard::reshape(t, shape); });
+}
+
+Bounded slice(const Bounded& x, int axis, Range range) {
+  return x.viewed([=](const Tensor& t) { return goldshard::slice(t, axis, range); });
+}
+
+Bounded concatenate(const std::vector<Bounded>& parts) {
+  Bounded::Fields all;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    std::vector<Tensor> pieces;
+    pieces.reserve(parts.size());
+    for (const Bounded& part : parts) pieces.push_back(part.fields()[i]);
+    all[i] = goldshard::concatenate(pieces, 0);
+  }
+  return Bounded(all);
+}
+
+}  // namespace goldshard::bounds

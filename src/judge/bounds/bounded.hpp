@@ -1,0 +1,176 @@
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <functional>
+#include <vector>
+
+#include <goldshard/tensor/tensor.hpp>
+
+#include "core/parallel_for.hpp"
+#include "judge/bounds/roundings.hpp"
+#include "tensor/strided.hpp"
+
+// Running error analysis (Higham, Accuracy and Stability of Numerical Algorithms, section 3.3),
+// with variances beside the worst cases. A formula written with these operations yields its true
+// value, and how far a kernel that evaluates it in f32 may be from that. docs/verdicts.md derives
+// the rules.
+namespace goldshard::bounds {
+
+/// A true value, and what is known of a correct kernel's error in it.
+struct Number {
+  double value = 0;
+  double worst = 0;
+  double variance = 0;
+  /// The parts of the variance that may be one error for the whole row, and for the whole tensor.
+  double in_row = 0;
+  double in_all = 0;
+};
+
+/// A tensor of those. Rows lie along the last axis. Each field is an array of its own, so that
+/// loops over them vectorize.
+class Bounded {
+ public:
+  /// Reads the elements of a `Bounded` that is still alive, in row-major order.
+  struct Numbers {
+    std::array<const double*, 5> fields;
+
+    [[nodiscard]] Number operator[](std::int64_t i) const {
+      return {fields[0][i], fields[1][i], fields[2][i], fields[3][i], fields[4][i]};
+    }
+  };
+  /// In the order of `Number`'s fields: f64 tensors of one shape.
+  using Fields = std::array<Tensor, 5>;
+
+  /// An input, which has no error.
+  explicit Bounded(const Tensor& exact);
+  /// A constant, which the kernel holds as an f32.
+  Bounded(double constant);  // NOLINT(google-explicit-constructor)
+  explicit Bounded(const Fields& fields);
+  /// Element i, in row-major order, is `make(i)`.
+  template <class Make>
+  Bounded(const Shape& shape, const Make& make) {
+    std::array<double*, 5> out{};
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      const Fresh<double> fresh = allocate<double>(shape);
+      fields_[i] = fresh.tensor;
+      out[i] = fresh.data;
+    }
+    parallel_for(numel(shape), elementwise_grain / 4,
+                 [&](Range range) { fill(range, make, out[0], out[1], out[2], out[3], out[4]); });
+  }
+
+  [[nodiscard]] const Shape& shape() const { return fields_[0].shape(); }
+  [[nodiscard]] Numbers numbers() const;
+  /// Whether no element has an error.
+  [[nodiscard]] bool is_exact() const;
+  [[nodiscard]] const Fields& fields() const { return fields_; }
+  [[nodiscard]] Tensor value() const { return fields_[0]; }
+  [[nodiscard]] Tensor worst() const { return fields_[1]; }
+  [[nodiscard]] Tensor variance() const { return fields_[2]; }
+  [[nodiscard]] Tensor in_row() const { return fields_[3]; }
+  [[nodiscard]] Tensor in_all() const { return fields_[4]; }
+
+  /// `f` of each element, in f64.
+  template <class F>
+  [[nodiscard]] Tensor tensor(F f) const {
+    const Fresh<double> out = allocate<double>(shape());
+    parallel_for(numel(shape()), elementwise_grain, [&](Range range) {
+      const auto element = [f, x = numbers()](std::int64_t i) { return f(x[i]); };
+      fill(range, element, out.data);
+    });
+    return out.tensor;
+  }
+  template <class F>
+  [[nodiscard]] Bounded map(F f) const {
+    return {shape(), [f, x = numbers()](std::int64_t i) { return f(x[i]); }};
+  }
+  /// Applies something that only moves elements.
+  [[nodiscard]] Bounded viewed(const std::function<Tensor(const Tensor&)>& view) const;
+
+ private:
+  // An infinity is not a little off. Without this rule exp(-inf) would have no bound.
+  template <class Make>
+  [[gnu::flatten, gnu::noinline]] static void fill(Range range, Make make, double* __restrict value,
+                                                   double* __restrict worst,
+                                                   double* __restrict variance,
+                                                   double* __restrict in_row,
+                                                   double* __restrict in_all) {
+    for (std::int64_t i = range.begin; i < range.end; ++i) {
+      const Number n = make(i);
+      const bool is_finite = std::abs(n.value) < HUGE_VAL;
+      value[i] = n.value;
+      worst[i] = is_finite ? n.worst : 0;
+      variance[i] = is_finite ? n.variance : 0;
+      in_row[i] = is_finite ? n.in_row : 0;
+      in_all[i] = is_finite ? n.in_all : 0;
+    }
+  }
+  template <class Make>
+  [[gnu::flatten, gnu::noinline]] static void fill(Range range, Make make, double* __restrict out) {
+    for (std::int64_t i = range.begin; i < range.end; ++i) out[i] = make(i);
+  }
+
+  Fields fields_;
+};
+
+/// While it lives, this thread's formulas are of one block of rows among `count`. An error that a
+/// row shares is then a smaller part of what the whole tensor may share.
+class OneOfBlocks {
+ public:
+  explicit OneOfBlocks(double count);
+  ~OneOfBlocks();
+  OneOfBlocks(const OneOfBlocks&) = delete;
+  OneOfBlocks& operator=(const OneOfBlocks&) = delete;
+
+  /// How many elements the whole has, if a block has this shape.
+  [[nodiscard]] static double elements(const Shape& shape);
+
+ private:
+  double outer_;
+};
+
+/// After being written to memory as `dtype`.
+[[nodiscard]] Bounded stored(const Bounded& x, DType dtype);
+/// A constant that the kernel may hold in `dtype`, or divide by the inverse of.
+[[nodiscard]] Bounded held_as(double constant, DType dtype);
+/// The same values without their errors, and the errors without their values.
+[[nodiscard]] Bounded exactly(const Bounded& x);
+[[nodiscard]] Bounded error_of(const Bounded& x);
+/// `a`, with the errors of `b` too. It rounds nothing.
+[[nodiscard]] Bounded with_errors(const Bounded& a, const Bounded& b);
+
+// These broadcast.
+[[nodiscard]] Bounded operator+(const Bounded& a, const Bounded& b);
+[[nodiscard]] Bounded operator-(const Bounded& a, const Bounded& b);
+[[nodiscard]] Bounded operator-(const Bounded& x);
+[[nodiscard]] Bounded operator*(const Bounded& a, const Bounded& b);
+[[nodiscard]] Bounded operator/(const Bounded& a, const Bounded& b);
+[[nodiscard]] Bounded select(const Tensor& condition, const Bounded& a, const Bounded& b);
+
+/// `x * x` would take the two errors for independent.
+[[nodiscard]] Bounded square(const Bounded& x);
+[[nodiscard]] Bounded sqrt(const Bounded& x);
+[[nodiscard]] Bounded exp(const Bounded& x);
+[[nodiscard]] Bounded log(const Bounded& x);
+[[nodiscard]] Bounded tanh(const Bounded& x);
+[[nodiscard]] Bounded erf(const Bounded& x);
+[[nodiscard]] Bounded sin(const Bounded& x);
+[[nodiscard]] Bounded cos(const Bounded& x);
+/// 1 / sqrt(x), for an `x` that no error takes below `least`.
+[[nodiscard]] Bounded inverse_root(const Bounded& x, double least);
+
+[[nodiscard]] Bounded broadcast(const Bounded& x, const Shape& shape);
+[[nodiscard]] Bounded transpose(const Bounded& x, int axis_a = -2, int axis_b = -1);
+[[nodiscard]] Bounded reshape(const Bounded& x, const Shape& shape);
+[[nodiscard]] Bounded slice(const Bounded& x, int axis, Range range);
+/// Along the first axis.
+[[nodiscard]] Bounded concatenate(const std::vector<Bounded>& parts);
+
+/// How far an error reaches: so far that nothing beyond needs a thought.
+[[nodiscard]] inline double reach(const Number& x) {
+  const double likely = 5 * std::sqrt(x.variance);
+  return likely < x.worst ? likely : x.worst;
+}
+
+}  // namespace goldshard::bounds

@@ -1,0 +1,147 @@
+#include "judge/bounds/softmax.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/views.hpp>
+
+#include "judge/bounds/exponential.hpp"
+#include "judge/bounds/sums.hpp"
+
+namespace goldshard::bounds {
+namespace {
+
+Tensor top_of(const Bounded& x) {
+  const Tensor top = unsqueeze(max(x.value(), -1), -1);
+  return goldshard::select(equal(top, -HUGE_VAL), 0, top);
+}
+
+// A relative error of the exponential is an error of the score.
+Bounded with_exponential(const Bounded& scores, DType dtype) {
+  const Bounded e = stored(exp(exactly(scores)), dtype);
+  return {scores.shape(), [all = scores.numbers(), powers = e.numbers()](std::int64_t i) {
+            Number s = all[i];
+            const Number own = powers[i];
+            // Where the floor counts, the share is too small to matter to the others.
+            const double per_size = 1 / std::max(own.value, own.worst);
+            s.worst += own.worst * per_size;
+            s.variance += own.variance * per_size * per_size;
+            s.in_all += own.in_all * per_size * per_size;
+            return s;
+          }};
+}
+
+Tensor exponentials(const Bounded& scores) {
+  return scores.tensor([](const Number& s) { return exponential(s.value); });
+}
+
+// A share is highest when its own score is high and all others are low. Dividing a bounded
+// exponential by a bounded sum would lose that, and all bounds once scores are uncertain by 1.
+Bounded moves_of(const Bounded& scores, const Tensor& totals) {
+  const auto moved = [&](double sign) {
+    // The limit keeps exp from overflowing.
+    return scores.tensor(
+        [=](const Number& s) { return exponential(s.value + sign * std::min(s.worst, 300.0)); });
+  };
+  const Tensor highs = moved(1);
+  const Tensor lows = moved(-1);
+  const auto of_rows = [&](const Tensor& x) { return contiguous(broadcast_to(x, scores.shape())); };
+  const Tensor of_top =
+      max(scores.tensor([](const Number& s) { return s.value == 0 ? reach(s) : 0; }), -1);
+  const std::array held{highs,
+                        lows,
+                        of_rows(row_totals(highs)),
+                        of_rows(row_totals(lows)),
+                        of_rows(1 / totals),
+                        of_rows(unsqueeze(of_top, -1))};
+  std::array<const double*, 6> data{};
+  std::transform(held.begin(), held.end(), data.begin(),
+                 [](const Tensor& x) { return data_of<double>(x); });
+  return {scores.shape(), [data, all = scores.numbers()](std::int64_t i) {
+            const auto [high, low, all_high, all_low, per_total, top_reach] =
+                std::array{data[0][i], data[1][i], data[2][i], data[3][i], data[4][i], data[5][i]};
+            const Number s = all[i];
+            const double p = exponential(s.value) * per_total;
+            const double worst = std::max(high / (high + std::max(all_low - low, 0.0)) - p,
+                                          p - low / (low + std::max(all_high - high, 0.0)));
+            // The slope of the chord to where its score has risen, and the top one has fallen.
+            const double gap = reach(s) + top_reach;
+            const double steep = exponential(s.value + gap) * per_total / gap;
+            const double slope = gap < 1 ? p * (1 + gap) : steep;
+            const double variance = std::min(slope * slope * s.variance, 1.0);
+            const double common = variance * s.in_all / s.variance;
+            return s.value == -HUGE_VAL
+                       ? Number{}
+                       : Number{p, worst, variance, 0, s.variance == 0 ? 0 : common};
+          }};
+}
+
+}  // namespace
+
+Bounded shifted(const Bounded& x) {
+  return x - Bounded(top_of(x));
+}
+
+Softmax::Softmax(const Bounded& scores, DType dtype)
+    : dtype_(dtype),
+      top_(top_of(scores)),
+      scores_(with_exponential(stored(shifted(scores), dtype), dtype)),
+      total_(stored(row_sum(Bounded(exponentials(scores_))), dtype).map([](const Number& n) {
+        return n.value == 0 ? Number{1} : n;
+      })),
+      moves_(moves_of(scores_, total_.value())) {}
+
+// The error is m - p · Σ m, for the moves m.
+Bounded Softmax::shares() const {
+  const Tensor totals = contiguous(broadcast_to(row_totals(moves_.variance()), moves_.shape()));
+  const Bounded balanced(
+      moves_.shape(), [all = data_of<double>(totals), moves = moves_.numbers()](std::int64_t i) {
+        Number n = moves[i];
+        const double own = n.variance;
+        n.in_row = n.value * n.value * std::max(all[i] - own, 0.0);
+        n.variance = std::min(own * (1 - n.value) * (1 - n.value) + n.in_row, n.worst * n.worst);
+        n.in_row = std::min(n.in_row, n.variance);
+        n.in_all = own == 0 ? 0 : n.variance * n.in_all / own;
+        return n;
+      });
+  return balanced * (exactly(total_) / total_);
+}
+
+Bounded Softmax::unbalanced() const {
+  return stored(exactly(moves_), dtype_);
+}
+
+// The moves add Σ m · (v - mean). However large they are, the mean stays among the values.
+Bounded Softmax::mean_of(const Tensor& values, const Tensor& keys) const {
+  const Bounded mean = matmul(unbalanced(), Bounded(values)) * (exactly(total_) / total_);
+  const Tensor middle = unsqueeze(goldshard::mean(values, 0), 0);
+  const Tensor v = values - middle;
+  const Tensor y = mean.value() - middle;
+  const Tensor moves = moves_.variance() * goldshard::transpose(copies_of_rows(keys));
+  const Tensor all = row_totals(moves);
+  const Tensor extent = maximum(max(v, 0) - y, y - min(v, 0));
+  const std::array fields{
+      minimum(goldshard::matmul(moves_.worst(), abs(v)), extent).to_vector(),
+      maximum(goldshard::matmul(moves, v * v) - 2 * y * goldshard::matmul(moves, v) + y * y * all,
+              0)
+          .to_vector(),
+      share_of_one_direction(moves, v).to_vector(),
+      (row_totals(moves_.in_all()) / maximum(row_totals(moves_.variance()), 1e-300)).to_vector()};
+  return with_errors(mean, {mean.shape(), [&, width = values.size(1)](std::int64_t i) {
+                              const auto& [worst, variances, in_row, in_all] = fields;
+                              const double variance = std::min(variances[i], worst[i] * worst[i]);
+                              return Number{0, worst[i], variance, variance * in_row[i / width],
+                                            variance * in_all[i / width]};
+                            }});
+}
+
+Bounded Softmax::log_sum() const {
+  const Bounded of_scores = row_sum(exactly(moves_) * error_of(scores_));
+  const Bounded total = with_errors(Bounded(top_) + stored(log(total_), dtype_), of_scores);
+  return select(equal(row_totals(moves_.value()), 0), NAN, total);
+}
+
+}  // namespace goldshard::bounds

@@ -1,0 +1,184 @@
+// One head at a time, in blocks of queries. It grants what eager kernels store and what fused ones
+// do.
+
+#include <algorithm>
+#include <cmath>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/views.hpp>
+#include <utility>
+
+#include "core/indexing.hpp"
+#include "judge/bounds/softmax.hpp"
+#include "judge/ops/attention.hpp"
+#include "nn/attention_block.hpp"
+
+namespace goldshard {
+namespace {
+
+// A block of queries has about this many scores. Fewer queries would not pay for the work on its
+// keys.
+constexpr std::int64_t block_scores = 1 << 17;
+constexpr std::int64_t least_queries = 48;
+
+// Each result in parts, to be joined along the first axis.
+using Parts = std::map<std::string, std::vector<Bounded>>;
+
+class Formula {
+ public:
+  explicit Formula(const OpCall& call)
+      : call_(call),
+        at_(call),
+        dtype_(call["q"].dtype()),
+        scale_(bounds::held_as(at_.scale(), dtype_)) {}
+
+  [[nodiscard]] Results of_head(std::int64_t sample, std::int64_t head) const {
+    const Tensor all_q = at_.of_head("q", sample, head);
+    const Tensor all_k = at_.of_head("k", sample, head);
+    const Tensor all_v = at_.of_head("v", sample, head);
+    const bool has_gradients = call_.has(upstream_name);
+    const Tensor all_dy = has_gradients ? at_.of_head(upstream_name, sample, head) : all_q;
+    const std::int64_t rows = std::max(block_scores / all_k.size(0), least_queries);
+    const std::int64_t blocks = ceil_div(all_q.size(0), rows);
+    const Shape gradients = has_gradients ? all_k.shape() : Shape{0};
+    bounds::Product dk(gradients, blocks);
+    bounds::Product dv(gradients, blocks);
+    Parts parts;
+    for (std::int64_t first = 0; first < all_q.size(0); first += rows) {
+      const bounds::OneOfBlocks one(static_cast<double>(blocks));
+      const Range queries{first, std::min(first + rows, all_q.size(0))};
+      const Tensor bias = at_.bias(sample, head, queries);
+      const Range seen = seen_keys(not_equal(bias, -HUGE_VAL));
+      const Tensor k = slice(all_k, 0, seen);
+      const Tensor v = slice(all_v, 0, seen);
+      const Bounded keys_transposed(transpose(k));
+      const Bounded q(slice(all_q, 0, queries));
+      const Bounded product = matmul(q, keys_transposed);
+      const Bounded raw = scaled(product, q, keys_transposed);
+      const std::optional<double> cap = call_.settings.softcap;
+      const Bounded t = cap ? keep(tanh(keep(raw / *cap))) : 0.0;
+      const bounds::Softmax softmax(biased(cap ? keep(*cap * t) : raw, slice(bias, 1, seen)),
+                                    dtype_);
+      const Bounded out = softmax.mean_of(v, k);
+      parts["out"].push_back(out);
+      parts["lse"].push_back(softmax.log_sum());
+      if (!has_gradients) continue;
+
+      const Bounded dy(slice(all_dy, 0, queries));
+      // Fused kernels compute the scores again, and subtract the lse that they kept in f32.
+      const Bounded lse = exactly(parts["lse"].back());
+      const Bounded again = within_keys(exp(error_of(product * scale_) + error_of(lse + 0.0)));
+      const Bounded p = keep(softmax.shares() * again);
+      const Bounded dp = keep(matmul(dy, Bounded(transpose(v))));
+      // Fused kernels get the sum of p · dp from the stored result, as the sum of dy · out.
+      const Bounded weighted = keep(softmax.unbalanced() * dp);
+      const Bounded centre = keep(with_errors(row_sum(dy * keep(out)), row_sum(weighted)));
+      Bounded ds = keep(with_errors(p * (dp - centre), keep(exactly(weighted))));
+      if (call_.extras.contains("mask.grad")) parts["mask.grad"].push_back(over_all_keys(ds, seen));
+      if (cap) ds = keep(keep(ds) * keep(1 - square(t)));
+      ds = times_scale(ds);
+      parts["q.grad"].push_back(matmul(ds, Bounded(k)));
+      dk.add(transpose(ds), q, seen.begin);
+      dv.add(transpose(p), dy, seen.begin);
+    }
+    Results results;
+    for (const auto& [name, all] : parts) results.emplace(name, concatenate(all));
+    if (has_gradients) results.insert({{"k.grad", dk.result()}, {"v.grad", dv.result()}});
+    return results;
+  }
+
+  // Empties `parts`, which has a part for each head.
+  [[nodiscard]] Results joined(Parts& parts) const {
+    Results all;
+    for (auto& [name, heads] : parts) {
+      const Shape shape = at_.by_head(name == "k.grad" || name == "v.grad" ? "k" : "q").shape();
+      Bounded x = concatenate(std::exchange(heads, {}));
+      if (name == "lse" || name == "mask.grad") {
+        all.emplace(name, reshape(x, name == "lse" ? without_axis(shape, 3) : at_.scores));
+        continue;
+      }
+      if (const std::int64_t group = at_.scores[1] / shape[1]; group > 1)
+        x = sum(keep(reshape(x, {shape[0], shape[1], group, shape[2], shape[3]})), 2);
+      all.emplace(name, x.viewed([&](const Tensor& t) { return at_.swapped(reshape(t, shape)); }));
+    }
+    return all;
+  }
+
+ private:
+  [[nodiscard]] Bounded keep(const Bounded& x) const { return stored(x, dtype_); }
+
+  [[nodiscard]] Bounded over_all_keys(const Bounded& x, Range seen) const {
+    const auto none = [&](std::int64_t keys) { return zeros({x.shape()[0], keys}, DType::f64); };
+    return x.viewed([&](const Tensor& t) {
+      return concatenate({none(seen.begin), t, none(at_.scores[3] - seen.end)}, 1);
+    });
+  }
+
+  // A row that a float mask lowers by 1e30 has an lse that is just its top score. Its probabilities
+  // then come out too large by the number of keys, and no more.
+  [[nodiscard]] Bounded within_keys(const Bounded& factor) const {
+    return factor.map([most = static_cast<double>(at_.scores[3])](bounds::Number n) {
+      const auto capped = [](double error, double limit) { return error < limit ? error : limit; };
+      n = {n.value, capped(n.worst, most), capped(n.variance, most * most),
+           capped(n.in_row, most * most), capped(n.in_all, most * most)};
+      return n;
+    });
+  }
+
+  // A power of two changes no digit.
+  [[nodiscard]] bool scale_rounds() const {
+    int exponent = 0;
+    return std::abs(std::frexp(at_.scale(), &exponent)) != 0.5;
+  }
+
+  [[nodiscard]] Bounded times_scale(const Bounded& x) const {
+    return scale_rounds() ? keep(x * scale_) : x * scale_;
+  }
+
+  // Kernels scale the stored product, or the queries. What the keys share then moves a whole row
+  // of scores alike, which softmax ignores.
+  [[nodiscard]] Bounded scaled(const Bounded& product, const Bounded& q,
+                               const Bounded& keys) const {
+    Bounded after = times_scale(keep(product));
+    if (!scale_rounds()) return after;
+    const Bounded before = keep(matmul(keep(q * at_.scale()), keys));
+    return {after.shape(), [late = after.numbers(), early = before.numbers()](std::int64_t i) {
+              bounds::Number n = late[i];
+              n.worst = std::max(n.worst, early[i].worst);
+              n.variance = std::max(n.variance, early[i].variance);
+              return n;
+            }};
+  }
+
+  [[nodiscard]] Bounded biased(const Bounded& scores, const Tensor& bias) const {
+    const bool adds = call_.has("mask") && is_float(call_["mask"].dtype());
+    const Bounded total =
+        adds ? select(equal(bias, 0), scores, keep(scores + Bounded(bias))) : scores;
+    return select(equal(bias, -HUGE_VAL), -HUGE_VAL, total);
+  }
+
+  const OpCall& call_;
+  AttentionCall at_;
+  DType dtype_;
+  Bounded scale_;
+};
+
+}  // namespace
+
+Results attention_formula(const OpCall& call) {
+  if (call["q"].numel() == 0 || call["k"].numel() == 0) return {};
+  const Shape scores = AttentionCall(call).scores;
+  const Formula formula(call);
+  std::vector<Results> heads(scores[0] * scores[1]);
+  parallel_for(std::ssize(heads), 1, [&](Range one) {
+    heads[one.begin] = formula.of_head(one.begin / scores[1], one.begin % scores[1]);
+  });
+  Parts parts;
+  for (Results& head : heads) {
+    for (const auto& [name, x] : std::exchange(head, {})) parts[name].push_back(x);
+  }
+  return formula.joined(parts);
+}
+
+}  // namespace goldshard

@@ -1,0 +1,172 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/views.hpp>
+
+#include "core/text.hpp"
+#include "judge/ops/attention.hpp"
+#include "judge/statistics/narrow.hpp"
+
+namespace goldshard {
+namespace {
+
+NamedTensors run(const OpCall& call, std::int64_t slip = 0) {
+  AttentionCall at(call);
+  at.slip = slip;
+  return run_attention(call, at, Group());
+}
+
+// Calls `visit(of_head, queries, weights)` for each block of each head's queries, in order. The
+// weights are exp(score - the row's largest), and `of_head` gives the head's rows of an input.
+template <class Visit>
+void for_each_block(const OpCall& call, const AttentionCall& at, Visit visit) {
+  const std::int64_t rows = std::max<std::int64_t>((1 << 19) / at.scores[3], 16);
+  for (std::int64_t i = 0; i < at.scores[0] * at.scores[1]; ++i) {
+    const auto of_head = [&](const char* name) {
+      return at.of_head(name, i / at.scores[1], i % at.scores[1]);
+    };
+    for (std::int64_t first = 0; first < at.scores[2]; first += rows) {
+      const Range queries{first, std::min(first + rows, at.scores[2])};
+      Tensor scores = matmul(slice(of_head("q"), 0, queries), transpose(of_head("k"))) * at.scale();
+      if (const auto cap = call.settings.softcap) scores = tanh(scores / *cap) * *cap;
+      scores = scores + at.bias(i / at.scores[1], i % at.scores[1], queries);
+      visit(of_head, queries,
+            select(equal(scores, -HUGE_VAL), 0, exp(scores - unsqueeze(max(scores, -1), -1))));
+    }
+  }
+}
+
+Tensor totals_of(const Tensor& weights) {
+  return maximum(unsqueeze(sum(weights, -1), -1), 1);
+}
+
+NamedTensors with_accumulator(const OpCall& call, const NarrowAccumulator& narrow) {
+  const AttentionCall at(call);
+  std::vector<Tensor> blocks;
+  for_each_block(call, at, [&](const auto& of_head, Range, const Tensor& weights) {
+    blocks.push_back(narrow.matmul(cast(weights, narrow.dtype), of_head("v")) /
+                     cast(totals_of(weights), DType::f32));
+  });
+  return {{"out", at.swapped(reshape(concatenate(blocks, 0), at.by_head("q").shape()))}};
+}
+
+// Leaving out key j moves a result by about -p · (v - result). Of the tiles and splits that kernels
+// use, this finds the one whose moves are most like the errors in `out`.
+Range likely_lost_keys(OpCall call, const Tensor& out) {
+  call.inputs["out"] = out;
+  const AttentionCall at(call);
+  const std::int64_t keys = at.scores[3];
+  Tensor along = zeros({}, DType::f64);
+  Tensor sizes = along;
+  for_each_block(call, at, [&](const auto& of_head, Range queries, const Tensor& weights) {
+    const Tensor p = weights / totals_of(weights);
+    const Tensor v = of_head("v");
+    const Tensor y = matmul(p, v);
+    const Tensor error = slice(of_head("out"), 0, queries) - y;
+    const auto dots = [](const Tensor& a, const Tensor& b) {
+      return unsqueeze(sum(a * b, -1), -1);
+    };
+    along = along + sum(p * (dots(y, error) - matmul(error, transpose(v))), 0);
+    sizes =
+        sizes + sum(p * p * (transpose(dots(v, v)) - 2 * matmul(y, transpose(v)) + dots(y, y)), 0);
+  });
+  std::vector<std::int64_t> widths;
+  for (std::int64_t width = 1; width < keys; width *= 2) widths.push_back(width);
+  for (std::int64_t parts = 2; parts <= std::min<std::int64_t>(keys, 32); ++parts)
+    widths.insert(widths.end(), {keys / parts, (keys + parts - 1) / parts});
+  const std::vector<double> gains = along.to_vector();
+  const std::vector<double> costs = sizes.to_vector();
+  Range best{0, 0};
+  double highest = 0;
+  for (const std::int64_t width : widths) {
+    for (std::int64_t first = 0; first < keys; first += width) {
+      const Range tile{first, std::min(first + width, keys)};
+      const auto total = [&](const std::vector<double>& x) {
+        return std::accumulate(x.begin() + tile.begin, x.begin() + tile.end, 0.0);
+      };
+      if (const double fit = total(gains) / std::sqrt(total(costs)); fit > highest)
+        std::tie(highest, best) = std::pair{fit, tile};
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+OpMistakes attention_mistakes(const OpCall& call, const NamedTensors& kernel) {
+  OpMistakes all;
+  const auto add = [&](const char* cause, const std::string& claim, auto spoil) {
+    all.push_back({cause, claim, [=](OpCall other) {
+                     spoil(other);
+                     return run(other);
+                   }});
+  };
+  const OpSettings& settings = call.settings;
+  const AttentionCall at(call);
+  if (numel(at.scores) == 0) return all;
+  for (const auto& [causality, claim] :
+       {std::pair{Causality::none, "there is no causal mask"},
+        {Causality::top_left, "query i sees keys 0 to i"},
+        {Causality::bottom_right, "the queries are the last of the positions"}}) {
+    if (causality == settings.causality || (causality == Causality::none && settings.window))
+      continue;
+    add(cause::attention_mask, claim,
+        [other = causality](OpCall& c) { c.settings.causality = other; });
+  }
+  if (settings.causality != Causality::none) {
+    all.push_back({cause::attention_mask, "a query sees the key after its own",
+                   [](const OpCall& c) { return run(c, 1); }});
+    all.push_back({cause::attention_mask, "a query does not see its own key",
+                   [](const OpCall& c) { return run(c, -1); }});
+  }
+  if (const auto window = settings.window) {
+    add(cause::attention_mask, "there is no window", [](OpCall& c) { c.settings.window.reset(); });
+    for (const std::int64_t keys : {*window + 1, *window - 1})
+      add(cause::attention_mask, text("the window holds ", keys, " keys, and not ", *window),
+          [=](OpCall& c) { c.settings.window = keys; });
+  }
+  for (const std::string name : {"mask", "cu_seqlens"}) {
+    if (call.has(name))
+      add(cause::attention_mask, name + " is ignored", [=](OpCall& c) { c.inputs.erase(name); });
+  }
+  if (settings.softcap)
+    add(cause::missing_cap, "the soft cap is left out",
+        [](OpCall& c) { c.settings.softcap.reset(); });
+  add(cause::attention_scale, "the scores are not scaled", [](OpCall& c) { c.settings.scale = 1; });
+  add(cause::attention_scale, "the scores are scaled twice",
+      [scale = at.scale()](OpCall& c) { c.settings.scale = scale * scale; });
+  if (settings.scale)
+    add(cause::attention_scale, "--scale is ignored", [](OpCall& c) { c.settings.scale.reset(); });
+  add(cause::kv_heads, "query heads take the kv heads in turn, and not in runs",
+      [heads = at.scores[1]](OpCall& c) {
+        const int axis = c.settings.heads_first ? 1 : 2;
+        for (const char* name : {"k", "v"})
+          c.inputs[name] = concatenate(std::vector(heads / c[name].size(axis), c[name]), axis);
+      });
+  for (const NarrowOperands& narrow : NarrowOperands::likely_for(call["q"].dtype())) {
+    add(narrow.cause, narrow.claim, [=](OpCall& c) {
+      for (auto& [name, x] : c.inputs)
+        x = name != "mask" && is_float(x.dtype()) ? narrow.apply(x) : x;
+    });
+  }
+  for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call["q"].dtype())) {
+    all.push_back({cause::narrow_accumulator, narrow.claim("the weighted values"),
+                   [=](const OpCall& c) { return with_accumulator(c, narrow); }});
+  }
+
+  if (!kernel.contains("out")) return all;
+  const Range lost = likely_lost_keys(call, kernel.at("out"));
+  add(cause::lost_keys, text("keys ", lost, " are left out"),
+      [lost, keys = arange(at.scores[3])](OpCall& c) {
+        const Tensor kept = logical_or(less(keys, static_cast<double>(lost.begin)),
+                                       greater_equal(keys, static_cast<double>(lost.end)));
+        const Tensor mask = c.has("mask") ? c["mask"] : kept;
+        c.inputs["mask"] = select(kept, mask, is_float(mask.dtype()) ? -HUGE_VAL : 0);
+      });
+  return all;
+}
+
+}  // namespace goldshard

@@ -1,0 +1,157 @@
+#include "judge/ops/op.hpp"
+
+#include <cmath>
+#include <sstream>
+
+#include <goldshard/comm/run_ranks.hpp>
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/views.hpp>
+
+#include "core/rounding.hpp"
+#include "core/text.hpp"
+
+namespace goldshard {
+namespace {
+
+// Whether `shape` fits `pattern`, whose letters keep the sizes that they have stood for so far.
+bool fits(Letters& bound, const std::string& pattern, const Shape& shape) {
+  if (pattern == "*") return true;
+  if (pattern.starts_with("(...), ")) {
+    const std::string rest = pattern.substr(pattern.find(' ') + 1);
+    return fits(bound, rest, shape) || fits(bound, "..., " + rest, shape);
+  }
+  std::vector<std::string> letters;
+  std::istringstream stream(pattern);
+  for (std::string letter; std::getline(stream >> std::ws, letter, ',');) letters.push_back(letter);
+  const std::int64_t run = std::ssize(shape) - std::ssize(letters) + 1;
+  if (pattern.find("...") == std::string::npos ? run != 1 : run < 0) return false;
+
+  auto next = shape.begin();
+  for (const std::string& letter : letters) {
+    const Shape sizes(next, next + (letter == "..." ? run : 1));
+    next += std::ssize(sizes);
+    if (bound.emplace(letter, sizes).first->second != sizes) return false;
+  }
+  return true;
+}
+
+void check_kind(const Op& op, const OpInput& input, const Tensor& value) {
+  const DType dtype = value.dtype();
+  if (input.kind == OpInput::Kind::real && !is_working_float(dtype)) {
+    refuse(op.name, ": ", input.name, " is ", describe(value), ", but must be f32, f16 or bf16; ",
+           "convert it first");
+  }
+  if (input.kind == OpInput::Kind::integer && !is_integer(dtype)) {
+    refuse(op.name, ": ", input.name, " is ", describe(value), ", but must hold integers");
+  }
+}
+
+int count_ranks(const Op& op, const Letters& letters, std::optional<int> given) {
+  if (!letters.contains("R")) return given.value_or(1);
+  const std::int64_t rows = letters.at("R")[0];
+  if (rows < 1 || rows > max_op_ranks) {
+    refuse(op.name, ": x needs a row for each of 1 to ", max_op_ranks, " ranks, but has ", rows);
+  }
+  if (given && *given != rows) {
+    refuse(op.name, ": x has a row for each of ", rows, " ranks, but --ranks is ", *given);
+  }
+  return static_cast<int>(rows);
+}
+
+Op with_heads_first(Op op) {
+  for (OpInput& input : op.inputs) {
+    if (input.shape == "B, T, H, D") input.shape = "B, H, T, D";
+    if (input.shape == "B, S, KV, D") input.shape = "B, KV, S, D";
+  }
+  return op;
+}
+
+// Ops that only move values would otherwise pass on the sign and payload of the user's NaNs.
+Tensor with_canonical_nans(const Tensor& x) {
+  return is_float(x.dtype()) ? select(equal(x, x), x, std::nan("")) : x;
+}
+
+}  // namespace
+
+const std::vector<Op>& all_ops() {
+  static const std::vector<Op> ops = [] {
+    std::vector<Op> joined;
+    for (const std::vector<Op>& list :
+         {product_ops(), elementary_ops(), collective_ops(), activation_ops(), norm_ops(),
+          rotary_ops(), attention_ops(), training_ops()}) {
+      joined.insert(joined.end(), list.begin(), list.end());
+    }
+    return joined;
+  }();
+  return ops;
+}
+
+Op find_op(const std::string& name, const OpSettings& settings) {
+  std::string names;
+  for (const Op& op : all_ops()) {
+    if (op.name == name) return settings.heads_first ? with_heads_first(op) : op;
+    names += (names.empty() ? "" : ", ") + op.name;
+  }
+  refuse("there is no op \"", name, "\"; the ops are ", names);
+}
+
+std::string describe_inputs(const Op& op) {
+  std::string out;
+  for (const OpInput& input : op.inputs) {
+    out += text(out.empty() ? "" : ", ", input.optional ? "optional " : "", input.name,
+                input.shape == "*" ? "" : " [" + input.shape + "]");
+  }
+  return out;
+}
+
+Letters bind_shapes(const Op& op, const TensorSource& source) {
+  Letters letters;
+  std::string found;
+  for (const OpInput& input : op.inputs) {
+    if (!source.contains(input.name)) {
+      if (input.optional) continue;
+      refuse_absent(source.name, input.name, names_in(source.shapes));
+    }
+    const Shape& shape = source.shapes.at(input.name);
+    found += text(found.empty() ? "" : ", ", input.name, " ", shape);
+    if (fits(letters, input.shape, shape)) continue;
+    refuse(op.name, " takes ", describe_inputs(op), ", but ", source.name, " has ", found);
+  }
+  return letters;
+}
+
+OpCall read_call(const Op& op, const TensorSource& source, const OpSettings& settings) {
+  const Letters letters = bind_shapes(op, source);
+  NamedTensors inputs;
+  for (const OpInput& input : op.inputs) {
+    if (source.contains(input.name))
+      check_kind(op, input, inputs[input.name] = source.read(input.name));
+  }
+
+  const DType dtype =
+      settings.out_dtype.value_or(op.dtype.value_or(inputs.at(op.inputs[0].name).dtype()));
+  if (settings.out_dtype && op.name != "cast" && !is_working_float(dtype) &&
+      !(op.name == "scaled_matmul" && is_fp8(dtype))) {
+    refuse(op.name, ": --out-dtype must be f32, f16 or bf16, not ", dtype);
+  }
+  return {inputs, settings, count_ranks(op, letters, settings.ranks), dtype};
+}
+
+NamedTensors run_op(const Op& op, const OpCall& call) {
+  const auto run_rank = [&](const Group& world) {
+    NamedTensors result = op.run(call, world);
+    return world.is_main() ? result : NamedTensors();
+  };
+  // Large inputs take as long as they take.
+  NamedTensors outputs =
+      call.ranks == 1 ? op.run(call, Group())
+                      : run_ranks(call.ranks, run_rank, {.timeout = std::chrono::hours(24)})[0];
+  for (auto& [name, value] : outputs) value = with_canonical_nans(value);
+  return outputs;
+}
+
+Tensor own_share(const Tensor& x, int axis, const Group& group) {
+  return slice(x, axis, balanced_range(x.size(axis), group.size(), group.rank()));
+}
+
+}  // namespace goldshard

@@ -1,0 +1,200 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <goldshard/comm/collectives.hpp>
+#include <goldshard/nn/block_formats.hpp>
+#include <goldshard/nn/mma.hpp>
+#include <goldshard/nn/quantize.hpp>
+#include <goldshard/optim/rules.hpp>
+
+#include "judge/bounds/sums.hpp"
+#include "judge/statistics/grants.hpp"
+#include "tensor/source.hpp"
+
+// The table of ops that `goldshard op` runs on a user's own tensors.
+namespace goldshard {
+
+using NamedTensors = std::map<std::string, Tensor>;
+
+/// The gradient of `out`. An op that finds it also gives <input>.grad for each float input.
+inline constexpr const char* upstream_name = "out.grad";
+
+inline constexpr int max_op_ranks = 1024;
+inline constexpr double layer_norm_eps = 1e-5;
+inline constexpr double rms_norm_eps = 1e-6;
+
+/// Which keys query i of T sees among S: up to i + S - T, up to i, or all.
+enum class Causality { bottom_right, top_left, none };
+
+/// Each op reads a few of these, and lists them in `Op::options`.
+struct OpSettings {
+  std::optional<int> ranks = {};
+  std::optional<DType> out_dtype = {};
+  ReduceOp reduce = ReduceOp::sum;
+  Algorithm algorithm = Algorithm::exact;
+  int root = 0;
+  std::optional<double> eps = {};
+  std::optional<double> scale = {};
+  Causality causality = Causality::bottom_right;
+  std::optional<std::int64_t> window = {};
+  std::optional<double> softcap = {};
+  /// Whether attention's axes are [B, H, T, D].
+  bool heads_first = false;
+  double theta = 10000;
+  std::int64_t position = 0;
+  double label_smoothing = 0;
+  Quantization quantization = {};
+  bool saturate = false;
+  std::optional<BlockFormat> format = {};
+  ScaleRule scale_rule = ScaleRule::ocp;
+  bool swizzle = false;
+  std::optional<Hardware> hardware = {};
+  AdamW adamw = {};
+  std::int64_t step = 1;
+  Allowed allowed = {};
+
+  [[nodiscard]] AdamW adamw_rule() const {
+    AdamW rule = adamw;
+    rule.eps = eps.value_or(adamw.eps);
+    return rule;
+  }
+};
+
+/// An op's inputs, checked against its table entry, and its settings.
+struct OpCall {
+  NamedTensors inputs;
+  OpSettings settings;
+  int ranks;
+  /// Of `out`.
+  DType dtype;
+  /// Whether the kernel's `out` has no more digits than the first input's dtype holds.
+  bool has_narrow_out = false;
+  /// Those of the op's `extras` that the kernel has.
+  std::set<std::string> extras = {};
+
+  [[nodiscard]] bool has(const std::string& name) const { return inputs.contains(name); }
+  [[nodiscard]] const Tensor& operator[](const std::string& name) const { return inputs.at(name); }
+};
+
+struct OpInput {
+  enum class Kind {
+    /// f32, f16 or bf16.
+    real,
+    integer,
+    any,
+  };
+
+  std::string name;
+  /// "..., N": a letter stands for one size in all of an op's inputs, and so does "..." for
+  /// several. "(...)" may also stand for none, and "*" for any shape. R is the number of ranks.
+  std::string shape;
+  Kind kind = Kind::real;
+  bool optional = false;
+};
+
+using bounds::Bounded;
+
+/// An op's outputs before their last rounding, as the least careful kernel that is still correct
+/// would compute them. An output that must be exact is left out.
+using Results = std::map<std::string, Bounded>;
+
+/// The formula of an op that rounds nothing but its result.
+[[nodiscard]] inline Results exact(const OpCall& /*call*/) {
+  return {};
+}
+
+[[nodiscard]] inline OpInput optional_input(std::string name, std::string shape) {
+  return {std::move(name), std::move(shape), OpInput::Kind::real, true};
+}
+
+/// A hypothesis about a wrong kernel.
+struct OpMistake {
+  std::string cause;
+  /// Completes "It is what results if". A "{}" stands for an epsilon, which is fitted.
+  std::string claim;
+  /// Some or all of the outputs, given the call in f32, and any epsilon in its settings.
+  std::function<NamedTensors(OpCall)> outcome;
+  /// Whether a kernel that matches it closely fails, even within its allowance.
+  bool is_telltale = false;
+  /// Whether it may be one factor for the whole result, and then names what `scaled` only measures.
+  bool is_factor = false;
+};
+using OpMistakes = std::vector<OpMistake>;
+
+struct Op {
+  std::string name;
+  std::string summary;
+  /// By default `out` has the dtype of the first.
+  std::vector<OpInput> inputs;
+  /// The command line's options that it takes, besides --ranks and --allow.
+  std::vector<std::string> options;
+  /// Every rank makes this call, and what rank 0 returns is the result.
+  NamedTensors (*run)(const OpCall&, const Group&);
+  /// The textbook's, with `stored` where unfused kernels write to memory. It shares no code with
+  /// `run`, so each checks the other.
+  Results (*formula)(const OpCall&);
+  /// Its usual faults, given the call and the kernel's results.
+  OpMistakes (*mistakes)(const OpCall&, const NamedTensors&) = nullptr;
+  /// The inputs that would show more, if an allowance is as large as its result.
+  std::string advice = "inputs whose terms do not cancel, or a wider dtype";
+  /// Results that only the formula gives. They are judged if a kernel has them.
+  std::vector<std::string> extras = {};
+  /// Of `out` by default, if that is not the first input's.
+  std::optional<DType> dtype = {};
+  /// Results that a kernel may give as bytes and in any shape. They are judged by their values.
+  std::vector<std::string> codes = {};
+  /// Whether even the sign of a zero counts.
+  bool demands_bits = false;
+  /// Sentences for the report, given the call, our results and any of the kernel's.
+  std::vector<std::string> (*remarks)(const OpCall&, const NamedTensors&,
+                                      const NamedTensors&) = nullptr;
+};
+
+// A file for each family.
+[[nodiscard]] std::vector<Op> product_ops();
+[[nodiscard]] std::vector<Op> elementary_ops();
+[[nodiscard]] Op cast_op();
+[[nodiscard]] Op block_quantize_op();
+[[nodiscard]] Op scaled_matmul_op();
+[[nodiscard]] Op mma_op();
+[[nodiscard]] std::vector<Op> collective_ops();
+[[nodiscard]] std::vector<Op> activation_ops();
+[[nodiscard]] std::vector<Op> norm_ops();
+[[nodiscard]] std::vector<Op> rotary_ops();
+[[nodiscard]] std::vector<Op> attention_ops();
+[[nodiscard]] std::vector<Op> training_ops();
+
+[[nodiscard]] const std::vector<Op>& all_ops();
+/// With the axes that `settings` give it.
+[[nodiscard]] Op find_op(const std::string& name, const OpSettings& settings = {});
+
+/// "a [M, K], b [K, N], optional bias [N]".
+[[nodiscard]] std::string describe_inputs(const Op& op);
+
+/// The sizes that each letter of the inputs' shapes stands for.
+using Letters = std::map<std::string, Shape>;
+/// Reads no tensor. Throws InputError if one is missing, or if the shapes do not fit.
+[[nodiscard]] Letters bind_shapes(const Op& op, const TensorSource& source);
+
+/// Reads the tensors that `op` takes. Throws InputError if one is missing or does not fit.
+[[nodiscard]] OpCall read_call(const Op& op, const TensorSource& source,
+                               const OpSettings& settings);
+
+/// Runs `op` on `call.ranks` threads. Every NaN in the result is the canonical one.
+[[nodiscard]] NamedTensors run_op(const Op& op, const OpCall& call);
+
+/// For `matmul`: which tensor cores give just the kernel's bits.
+[[nodiscard]] std::vector<std::string> name_tensor_cores(const OpCall& call,
+                                                         const NamedTensors& ours,
+                                                         const NamedTensors& kernel);
+
+/// This rank's balanced share of an axis of `x`.
+[[nodiscard]] Tensor own_share(const Tensor& x, int axis, const Group& group);
+
+}  // namespace goldshard

@@ -1,0 +1,220 @@
+// Sums of many terms, each exact and then rounded once, and the quantized forms.
+
+#include <goldshard/comm/collectives.hpp>
+#include <goldshard/nn/quantize.hpp>
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/sum.hpp>
+#include <goldshard/tensor/views.hpp>
+
+#include "core/indexing.hpp"
+#include "core/text.hpp"
+#include "judge/ops/op.hpp"
+#include "judge/statistics/narrow.hpp"
+
+namespace goldshard {
+namespace {
+
+// Each rank sums its range of `size` terms, and the rounded parts are added.
+template <class Part>
+Bounded split_sum(const OpCall& call, std::int64_t size, Part part) {
+  if (call.ranks == 1) return part(Range{0, size});
+  const std::vector<std::int64_t> sizes = balanced_sizes(size, call.ranks);
+  std::vector<Bounded> parts;
+  parts.reserve(call.ranks);
+  for (int rank = 0; rank < call.ranks; ++rank) {
+    parts.push_back(stored(part(range_of(sizes, rank)), call.dtype));
+  }
+  return add_stored(parts, call.dtype);
+}
+
+// A b without batch axes serves all of a's, which then count as rows.
+Tensor as_rows_for(const Tensor& b, const Tensor& x) {
+  return b.ndim() > 2 ? x : reshape(x, {numel(without_axis(x.shape(), -1)), x.size(-1)});
+}
+
+// The three products of a call and the bias's gradient, each as `compute(name, x, y)` gives x y.
+template <class Result, class Compute>
+std::map<std::string, Result> each_product(const OpCall& call, Compute compute) {
+  const Tensor& b = call["b"];
+  const Tensor a = as_rows_for(b, call["a"]);
+  std::map<std::string, Result> results{
+      {"out", reshape(compute("out", a, b), with_size(call["a"].shape(), -1, b.size(-1)))}};
+  if (!call.has(upstream_name)) return results;
+  const Tensor dy = as_rows_for(b, call[upstream_name]);
+  results.emplace("a.grad", reshape(compute("a", dy, transpose(b)), call["a"].shape()));
+  results.emplace("b.grad", compute("b", transpose(a), dy));
+  if (!call.has("bias")) return results;
+  const Tensor rows = as_rows_for(call["bias"], dy);
+  results.emplace("bias.grad", reshape(compute("bias", ones({1, rows.size(0)}, dy.dtype()), rows),
+                                       call["bias"].shape()));
+  return results;
+}
+
+NamedTensors run_matmul(const OpCall& call, const Group& world) {
+  return each_product<Tensor>(call, [&](const std::string& name, const Tensor& x, const Tensor& y) {
+    Sum total = Sum::matmul(own_share(x, -1, world), own_share(y, -2, world)).partial_over(world);
+    if (name != "out") return total.round(call[name].dtype());
+    if (call.has("bias")) total += Sum(broadcast_to(call["bias"], total.shape()));
+    return total.round(call.dtype);
+  });
+}
+
+// `b` is the call's, with any errors.
+Results product(const OpCall& call, const Bounded& b) {
+  return each_product<Bounded>(call, [&](const std::string& name, const Tensor& x,
+                                         const Tensor& y) {
+    const Bounded left(x);
+    const Bounded right = name == "out" ? b : name == "a" ? transpose(b) : Bounded(y);
+    if (name == "bias") return sum(right, 0);
+    Bounded total = name != "out" ? matmul(left, right) : split_sum(call, x.size(-1), [&](Range k) {
+      return matmul(slice(left, -1, k), slice(right, -2, k));
+    });
+    // --ranks also stands for a GEMM's own split, whose cuts nobody knows.
+    const DType dtype = name == "out" ? call.dtype : call[upstream_name].dtype();
+    if (call.ranks > 1) total = with_cuts(total, left.value(), right.value(), dtype);
+    return name == "out" && call.has("bias") ? stored(total, dtype) + Bounded(call["bias"]) : total;
+  });
+}
+
+OpMistakes matmul_mistakes(const OpCall& call, const NamedTensors&) {
+  OpMistakes all;
+  const auto add = [&](const char* cause, const std::string& claim, bool is_telltale,
+                       auto multiply) {
+    const auto outcome = [=](const OpCall& wide) {
+      return each_product<Tensor>(wide,
+                                  [&](const std::string& name, const Tensor& x, const Tensor& y) {
+                                    // One rounding, so that a mistake that changes no operand gives
+                                    // the right result.
+                                    Sum total = multiply(x, y);
+                                    if (name == "out" && wide.has("bias"))
+                                      total += Sum(broadcast_to(wide["bias"], total.shape()));
+                                    return total.round(DType::f32);
+                                  });
+    };
+    all.push_back({cause, claim, outcome, is_telltale});
+  };
+  for (const NarrowOperands& narrow : NarrowOperands::likely_for(call["a"].dtype())) {
+    add(narrow.cause, narrow.claim, true, [=](const Tensor& x, const Tensor& y) {
+      return Sum::matmul(narrow.apply(x), narrow.apply(y));
+    });
+  }
+  for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call["a"].dtype())) {
+    add(cause::narrow_accumulator, narrow.claim("the products"), false,
+        [=](const Tensor& x, const Tensor& y) { return Sum(narrow.matmul(x, y)); });
+  }
+  if (!call.has("bias")) return all;
+  all.push_back({cause::missing_bias, "the bias is left out", [](OpCall other) {
+                   other.inputs.erase("bias");
+                   return run_matmul(other, Group());
+                 }});
+  return all;
+}
+
+NamedTensors run_sum(const OpCall& call, const Group& world) {
+  const Sum share = Sum::over(own_share(call["x"], -1, world), {-1});
+  return {{"out", share.partial_over(world).round(call.dtype)}};
+}
+
+Results sum_formula(const OpCall& call) {
+  const Tensor& x = call["x"];
+  return {{"out", split_sum(call, x.size(-1),
+                            [&](Range n) { return sum(Bounded(slice(x, -1, n)), -1); })}};
+}
+
+OpMistakes sum_mistakes(const OpCall& call, const NamedTensors&) {
+  OpMistakes all;
+  for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call["x"].dtype())) {
+    all.push_back({cause::narrow_accumulator, narrow.claim("the terms"), [=](const OpCall& wide) {
+                     return NamedTensors{{"out", narrow.sum(wide["x"])}};
+                   }});
+  }
+  return all;
+}
+
+NamedTensors run_quantize(const OpCall& call, const Group& world) {
+  const QuantizedTensor mine = quantize(own_share(call["w"], 0, world), call.settings.quantization);
+  NamedTensors outputs{{"out", mine.codes()}, {"scales", mine.scales()}, {"biases", mine.biases()}};
+  for (auto& [name, value] : outputs) value = gather_tensor(value, world, 0);
+  return outputs;
+}
+
+// A call of quantized_matmul as one of matmul.
+OpCall decoded(OpCall call) {
+  const Quantization& format = call.settings.quantization;
+  const Tensor weight = dequantize({call["w"], call["scales"], call["biases"], format});
+  if (weight.size(1) != call["x"].size(1)) {
+    refuse("quantized_matmul: at --bits ", format.bits, ", w stands for ", weight.shape(),
+           ", which does not fit x ", call["x"].shape());
+  }
+  call.inputs["a"] = call["x"];
+  call.inputs["b"] = transpose(weight);
+  return call;
+}
+
+NamedTensors run_quantized_matmul(const OpCall& call, const Group& world) {
+  NamedTensors outputs = run_matmul(decoded(call), world);
+  if (!call.has(upstream_name)) return outputs;
+  return {{"out", outputs.at("out")}, {"x.grad", outputs.at("a.grad")}};
+}
+
+// Kernels may decode in the weight's dtype, or apply scale and bias after summing a group's codes.
+// Either way the errors are relative to those two terms, which may cancel in the weight.
+Results quantized_matmul_formula(const OpCall& call) {
+  const Tensor weight = cast(decoded(call)["b"], DType::f64);
+  const Tensor groups =
+      arange(weight.size(0)) / static_cast<double>(call.settings.quantization.group_size);
+  const Tensor biases = cast(take(transpose(call["biases"]), 0, groups), DType::f64);
+  const DType dtype = call["scales"].dtype();
+  Results results = product(
+      decoded(call),
+      stored(stored(stored(Bounded(weight - biases), dtype) + Bounded(biases), dtype), dtype));
+  if (results.contains("a.grad")) results.emplace("x.grad", results.at("a.grad"));
+  return results;
+}
+
+}  // namespace
+
+std::vector<Op> product_ops() {
+  return {
+      {.name = "matmul",
+       .summary = "a b + bias as one sum; ranks split K",
+       .inputs = {{"a", "..., M, K"},
+                  {"b", "(...), K, N"},
+                  optional_input("bias", "N"),
+                  optional_input(upstream_name, "..., M, N")},
+       .options = {"--out-dtype"},
+       .run = run_matmul,
+       .formula = [](const OpCall& call) { return product(call, Bounded(call["b"])); },
+       .mistakes = matmul_mistakes,
+       .remarks = name_tensor_cores},
+      {"sum",
+       "Over the last axis, which ranks split",
+       {{"x", "..., N"}},
+       {"--out-dtype"},
+       run_sum,
+       sum_formula,
+       sum_mistakes},
+      {"quantize",
+       "MLX's packed codes as out, with scales and biases",
+       {{"w", "N, K"}},
+       {"--bits", "--group-size"},
+       run_quantize,
+       exact},
+      {"quantized_matmul",
+       "x times the transpose of the decoded w; ranks split K",
+       {{"x", "M, K"},
+        {"w", "N, W", OpInput::Kind::integer},
+        {"scales", "N, G"},
+        {"biases", "N, G"},
+        optional_input(upstream_name, "M, N")},
+       {"--bits", "--group-size", "--out-dtype"},
+       run_quantized_matmul,
+       quantized_matmul_formula},
+      block_quantize_op(),
+      scaled_matmul_op(),
+      mma_op(),
+  };
+}
+
+}  // namespace goldshard

@@ -1,0 +1,127 @@
+#include "judge/output_judge.hpp"
+
+#include <cmath>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/views.hpp>
+#include <goldshard/testing/same_bits.hpp>
+
+#include "core/indexing.hpp"
+#include "core/rounding.hpp"
+#include "core/text.hpp"
+
+namespace goldshard {
+namespace {
+
+void count_ulps(OutputVerdict& verdict, const Tensor& theirs, const Tensor& ours) {
+  const auto plain = [&](const Tensor& x) {
+    return select(equal(x, x), cast(x, verdict.dtype), std::nan(""));
+  };
+  const BitComparison bits = same_bits(plain(theirs), plain(ours));
+  verdict.differing = bits.differing;
+  verdict.max_ulps = bits.max_ulps;
+  if (ours.numel() == 0) return;
+  const std::int64_t i = verdict.mismatch.worst;
+  const auto at = [&](const Tensor& x) { return slice(reshape(x, {-1}), 0, {i, i + 1}).item(); };
+  verdict.worst = {coordinates(ours.shape(), i), at(theirs), at(ours)};
+}
+
+}  // namespace
+
+OutputVerdict refuted(const std::string& name, Diagnosis why) {
+  return {.name = name,
+          .dtype = DType::f32,
+          .mismatch = {Mismatch::Test::bits, HUGE_VAL, 0, HUGE_VAL},
+          .diagnosis = std::move(why)};
+}
+
+// Where infinities met, nothing is known, and so nothing is granted.
+Bounded as_sizes(const Bounded& x) {
+  const auto known = [](double error) { return std::isnan(error) ? 0 : error; };
+  return x.map([=](const bounds::Number& n) {
+    return bounds::Number{n.value, known(n.worst), known(std::sqrt(n.variance)),
+                          known(std::sqrt(n.in_row)), known(std::sqrt(n.in_all))};
+  });
+}
+
+Expectation expectation_of(const Bounded& sizes) {
+  return {sizes.value(), sizes.variance(), sizes.variance(),
+          Expectation::Detail{sizes.worst(), sizes.in_row(), sizes.in_all()}};
+}
+
+Evidence evidence_of(const Tensor& theirs, const Tensor& reference, const Expectation& expected,
+                     DType dtype) {
+  const Tensor kernel = cast(theirs, DType::f64);
+  const Tensor ours = cast(reference, DType::f64);
+  const Tensor is_ours = logical_or(equal(kernel, ours),
+                                    logical_and(not_equal(kernel, kernel), not_equal(ours, ours)));
+  const Tensor is_near = less_equal(abs(kernel - expected.value), expected.detail.value().worst);
+  const Tensor actual = select(is_near, kernel, select(is_ours, expected.value, kernel));
+  Mismatch found = mismatch(actual, expected, dtype);
+  // Even exact rounding may lean one way, as when a moment decays by less than its last place.
+  if (found.fails() && found.test == Mismatch::Test::one_sided) {
+    const Tensor worst = expected.detail.value().worst;
+    const Tensor beyond_ours = select(is_ours, 0, minimum(maximum(kernel - ours, -worst), worst));
+    const Mismatch second = mismatch(expected.value + beyond_ours * (1 - 0x1p-20), expected);
+    if (!second.fails() && found.outliers == 0) found.take_test(second);
+  }
+  return {no_rank, Slice(actual.shape()), actual, expected, found};
+}
+
+Tensor stored_like(const Tensor& theirs, const Tensor& value, DType dtype) {
+  if (!is_fp8(dtype) || value.dtype() == dtype) return cast(value, dtype);
+  const Tensor saturated = saturating_cast(value, dtype);
+  return select(equal(cast(theirs, dtype), saturated), saturated, cast(value, dtype));
+}
+
+OutputVerdict judge_integers(const std::string& name, const Tensor& theirs, const Tensor& ours) {
+  // Packed codes may come as signed words, but a wider integer must not wrap to the right one.
+  const DType dtype =
+      size_of(theirs.dtype()) > size_of(ours.dtype()) ? theirs.dtype() : ours.dtype();
+  const BitComparison bits = same_bits(cast(theirs, dtype), cast(ours, dtype));
+  OutputVerdict verdict{name,           ours.dtype(),  bits.elements,
+                        bits.differing, bits.max_ulps, {Mismatch::Test::bits}};
+  if (ours.numel() == 0) verdict.mismatch.resolution = HUGE_VAL;
+  if (!bits.first) return verdict;
+  const auto ulps = static_cast<double>(bits.first->ulps);
+  verdict.mismatch = {Mismatch::Test::bits, ulps,           0,   HUGE_VAL,
+                      bits.first->index,    bits.differing, ulps};
+  verdict.worst = {coordinates(ours.shape(), bits.first->index), bits.first->actual,
+                   bits.first->expected};
+  verdict.diagnosis = {cause::unknown, "Integers must be equal."};
+  return verdict;
+}
+
+OutputVerdict judge_floats(const std::string& name, const Tensor& theirs,
+                           const std::optional<Tensor>& reference, DType dtype,
+                           const Expectation& expected, OpDiagnoser& diagnoser) {
+  const Tensor ours = reference ? stored_like(theirs, *reference, dtype)
+                                : select(is_finite(expected.value), cast(expected.value, dtype),
+                                         cast(theirs, dtype));
+  Evidence evidence = evidence_of(theirs, ours, expected, dtype);
+  OutputVerdict verdict{name, dtype, ours.numel()};
+  verdict.diagnosis = diagnoser.diagnose(name, evidence, dtype);
+  verdict.mismatch = evidence.mismatch;
+  count_ulps(verdict, theirs, ours);
+  return verdict;
+}
+
+void demand_bits(OutputVerdict& verdict, const Tensor& theirs, const Tensor& ours) {
+  const Mismatch found = bitwise_mismatch(theirs, cast(ours, verdict.dtype));
+  if (verdict.mismatch.fails() || !found.fails()) return verdict.mismatch.take_test(found);
+  verdict.mismatch = found;
+  verdict.diagnosis = {cause::unknown, "A zero has the other sign."};
+  count_ulps(verdict, theirs, ours);
+}
+
+void demand_dtype(OutputVerdict& verdict, DType theirs, DType least) {
+  if (verdict.mismatch.fails() || !is_float(theirs) || precision(theirs) >= precision(least))
+    return;
+  verdict.mismatch = {Mismatch::Test::dtype, HUGE_VAL, 0, HUGE_VAL};
+  verdict.worst.reset();
+  verdict.diagnosis = {cause::narrow_result,
+                       text("It is stored as ", theirs, ", which has fewer digits than ", least,
+                            ". ", advice_to_allow(cause::narrow_result))};
+}
+
+}  // namespace goldshard

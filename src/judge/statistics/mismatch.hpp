@@ -1,0 +1,119 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <tuple>
+
+#include <goldshard/core/slice.hpp>
+#include <goldshard/tensor/tensor.hpp>
+#include <goldshard/testing/verdict.hpp>
+
+// The tests that `op` and `compare` hold a tensor to. docs/verdicts.md derives them.
+namespace goldshard {
+
+/// What a tensor should be, and how a correct one may differ. Each is f32 or f64, and broadcasts to
+/// the shape of `value`.
+struct Expectation {
+  Tensor value;
+  /// σ of each element's error.
+  Tensor error_stddev;
+  /// The same for judging single elements. It is larger where σ is an estimate from a few samples.
+  Tensor peak;
+
+  /// What a formula knows besides: the worst case, and the parts of σ that may be one error for a
+  /// whole row and for the whole tensor.
+  struct Detail {
+    Tensor worst;
+    Tensor in_row;
+    Tensor in_all;
+  };
+  std::optional<Detail> detail = {};
+  /// By what share all values may be off together, beyond what those say.
+  double drift = 0;
+};
+
+/// Without detail, a whole tensor may share this much of σ: what the values of one binade of bf16
+/// share by chance, and half as much again.
+inline constexpr double usual_share = 1.0 / 7;
+
+/// How far a tensor is from what was expected, by whichever test it comes closest to failing.
+struct Mismatch {
+  enum class Test { element, rms, one_sided, likeness, shape, finite, bits, dtype, grant };
+
+  Test test = Test::rms;
+  /// In the tensor's own units: of one element, or a root mean square. For `one_sided` and `grant`,
+  /// a share.
+  double error = 0;
+  double tolerance = 0;
+  /// The error over the tolerance.
+  double ratio = 0;
+  /// The local index of the worst element, and how many are beyond their own tolerance.
+  std::int64_t worst = 0;
+  std::int64_t outliers = 0;
+  /// That element's error and tolerance.
+  double worst_error = 0;
+  double worst_tolerance = 0;
+  /// The least X for which the right values times 1 + X would fail.
+  double resolution = 0;
+  /// The rows that the test was of, such as "indices 8:16 of axis 1", unless it was of all.
+  std::string rows = {};
+  /// The true values are themselves zero to rounding, so that zeros are right.
+  bool is_zero = false;
+
+  /// Takes over the first four fields, and the rows.
+  void take_test(const Mismatch& other) {
+    std::tie(test, error, tolerance, ratio, rows) =
+        std::tie(other.test, other.error, other.tolerance, other.ratio, other.rows);
+  }
+  [[nodiscard]] bool fails() const { return ratio > 1; }
+  /// Whether zeros would have passed too.
+  [[nodiscard]] bool shows_nothing() const { return !fails() && resolution >= 1; }
+  [[nodiscard]] Status status() const { return status_of(fails(), shows_nothing() && !is_zero); }
+};
+
+[[nodiscard]] std::string to_string(Mismatch::Test test);
+/// A sentence about the test's figures, or nothing if it has none.
+[[nodiscard]] std::string describe(const Mismatch& found);
+
+/// Of a tensor that could not be compared at all.
+inline const Mismatch misplaced{Mismatch::Test::shape, HUGE_VAL, 0, HUGE_VAL};
+
+/// How many σ the worst of `count` elements may be off.
+[[nodiscard]] double element_limit(std::int64_t count);
+
+[[nodiscard]] Mismatch mismatch(const Tensor& actual, const Expectation& expected);
+/// The same for values that were stored as `dtype`. They also fail if they were cut off, not
+/// rounded.
+[[nodiscard]] Mismatch mismatch(const Tensor& actual, const Expectation& expected, DType dtype);
+/// Any difference fails, even that between -0 and +0.
+[[nodiscard]] Mismatch bitwise_mismatch(const Tensor& actual, const Tensor& expected);
+
+/// A tolerance is wide enough for careless rounding, and so for small bugs too. This fails values
+/// that are far closer to what a known mistake gives than to the `right` ones, which no rounding
+/// is.
+[[nodiscard]] Mismatch likeness(const Tensor& actual, const Tensor& right, const Tensor& mistaken,
+                                DType dtype);
+
+/// The rank of a kernel's result, which has none.
+inline constexpr int no_rank = -1;
+
+/// One rank's values, with what was expected of them.
+struct Evidence {
+  int rank;
+  Slice slice;
+  Tensor actual;
+  Expectation expected;
+  Mismatch mismatch = {};
+  /// Where it is set, the values are not judged, and both have zeros.
+  std::optional<Tensor> padding = {};
+};
+
+/// `x` with zeros at any padding.
+[[nodiscard]] Tensor without(const std::optional<Tensor>& padding, const Tensor& x);
+
+/// With three significant digits, or as many as asked for.
+[[nodiscard]] std::string brief(double value, int digits = 3);
+
+}  // namespace goldshard

@@ -1,0 +1,129 @@
+#include "judge/statistics/rows.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/indexing.hpp"
+#include "core/text.hpp"
+
+namespace goldshard {
+namespace {
+
+// Each size of block is this many of the last.
+constexpr std::int64_t growth = 8;
+
+}  // namespace
+
+void RowTests::Sums::operator+=(const Sums& other) {
+  for (const auto field :
+       {&Sums::count, &Sums::values, &Sums::errors, &Sums::variance, &Sums::in_all, &Sums::lean,
+        &Sums::lean_variance, &Sums::lean_in_all, &Sums::lean_bias}) {
+    this->*field += other.*field;
+  }
+  of_element = std::max(of_element, other.of_element);
+  of_row = std::max(of_row, other.of_row);
+}
+
+// A vector has no rows that share errors, and is tested only as a whole.
+RowTests::RowTests(const Shape& shape, double drift, bool knows_rows)
+    : rows_(shape.begin(), shape.end() - (shape.empty() ? 0 : 1)),
+
+      drift_(drift),
+      knows_rows_(knows_rows),
+      row_limit_(element_limit(numel(rows_))) {
+  for (const std::int64_t size : rows_) slabs_.emplace_back(shape.back() == 0 ? 0 : size);
+}
+
+void RowTests::gather(std::span<const Element> elements, Views& row) const {
+  const bool is_vector = rows_.empty();
+  for (std::size_t view = 0; view < 2; ++view) {
+    Sums sums = row[view];
+    for (const Element& element : elements) {
+      const double unit = view == 0 ? 1 : 1 / element.error_stddev;
+      const double value = unit * element.value;
+      const double error = unit * element.error;
+      const double stddev = unit * element.error_stddev;
+      const double peak = unit * element.peak;
+      const double in_row = unit * element.in_row;
+      const double in_all = unit * element.in_all;
+      sums.values += value * value;
+      sums.errors += error * error;
+      sums.variance += stddev * stddev;
+      sums.in_all += in_all * in_all;
+      sums.of_element = std::max(sums.of_element, peak * peak);
+      sums.of_row =
+          is_vector ? std::max(sums.of_row, in_row * in_row) : sums.of_row + in_row * in_row;
+      sums.lean += value * error;
+      // A vector may be too short to average out the doubt in a sampled σ.
+      const double own = value * (is_vector ? peak : stddev);
+      sums.lean_variance += own * own;
+      sums.lean_in_all += std::abs(value) * in_all;
+      // Errors are unbiased only to first order, and a value within its error may be lost whole.
+      sums.lean_bias += 3 * stddev * std::min(stddev, std::abs(value));
+      sums.lean_in_row += std::abs(value) * in_row;
+    }
+    sums.count += static_cast<double>(elements.size());
+    row[view] = sums;
+  }
+}
+
+template <class Name>
+void RowTests::test(const Views& group, double limit, bool is_all, Name name) {
+  const Sums& plain = group[0];
+  if (plain.count == 0) return;
+  const auto note = [&](Mismatch::Test test, double error, double ratio) {
+    if (ratio > worst_.ratio)
+      worst_.take_test({.test = test,
+                        .error = error,
+                        .tolerance = error / ratio,
+                        .ratio = ratio,
+                        .rows = name()});
+  };
+  for (const Sums& sums : group) {
+    // The norm of the errors exceeds its mean by no more than their largest common cause does.
+    const double cause =
+        is_all && !knows_rows_ ? sums.of_element : std::max(sums.of_element, sums.of_row);
+    const double norm =
+        std::sqrt(sums.variance) + limit * (std::sqrt(cause) + std::sqrt(sums.in_all));
+    note(Mismatch::Test::rms, std::sqrt(plain.errors / plain.count), std::sqrt(sums.errors) / norm);
+    if (sums.values == 0) continue;
+    const double lean =
+        limit * std::sqrt(sums.lean_variance + sums.lean_in_all * sums.lean_in_all) +
+        sums.lean_bias + drift_ * sums.values;
+    note(Mismatch::Test::one_sided, std::abs(sums.lean) / sums.values, std::abs(sums.lean) / lean);
+    worst_.resolution =
+        std::min({worst_.resolution, norm / std::sqrt(sums.values), lean / sums.values});
+  }
+}
+
+void RowTests::add_row(std::int64_t index, Views row) {
+  for (std::size_t view = 0; view < 2; ++view) {
+    if (!rows_.empty()) row[view].lean_variance += row[view].lean_in_row * row[view].lean_in_row;
+    all_[view] += row[view];
+    std::int64_t rest = index;
+    for (auto axis = std::ssize(rows_) - 1; axis >= 0; rest /= rows_[axis--])
+      slabs_[axis][rest % rows_[axis]][view] += row[view];
+  }
+  if (numel(rows_) > 1)
+    test(row, row_limit_, false, [&] { return text("the row at ", coordinates(rows_, index)); });
+}
+
+Mismatch RowTests::finish() {
+  test(all_, element_limit(1), true, [] { return ""; });
+  for (std::size_t axis = 0; axis < slabs_.size(); ++axis) {
+    std::vector<Views> blocks = std::move(slabs_[axis]);
+    for (std::int64_t size = 1; blocks.size() > 1; size *= growth) {
+      const double limit = element_limit(std::ssize(blocks));
+      std::vector<Views> larger((blocks.size() + growth - 1) / growth);
+      for (std::int64_t i = 0; i < std::ssize(blocks); ++i) {
+        const Range indices{i * size, std::min((i + 1) * size, rows_[axis])};
+        test(blocks[i], limit, false, [&] { return text("indices ", indices, " of axis ", axis); });
+        for (std::size_t view = 0; view < 2; ++view) larger[i / growth][view] += blocks[i][view];
+      }
+      blocks = std::move(larger);
+    }
+  }
+  return worst_;
+}
+
+}  // namespace goldshard

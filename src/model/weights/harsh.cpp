@@ -1,0 +1,68 @@
+#include "model/weights/harsh.hpp"
+
+#include <array>
+#include <cmath>
+#include <set>
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/random.hpp>
+#include <goldshard/tensor/views.hpp>
+
+namespace goldshard {
+namespace {
+
+// Its square is a tenth of the usual epsilon.
+constexpr double tiny = 0.001;
+// Of scores and logits. At three times as much, an f32 exponential overflows.
+constexpr double large = 30;
+
+// The weights that last scale the queries and keys of the last attention. Earlier blocks stay mild,
+// since a softmax with one winner hides other faults.
+std::set<std::string> score_weights(const graph::Graph& model) {
+  std::set<std::string> names;
+  for (const graph::Call& call : model.calls) {
+    if (!call.is<graph::Attention>()) continue;
+    names.clear();
+    for (const int side : {0, 1}) {
+      const graph::Call* source = &model.input(call, side);
+      while (source->weights.empty()) source = &model.input(*source);
+      names.insert(source->weights[0]);
+    }
+  }
+  return names;
+}
+
+// Rows take turns at being ordinary, tiny, far from zero and large.
+Tensor table(const Tensor& noise, const Slice& part, double stddev) {
+  const Shape& shape = part.global_shape();
+  const auto by_row = [&](const std::array<double, 4>& kinds) {
+    std::vector<double> rows(shape[0]);
+    for (std::size_t id = 0; id < rows.size(); ++id) rows[id] = kinds[id % 4];
+    return slice(broadcast_to(Tensor({shape[0], 1}, rows), shape), part);
+  };
+  return by_row({0, 0, 100 * stddev, 0}) +
+         by_row({stddev, tiny, stddev, large / std::sqrt(static_cast<double>(shape[1]))}) * noise;
+}
+
+}  // namespace
+
+ModelSource with_harsh_weights(const ModelConfig& config, std::uint64_t seed) {
+  std::set<std::string> positions;
+  for (const graph::Call& call : config.graph->calls) {
+    if (call.is<graph::PositionEmbedding>()) positions.insert(call.weights[0]);
+  }
+  return {config,
+          [=, mild = with_random_weights(config, seed).read, scores = score_weights(*config.graph)](
+              const std::string& name, const Slice& part) {
+            const graph::Graph& model = *config.graph;
+            const auto noise = [&] { return normal(part, {.seed = seed, .name = name}); };
+            if (name == model.token_table().name || name == graph::head_weight)
+              return table(noise(), part, config.initializer_range);
+            if (positions.contains(name)) return tiny * noise();
+            if (!scores.contains(name)) return mild(name, part);
+            if (model.weight(name).neutral) return mild(name, part) + (std::sqrt(large) - 1);
+            return std::sqrt(large / static_cast<double>(model.token_table().shape[1])) * noise();
+          }};
+}
+
+}  // namespace goldshard

@@ -1,0 +1,23 @@
+#include "model/weights/model_folder.hpp"
+
+#include "core/text.hpp"
+#include "io/safetensors.hpp"
+
+namespace goldshard {
+
+void write_model_folder(const std::filesystem::path& folder, const ModelSource& model) {
+  std::error_code error;
+  std::filesystem::create_directory(folder, error);
+  if (error) throw Error(text(folder.string(), ": cannot be created: ", error.message()));
+
+  write_file(folder / "config.json", model.config.json);
+  SafetensorsWriter weights(folder / "model.safetensors");
+  for (const graph::Weight& weight : model.config.graph->weights) {
+    weights.add(
+        weight.name == graph::head_weight ? model.config.stored_head + ".weight" : weight.name,
+        model.read(weight.name, Slice(weight.shape)));
+  }
+  weights.commit();
+}
+
+}  // namespace goldshard
