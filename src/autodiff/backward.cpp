@@ -54,7 +54,7 @@ Gradients derive(const Node& node, const Sum& terms, const std::optional<Tensor>
   return gradients;
 }
 
-void run_backward(Node& node, const Doubts& doubts, Pairing& pairing,
+void run_backward(Node& node, const PossibleRepeats& possible_repeats, Pairing& pairing,
                   const std::optional<SourceTracker>& tracker) {
   const Sum terms = node.gradient.value_or(Sum::zero(node.value.shape()));
   const bool rounds = node.rounds() && !node.inputs.empty();
@@ -68,7 +68,7 @@ void run_backward(Node& node, const Doubts& doubts, Pairing& pairing,
   if (node.from_rounded) dy = round_and_show(node, terms);
   const Gradients gradients = derive(node, terms, dy);
   check_exit(node, terms, dy, gradients[0]);
-  pass_on_uses(node, doubts, dy);
+  pass_on_uses(node, possible_repeats, dy);
   for (std::size_t i = 0; i < gradients.size(); ++i) {
     Node& input = *node.inputs[i];
     if (!input.needs_gradient) continue;
@@ -90,18 +90,18 @@ void lighten_inputs(const Tape& tape) {
 
 // The first of the tape is the output.
 void run_tape(const Tape& tape, const Sum& seed, std::optional<DType> rounded_early,
-              const Doubts& doubts) {
+              const PossibleRepeats& possible_repeats) {
   Pairing pairing(tape);
   std::optional<SourceTracker> tracker;
   if (is_strict()) tracker.emplace(tape).note_seed(*tape[0], rounded_early);
   add_terms(*tape[0], seed);
-  for (Node* node : tape) run_backward(*node, doubts, pairing, tracker);
+  for (Node* node : tape) run_backward(*node, possible_repeats, pairing, tracker);
 }
 
-std::pair<Tape, Doubts> checked_tape(const Variable& output) {
+std::pair<Tape, PossibleRepeats> checked_tape(const Variable& output) {
   const Tape tape = tape_behind(*Node::of(output));
   for (Node* node : tape) node->claim();
-  const Doubts doubts = check_regions(tape);
+  const PossibleRepeats possible_repeats = check_regions(tape);
   for (Node* node : tape) {
     if (running_stages && node->is_of_parameter) node->stages = running_stages;
     if (node->inputs.empty()) continue;
@@ -109,7 +109,7 @@ std::pair<Tape, Doubts> checked_tape(const Variable& output) {
     node->sources.clear();
     node->uses.clear();
   }
-  return {tape, doubts};
+  return {tape, possible_repeats};
 }
 
 void run_from(const Variable& output, const Tensor& seed, std::optional<DType> rounded_early) {
@@ -118,9 +118,9 @@ void run_from(const Variable& output, const Tensor& seed, std::optional<DType> r
     refuse("backward: the seed is ", describe(seed), ", but the output is ",
            describe(output.value()));
   }
-  const auto [tape, doubts] = checked_tape(output);
+  const auto [tape, possible_repeats] = checked_tape(output);
   lighten_inputs(tape);  // Not afterwards, since most steps have no second pass.
-  run_tape(tape, Sum::rounded(seed), rounded_early, doubts);
+  run_tape(tape, Sum::rounded(seed), rounded_early, possible_repeats);
 }
 
 // The terms that pass through `block` from `dy` to its input `x`. It gave `y` before.
@@ -142,8 +142,8 @@ Sum pass_again(const std::function<Variable(const Variable&)>& block, const Tens
              ", whose gradient would be rounded in pieces; compute that inside the block");
     waiting.emplace_back(node, node->gradient, node->sources, node->uses);
   }
-  const auto [tape, doubts] = checked_tape(output);
-  run_tape(tape, dy, std::nullopt, doubts);
+  const auto [tape, possible_repeats] = checked_tape(output);
+  run_tape(tape, dy, std::nullopt, possible_repeats);
   for (const auto& [node, gradient, sources, uses] : waiting) {
     node->uses = uses;
     node->gradient = gradient;

@@ -1,3 +1,21 @@
+// Checks that ranks which are about to add or gather a gradient all mean the same tensor.
+//
+// A copy or a scatter sends nothing in forward, so nothing pairs one rank's with another's.
+// Backward takes each rank's ops latest first, and a collective joins whatever the ranks reach:
+//
+//     rank 0:  a = tanh(x);  b = tanh(y);      backward reaches b, then a
+//     rank 1:  b = tanh(y);  a = tanh(x);      backward reaches a, then b
+//
+// If both a and b are copied to a region, rank 0's gradient of b would be added to rank 1's of a,
+// and the shapes would not show it. So before each such collective, `check_over` does this:
+//
+// 1. Hash the tensor's values, which all ranks hold. That tells a from b, unless x equals y.
+// 2. Look on the tape for twins: tensors with the same op, dtype, shape and values. If there are
+//    any, also hash the graph around them.
+// 3. Count the tensors of that op, dtype and shape that this rank made later but reached earlier.
+//    That tells apart tensors on different tapes, if ranks call backward in different orders.
+// 4. Exchange the three numbers, and throw if another rank's contradict this one's.
+
 #include "autodiff/pairing.hpp"
 
 #include <algorithm>
@@ -26,17 +44,17 @@ const Crossing* scatter_of(const Node& node) {
   return crossing_of(node, Held::whole, Held::parts);
 }
 
-// The tensor that all ranks hold.
-const Node& subject_of(const Node& node) {
+// The tensor that all ranks hold: a scatter's input, and any other op's result.
+const Node& whole_of(const Node& node) {
   return scatter_of(node) != nullptr ? *node.inputs[0] : node;
 }
 
 std::string label_of(const Node& node) {
-  return text(node.name, " (", describe(subject_of(node).value), ")");
+  return text(node.name, " (", describe(whole_of(node).value), ")");
 }
 
 // Whether the ranks' values of this input of `node` may differ, so that they cannot be compared.
-bool is_boundary(const Node& node, const Node& input) {
+bool may_differ_by_rank(const Node& node, const Node& input) {
   return node.may_have_exchanged(input) ||
          (!node.crossings.empty() && node.crossings.front().from == Held::parts);
 }
@@ -49,37 +67,46 @@ std::string parameter_behind(const Node* node) {
   return !node->crossings.empty() || node->optimizers > 0 ? node->name : "";
 }
 
-struct Turn {
-  std::int64_t overtaken = 0;  // By so many tensors like it, which were made later.
+struct History {
+  // How many tensors with the same label were made after this one, and reached before it.
+  std::int64_t made_later = 0;
   bool has_twin = false;
 };
 
-// Notes that this rank takes up a tensor now, and compares it with the last few before it.
-Turn take_turn(const GroupRef& group, const Node& node, std::int64_t bits) {
+// Notes that this rank reaches a tensor now, and compares it with the last few that it reached.
+History record_visit(const GroupRef& group, const Node& node, std::int64_t values) {
   struct Visit {
-    std::string kind;
-    std::int64_t bits, position;
+    std::string label;
+    std::int64_t values, position;
   };
   thread_local std::deque<Visit> visits;
-  const Visit now{text(Reducer::of(group).name(), ' ', label_of(node)), bits, node.position};
-  Turn turn;
+  const Visit now{text(Reducer::of(group).name(), ' ', label_of(node)), values, node.position};
+  History history;
   for (const Visit& past : visits) {
-    if (past.kind != now.kind || past.position == now.position) continue;
-    turn.overtaken += past.position > now.position ? 1 : 0;
-    turn.has_twin |= past.bits == bits;
+    if (past.label != now.label || past.position == now.position) continue;
+    history.made_later += past.position > now.position ? 1 : 0;
+    history.has_twin |= past.values == values;
   }
   visits.push_back(now);
   if (visits.size() > 256) visits.pop_front();
-  return turn;
+  return history;
 }
+
+// What a rank tells the others of the tensor that it has reached.
+struct Identity {
+  std::int64_t values;
+  std::int64_t graph;  // 0 without twins.
+  std::int64_t made_later;
+};
 
 }  // namespace
 
+// Marks the inputs of copies, and through views the tensors behind those.
 Pairing::Pairing(Tape tape) : tape_(std::move(tape)) {
   for (const Node* node : tape_) {
-    if (crossing_of(*node, Held::whole, Held::copies) == nullptr &&
-        (node->rounds() || !node->is_copied))
-      continue;
+    const bool is_copy = crossing_of(*node, Held::whole, Held::copies) != nullptr;
+    const bool is_copied_view = node->is_copied && !node->rounds();
+    if (!is_copy && !is_copied_view) continue;
     for (const auto& input : node->inputs) {
       if (input->needs_gradient) input->is_copied = true;
     }
@@ -100,34 +127,43 @@ void Pairing::check_over(const GroupRef& group, const Node& node) {
   if (by_label_.empty()) {
     for (const Node* known : tape_) by_label_[label_of(*known)].push_back(known);
   }
-  const Node& subject = subject_of(node);
-  const std::vector<const Node*>& rivals = by_label_.at(label_of(node));
-  const auto with_bits = [&](std::int64_t bits) {
-    std::vector<const Node*> found = rivals;
-    std::erase_if(found, [&](const Node* rival) { return bits_of(subject_of(*rival)) != bits; });
+  const auto tensors_with = [&](std::int64_t values) {
+    std::vector<const Node*> found = by_label_.at(label_of(node));
+    std::erase_if(found, [&](const Node* one) { return value_hash(whole_of(*one)) != values; });
     return found;
   };
-  const auto twins = with_bits(bits_of(subject));
-  const bool is_ambiguous = twins.size() > 1 && subject.value.numel() > 0;
-  const Turn turn = take_turn(group, node, bits_of(subject));
-  const Numbers mine{bits_of(subject), is_ambiguous ? outline(node, twins) : 0, turn.overtaken};
-  const auto all = all_gather_list(mine, group, "gradient of " + node.name);
 
-  // An op of the user's may add up gradients of values that differ.
-  const bool must_agree = node.is_copied || &subject != &node;
+  // 1. The values.
+  const Node& whole = whole_of(node);
+  const std::int64_t values = value_hash(whole);
+  // 2. The graph, if the values fit several tensors. `twins` includes `node`.
+  const auto twins = tensors_with(values);
+  const bool is_ambiguous = twins.size() > 1 && whole.value.numel() > 0;
+  const std::int64_t graph = is_ambiguous ? graph_hash(node, twins) : 0;
+  // 3. The order.
+  const History history = record_visit(group, node, values);
+
+  // 4. The comparison.
+  const auto all = all_gather_list(Numbers{values, graph, history.made_later}, group,
+                                   "gradient of " + node.name);
+  // Elsewhere, an op of the user's may add up gradients of values that differ.
+  const bool needs_same_values = node.is_copied || scatter_of(node) != nullptr;
   for (int rank = 0; rank < group.size(); ++rank) {
-    const Numbers& theirs = all[rank];
+    const Identity theirs{all[rank][0], all[rank][1], all[rank][2]};
+    const bool same_values = theirs.values == values;
+    const bool is_out_of_order =
+        theirs.made_later != history.made_later && (!same_values || history.has_twin);
+    const bool is_another_of_mine = !same_values && !tensors_with(theirs.values).empty();
     const char* finding = nullptr;
-    const bool is_out_of_turn = theirs[2] != mine[2] && (theirs[0] != mine[0] || turn.has_twin);
-    if (is_out_of_turn || (theirs[0] != mine[0] && !with_bits(theirs[0]).empty())) {
+    if (is_out_of_order || is_another_of_mine) {
       finding =
           "reach different tensors; make the ops, and call backward and grad, in the same order on "
           "all ranks";
-    } else if (theirs[0] != mine[0] && must_agree) {
+    } else if (!same_values && needs_same_values) {
       finding =
           "hold different values; what is copied or scattered must be the same on all ranks, and "
           "be reached in the same order";
-    } else if (theirs[0] == mine[0] && theirs[1] != mine[1] && theirs[1] != 0 && mine[1] != 0) {
+    } else if (same_values && theirs.graph != graph && theirs.graph != 0 && graph != 0) {
       finding =
           "may mean different tensors: several have these values, and the ranks made or used them "
           "in different orders";
@@ -139,45 +175,50 @@ void Pairing::check_over(const GroupRef& group, const Node& node) {
   }
 }
 
-std::int64_t Pairing::bits_of(const Node& node) {
-  const auto [known, is_new] = bits_.try_emplace(&node);
+std::int64_t Pairing::value_hash(const Node& node) {
+  const auto [known, is_new] = value_hashes_.try_emplace(&node);
   if (is_new) known->second = fingerprint(node.value);
   return known->second;
 }
 
-// A hash of how the twins were made and are used: their ancestors, their views and copies, and the
-// weights that those meet, all in order.
-std::int64_t Pairing::outline(const Node& node, const std::vector<const Node*>& twins) {
+// For step 2: writes down how the twins were made and are used, in the order in which this rank
+// made its ops, and hashes that text. A star marks which of the twins `node` is.
+std::int64_t Pairing::graph_hash(const Node& node, const std::vector<const Node*>& twins) {
+  // The twins and what they were made from, as far back as all ranks hold the same values.
   std::unordered_set<const Node*> ancestors(twins.begin(), twins.end());
   for (const Node* known : tape_) {
     for (const auto& input : known->inputs) {
-      if (ancestors.contains(known) && !is_boundary(*known, *input)) ancestors.insert(input.get());
+      if (ancestors.contains(known) && !may_differ_by_rank(*known, *input))
+        ancestors.insert(input.get());
     }
   }
 
   std::string lines;
   std::unordered_map<const Node*, std::size_t> numbers;  // Of the ancestors.
-  std::unordered_map<const Node*, std::size_t> shows;    // The twin that a view shows.
-  std::set<std::string> uses;                            // A rank may repeat one.
+  std::unordered_map<const Node*, std::size_t>
+      twin_of;                 // For each twin and view of one, which twin.
+  std::set<std::string> uses;  // A rank may repeat one.
   const auto note_use = [&](const std::string& use) {
     if (uses.insert(use).second) lines += use;
   };
-  for (const Node* twin : twins) shows.emplace(twin, shows.size());
+  for (const Node* twin : twins) twin_of.emplace(twin, twin_of.size());
   for (auto place = tape_.rbegin(); place != tape_.rend(); ++place) {
     const Node& op = **place;
+    // A line for each ancestor: its op, and the number and values of each input.
     if (ancestors.contains(&op)) {
       numbers.emplace(&op, numbers.size());
       lines += text('\n', op.name, &op == &node ? "*" : "");
       for (const auto& input : op.inputs) {
-        if (is_boundary(op, *input)) continue;
+        if (may_differ_by_rank(op, *input)) continue;
         lines += text(' ', numbers.contains(input.get()) ? numbers[input.get()] : 0, ':',
-                      bits_of(*input));
+                      value_hash(*input));
       }
     }
+    // A line for each region op that takes a twin or a view of one, and each weight that meets it.
     for (const auto& input : op.inputs) {
-      if (!shows.contains(input.get())) continue;
-      const std::size_t twin = shows[input.get()];
-      if (!op.rounds()) shows.emplace(&op, twin);
+      if (!twin_of.contains(input.get())) continue;
+      const std::size_t twin = twin_of[input.get()];
+      if (!op.rounds()) twin_of.emplace(&op, twin);
       if (!op.crossings.empty()) note_use(text('\n', op.name, " of ", twin));
       for (const auto& other : op.inputs) {
         const std::string weight = parameter_behind(other.get());
@@ -185,7 +226,7 @@ std::int64_t Pairing::outline(const Node& node, const std::vector<const Node*>& 
       }
     }
   }
-  return fingerprint(lines) | 1;
+  return fingerprint(lines) | 1;  // Never 0.
 }
 
 }  // namespace goldshard

@@ -9,11 +9,7 @@
 namespace goldshard {
 
 /// Makes sure that the ranks that meet over a gradient mean the same tensor.
-///
-/// No forward call pairs the ranks' copies or scatters, and backward meets them in the order in
-/// which each rank made its ops. So the ranks compare the tensor's bits, which they all hold. Only
-/// if the tape has twins, with the same bits, must they also agree on the graph around those.
-/// Across calls, they must take up tensors in the same order of making.
+/// pairing.cpp says how.
 class Pairing {
  public:
   explicit Pairing(Tape tape);
@@ -25,12 +21,12 @@ class Pairing {
 
  private:
   void check_over(const GroupRef& group, const Node& node);
-  [[nodiscard]] std::int64_t bits_of(const Node& node);
-  [[nodiscard]] std::int64_t outline(const Node& node, const std::vector<const Node*>& twins);
+  [[nodiscard]] std::int64_t value_hash(const Node& node);
+  [[nodiscard]] std::int64_t graph_hash(const Node& node, const std::vector<const Node*>& twins);
 
   Tape tape_;
   std::map<std::string, std::vector<const Node*>> by_label_;
-  std::unordered_map<const Node*, std::int64_t> bits_;
+  std::unordered_map<const Node*, std::int64_t> value_hashes_;
 };
 
 }  // namespace goldshard

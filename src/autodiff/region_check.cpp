@@ -53,13 +53,13 @@ class RegionCheck {
   explicit RegionCheck(const GroupRef& group) : group_(group) {}
 
   // The latest of the `nodes` comes first.
-  void run(const Tape& nodes, Doubts& doubts) {
+  void run(const Tape& nodes, PossibleRepeats& possible_repeats) {
     for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) visit(**node);
     for (Node* node : nodes) {
       trace_local_terms(*node);
       check_indexing(*node);
       if (node->needs_gradient && node->inputs.empty()) check_input(*node);
-      if (may_repeat_work(*node)) doubts[node].push_back(group_);
+      if (may_repeat_work(*node)) possible_repeats[node].push_back(group_);
     }
   }
 
@@ -229,7 +229,7 @@ class RegionCheck {
 
 }  // namespace
 
-Doubts check_regions(const Tape& tape) {
+PossibleRepeats check_regions(const Tape& tape) {
   Tape nodes = tape;  // With the constants that it uses, which come before all.
   for (const Node* node : tape) {
     for (const auto& input : node->inputs) {
@@ -240,9 +240,9 @@ Doubts check_regions(const Tape& tape) {
   for (const Node* node : nodes) {
     for (const Crossing& crossing : node->crossings) insert(groups, crossing.group);
   }
-  Doubts doubts;
-  for (const GroupRef& group : groups) RegionCheck(group).run(nodes, doubts);
-  return doubts;
+  PossibleRepeats possible_repeats;
+  for (const GroupRef& group : groups) RegionCheck(group).run(nodes, possible_repeats);
+  return possible_repeats;
 }
 
 // Its groups cross like the axes of a mesh, so their sizes multiply.

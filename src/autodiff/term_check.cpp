@@ -14,25 +14,27 @@ namespace goldshard {
 namespace {
 
 // Zeros add nothing however often they count, and NaNs look alike whatever they come from.
-std::vector<CopyUse> uses_by(const Node& node, const Doubts& doubts, const Tensor& dy) {
-  if (!doubts.contains(&node) || !any(not_equal(dy, 0)) || !all(is_finite(dy)) ||
+std::vector<CopyUse> uses_by(const Node& node, const PossibleRepeats& possible_repeats,
+                             const Tensor& dy) {
+  if (!possible_repeats.contains(&node) || !any(not_equal(dy, 0)) || !all(is_finite(dy)) ||
       !all(is_finite(node.value)))
     return {};
   std::string work =
       text(node.name, ' ', node.indexing.picks, ' ', fingerprint(node.value), ' ', fingerprint(dy));
   for (const auto& input : node.inputs) work += text(' ', fingerprint(input->value));
   std::vector<CopyUse> uses;
-  for (const GroupRef& group : doubts.at(&node))
+  for (const GroupRef& group : possible_repeats.at(&node))
     uses.push_back({group, node.name, fingerprint(work)});
   return uses;
 }
 
 }  // namespace
 
-void pass_on_uses(Node& node, const Doubts& doubts, const std::optional<Tensor>& dy) {
+void pass_on_uses(Node& node, const PossibleRepeats& possible_repeats,
+                  const std::optional<Tensor>& dy) {
   std::vector<CopyUse> uses = std::exchange(node.uses, {});
   if (dy) {
-    uses = uses_by(node, doubts, *dy);
+    uses = uses_by(node, possible_repeats, *dy);
   } else if (node.rounds() || node.kind == OpKind::unknown) {
     return;
   } else if (node.indexing.picks != 0) {

@@ -10,7 +10,8 @@
 namespace goldshard {
 
 /// Gives the inputs of `node` the `uses` that their terms come from. `dy` is its rounded gradient.
-void pass_on_uses(Node& node, const Doubts& doubts, const std::optional<Tensor>& dy);
+void pass_on_uses(Node& node, const PossibleRepeats& possible_repeats,
+                  const std::optional<Tensor>& dy);
 
 /// Throws InputError unless the `terms` that count once, on the first rank of `group`, are the same
 /// on all its ranks, and those that add come from different work. A rank other than the first may
