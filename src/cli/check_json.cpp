@@ -1,6 +1,6 @@
 #include "cli/check_report.hpp"
 #include "cli/json_output.hpp"
-#include "golden/manifest.hpp"
+#include "train/option_table.hpp"
 
 namespace goldshard::cli {
 namespace {

@@ -1,19 +1,15 @@
 #include "cli/job_options.hpp"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
 
 #include "cli/warnings.hpp"
 #include "core/text.hpp"
 #include "io/text_file.hpp"
-#include "judge/ops/options.hpp"
+#include "train/option_table.hpp"
 
 namespace goldshard::cli {
 namespace {
 
-// The world has a limit of its own.
-constexpr Bounds<int> rank_counts{1, 1024};
 constexpr Bounds<std::int64_t> batch_sizes{1, 1 << 24};
 
 void declare_model(Flags& flags, JobOptions& options) {
@@ -23,10 +19,7 @@ void declare_model(Flags& flags, JobOptions& options) {
   flags.add({"--layers", "N", "Keep only the model's first N blocks",
              [&options](const std::string& digits) { options.layers = parse_integer(digits, {1}); },
              "all"});
-  flags.number("--seed", options.recipe.seed, "Of random weights, batches and dropout");
-  flags.choice("--dtype", options.recipe.dtype,
-               {{"f32", DType::f32}, {"bf16", DType::bf16}, {"f16", DType::f16}},
-               "Of weights and activations; master weights stay f32");
+  declare_model_options(flags, options.recipe);
 }
 
 void declare_data(Flags& flags, JobOptions& options) {
@@ -39,61 +32,6 @@ void declare_data(Flags& flags, JobOptions& options) {
   flags.toggle("--harsh", options.batches.harsh,
                "Random weights and batches that provoke the faults which mild ones hide");
   flags.number("--steps", options.steps, {1}, "Training steps");
-}
-
-void declare_layout(Flags& flags, Layout& layout) {
-  flags.number("--tp", layout.tp, rank_counts, "Tensor-parallel ranks");
-  flags.number("--dp", layout.dp, rank_counts, "Data-parallel ranks");
-  flags.number("--pp", layout.pp, rank_counts, "Pipeline stages");
-  flags.number("--cp", layout.cp, rank_counts, "Context-parallel ranks");
-  flags.choice("--cp-order", layout.cp_order,
-               {{"zigzag", ContextOrder::zigzag}, {"contiguous", ContextOrder::contiguous}},
-               "How they share the positions");
-  flags.number("--ep", layout.ep, rank_counts,
-               "How many of the dp times cp ranks share out the experts");
-  flags.toggle("--sp", layout.sequence_parallel, "Sequence parallelism over the tensor ranks");
-  flags.number("--micro-batches", layout.micro_batches, {1, 4096},
-               "Parts of each data-parallel rank's batch");
-  flags.choice("--zero", layout.zero, {{"0", 0}, {"1", 1}, {"2", 2}, {"3", 3}},
-               "ZeRO stage: 1 shares out moments, 2 also gradients, 3 also weights");
-  flags.choice("--schedule", layout.schedule,
-               {{"gpipe", Schedule::gpipe}, {"1f1b", Schedule::one_forward_one_backward}},
-               "Of the pipeline");
-  flags.toggle("--recompute", layout.recompute, "Run each block's forward pass again in backward");
-  flags.choice("--reduction", layout.reduction,
-               {{"exact", Reduction::exact}, {"rounded", Reduction::rounded}},
-               "Add across ranks exactly, or as real systems do");
-}
-
-void declare_recipe(Flags& flags, Recipe& recipe) {
-  declare_adamw_rates(flags, recipe.adamw);
-  flags.add({"--no-decay", "GLOB,GLOB", "Parameters without weight decay, such as '*bias,*norm*'",
-             [&recipe](const std::string& list) { recipe.no_decay = split_list(list); }});
-  flags.number("--eps", recipe.adamw.eps, {0}, "AdamW's epsilon");
-  flags.number("--clip", recipe.clip, {0}, "The largest gradient norm; 0 is off");
-  flags.add({"--dropout", "X", "Probability; the config's is ignored",
-             [&recipe](const std::string& digits) { recipe.dropout = parse_fraction(digits); },
-             "0"});
-  flags
-      .number("--router-loss", recipe.router_loss, {0, 1e6},
-              "The weight of the experts' balancing loss")
-      .default_text = "the config's, with output_router_logits";
-  flags.add({"--loss-scale", "X", "A power of two, halved on overflow",
-             [&recipe](const std::string& digits) {
-               int exponent = 0;
-               recipe.loss_scale = parse_real(digits, {0x1p-100, 0x1p100});
-               if (std::frexp(*recipe.loss_scale, &exponent) != 0.5)
-                 refuse("needs a power of two, not ", digits);
-             },
-             "1; 65536 for f16"});
-  std::vector<std::pair<std::string, std::optional<LinearFormat>>> formats;
-  formats.reserve(linear_formats.size());
-  for (const LinearFormat format : linear_formats) formats.emplace_back(to_string(format), format);
-  flags.choice("--linear-format", recipe.linear_format, formats,
-               "Of the operands of the blocks' linear layers, forward and backward");
-  flags.choice("--scale-rule", recipe.scale_rule,
-               {{"ocp", ScaleRule::ocp}, {"nvidia", ScaleRule::nvidia}},
-               "How --linear-format chooses a block's scale");
 }
 
 bool matches_any(const std::string& pattern, const graph::Graph& model) {
@@ -125,12 +63,12 @@ void JobOptions::declare(Flags& flags) {
 
 void JobOptions::declare_for_training(Flags& flags) {
   declare_data(flags, *this);
-  declare_recipe(flags, recipe);
+  declare_training_options(flags, recipe);
 }
 
 void JobOptions::declare_for_inference(Flags& flags) {
   declare_model(flags, *this);
-  declare_layout(flags, layout);
+  declare_layout_options(flags, layout);
   flags.word("--backend", "NAME", backend, "threads, mpi (under mpirun), nccl or mpi+nccl");
   flags.number("--timeout", timeout_seconds, {1}, "Seconds that a rank waits for a stuck one");
   flags.number("--threads", threads, {1, 1024}, "Threads for all ranks together; changes no bit")
@@ -199,11 +137,12 @@ void JobOptions::require_memory(double bytes, const Layout& split, double disk) 
 }
 
 bool gives_layout(const Flags& flags) {
-  constexpr std::array names{"--tp",       "--dp", "--pp",       "--sp", "--micro-batches",
-                             "--zero",     "--cp", "--cp-order", "--ep", "--schedule",
-                             "--recompute"};
-  return std::any_of(names.begin(), names.end(),
-                     [&](const char* name) { return flags.given(name); });
+  Flags options;
+  Layout unused;
+  declare_layout_options(options, unused);
+  return std::ranges::any_of(options.all(), [&](const Flag& option) {
+    return option.name != "--reduction" && flags.given(option.name);
+  });
 }
 
 }  // namespace goldshard::cli

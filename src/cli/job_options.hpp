@@ -54,7 +54,7 @@ struct JobOptions {
   [[nodiscard]] Shape batch_shape(const Job& job) const;
 };
 
-/// Whether any flag of the layout was given.
+/// Whether any flag of the layout, other than --reduction, was given.
 [[nodiscard]] bool gives_layout(const Flags& flags);
 
 }  // namespace goldshard::cli

@@ -6,6 +6,7 @@
 #include "core/text.hpp"
 #include "io/json.hpp"
 #include "train/digest.hpp"
+#include "train/option_table.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -92,25 +93,9 @@ std::optional<std::string> config_contradiction(const ModelConfig& saved,
 }  // namespace
 
 RunSettings settings_of(const JobOptions& options) {
-  const Recipe& recipe = options.recipe;
-  RunSettings settings{
-      {"steps", text(options.steps)},
-      {"seed", text(recipe.seed)},
-      {"dtype", text(recipe.dtype)},
-      {"lr", text(recipe.adamw.lr)},
-      {"betas", text(recipe.adamw.beta1, ",", recipe.adamw.beta2)},
-      {"eps", text(recipe.adamw.eps)},
-      {"weight-decay", text(recipe.adamw.weight_decay)},
-      {"clip", text(recipe.clip)},
-      {"dropout", text(recipe.dropout)},
-      {"reduction", options.layout.reduction == Reduction::exact ? "exact" : "rounded"}};
-  if (const auto scale = recipe.first_loss_scale()) settings["loss-scale"] = text(*scale);
-  if (recipe.router_loss != 0) settings["router-loss"] = text(recipe.router_loss);
-  if (recipe.linear_format) settings["linear-format"] = to_string(*recipe.linear_format);
-  if (recipe.scale_rule == ScaleRule::nvidia) settings["scale-rule"] = "nvidia";
+  RunSettings settings = option_settings(options.recipe, options.layout);
+  settings["steps"] = text(options.steps);
   if (options.layers) settings["layers"] = text(*options.layers);
-  for (const std::string& pattern : recipe.no_decay)
-    settings["no-decay"] += (&pattern == recipe.no_decay.data() ? "" : ",") + pattern;
   add_data_settings(options.batches, settings);
   return settings;
 }

@@ -29,9 +29,12 @@ T parse(std::string_view digits, Bounds<T> bounds) {
 
 template <class T>
 Flag number_flag(std::string name, T& target, Bounds<T> bounds, std::string help) {
-  return {std::move(name), std::is_integral_v<T> ? "N" : "X", std::move(help),
+  return {std::move(name),
+          std::is_integral_v<T> ? "N" : "X",
+          std::move(help),
           [&target, bounds](const std::string& digits) { target = parse(digits, bounds); },
-          text(target)};
+          text(target),
+          target};
 }
 
 }  // namespace
@@ -65,9 +68,9 @@ std::vector<std::string> split_list(std::string_view list) {
   return parts;
 }
 
-void Flag::take(const std::string& value) {
+void Flag::take(const std::string& argument) {
   try {
-    parse(value);
+    parse(argument);
   } catch (const InputError& error) {
     refuse(name, " ", error.what());
   }
@@ -79,8 +82,8 @@ Flag& Flags::add(Flag flag) {
 }
 
 Flag& Flags::toggle(std::string name, bool& target, std::string help) {
-  return add(
-      {std::move(name), "", std::move(help), [&target](const std::string&) { target = true; }});
+  return add({std::move(name), "", std::move(help),
+              [&target](const std::string&) { target = true; }, "", target});
 }
 
 Flag& Flags::word(std::string name, std::string value_name, std::string& target, std::string help) {

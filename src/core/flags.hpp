@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include <goldshard/core/dtype.hpp>
@@ -22,13 +23,17 @@ struct Flag {
   /// Throws InputError, without naming the flag, if the text will not do.
   std::function<void(const std::string&)> parse;
   std::string default_text = {};
+  /// What its variable held when the flag was declared, for files to store. A choice has its word.
+  std::variant<std::nullptr_t, bool, std::int64_t, std::uint64_t, double, std::string,
+               std::vector<double>, std::vector<std::string>>
+      value = nullptr;
   bool required = false;
   /// Left out of --help.
   bool hidden = false;
   bool given = false;
 
-  /// Parses `value`, and names the flag in any error.
-  void take(const std::string& value);
+  /// Parses `argument`, and names the flag in any error.
+  void take(const std::string& argument);
 };
 
 /// The least and the most that a number may be.
@@ -63,8 +68,11 @@ class Flags {
       words.push_back(word);
       if (value == target) current = word;
     }
-    return one_of(name, words, current, help,
-                  [&target, choices](std::size_t i) { target = choices[i].second; });
+    Flag& flag = one_of(name, words, current, help,
+                        [&target, choices](std::size_t i) { target = choices[i].second; });
+    if (!current.empty()) flag.value = current;
+    if constexpr (std::is_same_v<T, int>) flag.value = target;
+    return flag;
   }
 
   [[nodiscard]] bool given(std::string_view name) const;

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "golden/file_digest.hpp"
 #include "io/file.hpp"
 #include "io/json.hpp"
 #include "io/text_file.hpp"
+#include "train/option_table.hpp"
 
 namespace goldshard {
 namespace {
@@ -20,27 +20,12 @@ std::string dumped(const OrderedJson& value) {
   return value.dump(-1, ' ', false, OrderedJson::error_handler_t::replace);
 }
 
-OrderedJson options_json(const Manifest& manifest) {
-  const Recipe& recipe = manifest.recipe;
-  OrderedJson options{{"model", manifest.model},
-                      {"dtype", to_string(recipe.dtype)},
-                      {"steps", manifest.steps},
-                      {"seed", recipe.seed}};
-  options.update(layout_json(manifest.layout));
-  options.update({{"lr", recipe.adamw.lr},
-                  {"betas", {recipe.adamw.beta1, recipe.adamw.beta2}},
-                  {"eps", recipe.adamw.eps},
-                  {"weight_decay", recipe.adamw.weight_decay},
-                  {"clip", recipe.clip},
-                  {"dropout", recipe.dropout},
-                  {"loss_scale", recipe.loss_scale.value_or(1)},
-                  {"router_loss", recipe.router_loss},
-                  {"no_decay", recipe.no_decay},
-                  {"linear_format", nullptr},
-                  {"scale_rule", recipe.scale_rule == ScaleRule::ocp ? "ocp" : "nvidia"},
-                  {"until", phase_names.at(static_cast<std::size_t>(manifest.selection.until))},
-                  {"only", manifest.selection.only}});
-  if (recipe.linear_format) options["linear_format"] = to_string(*recipe.linear_format);
+OrderedJson manifest_options(const Manifest& manifest) {
+  // The null keeps the place of the dtype, before the steps.
+  OrderedJson options{{"model", manifest.model}, {"dtype", nullptr}, {"steps", manifest.steps}};
+  options.update(options_json(manifest.recipe, manifest.layout));
+  options["until"] = phase_names.at(static_cast<std::size_t>(manifest.selection.until));
+  options["only"] = manifest.selection.only;
   return options;
 }
 
@@ -97,63 +82,11 @@ AxisRanges ranges_of(const Json& axes, const Shape& shape, const std::string& so
   return ranges;
 }
 
-std::int64_t count_at(const Json& object, const char* key, std::int64_t most) {
+std::int64_t count_at(const Json& object, const char* key) {
   const auto count = as_integer(object.at(key));
-  if (!count || *count < 1 || *count > most)
-    refuse(key, " must be from 1 to ", most, ", not ", json_excerpt(object.at(key)));
+  if (!count || *count < 1 || *count > max_index)
+    refuse(key, " must be from 1 to ", max_index, ", not ", json_excerpt(object.at(key)));
   return *count;
-}
-
-Layout read_layout(const Json& options) {
-  const auto size = [&](const char* key, int most) {
-    return static_cast<int>(count_at(options, key, most));
-  };
-  const Layout layout{
-      .tp = size("tp", 1024),
-      .dp = size("dp", 1024),
-      .pp = size("pp", 1024),
-      .sequence_parallel = options.at("sp"),
-      .micro_batches = size("micro_batches", 4096),
-      .zero = options.at("zero") == 0 ? 0 : size("zero", 3),
-      .reduction = options.at("reduction") == "exact" ? Reduction::exact : Reduction::rounded,
-      .cp = options.contains("cp") ? size("cp", 1024) : 1,
-      .cp_order = options.value("cp_order", "zigzag") == "zigzag" ? ContextOrder::zigzag
-                                                                  : ContextOrder::contiguous,
-      .ep = options.contains("ep") ? size("ep", 1024) : 1,
-      .schedule = options.value("schedule", "gpipe") == "gpipe"
-                      ? Schedule::gpipe
-                      : Schedule::one_forward_one_backward,
-      .recompute = options.value("recompute", false)};
-  check_sizes(layout);
-  return layout;
-}
-
-std::optional<LinearFormat> read_linear_format(const Json& options) {
-  if (options.value("linear_format", Json()).is_null()) return std::nullopt;
-  for (const LinearFormat format : linear_formats) {
-    if (options.at("linear_format") == to_string(format)) return format;
-  }
-  refuse("linear_format must be fp8, mxfp8, mxfp4 or nvfp4, not ",
-         json_excerpt(options.at("linear_format")));
-}
-
-Recipe read_recipe(const Json& options) {
-  const DType dtype = parse_dtype(options.at("dtype").get<std::string>());
-  if (!is_working_float(dtype)) refuse("dtype must be f32, bf16 or f16");
-  if (!options.at("seed").is_number_unsigned())
-    refuse("seed must be a whole number from 0, not ", json_excerpt(options.at("seed")));
-  return {.dtype = dtype,
-          .adamw = {options.at("lr"), options.at("betas").at(0), options.at("betas").at(1),
-                    options.at("eps"), options.at("weight_decay")},
-          .clip = options.at("clip"),
-          .dropout = options.at("dropout"),
-          .loss_scale = options.at("loss_scale").get<double>(),
-          .seed = options.at("seed"),
-          .no_decay = options.value("no_decay", std::vector<std::string>()),
-          .router_loss = options.value("router_loss", 0.0),
-          .linear_format = read_linear_format(options),
-          .scale_rule =
-              options.value("scale_rule", "ocp") == "ocp" ? ScaleRule::ocp : ScaleRule::nvidia};
 }
 
 Selection read_selection(const Json& options) {
@@ -190,9 +123,9 @@ Manifest manifest_of(Json json) {
            "; use the version that wrote it, or write the folder again");
   }
   const Json& options = json.at("options");
-  Manifest manifest{options.at("model"), read_recipe(options), read_layout(options),
-                    count_at(options, "steps", max_index),
-                    count_at(json, "optimizer_step", max_index)};
+  const auto [recipe, layout] = read_options(options);
+  Manifest manifest{options.at("model"), recipe, layout, count_at(options, "steps"),
+                    count_at(json, "optimizer_step")};
   for (const Json& entry : json.at("tensors"))
     manifest.tensors.push_back(read_tensor(entry, manifest.layout.ranks()));
   manifest.selection = read_selection(options);
@@ -210,26 +143,11 @@ Manifest manifest_of(Json json) {
 
 }  // namespace
 
-nlohmann::ordered_json layout_json(const Layout& layout) {
-  return {{"tp", layout.tp},
-          {"dp", layout.dp},
-          {"pp", layout.pp},
-          {"sp", layout.sequence_parallel},
-          {"micro_batches", layout.micro_batches},
-          {"zero", layout.zero},
-          {"reduction", layout.reduction == Reduction::exact ? "exact" : "rounded"},
-          {"cp", layout.cp},
-          {"cp_order", to_string(layout.cp_order)},
-          {"ep", layout.ep},
-          {"schedule", to_string(layout.schedule)},
-          {"recompute", layout.recompute}};
-}
-
 // A line for each tensor, so that the file can be read and searched.
 void write_manifest(const std::filesystem::path& path, const Manifest& manifest) {
   std::string out =
       text("{\n  \"format\": ", golden_format, ",\n  \"numerics\": ", numerics_version,
-           ",\n  \"options\": ", dumped(options_json(manifest)),
+           ",\n  \"options\": ", dumped(manifest_options(manifest)),
            ",\n  \"optimizer_step\": ", manifest.optimizer_step,
            ",\n  \"ranks\": ", manifest.layout.ranks());
   const auto add_list = [&](const char* key, const std::vector<ManifestTensor>& tensors) {

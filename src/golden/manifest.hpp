@@ -8,8 +8,6 @@
 #include <string_view>
 #include <vector>
 
-#include <nlohmann/json_fwd.hpp>
-
 #include <goldshard/core/slice.hpp>
 
 #include "golden/selection.hpp"
@@ -45,8 +43,6 @@ struct Manifest {
   /// What the step made and --only left out. No file holds these.
   std::vector<ManifestTensor> omitted = {};
 };
-
-[[nodiscard]] nlohmann::ordered_json layout_json(const Layout& layout);
 
 void write_manifest(const std::filesystem::path& path, const Manifest& manifest);
 /// Throws an InputError that names the file and the key.

@@ -69,24 +69,16 @@ std::string to_string(const Layout& layout) {
   mention(layout.tp > 1, text("tp ", layout.tp));
   mention(layout.sequence_parallel, "sp");
   mention(layout.cp > 1, text("cp ", layout.cp));
-  mention(layout.cp > 1 && layout.cp_order != ContextOrder::zigzag, to_string(layout.cp_order));
+  mention(layout.cp > 1 && layout.cp_order == ContextOrder::contiguous, "contiguous");
   mention(layout.dp > 1, text("dp ", layout.dp));
   mention(layout.ep > 1, text("ep ", layout.ep));
   mention(layout.replicas() > 1 && layout.zero != 1, text("zero ", layout.zero));
   mention(layout.pp > 1, text("pp ", layout.pp));
   mention(layout.micro_batches > 1, text(layout.micro_batches, " micro-batches"));
-  mention(layout.pp > 1 && layout.schedule != Schedule::gpipe, to_string(layout.schedule));
+  mention(layout.pp > 1 && layout.schedule == Schedule::one_forward_one_backward, "1f1b");
   mention(layout.recompute, "recompute");
   mention(layout.reduction == Reduction::rounded, "rounded");
   return out.empty() ? "one rank" : out;
-}
-
-std::string to_string(ContextOrder order) {
-  return order == ContextOrder::zigzag ? "zigzag" : "contiguous";
-}
-
-std::string to_string(Schedule schedule) {
-  return schedule == Schedule::gpipe ? "gpipe" : "1f1b";
 }
 
 }  // namespace goldshard

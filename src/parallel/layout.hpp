@@ -58,8 +58,4 @@ void check_sizes(const Layout& layout);
 /// As the command line would say it, without dashes or defaults: "tp 2, dp 2, zero 0".
 [[nodiscard]] std::string to_string(const Layout& layout);
 
-/// The command line's words.
-[[nodiscard]] std::string to_string(ContextOrder order);
-[[nodiscard]] std::string to_string(Schedule schedule);
-
 }  // namespace goldshard

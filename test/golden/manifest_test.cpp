@@ -23,7 +23,7 @@ TEST_CASE("a manifest's shapes and seed are held to their limits") {
   refused("/tensors/0/shape", Shape(2, std::int64_t{1} << 30), "too many elements");
   for (const json& bad : {json(-1), json(1.5), json(1e30)}) {
     refused("/tensors/0/shape/0", bad, "not a count");
-    refused("/options/seed", bad, "seed must be");
+    refused("/options/seed", bad, "seed needs a whole number");
   }
 }
 

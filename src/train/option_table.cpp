@@ -1,0 +1,172 @@
+#include "train/option_table.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/text.hpp"
+#include "judge/ops/options.hpp"
+
+namespace goldshard {
+
+void declare_model_options(Flags& flags, Recipe& recipe) {
+  flags.number("--seed", recipe.seed, "Of random weights, batches and dropout");
+  flags.choice("--dtype", recipe.dtype,
+               {{"f32", DType::f32}, {"bf16", DType::bf16}, {"f16", DType::f16}},
+               "Of weights and activations; master weights stay f32");
+}
+
+void declare_layout_options(Flags& flags, Layout& layout) {
+  constexpr Bounds<int> rank_counts{1, 1024};  // The world has a limit of its own.
+  flags.number("--tp", layout.tp, rank_counts, "Tensor-parallel ranks");
+  flags.number("--dp", layout.dp, rank_counts, "Data-parallel ranks");
+  flags.number("--pp", layout.pp, rank_counts, "Pipeline stages");
+  flags.number("--cp", layout.cp, rank_counts, "Context-parallel ranks");
+  flags.choice("--cp-order", layout.cp_order,
+               {{"zigzag", ContextOrder::zigzag}, {"contiguous", ContextOrder::contiguous}},
+               "How they share the positions");
+  flags.number("--ep", layout.ep, rank_counts,
+               "How many of the dp times cp ranks share out the experts");
+  flags.toggle("--sp", layout.sequence_parallel, "Sequence parallelism over the tensor ranks");
+  flags.number("--micro-batches", layout.micro_batches, {1, 4096},
+               "Parts of each data-parallel rank's batch");
+  flags.choice("--zero", layout.zero, {{"0", 0}, {"1", 1}, {"2", 2}, {"3", 3}},
+               "ZeRO stage: 1 shares out moments, 2 also gradients, 3 also weights");
+  flags.choice("--schedule", layout.schedule,
+               {{"gpipe", Schedule::gpipe}, {"1f1b", Schedule::one_forward_one_backward}},
+               "Of the pipeline");
+  flags.toggle("--recompute", layout.recompute, "Run each block's forward pass again in backward");
+  flags.choice("--reduction", layout.reduction,
+               {{"exact", Reduction::exact}, {"rounded", Reduction::rounded}},
+               "Add across ranks exactly, or as real systems do");
+}
+
+void declare_training_options(Flags& flags, Recipe& recipe) {
+  declare_adamw_rates(flags, recipe.adamw);
+  std::ranges::find(flags.all(), "--betas", &Flag::name)->value =
+      std::vector{recipe.adamw.beta1, recipe.adamw.beta2};
+  flags.add({"--no-decay", "GLOB,GLOB", "Parameters without weight decay, such as '*bias,*norm*'",
+             [&recipe](const std::string& list) { recipe.no_decay = split_list(list); }, "",
+             recipe.no_decay});
+  flags.number("--eps", recipe.adamw.eps, {0}, "AdamW's epsilon");
+  flags.number("--clip", recipe.clip, {0}, "The largest gradient norm; 0 is off");
+  flags.add({"--dropout", "X", "Probability; the config's is ignored",
+             [&recipe](const std::string& digits) { recipe.dropout = parse_fraction(digits); }, "0",
+             recipe.dropout});
+  flags
+      .number("--router-loss", recipe.router_loss, {0, 1e6},
+              "The weight of the experts' balancing loss")
+      .default_text = "the config's, with output_router_logits";
+  flags.add({"--loss-scale", "X", "A power of two, halved on overflow",
+             [&recipe](const std::string& digits) {
+               int exponent = 0;
+               recipe.loss_scale = parse_real(digits, {0x1p-100, 0x1p100});
+               if (std::frexp(*recipe.loss_scale, &exponent) != 0.5)
+                 refuse("needs a power of two, not ", digits);
+             },
+             "1; 65536 for f16"});
+  if (const auto scale = recipe.first_loss_scale()) flags.all().back().value = *scale;
+  std::vector<std::pair<std::string, std::optional<LinearFormat>>> formats;
+  formats.reserve(linear_formats.size());
+  for (const LinearFormat format : linear_formats) formats.emplace_back(to_string(format), format);
+  flags.choice("--linear-format", recipe.linear_format, formats,
+               "Of the operands of the blocks' linear layers, forward and backward");
+  flags.choice("--scale-rule", recipe.scale_rule,
+               {{"ocp", ScaleRule::ocp}, {"nvidia", ScaleRule::nvidia}},
+               "How --linear-format chooses a block's scale");
+}
+
+namespace {
+
+// A new option joins neither list. Every manifest has these keys, and may lack any other.
+const auto required_keys = split_list(
+    "dtype,seed,tp,dp,pp,sp,micro_batches,zero,reduction,lr,betas,eps,weight_decay,clip,dropout,"
+    "loss_scale");
+// Other keys are written after these.
+const auto key_order = split_list(
+    "dtype,seed,tp,dp,pp,sp,micro_batches,zero,reduction,cp,cp_order,ep,schedule,recompute,lr,"
+    "betas,eps,weight_decay,clip,dropout,loss_scale,router_loss,no_decay");
+
+std::vector<Flag> all_options(Recipe& recipe, Layout& layout) {
+  Flags flags;
+  declare_model_options(flags, recipe);
+  declare_layout_options(flags, layout);
+  declare_training_options(flags, recipe);
+  return flags.all();
+}
+
+std::string key_of(const Flag& flag) {
+  std::string key = flag.name.substr(2);
+  std::ranges::replace(key, '-', '_');
+  return key;
+}
+
+Json json_of(const Flag& flag) {
+  return std::visit([](const auto& value) { return Json(value); }, flag.value);
+}
+
+nlohmann::ordered_json json_of(std::vector<Flag> flags) {
+  const auto place = [](const Flag& flag) { return std::ranges::find(key_order, key_of(flag)); };
+  std::ranges::stable_sort(flags, {}, place);
+  nlohmann::ordered_json object;
+  for (const Flag& flag : flags) object[key_of(flag)] = json_of(flag);
+  return object;
+}
+
+// What would follow the flag on a command line.
+std::string as_argument(const Json& value) {
+  if (value.is_boolean()) return "";
+  if (value.is_string()) return value;
+  if (value.is_number_float()) return format_number(value.get<double>());
+  if (!value.is_array()) return value.dump();
+  std::string list;
+  for (const Json& item : value) list += (list.empty() ? "" : ",") + as_argument(item);
+  return list;
+}
+
+}  // namespace
+
+nlohmann::ordered_json options_json(Recipe recipe, Layout layout) {
+  recipe.loss_scale = recipe.loss_scale.value_or(1);
+  return json_of(all_options(recipe, layout));
+}
+
+nlohmann::ordered_json layout_json(Layout layout) {
+  Flags flags;
+  declare_layout_options(flags, layout);
+  return json_of(flags.all());
+}
+
+std::pair<Recipe, Layout> read_options(const Json& stored) {
+  Recipe recipe;
+  Layout layout;
+  for (const std::string& key : required_keys) {
+    if (!stored.contains(key)) refuse("its options lack ", key);
+  }
+  for (Flag& flag : all_options(recipe, layout)) {
+    flag.name = key_of(flag);  // For `take` to name in an error.
+    const Json usual = json_of(flag);
+    const Json value = stored.value(flag.name, usual);
+    if (!usual.is_null() && std::string_view(value.type_name()) != usual.type_name())
+      refuse(flag.name, " needs a JSON ", usual.type_name(), ", not ", json_excerpt(value));
+    if (value != usual) flag.take(as_argument(value));
+  }
+  check_sizes(layout);
+  return {recipe, layout};
+}
+
+std::map<std::string, std::string> option_settings(Recipe recipe, Layout layout) {
+  const Json split = layout_json(layout);
+  const Json defaults = options_json({}, {});
+  std::map<std::string, std::string> settings;
+  for (const Flag& flag : all_options(recipe, layout)) {
+    const std::string key = key_of(flag);
+    const Json value = json_of(flag);
+    if (value.is_null() || (split.contains(key) && key != "reduction")) continue;
+    // A default is left out, so that a checkpoint from before the option agrees with it.
+    if (value != defaults.at(key) || std::ranges::count(required_keys, key) > 0)
+      settings[flag.name.substr(2)] = as_argument(value);
+  }
+  return settings;
+}
+
+}  // namespace goldshard
