@@ -3,27 +3,18 @@
 #include "cli/explain_report.hpp"
 #include "cli/json_output.hpp"
 #include "core/text.hpp"
+#include "io/json.hpp"
 
 namespace goldshard::cli {
 namespace {
 
 using Time = std::chrono::steady_clock::time_point;
 
-// For each axis, a list of [begin, end].
-Json to_json(const Slice& slice) {
-  Json axes = Json::array();
-  for (int axis = 0; axis < std::ssize(slice.global_shape()); ++axis) {
-    Json& ranges = axes.emplace_back(Json::array());
-    for (const Range range : slice.ranges(axis)) ranges.push_back({range.begin, range.end});
-  }
-  return axes;
-}
-
 Json to_json(const HeldWeight& weight) {
   return {{"name", weight.name},
           {"shape", weight.slice.global_shape()},
-          {"slice", to_json(weight.slice)},
-          {"optimizer_slice", weight.updated ? to_json(*weight.updated) : Json()}};
+          {"slice", slice_json(weight.slice)},
+          {"optimizer_slice", weight.updated ? Json(slice_json(*weight.updated)) : Json()}};
 }
 
 Json to_json(const ExplainedCall& call) {

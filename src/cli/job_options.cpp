@@ -4,7 +4,6 @@
 
 #include "cli/warnings.hpp"
 #include "core/text.hpp"
-#include "io/text_file.hpp"
 #include "train/option_table.hpp"
 
 namespace goldshard::cli {

@@ -9,7 +9,6 @@
 
 #include "core/text.hpp"
 #include "io/json.hpp"
-#include "io/text_file.hpp"
 
 namespace goldshard::cli {
 

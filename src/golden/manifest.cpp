@@ -6,7 +6,6 @@
 #include "golden/file_digest.hpp"
 #include "io/file.hpp"
 #include "io/json.hpp"
-#include "io/text_file.hpp"
 #include "train/option_table.hpp"
 
 namespace goldshard {
@@ -29,19 +28,9 @@ OrderedJson manifest_options(const Manifest& manifest) {
   return options;
 }
 
-OrderedJson slice_json(const std::optional<Slice>& slice) {
-  if (!slice) return nullptr;
-  OrderedJson axes = OrderedJson::array();
-  for (int axis = 0; axis < std::ssize(slice->global_shape()); ++axis) {
-    axes.push_back(OrderedJson::array());
-    for (const Range range : slice->ranges(axis)) axes.back().push_back({range.begin, range.end});
-  }
-  return axes;
-}
-
 OrderedJson tensor_json(const ManifestTensor& tensor) {
-  OrderedJson slices = OrderedJson::array();
-  for (const auto& slice : tensor.slices) slices.push_back(slice_json(slice));
+  Json slices = Json::array();
+  for (const auto& slice : tensor.slices) slices.push_back(slice ? slice_json(*slice) : Json());
   return {{"name", tensor.name},
           {"dtype", to_string(tensor.dtype)},
           {"shape", tensor.shape},

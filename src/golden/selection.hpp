@@ -1,13 +1,10 @@
 #pragma once
 
-#include <array>
 #include <set>
 
 #include "train/job.hpp"
 
 namespace goldshard {
-
-inline constexpr std::array phase_names{"forward", "backward", "update"};
 
 /// Which of a step's tensors a golden folder holds.
 struct Selection {

@@ -175,6 +175,15 @@ std::vector<std::int64_t> as_counts(const Json& list, std::string_view name) {
   return counts;
 }
 
+Json slice_json(const Slice& slice) {
+  Json axes = Json::array();
+  for (int axis = 0; axis < std::ssize(slice.global_shape()); ++axis) {
+    Json& ranges = axes.emplace_back(Json::array());
+    for (const Range range : slice.ranges(axis)) ranges.push_back({range.begin, range.end});
+  }
+  return axes;
+}
+
 std::string as_utf8(std::string_view bytes) {
   return Json::parse(Json(bytes).dump(-1, ' ', false, Json::error_handler_t::replace));
 }

@@ -9,6 +9,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include <goldshard/core/slice.hpp>
+
 namespace goldshard {
 
 using Json = nlohmann::json;
@@ -38,6 +40,9 @@ std::int64_t check_json_limits(std::string_view json_text, std::string_view sour
 /// A list such as a shape, of at most `max_dimensions` counts. `name` opens an InputError's
 /// message.
 [[nodiscard]] std::vector<std::int64_t> as_counts(const Json& list, std::string_view name);
+
+/// For each axis, a list of [begin, end].
+[[nodiscard]] Json slice_json(const Slice& slice);
 
 /// With U+FFFD in the place of bytes that are not UTF-8, as a path's may be.
 [[nodiscard]] std::string as_utf8(std::string_view bytes);

@@ -4,7 +4,6 @@
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
-#include "io/text_file.hpp"
 #include "tensor/strided.hpp"
 
 namespace goldshard {
@@ -95,10 +94,6 @@ void SafetensorsWriter::add(const std::string& name, const Tensor& tensor) {
   const Range bytes{spool_->size(), spool_->size() + buffer.size};
   spool_->append(buffer.data.get(), buffer.size);
   spooled_.tensors.emplace(name, StoredTensor{stored_type(tensor.dtype()), tensor.shape(), bytes});
-}
-
-void SafetensorsWriter::set_metadata(const std::string& key, std::string value) {
-  spooled_.metadata[key] = std::move(value);
 }
 
 void SafetensorsWriter::commit() {

@@ -54,7 +54,6 @@ class SafetensorsWriter {
   explicit SafetensorsWriter(const std::filesystem::path& path, Metadata metadata = {});
 
   void add(const std::string& name, const Tensor& tensor);
-  void set_metadata(const std::string& key, std::string value);
   void commit();
 
  private:

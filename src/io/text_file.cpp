@@ -3,9 +3,6 @@
 #include <iconv.h>
 
 #include <array>
-#include <cerrno>
-#include <cmath>
-#include <cstdlib>
 
 #include "core/text.hpp"
 
@@ -76,5 +73,4 @@ void refuse_known_impostor(const InputFile& file) {
   }
 }
 
-// libc++ before 20 has no from_chars for doubles. The program never leaves the "C" locale.
 }  // namespace goldshard

@@ -7,7 +7,6 @@
 
 #include "core/text.hpp"
 #include "io/json.hpp"
-#include "io/text_file.hpp"
 
 namespace goldshard {
 namespace {

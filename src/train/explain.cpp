@@ -216,8 +216,7 @@ double bubble(const Slots& slots) {
 }
 
 std::string to_string(Phase phase) {
-  constexpr std::array names{"forward", "backward", "update"};
-  return names.at(static_cast<std::size_t>(phase));
+  return phase_names.at(static_cast<std::size_t>(phase));
 }
 
 }  // namespace goldshard

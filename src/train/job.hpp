@@ -21,6 +21,7 @@ inline constexpr int numerics_version = 1;
 
 /// A step is a forward and a backward pass for each micro-batch, and then one update.
 enum class Phase { forward, backward, update };
+inline constexpr std::array phase_names{"forward", "backward", "update"};
 
 /// Whether a shell pattern matches the whole name.
 [[nodiscard]] bool matches(const std::string& pattern, const std::string& name);

@@ -1,38 +1,28 @@
 #include "train/trace.hpp"
 
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include <goldshard/comm/collectives.hpp>
 
-#include "core/text.hpp"
+#include "io/json.hpp"
 
 namespace goldshard {
 namespace {
 
-using Json = nlohmann::json;
-
-// The names and slices of a trace, as [name, global shape, [[begin, end], ...] for each axis].
+// The names and slices of a trace, as [name, global shape, `slice_json`].
 Tensor contents_of(const Trace& trace) {
   Json list = Json::array();
-  for (const Traced& record : trace) {
-    Json entry = Json::array({record.name, record.slice.global_shape()});
-    for (int axis = 0; axis < record.value.ndim(); ++axis) {
-      entry.push_back(Json::array());
-      for (const Range range : record.slice.ranges(axis))
-        entry.back().push_back({range.begin, range.end});
-    }
-    list.push_back(std::move(entry));
-  }
+  for (const Traced& record : trace)
+    list.push_back({record.name, record.slice.global_shape(), slice_json(record.slice)});
   const std::string json = list.dump();
   return Tensor::from_bytes({std::ssize(json)}, DType::u8, json.data(), std::ssize(json));
 }
 
 Slice slice_of(const Json& entry) {
   Slice slice(entry[1].get<Shape>());
-  for (int axis = 0; axis + 2 < static_cast<int>(entry.size()); ++axis) {
+  for (int axis = 0; axis < std::ssize(entry[2]); ++axis) {
     std::vector<Range> ranges;
-    for (const Json& range : entry[axis + 2]) ranges.push_back({range[0], range[1]});
+    for (const Json& range : entry[2][axis]) ranges.push_back({range[0], range[1]});
     slice = slice.with(axis, ranges);
   }
   return slice;

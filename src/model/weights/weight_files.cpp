@@ -7,7 +7,6 @@
 
 #include "core/rounding.hpp"
 #include "core/text.hpp"
-#include "io/text_file.hpp"
 #include "model/weights/weight_folder.hpp"
 #include "model/weights/weight_keys.hpp"
 
