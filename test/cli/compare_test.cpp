@@ -146,7 +146,7 @@ TEST_CASE("a damaged or newer manifest is refused") {
   };
   with("/format", 5, "has format 5");
   with("/options/until", "noon", "until must be");
-  with("/options/tp", 0, "tp must be");
+  with("/options/tp", 0, "tp needs a whole number");
   with("/options/tp", 3, "4 slices for 6 ranks");
   with("/options/lr", "fast", "manifest.json");
   with("/tensors/5/name", "other", "disagree");
