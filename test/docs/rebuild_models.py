@@ -156,7 +156,8 @@ class Step:
             w = w if is_mixtral else self.run(ops.identity, w)
             y += self.run(ops.weighted_sum, [self.expert(name, e, x) for e in chosen], w)
             indices += chosen
-            self.routings += [(chosen, p)] * is_real
+            if is_real:
+                self.routings.append((chosen, p))
         self.results[f"{name}.gate.indices"] = indices
         return self.trace(f"{name}.experts", n, y)
 

@@ -26,7 +26,7 @@ def _free_axes(call: Call) -> list[int]:
     if call.name in ALONG_DIM:
         return [axis for axis in range(-ndim, 0) if (axis - call.args["dim"]) % ndim]
     if call.name == "nll_loss_backward":
-        return [-2] * (ndim == 2)
+        return [-2] if ndim == 2 else []
     is_pointwise = torch.Tag.pointwise in call.op.tags or call.op._opname.startswith(
         ("_foreach", "_fused_adam")
     )

@@ -53,7 +53,9 @@ def attention(call: Call) -> Entry | None:
 
 
 def activation(call: Call) -> Entry:
-    name = call.name.removesuffix("_backward") + "_tanh" * (call.args.get("approximate") == "tanh")
+    name = call.name.removesuffix("_backward")
+    if call.args.get("approximate") == "tanh":
+        name += "_tanh"
     dy = call.args.get("grad_output")
     result = {"out" if dy is None else "x.grad": call.results[0]}
     return Entry(name, {"x": call.args["self"], "out.grad": dy}, result)
