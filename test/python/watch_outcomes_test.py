@@ -317,3 +317,43 @@ def test_a_custom_op_that_changes_the_dtype_is_inconclusive():
         halved(x)
     assert report.status == "inconclusive"
     assert list(report.unjudged) == ["outcomes.halved"]
+
+
+def test_a_function_may_give_nan_outside_its_domain():
+    x = torch.tensor([0.5, 2, 3])
+    for step in (x.acosh, lambda: x.clone().acosh_(), lambda: torch.igamma(x - 1, x)):
+        assert outcome(watched(step)) == "inconclusive"
+    assert outcome(watched(x.acosh, aten.acosh, spoil(lambda y: y * torch.nan))) == "non-finite"
+
+
+def test_a_product_with_a_beta_of_zero_does_not_read_its_addend():
+    q = torch.randn(2, 5, 16)
+
+    def unwritten(like):
+        y = torch.empty_like(like)
+        y.numpy()[:] = torch.nan
+        return y
+
+    scores = q @ q.mT
+    assert (report := watched(lambda: torch.baddbmm(unwritten(scores), q, q.mT, beta=0))), report
+    report = watched(lambda: torch.baddbmm(scores, unwritten(q), q.mT, beta=0))
+    assert "kernels outside ATen" in report.unjudged
+
+
+def test_large_integers_must_be_equal():
+    hashes = torch.arange(1001, 1009) << 50
+    assert watched(lambda: hashes * 3)
+    assert watched(lambda: hashes * 3, aten.mul, spoil(lambda y: y + 1)).status == "fail"
+
+
+def test_a_workspace_may_hold_nans():
+    scores, targets = torch.randn(8, 2, 5).log_softmax(-1), torch.randint(1, 5, (2, 3))
+
+    def step():
+        functional.ctc_loss(scores, targets, (8, 6), (3, 2))
+
+    def nans(y):
+        return y * torch.nan
+
+    assert outcome(watched(step, aten._ctc_loss, spoil(nans, place=1))) == "inconclusive"
+    assert outcome(watched(step, aten._ctc_loss, spoil(nans))) == "non-finite"

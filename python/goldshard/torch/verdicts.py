@@ -22,6 +22,7 @@ LARGEST = 1 << 26  # Elements of a tensor in a call that does not fall into bloc
 PASS = Verdict({}, "PASS: the values are equal.", "pass")
 # They give a Python number or truth value.
 READERS = ("_local_scalar_dense", "allclose", "equal", "is_nonzero")
+UNEQUAL = "Its integers differ in their last digits."
 Results = Sequence[torch.Tensor | None]
 
 
@@ -63,6 +64,13 @@ def are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     )
 
 
+def differ_unseen(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether 64-bit integers differ, though not in the f64 that holds true values."""
+    if a.dtype != b.dtype or a.dtype not in (torch.int64, torch.uint64):
+        return False
+    return not torch.equal(a.cpu(), b.cpu()) and torch.equal(a.cpu().double(), b.cpu().double())
+
+
 def is_finite(tensors: Sequence[torch.Tensor]) -> bool:
     return all((x.cpu().float() if x.itemsize == 1 else x.cpu()).isfinite().all() for x in tensors)
 
@@ -76,6 +84,8 @@ def judge_copy(call: Call, ours: Sequence[torch.Tensor]) -> Verdict:
             pairs[-1] = (moves.picked(call, x, theirs), moves.picked(call, x, mine))
     if all(are_equal(*pair) for pair in pairs):
         return PASS
+    if any(differ_unseen(*pair) for pair in pairs):
+        return refuted("unknown", UNEQUAL)
     return _by(call, [(real, exact(mine)) for real, mine in pairs])
 
 
@@ -124,6 +134,15 @@ def _on_the_cpu(call: Call) -> Results:
     with suppress(RuntimeError):  # It has no kernel there, or none for these values.
         return call.mapped(torch.clone).run()
     return ()
+
+
+def is_outside_domain(call: Call) -> bool:
+    """Whether an elementwise function has NaNs, but only where it also has them in f64."""
+    is_pointwise = call.op.namespace == "aten" and torch.Tag.pointwise in call.op.tags
+    if not is_pointwise or not (nans := call.outputs()[0].cpu().isnan()).any():
+        return False
+    wide = call.mapped(lambda x: x.cpu().double() if x.is_floating_point() else x.cpu())
+    return any(x.isnan()[nans].all() for x in tensors_in(_on_the_cpu(wide)))
 
 
 def _with_random_signs(call: Call) -> Call:

@@ -161,7 +161,8 @@ class Watcher(Mode):
         return result
 
     def _notice_unseen(self, op: Any, given: list[torch.Tensor], pending: calls.Pending) -> None:
-        if self.unwritten.is_read(op, given, pending.written):
+        ignores_first = op._opname in grants.PRODUCTS and pending.before.get("beta") == 0
+        if self.unwritten.is_read(op, given[1:] if ignores_first else given, pending.written):
             self.report.leave(unseen.OUTSIDE, unseen.REASONS[unseen.OUTSIDE])
         if unseen.is_in_compiled_code():
             self.report.leave(unseen.COMPILED, unseen.REASONS[unseen.COMPILED])
@@ -170,6 +171,8 @@ class Watcher(Mode):
         """Whatever it computes, finite inputs should give no NaN."""
         self.report.leave(label(op), reason)
         outputs = [x for x in tensors_in(result) if _has_values(x) and x.dtype.is_signed]
+        if label(op) == "aten._ctc_loss":  # Its other result is a workspace, written only in part.
+            outputs = outputs[:1]
         has_nan = any(x.itemsize > 1 and x.cpu().isnan().any() for x in outputs)
         if has_nan and all(map(_has_values, inputs)) and verdicts.is_finite(inputs):
             self._record(
@@ -206,7 +209,8 @@ class Watcher(Mode):
         except (InputError, NotImplementedError) as error:
             inputs = [x for call in made for x in call.inputs()]
             reason = getattr(error, "reason", str(error).partition("\n")[0])
-            self._give_up(op, inputs, [call.results for call in made], reason)
+            results = [call.results for call in made if not verdicts.is_outside_domain(call)]
+            self._give_up(op, inputs, results, reason)
             return  # It may have a workspace among its inputs.
         if faults and "overwrite" not in self.allow:
             self._record(op, Verdict.of(_core.judge_by([], faults)), given)

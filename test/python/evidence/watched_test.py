@@ -22,6 +22,12 @@ MODELS = {
     "microsoft/resnet-18": "AutoModelForImageClassification",
     "google/vit-base-patch16-224": "AutoModelForImageClassification",
 }
+# PyTorch's kernels really give NaN from finite inputs here, which `watch` must report.
+TRUE_NANS = {
+    "matrix_exp": ("bf16", "f16"),  # Even near zero.
+    "nn.functional.soft_margin_loss": ("f16",),  # Its backward overflows.
+    "histogramdd": ("f32",),  # The density is 0/0 if no value is in any bin.
+}
 
 
 def batch_for(model, tokens=32):
@@ -116,7 +122,8 @@ def test_pytorchs_samples_raise_no_alarm(dtype, device, pytestconfig, row):
             judged += report.judged
             unjudged.update(report.unjudged)
             for failure in report.failures:
-                alarms.setdefault(failure.op, f"{info.name}: {failure}")
+                if failure.cause != "non-finite" or dtype not in TRUE_NANS.get(info.name, ()):
+                    alarms.setdefault(failure.op, f"{info.name}: {failure}")
     names = " ".join(sorted(op.removeprefix("aten.") for op in unjudged))
     row({"Dtype": dtype, "Calls": judged, "Ops with alarms": len(alarms), "Not judged": names})
     assert judged
