@@ -223,3 +223,63 @@ def test_a_decimal_comma_changes_nothing(python, tmp_path):
         """,
         LOCPATH=str(tmp_path),
     )
+
+
+def test_a_write_that_the_version_counter_misses_is_judged(x):
+    def update(rate):
+        def step(weight, gradient):
+            weight.data.add_(gradient, alpha=-rate)
+            return gradient.square()
+
+        return step
+
+    assert "weight" in assert_like(update(0.1), update(0.1), x, x.flip(0)).tensors
+    assert judge_like(update(0.2), update(0.1), x, x.flip(0)).status == "fail"
+    assert judge_like(lambda _, g: g.square(), update(0.1), x, x.flip(0)).status == "fail"
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_running_statistics_among_the_inputs_are_judged(x, training):
+    def norm(momentum):
+        return lambda x, mean, variance: functional.batch_norm(
+            x, mean, variance, training=training, momentum=momentum
+        )
+
+    inputs = x.requires_grad_(), torch.zeros(64), torch.ones(64)
+    assert_like(norm(0.1), norm(0.1), *inputs)
+    assert judge_like(norm(0.9), norm(0.1), *inputs).passed != training
+
+
+def test_the_tensors_in_a_dataclass_are_copied(x):
+    @dataclasses.dataclass(frozen=True)
+    class State:
+        moments: list[torch.Tensor]
+
+    def decay(state):
+        return state.moments[0].mul_(0.9) + 1
+
+    state = State([x.clone()])
+    assert_like(decay, decay, state)
+    assert judge_like(lambda state: state.moments[0] + 1, decay, state).status == "fail"
+    assert torch.equal(state.moments[0], x)
+
+
+def test_a_kernel_cannot_hand_back_the_references_result(x):
+    buffer = torch.empty_like(x)
+    verdict = judge_like(lambda x: buffer, lambda x: torch.tanh(x, out=buffer), x)
+    assert outcome(verdict) == "inconclusive"
+    assert "as an input" in str(verdict)
+
+
+def test_integers_must_be_equal():
+    counts = torch.arange(1001, 1009)
+    assert judge_like(lambda n: (n + 2).int(), lambda n: n + 2, counts)
+    assert judge_like(lambda n: (n + 2).bfloat16(), lambda n: n + 2, counts).status == "fail"
+    hashes = counts << 50
+    assert judge_like(lambda n: n ^ 1, lambda n: n + 1, hashes)
+    assert outcome(judge_like(lambda n: n + 2, lambda n: n + 1, hashes)) == "unknown"
+
+
+def test_a_number_that_is_nan_agrees_with_itself(x):
+    assert_like(*[lambda x: (x.tanh(), torch.nan)] * 2, x)
+    assert not judge_like(lambda x: (x.tanh(), 0.0), lambda x: (x.tanh(), torch.nan), x)

@@ -1,7 +1,7 @@
 """A fused kernel against plain PyTorch code for the same thing."""
 
 from collections.abc import Iterable, Mapping
-from math import isclose
+from math import isclose, isnan
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from goldshard import _core
 from goldshard._arrays import dtype_name, to_tensor
 from goldshard._core import InputError
 from goldshard._ops import Verdict
-from goldshard.torch import grants
+from goldshard.torch import grants, verdicts
 from goldshard.torch.attention import AttentionInSteps
 from goldshard.torch.carry import Carry
 from goldshard.torch.memory import Snapshots
@@ -33,7 +33,7 @@ def _upstream(theirs: Tensors, ours: Tensors) -> Tensors:
 
 def _agree(theirs: Any, ours: Any) -> bool:
     if isinstance(ours, float) and isinstance(theirs, float | int):
-        return isclose(theirs, ours, rel_tol=2**-20)
+        return isclose(theirs, ours, rel_tol=2**-20) or (isnan(theirs) and isnan(ours))
     return bool(theirs == ours)
 
 
@@ -45,7 +45,8 @@ class Reference:
         self.carry = Carry(is_lenient, allow, grants.narrow_dtype(run.inputs.values()))
         with AttentionInSteps(), self.carry.entered():
             run.forward()
-        self.results = run.outputs | run.written()
+        self.written = run.written(self.carry.written)
+        self.results = run.outputs | self.written
         if not self.results:
             raise InputError("the reference returns no tensor, and writes to none")
 
@@ -72,7 +73,9 @@ class Reference:
     def claim(self, name: str, theirs: torch.Tensor, granted: str = "") -> _core.Claim:
         ours = self.results[name]
         value = self.carry.shadows.read(ours)
-        if theirs.dtype != ours.dtype and theirs.itemsize <= ours.itemsize:
+        if theirs.is_floating_point() and not ours.is_floating_point():
+            theirs = theirs.cpu().double()  # Integers are granted no rounding.
+        elif theirs.dtype != ours.dtype and theirs.itemsize <= ours.itemsize:
             value = _core.written(value, dtype_name(theirs.dtype))
         may_be_narrow = "narrow-result" in self.carry.allow and theirs.itemsize <= ours.itemsize
         dtype = dtype_name(theirs.dtype if may_be_narrow else ours.dtype)
@@ -93,7 +96,7 @@ class Trial:
         self.call, self.allow = (reference, inputs, keywords), allow
         self.reference = Reference(Run(*self.call), False, allow)
         ours, run = self.reference.run, Run(kernel, inputs, keywords)
-        written = {name: run.inputs[name] for name in ours.written()}
+        written = {name: run.inputs[name] for name in self.reference.written}
         memory = [Snapshots(run.inputs.items())]
         surroundings = Snapshots(self.reference.surroundings())
         run.forward()
@@ -117,6 +120,12 @@ class Trial:
             for name in ours.plain | run.plain
             if not _agree(run.plain.get(name), ours.plain.get(name))
         ]
+        self.faults += [
+            (f"the exact value of {name}", "unknown", verdicts.UNEQUAL)
+            for name, x in (ours.outputs | self.reference.written).items()
+            if x not in self.reference.carry.shadows
+            and verdicts.differ_unseen(self.theirs[name], x)
+        ]
         if "overwrite" not in allow:
             self.faults += [fault for each in memory for fault in each.faults([*written.values()])]
         self.gaps = [
@@ -125,6 +134,11 @@ class Trial:
             for name in wanted
             if name not in self.parameters
         ][:1]
+        self.gaps += [
+            f"The kernel's {name} is memory that the reference wrote. Pass that buffer as an input."
+            for name, x in run.outputs.items()
+            if x.untyped_storage() in self.reference.carry.written
+        ]
 
     def again(self, is_lenient: bool, allow: frozenset[str]) -> Reference:
         reference = Reference(Run(*self.call), is_lenient, allow)

@@ -1,15 +1,16 @@
 """A kernel or a reference, run on its own copies of the inputs."""
 
+import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map
 
 from goldshard import _core
 from goldshard._arrays import to_tensor, to_torch
@@ -29,10 +30,16 @@ def _leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
             yield place, leaf
 
 
-def _copy(x: torch.Tensor) -> torch.Tensor:
-    """With the same strides and offset, since kernels get those wrong."""
-    copy = x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
-    return copy.requires_grad_(x.requires_grad)
+def _copy(x: Any) -> Any:
+    """Tensors keep their strides and offset, since kernels get those wrong."""
+    if isinstance(x, torch.Tensor):
+        place = x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride()
+        return x.new_empty(0).set_(*place).requires_grad_(x.requires_grad)
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        x = copy.copy(x)
+        for field in dataclasses.fields(x):  # It may be frozen.
+            object.__setattr__(x, field.name, tree_map(_copy, getattr(x, field.name)))
+    return x
 
 
 def by_name(reference: Function, inputs: tuple[Any, ...]) -> dict[str, Any]:
@@ -63,9 +70,7 @@ class Run:
         self, function: Function, inputs: Mapping[str, Any], keywords: Mapping[str, Any]
     ) -> None:
         self.function = function
-        self.args, self.keywords = tree_map_only(
-            torch.Tensor, _copy, (dict(inputs), dict(keywords))
-        )
+        self.args, self.keywords = tree_map(_copy, (dict(inputs), dict(keywords)))
         given = (self.args | self.keywords).items()
         leaves = (each for name, value in given for each in _leaves(name, value))
         self.inputs = {name: x for name, x in leaves if isinstance(x, torch.Tensor)}
@@ -83,8 +88,13 @@ class Run:
                 kind = type(x).__name__
                 raise _core.InputError(f"cannot judge {name}, a {kind}; return its tensors instead")
 
-    def written(self) -> Tensors:
-        return {name: x for name, x in self.inputs.items() if x._version != self.versions[name]}
+    def written(self, storages: Container[torch.UntypedStorage]) -> Tensors:
+        """The version counter misses writes through `.data`, and to running statistics."""
+        return {
+            name: x
+            for name, x in self.inputs.items()
+            if x._version != self.versions[name] or x.untyped_storage() in storages
+        }
 
     def leaves(self) -> Tensors:
         return {name: x for name, x in self.inputs.items() if x.requires_grad}
