@@ -8,6 +8,8 @@ function(goldshard_configure target)
     -fno-fast-math -ffp-contract=off
     # Neither changes a result; they let loops with sqrt or a comparison vectorize.
     -fno-math-errno -fno-trapping-math
+    # A loop that clang does not vectorize is only slower.
+    $<$<NOT:$<CXX_COMPILER_ID:GNU>>:-Wno-pass-failed>
     -Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers
     # A parent project that sets no build type would otherwise get unoptimized kernels.
     $<$<CONFIG:>:-O2>

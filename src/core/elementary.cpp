@@ -10,6 +10,7 @@
 
 #include "core/rounding.hpp"
 #include "core/series.hpp"
+#include "core/vectorized.hpp"
 
 // Ziv's strategy: estimate in f64, and keep the result if everything within the margin rounds to
 // the same bits. Redo the rest, about one input in 40,000, with twice the precision. That this is
@@ -44,6 +45,10 @@ void approximate(Elementary function, const float* x, T* y, int count) {
   }
 }
 
+void estimate(Elementary function, const float* x, double* y, int count) {
+  vectorized([=] { approximate(function, x, y, count); });
+}
+
 // A double that rounds to every narrower format as function(x) does.
 double settle(Elementary function, float x) {
   // Here the result lies just inside x, closer than double-double can see, and x may be a tie.
@@ -59,24 +64,23 @@ double settle(Elementary function, float x) {
 
 // Zero if the estimate decides the result.
 template <class To>
-[[gnu::always_inline]] inline std::uint32_t doubt(double estimate) {
-  return bits_of(round_to<To>(estimate * (1 - margin))) ^
-         bits_of(round_to<To>(estimate * (1 + margin)));
+[[gnu::always_inline]] inline std::uint32_t is_open(double y) {
+  return bits_of(round_to<To>(y * (1 - margin))) ^ bits_of(round_to<To>(y * (1 + margin)));
 }
 
 template <class To>
 void evaluate_block(Elementary function, const float* x, To* y, int count) {
   std::array<double, block_size> estimates;
-  approximate(function, x, estimates.data(), count);
+  estimate(function, x, estimates.data(), count);
 
   std::array<decltype(bits_of(To{})), block_size> results;  // Not `y` yet, which may be `x`.
-  std::uint32_t doubts = 0;
+  std::uint32_t any_open = 0;
   for (int i = 0; i < count; ++i) {
     results[i] = bits_of(round_to<To>(estimates[i] * (1 - margin)));
-    doubts |= doubt<To>(estimates[i]);
+    any_open |= is_open<To>(estimates[i]);
   }
-  for (int i = 0; doubts != 0 && i < count; ++i) {
-    if (doubt<To>(estimates[i]) != 0) results[i] = bits_of(round_to<To>(settle(function, x[i])));
+  for (int i = 0; any_open != 0 && i < count; ++i) {
+    if (is_open<To>(estimates[i]) != 0) results[i] = bits_of(round_to<To>(settle(function, x[i])));
   }
   std::memcpy(y, results.data(), count * sizeof(To));
 }

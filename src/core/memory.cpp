@@ -135,9 +135,12 @@ std::shared_ptr<std::byte> new_block(std::int64_t count) {
     if (slack > 0) std::align(slack, count, start, space);
     return {static_cast<std::byte*>(start), [owned](std::byte*) { ::operator delete(owned); }};
   }
-  const std::int64_t size = ceil_div(count, page) * page;
-  return {block_cache().take(size),
-          [size](std::byte* block) { block_cache().give_back(block, size); }};
+  // Arrays that all begin at the start of a page would compete for the same sets of the cache.
+  thread_local std::int64_t turn = 0;
+  const std::int64_t offset = ++turn % 16 * 256;
+  const std::int64_t size = ceil_div(count + offset, page) * page;
+  std::byte* block = block_cache().take(size);
+  return {block + offset, [=](std::byte*) { block_cache().give_back(block, size); }};
 }
 
 }  // namespace

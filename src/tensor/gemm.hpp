@@ -23,27 +23,32 @@ struct Lines {
 inline constexpr std::int64_t gemm_depth = 192;
 
 /// One chunk of a product.
-struct GemmChunk {
-  Lines<float> a;
-  Lines<float> b;
+template <class T>
+struct ChunkOf {
+  Lines<T> a;
+  Lines<T> b;
   std::int64_t depth;
   /// [a.count, b.count]. Each dot product is summed on its own, and then stored or added here.
   double* product;
   bool overwrite;
-  /// Each line's sum of squares is added to these.
+  /// Each f32 line's sum of squares is added to these.
   double* a_squares;
   double* b_squares;
 };
+using GemmChunk = ChunkOf<float>;
 
 struct GemmKernel {
   std::string_view name;
   void (*run)(const GemmChunk&);
+  /// For the judges. The last bits of its result do depend on the kernel.
+  void (*run_f64)(const ChunkOf<double>&);
 };
 
 /// The kernels that this processor can run, fastest first. The last is always Eigen's.
 [[nodiscard]] const std::vector<GemmKernel>& gemm_kernels();
 
-void eigen_gemm(const GemmChunk& chunk);
+template <class T>
+void eigen_chunk(const ChunkOf<T>& chunk);
 
 /// An ordinary f64 product, written to `product` [a.count, b.count].
 void eigen_gemm(Lines<double> a, Lines<double> b, std::int64_t depth, double* product);

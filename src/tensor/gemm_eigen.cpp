@@ -40,15 +40,20 @@ void add_squares(const Matrix& lines, double* squares) {
 
 }  // namespace
 
-void eigen_gemm(const GemmChunk& chunk) {
+template <class T>
+void eigen_chunk(const ChunkOf<T>& chunk) {
   const Matrix a = widened(chunk.a, chunk.depth);
   const Matrix b = widened(chunk.b, chunk.depth);
-  add_squares(a, chunk.a_squares);
-  add_squares(b, chunk.b_squares);
+  if constexpr (std::is_same_v<T, float>) {
+    add_squares(a, chunk.a_squares);
+    add_squares(b, chunk.b_squares);
+  }
   Eigen::Map<Matrix> product(chunk.product, chunk.b.count, chunk.a.count);
   if (chunk.overwrite) product.setZero();
   product += multiply(a, b);
 }
+template void eigen_chunk(const ChunkOf<float>&);
+template void eigen_chunk(const ChunkOf<double>&);
 
 void eigen_gemm(Lines<double> a, Lines<double> b, std::int64_t depth, double* product) {
   Eigen::Map<Matrix>(product, b.count, a.count).noalias() =

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <type_traits>
 
 #include "core/indexing.hpp"
 #include "tensor/gemm.hpp"
@@ -38,27 +39,31 @@ constexpr std::int64_t vectors_across = 3;
 // How many columns are packed at a time. They and the packed rows share the second-level cache.
 constexpr std::int64_t columns_at_once = 96;
 
-[[gnu::always_inline]] inline void widen4(const float* from, double* to) {
+template <class T>
+[[gnu::always_inline]] inline void widen4(const T* from, double* to) {
   for (int i = 0; i < 4; ++i) to[i] = from[i];
 }
 
 // Picks from the eight values of `a` and `b`. g++ 11 has no __builtin_shufflevector.
-template <int... index>
-[[gnu::always_inline]] inline Floats4 shuffle(Floats4 a, Floats4 b) {
-  return Floats4{(index < 4 ? a : b)[index % 4]...};
+template <int... index, class Four>
+[[gnu::always_inline]] inline Four shuffle(const Four& a, const Four& b) {
+  return Four{(index < 4 ? a : b)[index % 4]...};
 }
 
 // Four steps of four lines, from line-major to step-major order.
-[[gnu::always_inline]] inline void transpose4(const float* from, std::int64_t from_stride,
-                                              double* to, std::int64_t to_stride) {
+template <class T>
+[[gnu::always_inline]] inline void transpose4(const T* from, std::int64_t from_stride, double* to,
+                                              std::int64_t to_stride) {
   const auto line = [&](int i) {
-    return *reinterpret_cast<const Floats4*>(from + i * from_stride);
+    const T* first = from + i * from_stride;
+    if constexpr (std::is_same_v<T, float>) return *reinterpret_cast<const Floats4*>(first);
+    if constexpr (std::is_same_v<T, double>) return *reinterpret_cast<const Doubles4*>(first);
   };
-  const Floats4 low01 = shuffle<0, 4, 1, 5>(line(0), line(1));
-  const Floats4 high01 = shuffle<2, 6, 3, 7>(line(0), line(1));
-  const Floats4 low23 = shuffle<0, 4, 1, 5>(line(2), line(3));
-  const Floats4 high23 = shuffle<2, 6, 3, 7>(line(2), line(3));
-  const auto put = [&](int k, Floats4 step) {
+  const auto low01 = shuffle<0, 4, 1, 5>(line(0), line(1));
+  const auto high01 = shuffle<2, 6, 3, 7>(line(0), line(1));
+  const auto low23 = shuffle<0, 4, 1, 5>(line(2), line(3));
+  const auto high23 = shuffle<2, 6, 3, 7>(line(2), line(3));
+  const auto put = [&](int k, const auto& step) {
     *reinterpret_cast<Doubles4*>(to + k * to_stride) = Doubles4{step[0], step[1], step[2], step[3]};
   };
   put(0, shuffle<0, 1, 4, 5>(low01, low23));
@@ -68,9 +73,8 @@ template <int... index>
 }
 
 // Packs `lines` as [panel, depth, width], filling the last panel with zeros.
-template <std::int64_t width>
-[[gnu::always_inline]] inline void pack(const Lines<float>& lines, std::int64_t depth,
-                                        double* panels) {
+template <std::int64_t width, class T>
+[[gnu::always_inline]] inline void pack(const Lines<T>& lines, std::int64_t depth, double* panels) {
   const auto target = [&](std::int64_t i, std::int64_t k) {
     return panels + (i / width * depth + k) * width + i % width;
   };
@@ -78,7 +82,7 @@ template <std::int64_t width>
   std::int64_t done_depth = depth;
   if (lines.line_stride == 1) {
     for (std::int64_t k = 0; k < depth; ++k) {
-      const float* from = lines.data + k * lines.step;
+      const T* from = lines.data + k * lines.step;
       for (std::int64_t i = 0; i < lines.count; i += 16)
         __builtin_prefetch(from + 8 * lines.step + i);
       for (std::int64_t i = 0; i < done_lines; i += width) {
@@ -89,7 +93,7 @@ template <std::int64_t width>
   } else if (lines.step == 1) {
     done_depth = depth / 4 * 4;
     for (std::int64_t i = 0; i < done_lines; i += 4) {
-      const float* from = lines.data + i * lines.line_stride;
+      const T* from = lines.data + i * lines.line_stride;
       double* to = target(i, 0);
       for (std::int64_t k = 0; k < done_depth; k += 4) {
         __builtin_prefetch(from + (4 + k / 4 % 4) * lines.line_stride + k / 16 * 16);
@@ -177,10 +181,13 @@ template <class Isa>
   }
 }
 
-template <class Isa>
-[[gnu::always_inline]] inline void gemm(const GemmChunk& chunk) {
-  if (chunk.a.count == 1 && (chunk.b.step == 1 || chunk.b.line_stride == 1))
-    return one_row_gemm(chunk);
+template <class Isa, class T>
+[[gnu::always_inline]] inline void gemm(const ChunkOf<T>& chunk) {
+  constexpr bool is_f32 = std::is_same_v<T, float>;
+  if constexpr (is_f32) {
+    if (chunk.a.count == 1 && (chunk.b.step == 1 || chunk.b.line_stride == 1))
+      return one_row_gemm(chunk);
+  }
   constexpr std::int64_t height = Isa::rows;
   constexpr std::int64_t width = vectors_across * Isa::lanes;
   const std::int64_t depth = chunk.depth;
@@ -190,18 +197,18 @@ template <class Isa>
   double* b = a + padded_rows * depth;
 
   pack<height>(chunk.a, depth, a);
-  for (std::int64_t i = 0; i < chunk.a.count; i += height) {
+  for (std::int64_t i = 0; is_f32 && i < chunk.a.count; i += height) {
     add_squares<height>(a + i * depth, depth, std::min(height, chunk.a.count - i),
                         chunk.a_squares + i);
   }
   for (std::int64_t first = 0; first < chunk.b.count; first += columns_at_once) {
-    Lines<float> columns = chunk.b;
+    Lines<T> columns = chunk.b;
     columns.data += first * columns.line_stride;
     columns.count = std::min(columns_at_once, chunk.b.count - first);
     pack<width>(columns, depth, b);
     for (std::int64_t j = 0; j < columns.count; j += width) {
       const std::int64_t count = std::min(width, columns.count - j);
-      add_squares<width>(b + j * depth, depth, count, chunk.b_squares + first + j);
+      if (is_f32) add_squares<width>(b + j * depth, depth, count, chunk.b_squares + first + j);
       for (std::int64_t i = 0; i < chunk.a.count; i += height) {
         multiply_panels<Isa>(a + i * depth, b + j * depth, depth,
                              {.product = chunk.product + i * chunk.b.count + first + j,
@@ -214,10 +221,12 @@ template <class Isa>
   }
 }
 
-[[gnu::target("avx2,fma"), gnu::flatten]] void avx2_gemm(const GemmChunk& chunk) {
+template <class T>
+[[gnu::target("avx2,fma"), gnu::flatten]] void avx2_gemm(const ChunkOf<T>& chunk) {
   gemm<Avx2>(chunk);
 }
-[[gnu::target("avx512f,avx2,fma"), gnu::flatten]] void avx512_gemm(const GemmChunk& chunk) {
+template <class T>
+[[gnu::target("avx512f,avx2,fma"), gnu::flatten]] void avx512_gemm(const ChunkOf<T>& chunk) {
   gemm<Avx512>(chunk);
 }
 
@@ -227,11 +236,11 @@ std::vector<GemmKernel> usable_kernels() {
   std::vector<GemmKernel> kernels;
 #if defined(__x86_64__) && !defined(GOLDSHARD_EIGEN_GEMM_ONLY)
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512f")) kernels.push_back({"avx512", avx512_gemm});
+  if (__builtin_cpu_supports("avx512f")) kernels.push_back({"avx512", avx512_gemm, avx512_gemm});
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    kernels.push_back({"avx2", avx2_gemm});
+    kernels.push_back({"avx2", avx2_gemm, avx2_gemm});
 #endif
-  kernels.push_back({"eigen", eigen_gemm});
+  kernels.push_back({"eigen", eigen_chunk, eigen_chunk});
   return kernels;
 }
 
