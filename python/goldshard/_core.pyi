@@ -54,6 +54,7 @@ class Claim:
         reference: Tensor | None = None,
         uncancelled: Tensor | None = None,
         granted: str = "",
+        before: Tensor | None = None,
     ) -> None: ...
 
 # A fault is a name, a cause and an explanation. A gap is a sentence about what was not shown.

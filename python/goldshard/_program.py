@@ -73,6 +73,11 @@ class Comparison(Outcome):
         """The first wrong tensor, with its "tensor", "rank", "cause" and "explanation"."""
         return self.json.get("first")
 
+    @property
+    def failures(self) -> list[Mapping[str, Any]]:
+        """Each wrong tensor, as `first` is, or with the name of the one that it "follows"."""
+        return list(self.json["failures"])
+
     def __repr__(self) -> str:
         return str(self.json["report"]).rstrip()
 

@@ -31,7 +31,23 @@ circle.weak { fill: #fff } .key { display: inline-block; width: 1em; height: 1em
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 td, th { padding: .1em .6em; text-align: right; border-bottom: 1px solid #e4e7eb }
 td:first-child, th:first-child { text-align: left } details { margin: 1.5em 0 }
+.words { text-align: left } dt { font-weight: 600; margin-top: .5em } dd { margin-left: 1.5em }
+svg text.owner { fill: #1f2933; stroke: #fff; stroke-width: 3; paint-order: stroke; font-weight: 600 }
 </style>
+)";
+
+constexpr std::string_view glossary = R"(<h2>What the words mean</h2><dl>
+<dt>rank, shard<dd>A rank is one of the processes that share the work. Its shard is its part of a tensor.
+<dt>dump, golden folder<dd>The dump has the tensors that your code wrote. The golden folder has goldshard's own for the same step.
+<dt>error<dd>How far a dumped tensor is from its true value. That value is computed from the nearest dumped tensors before it, so a fault shows where it arises.
+<dt>tolerance<dd>The largest error that rounding could explain. Several tests are made, of single elements, of rows and of the whole. The page shows the one that came closest to failing.
+<dt>ratio<dd>The error divided by the tolerance. Above 1, the tensor fails.
+<dt>resolution<dd>The smallest relative error in the whole tensor that would have failed. The smaller it is, the more a pass shows.
+<dt>coverage<dd>The share of the golden folder's tensors that the dump has.
+<dt>cause<dd>The name, in brackets, of the fault that accounts for the values. The sentences below it say what it means. A tensor that <i>follows from</i> another fails only because that one does.
+<dt>weaker verdict<dd>Layers before the tensor were not dumped, so its tolerance has to cover their rounding too.
+<dt>inconclusive<dd>No fault was found, but a wrong result could have gone unseen.
+</dl>
 )";
 
 constexpr double left = 60;
@@ -138,62 +154,89 @@ std::string cells(const HeatMap& map, double height) {
   return out + "</svg>";
 }
 
-std::string heat_map_section(const std::string& name, const HeatMap& map) {
-  const std::int64_t columns = map.tensor_shape.back();
-  const std::int64_t rows = numel(map.tensor_shape) / columns;
+// Lines at the edges of the shards, and the ranks of each that has room for them.
+std::string shards(const HeatMap& map, double height) {
+  const auto x_of = [&](std::size_t i) {
+    return left + width * static_cast<double>(map.column_edges[i]) /
+                      static_cast<double>(map.column_edges.back());
+  };
+  const auto y_of = [&](std::size_t i) {
+    return height * static_cast<double>(map.row_edges[i]) /
+           static_cast<double>(map.row_edges.back());
+  };
+  const std::size_t across = map.column_edges.size() - 1;
+  const std::size_t down = map.row_edges.size() - 1;
+  std::string out;
+  for (std::size_t i = 0; i <= across; ++i) {
+    if (i % across != 0) out += line("edge", x_of(i), 0, x_of(i), height);
+    out += caption(x_of(i), height + 16, i == across ? "end" : "middle", text(map.column_edges[i]));
+  }
+  for (std::size_t i = 0; i <= down; ++i) {
+    if (i % down != 0) out += line("edge", left, y_of(i), left + width, y_of(i));
+    out += caption(left - 8, y_of(i) + 4, "end", text(map.row_edges[i]));
+  }
+  for (std::size_t box = 0; box < map.holders.size(); ++box) {
+    const std::vector<int>& ranks = map.holders[box];
+    const std::size_t i = box % across;
+    const std::size_t j = box / across;
+    if (ranks.empty() || y_of(j + 1) - y_of(j) < 11 || x_of(i + 1) - x_of(i) < 45) continue;
+    out += text(R"(<text class="owner" text-anchor="middle")",
+                at("x", (x_of(i) + x_of(i + 1)) / 2, "y", (y_of(j) + y_of(j + 1)) / 2 + 4), ">",
+                ranks.size() == 1 ? "rank " : "ranks ", listed(ranks, {}, 4), "</text>");
+  }
+  return out;
+}
+
+std::string picture(const HeatMap& map) {
   const double height = std::clamp(12.0 * static_cast<double>(map.rows), 40.0, 384.0);
-  std::string out =
-      text("<h2>Where ", escaped(name), " ", map.tensor_shape,
-           " is wrong</h2>\n<p class=\"quiet\">The last axis runs across and the "
-           "others run down. Dashed lines are the edges of shards.<br>Worst error over "
-           "tolerance:");
+  std::string out = text("<p class=\"quiet\">Its shape is ", map.tensor_shape,
+                         ". The last axis runs across, and the others run down. Each shard is "
+                         "marked with the ranks that hold it.<br>The worst ratio of error to "
+                         "tolerance on any rank:");
   for (const Shade& shade : shades)
     out +=
         text(R"(<span class="key" style="background:)", shade.colour, "\"></span>", shade.meaning);
-  out += text("</p>\n<svg viewBox=\"0 -8 960 ", fixed(height + 30, 0), "\">", cells(map, height));
-  const auto index = [](double share, std::int64_t size) {
-    return text(std::llround(share * static_cast<double>(size)));
-  };
-  for (const double edge : map.column_edges) {
-    out += line("edge", left + edge * width, 0, left + edge * width, height);
-    out += caption(left + edge * width, height + 16, "middle", index(edge, columns));
-  }
-  for (const double edge : map.row_edges) {
-    out += line("edge", left, edge * height, left + width, edge * height);
-    out += caption(left - 8, edge * height + 4, "end", index(edge, rows));
-  }
-  return out + caption(left - 8, 4, "end", "0") + caption(left - 8, height, "end", text(rows)) +
-         caption(left, height + 16, "start", "0") +
-         caption(left + width, height + 16, "end", text(columns)) + "</svg>\n";
+  return text(out, "</p>\n<svg viewBox=\"0 -8 960 ", fixed(height + 30, 0), "\">",
+              cells(map, height), shards(map, height), "</svg>\n");
 }
 
-std::string tensor_table(const std::vector<Judgement>& tensors) {
-  std::string out =
-      "<details><summary>All compared tensors</summary><table>\n"
-      "<tr><th>tensor<th>rank<th>error<th>tolerance<th>ratio<th>resolution\n";
-  for (const auto& [name, rank, found, weak] : tensors) {
-    out += text(found.fails() ? "<tr class=\"fail\">" : "<tr>", "<td>", escaped(name), "<td>", rank,
-                "<td>", brief(found.error), "<td>", brief(found.tolerance), "<td>",
-                brief(found.ratio), "<td>", as_share(found.resolution), "\n");
+std::string tensor_table(const Comparison& result, bool of_failures) {
+  std::string out = text("<table>\n<tr><th>tensor<th>rank<th>error<th>tolerance<th>ratio",
+                         of_failures ? "<th class=\"words\">cause\n" : "<th>resolution\n");
+  for (const auto& [name, rank, found, weak] : result.tensors) {
+    if (found.fails() != of_failures) continue;
+    out += text("<tr><td>", escaped(name), "<td>", rank, "<td>", brief(found.error), "<td>",
+                brief(found.tolerance), "<td>", brief(found.ratio),
+                of_failures ? "<td class=\"words\">" + escaped(reason_for(name, result))
+                            : "<td>" + as_share(found.resolution),
+                "\n");
   }
-  return out + "</table></details>\n";
+  return out + "</table>\n";
 }
 
 }  // namespace
 
 std::string html_report(const Comparison& result) {
   const CompareSummary summary = summarize(result);
-  std::string out = text(head, "<h1 class=\"", to_string(result.status()), "\">",
-                         escaped(summary.verdict), "</h1>\n<div class=\"quiet\">",
-                         paragraphs({summary.run}), paragraphs(summary.caveats), "</div>\n");
-  if (result.first) out += text("<div class=\"finding\">", paragraphs(summary.finding), "</div>\n");
-  out += text(
-      "<h2>Error over tolerance, in execution order</h2>\n<p class=\"quiet\">Each dot is a "
-      "tensor, and fails above the dashed line. Hollow dots have the weaker verdict.</p>\n",
-      chart(result.tensors));
-  if (result.first && result.first->map && !result.first->map->tensor_shape.empty())
-    out += heat_map_section(result.first->judgement.name, *result.first->map);
-  return text(out, tensor_table(result.tensors), "</html>\n");
+  std::string out =
+      text(head, "<h1 class=\"", to_string(result.status()), "\">", escaped(summary.verdict),
+           "</h1>\n<div class=\"quiet\">", paragraphs({summary.run}), "</div>\n");
+  for (const auto& [failure, lines] : summary.findings) {
+    const std::optional<HeatMap>& map = failure->map;
+    out += text("<div class=\"finding\">", paragraphs(lines),
+                map && !map->tensor_shape.empty() ? picture(*map) : "", "</div>\n");
+  }
+  const auto fails = [](const Judgement& each) { return each.mismatch.fails(); };
+  if (std::any_of(result.tensors.begin(), result.tensors.end(), fails))
+    out += "<h2>The tensors that fail, in execution order</h2>\n" + tensor_table(result, true);
+  if (!summary.caveats.empty()) out += "<h2>Notes</h2>\n" + paragraphs(summary.caveats);
+  return text(
+      out,
+      "<h2>The ratio of error to tolerance, in execution order</h2>\n<p class=\"quiet\">Each "
+      "dot is a tensor, and fails above the dashed line. Hollow dots have the weaker "
+      "verdict.</p>\n",
+      chart(result.tensors), "<details><summary>The other tensors</summary>",
+      tensor_table(result, false), "</details>\n", glossary, "</html>\n");
 }
 
 }  // namespace goldshard::cli

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 
 #include "cli/json_output.hpp"
 #include "cli/terminal.hpp"
@@ -25,14 +26,35 @@ std::vector<Judgement> failures(const Comparison& result) {
   return those(result, [](const Judgement& each) { return each.mismatch.fails(); });
 }
 
-std::vector<std::string> finding_of(const FirstMismatch& first) {
-  const Mismatch& found = first.judgement.mismatch;
-  std::vector<std::string> lines{text("First mismatch: ", first.judgement.name, " on rank ",
-                                      first.judgement.rank, " (", first.cause, ")"),
-                                 first.explanation};
+Paragraph finding_of(const FailedTensor& failure, const std::vector<const FailedTensor*>& all) {
+  const auto& [name, rank, found, weak] = failure.judgement;
+  std::vector<std::string> lines{text(&failure == all[0] ? "First" : "Another", " mismatch: ", name,
+                                      " on rank ", rank, " (", failure.cause, ")"),
+                                 failure.explanation};
   if (const std::string figures = describe(found); !figures.empty()) lines.push_back(figures);
-  if (!first.example.empty()) lines.push_back(text("Where it is worst, ", first.example, "."));
-  return lines;
+  if (!failure.example.empty()) lines.push_back(text("Where it is worst, ", failure.example, "."));
+  std::vector<std::string> alike;
+  std::vector<std::string> followers;
+  std::set<std::string> roots;
+  for (const FailedTensor* other : all) {
+    if (other->cause == failure.cause) roots.insert(other->judgement.name);
+    if (other->cause == failure.cause && other != &failure) alike.push_back(other->judgement.name);
+    if (roots.contains(other->follows)) followers.push_back(other->judgement.name);
+  }
+  if (!alike.empty()) lines.push_back(text("With the same cause: ", listed(alike), "."));
+  if (!followers.empty())
+    lines.push_back(text("Failing only as a consequence: ", listed(followers), "."));
+  return {&failure, lines};
+}
+
+std::vector<Paragraph> findings_of(const Comparison& result) {
+  const std::vector<const FailedTensor*> all = all_failures(result);
+  std::vector<Paragraph> findings;
+  std::set<std::string> causes{""};
+  for (const FailedTensor* failure : all) {
+    if (causes.insert(failure->cause).second) findings.push_back(finding_of(*failure, all));
+  }
+  return findings;
 }
 
 double coverage_of(const Comparison& result) {
@@ -102,6 +124,21 @@ Json to_json(const Judgement& judgement) {
 
 }  // namespace
 
+std::vector<const FailedTensor*> all_failures(const Comparison& result) {
+  std::vector<const FailedTensor*> all;
+  if (result.first) all.push_back(&*result.first);
+  for (const FailedTensor& failure : result.later) all.push_back(&failure);
+  return all;
+}
+
+std::string reason_for(const std::string& name, const Comparison& result) {
+  for (const FailedTensor* failure : all_failures(result)) {
+    if (failure->judgement.name != name) continue;
+    return failure->follows.empty() ? failure->cause : "follows from " + failure->follows;
+  }
+  return "";
+}
+
 CompareSummary summarize(const Comparison& result) {
   const Manifest& manifest = result.manifest;
   const std::string count = with_commas(std::ssize(result.tensors));
@@ -116,8 +153,7 @@ CompareSummary summarize(const Comparison& result) {
           : failed == 0                   ? "FAIL: the dump is incomplete."
                         : text("FAIL: ", failed, " of ", count, failed == 1 ? " does" : " do",
                                " not agree ", how, "."),
-          result.first ? finding_of(*result.first) : std::vector<std::string>(),
-          caveats_of(result)};
+          findings_of(result), caveats_of(result)};
 }
 
 std::string report(const Comparison& result) {
@@ -135,18 +171,27 @@ std::string report(const Comparison& result) {
   } else {
     out += "\nThe first to fail, in execution order:\n" + table_of(shown);
   }
-  for (const std::string& line : summary.finding)
-    out += text(&line == summary.finding.data() ? "\n" : "  ", line, "\n");
+  for (const auto& [failure, lines] : summary.findings) {
+    for (const std::string& line : lines)
+      out += text(&line == lines.data() ? "\n" : "  ", line, "\n");
+  }
   return text(out, "\n", summary.verdict, "\n");
 }
 
 void print_json(const Comparison& result) {
   Json object{{"verdict", to_string(result.status())}, {"compared", result.tensors.size()}};
-  if (result.first) {
-    object["first"] = to_json(result.first->judgement);
-    object["first"]["cause"] = result.first->cause;
-    object["first"]["explanation"] = result.first->explanation;
+  object["failures"] = Json::array();
+  for (const FailedTensor* failure : all_failures(result)) {
+    Json entry = to_json(failure->judgement);
+    if (failure->follows.empty()) {
+      entry["cause"] = failure->cause;
+      entry["explanation"] = failure->explanation;
+    } else {
+      entry["follows"] = failure->follows;
+    }
+    object["failures"].push_back(entry);
   }
+  if (result.first) object["first"] = object["failures"][0];
   object["missing"] = result.missing;
   object["incomplete"] = result.incomplete;
   object["missing_ranks"] = result.missing_ranks;

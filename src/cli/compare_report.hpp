@@ -7,15 +7,27 @@
 
 namespace goldshard::cli {
 
+/// About one or more failures that have the same cause.
+struct Paragraph {
+  /// The first of them, which the sentences describe.
+  const FailedTensor* failure;
+  /// A heading, and then sentences.
+  std::vector<std::string> lines;
+};
+
 /// The sentences that the terminal and the page share.
 struct CompareSummary {
   std::string run;
   std::string verdict;
-  /// About the first mismatch, if there is one.
-  std::vector<std::string> finding;
+  std::vector<Paragraph> findings;
   /// What was not compared, and what weakens the verdict.
   std::vector<std::string> caveats;
 };
+
+/// In execution order.
+[[nodiscard]] std::vector<const FailedTensor*> all_failures(const Comparison& result);
+/// The cause of the failure of that name, or what it follows from.
+[[nodiscard]] std::string reason_for(const std::string& name, const Comparison& result);
 
 [[nodiscard]] CompareSummary summarize(const Comparison& result);
 

@@ -125,7 +125,7 @@ class BitJudge {
   }
 
   // For a tensor that is right to within rounding.
-  [[nodiscard]] FirstMismatch explain(const Judgement& bad) const {
+  [[nodiscard]] FailedTensor explain(const Judgement& bad) const {
     const Tensor wanted = expected(bad.name);
     std::vector<Evidence> ranks;
     for (const Piece& piece : dump_.pieces(bad.name)) ranks.push_back(evidence(piece, wanted));
@@ -174,7 +174,8 @@ void judge_bits(const GoldenFolder& golden, const Dump& dump, Comparison& result
   const auto bad = std::find_if(result.tensors.begin(), result.tensors.end(),
                                 [](const Judgement& each) { return each.mismatch.fails(); });
   if (bad == result.tensors.end()) return;
-  result.first = Judge(golden, dump, {}).first_mismatch();
+  const std::vector<FailedTensor> beyond = Judge(golden, dump, {}, {.diagnoses = true}).failures();
+  if (!beyond.empty()) result.first = beyond[0];
   if (result.first && result.first->judgement.name == bad->name) {
     result.first->judgement = *bad;
   } else {
@@ -182,7 +183,7 @@ void judge_bits(const GoldenFolder& golden, const Dump& dump, Comparison& result
   }
 }
 
-std::optional<FirstMismatch> first_gap(const Comparison& result) {
+std::optional<FailedTensor> first_gap(const Comparison& result) {
   const int rank = result.missing_ranks.empty() ? 0 : result.missing_ranks[0];
   for (const ManifestTensor& tensor : result.manifest.tensors) {
     const auto listed = [&](const std::vector<std::string>& names) {
@@ -190,7 +191,7 @@ std::optional<FirstMismatch> first_gap(const Comparison& result) {
     };
     const bool lacks_rank = !result.missing_ranks.empty();
     if (!lacks_rank && !listed(result.missing) && !listed(result.incomplete)) continue;
-    return FirstMismatch{
+    return FailedTensor{
         {tensor.name, rank, misplaced},
         cause::missing,
         text("--require-all asks for everything, and the dump lacks ",

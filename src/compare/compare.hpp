@@ -36,13 +36,16 @@ struct Judgement {
   bool weak = false;
 };
 
-struct FirstMismatch {
+struct FailedTensor {
   Judgement judgement;
-  std::string cause;
-  std::string explanation;
+  /// Both are empty if it follows from another.
+  std::string cause = {};
+  std::string explanation = {};
   /// "element [1, 2] is 0.5, not 0.25", if there is such an element.
   std::string example = {};
   std::optional<HeatMap> map = {};
+  /// The name of that other tensor, which has a cause.
+  std::string follows = {};
 };
 
 struct Comparison {
@@ -57,7 +60,9 @@ struct Comparison {
   std::vector<std::string> unknown = {};
   std::vector<std::string> notes = {};
   /// Nothing unless the dump fails.
-  std::optional<FirstMismatch> first = {};
+  std::optional<FailedTensor> first = {};
+  /// The other tensors that fail to within rounding, in execution order.
+  std::vector<FailedTensor> later = {};
   /// A sentence for each thing that was not shown, with what to do.
   std::vector<std::string> gaps = {};
 

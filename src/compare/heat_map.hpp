@@ -14,9 +14,11 @@ struct HeatMap {
   std::int64_t columns = 0;
   /// For each cell, row by row, the worst error over tolerance on any rank; -1 if none has it.
   std::vector<float> ratios = {};
-  /// Where shards begin and end, as fractions of the height and of the width.
-  std::vector<double> row_edges = {};
-  std::vector<double> column_edges = {};
+  /// Where shards begin, as rows and columns of the tensor. The last of each is its end.
+  std::vector<std::int64_t> row_edges = {};
+  std::vector<std::int64_t> column_edges = {};
+  /// For each box between those edges, row by row, the ranks that hold its first element.
+  std::vector<std::vector<int>> holders = {};
 };
 
 [[nodiscard]] HeatMap heat_map(const std::vector<Evidence>& ranks);

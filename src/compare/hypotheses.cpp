@@ -4,13 +4,30 @@
 #include <set>
 
 namespace goldshard {
+namespace {
 
+using replay::Node;
 using replay::NodeId;
 
-Hypotheses::Hypotheses(const replay::Graph& graph, NodeId target, const Observe& observe)
+// The results of the last call, which the next nodes may be of too.
+class LastCall {
+ public:
+  std::optional<Tensor> result(NodeId call, const std::string& name,
+                               const std::function<NamedTensors()>& run) {
+    if (std::exchange(call_, call) != call) results_ = run();
+    return results_.contains(name) ? std::optional(results_.at(name)) : std::nullopt;
+  }
+
+ private:
+  NodeId call_ = -1;
+  NamedTensors results_;
+};
+
+}  // namespace
+
+Hypotheses::Hypotheses(const replay::StepGraph& graph, NodeId target, const Observe& observe)
     : graph_(graph), target_(target) {
   std::map<NodeId, replay::Observation> partly_dumped;
-
   for (std::set<NodeId> wanted{target}; !wanted.empty();) {
     const NodeId id = wanted.extract(std::prev(wanted.end())).value();
     const std::optional<replay::Observation> observed = id == target ? std::nullopt : observe(id);
@@ -20,81 +37,81 @@ Hypotheses::Hypotheses(const replay::Graph& graph, NodeId target, const Observe&
     }
     if (observed) partly_dumped[id] = *observed;
     computed_.push_back(id);
-    wanted.insert(graph.nodes[id].inputs.begin(), graph.nodes[id].inputs.end());
+    for (const auto& [name, input] : graph.nodes[id].inputs) wanted.insert(input);
   }
   std::reverse(computed_.begin(), computed_.end());
-  (void)evaluate(computed_, [&](NodeId id, const replay::Values& inputs) {
-    Tensor value = graph.nodes[id].compute(inputs);
-    if (partly_dumped.contains(id)) value = overlay(partly_dumped[id], value);
-    if (!graph.nodes[id].joined_by) values_[id] = value;
-    return value;
-  });
-  list_mistakes();
+  LastCall last;
+  for (const NodeId id : computed_) {
+    const Node& node = graph.nodes[id];
+    const auto run = [&] {
+      return node.run(node.call_with([&](NodeId x) { return values_.at(x); }));
+    };
+    const Tensor value = last.result(graph.call_of(id), node.output, run).value();
+    values_[id] = partly_dumped.contains(id) ? overlay(partly_dumped[id], value) : value;
+  }
 }
 
-Tensor Hypotheses::evaluate(const std::vector<NodeId>& nodes, const Compute& compute) const {
-  std::map<NodeId, NodeId> last_readers;
-  for (const NodeId id : nodes) {
-    for (const NodeId input : graph_.nodes[id].inputs) last_readers[input] = id;
-  }
-  std::map<NodeId, Tensor> fresh;
-  for (const NodeId id : nodes) {
-    replay::Values inputs;
-    for (const NodeId input : graph_.nodes[id].inputs)
-      inputs.push_back((fresh.contains(input) ? fresh : values_).at(input));
-    std::erase_if(fresh, [&](const auto& entry) { return last_readers[entry.first] <= id; });
-    fresh[id] = compute(id, inputs);
-  }
-  return fresh.at(target_);
-}
-
-// A mistake is tried at its nearest site alone, and at all its sites, as a bug in shared code is.
-void Hypotheses::list_mistakes() {
+// A mistake is tried at its nearest call alone, and at all its calls, as a bug in shared code is.
+std::vector<Hypotheses::Hypothesis> Hypotheses::all(const Tensor& dumped) const {
   struct Sites {
-    std::size_t nearest;  // In `all_`.
-    NodeId step;
-    Hypothesis everywhere;
+    std::size_t nearest;  // In `found`.
+    NodeId call;
+    Hypothesis everywhere = {};
   };
+  std::vector<Hypothesis> found;
   std::map<std::string, Sites> by_claim;
   for (const NodeId id : std::vector(computed_.rbegin(), computed_.rend())) {
-    const NodeId step = graph_.nodes[id].joined_by.value_or(id);
-    for (const replay::Mistake& mistake : graph_.nodes[id].mistakes) {
-      // Of many mistakes far upstream, one would fit a single number by chance.
-      if (step != target_ && (mistake.is_local || values_.at(target_).ndim() == 0)) continue;
-      const Hypothesis nowhere{mistake.cause, mistake.claim, {}};
+    const Node& node = graph_.nodes[id];
+    // Of many mistakes far upstream, one would fit a single number by chance.
+    if (id != target_ && right().ndim() == 0) break;
+    const OpCall call = node.call_with([&](NodeId input) { return values_.at(input); });
+    const NamedTensors results =
+        id == target_ ? NamedTensors{{node.output, dumped}} : NamedTensors();
+    for (const Mistake& mistake : node.all_mistakes(call, results)) {
+      if (id != target_ && (mistake.is_local || is_lost_digits(mistake.cause))) continue;
       const auto [entry, is_new] =
-          by_claim.try_emplace(mistake.claim, Sites{all_.size(), step, nowhere});
-      if (is_new) all_.push_back(nowhere);
-      if (entry->second.step == step) all_[entry->second.nearest].sites[id] = &mistake;
-      entry->second.everywhere.sites[id] = &mistake;
+          by_claim.try_emplace(mistake.claim, Sites{found.size(), graph_.call_of(id)});
+      Sites& sites = entry->second;
+      if (is_new) found.emplace_back();
+      if (sites.call == graph_.call_of(id)) found[sites.nearest][id] = mistake;
+      sites.everywhere[id] = mistake;
     }
   }
-  for (const auto& [claim, found] : by_claim) {
-    if (found.everywhere.sites.size() > all_[found.nearest].sites.size())
-      all_.push_back(found.everywhere);
+  for (const auto& [claim, sites] : by_claim) {
+    if (sites.everywhere.size() > found[sites.nearest].size()) found.push_back(sites.everywhere);
   }
+  return found;
 }
 
-Tensor Hypotheses::outcome(const Hypothesis& hypothesis, const replay::Share& share) const {
-  std::set<NodeId> changed;
+Tensor Hypotheses::outcome(const Hypothesis& hypothesis, const DumpedRank& rank,
+                           std::optional<double> epsilon) const {
+  std::map<NodeId, Tensor> changed;
+  const auto value_of = [&](NodeId id) {
+    return (changed.contains(id) ? changed : values_).at(id);
+  };
+  LastCall wrong;
+  LastCall right;
   for (const NodeId id : computed_) {
-    const std::vector<NodeId>& inputs = graph_.nodes[id].inputs;
-    if (hypothesis.sites.contains(id) ||
-        std::any_of(inputs.begin(), inputs.end(),
-                    [&](NodeId input) { return changed.contains(input); }))
-      changed.insert(id);
-  }
-  // What was not kept has to be computed again too.
-  for (const NodeId id : std::vector(computed_.rbegin(), computed_.rend())) {
-    for (const NodeId input : graph_.nodes[id].inputs) {
-      if (changed.contains(id) && !values_.contains(input)) changed.insert(input);
+    const Node& node = graph_.nodes[id];
+    const auto call = [&] {
+      OpCall whole = node.call_with(value_of);
+      whole.placement.rank = rank;
+      return whole;
+    };
+    std::optional<Tensor> value;
+    if (hypothesis.contains(id)) {
+      value = wrong.result(graph_.call_of(id), node.output, [&] {
+        OpCall mistaken = call();
+        if (epsilon) mistaken.settings.eps = epsilon;
+        return hypothesis.at(id).outcome(mistaken);
+      });
     }
+    const auto is_changed = [&](const auto& input) { return changed.contains(input.second); };
+    if (!value && std::any_of(node.inputs.begin(), node.inputs.end(), is_changed))
+      value = right.result(graph_.call_of(id), node.output, [&] { return node.run(call()); });
+    if (value) changed[id] = *value;
   }
-  return evaluate({changed.begin(), changed.end()}, [&](NodeId id, const replay::Values& inputs) {
-    const auto site = hypothesis.sites.find(id);
-    return site == hypothesis.sites.end() ? graph_.nodes[id].compute(inputs)
-                                          : site->second->compute(inputs, share);
-  });
+  return value_of(target_);
 }
 
 }  // namespace goldshard

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 #include <utility>
 
 #include <goldshard/tensor/elementwise.hpp>
@@ -45,7 +44,8 @@ Setting setting_of(const GoldenFolder& golden, const Dump& dump, const Assumptio
             const auto observed = dump.pieces(name).empty() ? std::nullopt : observe(dump, name);
             return observed ? overlay(*observed, rest) : rest;
           },
-          allowed};
+          allowed,
+          manifest.steps - 1};
 }
 
 // A tensor that is off by more than may be granted unasked has to pass without the grant.
@@ -87,30 +87,23 @@ std::optional<Observation> observe(const Dump& dump, const std::string& name) {
   std::fill_n(global.data, numel(shape), 0.0F);
   std::vector<std::uint8_t> covered(numel(shape));
   Observation observed{global.tensor};
-  std::set<std::string> seen;
+  std::vector<float> spread;
   for (const Piece& piece : pieces) {
-    if (!seen.insert(to_string(piece.slice)).second) continue;
     const Tensor stored = dump.read(piece);
     if (is_narrow(stored.dtype())) observed.stored = stored.dtype();
     const Tensor held = floats(stored, stored.shape());
     const float* values = data_of<float>(held);
     for_each_element(piece.slice, [&](std::int64_t local, std::int64_t index) {
       if (std::exchange(covered[index], 1) == 0) global.data[index] = values[local];
+      if (!(std::abs(values[local] - global.data[index]) > 0)) return;
+      spread.resize(covered.size());
+      spread[index] = std::max(spread[index], std::abs(values[local] - global.data[index]));
     });
   }
+  if (!spread.empty()) observed.spread = Tensor::from_vector(shape, spread);
   if (std::find(covered.begin(), covered.end(), 0) != covered.end())
     observed.covered = Tensor::from_vector(shape, covered);
   return observed;
-}
-
-std::string example_of(const Evidence& evidence) {
-  const std::int64_t index = evidence.mismatch.worst;
-  const auto at = [&](const Tensor& x) {
-    return brief(slice(reshape(x, {-1}), 0, {index, index + 1}).item(), 8);
-  };
-  const Shape place = evidence.slice.global_coordinates(index);
-  return text(place.empty() ? "it" : text("element ", place), " is ", at(evidence.actual), ", not ",
-              at(evidence.expected.value));
 }
 
 Judge::Judge(const GoldenFolder& golden, const Dump& dump, const CompareOptions& options,
@@ -124,14 +117,22 @@ Judge::Judge(const GoldenFolder& golden, const Dump& dump, const CompareOptions&
   for (const Label& label : graph_.labels) {
     if (setting_.is_dumped(label.name)) labels_.emplace(label.node, dumped.emplace_back(&label));
   }
+  if (assumptions.diagnoses) {
+    const auto adopted = [this](NodeId node) -> std::optional<Observation> {
+      const auto how = adopted_.find(node);
+      if (how == adopted_.end()) return std::nullopt;
+      return mended(observed_as_one_mean(how->second.name).value(), how->second);
+    };
+    failures_.emplace(golden, dump, graph_, adopted,
+                      [this](NodeId node) { return adopted_.contains(node); });
+  }
   Replay run(graph_, dumped, setting_.recipe.dtype,
              setting_.allowed.contains(cause::tf32) ? 0x1p-10 : 0);
   run.run([&](NodeId node, const Prediction& expected) { return judge_node(run, node, expected); });
 }
 
 // Later nodes start from what was dumped, right or wrong, so that a fault shows where it is.
-std::optional<Observation> Judge::judge_node(const Replay& run, NodeId node,
-                                             const Prediction& expected) {
+std::optional<Observation> Judge::judge_node(Replay& run, NodeId node, const Prediction& expected) {
   std::optional<Observation> observed;
   for (auto [entry, end] = labels_.equal_range(node); entry != end; ++entry) {
     const Label& label = *entry->second;
@@ -148,6 +149,12 @@ std::optional<Observation> Judge::judge_node(const Replay& run, NodeId node,
     if (observed && observed->stored == DType::f16 && graph_.nodes[node].role == Role::update)
       observed.reset();
     if (!observed) continue;
+    // Only rounding may widen what follows. Padding is not judged, and may hold anything.
+    if (found.fails()) observed->spread.reset();
+    if (auto& spread = observed->spread) {
+      const Slice all(spread->shape());
+      spread = without(golden_.padding(label.name, all), factors_.undo(label.name, all, *spread));
+    }
     const Adoption& how =
         adopted_[node] = {label.name, stray_padding(label.name, *observed, expected)};
     observed = mended(*observed, how);
@@ -190,18 +197,34 @@ Observation Judge::mended(Observation observed, const Adoption& how) const {
   return observed;
 }
 
-bool Judge::judge_label(const Replay& run, const Label& label, Interpretation own) {
+bool Judge::judge_label(Replay& run, const Label& label, Interpretation own) {
   const auto sharpened = [](Interpretation each) {
     each.expected.error_stddev = each.expected.peak = abs(each.expected.value) * scalar_precision;
     each.expected.drift = 0;
+    each.expected.in_all = zeros({});
     return each;
   };
+  const Node& node = graph_.nodes[own.node];
+  const OpCall call = run.call_of(own.node);
+  for (const Mistake& mistake : node.all_mistakes(call)) {
+    // Lost digits are slow to simulate, and in a whole step they show without that.
+    if (!mistake.is_telltale || is_lost_digits(mistake.cause) || own.expected.inherits_noise)
+      continue;
+    own.telltales.push_back(
+        {mistake, [wrong = outcome_of(mistake, call, own)](const Evidence& on, auto) {
+           return slice(wrong, on.slice);
+         }});
+  }
   Judgement& judgement = judgements_[&label] = judge_interpretation(label.name, own);
   if (judgement.mismatch.fails() && !options_.allowed.empty()) {
-    own.allowed = allowed_outcomes(run, own.node);
+    // A σ cannot describe a sum that stalls.
+    for (const Mistake& mistake : node.all_mistakes(call)) {
+      if (options_.allowed.contains(mistake.cause))
+        own.allowed.push_back(outcome_of(mistake, call, own));
+    }
     judgement = judge_interpretation(label.name, own);
   }
-  const bool is_telltale = !judgement.mismatch.fails() && matches_a_mistake(run, label, own);
+  const bool is_telltale = !judgement.mismatch.fails() && matches_a_mistake(call, label, own);
   if (is_telltale) judgement = judge_interpretation(label.name, own = sharpened(own));
   if (!judgement.mismatch.fails()) return true;
 
@@ -217,26 +240,25 @@ bool Judge::judge_label(const Replay& run, const Label& label, Interpretation ow
     interpretations_[alternative.meaning].push_back(label.name);
     return false;
   }
-  if (first_bad_ == nullptr || &label < first_bad_) {
-    first_bad_ = &label;
-    first_bad_interpretations_ = interpretations;
+  std::vector<NodeEvidence> readings;
+  for (const Interpretation& each : interpretations) {
+    if (failures_) readings.push_back(reading_of(label.name, each));
   }
+  if (failures_) failures_->add(label, judgement, readings);
   return label.alternatives.empty();
 }
 
-// A σ cannot describe a sum that stalls.
-Values Judge::allowed_outcomes(const Replay& run, NodeId node) const {
-  Values outcomes;
-  for (const Mistake& mistake : graph_.nodes[node].mistakes) {
-    if (options_.allowed.contains(mistake.cause))
-      outcomes.push_back(mistake.compute(run.inputs_of(node), share_of(dump_, setting_.layout, 0)));
-  }
-  return outcomes;
+Tensor Judge::outcome_of(const Mistake& mistake, OpCall call, const Interpretation& read,
+                         int rank) const {
+  call.placement.rank = dumped_rank(dump_, setting_.layout, rank);
+  const NamedTensors results = mistake.outcome(call);
+  const std::string& name = graph_.nodes[read.node].output;
+  return results.contains(name) ? results.at(name) : read.expected.value;
 }
 
 // A scalar's tolerance is wide enough for careless rounding, and so for small bugs too. But if it
 // equals the outcome of a known mistake to f32's precision, that is no accident of rounding.
-bool Judge::matches_a_mistake(const Replay& run, const Label& label,
+bool Judge::matches_a_mistake(const OpCall& call, const Label& label,
                               const Interpretation& interpretation) const {
   if (interpretation.expected.value.ndim() > 0 || interpretation.expected.inherits_noise)
     return false;
@@ -249,9 +271,9 @@ bool Judge::matches_a_mistake(const Replay& run, const Label& label,
         fits_in(cast(stored, DType::f32), setting_.recipe.dtype)) {
       continue;
     }
-    const Share share = share_of(dump_, setting_.layout, piece.rank);
-    for (const Mistake& mistake : graph_.nodes[label.node].mistakes) {
-      if (std::abs(mistake.compute(run.inputs_of(label.node), share).item() - actual) < close)
+    for (const Mistake& mistake : graph_.nodes[label.node].all_mistakes(call)) {
+      if (!is_lost_digits(mistake.cause) &&
+          std::abs(outcome_of(mistake, call, interpretation, piece.rank).item() - actual) < close)
         return true;
     }
   }
@@ -270,18 +292,16 @@ Evidence Judge::evidence(const Piece& piece, const Interpretation& interpretatio
   };
   const Tensor value = without(padding, part_of(interpretation.expected.value));
 
-  const double stored_roundings = is_narrow(stored.dtype()) ? 1 : 0;
   const DType dtype = setting_.recipe.dtype;
   const bool is_rounded = fits_in(actual, dtype);
-  const double run_roundings = is_rounded ? node.narrow_roundings : 0;
-  const auto widened = [&, as_stored = computing_in(stored.dtype()),
-                        as_run = computing_in(dtype)](const Tensor& error_stddev) {
-    const auto of_element = [&](double own, double x) {
-      return options_.tolerance_scale *
-             in_quadrature(own, as_stored.error_stddev(x, stored_roundings),
-                           as_run.error_stddev(std::abs(x) + node.narrow_operand, run_roundings));
-    };
-    return without(padding, pointwise(of_element, part_of(error_stddev), value));
+  const auto widened = [&](const Tensor& error_stddev) {
+    Tensor all = part_of(error_stddev);
+    if (is_narrow(stored.dtype())) all = hypot(all, rounded(value, computing_in(stored.dtype())));
+    if (is_rounded && node.narrow_roundings > 0) {
+      all = hypot(all, rounded(abs(value) + node.narrow_operand, computing_in(dtype),
+                               node.narrow_roundings));
+    }
+    return without(padding, times(all, options_.tolerance_scale));
   };
   const Tensor error_stddev = widened(interpretation.expected.error_stddev);
   const Expectation expected{
@@ -289,7 +309,10 @@ Evidence Judge::evidence(const Piece& piece, const Interpretation& interpretatio
       error_stddev,
       interpretation.expected.inherits_noise ? widened(interpretation.expected.peak) : error_stddev,
       {},
-      options_.tolerance_scale * interpretation.expected.drift};
+      options_.tolerance_scale * interpretation.expected.drift,
+      times(part_of(broadcast_to(interpretation.expected.in_all,
+                                 interpretation.expected.value.shape())),
+            options_.tolerance_scale)};
   // Cutting off shows only against a prediction that has no noise of its own.
   const bool may_be_cut =
       is_rounded && !interpretation.expected.inherits_noise && options_.tolerance_scale <= 1;
@@ -300,13 +323,15 @@ Evidence Judge::evidence(const Piece& piece, const Interpretation& interpretatio
                   may_be_cut ? mismatch(actual, expected, dtype) : mismatch(actual, expected),
                   padding};
   Mismatch& found = result.mismatch;
+  if (!found.fails() && options_.tolerance_scale <= 1)
+    (void)find_telltale(result, interpretation.telltales, is_rounded ? dtype : DType::f32);
   if (const std::optional<Grant>& grant = interpretation.expected.grant;
       grant && !found.fails() && !options_.allowed.contains(cause::narrow_accumulator)) {
     limit_grant(result, times(part_of(grant->error_stddev), options_.tolerance_scale),
                 part_of(grant->size));
   }
   if (found.fails() && !interpretation.allowed.empty()) {
-    Values outcomes;
+    std::vector<Tensor> outcomes;
     for (const Tensor& outcome : interpretation.allowed) outcomes.push_back(part_of(outcome));
     found = mismatch_allowing(result, outcomes);
   }
@@ -365,45 +390,14 @@ std::vector<Judgement> Judge::judgements() const {
   return all;
 }
 
-FirstMismatch Judge::diagnose_interpretation(const Judgement& judgement,
-                                             const Interpretation& interpretation) const {
+NodeEvidence Judge::reading_of(const std::string& name,
+                               const Interpretation& interpretation) const {
   Suspect suspect{{}, interpretation.expected.value, setting_.layout, setting_.recipe.dtype};
-  for (const Piece& piece : dump_.pieces(judgement.name)) {
+  for (const Piece& piece : dump_.pieces(name)) {
     if (piece.misfit.empty() && numel(piece.slice.local_shape()) > 0)
       suspect.ranks.push_back(evidence(piece, interpretation));
   }
-  const Hypotheses hypotheses(
-      graph_, interpretation.node, [&](NodeId node) -> std::optional<Observation> {
-        const auto how = adopted_.find(node);
-        if (how == adopted_.end()) return std::nullopt;
-        return mended(observed_as_one_mean(how->second.name).value(), how->second);
-      });
-  const Diagnosis found = diagnose(suspect, hypotheses, golden_, dump_);
-  const Evidence& bad = suspect.first();
-  return {{judgement.name, bad.rank, bad.mismatch, judgement.weak},
-          found.cause,
-          found.explanation,
-          example_of(bad),
-          heat_map(suspect.ranks)};
-}
-
-std::optional<FirstMismatch> Judge::first_mismatch() const {
-  if (first_bad_ == nullptr) return std::nullopt;
-  const Judgement& judgement = judgements_.at(first_bad_);
-  for (const Piece& piece : dump_.pieces(judgement.name)) {
-    if (piece.misfit.empty()) continue;
-    const Finding copies = find_copies(dump_.read_stored(piece), piece.slice.global_shape());
-    return FirstMismatch{{judgement.name, piece.rank, misplaced},
-                         copies ? cause::replica_as_shard : cause::shape,
-                         copies.value_or(piece.misfit)};
-  }
-  std::optional<FirstMismatch> vaguest;
-  for (const Interpretation& interpretation : first_bad_interpretations_) {
-    const FirstMismatch found = diagnose_interpretation(judgement, interpretation);
-    if (found.cause != cause::unknown && found.cause != cause::replicas_differ) return found;
-    if (!vaguest) vaguest = found;
-  }
-  return vaguest;
+  return {interpretation.node, suspect};
 }
 
 }  // namespace goldshard

@@ -4,8 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "compare/compare.hpp"
-#include "compare/diagnosis.hpp"
+#include "compare/failures.hpp"
 #include "compare/gradient_factors.hpp"
 #include "compare/replay/step.hpp"
 
@@ -19,6 +18,8 @@ namespace goldshard {
 struct Assumptions {
   replay::Keyless keyless = replay::Keyless::zeros;
   std::optional<DType> dtype = {};
+  /// Whether this is more than a trial, so that its failures need causes.
+  bool diagnoses = false;
 };
 
 /// Replays a step from a dump's own tensors, and judges each of them.
@@ -33,8 +34,8 @@ class Judge {
   [[nodiscard]] std::vector<Judgement> judgements() const;
   /// A sentence for each way in which tensors were read otherwise than the golden folder has them.
   [[nodiscard]] std::vector<std::string> readings() const;
-  /// Diagnoses the first tensor that failed.
-  [[nodiscard]] std::optional<FirstMismatch> first_mismatch() const;
+  /// In execution order, if it `diagnoses`.
+  [[nodiscard]] std::vector<FailedTensor> failures() const { return failures_.value().all(); }
 
  private:
   // A tensor that failed, as one node.
@@ -43,7 +44,9 @@ class Judge {
     replay::Prediction expected;
     bool is_by_data_rank = false;
     /// What the node gives with each of its mistakes that are allowed.
-    replay::Values allowed = {};
+    std::vector<Tensor> allowed = {};
+    /// Its mistakes that fail even within the tolerance.
+    std::vector<Candidate> telltales = {};
   };
 
   // The name whose dumped values took a node's place, and those of them that did not.
@@ -58,37 +61,33 @@ class Judge {
   [[nodiscard]] std::optional<replay::Observation> observed_as_one_mean(
       const std::string& name) const;
   [[nodiscard]] replay::Observation mended(replay::Observation observed, const Adoption& how) const;
-  [[nodiscard]] std::optional<replay::Observation> judge_node(const replay::Replay& run,
+  [[nodiscard]] std::optional<replay::Observation> judge_node(replay::Replay& run,
                                                               replay::NodeId node,
                                                               const replay::Prediction& expected);
   /// Returns whether the label's dumped values are those of its own node.
-  bool judge_label(const replay::Replay& run, const replay::Label& label, Interpretation own);
+  bool judge_label(replay::Replay& run, const replay::Label& label, Interpretation own);
   [[nodiscard]] Judgement judge_interpretation(const std::string& name,
                                                const Interpretation& interpretation) const;
   [[nodiscard]] Evidence evidence(const Piece& piece, const Interpretation& interpretation) const;
-  [[nodiscard]] replay::Values allowed_outcomes(const replay::Replay& run,
-                                                replay::NodeId node) const;
-  [[nodiscard]] bool matches_a_mistake(const replay::Replay& run, const replay::Label& label,
+  [[nodiscard]] Tensor outcome_of(const Mistake& mistake, OpCall call, const Interpretation& read,
+                                  int rank = 0) const;
+  [[nodiscard]] bool matches_a_mistake(const OpCall& call, const replay::Label& label,
                                        const Interpretation& interpretation) const;
-  [[nodiscard]] FirstMismatch diagnose_interpretation(const Judgement& judgement,
-                                                      const Interpretation& interpretation) const;
+  [[nodiscard]] NodeEvidence reading_of(const std::string& name,
+                                        const Interpretation& interpretation) const;
 
   const GoldenFolder& golden_;
   const Dump& dump_;
   CompareOptions options_;
   replay::Setting setting_;
-  replay::Graph graph_;
+  replay::StepGraph graph_;
   GradientFactors factors_;
   /// The dumped labels. Their addresses are in execution order.
   std::multimap<replay::NodeId, const replay::Label*> labels_;
   std::map<const replay::Label*, Judgement> judgements_;
   std::map<replay::NodeId, Adoption> adopted_;
   std::map<std::string, std::vector<std::string>> interpretations_;
-  const replay::Label* first_bad_ = nullptr;
-  std::vector<Interpretation> first_bad_interpretations_;
+  std::optional<Failures> failures_;
 };
-
-/// "element [1, 2] is 0.5, not 0.25", of the worst one.
-[[nodiscard]] std::string example_of(const Evidence& evidence);
 
 }  // namespace goldshard

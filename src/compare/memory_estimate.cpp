@@ -4,8 +4,6 @@
 #include <algorithm>
 #include <set>
 
-#include "compare/replay/attention_mask.hpp"
-#include "compare/replay/step.hpp"
 #include "judge/memory_estimate.hpp"
 
 namespace goldshard {
@@ -28,8 +26,7 @@ double estimate_comparison(const Comparison& stock, const ModelConfig& config) {
     for (const graph::Call& call : config.graph->calls) {
       if (!call.is<graph::Attention>()) continue;
       const graph::Pieces& heads = call.features.parts[0];
-      scores =
-          elements({heads.count, replay::block_rows(shape.back(), heads.width)}) * elements(shape);
+      scores = elements({heads.count, std::min<std::int64_t>(shape.back(), 128)}) * elements(shape);
     }
   }
   if (stock.exact) return program_bytes + 35 * largest;

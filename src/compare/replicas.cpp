@@ -4,7 +4,7 @@
 
 #include <goldshard/testing/same_bits.hpp>
 
-#include "compare/judge.hpp"
+#include "compare/failures.hpp"
 #include "core/text.hpp"
 
 namespace goldshard {
@@ -19,8 +19,8 @@ bool are_replicas(const Piece& a, const Piece& b, const Layout& layout) {
   return a.slice == b.slice && agree_on(Axis::tensor) && agree_on(Axis::pipeline);
 }
 
-std::optional<FirstMismatch> first_difference(const Dump& dump, const Judgement& judgement,
-                                              const Layout& layout) {
+std::optional<FailedTensor> first_difference(const Dump& dump, const Judgement& judgement,
+                                             const Layout& layout) {
   const std::vector<Piece>& pieces = dump.pieces(judgement.name);
   for (const Piece& piece : pieces) {
     const Piece& twin = *std::find_if(pieces.begin(), pieces.end(), [&](const Piece& other) {
@@ -32,7 +32,7 @@ std::optional<FirstMismatch> first_difference(const Dump& dump, const Judgement&
     if (same_bits(own, other).differing == 0) continue;
     const Evidence evidence{piece.rank, piece.slice, own, {other}, bitwise_mismatch(own, other)};
     if (!evidence.mismatch.fails()) continue;  // NaNs may have other bits.
-    return FirstMismatch{
+    return FailedTensor{
         {judgement.name, piece.rank, evidence.mismatch},
         cause::replicas_differ,
         text("Ranks ", twin.rank, " and ", piece.rank, " are data-parallel replicas, but ",
@@ -47,14 +47,21 @@ std::optional<FirstMismatch> first_difference(const Dump& dump, const Judgement&
 }  // namespace
 
 void require_equal_replicas(const Dump& dump, Comparison& result) {
-  bool is_first = true;
+  std::map<std::string, FailedTensor> known;
+  if (result.first) known[result.first->judgement.name] = *result.first;
+  for (const FailedTensor& each : result.later) known[each.judgement.name] = each;
+  result.first.reset();
+  result.later.clear();
   for (Judgement& each : result.tensors) {
-    if (!each.mismatch.fails() && graph::parameter_of(each.name).value_or(each.name) != each.name) {
-      const auto found = first_difference(dump, each, result.manifest.layout);
+    std::optional<FailedTensor> found;
+    if (each.mismatch.fails()) {
+      found = known.at(each.name);
+    } else if (graph::parameter_of(each.name).value_or(each.name) != each.name) {
+      found = first_difference(dump, each, result.manifest.layout);
       if (found) each = found->judgement;
-      if (found && is_first) result.first = found;
     }
-    is_first = is_first && !each.mismatch.fails();
+    if (found && result.first) result.later.push_back(*found);
+    if (found && !result.first) result.first = found;
   }
 }
 

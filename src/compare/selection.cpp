@@ -32,7 +32,7 @@ SelectedNames select_names(const Job& job, const Selection& selection) {
   }
 
   const replay::Setting setting{job.model.config, job.recipe};
-  const replay::Graph step = replay::step_graph(setting);
+  const replay::StepGraph step = replay::step_graph(setting);
   std::vector<bool> is_named(step.nodes.size());
   std::vector<bool> is_wanted(step.nodes.size());
   for (const replay::Label& label : step.labels) {
@@ -42,7 +42,7 @@ SelectedNames select_names(const Job& job, const Selection& selection) {
   std::vector<bool> is_read(step.nodes.size());
   for (std::size_t id = step.nodes.size(); id-- > 0;) {
     if (!is_wanted[id] && (is_named[id] || !is_read[id])) continue;
-    for (const replay::NodeId input : step.nodes[id].inputs) is_read[input] = true;
+    for (const auto& [name, input] : step.nodes[id].inputs) is_read[input] = true;
   }
   for (const auto& [name, node, alternatives] : step.labels) {
     const bool is_needed = is_read[node] || step.nodes[node].role == replay::Role::given;

@@ -84,7 +84,9 @@ std::optional<std::string> allowing_note(const GoldenFolder& golden, const Dump&
 void judge_to_rounding(const GoldenFolder& golden, const Dump& dump, const CompareOptions& options,
                        Comparison& result) {
   Assumptions assumed;
-  auto judge = std::make_unique<Judge>(golden, dump, options);
+  // Where it is open how the run treats a query without a key, trials come first.
+  auto judge = std::make_unique<Judge>(golden, dump, options,
+                                       Assumptions{.diagnoses = !golden.predicts_from_padding()});
   for (const Keyless eager : {Keyless::average, Keyless::coarse}) {
     if (failures(*judge) == 0 || !golden.predicts_from_padding()) break;
     if (eager == Keyless::coarse && result.manifest.recipe.dtype != DType::f16) break;
@@ -100,7 +102,14 @@ void judge_to_rounding(const GoldenFolder& golden, const Dump& dump, const Compa
         "label after padding is -100.");
   }
   result.tensors = judge->judgements();
-  result.first = judge->first_mismatch();
+  if (failures(*judge) > 0) {
+    if (golden.predicts_from_padding())
+      judge =
+          std::make_unique<Judge>(golden, dump, options, Assumptions{assumed.keyless, {}, true});
+    const std::vector<FailedTensor> all = judge->failures();
+    result.first = all.at(0);
+    result.later.assign(all.begin() + 1, all.end());
+  }
   for (const std::string& note : judge->readings()) result.notes.push_back(note);
 
   if (const std::string bad = result.first ? result.first->judgement.name : "";

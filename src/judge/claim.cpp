@@ -12,18 +12,16 @@ namespace {
 
 // f64 has 29 bits more than the f32 that formulas reckon with. Two are given back, since the true
 // values have been rounded too.
-Expectation in_f64(const Bounded& sizes) {
-  return expectation_of(sizes.map([](const bounds::Number& n) {
-    constexpr double finer = 0x1p-27;
-    return bounds::Number{n.value, finer * n.worst, finer * n.variance, finer * n.in_row,
-                          finer * n.in_all};
-  }));
+Expectation in_f64(Fields sizes) {
+  for (Tensor& error : std::span(sizes).subspan(1)) error = error * 0x1p-27;
+  return expectation_of(sizes);
 }
 
 }  // namespace
 
 OutputVerdict judge(const Claim& claim) {
-  const auto& [name, theirs, formula, least, reference, without_cancelling, granted] = claim;
+  const auto& [name, theirs, formula, least, reference, without_cancelling, granted, before] =
+      claim;
   if (theirs.shape() != formula.shape())
     refuse(name, " is ", describe(theirs), ", but its formula gives ", formula.shape());
   const DType dtype = is_float(theirs.dtype()) ? theirs.dtype() : DType::f64;
@@ -35,11 +33,16 @@ OutputVerdict judge(const Claim& claim) {
                   cast(*reference, dtype));
   ours = select(equal(value, value), ours, cast(theirs, dtype));
 
-  const Op unknown_op{};
+  Op unknown_op{};
+  unknown_op.mistakes = [&claim](const OpCall&, const NamedTensors&) {
+    if (!claim.before) return Mistakes();
+    const NamedTensors same{{claim.name, cast(*claim.before, DType::f32)}};
+    return Mistakes{left_unchanged("the op", [=](const OpCall&) { return same; })};
+  };
   const OpCall call{{}, {}, 1, dtype};
   const NamedTensors none;
   OpDiagnoser diagnoser(unknown_op, call, none);
-  const Bounded sizes = as_sizes(formula);
+  const Fields sizes = sizes_of(formula);
   const Expectation expected = expectation_of(sizes);
   OutputVerdict verdict = judge_floats(name, theirs, ours, dtype, expected, diagnoser);
   Mismatch& found = verdict.mismatch;

@@ -17,6 +17,8 @@ struct Claim {
   std::optional<Tensor> uncancelled = {};
   /// The cause that `expected` grants unasked, if any.
   std::string granted = {};
+  /// What it held before an op in place.
+  std::optional<Tensor> before = {};
 };
 
 [[nodiscard]] OutputVerdict judge(const Claim& claim);

@@ -8,8 +8,15 @@
 namespace goldshard {
 namespace {
 
+OpCall in_f32(OpCall call) {
+  call.dtype = DType::f32;
+  call.ranks = 1;
+  for (auto& [name, x] : call.inputs) x = is_float(x.dtype()) ? cast(x, DType::f32) : x;
+  return call;
+}
+
 // The patterns work in f32. A wrong result has been rounded, even if the right one is exact.
-Evidence narrowed(Evidence evidence, DType dtype) {
+Evidence in_f32(Evidence evidence, DType dtype) {
   Expectation& right = evidence.expected;
   evidence.actual = cast(evidence.actual, DType::f32);
   right.value = cast(right.value, DType::f32);
@@ -30,66 +37,37 @@ std::vector<Constant> constants_of(const OpCall& call) {
 }  // namespace
 
 OpDiagnoser::OpDiagnoser(const Op& op, const OpCall& call, const NamedTensors& kernel)
-    : op_(op), call_(call), kernel_(kernel), wide_(call) {
-  wide_.dtype = DType::f32;
-  wide_.ranks = 1;
-  if (op.mistakes == nullptr) return;
-  for (auto& [name, x] : wide_.inputs) x = is_float(x.dtype()) ? cast(x, DType::f32) : x;
-}
+    : op_(op), call_(call), kernel_(kernel) {}
 
-std::optional<Tensor> OpDiagnoser::outcome(const OpMistake& mistake, const std::string& name,
-                                           const Shape& shape) {
-  if (!outcomes_.contains(mistake.claim)) outcomes_[mistake.claim] = mistake.outcome(wide_);
-  const NamedTensors& results = outcomes_.at(mistake.claim);
-  if (!results.contains(name) || results.at(name).shape() != shape) return std::nullopt;
-  return results.at(name);
-}
-
-// The mistake that gives just these values, NaNs included.
-std::optional<Diagnosis> OpDiagnoser::identify(const std::string& name, const Tensor& actual,
-                                               DType dtype) {
-  for (const OpMistake& mistake : op_.mistakes(call_, kernel_)) {
-    const std::optional<Tensor> candidate = outcome(mistake, name, actual.shape());
-    // Adding 0 drops the sign of a zero.
-    if (candidate && !bitwise_mismatch(actual + 0, cast(*candidate, dtype) + 0).fails())
-      return Diagnosis{mistake.cause, text("It is what results if ", mistake.claim, ".")};
-  }
-  return std::nullopt;
-}
-
-OpDiagnoser::Match OpDiagnoser::match(const OpMistake& mistake, const std::string& name,
-                                      const Suspect& suspect) {
-  const Evidence& bad = suspect.first();
-  std::optional<Tensor> candidate = outcome(mistake, name, bad.actual.shape());
-  if (!candidate) return {};
-  // One that shrinks the result would otherwise fit anything small.
-  if (mistake.is_factor && !(std::abs(best_factor(bad, *candidate) - 1) < 0.5)) return {};
-  std::string claim = mistake.claim;
-  if (mistake.cause == cause::epsilon) {
-    const auto with = [&](double epsilon) {
-      OpCall other = wide_;
-      other.settings.eps = epsilon;
-      return mistake.outcome(other).at(name);
+std::vector<Candidate> OpDiagnoser::candidates(const std::string& name,
+                                               const NamedTensors& kernel) {
+  std::vector<Candidate> all;
+  for (const Mistake& mistake : mistakes_of(op_, call_, kernel)) {
+    const auto outcome = [this, mistake, name](const Evidence& evidence,
+                                               std::optional<double> epsilon) {
+      if (!wide_) wide_ = in_f32(call_);
+      OpCall call = *wide_;
+      if (epsilon) call.settings.eps = epsilon;
+      if (!outcomes_.contains(mistake.claim)) outcomes_[mistake.claim] = mistake.outcome(*wide_);
+      const NamedTensors results = epsilon ? mistake.outcome(call) : outcomes_.at(mistake.claim);
+      const bool fits =
+          results.contains(name) && results.at(name).shape() == evidence.actual.shape();
+      return fits ? std::optional(results.at(name)) : std::nullopt;
     };
-    const double epsilon = best_epsilon(bad, with);
-    candidate = with(epsilon);
-    claim = with_epsilon(claim, epsilon);
+    all.push_back({mistake, outcome});
   }
-  const double misfit = suspect.misfit(bad, *candidate, mistake.cause);
-  return {misfit, {mistake.cause, explanation_of(claim, misfit)}, mistake.is_factor};
+  return all;
 }
 
 // The tests, with the tolerance of what the op's mistakes of these causes do.
 Mismatch OpDiagnoser::allowing(const Allowed& causes, const std::string& name,
                                const Evidence& evidence) {
-  if (op_.mistakes == nullptr) return evidence.mismatch;
   std::vector<Tensor> outcomes;
-  for (const OpMistake& mistake : op_.mistakes(call_, {})) {
+  for (const auto& [mistake, outcome] : candidates(name, {})) {
     if (!causes.contains(mistake.cause)) continue;
-    if (const auto found = outcome(mistake, name, evidence.actual.shape()))
-      outcomes.push_back(*found);
+    if (const auto found = outcome(evidence, std::nullopt)) outcomes.push_back(*found);
   }
-  return mismatch_allowing(evidence, outcomes);
+  return outcomes.empty() ? evidence.mismatch : mismatch_allowing(evidence, outcomes);
 }
 
 std::optional<Diagnosis> OpDiagnoser::diagnose(const std::string& name, Evidence& evidence,
@@ -113,44 +91,24 @@ std::optional<Diagnosis> OpDiagnoser::diagnose(const std::string& name, Evidence
 
 std::optional<Diagnosis> OpDiagnoser::find_cause(const std::string& name, Evidence& evidence,
                                                  DType dtype) {
-  const bool fails = evidence.mismatch.fails();
   if (evidence.actual.numel() == 0) return std::nullopt;
-  if (fails && op_.mistakes != nullptr && (op_.formula == exact || !op_.codes.empty())) {
-    if (auto found = identify(name, kernel_.at(name), dtype)) return found;
-  }
-  if (evidence.mismatch.test == Mismatch::Test::finite)
-    return not_finite(narrowed(evidence, dtype));
-  // Some mistakes are sought in the kernel's results, which a pass does not need.
-  const OpMistakes mistakes = op_.mistakes == nullptr
-                                  ? OpMistakes()
-                                  : op_.mistakes(call_, fails ? kernel_ : NamedTensors());
-  for (const OpMistake& mistake : mistakes) {
-    if (!mistake.is_telltale || call_.settings.allowed.contains(mistake.cause)) continue;
-    const auto candidate = outcome(mistake, name, evidence.actual.shape());
-    if (!candidate) continue;
-    const Mismatch found = likeness(evidence.actual, evidence.expected.value, *candidate, dtype);
-    if (!found.fails()) continue;
-    if (fails && is_lost_digits(mistake.cause) && !scatters_like(evidence, *candidate)) continue;
-    if (!fails) evidence.mismatch.take_test(found);
-    return Diagnosis{mistake.cause, text("It is what results if ", mistake.claim, ".")};
-  }
-  if (!fails) return std::nullopt;
+  const bool fails = evidence.mismatch.fails();
+  std::vector<Candidate> all = candidates(name, fails ? kernel_ : NamedTensors());
+  std::erase_if(all, [&](const Candidate& each) {
+    return call_.settings.allowed.contains(each.mistake.cause);
+  });
+  if (!fails) return find_telltale(evidence, all, dtype);
 
-  const Evidence bad = narrowed(evidence, dtype);
-  const Suspect suspect{{bad}, bad.expected.value, {}, dtype};
-  if (const Finding found = find_truncated(suspect)) return Diagnosis{cause::truncation, *found};
-  Match best;
-  for (const OpMistake& mistake : mistakes) {
-    if (call_.settings.allowed.contains(mistake.cause)) continue;
-    if (const Match found = match(mistake, name, suspect); found.misfit < best.misfit) best = found;
+  // Where nothing is rounded, a mistake gives just the kernel's values, NaNs included.
+  for (const auto& [mistake, outcome] : all) {
+    if (!op_.is_exact() && op_.codes.empty()) break;
+    const std::optional<Tensor> values = outcome(evidence, std::nullopt);
+    // Adding 0 drops the sign of a zero.
+    if (values && !bitwise_mismatch(kernel_.at(name) + 0, cast(*values, dtype) + 0).fails())
+      return Diagnosis{mistake.cause, text("It is what results if ", mistake.claim, ".")};
   }
-  const Finding scaled = find_scaled(suspect, constants_of(call_));
-  if (best.misfit <= 1 && (!scaled || best.is_factor || best.misfit < misfit_if_scaled(suspect)))
-    return best.diagnosis;
-  if (scaled) return Diagnosis{cause::scaled, *scaled};
-  if (const Finding found = find_zeroed(suspect)) return Diagnosis{cause::zeroed, *found};
-  if (const Finding found = find_permuted(suspect)) return Diagnosis{cause::permuted, *found};
-  return unknown(bad);
+  const Evidence bad = in_f32(evidence, dtype);
+  return goldshard::diagnose({{bad}, bad.expected.value, {}, dtype}, all, constants_of(call_));
 }
 
 }  // namespace goldshard

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "judge/diagnosis/patterns.hpp"
-#include "judge/ops/op.hpp"
+#include "judge/diagnosis/ladder.hpp"
 
 namespace goldshard {
 
-/// Finds why a kernel's results are wrong. It computes each of the op's mistakes at most once.
+/// Brings a kernel's results to the ladder of diagnosis, and applies what the user allows. It
+/// computes each of the op's mistakes at most once.
 class OpDiagnoser {
  public:
   OpDiagnoser(const Op& op, const OpCall& call, const NamedTensors& kernel);
@@ -16,27 +16,18 @@ class OpDiagnoser {
                                                   DType dtype);
 
  private:
-  struct Match {
-    double misfit = HUGE_VAL;
-    Diagnosis diagnosis = {};
-    bool is_factor = false;
-  };
-
-  [[nodiscard]] std::optional<Tensor> outcome(const OpMistake& mistake, const std::string& name,
-                                              const Shape& shape);
-  [[nodiscard]] std::optional<Diagnosis> identify(const std::string& name, const Tensor& actual,
-                                                  DType dtype);
+  /// For that result. Some mistakes are sought in the kernel's results, which a pass does not need.
+  [[nodiscard]] std::vector<Candidate> candidates(const std::string& name,
+                                                  const NamedTensors& kernel);
   [[nodiscard]] Mismatch allowing(const Allowed& causes, const std::string& name,
                                   const Evidence& evidence);
   [[nodiscard]] std::optional<Diagnosis> find_cause(const std::string& name, Evidence& evidence,
                                                     DType dtype);
-  [[nodiscard]] Match match(const OpMistake& mistake, const std::string& name,
-                            const Suspect& suspect);
 
   const Op& op_;
   const OpCall& call_;
   const NamedTensors& kernel_;
-  OpCall wide_;
+  std::optional<OpCall> wide_;
   std::map<std::string, NamedTensors> outcomes_;  // By claim.
 };
 

@@ -159,14 +159,14 @@ OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSou
                ? coarser(theirs.at(name).dtype(), ours)
                : ours;
   };
-  Results formulas = formula_in_tiles(op, call, [&](const std::string& name, const Bounded& x) {
-    return as_sizes(stored(x, dtype_of_verdict(name)));
+  auto formulas = formula_in_tiles(op, call, [&](const std::string& name, const Bounded& x) {
+    return sizes_of(stored(x, dtype_of_verdict(name)));
   });
   for (const std::string& name : op.extras) {
     if (!kernel.contains(name)) continue;
     if (!formulas.contains(name))
       refuse(kernel.name, ": on these inputs, ", op.name, " gives no ", name);
-    Tensor like = zeros(formulas.at(name).shape());
+    Tensor like = zeros(formulas.at(name)[0].shape());
     read(name, like);
   }
 
@@ -178,9 +178,10 @@ OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSou
       continue;
     }
     const DType dtype = dtype_of_verdict(name);
-    const Expectation expected =
-        expectation_of(formulas.contains(name) ? reshape(formulas.extract(name).mapped(), x.shape())
-                                               : Bounded(cast(ours.value(), dtype)));
+    Fields sizes = formulas.contains(name) ? formulas.extract(name).mapped()
+                                           : sizes_of(Bounded(cast(ours.value(), dtype)));
+    for (Tensor& field : sizes) field = reshape(field, x.shape());
+    const Expectation expected = expectation_of(sizes);
     OutputVerdict& found =
         verdict.outputs.emplace_back(judge_floats(name, x, ours, dtype, expected, diagnoser));
     if (op.demands_bits) demand_bits(found, x, ours.value());

@@ -74,7 +74,7 @@ OpOutcome outcome_of(const Op& op, const TensorSource& inputs, const OpSettings&
 
 std::string report(const OpVerdict& verdict, const std::vector<std::string>& notes) {
   std::vector<Row> rows{{"tensor", "dtype", "elements", "differing", "most ulps", "test",
-                         "error/allowance", "resolution"}};
+                         "error/tolerance", "resolution"}};
   std::string failures;
   for (const OutputVerdict& output : verdict.outputs) {
     const Mismatch& found = output.mismatch;

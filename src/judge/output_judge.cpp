@@ -35,18 +35,17 @@ OutputVerdict refuted(const std::string& name, Diagnosis why) {
           .diagnosis = std::move(why)};
 }
 
-// Where infinities met, nothing is known, and so nothing is granted.
-Bounded as_sizes(const Bounded& x) {
-  const auto known = [](double error) { return std::isnan(error) ? 0 : error; };
-  return x.map([=](const bounds::Number& n) {
-    return bounds::Number{n.value, known(n.worst), known(std::sqrt(n.variance)),
-                          known(std::sqrt(n.in_row)), known(std::sqrt(n.in_all))};
-  });
+Fields sizes_of(const Bounded& x) {
+  const Bounded sizes = bounds::as_stddevs(x);
+  return {sizes.fields().begin(), sizes.fields().end()};
 }
 
-Expectation expectation_of(const Bounded& sizes) {
-  return {sizes.value(), sizes.variance(), sizes.variance(),
-          Expectation::Detail{sizes.worst(), sizes.in_row(), sizes.in_all()}};
+Expectation expectation_of(const Fields& sizes) {
+  return {.value = sizes[0],
+          .error_stddev = sizes[2],
+          .peak = sizes[2],
+          .detail = Expectation::Detail{.worst = sizes[1], .in_row = sizes[3]},
+          .in_all = sizes[4]};
 }
 
 Evidence evidence_of(const Tensor& theirs, const Tensor& reference, const Expectation& expected,

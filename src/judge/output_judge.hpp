@@ -6,6 +6,7 @@
 #include <string>
 
 #include "judge/op_diagnosis.hpp"
+#include "judge/ops/tiles.hpp"
 
 // The verdict on one result of a kernel, whether its formula is in the table or comes from Python.
 namespace goldshard {
@@ -39,9 +40,9 @@ struct OutputVerdict {
 /// For something that is wrong whatever the tolerance. It has no elements, and no row in a table.
 [[nodiscard]] OutputVerdict refuted(const std::string& name, Diagnosis why);
 
-/// With standard deviations in place of variances, as `expectation_of` takes them.
-[[nodiscard]] Bounded as_sizes(const Bounded& x);
-[[nodiscard]] Expectation expectation_of(const Bounded& sizes);
+/// Its fields with standard deviations in place of variances, as `expectation_of` takes them.
+[[nodiscard]] Fields sizes_of(const Bounded& x);
+[[nodiscard]] Expectation expectation_of(const Fields& sizes);
 
 /// The `reference`'s own value always passes, which settles infinities and NaNs.
 [[nodiscard]] Evidence evidence_of(const Tensor& theirs, const Tensor& reference,

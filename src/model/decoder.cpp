@@ -1,8 +1,9 @@
 #include "model/decoder.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
+
+#include "judge/ops/activations.hpp"
 
 namespace goldshard::models {
 namespace {
@@ -91,24 +92,14 @@ Value Decoder::logits(const Scope& root, const Block& block) const {
 }
 
 Activation read_activation(const Config& config, const char* key) {
-  using enum Activation;
-  constexpr std::array<std::pair<std::string_view, Activation>, 10> known{{
-      {"gelu_new", gelu_tanh},
-      {"gelu_pytorch_tanh", gelu_tanh},
-      {"gelu_python_tanh", gelu_tanh},
-      {"gelu_fast", gelu_tanh},
-      {"gelu_accurate", gelu_tanh},
-      {"gelu", gelu_erf},
-      {"gelu_python", gelu_erf},
-      {"silu", silu},
-      {"swish", silu},
-      {"relu", relu},
-  }};
   const std::string wanted = config.string(key);
-  for (const auto& [name, activation] : known) {
-    if (name == wanted) return activation;
+  std::vector<std::string> known;
+  for (const ActivationEntry& each : all_activations()) {
+    if (std::count(each.config_names.begin(), each.config_names.end(), wanted) > 0)
+      return {each.name};
+    known.push_back(each.config_names.at(0));
   }
-  config.reject(key, "the supported activations are gelu, gelu_new, silu and relu");
+  config.reject(key, "the supported activations are ", listed(known, {}, known.size()));
 }
 
 Pieces read_heads(const Config& config, const char* key, std::int64_t width) {

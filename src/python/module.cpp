@@ -92,12 +92,12 @@ void bind_verdicts(nb::module_& module) {
           "__init__",
           [](Claim* self, Name name, const Tensor& theirs, const Bounded& expected, Name dtype,
              const std::optional<Tensor>& reference, const std::optional<Tensor>& uncancelled,
-             Name granted) {
-            new (self)
-                Claim{name, theirs, expected, parse_dtype(dtype), reference, uncancelled, granted};
+             Name granted, const std::optional<Tensor>& before) {
+            new (self) Claim{name,      theirs,      expected, parse_dtype(dtype),
+                             reference, uncancelled, granted,  before};
           },
           "name"_a, "theirs"_a, "expected"_a, "dtype"_a, "reference"_a = nb::none(),
-          "uncancelled"_a = nb::none(), "granted"_a = "");
+          "uncancelled"_a = nb::none(), "granted"_a = "", "before"_a = nb::none());
 
   module.def(
       "evaluate",

@@ -15,6 +15,7 @@
 
 #include "core/meter.hpp"
 #include "core/text.hpp"
+#include "judge/ops/activations.hpp"
 
 // Every op but a view rounds its gradient, so each call must be the same ops under every layout.
 namespace goldshard {
@@ -29,14 +30,6 @@ template <class T>
 T flat(const T& x) {
   const Shape& s = x.shape();
   return s.size() == 3 ? x : reshape(x, {s[0], s[1], s[2] * s[3]});
-}
-
-Variable activated(graph::Activation kind, const Variable& x) {
-  using enum graph::Activation;
-  return kind == gelu_tanh  ? goldshard::gelu_tanh(x)
-         : kind == gelu_erf ? gelu(x)
-         : kind == silu     ? goldshard::silu(x)
-                            : goldshard::relu(x);
 }
 
 // Runs one section. Its values are this rank's part of [B, T, features] or [B, T, heads, D],
@@ -158,8 +151,8 @@ class Interpreter {
                       .query_places = places});
   }
 
-  Variable operator()(graph::Activation kind) {
-    const Variable y = activated(kind, input());
+  Variable operator()(const graph::Activation& op) {
+    const Variable y = find_activation(op.name).layer(input());
     return call_->inputs.size() == 1 ? y : y * input(1);
   }
 
@@ -169,7 +162,7 @@ class Interpreter {
     const Variable x = with_all_positions(call_->inputs[0]);
     const Routing routing = routed(with_all_positions(call_->inputs[1]), op);
     const auto experts = Experts::from_shards(weight(), weight(1), stage_.groups(),
-                                              std::bind_front(activated, op.activation));
+                                              find_activation(op.activation.name).layer);
     announce(call_->name);
     const Variable y = experts(x, routing.experts,
                                op.is_narrow ? cast(routing.weights, x.dtype()) : routing.weights);

@@ -68,7 +68,7 @@ struct Tally {
     bytes.scores = std::max(bytes.scores, scores);
     bytes.repeated_keys = std::max(bytes.repeated_keys, 2 * s * out);
   }
-  void operator()(graph::Activation) {
+  void operator()(const graph::Activation&) {
     const bool is_gated = call->inputs.size() > 1;
     hold(0, (4 + (is_gated ? 3 : 1) * s) * out, (is_gated ? 20 : 12) * out);
   }

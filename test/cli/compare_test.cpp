@@ -12,10 +12,6 @@ namespace fs = std::filesystem;
 const std::string golden = "fixtures/golden-format-1";
 const std::string correct = "fixtures/dumps/correct";
 
-bool has(const std::string& whole, const std::string& part) {
-  return whole.find(part) != std::string::npos;
-}
-
 // Rank 0 of the correct dump, with each name changed.
 void write_renamed(const ScratchFolder& folder,
                    const std::function<std::string(const std::string&)>& rename) {

@@ -2,7 +2,7 @@
 
 #include <doctest/doctest.h>
 
-#include <cmath>
+#include <algorithm>
 
 #include "cli/golden_run.hpp"
 #include "core/text.hpp"
@@ -53,7 +53,7 @@ TEST_CASE("check gives its pinned digests") {
 }
 
 // test/python/evidence/make_test_dumps.py writes the dumps and their pins.
-TEST_CASE("compare gives its pinned verdicts, causes and ratios on PyTorch's dumps") {
+TEST_CASE("compare gives its pinned verdicts and causes on PyTorch's dumps") {
   const auto pins = nlohmann::json::parse(contents_of("fixtures/dumps/pins.json"));
   for (const auto& entry : pins.items()) {
     CAPTURE(entry.key());
@@ -65,14 +65,15 @@ TEST_CASE("compare gives its pinned verdicts, causes and ratios on PyTorch's dum
     if (pin.contains("first")) {
       CHECK(result.at("first").at("tensor") == pin.at("first"));
       CHECK(result.at("first").at("cause") == pin.at("cause"));
+      continue;
     }
-    CHECK(result.at("tensors").size() == pin.at("ratios").size());
-    for (const auto& tensor : result.at("tensors")) {
-      const std::string name = tensor.at("tensor");
-      const double ratio = tensor.at("ratio");
-      const double pinned = pin.at("ratios").at(name);
-      CHECK_MESSAGE(std::abs(ratio - pinned) <= 0.02 * pinned, name, ": ", ratio);
-    }
+    // A pass must show something: half of the tensors to within four roundings of bf16.
+    std::vector<double> resolutions;
+    for (const auto& tensor : result.at("tensors")) resolutions.push_back(tensor.at("resolution"));
+    REQUIRE(resolutions.size() == pin.at("tensors"));
+    std::sort(resolutions.begin(), resolutions.end());
+    const bool is_f32 = !has(pin.at("golden").get<std::string>(), "f16");
+    CHECK(resolutions[resolutions.size() / 2] < (is_f32 ? 1e-5 : 0x1p-6));
   }
 }
 

@@ -58,4 +58,8 @@ void check_failure(const Outcome& outcome, int status, const std::vector<std::st
 /// Runs the program, and checks for such a failure with status 2.
 void check_bad_input(const Arguments& arguments, const std::vector<std::string>& fragments);
 
+[[nodiscard]] inline bool has(const std::string& text, const std::string& part) {
+  return text.find(part) != std::string::npos;
+}
+
 }  // namespace goldshard::test

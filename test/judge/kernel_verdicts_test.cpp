@@ -164,7 +164,7 @@ TEST_CASE("rotary frequencies in 16 bits are named") {
 
 TEST_CASE("the resolution of every op is the least factor that fails") {
   for (const Op& op : ordinary_ops()) {
-    if (op.formula == exact) continue;
+    if (op.is_exact()) continue;
     const OpBench bench(op.name, inputs_for(op, DType::f32));
     for (const OutputVerdict& output : bench.judged(bench.ours()).outputs) {
       const double resolution = output.mismatch.resolution;

@@ -52,14 +52,14 @@ TEST_CASE("a config's defaults are GPT-2 small and Llama 7B") {
   const ModelConfig gpt2 = config_with("gpt2", R"("n_inner": null)");
   CHECK(parameter_count(gpt2) == 124'439'808);
   CHECK(first<Norm>(gpt2).eps == 1e-5);
-  CHECK(first<Activation>(gpt2) == Activation::gelu_tanh);
+  CHECK(first<Activation>(gpt2).name == "gelu_tanh");
   CHECK(all_of<Attention>(gpt2).back().scale == 0.125);
 
   const ModelConfig llama = config_with("llama", "");
   CHECK(parameter_count(llama) == 6'738'415'616);
   CHECK(first<Norm>(llama).eps == 1e-6);
   CHECK(same_bits(llama_frequencies(""), rotary_frequencies(128, 10000)));
-  CHECK(first<Activation>(llama) == Activation::silu);
+  CHECK(first<Activation>(llama).name == "silu");
   CHECK_FALSE(first<TokenEmbedding>(llama).padding.has_value());
 }
 
@@ -102,7 +102,7 @@ TEST_CASE("GPT-2's config takes the common names, and a class in place of a type
   CHECK(config.graph->weight("transformer.h.2.mlp.c_fc.weight").shape == Shape{24, 96});
   CHECK(config.graph->layers() == 3);
   CHECK(config.graph->position_limit == 9);
-  CHECK(first<Activation>(config) == Activation::gelu_erf);
+  CHECK(first<Activation>(config).name == "gelu");
   CHECK(first<Attention>(config).scale == 1);
   CHECK_FALSE(config.graph->is_tied);
 }

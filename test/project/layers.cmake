@@ -23,7 +23,7 @@ endforeach()
 function(judge file layer header)
   set(reason "" PARENT_SCOPE)
   string(REGEX REPLACE "^[<\"](goldshard/)?([^/.>\"]*).*" "\\2" owner "${header}")
-  string(REPLACE kernels judge owner ${owner})  # The folder of the judge's public header.
+  string(REPLACE kernels judge owner "${owner}")  # The folder of the judge's public header.
   list(FIND layers "${layer}" own_level)
   list(FIND layers "${owner}" level)
   if(header MATCHES "[.][.]/")

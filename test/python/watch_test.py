@@ -87,6 +87,7 @@ FAULTS = [
     (aten.embedding, replace(1, lambda ids: ids.flip(1)), "table", "permuted"),
     (aten.max_pool2d_with_indices, spoil(lambda places: places.flip(-1), 1), "image.3", None),
     (aten.relu_, lambda run, x: run(x).mul_(1.02), "image.2", "scaled"),
+    (aten.relu_, lambda run, x: x, "image.2", "unchanged"),
     (
         aten._log_softmax,
         spoil(lambda y: y.index_fill(0, torch.tensor(3), torch.nan)),

@@ -42,6 +42,7 @@ def _by(
         return to_tensor(other) if other is not None and other.shape == real.shape else None
 
     names = dict(enumerate(each.name for each in call.op._schema.returns))
+    before = tensors_in(call.args.get("self")) if call.op._schema.is_mutable else []
     claims = [
         _core.Claim(
             "result" if len(expected) == 1 else names.get(i) or f"result {i}",
@@ -51,6 +52,7 @@ def _by(
             like(references, i, real),
             like(uncancelled, i, real),
             granted,
+            like(before, i, real),
         )
         for i, (real, value) in enumerate(expected)
         if real is not None and value is not None and real.numel()

@@ -1,199 +1,201 @@
-#include <algorithm>
+// Lookups in a table, whose gradient is that of the entry `embedding`.
 
-#include <goldshard/tensor/reductions.hpp>
+#include <algorithm>
 
 #include "compare/replay/context.hpp"
 #include "compare/replay/parts.hpp"
-#include "judge/statistics/narrow.hpp"
 
 namespace goldshard::replay {
 namespace {
 
-Tensor look_up(const Values& in) {
-  return cast(take(in[0], 0, in[1]), DType::f32);
+Tensor look_up(const OpCall& in) {
+  return cast(take(in["weight"], 0, in["ids"]), DType::f32);
 }
 
-// A table's gradient as a product: which of the table's rows each token used, times the tokens'
-// gradients. Only rows in use are computed. Its inputs are dy and the ids.
-struct Scatter {
-  std::int64_t rows;
-  std::optional<std::int64_t> skipped_row;
+// A table has far more rows than a batch uses, so the entry gets a table of only those.
+struct UsedRows {
+  std::vector<std::int64_t> ids;       // Sorted.
+  std::vector<std::int64_t> of_token;  // Places in `ids`.
 
-  // Gives each row `reduce` of the gradients [n, N] of the n tokens that used it.
-  [[nodiscard]] Tensor by_row(const Values& in,
-                              const std::function<Tensor(const Tensor&)>& reduce) const {
-    std::map<std::int64_t, std::vector<std::int64_t>> users;
-    std::int64_t token = 0;
-    for (const std::int64_t id : in[1].to_vector<std::int64_t>()) users[id].push_back(token++);
-    if (skipped_row) users.erase(*skipped_row);
-
-    const Tensor dy = as_matrix(in[0]);
-    Values results{zeros({1, dy.size(1)})};
-    std::vector<std::int64_t> result_of_row(rows);
-    for (const auto& [id, tokens] : users) {
-      result_of_row.at(id) = std::ssize(results);
-      results.push_back(reduce(take(dy, 0, Tensor::from_vector({std::ssize(tokens)}, tokens))));
-    }
-    return take(concatenate(results, 0), 0, Tensor::from_vector({rows}, result_of_row));
+  explicit UsedRows(const OpCall& in) : ids(in["ids"].to_vector<std::int64_t>()), of_token(ids) {
+    std::sort(ids.begin(), ids.end());
+    ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+    for (std::int64_t& id : of_token)
+      id = std::lower_bound(ids.begin(), ids.end(), id) - ids.begin();
   }
 
-  static Tensor total(const Tensor& terms) { return unsqueeze(sum(terms, 0), 0); }
-
-  [[nodiscard]] Tensor operator()(const Values& in) const { return by_row(in, total); }
-
-  // Each data-parallel rank and micro-batch adds its own tokens, one at a time.
-  [[nodiscard]] Tensor stalled(const Values& in, const Layout& layout,
-                               NarrowAccumulator narrow) const {
-    Tensor all = zeros({rows, in[0].size(-1)});
-    for (int index = 0; index < layout.dp; ++index) {
-      const Range own = layout.share(layout.peer(0, Axis::data, index), Axis::data, in[1].size(0));
-      for (int part = 0; part < layout.micro_batches; ++part) {
-        const Range samples = layout.micro_batch(own, part);
-        all = plus(all, by_row({slice(in[0], 0, samples), slice(in[1], 0, samples)},
-                               [&](const Tensor& terms) {
-                                 return unsqueeze(narrow.sum_of_rows(terms), 0);
-                               }));
-      }
-    }
-    return all;
+  [[nodiscard]] Tensor of(const Tensor& table) const {
+    return take(table, 0, Tensor::from_vector({std::ssize(ids)}, ids));
   }
-
-  [[nodiscard]] Node node(const Step& step, NodeId dy, NodeId ids) const {
-    const auto error_stddev = [*this, precision = step.precision,
-                               parts = step.setting.token_parts](const Operands& at) {
-      return by_row(at.values, [&](const Tensor& terms) {
-        const std::int64_t count = terms.size(0);
-        return sum_stddev(total(terms), term_norms(ones({1, count}), terms), {count, 1 + parts},
-                          precision);
-      });
-    };
-    Node result{{dy, ids}, *this, error_stddev};
-    // Kernels add one token at a time, in the table's dtype, so each token is a part, up to a
-    // limit.
-    result.grant = [*this, precision = step.precision](const Operands& at) {
-      const auto field = [&](Tensor Grant::*which) {
-        return by_row(at.values, [&](const Tensor& terms) {
-          const std::int64_t tokens =
-              std::min(terms.size(0), bounds::narrow_embedding_gradient_tokens);
-          return added_narrowly(total(terms), terms, tokens - 1, precision).*which;
-        });
-      };
-      return Grant{field(&Grant::error_stddev), field(&Grant::size)};
-    };
-    if (const NarrowAccumulator narrow{step.setting.recipe.dtype}; narrow.dtype != DType::f32) {
-      const auto compute = [*this, narrow](const Values& in, const Share& share) {
-        return stalled(in, share.layout, narrow);
-      };
-      result.mistakes.push_back(
-          {cause::narrow_accumulator, narrow.claim("the tokens of a row"), compute});
-    }
-    return result;
+  // A table of `count` rows, with zeros in the others.
+  [[nodiscard]] Tensor spread(const Tensor& used, std::int64_t count) const {
+    std::vector<std::int64_t> sources(count);
+    for (std::int64_t place = 0; const std::int64_t id : ids) sources.at(id) = ++place;
+    return take(concatenate({zeros({1, used.size(1)}), used}, 0), 0,
+                Tensor::from_vector({count}, sources));
   }
 };
 
+// Each data-parallel rank and micro-batch adds its own tokens, so a 16-bit sum stalls in each.
+Function in_each_part(const Function& outcome) {
+  return [=](const OpCall& in) {
+    const Layout& layout = in.placement.rank.layout;
+    Tensor total = zeros({});
+    for (int index = 0; index < layout.dp; ++index) {
+      const Range own =
+          layout.share(layout.peer(0, Axis::data, index), Axis::data, in["ids"].size(0));
+      for (int part = 0; part < layout.micro_batches; ++part) {
+        OpCall call = in;
+        call.inputs[upstream_name] = only(in[upstream_name], 0, {layout.micro_batch(own, part)});
+        total = plus(outcome(call).at("weight.grad"), total);
+      }
+    }
+    return NamedTensors{{"weight.grad", total}};
+  };
+}
+
+Node table_gradient(const Step& step, NodeId dy, NodeId ids, std::int64_t rows,
+                    std::optional<std::int64_t> padding = {}) {
+  const auto terms = [=](const OpCall& in) {
+    if (!padding) return in[upstream_name];
+    return select(unsqueeze(equal(in["ids"], static_cast<double>(*padding)), -1), 0,
+                  in[upstream_name]);
+  };
+  const auto prepare = [=](OpCall& in) {
+    const UsedRows used(in);
+    in.inputs = {{"weight", zeros({std::ssize(used.ids), in[upstream_name].size(-1)})},
+                 {"ids", Tensor::from_vector(in["ids"].shape(), used.of_token)},
+                 {upstream_name, terms(in)}};
+    in.wanted = {"weight.grad"};
+  };
+  const auto arrange = [=](const Tensor& x, const OpCall& in) {
+    return x.ndim() == 2 ? UsedRows(in).spread(x, rows) : x;
+  };
+  Node node = step.entry("embedding", {{upstream_name, dy}, {"ids", ids}},
+                         {prepare, arrange, 1 + step.setting.token_parts});
+  node.output = "weight.grad";
+  node.entry_mistakes = [list = node.entry_mistakes](OpCall in, const NamedTensors& dumped) {
+    Mistakes all = list(std::move(in), dumped);
+    for (Mistake& mistake : all) mistake.outcome = in_each_part(mistake.outcome);
+    return all;
+  };
+  // Kernels add one token at a time, in the table's dtype.
+  node.grant = [=, precision = step.precision](const OpCall& in, const Tensor& result) {
+    const UsedRows used(in);
+    const auto [stddev, size] = added_narrowly(
+        used.of(result), terms(in), used.of_token, precision, [](std::int64_t tokens) {
+          return static_cast<double>(std::min(tokens, bounds::narrow_embedding_gradient_tokens) -
+                                     1);
+        });
+    return Grant{used.spread(stddev, rows), used.spread(size, rows)};
+  };
+  return node;
+}
+
 // One node, not a sum of two, so that a replay holds few tensors of the table's size.
 Node with_tied_use(const Step& step, const Node& lookup) {
-  const auto factors = [](const Values& in) {
-    return Product::Factors{transpose(as_matrix(in[2])), as_matrix(in[3])};
+  const Node head = weight_gradient(step, {}, step.setting.token_parts + 1, false);
+  const auto of_head = [own = head.call](const Function& inner, const OpCall& in) {
+    OpCall call = own;
+    call.inputs = {{upstream_name, in["logits.grad"]}, {"x", in["x"]}};
+    return inner(call);
   };
-  const Node head = Product{factors, {}, step.setting.token_parts + 1}.node(step, {});
-  const auto both = [=](const Values& in) { return plus(lookup.compute(in), head.compute(in)); };
-  const auto error_stddev = [=](const Operands& at) {
-    const Tensor of_head = head.error_stddev(at);
-    return hypot(of_head, lookup.error_stddev(at));
+  Node node = wrapped(lookup, [=](const Function& inner, const OpCall& in) {
+    NamedTensors both = inner(in);
+    const std::string name = "weight.grad";
+    const bool is_formula = both.contains(stddev_of(name));
+    const NamedTensors more = of_head(is_formula ? head.formula : head.run, in);
+    both[name] = plus(both[name], more.at("out"));
+    for (const auto field : {stddev_of, in_all_of}) {
+      if (is_formula) both[field(name)] = hypot(both[field(name)], more.at(field("out")));
+    }
+    return both;
+  });
+  node.inputs["logits.grad"] = step.tied_use.at(upstream_name);
+  node.inputs["x"] = step.tied_use.at("x");
+  node.grant = [of_lookup = lookup.grant, run = lookup.run](const OpCall& in,
+                                                            const Tensor& result) {
+    const Grant grant = of_lookup(in, run(in).at("weight.grad"));
+    return Grant{grant.error_stddev, maximum(grant.size, abs(result))};
   };
-  Node node{
-      {lookup.inputs[0], lookup.inputs[1], step.tied_use[0], step.tied_use[1]}, both, error_stddev};
-  node.grant = [of_lookup = lookup.grant](const Operands& at) {
-    const Grant grant = of_lookup(at);
-    return Grant{grant.error_stddev, maximum(grant.size, abs(at.result))};
+
+  const auto add = [&](const char* claim, const std::function<void(OpCall&)>& edit) {
+    node.add_mistake(cause::missing_reduce, claim, edit);
   };
-  const auto add = [&](const char* claim, auto compute) {
-    node.mistakes.push_back({cause::missing_reduce, claim, compute});
-  };
+  const auto drop = [](OpCall& in, const char* name) { in.inputs[name] = zeros(in[name].shape()); };
   add("the tied weight gets only the lookup's gradient, and not the output layer's",
-      [=](const Values& in, const Share&) { return lookup.compute(in); });
+      [=](OpCall& in) { drop(in, "logits.grad"); });
   add("the tied weight gets only the output layer's gradient, and not the lookup's",
-      [=](const Values& in, const Share&) { return head.compute(in); });
+      [=](OpCall& in) { drop(in, upstream_name); });
   add("the first and the last stage do not add their gradients of the tied weight",
-      [=](const Values& in, const Share& share) {
-        return (share.index(Axis::pipeline) == 0 ? lookup : head).compute(in);
+      [=](OpCall& in) {
+        drop(in, in.placement.rank.index(Axis::pipeline) == 0 ? "logits.grad" : upstream_name);
       });
-  add("the gradient is not reduced over the data-parallel ranks",
-      [=](Values in, const Share& share) {
-        for (const int i : {0, 2}) in[i] = only(in[i], 0, share.held("input_ids", 0));
-        return both(in);
-      });
+  const std::vector<std::string> gradients{upstream_name, "logits.grad"};
+  add("the gradient is not reduced over the data-parallel ranks", [=](OpCall& in) {
+    for (const std::string& name : gradients) keep_own(in, name, 0, "input_ids");
+  });
   if (step.setting.layout.cp > 1) {
-    add("the gradient is not reduced over the context-parallel ranks",
-        [=](Values in, const Share& share) {
-          for (const int i : {0, 2}) in[i] = only(in[i], 1, share.held("logits", 1));
-          return both(in);
-        });
+    add("the gradient is not reduced over the context-parallel ranks", [=](OpCall& in) {
+      for (const std::string& name : gradients) keep_own(in, name, 1, "logits");
+    });
   }
-  add_means_of_means(step, node, {0, 2});
-  for (Mistake mistake : lookup.mistakes) {
-    mistake.compute = [=, of_lookup = mistake.compute](const Values& in, const Share& share) {
-      return plus(of_lookup(in, share), head.compute(in));
-    };
-    node.mistakes.push_back(mistake);
-  }
+  add_means_of_means(step, node, gradients);
   return node;
 }
 
 // transformers looks the positions up once for the whole batch, so its gradient sums the samples.
 Alternative summed_over_samples(Step& step, NodeId dy, int groups) {
-  const auto factors = [groups, &setting = step.setting](const Values& in) {
-    const std::int64_t batch = in[0].size(0);
+  const auto prepare = [groups, &setting = step.setting](OpCall& in) {
+    const std::int64_t batch = in["dy"].size(0);
     Tensor together = groups == 1 ? ones({batch, batch}) : zeros({batch, batch});
     for (int group = 0; groups > 1 && group < groups; ++group) {
       const auto samples =
           setting.locate("input_ids", setting.layout.peer(0, Axis::data, group)).ranges(0);
       together = plus(together, only(only(ones({batch, batch}), 0, samples), 1, samples));
     }
-    return Product::Factors{together, reshape(in[0], {batch, -1})};
+    in.inputs = {{"a", together}, {"b", reshape(in["dy"], {batch, -1})}};
   };
-  const auto arrange = [](const Tensor& y, const Values& in) { return reshape(y, in[0].shape()); };
-  return {step.add(Product{factors, arrange, step.setting.token_parts}.node(step, {dy})),
-          "a sum over samples"};
+  const auto arrange = [](const Tensor& y, const OpCall& in) {
+    return reshape(y, in["dy"].shape());
+  };
+  return {
+      step.add(step.entry("matmul", {{"dy", dy}}, {prepare, arrange, step.setting.token_parts})),
+      "a sum over samples"};
 }
 
 }  // namespace
 
 Replayed replay(Step& step, const Site& site, const graph::TokenEmbedding& op) {
   const std::string& table = site.call.weights[0];
-  Node node{{step.weights.at(table), step.input_ids}, look_up, step.roundings(1)};
-  node.mistakes.push_back({cause::missing_reduce,
-                           "each rank looks up its own vocabulary, and the ranks do not add up",
-                           [table](const Values& in, const Share& share) {
-                             return look_up({only(in[0], 0, share.held(table, 0)), in[1]});
-                           }});
+  Node node = own_node({{"weight", step.weights.at(table)}, {"ids", step.input_ids}}, look_up,
+                       step.roundings(1));
+  node.add_mistake(cause::missing_reduce,
+                   "each rank looks up its own vocabulary, and the ranks do not add up",
+                   [table](OpCall& in) { keep_own(in, "weight", 0, table); });
   return {step.add(node), [=, &step](NodeId dy) {
             const Node lookup =
-                Scatter{step.model.vocabulary(), op.padding}.node(step, dy, step.input_ids);
-            step.set_gradient(table, step.model.is_tied
-                                         ? with_tied_use(step, lookup)
-                                         : with_token_mistakes(step, lookup, site.call));
+                table_gradient(step, dy, step.input_ids, step.model.vocabulary(), op.padding);
+            if (step.model.is_tied)
+              step.name_gradient(table, step.add(with_tied_use(step, lookup)));
+            if (!step.model.is_tied) step.set_gradient(site.call, 0, step.add(lookup));
             return NodeIds{};
           }};
 }
 
 Replayed replay(Step& step, const Site& site, const graph::PositionEmbedding&) {
-  const std::string& table = site.call.weights[0];
   const ModelInput& batch = step.setting.batch;
-  Node positions{{}, [&batch](const Values&) { return batch.positions; }};
+  Node positions = own_node({}, [&batch](const OpCall&) { return batch.positions; });
   for (const Numbering& local : local_numberings(step.setting)) {
-    positions.mistakes.push_back({cause::local_positions,
-                                  "each context rank counts its positions " + local.words,
-                                  [=, &batch](const Values&, const Share&) {
-                                    return broadcast_to(local.places, batch.ids.shape());
-                                  }});
+    positions.mistakes.push_back(own_mistake(
+        cause::local_positions, "each context rank counts its positions " + local.words,
+        [=, &batch](const OpCall&) { return broadcast_to(local.places, batch.ids.shape()); }));
   }
   const NodeId ids = step.add(positions);
-  return {step.add({{step.weights.at(table), ids}, look_up, step.roundings(1)}),
-          [=, &step](NodeId dy) {
-            const Node node = Scatter{step.model.weight(table).shape[0]}.node(step, dy, ids);
-            step.set_gradient(table, with_token_mistakes(step, node, site.call));
+  const Inputs inputs{{"weight", step.weight(site.call, 0)}, {"ids", ids}};
+  return {step.add(own_node(inputs, look_up, step.roundings(1))), [=, &step](NodeId dy) {
+            const std::int64_t rows = step.model.weight(site.call.weights[0]).shape[0];
+            step.set_gradient(site.call, 0, step.add(table_gradient(step, dy, ids, rows)));
             return NodeIds{};
           }};
 }

@@ -20,148 +20,153 @@ Tensor rows_at(const Tensor& x, const Indices& rows) {
   return take(x, 0, Tensor::from_vector({std::ssize(rows)}, rows));
 }
 
-// Of {a, b, experts}: calls `f` with each expert's rows of a, and its rows or its matrix of b.
-// Given rows it returns a matrix, and these are stacked. Given a matrix it returns rows, which are
-// put back.
-Tensor by_expert(const Values& in, std::int64_t count,
-                 const std::function<Tensor(const Values&)>& f) {
-  const bool has_matrices = in[1].ndim() == 3;
-  const std::vector<double> ids = in[2].to_vector();
+// Calls `inner` for each expert, with its own `rows` of that input, and its matrix or its rows of
+// the `other`. Given a matrix it returns rows, which are put back. Given rows it returns a matrix,
+// and these are stacked.
+NamedTensors by_expert(const Function& inner, const OpCall& in, std::int64_t count,
+                       const std::string& rows, const std::string& other) {
+  const bool has_matrices = in[other].ndim() == 3;
+  const std::vector<double> ids = in["experts"].to_vector();
   // Each begins with a row of zeros, so that an idle one is no special case.
   const auto padded = [](const Tensor& x) {
     return concatenate({zeros({1, x.size(-1)}), as_matrix(x)}, 0);
   };
-  const Tensor a = padded(in[0]);
-  const Tensor b = has_matrices ? in[1] : padded(in[1]);
-  std::vector<Indices> rows(count, {0});
+  const Tensor a = padded(in[rows]);
+  const Tensor b = has_matrices ? in[other] : padded(in[other]);
+  std::vector<Indices> own(count, {0});
   for (std::int64_t i = 0; i < std::ssize(ids); ++i) {
     if (ids[i] >= 0 && ids[i] < static_cast<double>(count))
-      rows[std::llround(std::floor(ids[i]))].push_back(i + 1);
+      own[std::llround(std::floor(ids[i]))].push_back(i + 1);
   }
-  Values results;
+  std::map<std::string, std::vector<Tensor>> parts;
   Indices places(ids.size() + 1);
+  OpCall call = in;
   for (std::int64_t e = 0, next = 0; e < count; ++e) {
-    const Tensor matrix = has_matrices ? as_matrix(slice(b, 0, {e, e + 1})) : rows_at(b, rows[e]);
-    results.push_back(f({rows_at(a, rows[e]), matrix}));
-    for (const std::int64_t row : rows[e]) places[row] = next++;
+    call.inputs = {{rows, rows_at(a, own[e])},
+                   {other, has_matrices ? as_matrix(slice(b, 0, {e, e + 1})) : rows_at(b, own[e])}};
+    for (const auto& [name, y] : inner(call)) parts[name].push_back(y);
+    for (const std::int64_t row : own[e]) places[row] = next++;
   }
-  if (!has_matrices) return stack(results, 0);
-  return reshape(rows_at(concatenate(results, 0), {places.begin() + 1, places.end()}),
-                 with_size(in[0].shape(), -1, results[0].size(1)));
+  NamedTensors results;
+  for (const auto& [name, all] : parts) {
+    results[name] = has_matrices
+                        ? reshape(rows_at(concatenate(all, 0), {places.begin() + 1, places.end()}),
+                                  with_size(in[rows].shape(), -1, all[0].size(1)))
+                        : stack(all, 0);
+  }
+  return results;
+}
+
+// x [B, T, slots, N] times each slot's weight.
+Tensor weighted(const OpCall& in) {
+  return times(in["x"], unsqueeze(in["weights"], -1));
 }
 
 class Mixture {
  public:
   Mixture(Step& step, const Site& site, const graph::Experts& op)
       : step_(step), call_(site.call), per_token_(op.per_token), routed_(route(step, site, op)) {
-    const auto copied = [](const Values& in) {
-      return floats(unsqueeze(in[0], 2),
-                    {in[0].size(0), in[0].size(1), in[1].size(2), in[0].size(2)});
-    };
-    const Mistake weighted{
-        cause::expert_weights, weighted_before,
-        [=](const Values& in, const Share&) { return times(copied(in), unsqueeze(in[1], -1)); }};
-    copies_ = step.add({{site.inputs[0], routed_.weights}, copied, {}, {weighted}});
+    Node copies = for_each_slot(site.inputs[0], [](const OpCall& in) { return in["x"]; });
+    copies.mistakes.push_back(
+        {cause::expert_weights, weighted_before, for_each_slot(0, weighted).run});
+    copies_ = step.add(copies);
     const NodeId both = linear(copies_, 0, Side::transposed, 1);
     activated_ = replay(step, {call_, {half(both, 0), half(both, 1)}}, op.activation);
     results_ = linear(activated_.output, 1, Side::transposed, step.setting.feature_parts);
   }
 
   [[nodiscard]] NodeId forward() const {
-    Node node = total({results_, routed_.weights, routed_.experts}, 2,
-                      [](const Values& in) { return times(in[0], unsqueeze(in[1], -1)); });
-    const auto unweighted = [right = node.compute](const Values& in, const Share&) {
-      return right({in[0], cast(not_equal(in[1], 0), DType::f32)});
-    };
-    node.mistakes.push_back(
-        {cause::expert_weights, "the experts' weights are left out", unweighted});
-    node.mistakes.push_back({cause::expert_weights, weighted_before, unweighted});
+    Node node = total({{"x", results_}, {"weights", routed_.weights}, {"experts", routed_.experts}},
+                      Over::slots, weighted);
+    for (const char* claim : {"the experts' weights are left out", weighted_before}) {
+      node.add_mistake(cause::expert_weights, claim, [](OpCall& in) {
+        in.inputs["weights"] = cast(not_equal(in["weights"], 0), DType::f32);
+      });
+    }
     add_order_mistake(node, 1, "the experts' results are left in the experts' order");
     add_order_mistake(
         node, 2,
         "the experts' results are sorted again, instead of being put back in the tokens' order");
+    node.role = Role::layer;
     return step_.add(node);
   }
 
   [[nodiscard]] NodeIds backward(NodeId dy) const {
-    const NodeId dw = step_.add(total(
-        {results_, dy}, 3, [](const Values& in) { return times(in[0], unsqueeze(in[1], 2)); }));
-    const auto weighted = [](const Values& in) {
-      return unsqueeze(in[0], 2) * unsqueeze(in[1], -1);
-    };
-    const NodeId dresults = step_.add({{dy, routed_.weights}, weighted, step_.roundings(1)});
+    const NodeId dw =
+        step_.add(total({{"x", results_}, {"dy", dy}}, Over::features,
+                        [](const OpCall& in) { return times(in["x"], unsqueeze(in["dy"], 2)); }));
+    const NodeId dresults = step_.add(for_each_slot(dy, weighted, step_.roundings(1)));
     set_gradient(1, dresults, activated_.output);
     const NodeIds halves = activated_.backward(linear(dresults, 1, Side::plain, 1));
-    const NodeId dboth = step_.add({halves, [](const Values& in) { return concatenate(in, 3); }});
+    const NodeId dboth =
+        step_.add(own_node({{"gate", halves[0]}, {"up", halves[1]}}, [](const OpCall& in) {
+          return concatenate({in["gate"], in["up"]}, 3);
+        }));
     set_gradient(0, dboth, copies_);
     const NodeId dcopies = linear(dboth, 0, Side::plain, step_.setting.feature_parts);
-    const NodeId dx = step_.add(total({dcopies}, 2, [](const Values& in) { return in[0]; }));
+    const NodeId dx =
+        step_.add(total({{"x", dcopies}}, Over::slots, [](const OpCall& in) { return in["x"]; }));
     return {dx, routed_.backward(dw)};
   }
 
  private:
   enum class Side { plain, transposed };
+  enum class Over { slots, features };
 
   static constexpr const char* weighted_before =
       "the weights are applied before the experts, and not after them";
 
-  [[nodiscard]] NodeId half(NodeId x, int which) const {
-    return step_.add({{x}, [=](const Values& in) {
-                        return slice(in[0], 3, balanced_range(in[0].size(3), 2, which));
-                      }});
+  // `compute` gets a copy of x [B, T, N] for each slot, and the slots' weights.
+  [[nodiscard]] Node for_each_slot(NodeId x, const Compute& compute,
+                                   const Stddev& stddev = {}) const {
+    const auto of_copies = [=](OpCall in) {
+      const Tensor one = unsqueeze(in["x"], 2);
+      in.inputs["x"] = floats(one, with_size(one.shape(), 2, in["weights"].size(2)));
+      return compute(in);
+    };
+    return own_node({{"x", x}, {"weights", routed_.weights}}, of_copies, stddev);
   }
 
-  [[nodiscard]] Node for_each_expert(const Product& product, NodeId a, NodeId b) const {
-    const Node one = product.node(step_, {});
-    const std::int64_t count = step_.model.experts;
-    const auto error_stddev = [=](const Operands& at) {
-      return by_expert(at.values, count, [&](const Values& own) {
-        return one.error_stddev({own, {}, one.compute(own)});
-      });
-    };
-    Node node{{a, b, routed_.experts},
-              [=](const Values& in) { return by_expert(in, count, one.compute); },
-              error_stddev,
-              one.mistakes};
-    for (Mistake& mistake : node.mistakes) {
-      mistake.compute = [=, wrong = mistake.compute](const Values& in, const Share& share) {
-        return by_expert(in, count, [&](const Values& own) { return wrong(own, share); });
-      };
-    }
-    return node;
+  [[nodiscard]] NodeId half(NodeId both, int which) const {
+    return step_.add(moved(
+        both, [=](const Tensor& x) { return slice(x, 3, balanced_range(x.size(3), 2, which)); }));
+  }
+
+  [[nodiscard]] Node for_each_expert(Node product, const char* rows, const char* other) const {
+    product.inputs["experts"] = routed_.experts;
+    return wrapped(product,
+                   [=, count = step_.model.experts](const Function& inner, const OpCall& in) {
+                     return by_expert(inner, in, count, rows, other);
+                   });
   }
 
   [[nodiscard]] NodeId linear(NodeId x, int weight, Side side, std::int64_t parts) const {
-    const auto factors = [=](const Values& in) {
-      return Product::Factors{in[0], side == Side::transposed ? transpose(in[1]) : in[1]};
+    const auto prepare = [=](OpCall& in) {
+      if (side == Side::transposed) in.inputs["b"] = transpose(in["b"]);
     };
-    return step_.add(
-        for_each_expert({factors, {}, parts}, x, step_.weights.at(call_.weights[weight])));
+    const Inputs inputs{{"a", x}, {"b", step_.weight(call_, weight)}};
+    return step_.add(for_each_expert(
+        step_.entry("matmul", inputs, {.prepare = prepare, .parts = parts}), "a", "b"));
   }
 
-  // Of `term(inputs)` over slots, which may be added one at a time, or over features.
-  [[nodiscard]] Node total(NodeIds inputs, int axis,
-                           const std::function<Tensor(const Values&)>& term) const {
-    const auto factors = [=](const Values& in) {
-      const Tensor terms = transpose(term(in), axis, 3);
-      return Product::Factors{terms, ones({terms.size(3), 1})};
+  // Slots may be added one at a time.
+  [[nodiscard]] Node total(Inputs inputs, Over over, const Compute& terms) const {
+    const auto prepare = [=](OpCall& in) {
+      in.inputs = {{"x", over == Over::slots ? transpose(terms(in)) : terms(in)}};
     };
-    const auto arrange = [](const Tensor& y, const Values&) {
-      return reshape(y, without_axis(y.shape(), 3));
-    };
-    return Product{factors, arrange, axis == 2 ? per_token_ : step_.setting.feature_parts}.node(
-        step_, std::move(inputs));
+    const std::int64_t parts = over == Over::slots ? per_token_ : step_.setting.feature_parts;
+    return step_.entry("sum", std::move(inputs), {.prepare = prepare, .parts = parts});
   }
 
   // A rank sorts its tokens' slots by expert to send them. Here that is done so often, and never
   // undone.
   void add_order_mistake(Node& node, int sorts, const char* claim) const {
-    const auto compute = [=, count = per_token_, right = node.compute](Values in,
-                                                                       const Share& share) {
-      const std::vector<double> ids = in[2].to_vector();
+    node.add_mistake(cause::permuted, claim, [=, count = per_token_](OpCall& in) {
+      const std::vector<double> ids = in["experts"].to_vector();
+      const DumpedRank& rank = in.placement.rank;
       Indices own;
       const Slice slots =
-          tokens_of(share.layout, share.rank, in[2].shape()).with(2, Range{0, count});
+          tokens_of(rank.layout, rank.rank, in["experts"].shape()).with(2, Range{0, count});
       for_each_element(slots, [&](std::int64_t, std::int64_t slot) { own.push_back(slot); });
       Indices sorted = own;
       std::stable_sort(sorted.begin(), sorted.end(),
@@ -170,47 +175,47 @@ class Mixture {
       std::iota(from.begin(), from.end(), 0);
       for (std::size_t i = 0; i < own.size(); ++i) from[own[i]] = sorted[i];
       for (int i = 0; i < sorts; ++i)
-        in[0] = reshape(rows_at(as_matrix(in[0]), from), in[0].shape());
-      return right(in);
-    };
-    node.mistakes.push_back({cause::permuted, claim, compute});
+        in.inputs["x"] = reshape(rows_at(as_matrix(in["x"]), from), in["x"].shape());
+    });
   }
 
   void set_gradient(int weight, NodeId dy, NodeId x) const {
-    const auto factors = [](const Values& in) { return Product::Factors{transpose(in[0]), in[1]}; };
-    Node node = for_each_expert({factors, {}, step_.setting.token_parts}, dy, x);
+    const Inputs inputs{{upstream_name, dy}, {"x", x}};
+    Node node = for_each_expert(weight_gradient(step_, inputs, step_.setting.token_parts, false),
+                                upstream_name, "x");
     if (step_.setting.layout.ep > 1) add_group_mistakes(node);
-    step_.set_gradient(call_.weights[weight], with_token_mistakes(step_, node, call_));
+    step_.set_gradient(call_, weight, step_.add(node));
   }
 
   static void add_group_mistakes(Node& node) {
     // From the tokens that reach this rank's experts.
-    const auto own = [right = node.compute](Values in, const Share& share) {
-      const Layout& layout = share.layout;
-      Tensor arrives = zeros({in[0].size(0), in[0].size(1), 1, 1});
+    const auto keep_arrivals = [](OpCall& in) {
+      const auto& [layout, rank, locate] = in.placement.rank;
+      Tensor arrives = zeros({in["x"].size(0), in["x"].size(1), 1, 1});
       for (int index = 0; index < layout.ep; ++index) {
-        const int peer = share.rank + (index - layout.expert_index(share.rank)) * layout.tp;
+        const int peer = rank + (index - layout.expert_index(rank)) * layout.tp;
         arrives = arrives + only_tokens_of(ones(arrives.shape()), layout, peer);
       }
-      in[0] = times(in[0], arrives);
-      return right(in);
+      in.inputs[upstream_name] = times(in[upstream_name], arrives);
     };
-    const auto all = [right = node.compute](const Values& in, const Share&) { return right(in); };
-    node.mistakes.push_back(
-        {cause::missing_reduce,
-         "an expert's gradient is not reduced over the ranks that hold that expert", own});
-    const auto add = [&](const std::string& group, const auto& gradient) {
+    const Function own =
+        node.add_mistake(cause::missing_reduce,
+                         "an expert's gradient is not reduced over the ranks that hold that expert",
+                         keep_arrivals)
+            .outcome;
+    const auto add = [&](const std::string& group, const Function& gradient) {
       for (const bool averages : {false, true}) {
-        node.mistakes.push_back({cause::wrong_group,
-                                 text("an expert's gradient is ", averages ? "averaged" : "summed",
-                                      " over ", group, ", which hold other experts"),
-                                 [=](const Values& in, const Share& share) {
-                                   return times(mixed_up(gradient(in, share), share.layout.ep),
-                                                averages ? 1.0 / share.layout.ep : 1);
-                                 }});
+        node.mistakes.push_back(own_mistake(
+            cause::wrong_group,
+            text("an expert's gradient is ", averages ? "averaged" : "summed", " over ", group,
+                 ", which hold other experts"),
+            [=](const OpCall& in) {
+              const int ranks = in.placement.rank.layout.ep;
+              return times(mixed_up(gradient(in).at("out"), ranks), averages ? 1.0 / ranks : 1);
+            }));
       }
     };
-    add("all data-parallel ranks", all);
+    add("all data-parallel ranks", node.run);
     add("the expert-parallel ranks", own);
   }
 
@@ -240,9 +245,7 @@ class Mixture {
 
 Replayed replay(Step& step, const Site& site, const graph::Experts& op) {
   const Mixture mixture(step, site, op);
-  const NodeId output = mixture.forward();
-  step.nodes[output].role = Role::layer;
-  return {output, [=](NodeId dy) { return mixture.backward(dy); }};
+  return {mixture.forward(), [=](NodeId dy) { return mixture.backward(dy); }};
 }
 
 }  // namespace goldshard::replay

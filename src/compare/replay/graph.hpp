@@ -1,59 +1,33 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include <goldshard/core/slice.hpp>
-
-#include "compare/replay/precision.hpp"
-#include "judge/diagnosis/causes.hpp"
+#include "judge/ops/op.hpp"
 #include "train/job.hpp"
 
-// A training step as a graph of small steps. Each node knows its exact value given its inputs, how
-// far correct rounding may stray from that, and the ways in which people get it wrong.
+// A training step as a graph. Each node knows its true value given its inputs, how far correct
+// rounding may stray from that, and the ways in which people get it wrong. Most are entries of the
+// op table, which entry.hpp places in the step.
 namespace goldshard::replay {
 
 using NodeId = int;
-using Values = std::vector<Tensor>;
+using NodeIds = std::vector<NodeId>;
+/// By the names that the node's call has for them.
+using Inputs = std::map<std::string, NodeId>;
+using Function = std::function<NamedTensors(OpCall)>;
 
-/// What one rank of the dumped run works on.
-struct Share {
-  Layout layout;
-  int rank;
-  std::function<Slice(const std::string& name, int rank)> locate;
-  /// The value to try, for a mistake whose cause is `epsilon`.
-  double epsilon = 0;
-
-  [[nodiscard]] std::vector<Range> held(const std::string& name, int axis) const {
-    return locate(name, rank).ranges(axis);
-  }
-  [[nodiscard]] int index(Axis axis) const { return layout.index(rank, axis); }
-  [[nodiscard]] Share peer(Axis axis, int coordinate) const {
-    return {layout, layout.peer(rank, axis, coordinate), locate};
-  }
-};
-
-/// A hypothesis about a wrong tensor.
-struct Mistake {
-  std::string cause;
-  /// Completes "It is what results if". Mistakes with one claim may be made together. A "{}" stands
-  /// for an epsilon, which is fitted.
-  std::string claim;
-  /// The global tensor as a rank that makes the mistake would see it.
-  std::function<Tensor(const Values&, const Share&)> compute;
-  /// Whether it is tried only on the node's own result, since it is slow or too faint to show
-  /// later.
-  bool is_local = false;
-};
-
-struct Operands {
-  const Values& values;
-  /// The σ that the inputs come with, if the node `reads_stddevs`.
-  const Values& error_stddevs;
-  const Tensor& result;
-};
+/// Beside a result, a formula gives its σ, and perhaps the part of that which all its elements may
+/// share. As named tensors, all three go through whatever only moves a result's elements.
+[[nodiscard]] inline std::string stddev_of(const std::string& result) {
+  return result + " stddev";
+}
+[[nodiscard]] inline std::string in_all_of(const std::string& result) {
+  return result + " in all";
+}
 
 enum class Role {
   given,  ///< Comes from the golden folder: tokens, masks and weights.
@@ -70,23 +44,54 @@ struct Grant {
 };
 
 struct Node {
-  std::vector<NodeId> inputs;
-  std::function<Tensor(const Values&)> compute;
+  Inputs inputs;
+  /// In f32. It gives the noisy samples, and what follows from a mistake upstream.
+  Function run;
   /// Empty if nothing is rounded.
-  std::function<Tensor(const Operands&)> error_stddev = {};
-  std::vector<Mistake> mistakes = {};
+  Function formula = {};
+  /// Those of its place in the step, and those of its entry, which depend on the call and on any
+  /// dumped result.
+  Mistakes mistakes = {};
+  std::function<Mistakes(OpCall, const NamedTensors&)> entry_mistakes = {};
+  /// Its call, apart from those inputs.
+  OpCall call;
+  /// Which of the call's results it is. The nodes for the others come in a row after the first,
+  /// and are evaluated with it.
+  std::string output = "out";
+  std::optional<NodeId> first_of_call = {};
   Role role = Role::step;
-  bool reads_stddevs = false;
+  /// How much of its inputs' σ the formula gets, if it is too steep for samples alone.
+  double inherited_share = 0;
+  /// Inputs whose σ it can take whole. While that is only their own rounding, they need no samples.
+  std::set<std::string> follows = {};
+  /// Whether it may round a constant for all elements alike, and its formula does not say so.
+  bool has_constants = true;
+  /// Its σ counts only if an input has noise: it is exact, but jumps.
+  bool only_amplifies = false;
   /// For a value that belongs in f32: the roundings to grant a run that keeps it in its own dtype.
   double narrow_roundings = 0;
   /// How much larger than the result the values may be that such a run rounds.
   double narrow_operand = 0;
-  /// For a step that is made in blocks: the node that joins this one's block to the others. A
-  /// mistake is made in all of its blocks, and their values are too large to keep.
-  std::optional<NodeId> joined_by = {};
-  /// Its σ counts only if an input has noise: it is exact, but jumps.
-  bool only_amplifies = false;
-  std::function<Grant(const Operands&)> grant = {};
+  std::function<Grant(const OpCall&, const Tensor& result)> grant = {};
+
+  [[nodiscard]] Tensor compute(const OpCall& given) const { return run(given).at(output); }
+  /// Its call, with `value_of` each input.
+  [[nodiscard]] OpCall call_with(const std::function<Tensor(NodeId)>& value_of) const {
+    OpCall whole = call;
+    for (const auto& [name, input] : inputs) whole.inputs[name] = value_of(input);
+    return whole;
+  }
+  [[nodiscard]] Mistakes all_mistakes(const OpCall& given, const NamedTensors& dumped = {}) const {
+    Mistakes all = entry_mistakes ? entry_mistakes(given, dumped) : Mistakes();
+    all.insert(all.end(), mistakes.begin(), mistakes.end());
+    return all;
+  }
+  /// Adds the mistake of making the right computation on a wrong call.
+  Mistake& add_mistake(std::string cause, std::string claim,
+                       const std::function<void(OpCall&)>& edit) {
+    const auto right = [run = run](const OpCall& wrong, const Group&) { return run(wrong); };
+    return mistakes.emplace_back(wrong_call(right, std::move(cause), std::move(claim), edit));
+  }
 };
 
 /// Another correct interpretation of a name.
@@ -104,7 +109,7 @@ struct Label {
   std::vector<Alternative> alternatives = {};
 };
 
-struct Graph {
+struct StepGraph {
   /// Each comes after its inputs, and not before those of its labels' alternatives.
   std::vector<Node> nodes;
   /// In execution order.
@@ -113,6 +118,20 @@ struct Graph {
   NodeId add(Node node) {
     nodes.push_back(std::move(node));
     return static_cast<NodeId>(nodes.size()) - 1;
+  }
+  /// Adds a node for each of these results of one call.
+  NodeIds add_results(Node node, const std::vector<std::string>& results) {
+    node.call.wanted = {results.begin(), results.end()};
+    node.first_of_call = static_cast<NodeId>(nodes.size());
+    NodeIds ids;
+    for (const std::string& result : results) {
+      node.output = result;
+      ids.push_back(add(node));
+    }
+    return ids;
+  }
+  [[nodiscard]] NodeId call_of(NodeId node) const {
+    return nodes[node].first_of_call.value_or(node);
   }
   NodeId label(NodeId node, std::string name, std::vector<Alternative> alternatives = {}) {
     labels.push_back({std::move(name), node, std::move(alternatives)});

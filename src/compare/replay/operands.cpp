@@ -45,31 +45,31 @@ struct Quantizer {
 Mistake in_shards(const Quantizer& right, Axis ranks, int axis,
                   const graph::Features& features = {}) {
   const bool by_features = ranks == Axis::tensor;
-  const auto compute = [=](const Values& in, const Share& share) {
+  const auto compute = [=](const OpCall& in) {
+    const Tensor& x = in["x"];
+    const Layout& layout = in.placement.rank.layout;
     std::vector<Shard> shards;
-    for (int index = 0; index < share.layout.size(ranks); ++index) {
-      const int rank = share.peer(ranks, index).rank;
-      const Slice part = Slice(in[0].shape())
-                             .with(axis, by_features ? features.held(share.layout, rank)
-                                                     : share.layout.queries(rank, in[0].size(1)));
-      shards.push_back({right(slice(in[0], part)), part});
+    for (int index = 0; index < layout.size(ranks); ++index) {
+      const int rank = in.placement.rank.peer(ranks, index).rank;
+      const Slice part = Slice(x.shape()).with(
+          axis, by_features ? features.held(layout, rank) : layout.queries(rank, x.size(1)));
+      shards.push_back({right(slice(x, part)), part});
     }
     return assemble(shards);
   };
-  return {cause::local_statistic,
-          text("each ", by_features ? "tensor" : "context",
-               " rank takes maxima and counts blocks in its own shard"),
-          compute};
+  return own_mistake(cause::local_statistic,
+                     text("each ", by_features ? "tensor" : "context",
+                          " rank takes maxima and counts blocks in its own shard"),
+                     compute);
 }
 
 std::vector<Mistake> usual_mistakes(const Quantizer& right, LinearOperand operand) {
-  std::vector<Mistake> all{
-      {cause::not_quantized, "a linear layer's operands are not quantized",
-       [](const Values& in, const Share&) { return cast(in[0], DType::f32); }}};
+  Mistakes all{own_mistake(cause::not_quantized, "a linear layer's operands are not quantized",
+                           [](const OpCall& in) { return cast(in["x"], DType::f32); })};
   const auto add = [&](const char* cause, const std::string& claim, const auto& change) {
     Quantizer wrong = right;
     change(wrong);
-    all.push_back({cause, claim, [=](const Values& in, const Share&) { return wrong(in[0]); }});
+    all.push_back(own_mistake(cause, claim, [=](const OpCall& in) { return wrong(in["x"]); }));
   };
   if (operand != LinearOperand::weight) {
     add(cause::scale_rule, "a tensor's scale is that of the whole batch, and not of each sequence",
@@ -99,14 +99,12 @@ NodeId operand_of(Step& step, const graph::Call& layer, NodeId value, LinearOper
   const Quantizer right{block_format(*recipe.linear_format, operand), recipe.scale_rule,
                         recipe.dtype, scale, summed == -2};
   // Noise moves a value to the next code only from near a tie, where it is half a step from both.
-  const auto step_size = [](const Operands& at) {
-    return pointwise([](double code, double x) { return 2 * std::abs(code - x); }, at.result,
-                     at.values[0]);
+  const auto step_size = [](const OpCall& in, const Tensor& codes) {
+    return pointwise([](double code, double x) { return 2 * std::abs(code - x); }, codes, in["x"]);
   };
-  Node node{{value},
-            [=](const Values& in) { return right(in[0]); },
-            step_size,
-            usual_mistakes(right, operand)};
+  Node node = own_node(
+      {{"x", value}}, [=](const OpCall& in) { return right(in["x"]); }, step_size);
+  node.mistakes = usual_mistakes(right, operand);
   node.only_amplifies = true;
   const graph::Weight& weight = step.model.weight(layer.weights[0]);
   const bool is_weight = operand == LinearOperand::weight;

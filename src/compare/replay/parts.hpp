@@ -5,14 +5,12 @@
 #include <string>
 #include <vector>
 
-#include "compare/replay/step.hpp"
-#include "judge/statistics/arrays.hpp"
+#include "compare/replay/entry.hpp"
+#include "core/indexing.hpp"
 
-// The nodes for each op of a model's graph. They share no kernel with the library's layers but the
-// exact matrix product.
+// The nodes for each op of a model's graph. What an entry of the op table does not know is here:
+// how ranks split its sums, and the mistakes of sharding.
 namespace goldshard::replay {
-
-using NodeIds = std::vector<NodeId>;
 
 /// A call of the model, and the nodes of its inputs.
 struct Site {
@@ -39,12 +37,12 @@ struct Balancing {
   /// By each token's probabilities: [B, T, E].
   NodeId gradient;
   /// From all routers' logits, what a rank finds that makes this mistake.
-  std::function<Tensor(const Values&, const Share&)> local_loss;
+  Compute local_loss;
   static constexpr const char* local_claim = "each rank takes the balancing loss of its own tokens";
 };
 
 /// A graph under construction.
-struct Step : Graph {
+struct Step : StepGraph {
   const Setting& setting;
   const graph::Graph& model;
   Rounding precision;
@@ -52,57 +50,45 @@ struct Step : Graph {
   /// By parameter. Weights are as layers use them: in the run's dtype.
   std::map<std::string, NodeId> weights = {};
   std::map<std::string, NodeId> gradients = {};
-  /// Of a tied output layer: its output's gradient, and its input.
-  NodeIds tied_use = {};
-  NodeIds router_logits = {};
+  /// Of a tied output layer: its output's gradient, and its input x.
+  Inputs tied_use = {};
+  Inputs router_logits = {};
   std::optional<Balancing> balancing = {};
 
   /// A tensor that comes from the golden folder.
   NodeId given(const std::string& name);
-  /// `first`, followed by the call's weights.
-  [[nodiscard]] NodeIds with_weights(NodeId first, const graph::Call& call) const;
-  void set_gradient(const std::string& parameter, Node node);
+  [[nodiscard]] NodeId weight(const graph::Call& call, int index) const {
+    return weights.at(call.weights[index]);
+  }
+  [[nodiscard]] Node entry(const std::string& op, Inputs inputs, const Fitting& fitting = {}) const;
+  void name_gradient(const std::string& parameter, NodeId node);
+  /// The same for one of a call's weights, with the mistakes of a sum over tokens.
+  void set_gradient(const graph::Call& call, int index, NodeId node);
   /// The σ of `count` roundings of a node's result.
-  [[nodiscard]] std::function<Tensor(const Operands&)> roundings(double count) const;
+  [[nodiscard]] Stddev roundings(double count) const;
 };
 
-// products.cpp
+/// For a mistake: zeroes an input along `axis`, outside the part of the tensor `held` that the rank
+/// has.
+inline void keep_own(OpCall& in, const std::string& input, int axis, const std::string& held) {
+  in.inputs[input] = only(in[input], axis, in.placement.rank.held(held, axis));
+}
 
-/// arrange(scale · a b + bias)
-struct Product {
-  struct Factors {
-    Tensor a;
-    Tensor b;
-    std::optional<Tensor> bias = {};
-    double scale = 1;
-  };
-  std::function<Factors(const Values&)> factors;
-  std::function<Tensor(const Tensor&, const Values&)> arrange = {};
-  std::int64_t parts = 1;
+// token_sums.cpp
 
-  [[nodiscard]] Tensor operator()(const Values& in) const;
-  [[nodiscard]] Node node(const Step& step, std::vector<NodeId> inputs) const;
+/// For a node that sums the gradient of the call's output over tokens: the mistakes of leaving out
+/// other ranks' tokens, and of weighing them wrongly.
+void add_token_mistakes(const Step& step, Node& node, const graph::Call& call);
+/// The latter, where the inputs of these names are gradients of activations.
+void add_means_of_means(const Step& step, Node& node, const std::vector<std::string>& gradients);
 
- private:
-  using Multiply = std::function<Tensor(const Tensor&, const Tensor&)>;
-  [[nodiscard]] Tensor by(const Multiply& multiply, const Values& in) const;
-  [[nodiscard]] std::vector<Mistake> narrow_mistakes(DType dtype) const;
-};
-
-/// For a parameter's gradient, whose inputs at these places are gradients of activations.
-void add_means_of_means(const Step& step, Node& node, const std::vector<int>& gradients);
-
-/// The first input is the gradient of the call's output, and the node sums it over tokens. Adds the
-/// mistakes of leaving out other ranks' tokens, and of weighing them wrongly.
-[[nodiscard]] Node with_token_mistakes(const Step& step, Node node, const graph::Call& call);
-
-/// The node for the sum over tokens of `term(inputs)` [B, T, N].
-[[nodiscard]] Node token_sum(const Step& step, std::vector<NodeId> inputs,
-                             const std::function<Tensor(const Values&)>& term, std::int64_t parts);
-
-/// What `sum_stddev` gains with so many more parts, for the `sums` of `terms` [n, N].
-[[nodiscard]] Grant added_narrowly(const Tensor& sums, const Tensor& terms, std::int64_t parts,
-                                   const Rounding& precision);
+/// For `sums` [..., N], to whose `rows` the tokens' `terms` [..., N] are added one by one. A row of
+/// so many tokens is granted so many `roundings`.
+[[nodiscard]] Grant added_narrowly(const Tensor& sums, const Tensor& terms,
+                                   const std::vector<std::int64_t>& rows, const Rounding& precision,
+                                   double (*roundings)(std::int64_t tokens));
+/// For a node that is the sum of `terms` [B, T, N] over all tokens.
+void grant_narrow_token_sum(const Step& step, Node& node, const Compute& terms);
 
 // embedding.cpp
 
@@ -116,6 +102,9 @@ void add_means_of_means(const Step& step, Node& node, const std::vector<int>& gr
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Column& op);
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Row& op);
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Router& op);
+/// Its inputs are x and the upstream gradient.
+[[nodiscard]] Node weight_gradient(const Step& step, const Inputs& inputs, std::int64_t parts,
+                                   bool is_in_out);
 /// Column layers that share an input reduce its gradient together.
 [[nodiscard]] NodeId column_input_gradient(Step& step, const std::vector<Use>& columns);
 
@@ -142,12 +131,6 @@ void add_balancing(Step& step);
 
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Attention& op);
 
-// rotary.cpp
-
-/// Of [B, T, heads · head_dim]. `sign` is -1 in backward.
-[[nodiscard]] NodeId rotate(Step& step, NodeId x, const graph::Rope& rope, std::int64_t head_dim,
-                            double sign);
-
 // views.cpp
 
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::View& op);
@@ -157,16 +140,13 @@ void add_balancing(Step& step);
 
 // pointwise.cpp
 
-[[nodiscard]] Replayed replay(Step& step, const Site& site, graph::Activation op);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Activation& op);
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Add& op);
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Scale& op);
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Softcap& op);
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Dropout& op);
 /// `b` may stand for several terms, which are added to `a` one by one.
 [[nodiscard]] NodeId sum_of(Step& step, NodeId a, NodeId b, double terms = 1);
-[[nodiscard]] std::optional<NodeId> dropout_mask(Step& step, const std::string& name);
-/// Applies a dropout's mask, if there is one.
-[[nodiscard]] NodeId masked(Step& step, NodeId x, std::optional<NodeId> mask);
 
 // loss.cpp
 

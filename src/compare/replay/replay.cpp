@@ -1,7 +1,20 @@
+// Predicts each tensor of a step from the nearest dumped ones upstream, so that only one node's
+// rounding has to be allowed for. For each node in order:
+//
+// 1. Its formula gives the true value and its own σ.
+// 2. If it was dumped, it is judged, and the dumped values take its place, right or wrong.
+// 3. If it was not, nobody knows how it was rounded. So four samples go on in its place, each with
+//    every element moved up or down by σ. Later nodes run on each sample too, and the scatter of
+//    those results joins their σ.
+//
+// Say that a dump has a block's input and output only. The input is exact, the norm after it starts
+// the samples, each further step adds its noise to them, and the output's σ is their scatter.
+
 #include "compare/replay/replay.hpp"
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include <goldshard/tensor/elementwise.hpp>
 
@@ -34,7 +47,8 @@ Tensor coin_flips(const Shape& shape, NodeId node) {
 
 // Moves each element of each sample up or down by its σ. With noise of a fixed size, a few
 // samples measure a single dominant source exactly.
-void perturb(Values& samples, const Tensor& value, const Tensor& error_stddev, NodeId node) {
+void perturb(std::vector<Tensor>& samples, const Tensor& value, const Tensor& error_stddev,
+             NodeId node) {
   samples.resize(sample_count, value);
   const Tensor draws = coin_flips(value.shape(), node);
   for (int k = 0; k < sample_count; ++k) {
@@ -46,7 +60,7 @@ void perturb(Values& samples, const Tensor& value, const Tensor& error_stddev, N
 }
 
 // An element's samples may agree by chance, so its row and column vouch for it too.
-Tensor scatter_of(const Values& samples, const Tensor& value) {
+Tensor scatter_of(const std::vector<Tensor>& samples, const Tensor& value) {
   Tensor scatter = zeros({});
   for (const Tensor& sample : samples) {
     const auto add = [](double x, double exact, double so_far) {
@@ -74,7 +88,8 @@ Tensor overlay(const Observation& observed, const Tensor& computed) {
                    computed, observed.value, *observed.covered);
 }
 
-Replay::Replay(const Graph& graph, const std::vector<const Label*>& labels, DType dtype, double cut)
+Replay::Replay(const StepGraph& graph, const std::vector<const Label*>& labels, DType dtype,
+               double cut)
     : graph_(graph),
       dtype_(dtype),
       cut_(cut),
@@ -91,51 +106,67 @@ Replay::Replay(const Graph& graph, const std::vector<const Label*>& labels, DTyp
 }
 
 void Replay::note_reads(NodeId reader, const Node& node) {
-  for (const NodeId input : node.inputs) {
+  for (const auto& [name, input] : node.inputs) {
     Use& use = uses_[input];
     use.needed = true;
-    use.stddev_is_read |= node.reads_stddevs;
+    use.stddev_is_read |= node.inherited_share > 0;
     use.last_reader = std::max(use.last_reader, reader);
     if (node.role != Role::update) use.last_sampler = std::max(use.last_sampler, reader);
     uses_[reader].reads.push_back(input);
   }
 }
 
-Values Replay::inputs_of(NodeId node) const {
-  Values values;
-  for (const NodeId input : graph_.nodes[node].inputs) {
+OpCall Replay::call_of(NodeId node) const {
+  return graph_.nodes[node].call_with([&](NodeId input) {
     const Estimate& from = estimates_[input];
-    values.push_back(from.is_packed ? cast(from.value, DType::f32) : from.value);
-  }
-  return values;
+    return from.is_packed ? cast(from.value, DType::f32) : from.value;
+  });
 }
 
 // The samples lack the node's own rounding, and the σ is that alone.
-Replay::Estimate Replay::evaluate(NodeId id) const {
+Replay::Estimate Replay::evaluate(NodeId id) {
   const Node& node = graph_.nodes[id];
-  const Values values = inputs_of(id);
-  Estimate result{node.compute(values)};
-  Values error_stddevs;
-  bool sampled = false;
-  for (const NodeId input : node.inputs) {
-    error_stddevs.push_back(estimates_[input].error_stddev);
-    sampled |= !estimates_[input].samples.empty() && node.role != Role::update;
-    result.cancels |= node.role == Role::update && estimates_[input].cancels;
-    result.undumped_layers = std::max(result.undumped_layers, estimates_[input].undumped_layers);
+  OpCall call = call_of(id);
+  Estimate result{};
+  result.drift = node.has_constants ? bounds::shared_roundings * computing_in(dtype_).unit : 0;
+  const bool is_sampled =
+      node.role != Role::update &&
+      std::any_of(node.inputs.begin(), node.inputs.end(), [&](const auto& input) {
+        const Estimate& from = estimates_[input.second];
+        return !from.samples.empty() &&
+               (from.inherits_noise || !node.follows.contains(input.first));
+      });
+  result.inherits_noise = call.placement.is_sampled = is_sampled;
+  for (const auto& [name, input] : node.inputs) {
+    const Estimate& from = estimates_[input];
+    const double share = node.follows.contains(name) && !is_sampled ? 1 : node.inherited_share;
+    if (share > 0) call.placement.stddevs[name] = times(from.error_stddev, share);
+    if (!from.samples.empty()) result.drift = std::max(result.drift, from.drift);
+    result.cancels |= node.role == Role::update && from.cancels;
+    result.undumped_layers = std::max(result.undumped_layers, from.undumped_layers);
   }
-  if (node.error_stddev)
-    result.error_stddev = node.error_stddev({values, error_stddevs, result.value});
-  if (node.grant) {
-    result.grant = node.grant({values, error_stddevs, result.value});
-    result.error_stddev = hypot(result.error_stddev, result.grant->error_stddev);
-  }
-  for (int k = 0; sampled && k < sample_count; ++k) {
-    Values noisy;
-    for (const NodeId input : node.inputs) {
-      const Estimate& from = estimates_[input];
-      noisy.push_back(from.samples.empty() ? values[noisy.size()] : from.samples[k]);
+  if (last_.call != graph_.call_of(id)) {
+    last_ = {};
+    last_ = {graph_.call_of(id), (node.formula ? node.formula : node.run)(call)};
+    for (int k = 0; is_sampled && k < sample_count; ++k) {
+      OpCall noisy = call;
+      for (const auto& [name, input] : node.inputs) {
+        if (!estimates_[input].samples.empty()) noisy.inputs[name] = estimates_[input].samples[k];
+      }
+      last_.samples.push_back(node.run(noisy));
     }
-    result.samples.push_back(node.compute(noisy));
+  }
+  const auto take = [](NamedTensors& results, const std::string& name) {
+    return results.contains(name) ? results.extract(name).mapped() : zeros({});
+  };
+  result.value = take(last_.results, node.output);
+  result.error_stddev = take(last_.results, stddev_of(node.output));
+  result.in_all = take(last_.results, in_all_of(node.output));
+  for (NamedTensors& sample : last_.samples) result.samples.push_back(take(sample, node.output));
+  if (!node.first_of_call) last_ = {};
+  if (node.grant) {
+    result.grant = node.grant(call, result.value);
+    result.error_stddev = hypot(result.error_stddev, result.grant->error_stddev);
   }
   return result;
 }
@@ -145,33 +176,43 @@ Prediction Replay::expectation(NodeId id, const Estimate& estimate) const {
   const Tensor own = broadcast_to(or_infinite(estimate.error_stddev), value.shape());
   // Attention has up to four products in a row that are never dumped.
   const int products = estimate.samples.empty() ? 1 : 4 + 2 * estimate.undumped_layers;
-  // Constants are rounded once for all elements. In the update, so is nearly everything.
-  const double drift =
-      graph_.nodes[id].role == Role::update
-          ? HUGE_VAL
-          : bounds::shared_roundings * computing_in(dtype_).unit + products * 2 * cut_;
+  // Most of the update's error is shared, so it has no one-sided test. Its scatter is still small.
+  const bool is_update = graph_.nodes[id].role == Role::update;
+  const double drift = is_update ? HUGE_VAL : estimate.drift + products * 2 * cut_;
+  const Tensor in_all = broadcast_to(is_update ? zeros({}) : estimate.in_all, value.shape());
   // Up to about this size, zeros would pass. The update only passes that on from the gradient.
-  const bool cancels = graph_.nodes[id].role == Role::update
-                           ? estimate.cancels
-                           : is_within(norm(value), 4 * norm(own));
+  const bool cancels = is_update ? estimate.cancels : is_within(norm(value), 4 * norm(own));
   if (estimate.samples.empty())
-    return {{value, own, own, {}, drift}, false, estimate.undumped_layers, cancels, estimate.grant};
+    return {{value, own, own, {}, drift, in_all},
+            false,
+            estimate.undumped_layers,
+            cancels,
+            estimate.grant};
   const Tensor scatter = or_infinite(scatter_of(estimate.samples, value));
-  return {{value, hypot(own, scatter), hypot(own, times(scatter, sampling_margin)), {}, drift},
-          true,
-          estimate.undumped_layers,
-          cancels,
-          estimate.grant};
+  return {
+      {value, hypot(own, scatter), hypot(own, times(scatter, sampling_margin)), {}, drift, in_all},
+      true,
+      estimate.undumped_layers,
+      cancels,
+      estimate.grant};
 }
 
-Prediction Replay::expect(NodeId alternative) const {
-  return expectation(alternative, evaluate(alternative));
+Prediction Replay::expect(NodeId alternative) {
+  const Evaluated unfinished = std::exchange(last_, {});
+  const Estimate estimate = evaluate(alternative);
+  last_ = unfinished;
+  return expectation(alternative, estimate);
 }
 
 void Replay::adopt(NodeId id, Estimate& estimate, const Observation& observed) const {
   estimate.value = overlay(observed, estimate.value);
   if (!observed.covered) estimate = {observed.value};
   for (Tensor& sample : estimate.samples) sample = overlay(observed, sample);
+  if (observed.spread && uses_[id].stddev_is_read)
+    estimate.error_stddev = hypot(*observed.spread, estimate.error_stddev);
+  if (observed.spread && uses_[id].last_sampler > id)
+    perturb(estimate.samples, estimate.value, *observed.spread,
+            id + static_cast<NodeId>(uses_.size()));
   if (observed.stored == DType::f32) return;
 
   // The run went on with more digits than the dump has. If it was stored in the run's own dtype,
@@ -200,9 +241,14 @@ void Replay::step(NodeId id, const Judge& judge) {
   if (use.last_reader < id) return;
 
   const bool all_dumped = observed && !observed->covered;
-  const bool is_exact = !node.error_stddev || (node.only_amplifies && estimate.samples.empty());
-  if (!is_exact && use.last_sampler > id && !all_dumped)
+  const bool is_exact = !node.formula || (node.only_amplifies && estimate.samples.empty());
+  if (!is_exact && use.last_sampler > id && !all_dumped) {
     perturb(estimate.samples, estimate.value, estimate.error_stddev, id);
+    const double shared = element_limit(1) * norm(estimate.in_all) / norm(estimate.value);
+    estimate.drift = std::min(bounds::shared_roundings * computing_in(dtype_).unit,
+                              in_quadrature(estimate.drift, shared));
+  }
+  estimate.in_all = zeros({});
   estimate.error_stddev = error_stddev;
   estimate.undumped_layers += node.role == Role::layer ? 1 : 0;
   if (observed) adopt(id, estimate, *observed);

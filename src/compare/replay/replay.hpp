@@ -5,7 +5,7 @@
 
 #include <goldshard/tensor/views.hpp>
 
-#include "compare/replay/graph.hpp"
+#include "compare/replay/entry.hpp"
 #include "judge/statistics/mismatch.hpp"
 
 namespace goldshard::replay {
@@ -30,38 +30,42 @@ struct Observation {
   std::optional<Tensor> covered = {};
   /// The type that the values were rounded to for the dump, or f32.
   DType stored = DType::f32;
+  /// How far other ranks' copies are from `value`, if any differs. Each rank goes on with its own.
+  std::optional<Tensor> spread = {};
 };
 
 /// `observed` where it is covered, and `computed` elsewhere.
 [[nodiscard]] Tensor overlay(const Observation& observed, const Tensor& computed);
 
 /// Evaluates a graph in order, and keeps each value only while something needs it.
-///
-/// Rounding in a node that was not dumped cannot be seen, so it is simulated: a few copies of the
-/// computation add noise of each node's σ, and their scatter tells what a later node inherits.
 class Replay {
  public:
   /// Only the nodes of `labels`, and those that they depend on, will be evaluated.
   /// A product's operands may all be cut off by the share `cut`.
-  Replay(const Graph& graph, const std::vector<const Label*>& labels, DType dtype, double cut = 0);
+  Replay(const StepGraph& graph, const std::vector<const Label*>& labels, DType dtype,
+         double cut = 0);
 
   /// Shows `judge` each node that has one of those labels. It returns what the dump holds instead.
   using Judge = std::function<std::optional<Observation>(NodeId, const Prediction&)>;
   void run(const Judge& judge);
 
-  // From within `judge`: an alternative of the node that is being judged, and that node's inputs.
-  [[nodiscard]] Prediction expect(NodeId alternative) const;
-  [[nodiscard]] Values inputs_of(NodeId node) const;
+  // From within `judge`: an alternative of the node that is being judged, and that node's call.
+  [[nodiscard]] Prediction expect(NodeId alternative);
+  [[nodiscard]] OpCall call_of(NodeId node) const;
 
  private:
   struct Estimate {
     Tensor value;
-    Values samples = {};
+    std::vector<Tensor> samples = {};
     Tensor error_stddev = zeros({});
+    Tensor in_all = zeros({});
+    /// The share by which all its values may be off together, which its samples do not show.
+    double drift = 0;
     int undumped_layers = 0;
     /// Whether `value` is kept in the 16 bits that it was dumped in.
     bool is_packed = false;
     bool cancels = false;
+    bool inherits_noise = false;
     std::optional<Grant> grant = {};
   };
   struct Use {
@@ -74,17 +78,25 @@ class Replay {
     std::vector<NodeId> reads = {};
   };
 
+  /// The results of the call that was evaluated last.
+  struct Evaluated {
+    NodeId call = -1;
+    NamedTensors results = {};
+    std::vector<NamedTensors> samples = {};
+  };
+
   void note_reads(NodeId reader, const Node& node);
-  [[nodiscard]] Estimate evaluate(NodeId id) const;
+  [[nodiscard]] Estimate evaluate(NodeId id);
   [[nodiscard]] Prediction expectation(NodeId id, const Estimate& estimate) const;
   void step(NodeId id, const Judge& judge);
   void adopt(NodeId id, Estimate& estimate, const Observation& observed) const;
 
-  const Graph& graph_;
+  const StepGraph& graph_;
   DType dtype_;
   double cut_;
   std::vector<Use> uses_;
   std::vector<Estimate> estimates_;
+  Evaluated last_;
 };
 
 }  // namespace goldshard::replay

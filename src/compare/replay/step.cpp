@@ -81,33 +81,37 @@ void backward(Step& step, const std::vector<Replayed>& results, NodeId dlogits) 
 void add_weight(Step& step, const std::string& name) {
   const NodeId master = step.given(name);
   step.nodes[master].narrow_roundings = 1;
-  step.weights[name] = step.add({{master}, [dtype = step.setting.recipe.dtype](const Values& in) {
-                                   return cast(in[0], dtype);
-                                 }});
+  step.weights[name] = step.add(moved(
+      master, [dtype = step.setting.recipe.dtype](const Tensor& x) { return cast(x, dtype); }));
 }
 
 }  // namespace
 
 NodeId Step::given(const std::string& name) {
-  const auto read = [name, &source = setting](const Values&) { return source.golden(name); };
-  return label(add({.inputs = {}, .compute = read, .role = Role::given}), name);
+  Node node =
+      own_node({}, [name, &source = setting](const OpCall&) { return source.golden(name); });
+  node.role = Role::given;
+  return label(add(node), name);
 }
 
-NodeIds Step::with_weights(NodeId first, const graph::Call& call) const {
-  NodeIds inputs{first};
-  for (const std::string& name : call.weights) inputs.push_back(weights.at(name));
-  return inputs;
+Node Step::entry(const std::string& op, Inputs inputs, const Fitting& fitting) const {
+  return entry_node(setting, find_op(op), std::move(inputs), fitting);
 }
 
-void Step::set_gradient(const std::string& parameter, Node node) {
-  gradients[parameter] = label(add(std::move(node)), parameter + ".grad");
+void Step::name_gradient(const std::string& parameter, NodeId node) {
+  gradients[parameter] = label(node, parameter + ".grad");
 }
 
-std::function<Tensor(const Operands&)> Step::roundings(double count) const {
-  return [count, p = precision](const Operands& at) { return rounded(at.result, p, count); };
+void Step::set_gradient(const graph::Call& call, int index, NodeId node) {
+  add_token_mistakes(*this, nodes[node], call);
+  name_gradient(call.weights[index], node);
 }
 
-Graph step_graph(const Setting& setting) {
+Stddev Step::roundings(double count) const {
+  return [count, p = precision](const OpCall&, const Tensor& y) { return rounded(y, p, count); };
+}
+
+StepGraph step_graph(const Setting& setting) {
   Step step{{}, setting, *setting.config.graph, computing_in(setting.recipe.dtype)};
   step.input_ids = step.given("input_ids");
   const NodeId labels = step.given("labels");

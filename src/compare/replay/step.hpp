@@ -38,20 +38,18 @@ struct Setting {
   std::function<Tensor(const std::string& name, const Tensor& rest)> dumped = {};
   Allowed allowed = {};
 
-  /// What `allowed` lets the operands of a product lose. TF32 may be cut off, and not rounded.
-  [[nodiscard]] Rounding narrow_operands() const {
-    if (allowed.contains(cause::narrow_operands)) return bounds::storing(DType::bf16);
-    return {allowed.contains(cause::tf32) ? 0x1p-10 : 0};
-  }
-  /// Sums of so many terms may count as so many rounded parts. The running sum's mean square is a
-  /// third of the final one's.
-  [[nodiscard]] std::int64_t narrow_parts(std::int64_t terms) const {
-    return allowed.contains(cause::narrow_accumulator) ? terms / 3 : 0;
+  /// Counted from 0, as dropout counts it.
+  std::int64_t step = 0;
+
+  /// The share that `allowed` lets a product's operands lose. TF32 may be cut off, and not rounded.
+  [[nodiscard]] double cut() const {
+    if (allowed.contains(cause::narrow_operands)) return bounds::storing(DType::bf16).unit;
+    return allowed.contains(cause::tf32) ? 0x1p-10 : 0;
   }
 };
 
 /// Forward, loss, backward, gradient norm and update. Computes nothing yet.
-[[nodiscard]] Graph step_graph(const Setting& setting);
+[[nodiscard]] StepGraph step_graph(const Setting& setting);
 
 /// The names of all tensors of a step.
 [[nodiscard]] std::vector<std::string> execution_order(const ModelConfig& config,

@@ -17,13 +17,13 @@ Tensor flat(const Tensor& x) {
 }  // namespace
 
 Replayed replay(Step& step, const Site& site, const graph::View&) {
-  const auto moved = [&step](NodeId x, const graph::Features& from, const graph::Features& to) {
-    return step.add({{x}, [=](const Values& in) { return to.arrange(from.flatten(in[0])); }});
+  const auto viewed = [&step](NodeId x, const graph::Features& from, const graph::Features& to) {
+    return step.add(moved(x, [=](const Tensor& t) { return to.arrange(from.flatten(t)); }));
   };
   const graph::Features& before = step.model.input(site.call).features;
   const graph::Features& after = site.call.features;
-  return {moved(site.inputs[0], before, after),
-          [=](NodeId dy) { return NodeIds{moved(dy, after, before)}; }};
+  return {viewed(site.inputs[0], before, after),
+          [=](NodeId dy) { return NodeIds{viewed(dy, after, before)}; }};
 }
 
 Replayed replay(Step& step, const Site& site, const graph::Part& op) {
@@ -31,20 +31,23 @@ Replayed replay(Step& step, const Site& site, const graph::Part& op) {
   std::vector<std::int64_t> sizes(op.count, call.features.parts[0].width);
   for (int i = 0; i < op.count && !op.is_interleaved; ++i)
     sizes[i] = step.model.input(call).features.parts[i].size();
-  const auto compute = [=, &call](const Values& in) {
-    return flat(split(in_pieces(in[0], call), 3, sizes)[op.index]);
+  const auto own = [=, &call](const Tensor& fused) {
+    return flat(split(in_pieces(fused, call), 3, sizes)[op.index]);
   };
-  return {step.add({site.inputs, compute}), [](NodeId dy) { return NodeIds{dy}; }};
+  return {step.add(moved(site.inputs[0], own)), [](NodeId dy) { return NodeIds{dy}; }};
 }
 
 NodeId joined_parts(Step& step, const std::vector<Use>& parts) {
-  NodeIds inputs;
-  for (const Use& part : parts) inputs.push_back(part.dy);
-  const auto compute = [&first = *parts[0].call](Values in) {
-    for (Tensor& part : in) part = in_pieces(part, first);
-    return flat(concatenate(in, 3));
+  Inputs inputs;
+  for (const Use& part : parts) inputs[std::to_string(inputs.size())] = part.dy;
+  const auto compute = [&first = *parts[0].call](const OpCall& in) {
+    std::vector<Tensor> pieces;
+    for (const auto& [index, part] : in.inputs) pieces.push_back(in_pieces(part, first));
+    return flat(concatenate(pieces, 3));
   };
-  return step.add({inputs, compute, step.roundings(1)});
+  Node node = own_node(inputs, compute, step.roundings(1));
+  node.has_constants = false;
+  return step.add(node);
 }
 
 }  // namespace goldshard::replay

@@ -26,7 +26,10 @@ double chance_of_equals(const Bounded& x, DType dtype) {
   const std::int64_t count = numel(x.shape());
   const std::int64_t stride = count / enough | 1;
   const double* values = x.numbers().fields[0];
-  std::vector<std::uint16_t> seen(1 << 15);
+  // By their bits. Clearing only those that were met is much quicker than clearing all.
+  thread_local std::vector<std::uint16_t> seen(1 << 15);
+  std::vector<std::uint16_t> met;
+  met.reserve(2 * enough);
   double pairs = 0;
   double sampled = 0;
   std::int64_t passes = 0;
@@ -34,12 +37,13 @@ double chance_of_equals(const Bounded& x, DType dtype) {
     for (std::int64_t i = passes; i < count; i += stride) {
       const double size = std::abs(values[i]);
       if (size == 0 || !std::isfinite(size)) continue;
-      pairs += 2.0 * seen[visit_float(dtype, [=]<class T>(T) -> std::size_t {
-                 return bits_of(round_to<T>(size));
-               })]++;
+      met.push_back(visit_float(
+          dtype, [=]<class T>(T) -> std::uint16_t { return bits_of(round_to<T>(size)); }));
+      pairs += 2.0 * seen[met.back()]++;
       ++sampled;
     }
   }
+  for (const std::uint16_t bits : met) seen[bits] = 0;
   if (sampled < 2) return 1;
   const double all = sampled * static_cast<double>(stride) / static_cast<double>(passes);
   return (1 + (all - 1) * pairs / (sampled * (sampled - 1))) / all;
@@ -61,9 +65,13 @@ Bounded::Bounded(double constant)
         return Number{constant, off, off * off, off * off, off * off};
       }) {}
 
-Bounded::Bounded(const Fields& fields) {
-  std::transform(fields.begin(), fields.end(), fields_.begin(),
-                 [](const Tensor& x) { return contiguous(x); });
+Bounded::Bounded(const Fields& fields)
+    : fields_{contiguous(fields[0]), contiguous(fields[1]), contiguous(fields[2]),
+              contiguous(fields[3]), contiguous(fields[4])} {}
+
+Bounded::Fields Bounded::fresh_fields(const Shape& shape) {
+  const auto fresh = [&] { return uninitialized(shape, DType::f64); };
+  return {fresh(), fresh(), fresh(), fresh(), fresh()};
 }
 
 Bounded::Numbers Bounded::numbers() const {
@@ -80,10 +88,11 @@ bool Bounded::is_exact() const {
 }
 
 Bounded Bounded::viewed(const std::function<Tensor(const Tensor&)>& view) const {
-  Fields moved;
-  std::transform(fields_.begin(), fields_.end(), moved.begin(), view);
-  if (is_exact()) moved[2] = moved[3] = moved[4] = moved[1] = contiguous(moved[1]);
-  return Bounded(moved);
+  if (is_exact()) {
+    const Tensor none = contiguous(view(worst()));
+    return Bounded({view(value()), none, none, none, none});
+  }
+  return Bounded({view(value()), view(worst()), view(variance()), view(in_row()), view(in_all())});
 }
 
 OneOfBlocks::OneOfBlocks(double count) : outer_(std::exchange(blocks_in_the_whole, count)) {}
@@ -111,6 +120,7 @@ Bounded shared(const Bounded& x, const Shape& shape) {
 }
 
 Bounded broadcast(const Bounded& x, const Shape& shape) {
+  if (x.shape() == shape) return x;
   return shared(x, shape).viewed([&](const Tensor& t) { return broadcast_to(t, shape); });
 }
 
@@ -136,6 +146,14 @@ Bounded exactly(const Bounded& x) {
 
 Bounded error_of(const Bounded& x) {
   return Bounded({zeros(x.shape(), DType::f64), x.worst(), x.variance(), x.in_row(), x.in_all()});
+}
+
+Bounded as_stddevs(const Bounded& x) {
+  const auto known = [](double error) { return std::isnan(error) ? 0 : error; };
+  return x.map([=](const Number& n) {
+    return Number{n.value, known(n.worst), known(std::sqrt(n.variance)), known(std::sqrt(n.in_row)),
+                  known(std::sqrt(n.in_all))};
+  });
 }
 
 Bounded with_errors(const Bounded& a, const Bounded& b) {
@@ -171,7 +189,7 @@ Bounded operator*(const Bounded& a, const Bounded& b) {
 Bounded operator/(const Bounded& a, const Bounded& b) {
   return zip(a, b, [](const Number& x, const Number& y) {
     const double value = x.value / y.value;
-    const auto over = [&](double by) { return 1 / std::max(std::abs(y.value) - by, 0.0); };
+    const auto over = [&](double by) { return 1 / at_least(std::abs(y.value) - by, 0); };
     const Number both = with_errors(x, through(0, y, value, std::abs(value)));
     return rounded(through(value, both, over(reach(y)), over(y.worst)));
   });
@@ -204,12 +222,12 @@ Bounded sqrt(const Bounded& x) {
 // Kernels take 2 to the power of a rounded x · log2(e).
 Bounded exp(const Bounded& x) {
   return x.map([](const Number& n) {
-    const Number power = rounded(n);
-    const double value = exponential(n.value);
-    const auto slope_over = [&](double by) { return (exponential(n.value + by) - value) / by; };
-    const Number result =
-        rounded(through(value, power, slope_over(reach(power)), slope_over(power.worst)));
-    return n.value == -HUGE_VAL ? rounded({}) : result;
+    // exp(-1e4) is 0 too, and its errors are no NaN.
+    const Number power =
+        rounded({n.value == -HUGE_VAL ? -1e4 : n.value, n.worst, n.variance, n.in_row, n.in_all});
+    const double value = exponential(power.value);
+    const auto slope_over = [&](double by) { return (exponential(power.value + by) - value) / by; };
+    return rounded(through(value, power, slope_over(reach(power)), slope_over(power.worst)));
   });
 }
 
@@ -263,13 +281,13 @@ Bounded slice(const Bounded& x, int axis, Range range) {
   return x.viewed([=](const Tensor& t) { return goldshard::slice(t, axis, range); });
 }
 
-Bounded concatenate(const std::vector<Bounded>& parts) {
+Bounded concatenate(const std::vector<Bounded>& parts, int axis) {
   Bounded::Fields all;
   for (std::size_t i = 0; i < all.size(); ++i) {
     std::vector<Tensor> pieces;
     pieces.reserve(parts.size());
     for (const Bounded& part : parts) pieces.push_back(part.fields()[i]);
-    all[i] = goldshard::concatenate(pieces, 0);
+    all[i] = goldshard::concatenate(pieces, axis);
   }
   return Bounded(all);
 }

@@ -8,6 +8,7 @@
 #include <goldshard/tensor/tensor.hpp>
 
 #include "core/parallel_for.hpp"
+#include "core/vectorized.hpp"
 #include "judge/bounds/roundings.hpp"
 #include "tensor/strided.hpp"
 
@@ -49,15 +50,22 @@ class Bounded {
   explicit Bounded(const Fields& fields);
   /// Element i, in row-major order, is `make(i)`.
   template <class Make>
-  Bounded(const Shape& shape, const Make& make) {
+  Bounded(const Shape& shape, const Make& make) : fields_(fresh_fields(shape)) {
     std::array<double*, 5> out{};
-    for (std::size_t i = 0; i < out.size(); ++i) {
-      const Fresh<double> fresh = allocate<double>(shape);
-      fields_[i] = fresh.tensor;
-      out[i] = fresh.data;
-    }
+    for (std::size_t i = 0; i < out.size(); ++i)
+      out[i] = const_cast<double*>(data_of<double>(fields_[i]));
+    // An infinity is not a little off. Without this rule exp(-inf) would have no bound.
+    const auto put = [make, out](std::int64_t i) {
+      const Number n = make(i);
+      const bool is_finite = std::abs(n.value) < HUGE_VAL;
+      out[0][i] = n.value;
+      out[1][i] = is_finite ? n.worst : 0;
+      out[2][i] = is_finite ? n.variance : 0;
+      out[3][i] = is_finite ? n.in_row : 0;
+      out[4][i] = is_finite ? n.in_all : 0;
+    };
     parallel_for(numel(shape), elementwise_grain / 4,
-                 [&](Range range) { fill(range, make, out[0], out[1], out[2], out[3], out[4]); });
+                 [&](Range some) { for_each_index(some, put); });
   }
 
   [[nodiscard]] const Shape& shape() const { return fields_[0].shape(); }
@@ -71,13 +79,14 @@ class Bounded {
   [[nodiscard]] Tensor in_row() const { return fields_[3]; }
   [[nodiscard]] Tensor in_all() const { return fields_[4]; }
 
-  /// `f` of each element, in f64.
-  template <class F>
+  /// `f` of each element, as a `T`.
+  template <class T = double, class F>
   [[nodiscard]] Tensor tensor(F f) const {
-    const Fresh<double> out = allocate<double>(shape());
+    const Fresh<T> out = allocate<T>(shape());
     parallel_for(numel(shape()), elementwise_grain, [&](Range range) {
-      const auto element = [f, x = numbers()](std::int64_t i) { return f(x[i]); };
-      fill(range, element, out.data);
+      for_each_index(range, [f, x = numbers(), to = out.data](std::int64_t i) {
+        to[i] = static_cast<T>(f(x[i]));
+      });
     });
     return out.tensor;
   }
@@ -89,27 +98,7 @@ class Bounded {
   [[nodiscard]] Bounded viewed(const std::function<Tensor(const Tensor&)>& view) const;
 
  private:
-  // An infinity is not a little off. Without this rule exp(-inf) would have no bound.
-  template <class Make>
-  [[gnu::flatten, gnu::noinline]] static void fill(Range range, Make make, double* __restrict value,
-                                                   double* __restrict worst,
-                                                   double* __restrict variance,
-                                                   double* __restrict in_row,
-                                                   double* __restrict in_all) {
-    for (std::int64_t i = range.begin; i < range.end; ++i) {
-      const Number n = make(i);
-      const bool is_finite = std::abs(n.value) < HUGE_VAL;
-      value[i] = n.value;
-      worst[i] = is_finite ? n.worst : 0;
-      variance[i] = is_finite ? n.variance : 0;
-      in_row[i] = is_finite ? n.in_row : 0;
-      in_all[i] = is_finite ? n.in_all : 0;
-    }
-  }
-  template <class Make>
-  [[gnu::flatten, gnu::noinline]] static void fill(Range range, Make make, double* __restrict out) {
-    for (std::int64_t i = range.begin; i < range.end; ++i) out[i] = make(i);
-  }
+  static Fields fresh_fields(const Shape& shape);
 
   Fields fields_;
 };
@@ -137,6 +126,9 @@ class OneOfBlocks {
 /// The same values without their errors, and the errors without their values.
 [[nodiscard]] Bounded exactly(const Bounded& x);
 [[nodiscard]] Bounded error_of(const Bounded& x);
+/// With the roots of its variances in their place. Where infinities met, nothing is known, and so
+/// the errors are 0.
+[[nodiscard]] Bounded as_stddevs(const Bounded& x);
 /// `a`, with the errors of `b` too. It rounds nothing.
 [[nodiscard]] Bounded with_errors(const Bounded& a, const Bounded& b);
 
@@ -164,8 +156,7 @@ class OneOfBlocks {
 [[nodiscard]] Bounded transpose(const Bounded& x, int axis_a = -2, int axis_b = -1);
 [[nodiscard]] Bounded reshape(const Bounded& x, const Shape& shape);
 [[nodiscard]] Bounded slice(const Bounded& x, int axis, Range range);
-/// Along the first axis.
-[[nodiscard]] Bounded concatenate(const std::vector<Bounded>& parts);
+[[nodiscard]] Bounded concatenate(const std::vector<Bounded>& parts, int axis = 0);
 
 /// How far an error reaches: so far that nothing beyond needs a thought.
 [[nodiscard]] inline double reach(const Number& x) {

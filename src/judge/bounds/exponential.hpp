@@ -20,7 +20,8 @@ namespace goldshard::bounds {
   const double odd = r * (332640 + s * (10080 + s * 42));
   const auto scale = std::bit_cast<double>((std::bit_cast<std::uint64_t>(shifted) + 1023) << 52);
   const double value = (even + odd) / (even - odd) * scale;
-  return x < -708 ? 0 : x > 709 ? HUGE_VAL : value;
+  const double unless_small = x > 709 ? HUGE_VAL : value;
+  return x < -708 ? 0 : unless_small;
 }
 
 }  // namespace goldshard::bounds

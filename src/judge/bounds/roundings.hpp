@@ -47,11 +47,8 @@ inline constexpr Rounding product_truncation{0x1p-26, smallest_normal};
 }
 
 /// How many roundings all elements of a module's result may share, such as those of its constants.
-/// Only `compare` needs this, since an op's formula knows its constants.
+/// `compare` needs this where no op's formula says more.
 inline constexpr double shared_roundings = 2;
-
-/// Fused optimizers hold β as an f32, so 1 - β is off by this much: 0.003% of the usual 0.001.
-inline constexpr double beta_error = 0x1p-25;
 
 /// How many tokens may be added to the gradient of a bias or a gain one by one in the run's dtype,
 /// as PyTorch's layer norm and XLA do on the CPU. The limit keeps a long batch from excusing

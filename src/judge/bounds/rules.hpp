@@ -10,10 +10,16 @@
 
 namespace goldshard::bounds {
 
+// Unlike std::max, it leaves the compiler no branch.
+inline double at_least(double x, double least) {
+  return x < least ? least : x;
+}
+
 // A factor of 0 leaves no error, however large that was.
 inline double times(double factor, double error) {
   const double product = factor * error;
-  return factor == 0 ? 0 : error == 0 ? 0 : product;
+  const double unless_exact = error == 0 ? 0 : product;
+  return factor == 0 ? 0 : unless_exact;
 }
 
 // `value`, with the errors of `x` times a slope. The worst case may see a steeper one.
@@ -40,9 +46,9 @@ template <class F>
 Number monotonic(F f, const Number& x, double least = -HUGE_VAL) {
   const double value = f(x.value);
   const auto slope_over = [&](double by) {
-    if (by == 0) return 0.0;
-    const double below = f(std::max(x.value - by, least));
-    return std::max(std::abs(f(x.value + by) - value), std::abs(value - below)) / by;
+    const double below = f(at_least(x.value - by, least));
+    const double slope = at_least(std::abs(f(x.value + by) - value), std::abs(value - below)) / by;
+    return by == 0 ? 0 : slope;
   };
   return through(value, x, slope_over(reach(x)), slope_over(x.worst));
 }

@@ -115,8 +115,8 @@ Bounded Softmax::unbalanced() const {
 }
 
 // The moves add Σ m · (v - mean). However large they are, the mean stays among the values.
-Bounded Softmax::mean_of(const Tensor& values, const Tensor& keys) const {
-  const Bounded mean = matmul(unbalanced(), Bounded(values)) * (exactly(total_) / total_);
+Bounded Softmax::mean_of(const Tensor& values, const Tensor& keys, const SumForm& form) const {
+  const Bounded mean = matmul(unbalanced(), Bounded(values), form) * (exactly(total_) / total_);
   const Tensor middle = unsqueeze(goldshard::mean(values, 0), 0);
   const Tensor v = values - middle;
   const Tensor y = mean.value() - middle;
@@ -124,9 +124,8 @@ Bounded Softmax::mean_of(const Tensor& values, const Tensor& keys) const {
   const Tensor all = row_totals(moves);
   const Tensor extent = maximum(max(v, 0) - y, y - min(v, 0));
   const std::array fields{
-      minimum(goldshard::matmul(moves_.worst(), abs(v)), extent).to_vector(),
-      maximum(goldshard::matmul(moves, v * v) - 2 * y * goldshard::matmul(moves, v) + y * y * all,
-              0)
+      minimum(plain_product(moves_.worst(), abs(v)), extent).to_vector(),
+      maximum(plain_product(moves, v * v) - 2 * y * plain_product(moves, v) + y * y * all, 0)
           .to_vector(),
       share_of_one_direction(moves, v).to_vector(),
       (row_totals(moves_.in_all()) / maximum(row_totals(moves_.variance()), 1e-300)).to_vector()};
@@ -136,6 +135,10 @@ Bounded Softmax::mean_of(const Tensor& values, const Tensor& keys) const {
                               return Number{0, worst[i], variance, variance * in_row[i / width],
                                             variance * in_all[i / width]};
                             }});
+}
+
+Tensor Softmax::true_log_sum() const {
+  return top_ + log(total_).value();
 }
 
 Bounded Softmax::log_sum() const {

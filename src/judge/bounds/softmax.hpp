@@ -1,6 +1,6 @@
 #pragma once
 
-#include "judge/bounds/bounded.hpp"
+#include "judge/bounds/sums.hpp"
 
 namespace goldshard::bounds {
 
@@ -18,11 +18,13 @@ class Softmax {
   [[nodiscard]] Bounded shares() const;
   /// The stored shares [M, K] times the exact `values` [K, N]. `keys` has a row for each of those,
   /// which decides its scores.
-  [[nodiscard]] Bounded mean_of(const Tensor& values, const Tensor& keys) const;
+  [[nodiscard]] Bounded mean_of(const Tensor& values, const Tensor& keys,
+                                const SumForm& form) const;
   /// With the errors that change the sum alone, and stored.
   [[nodiscard]] Bounded unbalanced() const;
   /// log Σ exp(score), as [..., 1]. For a row of -inf it is NaN.
   [[nodiscard]] Bounded log_sum() const;
+  [[nodiscard]] Tensor true_log_sum() const;
 
  private:
   DType dtype_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 #include <string_view>
 #include <unordered_map>
 
@@ -36,40 +35,61 @@ struct Terms {
 
 // The arrays in which a `Product` keeps those.
 namespace of {
-enum Array : std::int64_t {
-  value,
-  magnitude,
-  squares,
-  worst,
-  variance,
-  in_row,
-  in_all,
-  if_scaled,
-  if_shifted,
-  peak,
-  count
-};
+enum Term : std::int64_t { value, magnitude, squares, peak, term_arrays };
+enum Error : std::int64_t { worst, variance, in_row, in_all, if_scaled, if_shifted, error_arrays };
+}  // namespace of
+
+Scratch<double> cleared(std::int64_t count) {
+  Scratch<double> memory(count);
+  std::fill_n(memory.data(), count, 0.0);
+  return memory;
 }
 
-// Calls `use(first, count, elements)` for runs of rows of the ordinary f64 product of a and b,
-// while they are in cache.
-template <class Use>
-void for_each_run(const Tensor& a, const Tensor& b, Use use) {
+// Adds the f64 product of a and b to `totals`, in `pieces` along the summed axis. After each, it
+// calls `done` with a range of elements that are still in cache.
+void add_product(const Tensor& a, const Tensor& b, double* totals, int pieces = 1,
+                 const std::function<void(Range)>& done = {}) {
   const std::int64_t rows = a.size(-2);
   const std::int64_t columns = b.size(-1);
   if (a.numel() == 0 || columns == 0) return;
   const Tensor transposed = goldshard::transpose(b);
-  const std::int64_t at_once = std::max<std::int64_t>((1 << 15) / columns, 96);
-  const std::int64_t runs = ceil_div(rows, at_once);
+  const std::int64_t runs = ceil_div(rows, std::max<std::int64_t>((1 << 15) / columns, 256));
   parallel_for(a.numel() / a.size(-1) / rows * runs, 1, [&](Range one) {
     const std::int64_t batch = one.begin / runs;
-    const Range own{one.begin % runs * at_once, std::min((one.begin % runs + 1) * at_once, rows)};
-    const Scratch<double> product(own.size() * columns);
-    eigen_gemm(MatrixView(a, batch, own).in_place<double>(0),
-               MatrixView(transposed, batch, {0, columns}).in_place<double>(0), a.size(-1),
-               product.data());
-    use((batch * rows + own.begin) * columns, own.size() * columns, product.data());
+    const Range own =
+        balanced_range(rows, static_cast<int>(runs), static_cast<int>(one.begin % runs));
+    const MatrixView left(a, batch, own);
+    const MatrixView right(transposed, batch, {0, columns});
+    const Range elements{(batch * rows + own.begin) * columns, (batch * rows + own.end) * columns};
+    for (int piece = 0; piece < pieces; ++piece) {
+      const Range depth = balanced_range(a.size(-1), pieces, piece);
+      for (std::int64_t k = depth.begin; k < depth.end; k += gemm_depth) {
+        gemm_kernels().front().run_f64({left.in_place<double>(k), right.in_place<double>(k),
+                                        std::min(gemm_depth, depth.end - k),
+                                        totals + elements.begin});
+      }
+      if (done) done(elements);
+    }
   });
+}
+
+template <class Term>
+Tensor row_totals_of(const Tensor& x, Term term) {
+  const std::int64_t width = x.size(-1);
+  const Fresh<double> out = allocate<double>(with_size(x.shape(), -1, 1));
+  const std::int64_t rows = out.tensor.numel();
+  const bool by_columns = x.ndim() == 2 && is_transposed(x);
+  const Tensor held = contiguous(by_columns ? goldshard::transpose(x) : x);
+  const double* all = data_of<double>(held);
+  std::fill_n(out.data, rows, 0.0);
+  for (std::int64_t k = 0; by_columns && k < width; ++k)
+    for_each_index({0, rows},
+                   [=, to = out.data](std::int64_t i) { to[i] += term(all[k * rows + i]); });
+  for (std::int64_t row = 0; !by_columns && row < rows; ++row) {
+    out.data[row] = totals_of<1, 0>(
+        width, [=](std::int64_t i) { return std::array{term(all[row * width + i])}; })[0];
+  }
+  return out.tensor;
 }
 
 double signed_stddev(const Number& x) {
@@ -103,6 +123,26 @@ Number total_of(const Terms& terms, double count, double sums, Rounding by = acc
   const double own = step * (count * (peak / 3 + terms.squares / 6) + terms.squares);
   total.variance += own + step * peak;
   total.in_all += own / sums + step * peak;
+  return total;
+}
+
+// With `factors` in each term that may be rounded. Equal factors round alike, and then their errors
+// add up as the result does. Parts that share a sign add up to the result too. The rest of them
+// cancels, and has the size of the running total.
+Number in_form(Number total, const Terms& terms, double count, double factors,
+               const SumForm& form) {
+  const double result = terms.value * terms.value;
+  const double part = std::max(terms.squares, terms.peak * terms.peak);
+  // A running total's mean square is a third of the final one's.
+  const double additions =
+      static_cast<double>(form.parts - 1) + (form.has_narrow_total ? count / 3 : 0);
+  const double sizes = factors * (terms.squares + result / 2) + additions * (result + part);
+  const double variance = (form.rounding.unit * form.rounding.unit * sizes +
+                           form.rounding.floor * form.rounding.floor * 2 * additions +
+                           form.cut * form.cut * 2 * std::max(terms.squares, result)) /
+                          3;
+  total.variance += variance;
+  total.worst += 8 * std::sqrt(variance);
   return total;
 }
 
@@ -155,19 +195,19 @@ struct RunningSum {
 
   // Terms that differ by less than the total's last place all round the same way. How much that
   // costs is known only by trying.
-  [[nodiscard]] Number total(double count, double sums) const {
+  [[nodiscard]] Number total(double count, double sums, const SumForm& form) const {
     const Number plain =
         total_of(terms, count, sums, size_of(dtype) > 2 ? accumulation : storing(dtype));
     const double tried = std::isfinite(in_order) ? std::abs(in_order - terms.value) : 0;
     Number total = leaning(plain, 2 * tried);
     total.worst = std::max(plain.worst, terms.errors.worst + 2 * tried);
-    return total;
+    return count == 0 ? total : in_form(total, terms, count, 0, form);
   }
 };
 
 }  // namespace
 
-Bounded sum(const Bounded& x, int axis, DType accumulator) {
+Bounded sum(const Bounded& x, int axis, DType accumulator, const SumForm& form) {
   const Shape& shape = x.shape();
   if (axis < 0) axis += static_cast<int>(shape.size());
   const std::int64_t count = shape[axis];
@@ -193,12 +233,12 @@ Bounded sum(const Bounded& x, int axis, DType accumulator) {
     }
   });
   return {result, [&, among = OneOfBlocks::elements(result)](std::int64_t i) {
-            return sums[i].total(static_cast<double>(count), among);
+            return sums[i].total(static_cast<double>(count), among, form);
           }};
 }
 
 Bounded scatter_sum(const Bounded& terms, const Tensor& targets, const Shape& shape,
-                    DType accumulator) {
+                    DType accumulator, const SumForm& form) {
   if (targets.numel() != numel(terms.shape())) refuse("scatter_sum: each term needs a target");
   std::vector<RunningSum> sums(numel(shape), {accumulator});
   std::vector<double> counts(sums.size());
@@ -210,12 +250,12 @@ Bounded scatter_sum(const Bounded& terms, const Tensor& targets, const Shape& sh
     ++counts[target];
   }
   return {shape, [&, among = OneOfBlocks::elements(shape)](std::int64_t i) {
-            return sums[i].total(counts[i], among);
+            return sums[i].total(counts[i], among, form);
           }};
 }
 
 Tensor row_totals(const Tensor& x) {
-  return unsqueeze(goldshard::sum(x, -1), -1);
+  return row_totals_of(x, std::identity());
 }
 
 Bounded row_sum(const Bounded& x) {
@@ -236,95 +276,113 @@ Tensor copies_of_rows(const Tensor& b) {
   };
   std::vector<double> copies(count);
   for (std::int64_t first = 0; first < count; first += b.size(-2)) {
-    std::unordered_map<std::string_view, double> seen;
-    for (std::int64_t row = first; row < first + b.size(-2); ++row) ++seen[bytes_of(row)];
+    std::unordered_map<std::string_view, double> seen(b.size(-2));
+    std::vector<const double*> counts;
     for (std::int64_t row = first; row < first + b.size(-2); ++row)
-      copies[row] = seen[bytes_of(row)];
+      counts.push_back(&++seen[bytes_of(row)]);
+    for (std::int64_t row = first; const double* each : counts) copies[row++] = *each;
   }
   return {with_size(b.shape(), -1, 1), copies, DType::f64};
 }
 
 // The largest eigenvalue of a covariance is at most its Frobenius norm.
 Tensor share_of_one_direction(const Tensor& variances, const Tensor& b) {
-  const auto share = [](const Tensor& squares, const Tensor& trace) {
-    return goldshard::select(greater(trace, 0), goldshard::sqrt(squares) / trace, 1);
+  const auto share = [](const Tensor& of_squares, const Tensor& trace) {
+    return goldshard::select(greater(trace, 0), goldshard::sqrt(of_squares) / trace, 1);
   };
-  const auto total = [](const Tensor& x) {
-    return unsqueeze(goldshard::sum(row_totals(x), -2), -1);
+  const auto squares = [](const Tensor& x) {
+    return row_totals_of(x, [](double v) { return v * v; });
+  };
+  const auto all_squares = [&](const Tensor& x) {
+    return row_totals(goldshard::transpose(squares(x)));
   };
   const Tensor tall =
       b.size(-2) < b.size(-1) ? goldshard::transpose(b) : b;  // Either gives that norm.
-  const Tensor gram = goldshard::matmul(goldshard::transpose(tall), tall);
-  return minimum(share(row_totals(variances * variances), row_totals(variances)) +
-                     share(total(gram * gram), total(b * b)),
-                 1);
+  const Tensor gram = plain_product(goldshard::transpose(tall), tall);
+  return minimum(
+      share(squares(variances), row_totals(variances)) + share(all_squares(gram), all_squares(b)),
+      1);
 }
 
-Product::Product(Shape shape, std::int64_t parts)
-    : shape_(std::move(shape)), parts_(parts), terms_(of::count * numel(shape_)) {
-  std::fill_n(terms_.data(), of::count * numel(shape_), 0.0);
+Tensor plain_product(const Tensor& a, const Tensor& b) {
+  const Fresh<double> out = allocate<double>(with_size(a.shape(), -1, b.size(-1)));
+  std::fill_n(out.data, out.tensor.numel(), 0.0);
+  add_product(a, b, out.data);
+  return out.tensor;
 }
 
-void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row) {
-  const Tensor x = a.value();
+Product::Product(Shape shape, std::int64_t blocks, const SumForm& form)
+    : shape_(std::move(shape)),
+      blocks_(blocks),
+      form_(form),
+      terms_(cleared(of::term_arrays * numel(shape_))) {}
+
+void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row,
+                  bool is_a_transposed) {
+  const auto left = [=](const Tensor& t) { return is_a_transposed ? goldshard::transpose(t) : t; };
+  const Tensor x = left(a.value());
   const Tensor y = b.value();
   const std::int64_t width = y.size(-1);
   count_ += x.size(-1);
-  const auto array = [&](of::Array which) {
-    return terms_.data() + which * numel(shape_) + first_row * width;
+  const auto array = [&](const Scratch<double>& memory, std::int64_t which) {
+    return memory.data() + which * numel(shape_) + first_row * width;
   };
-  // Adds left · right to each of those arrays, times a factor for each row.
-  const auto gain = [&](const Tensor& left, const Tensor& right,
-                        const std::map<of::Array, Tensor>& targets) {
-    std::map<double*, std::vector<double>> factors;
-    for (const auto& [which, factor] : targets)
-      factors[array(which)] = broadcast_to(factor, with_size(x.shape(), -1, 1)).to_vector();
-    for_each_run(left, right, [&](std::int64_t first, std::int64_t count, const double* amounts) {
-      for (const auto& [totals, of_rows] : factors) {
-        for (std::int64_t start = 0; start < count; start += width) {
-          const double factor = of_rows[(first + start) / width];
-          for (std::int64_t i = start; i < start + width; ++i)
-            totals[first + i] += factor * amounts[i];
-        }
-      }
-    });
-  };
-  const Tensor once = ones({});
   const auto largest = [](const Number& n) { return std::abs(n.value) + n.worst; };
-  const auto mean_square = [](const Number& n) { return n.value * n.value + n.variance; };
+  // A subnormal factor is rounded as coarsely as the least normal one.
+  const double least = form_.rounding.unit == 0 ? 0 : form_.rounding.floor / form_.rounding.unit;
+  const auto mean_square = [least](const Number& n) {
+    return n.value * n.value + n.variance + least * least;
+  };
   const auto with_sign = [](const Number& n) { return signed_stddev(n); };
 
-  // In at least eight pieces in all, to see whether the running total rises above its end.
-  const auto pieces = balanced_sizes(x.size(-1), static_cast<int>(ceil_div(8, parts_)));
-  for (int piece = 0; piece < std::ssize(pieces); ++piece) {
-    const Range k = range_of(pieces, piece);
-    for_each_run(goldshard::slice(x, -1, k), goldshard::slice(y, -2, k),
-                 [values = array(of::value), peaks = array(of::peak)](
-                     std::int64_t first, std::int64_t count, const double* amounts) {
-                   for (std::int64_t i = first; i < first + count; ++i) {
-                     values[i] += amounts[i - first];
-                     peaks[i] = std::max(peaks[i], std::abs(values[i]));
-                   }
-                 });
-  }
+  // In eight pieces in all, to see whether the running total rises above its end. Within 64 terms,
+  // that is lost beside the rounding of 16-bit factors.
+  const bool is_coarse = form_.rounding.unit > operation.unit && form_.parts == 1;
+  const std::int64_t pieces =
+      std::min(ceil_div(8, blocks_), ceil_div(x.size(-1), is_coarse ? 64 : 1));
+  double* values = array(terms_, of::value);
+  double* peaks = array(terms_, of::peak);
+  add_product(x, y, values, static_cast<int>(pieces), [=](Range done) {
+    for_each_index(done, [=](std::int64_t i) {
+      const double size = std::abs(values[i]);
+      peaks[i] = peaks[i] < size ? size : peaks[i];
+    });
+  });
   const Tensor largest_of_b = b.tensor(largest);
-  gain(a.tensor(largest), largest_of_b, {{of::magnitude, once}});
-  gain(a.tensor(mean_square), b.tensor(mean_square), {{of::squares, once}});
+  add_product(left(a.tensor(largest)), largest_of_b, array(terms_, of::magnitude));
+  add_product(left(a.tensor(mean_square)), b.tensor(mean_square), array(terms_, of::squares));
+  if (a.is_exact() && b.is_exact()) return;
 
+  if (errors_.data() == nullptr) errors_ = cleared(of::error_arrays * numel(shape_));
+  // Adds `amounts` to one of the arrays, times a factor for each row.
+  const auto add_share = [&](of::Error which, const Tensor& amounts, const Tensor& factors) {
+    const std::vector<double> of_rows =
+        broadcast_to(factors, with_size(x.shape(), -1, 1)).to_vector();
+    for (std::int64_t row = 0; row < std::ssize(of_rows); ++row) {
+      for_each_index({row * width, (row + 1) * width},
+                     [to = array(errors_, which), from = data_of<double>(amounts),
+                      factor = of_rows[row]](std::int64_t i) { to[i] += factor * from[i]; });
+    }
+  };
+  const Tensor all = ones({}, DType::f64);
   if (!a.is_exact()) {
-    const Tensor all = row_totals(a.variance());
-    gain(a.worst(), largest_of_b, {{of::worst, once}});
-    gain(a.variance(), y * y * copies_of_rows(y),
-         {{of::variance, once},
-          {of::in_row, share_of_one_direction(a.variance(), y)},
-          {of::in_all, goldshard::select(greater(all, 0), row_totals(a.in_all()) / all, 0)}});
-    gain(a.tensor(with_sign), y, {{of::if_scaled, once}});
-    gain(goldshard::sqrt(a.in_row()), y, {{of::if_shifted, once}});
+    const Tensor of_rows = row_totals(left(a.variance()));
+    const Tensor variance = plain_product(left(a.variance()), y * y * copies_of_rows(y));
+    add_share(of::variance, variance, all);
+    add_share(of::in_row, variance, share_of_one_direction(left(a.variance()), y));
+    add_share(of::in_all, variance,
+              goldshard::select(greater(of_rows, 0), row_totals(left(a.in_all())) / of_rows, 0));
+    add_product(left(a.worst()), largest_of_b, array(errors_, of::worst));
+    add_product(left(a.tensor(with_sign)), y, array(errors_, of::if_scaled));
+    const auto of_row = [](const Number& n) { return std::sqrt(n.in_row); };
+    if (!is_a_transposed) add_product(a.tensor(of_row), y, array(errors_, of::if_shifted));
   }
   if (!b.is_exact()) {  // Every row meets these errors, so they are not followed in detail.
-    gain(abs(x), b.worst(), {{of::worst, once}});
-    gain(x * x, b.variance(), {{of::variance, once}, {of::in_all, once}});
-    gain(x, b.tensor(with_sign), {{of::if_scaled, once}});
+    const Tensor variance = plain_product(x * x, b.variance());
+    add_share(of::variance, variance, all);
+    add_share(of::in_all, variance, all);
+    add_product(abs(x), b.worst(), array(errors_, of::worst));
+    add_product(x, b.tensor(with_sign), array(errors_, of::if_scaled));
   }
 }
 
@@ -333,25 +391,31 @@ void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row) {
 // squares.
 Bounded Product::result() const {
   const auto count = static_cast<double>(count_);
-  return {
-      shape_, [=, all = terms_.data(), size = numel(shape_),
-               sums = OneOfBlocks::elements(shape_)](std::int64_t i) {
-        const auto at = [&](of::Array which) { return all[which * size + i]; };
-        const Terms terms{
-            at(of::value),     at(of::magnitude),
-            at(of::squares),   {0, at(of::worst), at(of::variance), at(of::in_row), at(of::in_all)},
-            at(of::if_scaled), at(of::if_shifted),
-            at(of::peak)};
-        const double cut = count * product_truncation.unit;
-        Number total = total_of(terms, count, sums);
-        total.variance += cut * cut * terms.squares / 12;
-        total = leaning(total, cut * std::abs(terms.value) + count * product_truncation.floor);
-        return with_absorption(total, terms, count);
-      }};
+  const std::int64_t size = numel(shape_);
+  const auto with_errors_of = [&, sums = OneOfBlocks::elements(shape_)](auto error) {
+    return Bounded(shape_, [=, form = form_, all = terms_.data()](std::int64_t i) {
+      const Terms terms{all[of::value * size + i],
+                        all[of::magnitude * size + i],
+                        all[of::squares * size + i],
+                        {0, error(of::worst, i), error(of::variance, i), error(of::in_row, i),
+                         error(of::in_all, i)},
+                        error(of::if_scaled, i),
+                        error(of::if_shifted, i),
+                        all[of::peak * size + i]};
+      const double cut = count * product_truncation.unit;
+      Number total = total_of(terms, count, sums);
+      total.variance += cut * cut * terms.squares / 12;
+      total = leaning(total, cut * std::abs(terms.value) + count * product_truncation.floor);
+      return in_form(with_absorption(total, terms, count), terms, count, 2, form);
+    });
+  };
+  const double* errors = errors_.data();
+  if (errors == nullptr) return with_errors_of([](of::Error, std::int64_t) { return 0.0; });
+  return with_errors_of([=](of::Error which, std::int64_t i) { return errors[which * size + i]; });
 }
 
-Bounded matmul(const Bounded& a, const Bounded& b) {
-  Product product(with_size(a.shape(), -1, b.shape().back()));
+Bounded matmul(const Bounded& a, const Bounded& b, const SumForm& form) {
+  Product product(with_size(a.shape(), -1, b.shape().back()), 1, form);
   product.add(a, b);
   return product.result();
 }
@@ -359,7 +423,7 @@ Bounded matmul(const Bounded& a, const Bounded& b) {
 // Parts that share a sign add up to the result. The rest of them cancels, and however many parts
 // there are, its roundings have the size of one rounding of the root of the terms' squares.
 Bounded with_cuts(const Bounded& product, const Tensor& a, const Tensor& b, DType dtype) {
-  const std::vector<double> squares = goldshard::matmul(a * a, b * b).to_vector();
+  const std::vector<double> squares = plain_product(a * a, b * b).to_vector();
   const Bounded scatter(product.shape(),
                         [&](std::int64_t i) { return Number{std::sqrt(squares[i])}; });
   const Bounded of_parts = stored(scatter, dtype).map([](Number n) {

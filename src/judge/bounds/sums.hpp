@@ -6,36 +6,61 @@
 // Sums, which a kernel may add in any order, in f32.
 namespace goldshard::bounds {
 
+/// What a training step may do to a sum, beyond what one kernel does. By default, nothing.
+struct SumForm {
+  /// Rounds each factor of a product, each part of a sum, and each addition of the parts.
+  Rounding rounding = {0};
+  /// One for each rank or micro-batch that adds some of the terms.
+  std::int64_t parts = 1;
+  /// These two are allowed by the user: a running total with that rounding, and a share that is cut
+  /// off each factor.
+  bool has_narrow_total = false;
+  double cut = 0;
+};
+
 /// A narrower `accumulator` is for kernels that are known to be careless.
-[[nodiscard]] Bounded sum(const Bounded& x, int axis, DType accumulator = DType::f32);
+[[nodiscard]] Bounded sum(const Bounded& x, int axis, DType accumulator = DType::f32,
+                          const SumForm& form = {});
 /// Each term goes to the row-major index of `shape` that `targets` has for it, unless that is
 /// negative.
 [[nodiscard]] Bounded scatter_sum(const Bounded& terms, const Tensor& targets, const Shape& shape,
-                                  DType accumulator);
-/// The last axis stays, with size 1.
+                                  DType accumulator, const SumForm& form = {});
+/// The last axis stays, with size 1. Plain totals are of f64.
 [[nodiscard]] Bounded row_sum(const Bounded& x);
 [[nodiscard]] Bounded row_mean(const Bounded& x);
 [[nodiscard]] Tensor row_totals(const Tensor& x);
 
-/// A matrix product whose terms come in parts, as tensor cores may compute it.
+/// A matrix product whose terms come in blocks, as tensor cores may compute it.
 class Product {
  public:
-  explicit Product(Shape shape, std::int64_t parts = 1);
+  /// `add` will be called about `blocks` times.
+  explicit Product(Shape shape, std::int64_t blocks = 1, const SumForm& form = {});
   Product(const Product&) = delete;
   Product& operator=(const Product&) = delete;
 
-  /// Of a [..., M, K] and b [..., K, N]. Those of a matrix may be for only M of its rows.
-  void add(const Bounded& a, const Bounded& b, std::int64_t first_row = 0);
+  /// Of a [..., M, K] and b [..., K, N].
+  void add(const Bounded& a, const Bounded& b) { add(a, b, 0, false); }
+  /// Of the transpose of a [K, M], for M of the result's rows.
+  void add_transposed(const Bounded& a, const Bounded& b, std::int64_t first_row) {
+    add(a, b, first_row, true);
+  }
   [[nodiscard]] Bounded result() const;
 
  private:
+  void add(const Bounded& a, const Bounded& b, std::int64_t first_row, bool is_a_transposed);
+
   Shape shape_;
-  std::int64_t parts_;
+  std::int64_t blocks_;
+  SumForm form_;
   std::int64_t count_ = 0;
-  Scratch<double> terms_;  // An array for each thing that is known of them.
+  // An array for each thing that is known of the terms, and of their errors if they have any.
+  Scratch<double> terms_;
+  Scratch<double> errors_;
 };
 
-[[nodiscard]] Bounded matmul(const Bounded& a, const Bounded& b);
+[[nodiscard]] Bounded matmul(const Bounded& a, const Bounded& b, const SumForm& form = {});
+/// The ordinary product of two f64 tensors.
+[[nodiscard]] Tensor plain_product(const Tensor& a, const Tensor& b);
 
 /// `product`, of a and b, if it is cut anywhere and each part is stored as `dtype`.
 [[nodiscard]] Bounded with_cuts(const Bounded& product, const Tensor& a, const Tensor& b,

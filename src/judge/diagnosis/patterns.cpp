@@ -214,7 +214,12 @@ double Suspect::misfit(const Evidence& evidence, Tensor candidate) const {
     return pointwise(of_element, error_stddev, typical_size(error_stddev), candidate);
   };
   const Expectation supposed{
-      candidate, adapted(right.error_stddev), adapted(right.peak), {}, right.drift};
+      candidate,
+      adapted(right.error_stddev),
+      adapted(right.peak),
+      {},
+      right.drift,
+      right.detail ? zeros({}) : broadcast_to(right.in_all, candidate.shape()) * growth};
   return mismatch(evidence.actual, supposed).ratio;
 }
 
@@ -293,7 +298,7 @@ std::string explanation_of(const std::string& claim, double misfit) {
               " of the tolerance.");
 }
 
-Finding find_scaled(const Suspect& suspect, const std::vector<Constant>& constants) {
+Finding find_scaled(const Suspect& suspect, std::span<const Constant> constants) {
   const Evidence& bad = suspect.first();
   const double factor = best_factor(bad, bad.expected.value);
   const auto fits = [&](double by) {
@@ -313,6 +318,7 @@ Finding find_scaled(const Suspect& suspect, const std::vector<Constant>& constan
 }
 
 Finding find_unreduced(const Suspect& suspect) {
+  if (suspect.ranks.size() < 2) return std::nullopt;
   for (const auto& group : groups_of_first(suspect)) {
     if (Finding found = find_unreduced_among(suspect, group)) return found;
   }
@@ -320,7 +326,7 @@ Finding find_unreduced(const Suspect& suspect) {
 }
 
 Finding find_local_norms(const Suspect& suspect) {
-  if (suspect.expected.ndim() > 0) return std::nullopt;
+  if (suspect.expected.ndim() > 0 || suspect.ranks.size() < 2) return std::nullopt;
   for (const auto& belongs : groups_of_first(suspect)) {
     Tensor total = zeros({});
     std::vector<int> ranks;
@@ -413,6 +419,7 @@ Finding find_permuted(const Suspect& suspect) {
 Finding find_differing_replicas(const Suspect& suspect) {
   const Evidence& bad = suspect.first();
   for (const Evidence& other : suspect.ranks) {
+    if (&other == &bad) continue;
     const auto here = [&](const Tensor& x) {
       return slice(added_up({{x, other.slice}}), bad.slice);
     };

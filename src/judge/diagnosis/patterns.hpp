@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,8 @@ struct Diagnosis {
   std::string cause;
   /// A sentence or two, with the evidence.
   std::string explanation;
+  /// Of the mistake, if the cause is one.
+  std::string claim = {};
 };
 
 /// A tensor that failed on at least one rank.
@@ -70,7 +73,7 @@ struct Constant {
 /// The misfit of the right values times the best factor.
 [[nodiscard]] double misfit_if_scaled(const Suspect& suspect);
 
-[[nodiscard]] Finding find_scaled(const Suspect& suspect, const std::vector<Constant>& constants);
+[[nodiscard]] Finding find_scaled(const Suspect& suspect, std::span<const Constant> constants);
 [[nodiscard]] Finding find_unreduced(const Suspect& suspect);
 [[nodiscard]] Finding find_local_norms(const Suspect& suspect);
 [[nodiscard]] Finding find_truncated(const Suspect& suspect);

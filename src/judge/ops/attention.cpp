@@ -72,12 +72,15 @@ Tensor AttentionCall::visible(Range queries) const {
   Tensor seen = settings.causality == Causality::none
                     ? ones({queries.size(), scores[3]}, DType::boolean)
                     : less_equal(keys - static_cast<double>(slip), own);
-  if (settings.window)
-    seen = logical_and(seen, less(own - static_cast<double>(*settings.window), keys));
-  if (!call_.has("cu_seqlens")) return seen;
+  if (!settings.window || *settings.window >= scores[3] + scores[2]) return seen;
+  return logical_and(seen, less(own - static_cast<double>(*settings.window), keys));
+}
+
+std::optional<Tensor> AttentionCall::documents() const {
+  if (call_.has("documents")) return call_["documents"];
+  if (!call_.has("cu_seqlens")) return std::nullopt;
   const Tensor starts = unsqueeze(cast(call_["cu_seqlens"], DType::i64), 1);
-  const Tensor documents = sum(cast(less_equal(starts, keys), DType::i64), 0);
-  return logical_and(seen, equal(unsqueeze(slice(documents, 0, queries), 1), documents));
+  return unsqueeze(sum(cast(less_equal(starts, arange(scores[3])), DType::i64), 0), 0);
 }
 
 Tensor AttentionCall::bias(std::int64_t sample, std::int64_t head, Range queries) const {
@@ -91,24 +94,54 @@ Tensor AttentionCall::bias(std::int64_t sample, std::int64_t head, Range queries
         reshape(slice(broadcast_to(call_["mask"], scores), part), {queries.size(), scores[3]});
     added = is_float(mask.dtype()) ? cast(mask, DType::f64) : select(mask, added, -HUGE_VAL);
   }
-  return select(visible(queries), added, -HUGE_VAL);
+  added = select(visible(queries), added, -HUGE_VAL);
+  if (const std::optional<Tensor> all = documents()) {
+    const Tensor own = slice(*all, 0, {sample, sample + 1});
+    added = select(equal(transpose(slice(own, 1, queries)), own), added, -HUGE_VAL);
+  }
+  if (!call_.settings.keyless) return added;
+  return select(equal(unsqueeze(max(added, -1), -1), -HUGE_VAL), *call_.settings.keyless, added);
 }
 
 double AttentionCall::scale() const {
   return call_.settings.scale.value_or(1 / std::sqrt(static_cast<double>(call_["q"].size(3))));
 }
 
+namespace {
+
+// The library's own causal mask needs no tensor of all the scores.
+AttentionOptions options_of(const OpCall& call, const AttentionCall& at, const Group& world) {
+  const OpSettings& settings = call.settings;
+  AttentionOptions options{.scale = settings.scale,
+                           .causal = false,
+                           .dropout = settings.dropout,
+                           .softcap = settings.softcap};
+  if (settings.keyless) {
+    std::vector<Tensor> samples;
+    for (std::int64_t sample = 0; sample < at.scores[0]; ++sample)
+      samples.push_back(cast(at.bias(sample, 0, {0, at.scores[2]}), DType::f32));
+    options.bias = unsqueeze(stack(samples, 0), 1);
+    return options;
+  }
+  options.causal = settings.causality == Causality::bottom_right && at.slip == 0 &&
+                   at.scores[2] <= at.scores[3] && settings.window.value_or(1) > 0;
+  if (options.causal) options.window = settings.window;
+  if (!options.causal) options.mask = at.visible({0, at.scores[2]});
+  if (const auto documents = at.documents()) options.documents = own_share(*documents, 0, world);
+  if (!call.has("mask")) return options;
+  Shape shape = broadcast_shapes("attention", call["mask"].shape(), {at.scores[0], 1, 1, 1});
+  const Tensor mask = own_share(broadcast_to(call["mask"], shape), 0, world);
+  if (is_float(mask.dtype())) options.bias = mask;
+  if (!is_float(mask.dtype()))
+    options.mask = options.mask ? logical_and(*options.mask, mask) : mask;
+  return options;
+}
+
+}  // namespace
+
 // Ranks share out the samples.
 NamedTensors run_attention(const OpCall& call, const AttentionCall& at, const Group& world) {
-  AttentionOptions options{.scale = call.settings.scale,
-                           .causal = false,
-                           .softcap = call.settings.softcap,
-                           .mask = at.visible({0, at.scores[2]})};
-  if (call.has("mask")) {
-    const Tensor mask = own_share(broadcast_to(call["mask"], at.scores), 0, world);
-    if (is_float(mask.dtype())) options.bias = mask;
-    if (!is_float(mask.dtype())) options.mask = logical_and(*options.mask, mask);
-  }
+  const AttentionOptions options = options_of(call, at, world);
   const auto transposed = [&](const Variable& x) {
     return call.settings.heads_first ? transpose(x, 1, 2) : x;
   };

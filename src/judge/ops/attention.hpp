@@ -18,9 +18,11 @@ class AttentionCall {
   [[nodiscard]] Tensor of_head(const std::string& name, std::int64_t sample,
                                std::int64_t head) const;
 
-  /// Booleans [T, S]: what causality, the window and the documents leave to those queries.
+  /// Booleans [T, S]: what causality and the window leave to those queries.
   [[nodiscard]] Tensor visible(Range queries) const;
-  /// The `mask` for those queries of one head, as f64 to add to the scores, with the same.
+  /// Integers [B, S]: the input of this name, which has no flag, or what cu_seqlens stands for.
+  [[nodiscard]] std::optional<Tensor> documents() const;
+  /// All that masks those queries of one head, as f64 [T, S] to add to the scores.
   [[nodiscard]] Tensor bias(std::int64_t sample, std::int64_t head, Range queries) const;
 
   [[nodiscard]] double scale() const;
@@ -37,6 +39,6 @@ class AttentionCall {
 [[nodiscard]] NamedTensors run_attention(const OpCall& call, const AttentionCall& at,
                                          const Group& world);
 [[nodiscard]] Results attention_formula(const OpCall& call);
-[[nodiscard]] OpMistakes attention_mistakes(const OpCall& call, const NamedTensors& kernel);
+[[nodiscard]] Mistakes attention_mistakes(const OpCall& call, const NamedTensors& kernel);
 
 }  // namespace goldshard

@@ -1,5 +1,5 @@
-// One head at a time, in blocks of queries. It grants what eager kernels store and what fused ones
-// do.
+// The formula of attention, one head at a time and in blocks of queries. Its errors are those of an
+// eager kernel, which stores every step, and those of a fused one.
 
 #include <algorithm>
 #include <cmath>
@@ -11,7 +11,9 @@
 
 #include "core/indexing.hpp"
 #include "judge/bounds/softmax.hpp"
+#include "judge/ops/activations.hpp"
 #include "judge/ops/attention.hpp"
+#include "judge/statistics/arrays.hpp"
 #include "nn/attention_block.hpp"
 
 namespace goldshard {
@@ -30,8 +32,9 @@ class Formula {
   explicit Formula(const OpCall& call)
       : call_(call),
         at_(call),
-        dtype_(call["q"].dtype()),
-        scale_(bounds::held_as(at_.scale(), dtype_)) {}
+        dtype_(call.dtype_of("q")),
+        scale_(bounds::held_as(at_.scale(), dtype_)),
+        with_keys_(with_inherited()) {}
 
   [[nodiscard]] Results of_head(std::int64_t sample, std::int64_t head) const {
     const Tensor all_q = at_.of_head("q", sample, head);
@@ -42,8 +45,8 @@ class Formula {
     const std::int64_t rows = std::max(block_scores / all_k.size(0), least_queries);
     const std::int64_t blocks = ceil_div(all_q.size(0), rows);
     const Shape gradients = has_gradients ? all_k.shape() : Shape{0};
-    bounds::Product dk(gradients, blocks);
-    bounds::Product dv(gradients, blocks);
+    bounds::Product dk(gradients, blocks, with_keys_);
+    bounds::Product dv(gradients, blocks, form());
     Parts parts;
     for (std::int64_t first = 0; first < all_q.size(0); first += rows) {
       const bounds::OneOfBlocks one(static_cast<double>(blocks));
@@ -52,35 +55,45 @@ class Formula {
       const Range seen = seen_keys(not_equal(bias, -HUGE_VAL));
       const Tensor k = slice(all_k, 0, seen);
       const Tensor v = slice(all_v, 0, seen);
-      const Bounded keys_transposed(transpose(k));
       const Bounded q(slice(all_q, 0, queries));
-      const Bounded product = matmul(q, keys_transposed);
+
+      // 1. The scores.
+      const Bounded keys_transposed(transpose(k));
+      const Bounded product = matmul(q, keys_transposed, unsplit(with_keys_));
       const Bounded raw = scaled(product, q, keys_transposed);
       const std::optional<double> cap = call_.settings.softcap;
-      const Bounded t = cap ? keep(tanh(keep(raw / *cap))) : 0.0;
-      const bounds::Softmax softmax(biased(cap ? keep(*cap * t) : raw, slice(bias, 1, seen)),
+      const Curve capped = cap ? soft_cap({dtype_}, raw, *cap) : Curve{raw, 1.0};
+
+      // 2. The probabilities, and the mean of the values by them.
+      const bounds::Softmax softmax(biased(cap ? keep(capped.value) : raw, slice(bias, 1, seen)),
                                     dtype_);
-      const Bounded out = softmax.mean_of(v, k);
-      parts["out"].push_back(out);
-      parts["lse"].push_back(softmax.log_sum());
+      const std::optional<Bounded> factors = dropout(sample, head, queries, seen);
+      const auto dropped = [&](const Bounded& x) { return factors ? keep(x * *factors) : x; };
+      const Bounded out = factors ? matmul(dropped(keep(softmax.shares())), Bounded(v), form())
+                                  : softmax.mean_of(v, k, form());
+      if (call_.wants("out")) parts["out"].push_back(out);
+      if (call_.extras.contains("lse")) parts["lse"].push_back(softmax.log_sum());
       if (!has_gradients) continue;
 
+      // 3. The probabilities once more. Fused kernels compute the scores again, and subtract the
+      //    lse that they kept in f32.
       const Bounded dy(slice(all_dy, 0, queries));
-      // Fused kernels compute the scores again, and subtract the lse that they kept in f32.
-      const Bounded lse = exactly(parts["lse"].back());
-      const Bounded again = within_keys(exp(error_of(product * scale_) + error_of(lse + 0.0)));
-      const Bounded p = keep(softmax.shares() * again);
-      const Bounded dp = keep(matmul(dy, Bounded(transpose(v))));
-      // Fused kernels get the sum of p · dp from the stored result, as the sum of dy · out.
+      const Bounded p = keep(again(softmax, product));
+
+      // 4. ds = p · (dp - Σ p · dp). Fused kernels get that sum from the stored result, as
+      //    Σ dy · out.
+      const Bounded dp = dropped(keep(matmul(dy, Bounded(transpose(v)), unsplit(form()))));
       const Bounded weighted = keep(softmax.unbalanced() * dp);
       const Bounded centre = keep(with_errors(row_sum(dy * keep(out)), row_sum(weighted)));
       Bounded ds = keep(with_errors(p * (dp - centre), keep(exactly(weighted))));
       if (call_.extras.contains("mask.grad")) parts["mask.grad"].push_back(over_all_keys(ds, seen));
-      if (cap) ds = keep(keep(ds) * keep(1 - square(t)));
+      if (cap) ds = keep(keep(ds) * capped.slope);
       ds = times_scale(ds);
-      parts["q.grad"].push_back(matmul(ds, Bounded(k)));
-      dk.add(transpose(ds), q, seen.begin);
-      dv.add(transpose(p), dy, seen.begin);
+
+      // 5. The gradients of the inputs.
+      parts["q.grad"].push_back(matmul(ds, Bounded(k), with_keys_));
+      dk.add_transposed(ds, q, seen.begin);
+      dv.add_transposed(dropped(p), dy, seen.begin);
     }
     Results results;
     for (const auto& [name, all] : parts) results.emplace(name, concatenate(all));
@@ -99,7 +112,8 @@ class Formula {
         continue;
       }
       if (const std::int64_t group = at_.scores[1] / shape[1]; group > 1)
-        x = sum(keep(reshape(x, {shape[0], shape[1], group, shape[2], shape[3]})), 2);
+        x = sum(keep(reshape(x, {shape[0], shape[1], group, shape[2], shape[3]})), 2, DType::f32,
+                {form().rounding, group});
       all.emplace(name, x.viewed([&](const Tensor& t) { return at_.swapped(reshape(t, shape)); }));
     }
     return all;
@@ -107,6 +121,56 @@ class Formula {
 
  private:
   [[nodiscard]] Bounded keep(const Bounded& x) const { return stored(x, dtype_); }
+
+  // Context ranks split the sums over positions, and none splits those over features.
+  [[nodiscard]] const bounds::SumForm& form() const { return call_.placement.sums; }
+  [[nodiscard]] static bounds::SumForm unsplit(bounds::SumForm whole) {
+    whole.parts = 1;
+    return whole;
+  }
+
+  // The errors that q and k come with count as coarser roundings, like those of the worst token.
+  [[nodiscard]] bounds::SumForm with_inherited() const {
+    double share = 0;
+    double score = std::abs(at_.scale()) * std::sqrt(call_["q"].size(3));  // Its usual size.
+    for (const auto& [name, stddev] : call_.placement.stddevs) {
+      if (name != "q" && name != "k") continue;
+      const Tensor& x = call_[name];
+      const auto of_tokens = [&](const Tensor& t) {
+        return arrays::row_rms(reshape(t, {x.size(0) * x.size(1), -1}));
+      };
+      score *= arrays::norm(x) / std::sqrt(x.numel());
+      if (stddev.ndim() > 0)
+        share = std::hypot(share, arrays::largest(of_tokens(stddev) / of_tokens(x)));
+    }
+    // What samples miss of an exponential grows with the square of its argument's error.
+    if (call_.placement.is_sampled) share *= std::min(16 * share * score, 1.0);
+    bounds::SumForm coarser = form();
+    coarser.rounding.unit = std::hypot(coarser.rounding.unit, std::sqrt(1.5) * share);
+    return coarser;
+  }
+
+  // In a 16-bit step that adds no mask, it is lost beside the roundings of the scores.
+  [[nodiscard]] Bounded again(const bounds::Softmax& softmax, const Bounded& product) const {
+    if (call_.placement.dtype && dtype_ != DType::f32) return softmax.shares();
+    const Bounded lse(softmax.true_log_sum());
+    return softmax.shares() * within_keys(exp(error_of(product * scale_) + error_of(lse + 0.0)));
+  }
+
+  // What dropout multiplies that block of probabilities by.
+  [[nodiscard]] std::optional<Bounded> dropout(std::int64_t sample, std::int64_t head,
+                                               Range queries, Range keys) const {
+    DropoutOptions options = call_.settings.dropout;
+    if (options.probability == 0) return std::nullopt;
+    options.slice = Slice(at_.scores)
+                        .with(0, Range{sample, sample + 1})
+                        .with(1, Range{head, head + 1})
+                        .with(2, queries)
+                        .with(3, keys);
+    const Tensor kept = dropout_mask(options.slice->local_shape(), options);
+    return Bounded(reshape(kept, {queries.size(), keys.size()})) *
+           bounds::held_as(1 / (1 - options.probability), dtype_);
+  }
 
   [[nodiscard]] Bounded over_all_keys(const Bounded& x, Range seen) const {
     const auto none = [&](std::int64_t keys) { return zeros({x.shape()[0], keys}, DType::f64); };
@@ -142,7 +206,7 @@ class Formula {
                                const Bounded& keys) const {
     Bounded after = times_scale(keep(product));
     if (!scale_rounds()) return after;
-    const Bounded before = keep(matmul(keep(q * at_.scale()), keys));
+    const Bounded before = keep(matmul(keep(q * at_.scale()), keys, unsplit(with_keys_)));
     return {after.shape(), [late = after.numbers(), early = before.numbers()](std::int64_t i) {
               bounds::Number n = late[i];
               n.worst = std::max(n.worst, early[i].worst);
@@ -153,8 +217,11 @@ class Formula {
 
   [[nodiscard]] Bounded biased(const Bounded& scores, const Tensor& bias) const {
     const bool adds = call_.has("mask") && is_float(call_["mask"].dtype());
-    const Bounded total =
-        adds ? select(equal(bias, 0), scores, keep(scores + Bounded(bias))) : scores;
+    Bounded total = adds ? select(equal(bias, 0), scores, keep(scores + Bounded(bias))) : scores;
+    if (const std::optional<double> keyless = call_.settings.keyless) {
+      const Tensor left = cast(scores.value(), DType::f32) + *keyless - *keyless;
+      total = select(equal(bias, *keyless), Bounded(left), total);
+    }
     return select(equal(bias, -HUGE_VAL), -HUGE_VAL, total);
   }
 
@@ -162,6 +229,7 @@ class Formula {
   AttentionCall at_;
   DType dtype_;
   Bounded scale_;
+  bounds::SumForm with_keys_;  // For products that have q or k as a factor.
 };
 
 }  // namespace

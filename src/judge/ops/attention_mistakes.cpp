@@ -7,6 +7,7 @@
 #include <goldshard/tensor/views.hpp>
 
 #include "core/text.hpp"
+#include "judge/ops/activations.hpp"
 #include "judge/ops/attention.hpp"
 #include "judge/statistics/narrow.hpp"
 
@@ -39,7 +40,7 @@ void for_each_block(const OpCall& call, const AttentionCall& at, Visit visit) {
   }
 }
 
-Tensor totals_of(const Tensor& weights) {
+Tensor row_weights(const Tensor& weights) {
   return maximum(unsqueeze(sum(weights, -1), -1), 1);
 }
 
@@ -48,7 +49,7 @@ NamedTensors with_accumulator(const OpCall& call, const NarrowAccumulator& narro
   std::vector<Tensor> blocks;
   for_each_block(call, at, [&](const auto& of_head, Range, const Tensor& weights) {
     blocks.push_back(narrow.matmul(cast(weights, narrow.dtype), of_head("v")) /
-                     cast(totals_of(weights), DType::f32));
+                     cast(row_weights(weights), DType::f32));
   });
   return {{"out", at.swapped(reshape(concatenate(blocks, 0), at.by_head("q").shape()))}};
 }
@@ -56,13 +57,13 @@ NamedTensors with_accumulator(const OpCall& call, const NarrowAccumulator& narro
 // Leaving out key j moves a result by about -p · (v - result). Of the tiles and splits that kernels
 // use, this finds the one whose moves are most like the errors in `out`.
 Range likely_lost_keys(OpCall call, const Tensor& out) {
-  call.inputs["out"] = out;
+  call.inputs["out"] = reshape(out, call["q"].shape());
   const AttentionCall at(call);
   const std::int64_t keys = at.scores[3];
   Tensor along = zeros({}, DType::f64);
   Tensor sizes = along;
   for_each_block(call, at, [&](const auto& of_head, Range queries, const Tensor& weights) {
-    const Tensor p = weights / totals_of(weights);
+    const Tensor p = weights / row_weights(weights);
     const Tensor v = of_head("v");
     const Tensor y = matmul(p, v);
     const Tensor error = slice(of_head("out"), 0, queries) - y;
@@ -94,27 +95,55 @@ Range likely_lost_keys(OpCall call, const Tensor& out) {
   return best;
 }
 
+// Query head h takes the kv head h mod KV, which is right if the query heads are in another order.
+NamedTensors with_heads_in_turn(OpCall call) {
+  const int axis = call.settings.heads_first ? 1 : 2;
+  const std::int64_t heads = call["q"].size(axis);
+  const std::int64_t kv_heads = call["k"].size(axis);
+  const auto reordered = [&](NamedTensors& all, std::int64_t columns) {
+    const Tensor order = reshape(transpose(reshape(arange(heads), {-1, columns})), {heads});
+    for (const char* name : {"q", upstream_name, "out", "q.grad"}) {
+      if (all.contains(name)) all[name] = take(all[name], axis, order);
+    }
+  };
+  reordered(call.inputs, kv_heads);
+  NamedTensors results = run(call);
+  reordered(results, heads / kv_heads);
+  return results;
+}
+
+// The keys to try: those that fit the kernel's result best, and a loop's first and last tiles.
+std::vector<Range> keys_to_lose(const OpCall& call, const NamedTensors& kernel, std::int64_t keys) {
+  std::vector<Range> all;
+  if (kernel.contains("out")) all.push_back(likely_lost_keys(call, kernel.at("out")));
+  for (std::int64_t tile = 16; tile <= 128 && tile < keys; tile *= 2)
+    all.insert(all.end(), {{0, tile}, {(keys - 1) / tile * tile, keys}});
+  return all;
+}
+
 }  // namespace
 
-OpMistakes attention_mistakes(const OpCall& call, const NamedTensors& kernel) {
-  OpMistakes all;
-  const auto add = [&](const char* cause, const std::string& claim, auto spoil) {
-    all.push_back({cause, claim, [=](OpCall other) {
-                     spoil(other);
-                     return run(other);
-                   }});
+Mistakes attention_mistakes(const OpCall& call, const NamedTensors& kernel) {
+  Mistakes all;
+  const auto right = [](const OpCall& c, const Group&) { return run(c); };
+  const auto add = [&](const char* cause, const std::string& claim, auto edit) {
+    all.push_back(wrong_call(right, cause, claim, edit));
   };
   const OpSettings& settings = call.settings;
   const AttentionCall at(call);
   if (numel(at.scores) == 0) return all;
   for (const auto& [causality, claim] :
-       {std::pair{Causality::none, "there is no causal mask"},
+       {std::pair{Causality::none, "attention has no causal mask"},
         {Causality::top_left, "query i sees keys 0 to i"},
         {Causality::bottom_right, "the queries are the last of the positions"}}) {
-    if (causality == settings.causality || (causality == Causality::none && settings.window))
+    if (causality == settings.causality ||
+        (causality != Causality::none && settings.causality != Causality::none &&
+         at.scores[2] == at.scores[3]))
       continue;
-    add(cause::attention_mask, claim,
-        [other = causality](OpCall& c) { c.settings.causality = other; });
+    add(cause::attention_mask, claim, [other = causality](OpCall& c) {
+      c.settings.causality = other;
+      if (other == Causality::none) c.settings.window.reset();
+    });
   }
   if (settings.causality != Causality::none) {
     all.push_back({cause::attention_mask, "a query sees the key after its own",
@@ -123,49 +152,50 @@ OpMistakes attention_mistakes(const OpCall& call, const NamedTensors& kernel) {
                    [](const OpCall& c) { return run(c, -1); }});
   }
   if (const auto window = settings.window) {
-    add(cause::attention_mask, "there is no window", [](OpCall& c) { c.settings.window.reset(); });
+    add(cause::attention_mask, "attention has no window",
+        [](OpCall& c) { c.settings.window.reset(); });
     for (const std::int64_t keys : {*window + 1, *window - 1})
       add(cause::attention_mask, text("the window holds ", keys, " keys, and not ", *window),
           [=](OpCall& c) { c.settings.window = keys; });
   }
-  for (const std::string name : {"mask", "cu_seqlens"}) {
+  for (const auto& [name, claim] :
+       {std::pair{"mask", "the mask is ignored, so queries see any padding"},
+        {"cu_seqlens", "cu_seqlens is ignored"},
+        {"documents", "queries see the other documents in their row"}}) {
     if (call.has(name))
-      add(cause::attention_mask, name + " is ignored", [=](OpCall& c) { c.inputs.erase(name); });
+      add(cause::attention_mask, claim, [name = name](OpCall& c) { c.inputs.erase(name); });
   }
-  if (settings.softcap)
-    add(cause::missing_cap, "the soft cap is left out",
-        [](OpCall& c) { c.settings.softcap.reset(); });
+  if (settings.softcap) all.push_back(without_cap(right));
   add(cause::attention_scale, "the scores are not scaled", [](OpCall& c) { c.settings.scale = 1; });
   add(cause::attention_scale, "the scores are scaled twice",
       [scale = at.scale()](OpCall& c) { c.settings.scale = scale * scale; });
-  if (settings.scale)
-    add(cause::attention_scale, "--scale is ignored", [](OpCall& c) { c.settings.scale.reset(); });
-  add(cause::kv_heads, "query heads take the kv heads in turn, and not in runs",
-      [heads = at.scores[1]](OpCall& c) {
-        const int axis = c.settings.heads_first ? 1 : 2;
-        for (const char* name : {"k", "v"})
-          c.inputs[name] = concatenate(std::vector(heads / c[name].size(axis), c[name]), axis);
-      });
-  for (const NarrowOperands& narrow : NarrowOperands::likely_for(call["q"].dtype())) {
+  add(cause::attention_scale, "the scores are scaled by the width of all heads",
+      [scale = at.scale() / std::sqrt(at.scores[1])](OpCall& c) { c.settings.scale = scale; });
+  if (settings.scale) {
+    add(cause::attention_scale, "the scores are scaled by the width of a head",
+        [](OpCall& c) { c.settings.scale.reset(); });
+  }
+  all.push_back({cause::kv_heads, "query heads take the kv heads in turn, and not in runs",
+                 with_heads_in_turn});
+  for (const NarrowOperands& narrow : NarrowOperands::likely_for(call.dtype_of("q"))) {
     add(narrow.cause, narrow.claim, [=](OpCall& c) {
       for (auto& [name, x] : c.inputs)
         x = name != "mask" && is_float(x.dtype()) ? narrow.apply(x) : x;
     });
   }
-  for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call["q"].dtype())) {
+  for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call.dtype_of("q"))) {
     all.push_back({cause::narrow_accumulator, narrow.claim("the weighted values"),
                    [=](const OpCall& c) { return with_accumulator(c, narrow); }});
   }
-
-  if (!kernel.contains("out")) return all;
-  const Range lost = likely_lost_keys(call, kernel.at("out"));
-  add(cause::lost_keys, text("keys ", lost, " are left out"),
-      [lost, keys = arange(at.scores[3])](OpCall& c) {
-        const Tensor kept = logical_or(less(keys, static_cast<double>(lost.begin)),
-                                       greater_equal(keys, static_cast<double>(lost.end)));
-        const Tensor mask = c.has("mask") ? c["mask"] : kept;
-        c.inputs["mask"] = select(kept, mask, is_float(mask.dtype()) ? -HUGE_VAL : 0);
-      });
+  for (const Range lost : keys_to_lose(call, kernel, at.scores[3])) {
+    add(cause::lost_keys, text("keys ", lost, " are left out"),
+        [lost, keys = arange(at.scores[3])](OpCall& c) {
+          const Tensor kept = logical_or(less(keys, static_cast<double>(lost.begin)),
+                                         greater_equal(keys, static_cast<double>(lost.end)));
+          const Tensor mask = c.has("mask") ? c["mask"] : kept;
+          c.inputs["mask"] = select(kept, mask, is_float(mask.dtype()) ? -HUGE_VAL : 0);
+        });
+  }
   return all;
 }
 

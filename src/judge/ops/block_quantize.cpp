@@ -92,7 +92,7 @@ class Blocks {
 // code that close to a tie may go either way.
 Results block_quantize_formula(const OpCall& call) {
   if (format_of(call) != BlockFormat::nvfp4) return {};
-  constexpr double doubt = 5 * bounds::operation.unit;
+  constexpr double slack = 5 * bounds::operation.unit;
   const Blocks right(call);
   const Tensor maxima = block_maxima(right.x(), block_length(BlockFormat::nvfp4));
   const double least_scale = call.settings.scale_rule == ScaleRule::ocp ? 0x1p-6 : 0;
@@ -103,12 +103,12 @@ Results block_quantize_formula(const OpCall& call) {
   const auto grant = [&](const std::string& name, const Tensor& other) {
     gaps[name] = maximum(gaps.contains(name) ? gaps[name] : zeros({}), abs(other - ours.at(name)));
   };
-  for (const double of_scale : {1 - doubt, 1 + doubt}) {
+  for (const double of_scale : {1 - slack, 1 + slack}) {
     const Tensor bytes = saturating_cast(
         maximum(maxima / right.whole * (of_scale / largest_e2m1), least_scale), DType::f8e4m3);
     const Tensor scales = right.spread(decode_codes(bytes));
     grant("scales", right.as_asked(bytes));
-    for (const double of_code : {1 - doubt, 1 + doubt}) {
+    for (const double of_code : {1 - slack, 1 + slack}) {
       const Tensor codes = nearest_e2m1(right.x() / right.whole * of_code / scales);
       grant("codes", right.padded(codes));
       grant("out", codes * scales);
@@ -124,11 +124,11 @@ Results block_quantize_formula(const OpCall& call) {
   return results;
 }
 
-OpMistakes block_quantize_mistakes(const OpCall& call, const NamedTensors& kernel) {
+Mistakes block_quantize_mistakes(const OpCall& call, const NamedTensors& kernel) {
   if (kernel.empty()) return {};
   const Blocks right(call);
   const Shape scales_shape = right.as_asked(right.stored_scales).shape();
-  OpMistakes all;
+  Mistakes all;
   const auto add = [&](const char* cause, const std::string& claim, auto outcome) {
     all.push_back({cause, claim,
                    [=](const OpCall&) {

@@ -25,13 +25,13 @@ NamedTensors run_cast(const OpCall& call, const Group& world) {
   return {{"out", reshape(gather_tensor(share, world, 0), x.shape())}};
 }
 
-OpMistakes cast_mistakes(const OpCall& call, const NamedTensors& kernel) {
+Mistakes cast_mistakes(const OpCall& call, const NamedTensors& kernel) {
   if (!kernel.contains("out") || !is_float(call.dtype) || size_of(call.dtype) > 2) return {};
   const auto in_f64 = [](const Tensor& y) { return cast(y, DType::f64); };
   const Tensor x = in_f64(call["x"]);
   const Tensor right = in_f64(cast_as_asked(call, x));
   const Tensor saturated = in_f64(saturating_cast(x, call.dtype));
-  OpMistakes all;
+  Mistakes all;
   const auto add = [&](const char* cause, const std::string& claim, const Tensor& out) {
     all.push_back({cause, claim, [=](const OpCall&) {
                      return NamedTensors{{"out", cast(out, DType::f32)}};

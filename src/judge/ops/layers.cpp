@@ -10,7 +10,8 @@ namespace goldshard {
 namespace {
 
 bool has_gradient(const std::string& name, const Tensor& value) {
-  return name != upstream_name && name != "mask" && is_float(value.dtype());
+  return name != upstream_name && name != "mask" && name != "frequencies" &&
+         is_float(value.dtype());
 }
 
 // Layers take one dtype, so a mix is widened, and its results narrow at the end.

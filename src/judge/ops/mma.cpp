@@ -36,8 +36,8 @@ std::string names_of(const std::vector<Hardware>& gpus) {
   return names;
 }
 
-OpMistakes mma_mistakes(const OpCall& call, const NamedTensors&) {
-  OpMistakes all;
+Mistakes mma_mistakes(const OpCall& call, const NamedTensors&) {
+  Mistakes all;
   for (const TensorCore& core : tensor_cores()) {
     if (!takes(core, call["a"].dtype()) || core.result != call.dtype) continue;
     OpCall other = call;

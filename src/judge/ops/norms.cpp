@@ -1,4 +1,5 @@
-// Layer norm and RMS norm.
+// Layer norm and RMS norm: y = h · weight + bias, with h = (x - mean) · r, where r is 1 over the
+// root of the variance plus epsilon. RMS norm has neither the mean nor the bias.
 
 #include <goldshard/nn/functions.hpp>
 #include <goldshard/tensor/elementwise.hpp>
@@ -33,51 +34,62 @@ NamedTensors run_rms_norm(const OpCall& call, const Group& world) {
 
 enum class Centering { none, mean };
 
-// Any step may be stored.
+// Each `keep` is a place where an unfused kernel stores a value.
 Results normalization(const OpCall& call, Centering centering, double default_eps) {
   const double eps = call.settings.eps.value_or(default_eps);
   const auto keep = [&](const Bounded& x) { return stored(x, call.dtype); };
-  const auto keep_if = [&](bool is_step, const Bounded& x) { return is_step ? keep(x) : x; };
   const bool centers = centering == Centering::mean;
-  const Bounded x(call["x"]);
-  const Bounded w = call.has("weight") ? Bounded(call["weight"]) : 1.0;
+  const Bounded x = call.operand("x");
+  const Bounded weight = call.has("weight") ? call.operand("weight") : 1.0;
+
+  // 1. The statistics. The deviations add up to 0, so the mean's error enters the variance only as
+  //    its own square.
   const Bounded mean = centers ? keep(row_mean(x)) : 0.0;
-  // The deviations add up to 0, so the mean's error enters the variance only as its own square.
   const Bounded deviations = centers ? keep(x - exactly(mean)) : x;
   const Bounded variance = keep(row_mean(keep(square(deviations))) + square(error_of(mean)));
   const Bounded r = keep(inverse_root(keep(variance + eps), eps));
-  const Bounded h = with_errors(deviations, mean) * r;
-  Bounded out = keep_if(call.has("weight"), h) * w;
-  if (call.has("bias")) out = keep(out) + Bounded(call["bias"]);
-  if (!call.has(upstream_name)) return {{"out", out}};
 
-  const Bounded dy(call[upstream_name]);
-  const Bounded kept = keep(h);
-  const Bounded g = keep(dy * w);
-  // Autograd takes the way through r apart from the direct one, and stores each of its steps.
-  const Bounded along = keep(keep(keep(row_mean(keep(g * kept))) * (r / exactly(r))));
+  // 2. The result. In h, the mean's error counts in full.
+  const Bounded unstored_h = (centers ? with_errors(deviations, mean) : deviations) * r;
+  const Bounded h = keep(unstored_h);
+  Results results;
+  if (call.wants("out")) {
+    const Bounded scaled = (call.has("weight") ? h : unstored_h) * weight;
+    results.emplace("out", call.has("bias") ? keep(scaled) + call.operand("bias") : scaled);
+  }
+  if (!call.has(upstream_name)) return results;
+
+  // 3. With g = dy · weight, dx = r · (g - mean(g) - h · mean(g · h)). The last term is what
+  //    reaches x through r. Autograd finds it apart from the others, in steps that meet r's error
+  //    once more, and stores r · g before it adds them.
+  const Bounded dy = call.operand(upstream_name);
+  const Bounded g = keep(dy * weight);
   const Bounded direct = centers ? keep(g - keep(row_mean(g))) : g;
-  const Bounded dx = with_errors(r * keep(direct - keep(kept * along)), keep(exactly(r * g)));
-  Results results{{"out", out}, {"x.grad", dx}};
-  if (call.has("weight")) results.emplace("weight.grad", keep(dy * kept));
+  const Bounded mean_gh = keep(keep(keep(row_mean(keep(g * h))) * (r / exactly(r))));
+  const Bounded dx = r * keep(direct - keep(h * mean_gh));
+  results.emplace("x.grad", with_errors(dx, keep(Bounded(r.value() * g.value()))));
+
+  // 4. Each row's terms of the parameters' gradients.
+  if (call.has("weight")) results.emplace("weight.grad", keep(dy * h));
   if (call.has("bias")) results.emplace("bias.grad", dy);
   return results;
 }
 
 template <NamedTensors (*run)(const OpCall&, const Group&)>
-OpMistakes norm_mistakes(const OpCall& call, const NamedTensors&) {
-  OpMistakes all{{cause::epsilon, "the epsilon is {}",
-                  [](const OpCall& other) { return run(other, Group()); }}};
+Mistakes norm_mistakes(const OpCall& call, const NamedTensors&) {
+  const double eps =
+      call.settings.eps.value_or(run == run_rms_norm ? rms_norm_eps : layer_norm_eps);
+  Mistakes all{wrong_call(run, cause::epsilon,
+                          text("the norm's epsilon is {}, and not ", brief(eps)), [](OpCall&) {})};
   const auto changed = [&](const char* cause, const char* claim, const char* name, double factor,
                            double added) {
     if (!call.has(name)) return;
-    all.push_back({cause, claim, [=](OpCall other) {
-                     other.inputs[name] = other[name] * factor + added;
-                     return run(other, Group());
-                   }});
+    all.push_back(wrong_call(run, cause, claim,
+                             [=](OpCall& c) { c.inputs[name] = c[name] * factor + added; }));
   };
-  changed(cause::missing_bias, "the bias is left out", "bias", 0, 0);
-  changed(cause::missing_offset, "the gain is 1 + weight, as in Gemma", "weight", 1, 1);
+  changed(cause::missing_bias, "the norm's bias is left out", "bias", 0, 0);
+  changed(cause::missing_offset, "the norm's gain is 1 + weight, as in Gemma", "weight", 1, 1);
+  changed(cause::missing_offset, "the norm's gain lacks the 1 of 1 + weight", "weight", 1, -1);
   if (!call.has(upstream_name)) return all;
   for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call.dtype)) {
     all.push_back({cause::narrow_accumulator, narrow.claim("the rows"), [=](OpCall plain) {

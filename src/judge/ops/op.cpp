@@ -5,10 +5,12 @@
 
 #include <goldshard/comm/run_ranks.hpp>
 #include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 
 #include "core/rounding.hpp"
 #include "core/text.hpp"
+#include "judge/bounds/rules.hpp"
 
 namespace goldshard {
 namespace {
@@ -73,12 +75,29 @@ Tensor with_canonical_nans(const Tensor& x) {
 
 }  // namespace
 
+// In f32, a formula's own operations round four times as coarsely.
+Bounded OpCall::operand(const std::string& name) const {
+  const DType run = placement.dtype.value_or(DType::f32);
+  return run == DType::f32 ? as_given(name) : stored(as_given(name), run);
+}
+
+Bounded OpCall::as_given(const std::string& name) const {
+  Bounded x(inputs.at(name));
+  const auto stddev = placement.stddevs.find(name);
+  if (stddev == placement.stddevs.end() || !any(not_equal(stddev->second, 0))) return x;
+  const Tensor sizes = contiguous(broadcast_to(cast(stddev->second, DType::f32), x.shape()));
+  return {x.shape(), [all = x.numbers(), more = data_of<float>(sizes)](std::int64_t i) {
+            return with_errors(all[i], {0, 8.0 * more[i], double{more[i]} * more[i]});
+          }};
+}
+
 const std::vector<Op>& all_ops() {
   static const std::vector<Op> ops = [] {
     std::vector<Op> joined;
     for (const std::vector<Op>& list :
          {product_ops(), elementary_ops(), collective_ops(), activation_ops(), norm_ops(),
-          rotary_ops(), attention_ops(), training_ops()}) {
+          rotary_ops(), attention_ops(),
+          std::vector{embedding_op(), cross_entropy_op(), adamw_op()}}) {
       joined.insert(joined.end(), list.begin(), list.end());
     }
     return joined;
@@ -135,6 +154,27 @@ OpCall read_call(const Op& op, const TensorSource& source, const OpSettings& set
     refuse(op.name, ": --out-dtype must be f32, f16 or bf16, not ", dtype);
   }
   return {inputs, settings, count_ranks(op, letters, settings.ranks), dtype};
+}
+
+Mistake left_unchanged(const std::string& op, std::function<NamedTensors(OpCall)> inputs) {
+  return {cause::unchanged, op + " leaves its input as it was, as when it changes only a copy",
+          std::move(inputs)};
+}
+
+Mistakes mistakes_of(const Op& op, const OpCall& call, const NamedTensors& kernel) {
+  Mistakes all = op.mistakes ? op.mistakes(call, kernel) : Mistakes();
+  if (op.inputs.empty() || !op.codes.empty() || !is_float(call[op.inputs[0].name].dtype()))
+    return all;
+  const auto& [first, shape, kind, is_optional] = op.inputs[0];
+  const OpInput& last = op.inputs.back();
+  const bool keeps_shape = last.name == upstream_name ? last.shape == shape : shape != "..., N";
+  if (!keeps_shape) return all;
+  all.push_back(left_unchanged(op.name, [first = first](const OpCall& given) {
+    NamedTensors results{{"out", given[first]}};
+    if (given.has(upstream_name)) results[first + ".grad"] = given[upstream_name];
+    return results;
+  }));
+  return all;
 }
 
 NamedTensors run_op(const Op& op, const OpCall& call) {

@@ -4,20 +4,23 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include <goldshard/comm/collectives.hpp>
 #include <goldshard/nn/block_formats.hpp>
+#include <goldshard/nn/functions.hpp>
 #include <goldshard/nn/mma.hpp>
 #include <goldshard/nn/quantize.hpp>
 #include <goldshard/optim/rules.hpp>
 
 #include "judge/bounds/sums.hpp"
 #include "judge/statistics/grants.hpp"
+#include "parallel/layout.hpp"
 #include "tensor/source.hpp"
 
-// The table of ops that `goldshard op` runs on a user's own tensors.
+// The table of ops. `op` judges one call of an entry, and `compare` a whole step of such calls.
 namespace goldshard {
 
 using NamedTensors = std::map<std::string, Tensor>;
@@ -58,6 +61,10 @@ struct OpSettings {
   AdamW adamw = {};
   std::int64_t step = 1;
   Allowed allowed = {};
+  /// These two are of attention, and have no flag. A query that has no key gives zeros, unless
+  /// `keyless` is added to all its scores instead, in f32.
+  DropoutOptions dropout = {};
+  std::optional<double> keyless = {};
 
   [[nodiscard]] AdamW adamw_rule() const {
     AdamW rule = adamw;
@@ -66,18 +73,65 @@ struct OpSettings {
   }
 };
 
+/// One rank of a dumped run.
+struct DumpedRank {
+  Layout layout = {};
+  int rank = 0;
+  /// Which part of a tensor a rank holds.
+  std::function<Slice(const std::string& name, int rank)> locate = {};
+
+  [[nodiscard]] std::vector<Range> held(const std::string& name, int axis) const {
+    return locate(name, rank).ranges(axis);
+  }
+  [[nodiscard]] int index(Axis axis) const { return layout.index(rank, axis); }
+  [[nodiscard]] DumpedRank peer(Axis axis, int coordinate) const {
+    return {layout, layout.peer(rank, axis, coordinate), locate};
+  }
+};
+
+/// What a call has as a part of a training step. A call of `op` has none of it.
+struct Placement {
+  /// The run's. A dump may have more digits than the run used, or fewer, so each input counts as
+  /// rounded to it once.
+  std::optional<DType> dtype = {};
+  bounds::SumForm sums = {};
+  /// The σ that inputs come with, for an op that is steep enough to need it.
+  NamedTensors stddevs = {};
+  /// Whether noisy samples follow those errors too, which show all that is linear in them.
+  bool is_sampled = false;
+  /// Each tensor rank's part of the axis that ranks split.
+  std::vector<Range> shards = {};
+  /// For a mistake: the rank that makes it.
+  DumpedRank rank = {};
+};
+
+using bounds::Bounded;
+
 /// An op's inputs, checked against its table entry, and its settings.
 struct OpCall {
   NamedTensors inputs;
   OpSettings settings;
-  int ranks;
+  int ranks = 1;
   /// Of `out`.
-  DType dtype;
+  DType dtype = DType::f32;
   /// Whether the kernel's `out` has no more digits than the first input's dtype holds.
   bool has_narrow_out = false;
   /// Those of the op's `extras` that the kernel has.
   std::set<std::string> extras = {};
+  /// The results that are needed, if not all are.
+  std::set<std::string> wanted = {};
+  Placement placement = {};
 
+  [[nodiscard]] bool wants(const std::string& name) const {
+    return wanted.empty() || wanted.contains(name);
+  }
+  /// The dtype in which the kernel gets that input.
+  [[nodiscard]] DType dtype_of(const std::string& name) const {
+    return placement.dtype.value_or(inputs.at(name).dtype());
+  }
+  /// That input for a formula, with the errors that it comes with; and with its rounding too.
+  [[nodiscard]] Bounded as_given(const std::string& name) const;
+  [[nodiscard]] Bounded operand(const std::string& name) const;
   [[nodiscard]] bool has(const std::string& name) const { return inputs.contains(name); }
   [[nodiscard]] const Tensor& operator[](const std::string& name) const { return inputs.at(name); }
 };
@@ -98,8 +152,6 @@ struct OpInput {
   bool optional = false;
 };
 
-using bounds::Bounded;
-
 /// An op's outputs before their last rounding, as the least careful kernel that is still correct
 /// would compute them. An output that must be exact is left out.
 using Results = std::map<std::string, Bounded>;
@@ -114,18 +166,30 @@ using Results = std::map<std::string, Bounded>;
 }
 
 /// A hypothesis about a wrong kernel.
-struct OpMistake {
+struct Mistake {
   std::string cause;
   /// Completes "It is what results if". A "{}" stands for an epsilon, which is fitted.
   std::string claim;
-  /// Some or all of the outputs, given the call in f32, and any epsilon in its settings.
+  /// The results that it changes, given the call in f32, and any epsilon in its settings.
   std::function<NamedTensors(OpCall)> outcome;
-  /// Whether a kernel that matches it closely fails, even within its allowance.
+  /// Whether a kernel that matches it closely fails, even within its tolerance.
   bool is_telltale = false;
   /// Whether it may be one factor for the whole result, and then names what `scaled` only measures.
   bool is_factor = false;
+  /// Whether `compare` tries it only on the call's own results, as it is too faint to show later.
+  bool is_local = false;
 };
-using OpMistakes = std::vector<OpMistake>;
+using Mistakes = std::vector<Mistake>;
+
+/// Most mistakes are the right op on a wrong call.
+template <class Run>
+[[nodiscard]] Mistake wrong_call(Run run, std::string cause, std::string claim,
+                                 const std::function<void(OpCall&)>& edit) {
+  return {std::move(cause), std::move(claim), [=](OpCall call) {
+            edit(call);
+            return run(call, Group());
+          }};
+}
 
 struct Op {
   std::string name;
@@ -135,13 +199,13 @@ struct Op {
   /// The command line's options that it takes, besides --ranks and --allow.
   std::vector<std::string> options;
   /// Every rank makes this call, and what rank 0 returns is the result.
-  NamedTensors (*run)(const OpCall&, const Group&);
+  std::function<NamedTensors(const OpCall&, const Group&)> run;
   /// The textbook's, with `stored` where unfused kernels write to memory. It shares no code with
   /// `run`, so each checks the other.
-  Results (*formula)(const OpCall&);
+  std::function<Results(const OpCall&)> formula;
   /// Its usual faults, given the call and the kernel's results.
-  OpMistakes (*mistakes)(const OpCall&, const NamedTensors&) = nullptr;
-  /// The inputs that would show more, if an allowance is as large as its result.
+  std::function<Mistakes(const OpCall&, const NamedTensors&)> mistakes = {};
+  /// The inputs that would show more, if a tolerance is as large as its result.
   std::string advice = "inputs whose terms do not cancel, or a wider dtype";
   /// Results that only the formula gives. They are judged if a kernel has them.
   std::vector<std::string> extras = {};
@@ -154,6 +218,11 @@ struct Op {
   /// Sentences for the report, given the call, our results and any of the kernel's.
   std::vector<std::string> (*remarks)(const OpCall&, const NamedTensors&,
                                       const NamedTensors&) = nullptr;
+
+  [[nodiscard]] bool is_exact() const {
+    const auto* plain = formula.target<decltype(&exact)>();
+    return plain != nullptr && *plain == exact;
+  }
 };
 
 // A file for each family.
@@ -168,7 +237,9 @@ struct Op {
 [[nodiscard]] std::vector<Op> norm_ops();
 [[nodiscard]] std::vector<Op> rotary_ops();
 [[nodiscard]] std::vector<Op> attention_ops();
-[[nodiscard]] std::vector<Op> training_ops();
+[[nodiscard]] Op embedding_op();
+[[nodiscard]] Op cross_entropy_op();
+[[nodiscard]] Op adamw_op();
 
 [[nodiscard]] const std::vector<Op>& all_ops();
 /// With the axes that `settings` give it.
@@ -185,6 +256,11 @@ using Letters = std::map<std::string, Shape>;
 /// Reads the tensors that `op` takes. Throws InputError if one is missing or does not fit.
 [[nodiscard]] OpCall read_call(const Op& op, const TensorSource& source,
                                const OpSettings& settings);
+
+[[nodiscard]] Mistake left_unchanged(const std::string& op,
+                                     std::function<NamedTensors(OpCall)> inputs);
+/// The op's own mistakes on this call, and those that any op can make.
+[[nodiscard]] Mistakes mistakes_of(const Op& op, const OpCall& call, const NamedTensors& kernel);
 
 /// Runs `op` on `call.ranks` threads. Every NaN in the result is the canonical one.
 [[nodiscard]] NamedTensors run_op(const Op& op, const OpCall& call);

@@ -60,54 +60,93 @@ NamedTensors run_matmul(const OpCall& call, const Group& world) {
   });
 }
 
-// `b` is the call's, with any errors.
-Results product(const OpCall& call, const Bounded& b) {
+// `b` is the call's, if it has errors.
+Results product(const OpCall& call, const std::optional<Bounded>& b) {
+  constexpr std::int64_t terms_at_once = 1024;  // So that long operands are not held in f64.
   return each_product<Bounded>(call, [&](const std::string& name, const Tensor& x,
                                          const Tensor& y) {
-    const Bounded left(x);
-    const Bounded right = name == "out" ? b : name == "a" ? transpose(b) : Bounded(y);
-    if (name == "bias") return sum(right, 0);
-    Bounded total = name != "out" ? matmul(left, right) : split_sum(call, x.size(-1), [&](Range k) {
-      return matmul(slice(left, -1, k), slice(right, -2, k));
-    });
+    if (name == "bias") return sum(Bounded(y), 0);
+    const std::optional<Bounded> inexact =
+        !b || name == "b" ? std::nullopt : std::optional(name == "out" ? *b : transpose(*b));
+    const auto over = [&](Range terms) {
+      const std::int64_t blocks = std::max<std::int64_t>(ceil_div(terms.size(), terms_at_once), 1);
+      bounds::Product total(with_size(x.shape(), -1, y.size(-1)), blocks, call.placement.sums);
+      for (std::int64_t first = terms.begin; first < terms.end;) {
+        const Range k{first, std::min(first + ceil_div(terms.size(), blocks), terms.end)};
+        total.add(Bounded(slice(x, -1, k)),
+                  inexact ? slice(*inexact, -2, k) : Bounded(slice(y, -2, k)));
+        first = k.end;
+      }
+      return total.result();
+    };
+    Bounded total = name == "out" ? split_sum(call, x.size(-1), over) : over({0, x.size(-1)});
     // --ranks also stands for a GEMM's own split, whose cuts nobody knows.
     const DType dtype = name == "out" ? call.dtype : call[upstream_name].dtype();
-    if (call.ranks > 1) total = with_cuts(total, left.value(), right.value(), dtype);
-    return name == "out" && call.has("bias") ? stored(total, dtype) + Bounded(call["bias"]) : total;
+    if (call.ranks > 1) total = with_cuts(total, cast(x, DType::f64), cast(y, DType::f64), dtype);
+    return name == "out" && call.has("bias") ? stored(total, dtype) + call.operand("bias") : total;
   });
 }
 
-OpMistakes matmul_mistakes(const OpCall& call, const NamedTensors&) {
-  OpMistakes all;
-  const auto add = [&](const char* cause, const std::string& claim, bool is_telltale,
-                       auto multiply) {
-    const auto outcome = [=](const OpCall& wide) {
-      return each_product<Tensor>(wide,
-                                  [&](const std::string& name, const Tensor& x, const Tensor& y) {
-                                    // One rounding, so that a mistake that changes no operand gives
-                                    // the right result.
-                                    Sum total = multiply(x, y);
-                                    if (name == "out" && wide.has("bias"))
-                                      total += Sum(broadcast_to(wide["bias"], total.shape()));
-                                    return total.round(DType::f32);
-                                  });
+// The ways in which a loop over a sum's terms may stop early. Each gives how many of them it takes.
+std::vector<std::pair<std::string, std::function<Range(std::int64_t)>>> early_stops() {
+  std::vector<std::pair<std::string, std::function<Range(std::int64_t)>>> all;
+  for (std::int64_t tile = 1; tile <= 256; tile *= 2) {
+    all.emplace_back(tile == 1
+                         ? "the last term of each sum is left out"
+                         : text("each sum stops before its last tile of up to ", tile, " terms"),
+                     [=](std::int64_t terms) {
+                       return Range{0, terms <= tile ? terms : (terms - 1) / tile * tile};
+                     });
+  }
+  return all;
+}
+
+Mistakes matmul_mistakes(const OpCall& call, const NamedTensors&) {
+  Mistakes all;
+  // `multiply` takes the place of each product.
+  const auto add = [&](const char* cause, const std::string& claim, auto multiply) {
+    const auto one = [=](const OpCall& wide, const std::string& name, const Tensor& x,
+                         const Tensor& y) {
+      // One rounding, so that a mistake that changes no operand gives the right result.
+      Sum total = multiply(x, y);
+      if (name == "out" && wide.has("bias"))
+        total += Sum(broadcast_to(wide["bias"], total.shape()));
+      return total.round(DType::f32);
     };
-    all.push_back({cause, claim, outcome, is_telltale});
+    all.push_back({cause, claim, [=](const OpCall& wide) {
+                     return each_product<Tensor>(wide, std::bind_front(one, wide));
+                   }});
   };
-  for (const NarrowOperands& narrow : NarrowOperands::likely_for(call["a"].dtype())) {
-    add(narrow.cause, narrow.claim, true, [=](const Tensor& x, const Tensor& y) {
+  for (const NarrowOperands& narrow : NarrowOperands::likely_for(call.dtype_of("a"))) {
+    add(narrow.cause, narrow.claim, [=](const Tensor& x, const Tensor& y) {
       return Sum::matmul(narrow.apply(x), narrow.apply(y));
     });
+    all.back().is_telltale = true;
   }
-  for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call["a"].dtype())) {
-    add(cause::narrow_accumulator, narrow.claim("the products"), false,
+  for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call.dtype_of("a"))) {
+    constexpr std::int64_t most_steps = std::int64_t{1} << 31;  // About ten seconds.
+    if (call.placement.dtype && call["a"].numel() * call["b"].size(-1) > most_steps) break;
+    add(cause::narrow_accumulator, narrow.claim("the products"),
         [=](const Tensor& x, const Tensor& y) { return Sum(narrow.matmul(x, y)); });
   }
-  if (!call.has("bias")) return all;
-  all.push_back({cause::missing_bias, "the bias is left out", [](OpCall other) {
-                   other.inputs.erase("bias");
-                   return run_matmul(other, Group());
-                 }});
+  const auto edited = [&](const char* cause, const char* claim, auto edit) {
+    all.push_back(wrong_call(run_matmul, cause, claim, edit));
+  };
+  if (call.has("bias"))
+    edited(cause::missing_bias, "the bias is left out", [](OpCall& c) { c.inputs.erase("bias"); });
+  // Both are the plain transpose if b is square.
+  edited(cause::permuted,
+         "the weight is used transposed: its memory is [N, K], and is read as [K, N]",
+         [](OpCall& c) { c.inputs["b"] = reshape(transpose(c["b"]), c["b"].shape()); });
+  edited(cause::permuted,
+         "the weight is used transposed: its memory is [K, N], and is read as [N, K]",
+         [](OpCall& c) { c.inputs["b"] = transpose(reshape(c["b"], transpose(c["b"]).shape())); });
+  for (const auto& [claim, kept] : early_stops()) {
+    add(cause::lost_terms, claim, [kept = kept](const Tensor& x, const Tensor& y) {
+      return Sum::matmul(slice(x, -1, kept(x.size(-1))), slice(y, -2, kept(x.size(-1))));
+    });
+    all.back().is_local = true;
+  }
   return all;
 }
 
@@ -117,17 +156,24 @@ NamedTensors run_sum(const OpCall& call, const Group& world) {
 }
 
 Results sum_formula(const OpCall& call) {
-  const Tensor& x = call["x"];
-  return {{"out", split_sum(call, x.size(-1),
-                            [&](Range n) { return sum(Bounded(slice(x, -1, n)), -1); })}};
+  const Bounded x = call.operand("x");
+  return {{"out", split_sum(call, x.shape().back(), [&](Range terms) {
+             return sum(slice(x, -1, terms), -1, DType::f32, call.placement.sums);
+           })}};
 }
 
-OpMistakes sum_mistakes(const OpCall& call, const NamedTensors&) {
-  OpMistakes all;
-  for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call["x"].dtype())) {
+Mistakes sum_mistakes(const OpCall& call, const NamedTensors&) {
+  Mistakes all;
+  for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call.dtype_of("x"))) {
     all.push_back({cause::narrow_accumulator, narrow.claim("the terms"), [=](const OpCall& wide) {
                      return NamedTensors{{"out", narrow.sum(wide["x"])}};
                    }});
+  }
+  for (const auto& [claim, kept] : early_stops()) {
+    all.push_back(wrong_call(run_sum, cause::lost_terms, claim, [kept = kept](OpCall& c) {
+      c.inputs["x"] = slice(c["x"], -1, kept(c["x"].size(-1)));
+    }));
+    all.back().is_local = true;
   }
   return all;
 }
@@ -185,7 +231,7 @@ std::vector<Op> product_ops() {
                   optional_input(upstream_name, "..., M, N")},
        .options = {"--out-dtype"},
        .run = run_matmul,
-       .formula = [](const OpCall& call) { return product(call, Bounded(call["b"])); },
+       .formula = [](const OpCall& call) { return product(call, std::nullopt); },
        .mistakes = matmul_mistakes,
        .remarks = name_tensor_cores},
       {"sum",

@@ -1,4 +1,5 @@
-// Rotary embeddings. Ranks share out the samples.
+// Rotary embeddings: x cos + partner(x) sin, where feature i's partner is i + d/2 among the first
+// d. Ranks share out the samples.
 
 #include <cmath>
 
@@ -14,61 +15,107 @@ namespace goldshard {
 namespace {
 
 Tensor frequencies_of(const OpCall& call) {
-  return rotary_frequencies(call["x"].size(3), call.settings.theta);
-}
-
-NamedTensors run_at(const Tensor& frequencies, const OpCall& call, const Group& world) {
-  return differentiate(call, call.dtype, [&](const Variables& inputs) {
-    const Variable x = own_rows(inputs.at("x"), world);
-    return gather_from_region(rotary(x, frequencies, {call.settings.position}), world, 0);
-  });
+  return call.has("frequencies") ? call["frequencies"]
+                                 : rotary_frequencies(call["x"].size(3), call.settings.theta);
 }
 
 NamedTensors run_rotary(const OpCall& call, const Group& world) {
-  return run_at(frequencies_of(call), call, world);
+  RotaryOptions options{.first_position = call.settings.position,
+                        .scale = call.settings.scale.value_or(1),
+                        .partial = true};
+  if (call.has("positions")) options.positions = own_share(call["positions"], 0, world);
+  return differentiate(call, call.dtype, [&](const Variables& inputs) {
+    const Variable x = own_rows(inputs.at("x"), world);
+    return gather_from_region(rotary(x, frequencies_of(call), options), world, 0);
+  });
+}
+
+// [B or 1, T, 1, d/2]
+Bounded angles_of(const OpCall& call) {
+  const std::int64_t length = call["x"].size(1);
+  const Tensor counted = call.has("positions") ? call["positions"] : unsqueeze(arange(length), 0);
+  const Bounded positions(reshape(cast(counted, DType::f64), {counted.size(0), length, 1, 1}) +
+                          static_cast<double>(call.settings.position));
+  // A kernel that computes a given table by itself gets other last bits.
+  if (call.has("frequencies")) return positions * (Bounded(call["frequencies"]) * 1.0);
+  const std::int64_t pairs = call["x"].size(3) / 2;
+  return positions * exp(-(Bounded(arange(pairs)) / static_cast<double>(pairs)) *
+                         std::log(call.settings.theta));
 }
 
 Results rotary_formula(const OpCall& call) {
   const auto keep = [&](const Bounded& x) { return stored(x, call.dtype); };
-  const std::int64_t length = call["x"].size(1);
-  const std::int64_t half = call["x"].size(3) / 2;
-  const Bounded pairs(concatenate({arange(half), arange(half)}, 0));
-  const Bounded frequencies =
-      exp(-(pairs / static_cast<double>(half)) * std::log(call.settings.theta));
-  const Range positions{call.settings.position, call.settings.position + length};
-  const Bounded angles = reshape(Bounded(arange(positions)), {length, 1, 1}) * frequencies;
-  const Bounded cosines = keep(cos(angles));
-  const Bounded sines = keep(sin(angles));
-  const auto turn = [&](const Tensor& x, const Bounded& sine) {
-    const std::vector<Tensor> halves = split(x, 3, {half, half});
-    return keep(Bounded(x) * cosines) +
-           keep(Bounded(concatenate({-halves[1], halves[0]}, 3)) * sine);
+  const Bounded angles = angles_of(call);
+  const std::int64_t pairs = angles.shape()[3];
+  const std::vector sizes{pairs, pairs, call["x"].size(3) - 2 * pairs};
+  const auto table = [&](const Bounded& x) {
+    return keep(call.settings.scale ? x * *call.settings.scale : x);
   };
-  if (!call.has(upstream_name)) return {{"out", turn(call["x"], sines)}};
-  return {{"out", turn(call["x"], sines)}, {"x.grad", turn(call[upstream_name], -sines)}};
+  const Bounded cosines = table(cos(angles));
+  const Bounded sines = table(sin(angles));
+  const auto rotated = [&](const Bounded& x, const Bounded& sine) {
+    const Bounded first = slice(x, 3, range_of(sizes, 0));
+    const Bounded second = slice(x, 3, range_of(sizes, 1));
+    return bounds::concatenate(
+        {keep(first * cosines) - keep(second * sine), keep(second * cosines) + keep(first * sine),
+         slice(x, 3, range_of(sizes, 2))},
+        3);
+  };
+  Results results;
+  if (call.wants("out")) results.emplace("out", rotated(call.operand("x"), sines));
+  if (call.has(upstream_name))
+    results.emplace("x.grad", rotated(call.operand(upstream_name), -sines));
+  return results;
 }
 
 // From neighbouring pairs to pairs half a head apart, or back.
-Tensor regrouped(const Tensor& x, bool back) {
-  const std::int64_t half = x.size(3) / 2;
-  const Shape pairs{x.size(0), x.size(1), x.size(2), back ? 2 : half, back ? half : 2};
-  return reshape(transpose(reshape(x, pairs)), x.shape());
+Tensor regrouped(const Tensor& x, std::int64_t pairs, bool back) {
+  const std::vector<Tensor> parts = split(x, 3, {2 * pairs, x.size(3) - 2 * pairs});
+  const Shape grid{x.size(0), x.size(1), x.size(2), back ? 2 : pairs, back ? pairs : 2};
+  return concatenate({reshape(transpose(reshape(parts[0], grid)), parts[0].shape()), parts[1]}, 3);
 }
 
-OpMistakes rotary_mistakes(const OpCall&, const NamedTensors&) {
-  OpMistakes all{{cause::rotary_pairs, "neighbouring features turn, and not i with i + D/2",
-                  [](const OpCall& given) {
-                    OpCall call = given;
-                    for (auto& [name, x] : call.inputs) x = regrouped(x, false);
-                    NamedTensors results = run_rotary(call, Group());
-                    for (auto& [name, y] : results) y = regrouped(y, true);
-                    return results;
-                  }}};
+NamedTensors with_neighbours(OpCall call) {
+  const std::int64_t pairs = frequencies_of(call).numel();
+  for (auto& [name, x] : call.inputs) x = x.ndim() == 4 ? regrouped(x, pairs, false) : x;
+  NamedTensors results = run_rotary(call, Group());
+  for (auto& [name, y] : results) y = regrouped(y, pairs, true);
+  return results;
+}
+
+Mistakes rotary_mistakes(const OpCall& call, const NamedTensors&) {
+  Mistakes all{{cause::rotary_pairs, "neighbouring features rotate, and not i with i + D/2",
+                with_neighbours}};
+  const auto add = [&](const char* cause, const std::string& claim, const auto& edit) {
+    all.push_back(wrong_call(run_rotary, cause, claim, edit));
+  };
+  const Tensor right = frequencies_of(call);
+  const auto with_table = [&](const char* cause, const std::string& claim, const Tensor& wrong) {
+    add(cause, claim, [=](OpCall& c) { c.inputs["frequencies"] = wrong; });
+  };
   for (const DType dtype : {DType::bf16, DType::f16}) {
-    all.push_back({cause::rotary_precision, text("the frequencies are rounded to ", dtype),
-                   [=](const OpCall& call) {
-                     return run_at(cast(frequencies_of(call), dtype), call, Group());
-                   }});
+    with_table(cause::rotary_precision, text("the rotary frequencies are rounded to ", dtype),
+               cast(cast(right, dtype), DType::f32));
+  }
+  // The bases of well-known models.
+  for (const std::int64_t base :
+       {10'000, 50'000, 100'000, 150'000, 500'000, 1'000'000, 2'000'000, 5'000'000, 10'000'000}) {
+    if (right.numel() == 0) break;
+    with_table(cause::rotary_table,
+               text("the rotary frequencies are the plain ones of base ", base),
+               rotary_frequencies(2 * right.numel(), static_cast<double>(base)));
+  }
+  with_table(cause::rotary_table, "the rotary angles have the other sign", -right);
+  with_table(cause::rotary_table, "the rotary exponents are i / D, and not 2i / D", sqrt(right));
+  add(cause::rotary_table, "the rotary positions are one ahead",
+      [](OpCall& c) { ++c.settings.position; });
+  add(cause::rotary_table, "the rotary positions are 0, 1, 2 and so on", [](OpCall& c) {
+    c.settings.position = 0;
+    c.inputs.erase("positions");
+  });
+  if (call.settings.scale) {
+    add(cause::rotary_table, "the rotary cosines and sines are not scaled",
+        [](OpCall& c) { c.settings.scale.reset(); });
   }
   return all;
 }
@@ -77,8 +124,11 @@ OpMistakes rotary_mistakes(const OpCall&, const NamedTensors&) {
 
 std::vector<Op> rotary_ops() {
   return {{"rotary",
-           "Turns the pairs (i, i + D/2)",
-           {{"x", "B, T, H, D"}, optional_input(upstream_name, "B, T, H, D")},
+           "Rotates the pairs (i, i + D/2)",
+           {{"x", "B, T, H, D"},
+            {"positions", "B, T", OpInput::Kind::integer, true},
+            optional_input("frequencies", "P"),
+            optional_input(upstream_name, "B, T, H, D")},
            {"--theta", "--position", "--out-dtype"},
            run_rotary,
            rotary_formula,

@@ -197,7 +197,7 @@ std::vector<OperandMistake> operand_mistakes(bool is_swizzled) {
   };
 }
 
-OpMistakes scaled_matmul_mistakes(const OpCall& call, const NamedTensors& kernel) {
+Mistakes scaled_matmul_mistakes(const OpCall& call, const NamedTensors& kernel) {
   if (kernel.empty()) return {};
   const ScaledOperands right = scaled_operands(call);
   const Tensor bias = call.has("bias") ? cast(call["bias"], DType::f64) : zeros({}, DType::f64);
@@ -209,7 +209,7 @@ OpMistakes scaled_matmul_mistakes(const OpCall& call, const NamedTensors& kernel
   const auto product = [](const ScaledOperands& x) {
     return matmul(x.a.decoded(), transpose(x.b.decoded()));
   };
-  OpMistakes all;
+  Mistakes all;
   for (const OperandMistake& mistake : operand_mistakes(call.settings.swizzle)) {
     for (const std::string which : {"a", "b", "a and b"}) {
       ScaledOperands wrong = right;

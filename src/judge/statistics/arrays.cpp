@@ -12,31 +12,19 @@ std::int64_t width_of(const Tensor& x) {
   return x.ndim() == 0 ? 1 : x.size(-1);
 }
 
-template <class Visit>
-void for_each_cell(const Tensor& x, Visit visit) {
-  const Tensor held = floats(x, x.shape());
-  const float* data = data_of<float>(held);
-  const std::int64_t width = width_of(x);
-  const std::int64_t rows = width == 0 ? 0 : x.numel() / width;
-  for (std::int64_t row = 0; row < rows; ++row) {
-    for (std::int64_t column = 0; column < width; ++column) visit(row, column, *data++);
-  }
+double sum_of_squares(const Reader& reader, Range range) {
+  Chunk<float> scratch;
+  double total = 0;
+  for_each_chunk(range, [&](Range chunk) {
+    const float* values = reader.read(chunk, scratch);
+    total += totals_of<1, 0>(chunk.size(),
+                             [=](std::int64_t i) { return std::array{square(values[i])}; })[0];
+  });
+  return total;
 }
 
-template <class Term, class Finish>
-Tensor reduce_rows(const Tensor& x, Term term, Finish finish) {
-  Shape shape = x.shape();
-  const auto width = static_cast<double>(std::exchange(shape.back(), 1));
-  std::vector<double> totals(numel(shape));
-  for_each_cell(x, [&](auto row, auto, double value) { totals[row] += term(value); });
-  for (double& total : totals) total = finish(total / width);
-  return {shape, totals};
-}
-
-// A factor that puts the largest square at 2^48: high, so that f32 has room for small ones below.
-double headroom(const Tensor& x) {
-  const double top = largest(x);
-  return top == 0 ? 1 : 0x1p24 / top;
+Reader floats_of(const Tensor& x) {
+  return Reader(is_float(x.dtype()) ? x : cast(x, DType::f32));
 }
 
 }  // namespace
@@ -76,18 +64,20 @@ Tensor as_matrix(const Tensor& x) {
   return reshape(x, {-1, width_of(x)});
 }
 
-Tensor row_mean(const Tensor& x) {
-  return reduce_rows(x, std::identity(), std::identity());
-}
-
 Tensor row_rms(const Tensor& x) {
-  return reduce_rows(x, square, [](double mean) { return std::sqrt(mean); });
+  const Reader reader = floats_of(x);
+  const Shape shape = with_size(x.shape(), -1, 1);
+  const std::int64_t width = x.size(-1);
+  std::vector<double> roots(numel(shape));
+  for (std::int64_t row = 0; row < std::ssize(roots); ++row) {
+    roots[row] = std::sqrt(sum_of_squares(reader, {row * width, (row + 1) * width}) /
+                           static_cast<double>(width));
+  }
+  return {shape, roots};
 }
 
 double norm(const Tensor& x) {
-  double total = 0;
-  for_each_cell(x, [&](auto, auto, double value) { total += value * value; });
-  return std::sqrt(total);
+  return std::sqrt(sum_of_squares(floats_of(is_transposed(x) ? transpose(x) : x), {0, x.numel()}));
 }
 
 double largest(const Tensor& x) {
@@ -118,8 +108,8 @@ Tensor typical_size(const Tensor& x) {
       const float* values =
           reader.read({row * width + part.begin, row * width + part.end}, scratch);
       for (std::int64_t i = 0; i < part.size(); ++i) columns[part.begin + i] += square(values[i]);
-      rows[row] += std::transform_reduce(values, values + part.size(), 0.0, std::plus(), square);
     });
+    rows[row] = sum_of_squares(reader, {row * width, (row + 1) * width});
   }
   const double total = std::sqrt(std::reduce(rows.begin(), rows.end()));
   if (total == 0) return zeros(x.shape());
@@ -127,17 +117,6 @@ Tensor typical_size(const Tensor& x) {
   for (double& column : columns) column = std::sqrt(column);
   return times(broadcast_to(Tensor(with_size(x.shape(), -1, 1), rows), x.shape()),
                Tensor({width}, columns));
-}
-
-Tensor term_norms(const Tensor& a, const Tensor& b) {
-  const double lift_a = headroom(a);
-  const double lift_b = headroom(b);
-  const auto squares = [](const Tensor& x, double lift) {
-    const auto lifted = [=](double value) { return square(value * lift); };
-    return is_transposed(x) ? transpose(pointwise(lifted, transpose(x))) : pointwise(lifted, x);
-  };
-  return pointwise([=](double total) { return std::sqrt(total) / (lift_a * lift_b); },
-                   matmul(squares(a, lift_a), squares(b, lift_b)));
 }
 
 Tensor only(const Tensor& x, int axis, const std::vector<Range>& ranges) {

@@ -10,6 +10,7 @@
 #include <goldshard/tensor/views.hpp>
 
 #include "core/parallel_for.hpp"
+#include "core/vectorized.hpp"
 #include "tensor/reader.hpp"
 #include "tensor/strided.hpp"
 
@@ -36,10 +37,10 @@ template <class... Doubles>
 [[nodiscard]] Tensor floats(const Tensor& x, const Shape& shape);
 
 template <class F, class... Floats>
-[[gnu::flatten, gnu::noinline]] void fill(F f, std::int64_t count, float* __restrict out,
-                                          const Floats*... in) {
-  for (std::int64_t i = 0; i < count; ++i)
+void fill(F f, std::int64_t count, float* out, const Floats*... in) {
+  for_each_index({0, count}, [=](std::int64_t i) {
     out[i] = static_cast<float>(f(static_cast<double>(in[i])...));
+  });
 }
 
 /// `f` of each element of `first` and those of `rest`, which are broadcast to its shape.
@@ -70,8 +71,7 @@ template <class F, class... Tensors>
 /// [..., N] as [rows, N].
 [[nodiscard]] Tensor as_matrix(const Tensor& x);
 
-// Along the last axis, which stays, with size 1.
-[[nodiscard]] Tensor row_mean(const Tensor& x);
+/// Along the last axis, which stays, with size 1.
 [[nodiscard]] Tensor row_rms(const Tensor& x);
 
 [[nodiscard]] double norm(const Tensor& x);
@@ -81,9 +81,6 @@ template <class F, class... Tensors>
 /// How large each element would be if it were not small by chance: the root mean square of its row
 /// times that of its column, over that of the whole. In a vector, that of the whole.
 [[nodiscard]] Tensor typical_size(const Tensor& x);
-
-/// For each element of `matmul(a, b)`, the root of the sum of its terms' squares.
-[[nodiscard]] Tensor term_norms(const Tensor& a, const Tensor& b);
 
 /// `x` with zeros outside `ranges` of `axis`.
 [[nodiscard]] Tensor only(const Tensor& x, int axis, const std::vector<Range>& ranges);

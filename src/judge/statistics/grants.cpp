@@ -75,7 +75,7 @@ bool scatters_like(const Evidence& evidence, const Tensor& outcome) {
     return arrays::norm(scatter_about(finite(expected.value), finite(x)));
   };
   const double all = arrays::norm(finite(expected.error_stddev));
-  const double shared = expected.detail ? arrays::norm(finite(expected.detail->in_all)) : 0;
+  const double shared = arrays::norm(finite(expected.in_all));
   // Storing rounds each element, whatever the formula says that they may share.
   const double own = std::sqrt(std::max(all * all - shared * shared, all * all / 1024));
   return scatter(evidence.actual) <=
@@ -105,11 +105,14 @@ Mismatch mismatch_allowing(const Evidence& evidence, const std::vector<Tensor>& 
   const auto widened = [&](const Tensor& error_stddev, double share = 1) {
     return arrays::hypot(finite(error_stddev), spread * (1.5 * share));
   };
-  Expectation wider{right, widened(evidence.expected.error_stddev), widened(evidence.expected.peak),
-                    evidence.expected.detail, evidence.expected.drift};
+  Expectation wider{right,
+                    widened(evidence.expected.error_stddev),
+                    widened(evidence.expected.peak),
+                    evidence.expected.detail,
+                    evidence.expected.drift,
+                    widened(evidence.expected.in_all, usual_share)};
   if (const auto& known = evidence.expected.detail)
-    wider.detail = {full({}, HUGE_VAL), widened(known->in_row),
-                    widened(known->in_all, usual_share)};
+    wider.detail = {full({}, HUGE_VAL), widened(known->in_row)};
   const auto test = [&](const Tensor& actual) {
     wider.value =
         right * minimum(maximum(factors_on(right, actual), further(least)), further(most));

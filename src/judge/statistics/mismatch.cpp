@@ -1,3 +1,11 @@
+// Holds a tensor to the tests of docs/verdicts.md, in one pass over its rows.
+//
+// 1. Each element's error is measured against its own tolerance. An error of 0.03 where σ is 0.001,
+//    among a million elements, is 30 σ where 6.4 are allowed, so its ratio is 4.7.
+// 2. The same elements go to `RowTests`, which finds what no single one shows: errors that are all
+//    a little too large, or that all lean one way.
+// 3. The test with the highest ratio is reported, and the finest resolution of any.
+
 #include "judge/statistics/mismatch.hpp"
 
 #include <algorithm>
@@ -10,6 +18,7 @@
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
+#include "core/vectorized.hpp"
 #include "judge/bounds/roundings.hpp"
 #include "judge/statistics/arrays.hpp"
 #include "judge/statistics/narrow.hpp"
@@ -57,68 +66,99 @@ class Examiner {
   };
 
   Examiner(const Tensor& actual, const Expectation& expected)
-      : limit_(element_limit(actual.numel())) {
-    std::vector<Tensor> all{actual, expected.value, expected.error_stddev, expected.peak};
-    if (const auto& more = expected.detail)
-      all.insert(all.end(), {more->worst, more->in_row, more->in_all});
-    for (const Tensor& x : all) readers_.emplace_back(broadcast_to(x, actual.shape()));
+      : limit_(element_limit(actual.numel())), has_detail_(expected.detail) {
+    const auto detail = expected.detail.value_or(Expectation::Detail{});
+    for (const Tensor& x : {actual, expected.value, expected.error_stddev, expected.peak,
+                            expected.in_all, detail.worst, detail.in_row}) {
+      if (has_detail_ || readers_.size() < 5)
+        readers_.emplace_back(broadcast_to(x, actual.shape()));
+    }
   }
 
-  [[nodiscard]] Row examine(Range row, const RowTests& tests) const {
+  // The worst element is noted only if its ratio is above `so_far`.
+  [[nodiscard]] Row examine(Range row, const RowTests& tests, double so_far) const {
     Row found{};
+    found.elements.worst.ratio = so_far;
     std::array<Chunk<double>, 7> scratch;
-    std::array<RowTests::Element, std::tuple_size_v<Chunk<double>>> kept;
-    const bool has_detail = readers_.size() == scratch.size();
+    RowTests::Elements kept;
+    Chunk<double> tolerances;
     for_each_chunk(row, [&](Range range) {
       std::array<const double*, 7> in{};
-      for (std::size_t k = 0; k < readers_.size(); ++k) in[k] = readers_[k].read(range, scratch[k]);
-      std::size_t count = 0;
-      for (std::int64_t i = 0; i < range.size(); ++i) {
-        const double stddev = std::max(least_stddev, in[2][i]);
-        const double peak = std::max(least_stddev, in[3][i]);
-        const double reach = limit_ * peak;
-        const double allowed = has_detail ? std::min(reach, in[4][i]) : reach;
-        if (!test(range.begin + i, in[0][i], in[1][i], allowed, found.elements) || peak == HUGE_VAL)
-          continue;
-        // One outlier is for the test of elements.
-        kept[count++] = {in[1][i],
-                         std::clamp(in[0][i] - in[1][i], -reach, reach),
-                         stddev,
-                         peak,
-                         has_detail ? in[5][i] : peak,
-                         has_detail ? in[6][i] : usual_share * stddev};
-      }
-      tests.gather(std::span(kept).first(count), found.sums);
+      for (std::size_t k = 0; k < in.size(); ++k)
+        in[k] = k < readers_.size() ? readers_[k].read(range, scratch[k]) : in[3];
+      kept.size = range.size();
+      const bool needs_a_look = measure(in, kept, tolerances.data(), found.elements);
+      for (std::int64_t i = 0; needs_a_look && i < range.size(); ++i)
+        note(range.begin + i, in[0][i], in[1][i], tolerances[i], found.elements);
+      tests.gather(kept, found.sums);
     });
     return found;
   }
 
  private:
-  // Returns whether the element counts in the other tests.
-  static bool test(std::int64_t index, double value, double wanted, double allowed,
-                   Elements& found) {
+  // Fills `kept` and `tolerances`. Returns whether an element is not finite, is beyond its
+  // tolerance, or is the worst so far.
+  bool measure(const std::array<const double*, 7>& in, RowTests::Elements& kept, double* tolerances,
+               Elements& found) const {
+    const double uncapped = has_detail_ ? 0 : HUGE_VAL;
+    const double least_share = has_detail_ ? 0 : usual_share;
+    constexpr double tiny = 0x1p-1000;  // Tells a value with an infinite tolerance from a zero.
+    Chunk<double> ratios;
+    Chunk<double> sharpness;  // 1 over the resolution.
+    for_each_index({0, kept.size}, [=, limit = limit_, &kept, &ratios, &sharpness](std::int64_t i) {
+      const auto larger = [](double a, double b) { return a > b ? a : b; };
+      const auto smaller = [](double a, double b) { return a < b ? a : b; };
+      const auto [actual, right, given_stddev, given_peak, in_all, worst, in_row] =
+          std::array{in[0][i], in[1][i], in[2][i], in[3][i], in[4][i], in[5][i], in[6][i]};
+      const double stddev = larger(given_stddev, least_stddev);
+      const double peak = larger(given_peak, least_stddev);
+      const double reach = limit * peak;
+      const double tolerance = smaller(worst + uncapped, reach);
+      const double size = std::abs(actual - right);
+      const double ratio = size / tolerance;
+      const double least = std::abs(right) / tolerance + tiny;
+      tolerances[i] = tolerance;
+      ratios[i] = size < HUGE_VAL ? larger(ratio, 0) : HUGE_VAL;
+      sharpness[i] = (size < HUGE_VAL ? right : 0) == 0 ? 0 : least;
+      // Structural zeros would dilute the rest, and one outlier is for the test of elements.
+      const bool counts = (size + peak < HUGE_VAL ? size + std::abs(right) : 0) > 0;
+      const double error = std::copysign(smaller(size, reach), actual - right);
+      const double common = larger(in_all, least_share * stddev);
+      kept.value[i] = counts ? right : 0;
+      kept.error[i] = counts ? error : 0;
+      kept.error_stddev[i] = counts ? stddev : 0;
+      kept.peak[i] = counts ? peak : 0;
+      kept.in_row[i] = counts ? in_row : 0;
+      kept.in_all[i] = counts ? common : 0;
+    });
+    const auto [highest, sharpest] = totals_of<0, 2>(kept.size, [&](std::int64_t i) {
+      return std::array{ratios[i], sharpness[i]};
+    });
+    found.has_values = found.has_values || sharpest > 0;
+    if (sharpest > tiny) found.worst.resolution = std::min(found.worst.resolution, 1 / sharpest);
+    return highest > std::min(1.0, found.worst.ratio);
+  }
+
+  void note(std::int64_t index, double value, double wanted, double tolerance,
+            Elements& found) const {
     const double error = std::abs(value - wanted);
     if (!std::isfinite(error)) {
       if (!same(value, wanted) && found.not_finite.outliers++ == 0) found.not_finite.worst = index;
       (std::isnan(wanted) ? found.has_nans : found.has_infinities) = true;
-      return false;
+      return;
     }
-    if (error == 0 && wanted == 0) return false;  // Structural zeros would dilute the rest.
-    found.has_values = found.has_values || wanted != 0;
     Mismatch& worst = found.worst;
-    const double ratio = error == 0 ? 0 : error / allowed;
+    const double ratio = error == 0 ? 0 : error / tolerance;
     worst.outliers += ratio > 1 ? 1 : 0;
-    worst.resolution = std::min(worst.resolution, allowed / std::abs(wanted));
-    if (ratio > worst.ratio) {
-      worst.error = worst.worst_error = error;
-      worst.tolerance = worst.worst_tolerance = allowed;
-      worst.ratio = ratio;
-      worst.worst = index;
-    }
-    return true;
+    if (ratio <= worst.ratio) return;
+    worst.error = worst.worst_error = error;
+    worst.tolerance = worst.worst_tolerance = tolerance;
+    worst.ratio = ratio;
+    worst.worst = index;
   }
 
   double limit_;
+  bool has_detail_;
   // The actual values, and then the fields of the expectation.
   std::vector<Reader> readers_;
 };
@@ -164,9 +204,11 @@ Mismatch mismatch(const Tensor& actual, const Expectation& expected) {
   for (std::int64_t first = 0; first * width < count; first += rows_at_once) {
     std::vector<Examiner::Row> found(std::min(rows_at_once, ceil_div(count, width) - first));
     parallel_for(std::ssize(found), ceil_div(elementwise_grain, width), [&](Range range) {
+      double so_far = all.worst.ratio;
       for (std::int64_t i = range.begin; i < range.end; ++i) {
         const std::int64_t start = (first + i) * width;
-        found[i] = examiner.examine({start, std::min(start + width, count)}, rows);
+        found[i] = examiner.examine({start, std::min(start + width, count)}, rows, so_far);
+        so_far = found[i].elements.worst.ratio;
       }
     });
     for (std::int64_t i = 0; i < std::ssize(found); ++i) {
@@ -193,7 +235,15 @@ Mismatch mismatch(const Tensor& actual, const Expectation& expected, DType dtype
   // A smaller change would be rounded away.
   if (result.resolution > 0)
     result.resolution = std::max(result.resolution, bounds::storing(dtype).unit);
-  const Mismatch cut = likeness(actual, expected.value, truncated(expected.value, dtype), dtype);
+  const auto if_cut = [&](Range part) {
+    const auto of = [&](const Tensor& x) { return slice(reshape(x, {x.numel()}), 0, part); };
+    const Tensor right = of(broadcast_to(expected.value, actual.shape()));
+    return likeness(of(actual), right, truncated(right, dtype), dtype);
+  };
+  // Most tensors are plainly not cut off, as a part of them shows.
+  const std::int64_t count = actual.numel();
+  Mismatch cut = if_cut({0, std::min(count, elementwise_grain)});
+  if (count > elementwise_grain && (cut.ratio == 0 || cut.ratio > 0.4)) cut = if_cut({0, count});
   if (cut.fails() && !result.fails()) result.take_test(cut);
   return result;
 }

@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include <goldshard/core/slice.hpp>
-#include <goldshard/tensor/tensor.hpp>
+#include <goldshard/tensor/views.hpp>
 #include <goldshard/testing/verdict.hpp>
 
 // The tests that `op` and `compare` hold a tensor to. docs/verdicts.md derives them.
@@ -22,20 +22,20 @@ struct Expectation {
   /// The same for judging single elements. It is larger where σ is an estimate from a few samples.
   Tensor peak;
 
-  /// What a formula knows besides: the worst case, and the parts of σ that may be one error for a
-  /// whole row and for the whole tensor.
+  /// What `op` knows besides: the worst case, and the part of σ that may be one error for a row.
   struct Detail {
     Tensor worst;
     Tensor in_row;
-    Tensor in_all;
   };
   std::optional<Detail> detail = {};
   /// By what share all values may be off together, beyond what those say.
   double drift = 0;
+  /// The part of σ that may be one error for the whole tensor.
+  Tensor in_all = zeros({});
 };
 
-/// Without detail, a whole tensor may share this much of σ: what the values of one binade of bf16
-/// share by chance, and half as much again.
+/// Without detail, a whole tensor may share at least this much of σ: what the values of one binade
+/// of bf16 share by chance, and half as much again.
 inline constexpr double usual_share = 1.0 / 7;
 
 /// How far a tensor is from what was expected, by whichever test it comes closest to failing.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <map>
 
 #include "core/indexing.hpp"
 #include "core/rounding.hpp"
@@ -86,6 +87,17 @@ Tensor NarrowAccumulator::sum(const Tensor& x) const {
 
 Tensor NarrowAccumulator::sum_of_rows(const Tensor& x) const {
   return sum(transpose(arrays::as_matrix(x)));
+}
+
+Tensor NarrowAccumulator::sum_by_id(const Tensor& x, const Tensor& ids, std::int64_t count) const {
+  std::map<std::int64_t, std::vector<std::int64_t>> rows;
+  for (std::int64_t row = 0; const std::int64_t id : ids.to_vector<std::int64_t>())
+    rows[id].push_back(row++);
+  const Tensor terms = arrays::as_matrix(x);
+  std::vector<Tensor> sums(count, zeros({x.size(-1)}));
+  for (const auto& [id, own] : rows)
+    sums.at(id) = sum_of_rows(take(terms, 0, Tensor::from_vector({std::ssize(own)}, own)));
+  return stack(sums, 0);
 }
 
 }  // namespace goldshard

@@ -37,6 +37,8 @@ struct NarrowAccumulator {
   [[nodiscard]] Tensor sum(const Tensor& x) const;
   /// Over all axes but the last.
   [[nodiscard]] Tensor sum_of_rows(const Tensor& x) const;
+  /// [count, N]: for each id, the sum of those rows of x [..., N] that `ids` [...] give it.
+  [[nodiscard]] Tensor sum_by_id(const Tensor& x, const Tensor& ids, std::int64_t count) const;
 };
 
 }  // namespace goldshard

@@ -5,12 +5,44 @@
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
+#include "judge/statistics/arrays.hpp"
 
 namespace goldshard {
 namespace {
 
+using arrays::square;
+
 // Each size of block is this many of the last.
 constexpr std::int64_t growth = 8;
+
+template <bool in_stddevs>
+void add_elements(const RowTests::Elements& all, bool is_vector, RowTests::Sums& sums) {
+  // A vector may be too short to average out the error of a sampled σ.
+  const double* leaning = (is_vector ? all.peak : all.error_stddev).data();
+  const auto terms = [&all, leaning](std::int64_t i) {
+    const double counts = all.error_stddev[i] > 0 ? 1 : 0;
+    const double unit = in_stddevs ? 1 / (all.error_stddev[i] + (1 - counts)) : 1;
+    const double value = unit * all.value[i];
+    const double size = std::abs(value);
+    const double error = unit * all.error[i];
+    const double stddev = unit * all.error_stddev[i];
+    const double in_row = unit * all.in_row[i];
+    const double in_all = unit * all.in_all[i];
+    // Errors are unbiased only to first order, and a value within its error may be lost whole.
+    const double bias = 3 * stddev * (stddev < size ? stddev : size);
+    return std::array{
+        counts,         square(value),  square(error), square(stddev),
+        square(in_all), square(in_row), value * error, square(value * unit * leaning[i]),
+        size * in_all,  bias,           size * in_row, unit * all.peak[i],
+        in_row};
+  };
+  const auto [count, values, errors, variance, in_all, in_row, lean, lean_variance, lean_in_all,
+              lean_bias, lean_in_row, top_peak, top_in_row] = totals_of<11, 2>(all.size, terms);
+  const double of_row = is_vector ? square(top_in_row) : sums.of_row + in_row;
+  sums += {count,  values, errors,        variance,    in_all,   square(top_peak),
+           of_row, lean,   lean_variance, lean_in_all, lean_bias};
+  sums.lean_in_row += lean_in_row;
+}
 
 }  // namespace
 
@@ -34,37 +66,9 @@ RowTests::RowTests(const Shape& shape, double drift, bool knows_rows)
   for (const std::int64_t size : rows_) slabs_.emplace_back(shape.back() == 0 ? 0 : size);
 }
 
-void RowTests::gather(std::span<const Element> elements, Views& row) const {
-  const bool is_vector = rows_.empty();
-  for (std::size_t view = 0; view < 2; ++view) {
-    Sums sums = row[view];
-    for (const Element& element : elements) {
-      const double unit = view == 0 ? 1 : 1 / element.error_stddev;
-      const double value = unit * element.value;
-      const double error = unit * element.error;
-      const double stddev = unit * element.error_stddev;
-      const double peak = unit * element.peak;
-      const double in_row = unit * element.in_row;
-      const double in_all = unit * element.in_all;
-      sums.values += value * value;
-      sums.errors += error * error;
-      sums.variance += stddev * stddev;
-      sums.in_all += in_all * in_all;
-      sums.of_element = std::max(sums.of_element, peak * peak);
-      sums.of_row =
-          is_vector ? std::max(sums.of_row, in_row * in_row) : sums.of_row + in_row * in_row;
-      sums.lean += value * error;
-      // A vector may be too short to average out the doubt in a sampled σ.
-      const double own = value * (is_vector ? peak : stddev);
-      sums.lean_variance += own * own;
-      sums.lean_in_all += std::abs(value) * in_all;
-      // Errors are unbiased only to first order, and a value within its error may be lost whole.
-      sums.lean_bias += 3 * stddev * std::min(stddev, std::abs(value));
-      sums.lean_in_row += std::abs(value) * in_row;
-    }
-    sums.count += static_cast<double>(elements.size());
-    row[view] = sums;
-  }
+void RowTests::gather(const Elements& elements, Views& row) const {
+  add_elements<false>(elements, rows_.empty(), row[0]);
+  add_elements<true>(elements, rows_.empty(), row[1]);
 }
 
 template <class Name>

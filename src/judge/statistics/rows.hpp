@@ -1,10 +1,10 @@
 #pragma once
 
 #include <array>
-#include <span>
 #include <vector>
 
 #include "judge/statistics/mismatch.hpp"
+#include "tensor/reader.hpp"
 
 namespace goldshard {
 
@@ -12,14 +12,16 @@ namespace goldshard {
 /// multiple of the values. They are made of each row, of blocks along each other axis, and of all.
 class RowTests {
  public:
-  struct Element {
-    double value;
-    double error;
-    // As in `Expectation`.
-    double error_stddev;
-    double peak;
-    double in_row;
-    double in_all;
+  /// Some of a row's elements, with the fields of an `Expectation`. One that does not count has
+  /// zeros in all.
+  struct Elements {
+    Chunk<double> value;
+    Chunk<double> error;
+    Chunk<double> error_stddev;
+    Chunk<double> peak;
+    Chunk<double> in_row;
+    Chunk<double> in_all;
+    std::int64_t size;
   };
 
   struct Sums {
@@ -50,7 +52,7 @@ class RowTests {
   RowTests(const Shape& shape, double drift, bool knows_rows);
 
   /// Adds some of a row's elements to its sums, on any thread. A vector may be cut into any rows.
-  void gather(std::span<const Element> elements, Views& row) const;
+  void gather(const Elements& elements, Views& row) const;
   void add_row(std::int64_t index, Views row);
   /// The test that comes closest to failing, with the best resolution of any.
   [[nodiscard]] Mismatch finish();

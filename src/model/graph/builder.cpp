@@ -22,7 +22,8 @@ Value add(Graph* graph, Call call) {
 }
 
 // A call whose result has the features of its first input.
-Value add_like(const Op& op, const std::vector<Value>& inputs, const std::string& name = "") {
+Value add_like(const Operation& op, const std::vector<Value>& inputs,
+               const std::string& name = "") {
   Call call{op, name, {}, features_of(inputs.at(0))};
   for (const Value input : inputs) call.inputs.push_back(input.id);
   return add(inputs[0].graph, std::move(call));
@@ -39,7 +40,7 @@ std::string declare(Graph* graph, Weight weight) {
   return graph->weights.emplace_back(std::move(weight)).name;
 }
 
-Value add_module(const Scope& scope, const Op& op, Value x, const Features& outputs,
+Value add_module(const Scope& scope, const Operation& op, Value x, const Features& outputs,
                  const std::vector<std::string>& weights) {
   traced(scope.name + ".input", x);
   x.graph->calls[x.id].feeds_columns |= std::holds_alternative<Column>(op);
@@ -182,7 +183,7 @@ Value attention(const Scope& scope, const std::vector<Value>& qkv, const Attenti
   return add_like(op, qkv, scope.name);
 }
 
-Value activate(Activation activation, const std::vector<Value>& inputs) {
+Value activate(const Activation& activation, const std::vector<Value>& inputs) {
   return add_like(activation, inputs);
 }
 

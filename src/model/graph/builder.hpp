@@ -64,7 +64,7 @@ struct LinearForm {
 [[nodiscard]] Value attention(const Scope& scope, const std::vector<Value>& qkv,
                               const Attention& op);
 /// Of {x}, or of {gate, up}.
-[[nodiscard]] Value activate(Activation activation, const std::vector<Value>& inputs);
+[[nodiscard]] Value activate(const Activation& activation, const std::vector<Value>& inputs);
 
 /// A router called gate, and `count` experts of that `width`.
 [[nodiscard]] Value mixture(const Scope& scope, Value x, std::int64_t count, std::int64_t width,

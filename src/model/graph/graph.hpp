@@ -16,7 +16,7 @@ namespace goldshard::graph {
 using ValueId = int;
 
 struct Call {
-  Op op;
+  Operation op;
   std::string name;
   std::vector<ValueId> inputs;
   /// Of its result.

@@ -4,6 +4,7 @@
 #include <functional>
 #include <limits>
 #include <optional>
+#include <string>
 #include <variant>
 
 #include <goldshard/nn/layers.hpp>
@@ -70,7 +71,10 @@ struct Attention {
 };
 
 /// act(x), or of two inputs act(gate) · up.
-enum class Activation { gelu_tanh, gelu_erf, silu, relu };
+struct Activation {
+  /// In the table of judge/ops/activations.hpp.
+  std::string name;
+};
 
 /// The logits of a mixture's experts: a linear layer that every rank has whole.
 struct Router {};
@@ -103,7 +107,8 @@ struct Dropout {};
 /// Traces its input under the call's name, and later that value's gradient. It has no result.
 struct Name {};
 
-using Op = std::variant<TokenEmbedding, PositionEmbedding, Norm, Column, Row, View, Part, Attention,
-                        Activation, Router, Experts, Add, Scale, Softcap, Dropout, Name>;
+using Operation =
+    std::variant<TokenEmbedding, PositionEmbedding, Norm, Column, Row, View, Part, Attention,
+                 Activation, Router, Experts, Add, Scale, Softcap, Dropout, Name>;
 
 }  // namespace goldshard::graph

@@ -63,10 +63,9 @@ def write_dump(golden, folder, bug, rank):
 
 def pin(result):
     first = result.get("first")
-    ratios = {each["tensor"]: float(f"{each['ratio']:.3g}") for each in result["tensors"]}
-    return ({"first": first["tensor"], "cause": first["cause"]} if first else {}) | {
-        "ratios": ratios
-    }
+    if first:
+        return {"first": first["tensor"], "cause": first["cause"]}
+    return {"tensors": len(result["tensors"])}
 
 
 def main():

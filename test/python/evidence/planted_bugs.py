@@ -210,8 +210,8 @@ plant("an empty softmax row", f"{LLAMA} --tp 2", "logits.grad", "non-finite",
       sum_of_exponentials=lambda s, x: pair(Step.sum_of_exponentials(s, x), same, lambda g: g / g))
 plant("Adam's step count lost on resume", f"{LLAMA} --tp 2 --steps 4",
       "model.embed_tokens.weight.updated", "step-count", optimizer=forgotten_step_count)
-plant("no weight decay", f"{LLAMA} --tp 2", "model.embed_tokens.weight.updated", "scaled",
-      optimizer=no_decay)
+plant("no weight decay", f"{LLAMA} --tp 2", "model.embed_tokens.weight.updated",
+      "weight-decay", optimizer=no_decay)
 plant("a hard-coded epsilon", f"{LLAMA} --harsh", "model.layers.0.input_layernorm.output",
       "epsilon",
       normalize=lambda s, name, x: rms_norm(x, x.shape[-1:], s.weight(f"{name}.weight"), 1e-6))

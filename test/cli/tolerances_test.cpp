@@ -12,7 +12,7 @@ namespace {
 constexpr std::array dtypes{DType::f32, DType::f16, DType::bf16};
 constexpr double margin = 0.02;
 
-// By command and output: the last element's allowance in each of `dtypes`. An output that is not
+// By command and output: the last element's tolerance in each of `dtypes`. An output that is not
 // listed must be exact.
 using Pins = std::map<std::string, std::map<std::string, std::array<double, 3>>>;
 const Pins pins{
@@ -111,7 +111,7 @@ class Trial {
   NamedTensors reference_;
 };
 
-void check_allowances(const std::string& command, std::size_t column) {
+void check_tolerances(const std::string& command, std::size_t column) {
   INFO(command, " in ", to_string(dtypes.at(column)));
   const Trial trial(command, dtypes.at(column));
   const auto pin = [&](const std::string& name) {
@@ -121,32 +121,32 @@ void check_allowances(const std::string& command, std::size_t column) {
   };
   // A result that is far too high reveals the true value.
   const auto far = trial.judged([](const std::string&, double value) { return value + 100; }, 1);
-  const auto off_by = [&](double allowances) {
-    return [&, allowances](const std::string& name, double) {
+  const auto off_by = [&](double tolerances) {
+    return [&, tolerances](const std::string& name, double) {
       const auto& worst = far.at(name).at("worst");
       return worst.at("kernel").get<double>() - worst.at("error").get<double>() +
-             allowances * pin(name);
+             tolerances * pin(name);
     };
   };
   for (const auto& output : far.items()) {
     const std::string& name = output.key();
-    const double allowance = output.value().at("worst").at("allowance");
-    CHECK_MESSAGE(std::abs(allowance - pin(name)) <= margin * pin(name), name, ": ", allowance);
+    const double tolerance = output.value().at("worst").at("allowance");
+    CHECK_MESSAGE(std::abs(tolerance - pin(name)) <= margin * pin(name), name, ": ", tolerance);
   }
   if (!pins.contains(command)) return;
   (void)trial.judged(off_by(1 - margin), 0);
   const auto beyond = trial.judged(off_by(-1 - margin), 1);
-  for (const auto& [name, allowances] : pins.at(command))
+  for (const auto& [name, tolerances] : pins.at(command))
     CHECK(beyond.at(name).at("beyond_allowance") == 1);
 }
 
-TEST_CASE("every op passes an error just inside its pinned allowance, and fails one just outside") {
+TEST_CASE("every op passes an error just inside its pinned tolerance, and fails one just outside") {
   std::set<std::string> commands;
   for (const Op& op : ordinary_ops()) commands.insert(op.name);
   for (const auto& [command, outputs] : pins) commands.insert(command);
   for (const std::string& command : commands) {
     for (std::size_t column = 0; column < dtypes.size(); ++column)
-      check_allowances(command, column);
+      check_tolerances(command, column);
   }
 }
 
