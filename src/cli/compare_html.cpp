@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "cli/compare_report.hpp"
-#include "cli/terminal.hpp"
 #include "core/text.hpp"
 #include "judge/statistics/resolution.hpp"
 
@@ -38,6 +37,7 @@ svg text.owner { fill: #1f2933; stroke: #fff; stroke-width: 3; paint-order: stro
 
 constexpr std::string_view glossary = R"(<h2>What the words mean</h2><dl>
 <dt>rank, shard<dd>A rank is one of the processes that share the work. Its shard is its part of a tensor.
+<dt>tp, sp, dp, pp, cp, ep<dd>Tensor, sequence, data, pipeline, context and expert parallelism, each with its number of ranks.
 <dt>dump, golden folder<dd>The dump has the tensors that your code wrote. The golden folder has goldshard's own for the same step.
 <dt>error<dd>How far a dumped tensor is from its true value. That value is computed from the nearest dumped tensors before it, so a fault shows where it arises.
 <dt>tolerance<dd>The largest error that rounding could explain. Several tests are made, of single elements, of rows and of the whole. The page shows the one that came closest to failing.
@@ -192,7 +192,7 @@ std::string picture(const HeatMap& map) {
   std::string out = text("<p class=\"quiet\">Its shape is ", map.tensor_shape,
                          ". The last axis runs across, and the others run down. Each shard is "
                          "marked with the ranks that hold it.<br>The worst ratio of error to "
-                         "tolerance on any rank:");
+                         "tolerance on any rank:<br>");
   for (const Shade& shade : shades)
     out +=
         text(R"(<span class="key" style="background:)", shade.colour, "\"></span>", shade.meaning);

@@ -8,8 +8,6 @@
 #include "cli/json_output.hpp"
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
-#include "io/text_file.hpp"
-#include "judge/statistics/names.hpp"
 #include "judge/statistics/resolution.hpp"
 
 namespace goldshard::cli {

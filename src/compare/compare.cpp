@@ -1,7 +1,6 @@
 #include "compare/compare.hpp"
 
 #include <algorithm>
-#include <memory>
 #include <set>
 
 #include <goldshard/tensor/elementwise.hpp>
@@ -13,7 +12,6 @@
 #include "compare/replicas.hpp"
 #include "compare/to_rounding.hpp"
 #include "core/text.hpp"
-#include "io/text_file.hpp"
 
 namespace goldshard {
 namespace {

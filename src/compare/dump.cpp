@@ -6,10 +6,8 @@
 
 #include <goldshard/tensor/views.hpp>
 
-#include "compare/replay/step.hpp"
 #include "core/rounding.hpp"
 #include "core/text.hpp"
-#include "io/text_file.hpp"
 
 namespace goldshard {
 namespace {

@@ -5,7 +5,6 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
-#include "compare/replay/step.hpp"
 #include "compare/selection.hpp"
 #include "core/text.hpp"
 #include "golden/file_digest.hpp"

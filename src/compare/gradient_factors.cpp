@@ -51,7 +51,7 @@ std::vector<Reading> readings_of(const replay::Setting& setting, const Tensor& l
 
 }  // namespace
 
-void GradientFactors::learn(const std::string& name, const Tensor& right,
+void GradientFactors::learn(const std::string& name, const replay::Prediction& right,
                             const GoldenFolder& golden, const Dump& dump,
                             const replay::Setting& setting) {
   if (!is_activation_gradient(name) || std::exchange(is_known_, true)) return;
@@ -60,16 +60,18 @@ void GradientFactors::learn(const std::string& name, const Tensor& right,
     if (!piece.misfit.empty()) continue;
     const std::optional<Tensor> padding = golden.padding(piece.name, piece.slice);
     const Tensor actual = without(padding, cast(dump.read(piece), DType::f32));
-    const Tensor wanted = without(padding, slice(right, piece.slice));
+    const Tensor wanted = without(padding, slice(right.value, piece.slice));
     for (Reading& reading : readings) {
       reading.distance += arrays::square(
           arrays::norm(actual - by_sample(wanted, of_samples(reading.factors, piece.slice))));
     }
   }
-  // A tensor that is wrong anyway comes a little closer under some reading or other.
+  // A tensor that is wrong anyway comes a little closer under some reading or other. So does one
+  // whose samples have errors of their own, from layers that were not dumped.
+  const double closer = right.inherits_noise ? 0.5 : 0.99;
   const Reading* best = readings.data();
   for (const Reading& reading : readings) {
-    if (reading.distance < 0.99 * best->distance && 2 * reading.distance < readings[0].distance)
+    if (reading.distance < closer * best->distance && 2 * reading.distance < readings[0].distance)
       best = &reading;
   }
   factors_ = best->factors;

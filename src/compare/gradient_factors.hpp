@@ -4,7 +4,7 @@
 #include <string>
 
 #include "compare/dump.hpp"
-#include "compare/replay/step.hpp"
+#include "compare/replay/replay.hpp"
 
 namespace goldshard {
 
@@ -15,7 +15,7 @@ class GradientFactors {
  public:
   /// Given the first gradient of an activation and its `right` values, takes those factors of the
   /// usual loops that bring the dump closest to them. That one is the least likely to be wrong.
-  void learn(const std::string& name, const Tensor& right, const GoldenFolder& golden,
+  void learn(const std::string& name, const replay::Prediction& right, const GoldenFolder& golden,
              const Dump& dump, const replay::Setting& setting);
 
   /// What the gradients are those of, or nothing if it is the whole batch's mean.

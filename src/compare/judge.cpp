@@ -136,7 +136,7 @@ std::optional<Observation> Judge::judge_node(Replay& run, NodeId node, const Pre
   std::optional<Observation> observed;
   for (auto [entry, end] = labels_.equal_range(node); entry != end; ++entry) {
     const Label& label = *entry->second;
-    factors_.learn(label.name, expected.value, golden_, dump_, setting_);
+    factors_.learn(label.name, expected, golden_, dump_, setting_);
     const bool is_own = judge_label(run, label, {node, expected});
     if (options_.on_progress) options_.on_progress(judgements_.size(), labels_.size());
     const Mismatch& found = judgements_.at(&label).mismatch;

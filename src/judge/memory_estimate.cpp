@@ -5,8 +5,6 @@
 
 #include <goldshard/core/threads.hpp>
 
-#include "core/parallel_for.hpp"
-#include "core/text.hpp"
 #include "judge/ops/tiles.hpp"
 
 namespace goldshard {
@@ -21,6 +19,11 @@ double elements_of(const std::string& pattern, const Letters& letters) {
 }
 
 }  // namespace
+
+double scores_at_once(double heads, double queries, double keys) {
+  return std::min(queries * keys, std::max(48 * keys, 0x1p17)) *
+         std::min<double>(heads, op_threads());
+}
 
 double estimate_op(const Op& op, const TensorSource& inputs, const OpSettings& settings,
                    OpWork work) {
@@ -40,8 +43,7 @@ double estimate_op(const Op& op, const TensorSource& inputs, const OpSettings& s
   const bool is_scaled = op.name == "scaled_matmul";
   if (is_scaled) largest *= 2;  // There may be two codes to a byte.
   // Attention holds its mask, and a block of scores for each thread.
-  const double block = std::min(product("TS"), std::max(48 * product("S"), 0x1p17)) *
-                       std::min<double>(product("BH"), op_threads());
+  const double block = scores_at_once(product("BH"), product("T"), product("S"));
   const double scores = 2 * product("TS") + (work == OpWork::judge ? 650 : 25) * block;
   const bool is_collective = letters.contains("R");
   // Each rank gathers a whole result, except that collectives pass theirs on without a copy.

@@ -14,6 +14,10 @@ inline constexpr double program_bytes = 8 << 20;
   return count;
 }
 
+/// How many of attention's scores its formula works on at once, on all threads. It holds about 650
+/// bytes for each.
+[[nodiscard]] double scores_at_once(double heads, double queries, double keys);
+
 enum class OpWork { run, judge };
 
 /// The peak memory of `op`, in bytes, from shapes alone.

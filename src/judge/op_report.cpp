@@ -1,7 +1,5 @@
 #include "judge/op_report.hpp"
 
-#include <algorithm>
-
 #include "core/table.hpp"
 #include "core/text.hpp"
 #include "judge/diagnosis/causes.hpp"

@@ -160,6 +160,9 @@ TEST_CASE("the page has the chart and the heat map, and names stay text in it") 
   CHECK(!has(page, "<script"));
   CHECK(has(page, "<circle class=\"fail\""));
   CHECK(has(page, "<line class=\"edge\""));
+  CHECK(has(page, ">ranks 0, 1</text>"));
+  CHECK(page.find("The tensors that fail") < page.find("<circle"));
+  CHECK(has(page, "<dt>resolution<dd>"));
 }
 
 }  // namespace

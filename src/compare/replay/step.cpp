@@ -1,7 +1,6 @@
 #include "compare/replay/step.hpp"
 
 #include "compare/replay/parts.hpp"
-#include "core/text.hpp"
 
 namespace goldshard::replay {
 namespace {

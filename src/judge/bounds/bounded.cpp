@@ -1,7 +1,6 @@
 #include "judge/bounds/bounded.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <utility>
 

@@ -133,8 +133,8 @@ Bounded choose(const Bounded& condition, const Bounded& a, const Bounded& b) {
   const Bounded gaps = zip(a, b, [](const Number& x, const Number& y) {
     return Number{0, std::abs(x.value - y.value) + x.worst + y.worst};
   });
-  return with_errors(chosen, zip(condition, gaps, [](const Number& doubt, const Number& gap) {
-                       return through(0, doubt, gap.worst, gap.worst);
+  return with_errors(chosen, zip(condition, gaps, [](const Number& chance, const Number& gap) {
+                       return through(0, chance, gap.worst, gap.worst);
                      }));
 }
 

@@ -4,7 +4,6 @@
 #include <goldshard/nn/functions.hpp>
 #include <goldshard/tensor/elementwise.hpp>
 
-#include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "judge/ops/layers.hpp"
 #include "judge/statistics/narrow.hpp"

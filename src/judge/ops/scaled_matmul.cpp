@@ -10,7 +10,6 @@
 #include <goldshard/tensor/sum.hpp>
 #include <goldshard/tensor/views.hpp>
 
-#include "core/indexing.hpp"
 #include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "judge/ops/scaled_operand.hpp"
