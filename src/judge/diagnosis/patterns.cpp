@@ -352,7 +352,7 @@ Finding find_truncated(const Suspect& suspect) {
     return text("It holds the right values, ", cut, ".");
   const double lost = 1 - best_factor(bad, right);
   const double usual = std::numbers::ln2 * bounds::storing(suspect.dtype).unit;
-  if (bad.mismatch.test != Mismatch::Test::one_sided || std::abs(lost / usual - 1) > 0.15)
+  if (bad.mismatch.test != Mismatch::Test::one_sided || !(std::abs(lost / usual - 1) <= 0.15))
     return std::nullopt;
   return text("Its values are too small by ", brief(100 * lost, 2),
               "% on average, as when they are ", cut, ".");
