@@ -45,6 +45,15 @@ Variable gelu_tanh(const Variable& x) {
   });
 }
 
+Variable softplus(const Variable& x) {
+  const Tensor wide = widened("softplus", x.value());
+  const Tensor e = exp(-abs(wide));
+  const Tensor u = 1 + e;
+  // The last term restores what u lost of e.
+  const Tensor y = maximum(wide, 0) + (log(u) + (e - (u - 1)) / u);
+  return pointwise("softplus", x, y, [](const Tensor& v) { return sigmoid(v); });
+}
+
 Variable softcap(const Variable& x, double cap) {
   require_cap("softcap", cap);
   const Tensor t = tanh(widened("softcap", x.value()) / cap);

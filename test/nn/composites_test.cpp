@@ -15,6 +15,7 @@ TEST_CASE("activations, softmax and norms agree with finite differences") {
   CHECK_GRADIENTS(relu(x[0]), a);
   CHECK_GRADIENTS(silu(x[0]), a);
   CHECK_GRADIENTS(gelu(x[0]), a);
+  CHECK_GRADIENTS(softplus(x[0]), a);
   CHECK_GRADIENTS(gelu_tanh(x[0]), a);
   CHECK_GRADIENTS(softmax(x[0]), a);
   CHECK_GRADIENTS(layer_norm(x[0], x[1], x[2], 0.1), a, noise({5}, 2), noise({5}, 3));
@@ -95,6 +96,8 @@ TEST_CASE("composites have the values of their formulas") {
   CHECK(relative_error(gelu(x).value(), Tensor({2}, {-0.15865525393, 1.9544997361})) < 1e-7);
   CHECK(relative_error(gelu_tanh(x).value(), Tensor({2}, {-0.15880800939, 1.9545976941})) < 1e-7);
   CHECK(relative_error(silu(x).value(), Tensor({2}, {-0.26894142137, 1.761594156})) < 1e-7);
+  CHECK(relative_error(softplus(x).value(), Tensor({2}, {0.31326168752, 2.12692801104})) < 1e-7);
+  CHECK(relative_error(softplus(constant(full({1}, -30))).value(), full({1}, 9.357623e-14)) < 1e-7);
   CHECK(relative_error(softmax(x).value(), Tensor({2}, {0.04742587318, 0.95257412682})) < 1e-7);
   CHECK(same_bits(rms_norm(constant(Tensor({4}, {1, 1, 7, 7})), constant(ones({4})), 0).value(),
                   Tensor({4}, {1, 1, 7, 7}) * 0.2));

@@ -14,6 +14,8 @@ namespace goldshard {
 /// The form with erf, and GPT-2's approximation with tanh.
 [[nodiscard]] Variable gelu(const Variable& x);
 [[nodiscard]] Variable gelu_tanh(const Variable& x);
+/// log(1 + exp(x)), which does not overflow. Above 20 it is x, as in PyTorch.
+[[nodiscard]] Variable softplus(const Variable& x);
 
 /// cap · tanh(x / cap), which keeps values within ±cap.
 [[nodiscard]] Variable softcap(const Variable& x, double cap);

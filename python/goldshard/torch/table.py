@@ -61,6 +61,10 @@ def activation(call: Call) -> Entry:
     return Entry(name, {"x": call.args["self"], "out.grad": dy}, result)
 
 
+def softplus(call: Call) -> Entry | None:
+    return activation(call) if (call.args["beta"], call.args["threshold"]) == (1, 20) else None
+
+
 def over_rows(call: Call) -> Entry | None:
     x, dim, y = call.args["self"], call.args.get("dim"), call.results[0]
     dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
@@ -116,6 +120,7 @@ def adam(call: Call) -> Entry | None:
 ENTRIES: dict[str, Callable[[Call], Entry | None]] = {
     **dict.fromkeys(("mm", "addmm", "bmm"), product),
     **dict.fromkeys(("gelu", "gelu_backward", "silu", "silu_backward"), activation),
+    **dict.fromkeys(("softplus", "softplus_backward"), softplus),
     **dict.fromkeys(("sum", "_softmax", "_safe_softmax"), over_rows),
     "native_layer_norm": layer_norm,
     "embedding_dense_backward": embedding_backward,

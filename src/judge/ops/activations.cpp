@@ -72,6 +72,11 @@ Curve gelu_tanh_curve(const Steps& s, const Bounded& x) {
                     {0.5 * (1 + t), s.keep(0.5 * s.keep(1 - s.keep(square(t))) * inner_slope)});
 }
 
+Curve softplus_curve(const Steps& s, const Bounded& x) {
+  const Bounded below = log(s.keep(1 + s.keep(exp(x))));
+  return {select(greater(x.value(), 20), x, below), s.keep(sigmoid_curve(s, x).value)};
+}
+
 // Autograd scales each step, so any may fall below the dtype's range, and then be multiplied by x.
 Bounded with_underflow(const Bounded& gradient, const OpCall& call, const char* x) {
   return with_errors(gradient,
@@ -151,6 +156,7 @@ const std::vector<ActivationEntry>& all_activations() {
        gelu_tanh,
        gelu_tanh_curve,
        "gelu"},
+      {"softplus", "log(1 + exp(x)), and x above 20", {"softplus"}, softplus, softplus_curve},
   };
   return table;
 }

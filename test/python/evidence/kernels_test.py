@@ -94,6 +94,7 @@ def cases():
         Case("silu", x, functional.silu, functional.hardswish),
         Case("gelu", x, functional.gelu, lambda x: functional.gelu(x, approximate="tanh")),
         Case("gelu_tanh", x, lambda x: functional.gelu(x, approximate="tanh"), functional.gelu),
+        Case("softplus", x, functional.softplus, lambda x: functional.softplus(x) * 1.01),
         Case("softmax --ranks 2", x, lambda x: x.softmax(-1),
              lambda x: x.exp() / x[..., 1:].exp().sum(-1, keepdim=True)),
         Case("layer_norm --ranks 4", x | {"weight": (200,), "bias": (200,)},
@@ -200,7 +201,7 @@ def large_cases():
         Case("rotary --position 100000", {"x": (1, 256, 4, 128)},
              lambda x: rotary(x, 100000), lambda x: rotary(x, 100001), note="large"),
         resized("cross_entropy", logits=(16, 50257), labels=(16,)),
-        *(resized(name, x=rows) for name in ("sigmoid", "silu", "gelu", "gelu_tanh")),
+        *(resized(name, x=rows) for name in ("sigmoid", "silu", "gelu", "gelu_tanh", "softplus")),
     ]  # fmt: skip
 
 
@@ -249,6 +250,21 @@ def test_the_kernel_passes_and_its_bug_fails(case, dtype, device):
             case.command.split()[0], inputs, results, **keywords(case.command)
         )
         assert verdict.status == status, verdict
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("extreme", [100, 1e4, torch.inf])
+def test_softplus_must_not_overflow(extreme, dtype, device):
+    x = torch.cat([torch.randn(999), torch.tensor([extreme, -extreme])]).to(dtype)
+    inputs = {"x": x, "out.grad": torch.randn_like(x)}
+    for kernel, status, cause in (
+        (functional.softplus, "pass", None),
+        (torch.relu, "fail", "other-activation"),
+        (lambda x: functional.softplus(x) * 1.01, "fail", "scaled"),
+        (lambda x: (1 + x.exp()).log(), "fail", "non-finite"),
+    ):
+        verdict = goldshard.judge("softplus", inputs, evaluate(kernel, inputs, device))
+        assert (verdict.status, verdict.cause) == (status, cause), verdict
 
 
 @pytest.mark.slow
