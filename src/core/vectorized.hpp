@@ -10,7 +10,7 @@
 // AVX2 and AVX-512 too. Nothing is fused or reordered, so all give the same bits.
 namespace goldshard {
 
-#if defined(__x86_64__) && !defined(__AVX2__)
+#if defined(__x86_64__) && !defined(__AVX512F__)
 #define GOLDSHARD_CHOOSES_VECTORS
 template <class Loop>
 [[gnu::target("avx2"), gnu::flatten, gnu::noinline]] void with_avx2(const Loop& loop) {

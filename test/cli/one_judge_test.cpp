@@ -1,5 +1,7 @@
 // `op` and `compare` are shown the same tensors of a golden folder.
 
+#include <algorithm>
+
 #include <goldshard/nn/attention.hpp>
 #include <goldshard/tensor/reductions.hpp>
 

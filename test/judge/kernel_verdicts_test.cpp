@@ -180,5 +180,11 @@ TEST_CASE("the resolution of every op is the least factor that fails") {
   }
 }
 
+TEST_CASE("a result that is rightly infinite in one place still gets its cause") {
+  const Tensor x = select(equal(arange(4096), 7), HUGE_VAL, noise({4096}, "x", DType::bf16));
+  const OpBench bench("exp", {{"x", x}});
+  CHECK(bench.verdict(cast(wide(bench.ours().at("out")) * 1.02, DType::bf16)) == "scaled");
+}
+
 }  // namespace
 }  // namespace goldshard::test

@@ -1,5 +1,7 @@
 // Each rule's σ, against the errors of a simulated kernel that makes the roundings it stands for.
 
+#include <cmath>
+
 #include <goldshard/nn/functions.hpp>
 
 #include "judge/bounds/softmax.hpp"

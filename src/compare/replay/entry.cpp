@@ -1,5 +1,6 @@
 #include "compare/replay/entry.hpp"
 
+#include <cmath>
 #include <memory>
 
 #include "judge/ops/tiles.hpp"

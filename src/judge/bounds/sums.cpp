@@ -1,6 +1,7 @@
 #include "judge/bounds/sums.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <string_view>
 #include <unordered_map>

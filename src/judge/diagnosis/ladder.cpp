@@ -8,6 +8,11 @@
 
 #include "judge/diagnosis/ladder.hpp"
 
+#include <algorithm>
+#include <utility>
+
+#include <goldshard/tensor/reductions.hpp>
+
 #include "core/text.hpp"
 #include "judge/statistics/arrays.hpp"
 
@@ -92,11 +97,18 @@ std::optional<Diagnosis> find_telltale(Evidence& evidence, std::span<const Candi
   return std::nullopt;
 }
 
-Diagnosis diagnose(const Suspect& suspect, std::span<const Candidate> candidates,
+Diagnosis diagnose(Suspect suspect, std::span<const Candidate> candidates,
                    std::span<const Constant> constants) {
-  // 1. Infinities and NaNs, which fit nothing else.
+  // 1. Infinities and NaNs. Those that are right would spoil every norm, so they count as padding.
+  if (suspect.first().mismatch.test == Mismatch::Test::finite) return not_finite(suspect.first());
+  for (Evidence& rank : suspect.ranks) {
+    const Tensor is_left_out = logical_not(is_finite(rank.expected.value));
+    if (!any(is_left_out)) continue;
+    rank.padding = rank.padding ? logical_or(*rank.padding, is_left_out) : is_left_out;
+    rank.actual = without(rank.padding, rank.actual);
+    rank.expected.value = without(rank.padding, rank.expected.value);
+  }
   Evidence bad = suspect.first();
-  if (bad.mismatch.test == Mismatch::Test::finite) return not_finite(bad);
 
   // 2. Faults that are too small for a tolerance to tell apart.
   if (const auto found = find_telltale(bad, candidates, suspect.dtype)) return *found;
@@ -105,7 +117,7 @@ Diagnosis diagnose(const Suspect& suspect, std::span<const Candidate> candidates
   // An account of every rank is better than one of only those that failed.
   const Suspect failing = suspect.failing_only();
   std::optional<Diagnosis> mistake;
-  for (const Suspect* ranks : {&suspect, &failing}) {
+  for (const Suspect* ranks : {&std::as_const(suspect), &failing}) {
     if (ranks == &failing && failing.ranks.size() == suspect.ranks.size()) break;
     const std::string note = ranks == &failing ? " Other ranks are right." : "";
 

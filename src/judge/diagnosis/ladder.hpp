@@ -22,7 +22,7 @@ struct Candidate {
 
 /// The cause is "unknown" unless one accounts for the values to within rounding. `constants` are
 /// the factors that would mean something.
-[[nodiscard]] Diagnosis diagnose(const Suspect& suspect, std::span<const Candidate> candidates,
+[[nodiscard]] Diagnosis diagnose(Suspect suspect, std::span<const Candidate> candidates,
                                  std::span<const Constant> constants);
 
 }  // namespace goldshard

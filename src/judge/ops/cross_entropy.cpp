@@ -1,6 +1,7 @@
 // Cross-entropy. With L as the log of the sum of exp(z) over a token's logits z, its loss is
 // L - z[label], and its gradient is exp(z - L) - onehot. Most mistakes change L.
 
+#include <algorithm>
 #include <cmath>
 
 #include <goldshard/parallel/regions.hpp>

@@ -1,5 +1,7 @@
 // Sums of many terms, each exact and then rounded once, and the quantized forms.
 
+#include <algorithm>
+
 #include <goldshard/comm/collectives.hpp>
 #include <goldshard/nn/quantize.hpp>
 #include <goldshard/tensor/elementwise.hpp>
