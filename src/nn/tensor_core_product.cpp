@@ -7,11 +7,10 @@
 #include <cmath>
 #include <cstdint>
 
-#include <goldshard/tensor/views.hpp>
-
 #include "core/indexing.hpp"
 #include "core/parallel_for.hpp"
 #include "core/rounding.hpp"
+#include "core/vectorized.hpp"
 #include "nn/tensor_core.hpp"
 #include "tensor/strided.hpp"
 
@@ -103,27 +102,6 @@ void run_tile(const TensorCore& core, DType operands, const CoreTile& tile) {
   }
 }
 
-#ifdef __x86_64__
-// Plain x86-64 has no instruction that truncates.
-[[gnu::target("avx2"), gnu::flatten]] void run_tile_avx2(const TensorCore& core, DType operands,
-                                                         const CoreTile& tile) {
-  run_tile(core, operands, tile);
-}
-[[gnu::target("avx512f"), gnu::flatten]] void run_tile_avx512(const TensorCore& core,
-                                                              DType operands,
-                                                              const CoreTile& tile) {
-  run_tile(core, operands, tile);
-}
-#endif
-
-auto quickest_run_tile() {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f")) return &run_tile_avx512;
-  if (__builtin_cpu_supports("avx2")) return &run_tile_avx2;
-#endif
-  return &run_tile;
-}
-
 }  // namespace
 
 Tensor tensor_core_product(const TensorCore& core, const Tensor& a, const Tensor& b,
@@ -140,15 +118,19 @@ Tensor tensor_core_product(const TensorCore& core, const Tensor& a, const Tensor
   const std::int64_t batches = b.numel() / depth / width;
   const std::int64_t rows = c.numel() / width / batches;  // One b serves all of a's batches.
   const Shape tiles{batches, ceil_div(rows, core_rows), ceil_div(width, core_columns)};
-  const auto run = quickest_run_tile();
   parallel_for(numel(tiles), 1, [&](Range one) {
     const Shape at = coordinates(tiles, one.begin);
     const std::int64_t row = at[0] * rows + at[1] * core_rows;
     const std::int64_t column = at[2] * core_columns;
-    run(core, a.dtype(),
-        {data_of<float>(left) + row * depth, data_of<float>(right) + at[0] * depth * width + column,
-         out.data + row * width + column, std::min(core_rows, rows - at[1] * core_rows),
-         std::min(core_columns, width - column), depth, width});
+    const CoreTile tile{data_of<float>(left) + row * depth,
+                        data_of<float>(right) + at[0] * depth * width + column,
+                        out.data + row * width + column,
+                        std::min(core_rows, rows - at[1] * core_rows),
+                        std::min(core_columns, width - column),
+                        depth,
+                        width};
+    // Plain x86-64 has no instruction that truncates.
+    vectorized([&] { run_tile(core, a.dtype(), tile); });
   });
   return cast(out.tensor, core.result);
 }
