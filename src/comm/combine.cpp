@@ -4,8 +4,6 @@
 
 #include <goldshard/tensor/elementwise.hpp>
 
-#include "comm/exact_quotient.hpp"
-
 namespace goldshard {
 namespace {
 

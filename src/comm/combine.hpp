@@ -20,4 +20,8 @@ namespace goldshard {
 /// The whole reduction from left to right, with f16 and bf16 widened to f32 until the end.
 [[nodiscard]] Tensor combine_in_f32(const std::vector<Tensor>& parts, ReduceOp op);
 
+/// The elementwise sum of `parts` (f32, f16 or bf16) over `divisor`, rounded once. Unlike a `Sum`
+/// it gives -0 where IEEE addition does.
+[[nodiscard]] Tensor exact_quotient(std::vector<Tensor> parts, int divisor);
+
 }  // namespace goldshard

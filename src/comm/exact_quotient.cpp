@@ -1,5 +1,3 @@
-#include "comm/exact_quotient.hpp"
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -7,8 +5,10 @@
 #include <goldshard/core/error.hpp>
 #include <goldshard/tensor/sum.hpp>
 
+#include "comm/combine.hpp"
 #include "core/parallel_for.hpp"
 #include "core/rounding.hpp"
+#include "tensor/estimates.hpp"
 #include "tensor/strided.hpp"
 
 namespace goldshard {
@@ -65,11 +65,7 @@ std::vector<std::int64_t> add_and_find_inexact(const std::vector<const T*>& part
   for (std::size_t part = 1; part < parts.size(); ++part) {
     const T* next = parts[part] + block.begin;
     for (std::int64_t i = 0; i < count; ++i) {
-      const double term = widen(next[i]);
-      const double sum = totals[i] + term;
-      const double taken = sum - totals[i];
-      lost[i] += std::abs((totals[i] - (sum - taken)) + (term - taken));
-      totals[i] = sum;
+      lost[i] += std::abs(add_and_lose(totals[i], widen(next[i])));
     }
   }
   std::vector<std::int64_t> inexact;

@@ -24,9 +24,7 @@ std::int64_t numel(const Shape& shape) {
 }
 
 std::string to_string(const Shape& shape) {
-  std::string out = "[";
-  for (const std::int64_t size : shape) out += text(out.size() > 1 ? ", " : "", size);
-  return out + "]";
+  return text("[", listed(shape, {}, shape.size()), "]");
 }
 
 std::string to_string(Range range) {

@@ -6,6 +6,7 @@
 
 #include "core/text.hpp"
 #include "mesh/blocks.hpp"
+#include "tensor/set_up.hpp"
 
 namespace goldshard {
 namespace {
@@ -26,21 +27,15 @@ Slice part_passed(const Tensor& local, const Shape& global, const Mesh& mesh,
   return part;
 }
 
-std::uint64_t hash_of(const Tensor& x) {
-  const Buffer bytes = x.buffer();
-  const std::string_view view(reinterpret_cast<const char*>(bytes.data.get()), bytes.size);
-  return std::hash<std::string_view>{}(view);
-}
-
 // Replicas that differ would otherwise go unnoticed until two hosts' results drift apart.
 void check_replicas(const GlobalArray& x, std::string_view name) {
-  std::vector<std::uint64_t> own;
-  for (const Shard& shard : x.shards()) own.push_back(hash_of(shard.value));
+  Numbers own;
+  for (const Shard& shard : x.shards()) own.push_back(fingerprint(shard.value));
   const std::string call =
       text("host_to_global of ", name, x.dtype(), x.shape(), " as ", to_string(x.spec()));
   const auto hashes =
       all_gather(Tensor::from_vector({std::ssize(own)}, own), x.mesh().world(), {.tag = call})
-          .to_vector<std::uint64_t>();
+          .to_vector<std::int64_t>();
 
   std::map<std::string, int> first_holder;
   for (int device = 0; device < std::ssize(hashes); ++device) {

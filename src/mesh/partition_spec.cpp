@@ -9,9 +9,7 @@ namespace {
 
 std::string describe(const AxisNames& axes) {
   if (axes.names.size() == 1) return axes.names.front();
-  std::string out;
-  for (const std::string& name : axes.names) out += text(out.empty() ? "" : ", ", name);
-  return text("{", out, "}");
+  return text("{", listed(axes.names, {}, axes.names.size()), "}");
 }
 
 template <class... Pieces>

@@ -15,6 +15,7 @@
 #include "core/parallel_for.hpp"
 #include "core/rounding.hpp"
 #include "core/text.hpp"
+#include "tensor/estimates.hpp"
 #include "tensor/strided.hpp"
 
 namespace goldshard {
@@ -41,11 +42,6 @@ void check_float_matrix(std::string_view who, std::string_view what, const Tenso
 // A group is a multiple of 32 codes, so it always starts on a word.
 std::int64_t words_in_group(const Quantization& format) {
   return format.group_size * format.bits / word_bits;
-}
-
-Shape with_last_size(Shape shape, std::int64_t size) {
-  shape.back() = size;
-  return shape;
 }
 
 void pack(std::span<const std::uint8_t> codes, int bits, std::uint32_t* words) {
@@ -123,9 +119,8 @@ Grid encode_group(std::span<const float> group, int bits, std::uint32_t* words) 
 
 // a + b, with its last bit set if anything was lost, so that rounding it again rounds only once.
 double add_to_odd(double a, double b) {
-  const double sum = a + b;
-  const double b_taken = sum - a;
-  const double lost = (a - (sum - b_taken)) + (b - b_taken);  // Knuth's TwoSum.
+  double sum = a;
+  const double lost = add_and_lose(sum, b);
   const std::uint64_t inexact = std::abs(lost) > 0 ? 1 : 0;
   const std::uint64_t too_far = lost * sum < 0 ? 1 : 0;
   return std::bit_cast<double>((bits_of(sum) - too_far) | inexact);
@@ -192,7 +187,7 @@ QuantizedTensor::QuantizedTensor(Tensor codes, Tensor scales, Tensor biases,
     refuse("QuantizedTensor: the scales are ", describe(scales_), ", but the biases ",
            describe(biases_));
   }
-  const Shape packed = with_last_size(scales_.shape(), scales_.size(-1) * words_in_group(format));
+  const Shape packed = with_size(scales_.shape(), -1, scales_.size(-1) * words_in_group(format));
   if (codes_.dtype() != DType::u32 || codes_.shape() != packed) {
     refuse("QuantizedTensor: scales ", describe(scales_), " for groups of ", format.group_size,
            " at ", format.bits, " bits need codes u32", packed, ", not ", describe(codes_));
@@ -200,7 +195,7 @@ QuantizedTensor::QuantizedTensor(Tensor codes, Tensor scales, Tensor biases,
 }
 
 Shape QuantizedTensor::shape() const {
-  return with_last_size(scales_.shape(), scales_.size(-1) * format_.group_size);
+  return with_size(scales_.shape(), -1, scales_.size(-1) * format_.group_size);
 }
 
 std::int64_t QuantizedTensor::byte_count() const {
@@ -219,8 +214,8 @@ QuantizedTensor quantize(const Tensor& w, const Quantization& format) {
   const Tensor wide = contiguous(cast(w, DType::f32));
   const std::int64_t in_row = w.size(-1) / size;
   const std::int64_t words = words_in_group(format);
-  const auto codes = allocate<std::uint32_t>(with_last_size(w.shape(), in_row * words));
-  const auto scales = allocate<float>(with_last_size(w.shape(), in_row));
+  const auto codes = allocate<std::uint32_t>(with_size(w.shape(), -1, in_row * words));
+  const auto scales = allocate<float>(with_size(w.shape(), -1, in_row));
   const auto biases = allocate<float>(scales.tensor.shape());
   parallel_for(w.numel() / size, elementwise_grain / size, [&](Range groups) {
     for (std::int64_t g = groups.begin; g < groups.end; ++g) {
