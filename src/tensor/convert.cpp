@@ -8,24 +8,14 @@ namespace {
 
 template <class Visit>
 void visit_integer(DType dtype, Visit visit) {
-  switch (dtype) {
-    case DType::i8:
-      return visit(std::int8_t{});
-    case DType::i16:
-      return visit(std::int16_t{});
-    case DType::u16:
-      return visit(std::uint16_t{});
-    case DType::i32:
-      return visit(std::int32_t{});
-    case DType::u32:
-      return visit(std::uint32_t{});
-    case DType::i64:
-      return visit(std::int64_t{});
-    case DType::u64:
-      return visit(std::uint64_t{});
-    default:
-      return visit(std::uint8_t{});  // Any other of one byte.
-  }
+  if (dtype == DType::i8) return visit(std::int8_t{});
+  if (dtype == DType::i16) return visit(std::int16_t{});
+  if (dtype == DType::u16) return visit(std::uint16_t{});
+  if (dtype == DType::i32) return visit(std::int32_t{});
+  if (dtype == DType::u32) return visit(std::uint32_t{});
+  if (dtype == DType::i64) return visit(std::int64_t{});
+  if (dtype == DType::u64) return visit(std::uint64_t{});
+  return visit(std::uint8_t{});  // Any other of one byte.
 }
 
 }  // namespace

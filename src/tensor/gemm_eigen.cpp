@@ -29,11 +29,6 @@ Matrix widened(const Lines<T>& lines, std::int64_t depth) {
   return matrix;
 }
 
-// Eigen is column-major, so its bᵀa has the memory layout of our row-major result.
-Matrix multiply(const Matrix& a, const Matrix& b) {
-  return b.transpose() * a;
-}
-
 void add_squares(const Matrix& lines, double* squares) {
   for (Eigen::Index i = 0; i < lines.cols(); ++i) squares[i] += lines.col(i).squaredNorm();
 }
@@ -50,7 +45,8 @@ void eigen_chunk(const ChunkOf<T>& chunk) {
   }
   Eigen::Map<Matrix> product(chunk.product, chunk.b.count, chunk.a.count);
   if (chunk.overwrite) product.setZero();
-  product += multiply(a, b);
+  // Eigen is column-major, so its bᵀa has the memory layout of our row-major result.
+  product += Matrix(b.transpose() * a);
 }
 template void eigen_chunk(const ChunkOf<float>&);
 template void eigen_chunk(const ChunkOf<double>&);
