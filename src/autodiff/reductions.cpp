@@ -1,5 +1,4 @@
 #include <goldshard/autodiff/ops.hpp>
-#include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 

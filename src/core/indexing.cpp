@@ -1,7 +1,5 @@
 #include "core/indexing.hpp"
 
-#include <algorithm>
-
 #include "core/text.hpp"
 
 namespace goldshard {

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include <goldshard/tensor/reductions.hpp>
-#include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"
 #include "core/parallel_for.hpp"

@@ -1,7 +1,6 @@
 #include "nn/vocabulary.hpp"
 #include "autodiff/record.hpp"
 
-#include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"

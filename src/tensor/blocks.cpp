@@ -2,8 +2,6 @@
 
 #include <map>
 
-#include <goldshard/tensor/views.hpp>
-
 #include "tensor/reader.hpp"
 #include "tensor/sum_parts.hpp"
 #include "tensor/term.hpp"

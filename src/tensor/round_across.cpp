@@ -8,7 +8,6 @@
 #include "tensor/round_across.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include <goldshard/tensor/views.hpp>
 
