@@ -200,6 +200,15 @@ std::string picture(const HeatMap& map) {
               cells(map, height), shards(map, height), "</svg>\n");
 }
 
+// Under --exact, only the first of the tensors that are right to within rounding has an entry.
+std::string reason_for(const std::string& name, const Comparison& result) {
+  for (const FailedTensor& failure : result.failures) {
+    if (failure.judgement.name == name)
+      return failure.follows.empty() ? failure.cause : "follows from " + failure.follows;
+  }
+  return cause::rounding;
+}
+
 std::string tensor_table(const Comparison& result, bool of_failures) {
   std::string out = text("<table>\n<tr><th>tensor<th>rank<th>error<th>tolerance<th>ratio",
                          of_failures ? "<th class=\"words\">cause\n" : "<th>resolution\n");

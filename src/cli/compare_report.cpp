@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <set>
 
 #include "cli/json_output.hpp"
 #include "cli/terminal.hpp"
@@ -24,33 +23,39 @@ std::vector<Judgement> failures(const Comparison& result) {
   return those(result, [](const Judgement& each) { return each.mismatch.fails(); });
 }
 
-Paragraph finding_of(const FailedTensor& failure, const std::vector<const FailedTensor*>& all) {
+bool are_alike(const FailedTensor& a, const FailedTensor& b) {
+  return a.cause == b.cause && a.claim == b.claim;
+}
+
+Paragraph finding_of(const FailedTensor& failure, const std::vector<FailedTensor>& all) {
   const auto& [name, rank, found, weak] = failure.judgement;
-  std::vector<std::string> lines{text(&failure == all[0] ? "First" : "Another", " mismatch: ", name,
-                                      " on rank ", rank, " (", failure.cause, ")"),
+  std::vector<std::string> lines{text(&failure == all.data() ? "First" : "Another", " mismatch: ",
+                                      name, " on rank ", rank, " (", failure.cause, ")"),
                                  failure.explanation};
   if (const std::string figures = describe(found); !figures.empty()) lines.push_back(figures);
   if (!failure.example.empty()) lines.push_back(text("Where it is worst, ", failure.example, "."));
   std::vector<std::string> alike;
   std::vector<std::string> followers;
-  std::set<std::string> roots;
-  for (const FailedTensor* other : all) {
-    if (other->cause == failure.cause) roots.insert(other->judgement.name);
-    if (other->cause == failure.cause && other != &failure) alike.push_back(other->judgement.name);
-    if (roots.contains(other->follows)) followers.push_back(other->judgement.name);
+  for (const FailedTensor& other : all) {
+    if (are_alike(other, failure) && &other != &failure) alike.push_back(other.judgement.name);
+    if (other.follows == name || std::count(alike.begin(), alike.end(), other.follows) > 0)
+      followers.push_back(other.judgement.name);
   }
-  if (!alike.empty()) lines.push_back(text("With the same cause: ", listed(alike), "."));
+  const char* also =
+      failure.cause == cause::unknown ? "Also unexplained: " : "With the same cause: ";
+  if (!alike.empty()) lines.push_back(text(also, listed(alike), "."));
   if (!followers.empty())
     lines.push_back(text("Failing only as a consequence: ", listed(followers), "."));
   return {&failure, lines};
 }
 
-std::vector<Paragraph> findings_of(const Comparison& result) {
-  const std::vector<const FailedTensor*> all = all_failures(result);
+std::vector<Paragraph> findings_of(const std::vector<FailedTensor>& all) {
   std::vector<Paragraph> findings;
-  std::set<std::string> causes{""};
-  for (const FailedTensor* failure : all) {
-    if (causes.insert(failure->cause).second) findings.push_back(finding_of(*failure, all));
+  for (const FailedTensor& failure : all) {
+    const auto is_told = [&](const Paragraph& told) { return are_alike(*told.failure, failure); };
+    if (failure.follows.empty() && findings.size() < most_listed &&
+        std::none_of(findings.begin(), findings.end(), is_told))
+      findings.push_back(finding_of(failure, all));
   }
   return findings;
 }
@@ -122,21 +127,6 @@ Json to_json(const Judgement& judgement) {
 
 }  // namespace
 
-std::vector<const FailedTensor*> all_failures(const Comparison& result) {
-  std::vector<const FailedTensor*> all;
-  if (result.first) all.push_back(&*result.first);
-  for (const FailedTensor& failure : result.later) all.push_back(&failure);
-  return all;
-}
-
-std::string reason_for(const std::string& name, const Comparison& result) {
-  for (const FailedTensor* failure : all_failures(result)) {
-    if (failure->judgement.name != name) continue;
-    return failure->follows.empty() ? failure->cause : "follows from " + failure->follows;
-  }
-  return "";
-}
-
 CompareSummary summarize(const Comparison& result) {
   const Manifest& manifest = result.manifest;
   const std::string count = with_commas(std::ssize(result.tensors));
@@ -147,11 +137,11 @@ CompareSummary summarize(const Comparison& result) {
                to_string(manifest.layout), "): compared ", count, " of ",
                with_commas(std::ssize(manifest.tensors)), " tensors."),
           result.status() == Status::pass ? text("PASS: ", agreeing, how, ".", limits_of(result))
-          : !result.first                 ? inconclusive_line(result.gaps)
+          : result.failures.empty()       ? inconclusive_line(result.gaps)
           : failed == 0                   ? "FAIL: the dump is incomplete."
                         : text("FAIL: ", failed, " of ", count, failed == 1 ? " does" : " do",
                                " not agree ", how, "."),
-          findings_of(result), caveats_of(result)};
+          findings_of(result.failures), caveats_of(result)};
 }
 
 std::string report(const Comparison& result) {
@@ -179,17 +169,17 @@ std::string report(const Comparison& result) {
 void print_json(const Comparison& result) {
   Json object{{"verdict", to_string(result.status())}, {"compared", result.tensors.size()}};
   object["failures"] = Json::array();
-  for (const FailedTensor* failure : all_failures(result)) {
-    Json entry = to_json(failure->judgement);
-    if (failure->follows.empty()) {
-      entry["cause"] = failure->cause;
-      entry["explanation"] = failure->explanation;
+  for (const FailedTensor& failure : result.failures) {
+    Json entry = to_json(failure.judgement);
+    if (failure.follows.empty()) {
+      entry["cause"] = failure.cause;
+      entry["explanation"] = failure.explanation;
     } else {
-      entry["follows"] = failure->follows;
+      entry["follows"] = failure.follows;
     }
     object["failures"].push_back(entry);
   }
-  if (result.first) object["first"] = object["failures"][0];
+  if (!result.failures.empty()) object["first"] = object["failures"][0];
   object["missing"] = result.missing;
   object["incomplete"] = result.incomplete;
   object["missing_ranks"] = result.missing_ranks;

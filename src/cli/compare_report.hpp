@@ -24,11 +24,6 @@ struct CompareSummary {
   std::vector<std::string> caveats;
 };
 
-/// In execution order.
-[[nodiscard]] std::vector<const FailedTensor*> all_failures(const Comparison& result);
-/// The cause of the failure of that name, or what it follows from.
-[[nodiscard]] std::string reason_for(const std::string& name, const Comparison& result);
-
 [[nodiscard]] CompareSummary summarize(const Comparison& result);
 
 [[nodiscard]] std::string report(const Comparison& result);

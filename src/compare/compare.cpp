@@ -172,16 +172,13 @@ void judge_bits(const GoldenFolder& golden, const Dump& dump, Comparison& result
   const auto bad = std::find_if(result.tensors.begin(), result.tensors.end(),
                                 [](const Judgement& each) { return each.mismatch.fails(); });
   if (bad == result.tensors.end()) return;
-  const std::vector<FailedTensor> beyond = Judge(golden, dump, {}, {.diagnoses = true}).failures();
-  if (!beyond.empty()) result.first = beyond[0];
-  if (result.first && result.first->judgement.name == bad->name) {
-    result.first->judgement = *bad;
-  } else {
-    result.first = bits.explain(*bad);
-  }
+  result.failures = Judge(golden, dump, {}, {.diagnoses = true}).failures();
+  if (result.failures.empty() || result.failures[0].judgement.name != bad->name)
+    result.failures.insert(result.failures.begin(), bits.explain(*bad));
+  result.failures[0].judgement = *bad;
 }
 
-std::optional<FailedTensor> first_gap(const Comparison& result) {
+std::vector<FailedTensor> first_gap(const Comparison& result) {
   const int rank = result.missing_ranks.empty() ? 0 : result.missing_ranks[0];
   for (const ManifestTensor& tensor : result.manifest.tensors) {
     const auto listed = [&](const std::vector<std::string>& names) {
@@ -189,13 +186,13 @@ std::optional<FailedTensor> first_gap(const Comparison& result) {
     };
     const bool lacks_rank = !result.missing_ranks.empty();
     if (!lacks_rank && !listed(result.missing) && !listed(result.incomplete)) continue;
-    return FailedTensor{
-        {tensor.name, rank, misplaced},
-        cause::missing,
-        text("--require-all asks for everything, and the dump lacks ",
-             lacks_rank ? rank_file_name(rank) : "some or all of this tensor", ".")};
+    return {
+        FailedTensor{{tensor.name, rank, misplaced},
+                     cause::missing,
+                     text("--require-all asks for everything, and the dump lacks ",
+                          lacks_rank ? rank_file_name(rank) : "some or all of this tensor", ".")}};
   }
-  return std::nullopt;
+  return {};
 }
 
 // The dumped run may have taken its weights, batch or masks from these. They need not be kept.
@@ -238,9 +235,9 @@ Comparison compare(const std::filesystem::path& golden_folder,
     judge_to_rounding(golden, dump, options, result);
     require_equal_replicas(dump, result);
   }
-  if (result.first && !std::filesystem::equivalent(golden_folder, dump_folder))
+  if (!result.failures.empty() && !std::filesystem::equivalent(golden_folder, dump_folder))
     verify_starting_points(golden);
-  if (!result.first && options.require_all) result.first = first_gap(result);
+  if (result.failures.empty() && options.require_all) result.failures = first_gap(result);
   result.gaps = gaps_of(dump, result, options.partial);
   return result;
 }

@@ -44,6 +44,8 @@ struct FailedTensor {
   /// "element [1, 2] is 0.5, not 0.25", if there is such an element.
   std::string example = {};
   std::optional<HeatMap> map = {};
+  /// What tells it from other faults with its cause.
+  std::string claim = {};
   /// The name of that other tensor, which has a cause.
   std::string follows = {};
 };
@@ -59,14 +61,12 @@ struct Comparison {
   /// In the dump, but not in the golden folder.
   std::vector<std::string> unknown = {};
   std::vector<std::string> notes = {};
-  /// Nothing unless the dump fails.
-  std::optional<FailedTensor> first = {};
-  /// The other tensors that fail to within rounding, in execution order.
-  std::vector<FailedTensor> later = {};
+  /// In execution order. The first has a cause.
+  std::vector<FailedTensor> failures = {};
   /// A sentence for each thing that was not shown, with what to do.
   std::vector<std::string> gaps = {};
 
-  [[nodiscard]] Status status() const { return status_of(first.has_value(), !gaps.empty()); }
+  [[nodiscard]] Status status() const { return status_of(!failures.empty(), !gaps.empty()); }
 };
 
 /// Judges a dump as docs/golden-values.md describes. Throws InputError if a folder cannot be used,

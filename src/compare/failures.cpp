@@ -2,10 +2,12 @@
 // own. One follows from an earlier failure if:
 //
 // 1. they are two names of one value;
-// 2. it reads the earlier one, on which the ranks disagree, so that the replay could follow only
-// one;
-// 3. it reads the earlier one, and has no clear cause, or is right given that one's true value; or
-// 4. both come from one step that was not dumped, and it has the same cause or no clear one.
+// 2. it reads the earlier one, which is not finite or on which the ranks disagree, so that the
+// replay
+//    could not go on from it;
+// 3. it reads the earlier one, and is right given that one's true value; or
+// 4. both come from one step that was not dumped, and the earlier one's mistake was made there, or
+//    both are wrong in the same way.
 
 #include "compare/failures.hpp"
 
@@ -28,11 +30,7 @@ std::vector<Constant> constants_of(const GoldenFolder& golden, const Dump& dump)
   const double valid = sum(not_equal(shifted_labels({labels, labels}), ignored_label)).item();
   const auto count = [](auto n) { return static_cast<double>(n); };
   std::vector<Constant> constants;
-  const auto add = [&](double value, const std::string& meaning) {
-    if (value == 1) return;
-    constants.push_back({value, meaning});
-    constants.push_back({1 / value, "1 over " + meaning});
-  };
+  const auto add = std::bind_front(add_both_ways, std::ref(constants));
   std::vector<Constant> sizes{
       {count(layout.tp), "the number of tensor-parallel ranks"},
       {count(layout.dp), "the number of data-parallel ranks"},
@@ -57,10 +55,10 @@ std::vector<Constant> constants_of(const GoldenFolder& golden, const Dump& dump)
   return constants;
 }
 
-// A run with too few digits fails everywhere, so the work is limited. For so many failures all
-// known mistakes are tried, and for so many those that have been found before.
-constexpr int most_searches = 8;
-constexpr int most_diagnoses = 64;
+// A run with too few digits fails everywhere, so the work is limited. For so many independent
+// failures the mistakes upstream are tried, and for so many their own.
+constexpr std::size_t most_searches = 8;
+constexpr std::size_t most_diagnoses = 64;
 
 bool is_vague(const std::string& cause) {
   return cause == cause::unknown || cause == cause::replicas_differ;
@@ -102,51 +100,44 @@ Failures::Failures(const GoldenFolder& golden, const Dump& dump, const replay::S
       observe_(std::move(observe)),
       is_observed_(std::move(is_observed)) {}
 
-FailedTensor Failures::diagnosed(const Judgement& judgement, const NodeEvidence& reading,
-                                 bool is_thorough) {
-  const Suspect& suspect = reading.suspect;
-  const Evidence& bad = suspect.first();
-  std::optional<Hypotheses> hypotheses;
-  std::vector<Candidate> candidates;
-  if (is_thorough || (diagnosed_ <= most_diagnoses && !claims_.empty())) {
-    const Tensor own = added_up({{bad.actual - bad.expected.value, bad.slice}});
-    for (const auto& each :
-         hypotheses.emplace(graph_, reading.node, observe_).all(suspect.expected + own)) {
+void Failures::diagnose(Known& known, const std::vector<NodeEvidence>& readings, Search search) {
+  for (const NodeEvidence& reading : readings) {
+    const Suspect& suspect = reading.suspect;
+    const Evidence& bad = suspect.first();
+    std::optional<Hypotheses> hypotheses;
+    std::vector<Hypotheses::Hypothesis> tried;
+    if (search != Search::none) {
+      const Tensor errors = added_up({{bad.actual - bad.expected.value, bad.slice}});
+      tried = hypotheses.emplace(graph_, reading.node, observe_).all(suspect.expected + errors);
+    }
+    std::vector<Candidate> candidates;
+    for (const Hypotheses::Hypothesis& each : tried) {
       const Mistake& mistake = each.begin()->second;
-      if (!is_thorough && !claims_.contains(mistake.claim)) continue;
-      candidates.push_back({mistake, [&, each](const Evidence& on, std::optional<double> epsilon) {
+      const bool is_own = search == Search::own && each.contains(reading.node);
+      if (search != Search::all && !is_own && !claims_.contains(mistake.claim)) continue;
+      candidates.push_back({mistake, [&](const Evidence& on, std::optional<double> epsilon) {
                               const DumpedRank rank = dumped_rank(dump_, suspect.layout, on.rank);
                               return cast(slice(hypotheses->outcome(each, rank, epsilon), on.slice),
                                           DType::f32);
                             }});
     }
+    const Diagnosis found = goldshard::diagnose(suspect, candidates, constants_of(golden_, dump_));
+    if (&reading != readings.data() && is_vague(found.cause)) continue;
+    const Judgement judgement = known.failure.judgement;
+    known.failure = {{judgement.name, bad.rank, bad.mismatch, judgement.weak},
+                     found.cause,
+                     found.explanation,
+                     example_of(bad),
+                     heat_map(suspect.ranks),
+                     found.claim.empty() ? found.cause : found.claim};
+    known.spoiled.clear();
+    const auto nearest = std::find_if(tried.begin(), tried.end(), [&](const auto& each) {
+      return each.begin()->second.claim == found.claim;
+    });
+    for (const auto& [node, mistake] : nearest == tried.end() ? Hypotheses::Hypothesis() : *nearest)
+      known.spoiled.insert(node);
+    if (!is_vague(found.cause)) return;
   }
-  const Diagnosis found = diagnose(suspect, candidates, constants_of(golden_, dump_));
-  if (!found.claim.empty()) claims_.insert(found.claim);
-  return {{judgement.name, bad.rank, bad.mismatch, judgement.weak},
-          found.cause,
-          found.explanation,
-          example_of(bad),
-          is_thorough ? std::optional(heat_map(suspect.ranks)) : std::nullopt};
-}
-
-// A bug in shared code shows in every layer, so the mistakes that have been found come first.
-FailedTensor Failures::best_of(const Judgement& judgement,
-                               const std::vector<NodeEvidence>& readings, bool is_first) {
-  ++diagnosed_;
-  std::optional<FailedTensor> found;
-  for (const bool is_thorough : {false, true}) {
-    if (is_thorough ? !is_first && ++searched_ >= most_searches : is_first) continue;
-    found.reset();
-    for (const NodeEvidence& reading : readings) {
-      const FailedTensor failure = diagnosed(judgement, reading, is_thorough);
-      if (!found || !is_vague(failure.cause)) found = failure;
-      if (!is_vague(failure.cause)) break;
-    }
-    // A pattern may hide a mistake that has not been tried yet.
-    if (found.value().explanation.starts_with("It is what results")) break;
-  }
-  return found.value();
 }
 
 bool Failures::is_right_without_failures(const NodeEvidence& reading) const {
@@ -162,59 +153,64 @@ bool Failures::is_right_without_failures(const NodeEvidence& reading) const {
 
 void Failures::add(const replay::Label& label, const Judgement& judgement,
                    const std::vector<NodeEvidence>& readings) {
-  Known fresh{{judgement}, label.node};
+  Known& fresh = known_.emplace(&label, Known{{judgement}, label.node}).first->second;
   std::set<replay::NodeId> read;
+  std::set<replay::NodeId> undumped;
   for (std::set wanted{label.node}; !wanted.empty();) {
     const replay::NodeId id = wanted.extract(std::prev(wanted.end())).value();
-    const replay::Node& node = graph_.nodes[id];
     read.insert(id);
     if (id != label.node && is_observed_(id)) continue;
-    if (node.formula) fresh.calls.insert(graph_.call_of(id));
-    for (const auto& [name, input] : node.inputs) wanted.insert(input);
+    undumped.insert(id);
+    if (graph_.nodes[id].formula) fresh.calls.insert(graph_.call_of(id));
+    for (const auto& [name, input] : graph_.nodes[id].inputs) wanted.insert(input);
   }
-  // The earliest failure that passes `test`.
-  const auto earlier = [&](const auto& test) -> const Known* {
-    const auto end = known_.lower_bound(&label);
-    const auto found =
-        std::find_if(known_.begin(), end, [&](const auto& entry) { return test(entry.second); });
-    return found == end ? nullptr : &found->second;
-  };
-  const Known* source = earlier([&](const Known& other) {
-    return other.node == label.node || (read.contains(other.node) && other.ranks_disagree);
-  });
-  const Known* input = earlier([&](const Known& other) { return read.contains(other.node); });
-  const Known* relative = earlier([&](const Known& other) {
-    return std::any_of(other.calls.begin(), other.calls.end(),
-                       [&](replay::NodeId call) { return fresh.calls.contains(call); });
-  });
-  if (diagnosed_ >= most_diagnoses && source == nullptr)
-    source = input != nullptr ? input : relative;
-
-  const auto root_of = [&](const Known& other) -> const FailedTensor& {
-    const std::string& name = other.failure.follows;
-    return name.empty() ? other.failure : earlier([&](const Known& each) {
-                                            return each.failure.judgement.name == name;
-                                          })->failure;
-  };
   if (const auto failure = misplaced_piece(dump_, judgement.name)) {
     fresh.failure = *failure;
-  } else {
-    const Suspect& suspect = readings.at(0).suspect;
-    fresh.ranks_disagree = find_differing_replicas(suspect).has_value();
-    if (source == nullptr && input != nullptr && is_right_without_failures(readings[0]))
-      source = input;
-    if (source == nullptr) {
-      const bool is_first = known_.empty() || &label < known_.begin()->first;
-      const std::string& cause = (fresh.failure = best_of(judgement, readings, is_first)).cause;
-      const bool is_unclear = is_vague(cause) || cause == cause::non_finite;
-      if (relative != nullptr && (is_unclear || cause == root_of(*relative).cause))
-        source = relative;
-      if (input != nullptr && is_unclear) source = input;
-    }
-    if (source != nullptr)
-      fresh.failure = {.judgement = judgement, .follows = root_of(*source).judgement.name};
+    return;
   }
-  known_.emplace(&label, fresh);
+  const Suspect& suspect = readings.at(0).suspect;
+  fresh.misleads =
+      judgement.mismatch.test == Mismatch::Test::finite || find_differing_replicas(suspect);
+
+  // Whether it follows from an earlier failure that passes `test`.
+  const auto follows = [&](const std::function<bool(const Known&)>& test) {
+    const auto end = known_.find(&label);
+    const auto found =
+        std::find_if(known_.begin(), end, [&](const auto& each) { return test(each.second); });
+    if (found == end) return false;
+    const FailedTensor& source = found->second.failure;
+    fresh.failure = {.judgement = judgement,
+                     .claim = source.claim,
+                     .follows = source.follows.empty() ? source.judgement.name : source.follows};
+    return true;
+  };
+  const auto meet = [](const std::set<replay::NodeId>& a, const std::set<replay::NodeId>& b) {
+    return std::any_of(a.begin(), a.end(), [&](replay::NodeId id) { return b.contains(id); });
+  };
+  std::optional<bool> is_right;
+  const auto is_consequence = [&](const Known& other) {
+    if (other.node == label.node || meet(other.spoiled, undumped)) return true;
+    if (!read.contains(other.node)) return false;
+    if (!other.misleads && !is_right) is_right = is_right_without_failures(readings[0]);
+    return other.misleads || is_right.value();
+  };
+  const auto is_alike = [&](const Known& other) {
+    return other.failure.claim == fresh.failure.claim && meet(other.calls, fresh.calls);
+  };
+  if (follows(is_consequence)) return;
+
+  // The cheapest search first. A bug in shared code shows in every layer, so it will do to find
+  // again what has been found.
+  const bool is_first = &label == known_.begin()->first;
+  const Search widest = is_first || claims_.size() < most_searches ? Search::all : Search::own;
+  for (const Search search : {Search::none, Search::found_before, widest}) {
+    if (is_first && search != widest) continue;
+    diagnose(fresh, readings, search);
+    if (follows(is_alike)) return;
+    const bool is_known = !is_vague(fresh.failure.cause) && claims_.contains(fresh.failure.claim);
+    if (is_known || claims_.size() >= most_diagnoses) break;
+  }
+  claims_.insert(fresh.failure.claim);
 }
 
 std::vector<FailedTensor> Failures::all() const {

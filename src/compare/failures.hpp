@@ -33,14 +33,17 @@ class Failures {
     FailedTensor failure;
     replay::NodeId node;
     /// Its own call, and those before it that were not dumped.
-    std::set<replay::NodeId> calls;
-    bool ranks_disagree = false;
+    std::set<replay::NodeId> calls = {};
+    /// The nodes that make its mistake.
+    std::set<replay::NodeId> spoiled = {};
+    /// Whether the replay could not go on from what every rank has.
+    bool misleads = true;
   };
+  /// Which of the known mistakes are tried.
+  enum class Search { none, found_before, own, all };
 
-  [[nodiscard]] FailedTensor diagnosed(const Judgement& judgement, const NodeEvidence& reading,
-                                       bool is_thorough);
-  [[nodiscard]] FailedTensor best_of(const Judgement& judgement,
-                                     const std::vector<NodeEvidence>& readings, bool is_first);
+  /// Fills in the failure and the spoiled nodes.
+  void diagnose(Known& known, const std::vector<NodeEvidence>& readings, Search search);
   [[nodiscard]] bool is_right_without_failures(const NodeEvidence& reading) const;
 
   const GoldenFolder& golden_;
@@ -50,10 +53,8 @@ class Failures {
   std::function<bool(replay::NodeId)> is_observed_;
   /// Labels' addresses are in execution order.
   std::map<const replay::Label*, Known> known_;
-  /// Of the mistakes that have been found.
-  std::set<std::string> claims_;
-  int diagnosed_ = 0;
-  int searched_ = 0;
+  /// Those of the independent failures.
+  std::multiset<std::string> claims_;
 };
 
 [[nodiscard]] DumpedRank dumped_rank(const Dump& dump, const Layout& layout, int rank);

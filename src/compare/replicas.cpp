@@ -47,21 +47,14 @@ std::optional<FailedTensor> first_difference(const Dump& dump, const Judgement& 
 }  // namespace
 
 void require_equal_replicas(const Dump& dump, Comparison& result) {
-  std::map<std::string, FailedTensor> known;
-  if (result.first) known[result.first->judgement.name] = *result.first;
-  for (const FailedTensor& each : result.later) known[each.judgement.name] = each;
-  result.first.reset();
-  result.later.clear();
+  std::ptrdiff_t earlier = 0;
   for (Judgement& each : result.tensors) {
-    std::optional<FailedTensor> found;
-    if (each.mismatch.fails()) {
-      found = known.at(each.name);
-    } else if (graph::parameter_of(each.name).value_or(each.name) != each.name) {
-      found = first_difference(dump, each, result.manifest.layout);
-      if (found) each = found->judgement;
+    if (!each.mismatch.fails() && graph::parameter_of(each.name).value_or(each.name) != each.name) {
+      const auto found = first_difference(dump, each, result.manifest.layout);
+      if (found)
+        each = result.failures.insert(result.failures.begin() + earlier, *found)->judgement;
     }
-    if (found && result.first) result.later.push_back(*found);
-    if (found && !result.first) result.first = found;
+    earlier += each.mismatch.fails() ? 1 : 0;
   }
 }
 

@@ -25,7 +25,7 @@ bool is_in_forward_or_backward(const std::string& name) {
 // A run with too few digits fails in its first product or nearly everywhere, and a bug in few
 // places.
 bool seems_narrow(const Comparison& result, std::ptrdiff_t failed) {
-  const std::string& why = result.first.value().cause;
+  const std::string& why = result.failures.at(0).cause;
   if (why == cause::tf32 || why == cause::narrow_operands) return true;
   const auto is_of_the_step = [](const Judgement& each) {
     return is_in_forward_or_backward(each.name);
@@ -66,7 +66,7 @@ std::optional<std::string> precision_note(const GoldenFolder& golden, const Dump
 std::optional<std::string> allowing_note(const GoldenFolder& golden, const Dump& dump,
                                          const CompareOptions& options, const Assumptions& assumed,
                                          const Comparison& result, std::ptrdiff_t failed) {
-  const std::string& why = result.first.value().cause;
+  const std::string& why = result.failures.at(0).cause;
   for (const std::string& cause : lost_digits) {
     const bool applies =
         (cause == cause::narrow_accumulator) != (result.manifest.recipe.dtype == DType::f32);
@@ -102,17 +102,13 @@ void judge_to_rounding(const GoldenFolder& golden, const Dump& dump, const Compa
         "label after padding is -100.");
   }
   result.tensors = judge->judgements();
-  if (failures(*judge) > 0) {
-    if (golden.predicts_from_padding())
-      judge =
-          std::make_unique<Judge>(golden, dump, options, Assumptions{assumed.keyless, {}, true});
-    const std::vector<FailedTensor> all = judge->failures();
-    result.first = all.at(0);
-    result.later.assign(all.begin() + 1, all.end());
-  }
+  const std::ptrdiff_t failed = failures(*judge);
+  if (failed > 0 && golden.predicts_from_padding())
+    judge = std::make_unique<Judge>(golden, dump, options, Assumptions{assumed.keyless, {}, true});
+  if (failed > 0) result.failures = judge->failures();
   for (const std::string& note : judge->readings()) result.notes.push_back(note);
 
-  if (const std::string bad = result.first ? result.first->judgement.name : "";
+  if (const std::string bad = result.failures.empty() ? "" : result.failures[0].judgement.name;
       graph::parameter_of(bad) == bad) {
     result.notes.push_back(
         text("The step must start from the weights in ", (golden.path() / "model").string(), "."));
@@ -124,7 +120,6 @@ void judge_to_rounding(const GoldenFolder& golden, const Dump& dump, const Compa
              "that follows. Dump each router's choice, such as ", tensor.name, "."));
     break;
   }
-  const std::ptrdiff_t failed = failures(*judge);
   std::optional<std::string> note;
   if (failed > 0) note = allowing_note(golden, dump, options, assumed, result, failed);
   if (note) result.notes.push_back(*note);

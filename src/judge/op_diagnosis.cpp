@@ -8,13 +8,6 @@
 namespace goldshard {
 namespace {
 
-OpCall in_f32(OpCall call) {
-  call.dtype = DType::f32;
-  call.ranks = 1;
-  for (auto& [name, x] : call.inputs) x = is_float(x.dtype()) ? cast(x, DType::f32) : x;
-  return call;
-}
-
 // The patterns work in f32. A wrong result has been rounded, even if the right one is exact.
 Evidence in_f32(Evidence evidence, DType dtype) {
   Expectation& right = evidence.expected;
@@ -27,10 +20,9 @@ Evidence in_f32(Evidence evidence, DType dtype) {
 }
 
 std::vector<Constant> constants_of(const OpCall& call) {
-  std::vector<Constant> constants = plain_constants();
-  if (call.ranks == 1) return constants;
-  constants.insert(constants.begin(), {{1.0 * call.ranks, "the number of ranks"},
-                                       {1.0 / call.ranks, "1 over the number of ranks"}});
+  std::vector<Constant> constants;
+  add_both_ways(constants, call.ranks, "the number of ranks");
+  for (const Constant& plain : plain_constants()) constants.push_back(plain);
   return constants;
 }
 
@@ -45,7 +37,7 @@ std::vector<Candidate> OpDiagnoser::candidates(const std::string& name,
   for (const Mistake& mistake : mistakes_of(op_, call_, kernel)) {
     const auto outcome = [this, mistake, name](const Evidence& evidence,
                                                std::optional<double> epsilon) {
-      if (!wide_) wide_ = in_f32(call_);
+      if (!wide_) wide_ = call_.in_f32();
       OpCall call = *wide_;
       if (epsilon) call.settings.eps = epsilon;
       if (!outcomes_.contains(mistake.claim)) outcomes_[mistake.claim] = mistake.outcome(*wide_);
@@ -105,7 +97,7 @@ std::optional<Diagnosis> OpDiagnoser::find_cause(const std::string& name, Eviden
     const std::optional<Tensor> values = outcome(evidence, std::nullopt);
     // Adding 0 drops the sign of a zero.
     if (values && !bitwise_mismatch(kernel_.at(name) + 0, cast(*values, dtype) + 0).fails())
-      return Diagnosis{mistake.cause, text("It is what results if ", mistake.claim, ".")};
+      return as_mistake(mistake.cause, mistake.claim);
   }
   const Evidence bad = in_f32(evidence, dtype);
   return goldshard::diagnose({{bad}, bad.expected.value, {}, dtype}, all, constants_of(call_));

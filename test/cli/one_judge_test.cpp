@@ -42,9 +42,7 @@ class Bench {
     const OpCall call = read_call(op, as_source(site.inputs), site.settings);
     const OpBench bench(site.op, site.inputs, site.settings);
     const Tensor& ours = bench.ours().at(site.result);
-    OpCall wide = call;
-    wide.dtype = DType::f32;
-    for (auto& [name, x] : wide.inputs) x = is_float(x.dtype()) ? cast(x, DType::f32) : x;
+    const OpCall wide = call.in_f32();
     std::set<std::string> found;
     for (const Mistake& mistake : mistakes_of(op, call, {})) {
       OpCall mistaken = wide;
@@ -240,7 +238,30 @@ TEST_CASE("each independent failure has its cause, and the others say what they 
   CHECK(followed == std::set{early, late, gradient});
   const std::string report = result.at("report");
   CHECK(has(report, "Another mismatch: " + late + " on rank 0 (missing-bias)"));
-  CHECK(has(report, "With the same cause: " + gradient));
+  CHECK(has(report, "Another mismatch: " + gradient + " on rank 0 (scaled)"));
+}
+
+TEST_CASE("in a dump of gradients alone, only those that are wrong in the same way follow") {
+  const GoldenRun golden("--layers 1 --batch 2 --seq 6");
+  const std::string other = "model.layers.0.input_layernorm.weight.grad";
+  Tensors dump;
+  for (const auto& [name, x] : golden.read()) {
+    if (name.ends_with(".grad") && graph::parameter_of(name))
+      dump[name] = x * (name == other ? 0.1 : 2);
+  }
+  const auto result = run_json(golden.compare(dump), 1);
+  std::vector<std::string> independent;
+  for (const auto& failure : result.at("failures")) {
+    if (failure.contains("cause")) independent.push_back(failure.at("tensor"));
+  }
+  CHECK(independent == std::vector<std::string>{"lm_head.weight.grad", other});
+}
+
+TEST_CASE("a golden folder passes whatever Adam's betas are") {
+  for (const char* betas : {"0,0", "0.005,0.5", "0.3,0.02"}) {
+    const GoldenRun golden(text("--layers 1 --batch 2 --seq 6 --steps 2 --betas ", betas));
+    CHECK(run_json({"compare", golden.folder(), golden.folder()}).at("verdict") == "pass");
+  }
 }
 
 }  // namespace

@@ -62,9 +62,9 @@ class Bench {
       tensors.at(name) = change(tensors.at(name), rank);
     };
     const Comparison result = edited(edit, options);
-    if (!result.first) return to_string(result.status());
-    CHECK(result.first->judgement.name == name);
-    return text(result.first->cause, " on ", result.first->judgement.rank);
+    if (result.failures.empty()) return to_string(result.status());
+    CHECK(result.failures[0].judgement.name == name);
+    return text(result.failures[0].cause, " on ", result.failures[0].judgement.rank);
   }
 
  private:
@@ -73,8 +73,9 @@ class Bench {
 };
 
 std::string first_of(const Comparison& result) {
-  return result.first ? text(result.first->judgement.name, ": ", result.first->cause)
-                      : to_string(result.status());
+  return !result.failures.empty()
+             ? text(result.failures[0].judgement.name, ": ", result.failures[0].cause)
+             : to_string(result.status());
 }
 
 Edit keeping(const std::function<bool(const std::string&)>& keep) {

@@ -42,7 +42,7 @@ class Golden {
     const ScratchFolder dump;
     write_safetensors(dump / rank_file_name(0), tensors);
     const Comparison result = compare(folder(), dump.path());
-    return result.first ? result.first->cause : "pass";
+    return !result.failures.empty() ? result.failures[0].cause : "pass";
   }
 
  private:
@@ -185,7 +185,7 @@ TEST_CASE("a scalar is on every rank, and empty tensors compare without NaN") {
   CHECK(same_bits(idle.read("loss"), golden["loss"]));
   for (const bool exact : {false, true}) {
     const Comparison result = compare(golden.folder(), golden.folder(), {.exact = exact});
-    CHECK_FALSE(result.first.has_value());
+    CHECK(result.failures.empty());
     for (const Judgement& judgement : result.tensors)
       CHECK(std::isfinite(judgement.mismatch.error));
   }

@@ -105,7 +105,9 @@ class FormatBench {
     const ScratchFolder dump;
     write_safetensors(dump / "rank0.safetensors", tensors);
     const Comparison result = compare(folder(), dump.path(), {});
-    return result.first ? text(result.first->judgement.name, ": ", result.first->cause) : "pass";
+    return !result.failures.empty()
+               ? text(result.failures[0].judgement.name, ": ", result.failures[0].cause)
+               : "pass";
   }
 
   [[nodiscard]] std::string verdict_with(const std::string& name, const Tensor& value) const {
@@ -126,7 +128,7 @@ TEST_CASE("the replay accepts every tensor of each linear format, and any subset
       INFO(to_string(format), " in ", to_string(dtype));
       const FormatBench bench(++turn % 2 == 0 ? "llama" : "gpt2",
                               {.dtype = dtype, .loss_scale = 256, .linear_format = format}, layout);
-      CHECK_FALSE(compare(bench.folder(), bench.folder(), {.require_all = true}).first);
+      CHECK(compare(bench.folder(), bench.folder(), {.require_all = true}).failures.empty());
       Tensors some = bench.dense();
       std::erase_if(some, [i = 0](const auto&) mutable { return ++i % 3 != 0; });
       CHECK(bench.verdict(some) == "pass");
@@ -141,7 +143,7 @@ TEST_CASE("the replay leaves a mixture's router and experts as they are") {
   REQUIRE(
       write_golden(job, {.cp = 2, .ep = 2}, select_names(job), {scratch / "golden", "tiny-moe", 1})
           .has_value());
-  CHECK_FALSE(compare(scratch / "golden", scratch / "golden", {.require_all = true}).first);
+  CHECK(compare(scratch / "golden", scratch / "golden", {.require_all = true}).failures.empty());
 }
 
 TEST_CASE("operands that are dumped with more digits are first rounded to the run's dtype") {

@@ -26,7 +26,8 @@ std::optional<Comparison> judged_by_itself(const Job& job, const Layout& layout,
     return std::nullopt;
   }
   Comparison result = compare(scratch / "golden", scratch / "golden");
-  if (result.first) FAIL_CHECK(result.first->judgement.name, ": ", result.first->explanation);
+  if (!result.failures.empty())
+    FAIL_CHECK(result.failures[0].judgement.name, ": ", result.failures[0].explanation);
   return result;
 }
 

@@ -79,9 +79,12 @@ Node attention_of(Step& step, const Site& site, const graph::Attention& op) {
   if (setting.keyless != Keyless::zeros)
     settings.keyless = setting.keyless == Keyless::average ? -0x1p100 : -0x1.8p28;
 
-  const double of_own_heads = std::sqrt(setting.layout.tp / static_cast<double>(heads.count));
-  node.add_mistake(cause::attention_scale, "the scores are scaled by the width of the rank's heads",
-                   [scale = op.scale * of_own_heads](OpCall& in) { in.settings.scale = scale; });
+  if (const double ranks = setting.layout.tp; ranks > 1) {
+    const double scale = op.scale * std::sqrt(ranks / static_cast<double>(heads.count));
+    node.add_mistake(cause::attention_scale,
+                     "the scores are scaled by the width of the rank's heads",
+                     [=](OpCall& in) { in.settings.scale = scale; });
+  }
   for (const Numbering& local : local_numberings(setting)) {
     add_mask_mistake(node, heads.width,
                      "the mask of each context rank counts its positions " + local.words,

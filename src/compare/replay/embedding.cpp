@@ -131,16 +131,6 @@ Node with_tied_use(const Step& step, const Node& lookup) {
       [=](OpCall& in) {
         drop(in, in.placement.rank.index(Axis::pipeline) == 0 ? "logits.grad" : upstream_name);
       });
-  const std::vector<std::string> gradients{upstream_name, "logits.grad"};
-  add("the gradient is not reduced over the data-parallel ranks", [=](OpCall& in) {
-    for (const std::string& name : gradients) keep_own(in, name, 0, "input_ids");
-  });
-  if (step.setting.layout.cp > 1) {
-    add("the gradient is not reduced over the context-parallel ranks", [=](OpCall& in) {
-      for (const std::string& name : gradients) keep_own(in, name, 1, "logits");
-    });
-  }
-  add_means_of_means(step, node, gradients);
   return node;
 }
 
@@ -176,9 +166,8 @@ Replayed replay(Step& step, const Site& site, const graph::TokenEmbedding& op) {
   return {step.add(node), [=, &step](NodeId dy) {
             const Node lookup =
                 table_gradient(step, dy, step.input_ids, step.model.vocabulary(), op.padding);
-            if (step.model.is_tied)
-              step.name_gradient(table, step.add(with_tied_use(step, lookup)));
-            if (!step.model.is_tied) step.set_gradient(site.call, 0, step.add(lookup));
+            step.set_gradient(site.call, 0,
+                              step.add(step.model.is_tied ? with_tied_use(step, lookup) : lookup));
             return NodeIds{};
           }};
 }

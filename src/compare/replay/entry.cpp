@@ -20,21 +20,13 @@ Fields kept_of(const Bounded& result, DType dtype) {
           x.tensor<float>([=](const Number& n) { return with_f32(n.in_all, n.value); })};
 }
 
-Function in_f32(const Function& inner) {
-  return [=](OpCall call) {
-    call.dtype = DType::f32;
-    for (auto& [name, x] : call.inputs) x = is_float(x.dtype()) ? cast(x, DType::f32) : x;
-    return inner(std::move(call));
-  };
-}
-
 }  // namespace
 
 Node entry_node(const Setting& setting, const Op& op, Inputs inputs, const Fitting& fitting) {
   const auto entry = std::make_shared<const Op>(op);
   Node node;
   node.inputs = std::move(inputs);
-  node.run = in_f32([=](const OpCall& call) { return entry->run(call, Group()); });
+  node.run = [=](const OpCall& call) { return entry->run(call.in_f32(), Group()); };
   node.formula = [=](const OpCall& call) {
     const auto finish = [&](const std::string&, const Bounded& x) {
       return kept_of(x, call.dtype);
@@ -47,7 +39,8 @@ Node entry_node(const Setting& setting, const Op& op, Inputs inputs, const Fitti
   node.entry_mistakes = [=, prepare = fitting.prepare](OpCall call, const NamedTensors& dumped) {
     if (prepare) prepare(call);
     Mistakes all = mistakes_of(*entry, call, dumped);
-    for (Mistake& mistake : all) mistake.outcome = in_f32(mistake.outcome);
+    for (Mistake& mistake : all)
+      mistake.outcome = [wrong = mistake.outcome](const OpCall& c) { return wrong(c.in_f32()); };
     return all;
   };
   node.has_constants = false;

@@ -61,8 +61,7 @@ struct Step : StepGraph {
     return weights.at(call.weights[index]);
   }
   [[nodiscard]] Node entry(const std::string& op, Inputs inputs, const Fitting& fitting = {}) const;
-  void name_gradient(const std::string& parameter, NodeId node);
-  /// The same for one of a call's weights, with the mistakes of a sum over tokens.
+  /// Names the gradient of one of a call's weights, and adds the mistakes of a sum over tokens.
   void set_gradient(const graph::Call& call, int index, NodeId node);
   /// The σ of `count` roundings of a node's result.
   [[nodiscard]] Stddev roundings(double count) const;
@@ -79,8 +78,6 @@ inline void keep_own(OpCall& in, const std::string& input, int axis, const std::
 /// For a node that sums the gradient of the call's output over tokens: the mistakes of leaving out
 /// other ranks' tokens, and of weighing them wrongly.
 void add_token_mistakes(const Step& step, Node& node, const graph::Call& call);
-/// The latter, where the inputs of these names are gradients of activations.
-void add_means_of_means(const Step& step, Node& node, const std::vector<std::string>& gradients);
 
 /// For `sums` [..., N], to whose `rows` the tokens' `terms` [..., N] are added one by one. A row of
 /// so many tokens is granted so many `roundings`.

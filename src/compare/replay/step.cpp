@@ -97,13 +97,9 @@ Node Step::entry(const std::string& op, Inputs inputs, const Fitting& fitting) c
   return entry_node(setting, find_op(op), std::move(inputs), fitting);
 }
 
-void Step::name_gradient(const std::string& parameter, NodeId node) {
-  gradients[parameter] = label(node, parameter + ".grad");
-}
-
 void Step::set_gradient(const graph::Call& call, int index, NodeId node) {
   add_token_mistakes(*this, nodes[node], call);
-  name_gradient(call.weights[index], node);
+  gradients[call.weights[index]] = label(node, call.weights[index] + ".grad");
 }
 
 Stddev Step::roundings(double count) const {

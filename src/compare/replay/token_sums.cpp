@@ -59,22 +59,23 @@ void grant_narrow_token_sum(const Step& step, Node& node, const Compute& terms) 
   };
 }
 
-void add_means_of_means(const Step& step, Node& node, const std::vector<std::string>& gradients) {
+void add_token_mistakes(const Step& step, Node& node, const graph::Call& call) {
+  // Its inputs that are gradients, and the tensors that they are of. A tied table has two.
+  std::map<std::string, std::string> gradients{{upstream_name, call.name + ".output"}};
+  if (node.inputs.contains("logits.grad")) gradients["logits.grad"] = "logits";
   for (const Means& means : likely_means(step.setting)) {
     const auto edit = [=, &setting = step.setting](OpCall& in) {
       const Tensor weights =
           means.factors(setting.golden("labels")) / static_cast<double>(means.parts.size());
-      for (const std::string& name : gradients) in.inputs[name] = by_sample(in[name], weights);
+      for (const auto& [input, of] : gradients) in.inputs[input] = by_sample(in[input], weights);
     };
     node.add_mistake(cause::mean_of_means, means.averaged(), edit).is_local = true;
   }
-}
-
-void add_token_mistakes(const Step& step, Node& node, const graph::Call& call) {
-  add_means_of_means(step, node, {upstream_name});
   const auto add = [&](const std::string& claim, const std::vector<int>& axes) {
-    node.add_mistake(cause::missing_reduce, claim, [=, output = call.name + ".output"](OpCall& in) {
-      for (const int axis : axes) keep_own(in, upstream_name, axis, output);
+    node.add_mistake(cause::missing_reduce, claim, [=](OpCall& in) {
+      for (const auto& [input, of] : gradients) {
+        for (const int axis : axes) keep_own(in, input, axis, of);
+      }
     });
   };
   const Layout& layout = step.setting.layout;

@@ -55,8 +55,7 @@ Match best_mistake(const Suspect& suspect, std::span<const Candidate> candidates
         worst = std::max(worst, misfit_on(suspect, other, candidate, epsilon));
     }
     if (!(worst <= 1) || worst >= best.misfit) continue;
-    const std::string claim = epsilon ? with_epsilon(mistake.claim, *epsilon) : mistake.claim;
-    best = {worst, {mistake.cause, explanation_of(claim, worst), mistake.claim}, mistake.is_factor};
+    best = {worst, as_mistake(mistake.cause, mistake.claim, worst, epsilon), mistake.is_factor};
   }
   return best;
 }
@@ -91,8 +90,7 @@ std::optional<Diagnosis> find_telltale(Evidence& evidence, std::span<const Candi
     if (!found.fails()) continue;
     if (fails && is_lost_digits(mistake.cause) && !scatters_like(evidence, *outcome)) continue;
     if (!fails) evidence.mismatch.take_test(found);
-    return Diagnosis{mistake.cause, text("It is what results if ", mistake.claim, "."),
-                     mistake.claim};
+    return as_mistake(mistake.cause, mistake.claim);
   }
   return std::nullopt;
 }
@@ -127,7 +125,10 @@ Diagnosis diagnose(Suspect suspect, std::span<const Candidate> candidates,
     const auto& [cause, why, claim] = match.diagnosis;
     if (match.misfit <= 1 && (scaled ? beats_a_factor(match, *ranks) : is_of_sharding(cause)))
       return {cause, why + note, claim};
-    if (scaled) return {cause::scaled, text(*scaled, why.empty() ? "" : " ", why, note)};
+    if (scaled) {
+      return {cause::scaled, text(*scaled, why.empty() ? "" : " ", why, note),
+              "times " + brief(best_factor(bad, bad.expected.value), 2)};
+    }
     if (match.misfit <= 1 && !mistake) mistake = match.diagnosis;
 
     // 4. Parts that the ranks never put together.

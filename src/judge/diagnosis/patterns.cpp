@@ -273,15 +273,14 @@ double best_epsilon(const Evidence& evidence, const std::function<Tensor(double)
   return with_digits(3);
 }
 
-std::string with_epsilon(std::string claim, double epsilon) {
-  return claim.replace(claim.find("{}"), 2, brief(epsilon));
+void add_both_ways(std::vector<Constant>& constants, double value, const std::string& meaning) {
+  if (value != 1)
+    constants.insert(constants.end(), {{value, meaning}, {1 / value, "1 over " + meaning}});
 }
 
 std::vector<Constant> plain_constants() {
   std::vector<Constant> constants;
-  const auto add = [&](double value, const std::string& meaning) {
-    constants.insert(constants.end(), {{value, meaning}, {1 / value, "1 over " + meaning}});
-  };
+  const auto add = std::bind_front(add_both_ways, std::ref(constants));
   for (int power = 1; power <= 24; ++power) add(std::ldexp(1, power), "a power of two");
   for (const int whole : {3, 5, 6, 7}) add(whole, "a whole number");
   return constants;
@@ -292,9 +291,13 @@ double misfit_if_scaled(const Suspect& suspect) {
   return suspect.misfit(bad, times(bad.expected.value, best_factor(bad, bad.expected.value)));
 }
 
-std::string explanation_of(const std::string& claim, double misfit) {
-  return text("It is what results if ", claim, ": against that, the error is ", brief(misfit, 2),
-              " of the tolerance.");
+Diagnosis as_mistake(const std::string& cause, const std::string& claim,
+                     std::optional<double> misfit, std::optional<double> epsilon) {
+  std::string words = claim;
+  if (epsilon) words.replace(words.find("{}"), 2, brief(*epsilon));
+  if (misfit)
+    words += text(": against that, the error is ", brief(*misfit, 2), " of the tolerance");
+  return {cause, text("It is what results if ", words, "."), claim};
 }
 
 Finding find_scaled(const Suspect& suspect, std::span<const Constant> constants) {

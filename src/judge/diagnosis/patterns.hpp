@@ -22,7 +22,7 @@ struct Diagnosis {
   std::string cause;
   /// A sentence or two, with the evidence.
   std::string explanation;
-  /// Of the mistake, if the cause is one.
+  /// Of the mistake, if the cause is one; or the factor. It tells faults of one cause apart.
   std::string claim = {};
 };
 
@@ -55,11 +55,10 @@ struct Suspect {
 [[nodiscard]] double best_epsilon(const Evidence& evidence,
                                   const std::function<Tensor(double)>& outcome);
 
-/// `claim` with the value in the place of its "{}".
-[[nodiscard]] std::string with_epsilon(std::string claim, double epsilon);
-
-/// "It is what results if <claim>", and how well that fits.
-[[nodiscard]] std::string explanation_of(const std::string& claim, double misfit);
+/// "It is what results if <claim>", and how well that fits, if that was measured.
+[[nodiscard]] Diagnosis as_mistake(const std::string& cause, const std::string& claim,
+                                   std::optional<double> misfit = {},
+                                   std::optional<double> epsilon = {});
 
 /// A number that a tensor might be off by, and what it is.
 struct Constant {
@@ -67,6 +66,8 @@ struct Constant {
   std::string meaning;
 };
 
+/// Adds a constant other than 1, and its inverse.
+void add_both_ways(std::vector<Constant>& constants, double value, const std::string& meaning);
 /// Powers of two and small whole numbers, and their inverses.
 [[nodiscard]] std::vector<Constant> plain_constants();
 

@@ -43,7 +43,9 @@ Results adamw_formula(const OpCall& call) {
            });
   };
   const Bounded g = input("grad");
-  const Bounded m = input("exp_avg") * rule.beta1 + g * (1 - Bounded(rule.beta1));
+  Bounded m = input("exp_avg") * rule.beta1 + g * (1 - Bounded(rule.beta1));
+  // As m + (1 - β)(g - m), it rounds at the size of the old moment, which a small β hides.
+  if (rule.beta1 < 0.75 && call.has("grad")) m = with_errors(m, exactly(input("exp_avg")) * 1.0);
   const Bounded v = input("exp_avg_sq") * rule.beta2 + square(g) * (1 - Bounded(rule.beta2));
   Results results{{"exp_avg", m}, {"exp_avg_sq", v}};
   if (!call.wants("out")) return results;

@@ -140,6 +140,7 @@ void add_local(Mistakes& all, const std::string& claim, const std::vector<Range>
 Mistakes cross_entropy_mistakes(const OpCall& call, const NamedTensors&) {
   Mistakes all;
   const std::int64_t classes = call["logits"].size(-1);
+  if (classes == 0) return all;
   for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call.dtype_of("logits"))) {
     all.push_back(with_log_sum(cause::narrow_accumulator, narrow.claim("the exponentials"),
                                [=](const Tensor& logits, int) {

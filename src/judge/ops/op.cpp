@@ -75,6 +75,14 @@ Tensor with_canonical_nans(const Tensor& x) {
 
 }  // namespace
 
+OpCall OpCall::in_f32() const {
+  OpCall call = *this;
+  call.dtype = DType::f32;
+  call.ranks = 1;
+  for (auto& [name, x] : call.inputs) x = is_float(x.dtype()) ? cast(x, DType::f32) : x;
+  return call;
+}
+
 // In f32, a formula's own operations round four times as coarsely.
 Bounded OpCall::operand(const std::string& name) const {
   const DType run = placement.dtype.value_or(DType::f32);

@@ -129,6 +129,8 @@ struct OpCall {
   [[nodiscard]] DType dtype_of(const std::string& name) const {
     return placement.dtype.value_or(inputs.at(name).dtype());
   }
+  /// On one rank, with every float in f32.
+  [[nodiscard]] OpCall in_f32() const;
   /// That input for a formula, with the errors that it comes with; and with its rounding too.
   [[nodiscard]] Bounded as_given(const std::string& name) const;
   [[nodiscard]] Bounded operand(const std::string& name) const;

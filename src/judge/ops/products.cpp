@@ -1,6 +1,7 @@
 // Sums of many terms, each exact and then rounded once, and the quantized forms.
 
 #include <algorithm>
+#include <array>
 
 #include <goldshard/comm/collectives.hpp>
 #include <goldshard/nn/quantize.hpp>
@@ -89,19 +90,20 @@ Results product(const OpCall& call, const std::optional<Bounded>& b) {
   });
 }
 
-// The ways in which a loop over a sum's terms may stop early. Each gives how many of them it takes.
-std::vector<std::pair<std::string, std::function<Range(std::int64_t)>>> early_stops() {
-  std::vector<std::pair<std::string, std::function<Range(std::int64_t)>>> all;
-  for (std::int64_t tile = 1; tile <= 256; tile *= 2) {
-    all.emplace_back(tile == 1
-                         ? "the last term of each sum is left out"
-                         : text("each sum stops before its last tile of up to ", tile, " terms"),
-                     [=](std::int64_t terms) {
-                       return Range{0, terms <= tile ? terms : (terms - 1) / tile * tile};
-                     });
+// A loop over a sum's terms may stop before its last tile, of any usual size.
+struct EarlyStop {
+  std::int64_t tile;
+
+  [[nodiscard]] std::string claim() const {
+    return tile == 1 ? "the last term of each sum is left out"
+                     : text("each sum stops before its last tile of up to ", tile, " terms");
   }
-  return all;
-}
+  [[nodiscard]] Tensor operator()(const Tensor& x, int axis) const {
+    return x.size(axis) <= tile ? x : slice(x, axis, {0, (x.size(axis) - 1) / tile * tile});
+  }
+};
+constexpr std::array<EarlyStop, 9> early_stops{
+    {{1}, {2}, {4}, {8}, {16}, {32}, {64}, {128}, {256}}};
 
 Mistakes matmul_mistakes(const OpCall& call, const NamedTensors&) {
   Mistakes all;
@@ -143,10 +145,9 @@ Mistakes matmul_mistakes(const OpCall& call, const NamedTensors&) {
   edited(cause::permuted,
          "the weight is used transposed: its memory is [K, N], and is read as [N, K]",
          [](OpCall& c) { c.inputs["b"] = transpose(reshape(c["b"], transpose(c["b"]).shape())); });
-  for (const auto& [claim, kept] : early_stops()) {
-    add(cause::lost_terms, claim, [kept = kept](const Tensor& x, const Tensor& y) {
-      return Sum::matmul(slice(x, -1, kept(x.size(-1))), slice(y, -2, kept(x.size(-1))));
-    });
+  for (const EarlyStop stop : early_stops) {
+    add(cause::lost_terms, stop.claim(),
+        [=](const Tensor& x, const Tensor& y) { return Sum::matmul(stop(x, -1), stop(y, -2)); });
     all.back().is_local = true;
   }
   return all;
@@ -171,10 +172,9 @@ Mistakes sum_mistakes(const OpCall& call, const NamedTensors&) {
                      return NamedTensors{{"out", narrow.sum(wide["x"])}};
                    }});
   }
-  for (const auto& [claim, kept] : early_stops()) {
-    all.push_back(wrong_call(run_sum, cause::lost_terms, claim, [kept = kept](OpCall& c) {
-      c.inputs["x"] = slice(c["x"], -1, kept(c["x"].size(-1)));
-    }));
+  for (const EarlyStop stop : early_stops) {
+    all.push_back(wrong_call(run_sum, cause::lost_terms, stop.claim(),
+                             [=](OpCall& c) { c.inputs["x"] = stop(c["x"], -1); }));
     all.back().is_local = true;
   }
   return all;
