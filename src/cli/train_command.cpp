@@ -6,10 +6,10 @@
 #include "cli/command.hpp"
 #include "cli/json_output.hpp"
 #include "cli/resume.hpp"
-#include "cli/stop_signals.hpp"
 #include "cli/terminal.hpp"
 #include "core/table.hpp"
 #include "core/text.hpp"
+#include "io/cleanup.hpp"
 #include "train/train.hpp"
 
 namespace goldshard::cli {

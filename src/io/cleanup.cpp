@@ -7,6 +7,8 @@
 #include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <cstdint>
+#include <ctime>
 #include <list>
 #include <system_error>
 #include <thread>
@@ -16,7 +18,9 @@
 namespace goldshard {
 namespace {
 
-std::atomic<int> pipe_to_thread = -1;  // NOLINT(*-avoid-non-const-global-variables)
+// A signal handler can reach nothing but a global.
+std::atomic<int> pipe_to_thread = -1;             // NOLINT(*-avoid-non-const-global-variables)
+std::atomic<std::int64_t> first_request_ms = -1;  // NOLINT(*-avoid-non-const-global-variables)
 
 struct Pending {
   std::recursive_mutex mutex;
@@ -31,6 +35,22 @@ Pending& pending() {
 void end_by(int number) {
   std::signal(number, SIG_DFL);
   std::raise(number);
+}
+
+// Has every `Cleanup` run, and then the process end by signal `number`.
+void clean_up_and_end(int number) {
+  const auto byte = static_cast<char>(number);
+  if (::write(pipe_to_thread, &byte, 1) != 1) end_by(number);  // Nothing was ever staged.
+}
+
+void note_request(int number) {
+  timespec now = {};
+  ::clock_gettime(CLOCK_MONOTONIC, &now);
+  const std::int64_t now_ms = now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+  std::int64_t earlier = -1;
+  if (first_request_ms.compare_exchange_strong(earlier, now_ms)) return;
+  // One key press can arrive twice: from the terminal, and from a launcher that passes it on.
+  if (number == SIGINT && now_ms - earlier >= 1000) clean_up_and_end(SIGINT);
 }
 
 void await_signal(int pipe) {
@@ -76,9 +96,15 @@ std::unique_lock<std::recursive_mutex> defer_signals() {
   return lock;
 }
 
-void clean_up_and_end(int number) {
-  const auto byte = static_cast<char>(number);
-  if (::write(pipe_to_thread, &byte, 1) != 1) end_by(number);  // Nothing was ever staged.
+void catch_stop_signals() {
+  struct sigaction action = {};
+  action.sa_handler = note_request;
+  action.sa_flags = SA_RESTART;
+  for (const int number : {SIGINT, SIGTERM, SIGUSR1}) ::sigaction(number, &action, nullptr);
+}
+
+bool stop_was_requested() {
+  return first_request_ms >= 0;
 }
 
 }  // namespace goldshard

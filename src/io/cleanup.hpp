@@ -22,7 +22,10 @@ class Cleanup {
 /// While the result lives, a signal waits. Hold it to make a file and its `Cleanup` as one step.
 [[nodiscard]] std::unique_lock<std::recursive_mutex> defer_signals();
 
-/// For a signal handler: has every `Cleanup` run, and then the process end by signal `number`.
-void clean_up_and_end(int number);
+/// From now on Ctrl-C, SIGTERM and SIGUSR1 only ask the program to stop. Ctrl-C again, a second or
+/// more later, ends it at once.
+void catch_stop_signals();
+
+[[nodiscard]] bool stop_was_requested();
 
 }  // namespace goldshard
