@@ -5,7 +5,6 @@
 #include "cli/job_options.hpp"
 #include "cli/json_output.hpp"
 #include "cli/terminal.hpp"
-#include "cli/warnings.hpp"
 #include "core/text.hpp"
 #include "io/token_tables.hpp"
 #include "train/generate.hpp"

@@ -1,36 +1,18 @@
 #include "cli/job_options.hpp"
 
 #include <algorithm>
+#include <iostream>
 
-#include "cli/warnings.hpp"
+#include "cli/launcher.hpp"
 #include "core/text.hpp"
 #include "train/option_table.hpp"
 
 namespace goldshard::cli {
 namespace {
 
-constexpr Bounds<std::int64_t> batch_sizes{1, 1 << 24};
-
-void declare_model(Flags& flags, JobOptions& options) {
-  flags.word("--model", "M", options.model,
-             "tiny-llama, tiny-gpt2, tiny-moe, a Hugging Face folder, or a config.json for random "
-             "weights");
-  flags.add({"--layers", "N", "Keep only the model's first N blocks",
-             [&options](const std::string& digits) { options.layers = parse_integer(digits, {1}); },
-             "all"});
-  declare_model_options(flags, options.recipe);
-}
-
-void declare_data(Flags& flags, JobOptions& options) {
-  flags.path("--tokens", "FILE", options.batches.tokens,
-             "The batch of every step: safetensors, JSON or text");
-  flags.path("--text", "FILE", options.batches.text,
-             "Bytes as token ids; each step draws new windows");
-  flags.number("--batch", options.batches.batch, batch_sizes, "Rows in a batch, without --tokens");
-  flags.number("--seq", options.batches.seq, batch_sizes, "Tokens in a row, without --tokens");
-  flags.toggle("--harsh", options.batches.harsh,
-               "Random weights and batches that provoke the faults which mild ones hide");
-  flags.number("--steps", options.steps, {1}, "Training steps");
+// On standard error, from one process of a launched job.
+void print_warning(const std::string& line) {
+  if (launched_rank() == 0) std::cerr << "goldshard: warning: " + line + "\n";
 }
 
 bool matches_any(const std::string& pattern, const graph::Graph& model) {
@@ -61,12 +43,25 @@ void JobOptions::declare(Flags& flags) {
 }
 
 void JobOptions::declare_for_training(Flags& flags) {
-  declare_data(flags, *this);
+  constexpr Bounds<std::int64_t> batch_sizes{1, 1 << 24};
+  flags.path("--tokens", "FILE", batches.tokens,
+             "The batch of every step: safetensors, JSON or text");
+  flags.path("--text", "FILE", batches.text, "Bytes as token ids; each step draws new windows");
+  flags.number("--batch", batches.batch, batch_sizes, "Rows in a batch, without --tokens");
+  flags.number("--seq", batches.seq, batch_sizes, "Tokens in a row, without --tokens");
+  flags.toggle("--harsh", batches.harsh,
+               "Random weights and batches that provoke the faults which mild ones hide");
+  flags.number("--steps", steps, {1}, "Training steps");
   declare_training_options(flags, recipe);
 }
 
 void JobOptions::declare_for_inference(Flags& flags) {
-  declare_model(flags, *this);
+  flags.word("--model", "M", model,
+             "tiny-llama, tiny-gpt2, tiny-moe, a Hugging Face folder, or a config.json for random "
+             "weights");
+  flags.add({"--layers", "N", "Keep only the model's first N blocks",
+             [this](const std::string& digits) { layers = parse_integer(digits, {1}); }, "all"});
+  declare_model_options(flags, recipe);
   declare_layout_options(flags, layout);
   flags.word("--backend", "NAME", backend, "threads, mpi (under mpirun), nccl or mpi+nccl");
   flags.number("--timeout", timeout_seconds, {1}, "Seconds that a rank waits for a stuck one");
@@ -133,6 +128,10 @@ void JobOptions::require_memory(double bytes, const Layout& split, double disk) 
   const int processes = backend.starts_with("mpi") ? split.ranks() : 1;
   memory.require(bytes / processes, text("this run (", to_string(split), ")"),
                  "use a smaller batch or model, or fewer ranks", disk);
+}
+
+void print_warnings(const ModelConfig& config) {
+  for (const std::string& line : config.warnings) print_warning(line);
 }
 
 bool gives_layout(const Flags& flags) {

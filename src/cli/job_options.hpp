@@ -54,6 +54,8 @@ struct JobOptions {
   [[nodiscard]] Shape batch_shape(const Job& job) const;
 };
 
+void print_warnings(const ModelConfig& config);
+
 /// Whether any flag of the layout, other than --reduction, was given.
 [[nodiscard]] bool gives_layout(const Flags& flags);
 

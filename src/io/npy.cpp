@@ -1,9 +1,8 @@
-#include "io/npy.hpp"
-
 #include <algorithm>
 
 #include "core/text.hpp"
 #include "io/json.hpp"
+#include "io/token_tables.hpp"
 
 // A .npy file is a signature, a version, the length of a header, that header, and the elements.
 namespace goldshard {

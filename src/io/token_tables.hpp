@@ -9,6 +9,8 @@
 
 #include <goldshard/core/shape.hpp>
 
+#include "io/file.hpp"
+
 // What a token file holds, whatever its format, before anything is made of it.
 namespace goldshard {
 
@@ -30,6 +32,12 @@ using TokenTables = std::map<std::string, TokenTable>;
 
 /// A stored array's shape as [batch, seq]. `place` opens an InputError's message.
 [[nodiscard]] Shape table_shape(Shape stored, const std::string& place);
+
+/// Whether the file begins as those of numpy.save do.
+[[nodiscard]] bool starts_like_npy(const InputFile& file);
+
+/// A .npy array of integers, of any width, byte order and order of axes.
+[[nodiscard]] TokenTable read_npy(const InputFile& file);
 
 /// JSON, JSON Lines or rows of numbers. Throws an InputError that names `source` and the place.
 [[nodiscard]] TokenTables parse_token_text(std::string_view contents, const std::string& source);

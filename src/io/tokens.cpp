@@ -8,7 +8,6 @@
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
-#include "io/npy.hpp"
 #include "io/safetensors.hpp"
 #include "io/text_file.hpp"
 #include "io/token_tables.hpp"

@@ -1,5 +1,3 @@
-#include "model/weights/harsh.hpp"
-
 #include <array>
 #include <cmath>
 #include <set>
@@ -7,6 +5,8 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/random.hpp>
 #include <goldshard/tensor/views.hpp>
+
+#include "model/weights/model_source.hpp"
 
 namespace goldshard {
 namespace {

@@ -7,7 +7,6 @@
 #include <goldshard/tensor/random.hpp>
 
 #include "core/text.hpp"
-#include "model/weights/harsh.hpp"
 #include "model/weights/weight_folder.hpp"
 
 namespace goldshard {

@@ -21,6 +21,9 @@ struct ModelSource {
 /// Biases are not zero and gains are not one, since tidy values hide bugs.
 [[nodiscard]] ModelSource with_random_weights(const ModelConfig& config, std::uint64_t seed);
 
+/// Random weights that provoke the faults which mild ones hide. docs/numerics.md defines them.
+[[nodiscard]] ModelSource with_harsh_weights(const ModelConfig& config, std::uint64_t seed);
+
 /// `model` is a built-in name, a Hugging Face folder or a lone config.json. All but the
 /// folder get random weights from `seed`. With `layers`, only so many blocks are kept.
 [[nodiscard]] ModelSource open_model(const std::string& model, std::uint64_t seed,
