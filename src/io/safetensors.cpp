@@ -117,18 +117,4 @@ void SafetensorsWriter::commit() {
   file_.commit();
 }
 
-std::map<std::string, Tensor> read_safetensors(const std::filesystem::path& path) {
-  const SafetensorsReader reader(path);
-  std::map<std::string, Tensor> tensors;
-  for (const std::string& name : reader.names()) tensors.emplace(name, reader.read(name));
-  return tensors;
-}
-
-void write_safetensors(const std::filesystem::path& path,
-                       const std::map<std::string, Tensor>& tensors, Metadata metadata) {
-  SafetensorsWriter writer(path, std::move(metadata));
-  for (const auto& [name, tensor] : tensors) writer.add(name, tensor);
-  writer.commit();
-}
-
 }  // namespace goldshard

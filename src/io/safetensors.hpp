@@ -1,8 +1,6 @@
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
-#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -58,13 +56,9 @@ class SafetensorsWriter {
 
  private:
   OutputFile file_;
-  std::unique_ptr<OutputFile>
-      spool_;  // The header goes first but is known last, so the data waits here.
+  // The header goes first but is known last, so the data waits here.
+  std::unique_ptr<OutputFile> spool_;
   SafetensorsHeader spooled_;
 };
-
-[[nodiscard]] std::map<std::string, Tensor> read_safetensors(const std::filesystem::path& path);
-void write_safetensors(const std::filesystem::path& path,
-                       const std::map<std::string, Tensor>& tensors, Metadata metadata = {});
 
 }  // namespace goldshard

@@ -2,10 +2,34 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <random>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "io/safetensors.hpp"
+
+namespace goldshard {
+
+// Inline, since only the tests of the program link src/io.
+[[nodiscard]] inline std::map<std::string, Tensor> read_safetensors(
+    const std::filesystem::path& path) {
+  const SafetensorsReader reader(path);
+  std::map<std::string, Tensor> tensors;
+  for (const std::string& name : reader.names()) tensors.emplace(name, reader.read(name));
+  return tensors;
+}
+
+inline void write_safetensors(const std::filesystem::path& path,
+                              const std::map<std::string, Tensor>& tensors,
+                              Metadata metadata = {}) {
+  SafetensorsWriter writer(path, std::move(metadata));
+  for (const auto& [name, tensor] : tensors) writer.add(name, tensor);
+  writer.commit();
+}
+
+}  // namespace goldshard
 
 namespace goldshard::test {
 
