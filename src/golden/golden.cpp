@@ -27,14 +27,13 @@ namespace fs = std::filesystem;
 // What one run has to make, and what it has to keep of that.
 struct Plan {
   const GoldenOptions& options;
-  std::vector<std::string> made;
-  std::set<std::string> kept;
+  const SelectedNames& names;
   std::size_t runs;
   std::size_t done = 0;
 
   void count() {
-    if (options.on_progress)
-      options.on_progress(std::min(++done, runs * made.size()), runs * made.size());
+    const std::size_t all = runs * names.made.size();
+    if (options.on_progress) options.on_progress(std::min(++done, all), all);
   }
 };
 
@@ -70,21 +69,21 @@ class DenseFile {
   void add(const std::string& name, const Tensor& value) {
     entries_[name] = {name, value.dtype(), value.shape()};
     if (is_float(value.dtype()) && !all(is_finite(value))) not_finite_.insert(name);
-    if (plan_.kept.contains(name)) file_.add(name, value);
+    if (plan_.names.kept.contains(name)) file_.add(name, value);
   }
 
   // Any dump that had diverged too would agree with a folder of NaNs.
   void commit(const TokenBatch& batch, Manifest& manifest) {
-    for (const std::string& name : plan_.made) {
+    for (const std::string& name : plan_.names.made) {
       if (not_finite_.contains(name)) {
         throw Error(text(name,
                          " has infinite or NaN values, so the step cannot serve as a reference; ",
                          "check the weights, --lr and --eps"));
       }
-      (plan_.kept.contains(name) ? manifest.tensors : manifest.omitted)
+      (plan_.names.kept.contains(name) ? manifest.tensors : manifest.omitted)
           .push_back(entries_.at(name));
     }
-    if (entries_.size() != plan_.made.size())
+    if (entries_.size() != plan_.names.made.size())
       throw Error("the model traces tensors that its replay does not know");
     for (const auto& [name, rows] : batch.extras()) file_.add(name, rows);
     file_.commit();
@@ -227,13 +226,13 @@ RankRecords run_split(const Job& job, const Layout& layout, Plan& plan, const Gr
     trace.clear();
     return [&](Traced record) {
       // Of what is left out, only the place matters.
-      if (!plan.kept.contains(record.name))
+      if (!plan.names.kept.contains(record.name))
         record.value = zeros(record.value.shape(), DType::boolean);
       trace.push_back(std::move(record));
       if (world.is_main()) plan.count();
     };
   });
-  RankRecords records(*job.model.config.graph, layout, plan.kept);
+  RankRecords records(*job.model.config.graph, layout, plan.names.kept);
   collect(trace, world,
           [&](const Traced& record, const Origin& origin) { records.add(record, origin); });
   return records;
@@ -256,7 +255,7 @@ std::optional<GoldenSummary> write_golden(const Job& job, const Layout& layout,
                                           const GoldenOptions& options) {
   validate(layout, job.model.config);
   const int all_threads = op_threads();
-  Plan plan{options, names.made, names.kept, is_dense(layout) ? 1U : 2U};
+  Plan plan{options, names, is_dense(layout) ? 1U : 2U};
   const auto run_rank = [&](const Group& world) -> std::optional<GoldenSummary> {
     std::optional<StagedFolder> folder;
     std::optional<GoldenSummary> summary;

@@ -23,7 +23,7 @@ OrderedJson manifest_options(const Manifest& manifest) {
   // The null keeps the place of the dtype, before the steps.
   OrderedJson options{{"model", manifest.model}, {"dtype", nullptr}, {"steps", manifest.steps}};
   options.update(options_json(manifest.recipe, manifest.layout));
-  options["until"] = phase_names.at(static_cast<std::size_t>(manifest.selection.until));
+  options["until"] = to_string(manifest.selection.until);
   options["only"] = manifest.selection.only;
   return options;
 }

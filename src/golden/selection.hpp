@@ -11,8 +11,6 @@ struct Selection {
   Phase until = Phase::update;
   /// Shell patterns. Without any, all.
   std::vector<std::string> only = {};
-
-  [[nodiscard]] bool is_all() const { return until == Phase::update && only.empty(); }
 };
 
 /// What a selection comes to for one job.

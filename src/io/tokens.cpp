@@ -1,13 +1,12 @@
 #include "io/tokens.hpp"
 
-#include <cmath>
-
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
+#include "io/json.hpp"
 #include "io/safetensors.hpp"
 #include "io/text_file.hpp"
 #include "io/token_tables.hpp"
@@ -23,10 +22,9 @@ TokenTable read_table(const SafetensorsReader& file, const std::string& name) {
     refuse(place, " is ", file.dtype(name), "; store it as integers");
   }
   for (const double value : file.read(name).to_vector()) {
-    if (value != std::trunc(value) || std::abs(value) >= 0x1p53) {
-      refuse(place, " holds ", value, ", which is out of range");
-    }
-    table.values.push_back(static_cast<std::int64_t>(value));
+    const std::optional<std::int64_t> whole = as_integer(value);
+    if (!whole) refuse(place, " holds ", value, ", which is out of range");
+    table.values.push_back(*whole);
   }
   return table;
 }

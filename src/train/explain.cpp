@@ -1,7 +1,6 @@
 #include "train/explain.hpp"
 
 #include <algorithm>
-#include <array>
 #include <functional>
 #include <map>
 #include <memory>
@@ -18,10 +17,6 @@ namespace goldshard {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-bool is_gather(const CommEvent& event) {
-  return event.name == "all_gather";
-}
 
 // Listens to one rank's step, and works out what each call was for.
 //
@@ -79,7 +74,8 @@ class Listener {
   }
 
   [[nodiscard]] std::string subject_in_update(const CommEvent& event) const {
-    if (weights_.contains(event.tag)) return event.tag + (is_gather(event) ? ".updated" : ".grad");
+    if (weights_.contains(event.tag))
+      return event.tag + (event.name == "all_gather" ? ".updated" : ".grad");
     return event.tag.starts_with("loss") ? "loss" : "grad_norm";
   }
 
@@ -213,10 +209,6 @@ double bubble(const Slots& slots) {
   std::size_t idle = 0;
   for (const auto& row : slots) idle += std::count(row.begin(), row.end(), nullptr);
   return static_cast<double>(idle) / static_cast<double>(slots.size() * slots[0].size());
-}
-
-std::string to_string(Phase phase) {
-  return phase_names.at(static_cast<std::size_t>(phase));
 }
 
 }  // namespace goldshard

@@ -70,6 +70,4 @@ using Slots = std::vector<std::vector<const ExplainedPhase*>>;
 /// The share of them in which a stage waits.
 [[nodiscard]] double bubble(const Slots& slots);
 
-[[nodiscard]] std::string to_string(Phase phase);
-
 }  // namespace goldshard

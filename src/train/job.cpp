@@ -8,6 +8,10 @@
 
 namespace goldshard {
 
+std::string to_string(Phase phase) {
+  return phase_names.at(static_cast<std::size_t>(phase));
+}
+
 bool matches(const std::string& pattern, const std::string& name) {
   return fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
 }

@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include <goldshard/comm/group.hpp>
 #include <goldshard/optim/rules.hpp>
 #include <goldshard/parallel/linear_format.hpp>
 
@@ -22,6 +21,7 @@ inline constexpr int numerics_version = 1;
 /// A step is a forward and a backward pass for each micro-batch, and then one update.
 enum class Phase { forward, backward, update };
 inline constexpr std::array phase_names{"forward", "backward", "update"};
+[[nodiscard]] std::string to_string(Phase phase);
 
 /// Whether a shell pattern matches the whole name.
 [[nodiscard]] bool matches(const std::string& pattern, const std::string& name);

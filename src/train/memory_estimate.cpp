@@ -11,6 +11,11 @@ namespace {
 constexpr double program_bytes = 28 << 20;  // With the freed blocks that it keeps for reuse.
 constexpr double rank_bytes = 1 << 20;      // Its thread's GEMM buffers and messages.
 
+// A 16-bit weight has a master too.
+double bytes_per_weight(DType dtype) {
+  return dtype == DType::f32 ? 4 : 6;
+}
+
 // Bytes for each token, over all tensor ranks.
 struct TokenBytes {
   double until_update = 0;    // The operands of the weights' gradients.
@@ -217,10 +222,6 @@ double estimate_golden(const GoldenWork& work, const Job& job, const Shape& batc
 
 int replicas_of(const graph::Weight& weight, const Layout& layout) {
   return layout.replicas() / (weight.is_of_experts() ? layout.ep : 1);
-}
-
-double bytes_per_weight(DType dtype) {
-  return dtype == DType::f32 ? 4 : 6;
 }
 
 double estimate_generation(const ModelConfig& config, const Layout& layout,

@@ -13,7 +13,6 @@ enum class Workload {
   train,
   /// Traces a dense and a split run, and keeps both models.
   check,
-
 };
 
 /// `batch` is the global [rows, tokens].
@@ -32,9 +31,6 @@ struct GoldenWork {
 
 /// How many ranks hold each of its shards.
 [[nodiscard]] int replicas_of(const graph::Weight& weight, const Layout& layout);
-
-/// A 16-bit weight has a master too.
-[[nodiscard]] double bytes_per_weight(DType dtype);
 
 /// The weights, the KV cache and the longest forward pass.
 [[nodiscard]] double estimate_generation(const ModelConfig& config, const Layout& layout,

@@ -54,15 +54,14 @@ std::vector<StoredWeight> without_neighbours(std::vector<StoredWeight> stored,
 }
 
 // What an index forgot to list is still of use, if the model needs it.
-Weights gather(const WeightFolder& folder, const std::map<std::string, Shape>& needed,
-               const ModelConfig& config) {
+Weights gather(const WeightFolder& folder, const ModelConfig& config) {
   const WeightKeys keys(config);
   const std::string first_block = config.graph->block_prefix + "0.";
   Weights weights = by_canonical_name(without_neighbours(folder.listed, keys, first_block), keys);
   std::vector<StoredWeight> forgotten = folder.unlisted;
   std::erase_if(forgotten, [&](const StoredWeight& weight) {
     const std::string name = keys.meaning_of(weight.key).name;
-    return !needed.contains(name) || weights.contains(name);
+    return !config.graph->weight_index.contains(name) || weights.contains(name);
   });
   weights.merge(by_canonical_name(forgotten, keys));
   return weights;
@@ -144,10 +143,8 @@ void check_later_copies(const WeightFolder& folder, const StoredWeight& weight) 
 
 WeightFiles::WeightFiles(const std::filesystem::path& folder, const ModelConfig& config) {
   const graph::Graph& model = *config.graph;
-  std::map<std::string, Shape> needed;
-  for (const graph::Weight& weight : model.weights) needed[weight.name] = weight.shape;
   const WeightFolder stored = open_weight_folder(folder, config);
-  Weights left = gather(stored, needed, config);
+  Weights left = gather(stored, config);
   if (model.is_tied) untangle_tie(left, model.token_table().name, model.token_table().shape);
   const bool fits_nothing = left.size() <= 1;
 
