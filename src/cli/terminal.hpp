@@ -4,10 +4,8 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "core/table.hpp"
-#include "core/text.hpp"
 
 // Text for people.
 namespace goldshard::cli {

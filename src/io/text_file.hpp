@@ -1,11 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
-#include <string_view>
 
-#include "core/text.hpp"
 #include "io/file.hpp"
 
 namespace goldshard {

@@ -1,7 +1,5 @@
 #include "model/graph/graph.hpp"
 
-#include <algorithm>
-
 #include <goldshard/tensor/elementwise.hpp>
 
 #include "core/text.hpp"
