@@ -43,7 +43,7 @@ Request parse_arguments(std::span<const std::string> words, Flags& flags) {
       continue;
     }
     const std::size_t equals = word.find('=');
-    const auto flag = std::ranges::find_if(all, [&](const Flag& candidate) {
+    const auto flag = std::find_if(all.begin(), all.end(), [&](const Flag& candidate) {
       return option ? candidate.name == word.substr(0, equals)
                     : is_positional(candidate) && !values.contains(candidate.name);
     });

@@ -194,7 +194,7 @@ std::vector<Line> update_lines(const ExplainedPhase& phase) {
     const std::string kind = call.subject.ends_with(".grad")      ? "gradient"
                              : call.subject.ends_with(".updated") ? "updated weight"
                                                                   : call.subject;
-    auto tally = std::ranges::find_if(tallies, [&](const Tally& t) {
+    auto tally = std::find_if(tallies.begin(), tallies.end(), [&](const Tally& t) {
       return t.kind == kind && t.first.event.name == call.event.name &&
              t.first.event.group == call.event.group;
     });

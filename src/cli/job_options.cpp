@@ -16,15 +16,15 @@ void print_warning(const std::string& line) {
 }
 
 bool matches_any(const std::string& pattern, const graph::Graph& model) {
-  return std::ranges::any_of(
-      model.weights, [&](const graph::Weight& weight) { return matches(pattern, weight.name); });
+  return std::any_of(model.weights.begin(), model.weights.end(),
+                     [&](const graph::Weight& weight) { return matches(pattern, weight.name); });
 }
 
 // One list may serve several architectures, so a pattern may be idle. It is a slip if all are, or
 // if it is a part of some name, as "bias" is.
 void check_no_decay(const std::vector<std::string>& patterns, const graph::Graph& model) {
   const auto is_used = [&](const std::string& pattern) { return matches_any(pattern, model); };
-  const bool any_is_used = std::ranges::any_of(patterns, is_used);
+  const bool any_is_used = std::any_of(patterns.begin(), patterns.end(), is_used);
   for (const std::string& pattern : patterns) {
     if (is_used(pattern)) continue;
     const std::string remark =

@@ -64,7 +64,7 @@ Exit run(int argc, char** argv) {
     return answer(text(about.summary, "\n", describe_arguments(about.name, flags), "\nExamples:\n",
                        about.examples));
   }
-  if (std::ranges::any_of(words, asks_for_help)) return answer(overview());
+  if (std::any_of(words.begin(), words.end(), asks_for_help)) return answer(overview());
   refuse("The following argument was not expected: ", words[0], "; see --help");
 }
 

@@ -49,8 +49,8 @@ std::string loss_table(const Training& training) {
 }
 
 std::int64_t skipped_steps(const Training& training) {
-  return std::ranges::count_if(training.steps,
-                               [](const TrainedStep& step) { return step.result.skipped; });
+  return std::count_if(training.steps.begin(), training.steps.end(),
+                       [](const TrainedStep& step) { return step.result.skipped; });
 }
 
 // "[#####...............] 75/300  loss 3.1416  12,345 tokens/s  4 s left".

@@ -80,7 +80,7 @@ std::int64_t count_at(const Json& object, const char* key) {
 
 Selection read_selection(const Json& options) {
   const std::string until = options.value("until", "update");
-  const auto phase = std::ranges::find(phase_names, until) - phase_names.begin();
+  const auto phase = std::find(phase_names.begin(), phase_names.end(), until) - phase_names.begin();
   if (phase == std::ssize(phase_names))
     refuse("until must be forward, backward or update, not ", excerpt(until));
   return {static_cast<Phase>(phase), options.value("only", std::vector<std::string>())};

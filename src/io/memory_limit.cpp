@@ -102,7 +102,8 @@ std::optional<MemoryLimit> system_memory_limit(const fs::path& root) {
   add_control_groups(root, machine, limits);
   add_ulimits(limits);
   if (limits.empty()) return std::nullopt;
-  return std::ranges::min(limits, {}, &MemoryLimit::bytes);
+  return *std::min_element(limits.begin(), limits.end(),
+                           [](const auto& a, const auto& b) { return a.bytes < b.bytes; });
 }
 
 }  // namespace goldshard

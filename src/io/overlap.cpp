@@ -46,14 +46,16 @@ std::vector<fs::path> parts_of(const fs::path& input, int depth) {
 bool destroys(const NamedPath& output, const fs::path& input) {
   const fs::path target = real_path(output.path);
   const auto is_among = [](const std::vector<fs::path>& parts, const fs::path& path) {
-    return std::ranges::any_of(parts, [&](const fs::path& part) { return is_same(part, path); });
+    return std::any_of(parts.begin(), parts.end(),
+                       [&](const fs::path& part) { return is_same(part, path); });
   };
   if (is_same(target, input)) return true;
   std::error_code absent;
   if (fs::is_directory(target, absent)) {  // It keeps whatever the user has added to it.
     const std::vector<fs::path> parts = parts_of(input, 1);
-    return std::ranges::any_of(listed_files(target),
-                               [&](const fs::path& file) { return is_among(parts, file); });
+    const std::vector<fs::path> lost = listed_files(target);
+    return std::any_of(lost.begin(), lost.end(),
+                       [&](const fs::path& file) { return is_among(parts, file); });
   }
   if (!fs::is_regular_file(target, absent)) {  // New tensors would be read as the folder's own.
     return target.extension() == ".safetensors" && is_same(target.parent_path(), input);

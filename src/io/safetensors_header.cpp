@@ -116,7 +116,7 @@ void check_tiling(const SafetensorsHeader& header, const InputFile& file) {
   for (const auto& [name, tensor] : header.tensors) {
     places.emplace_back(tensor.bytes.begin, tensor.bytes.end, name);
   }
-  std::ranges::sort(places);
+  std::sort(places.begin(), places.end());
 
   const std::string source = file.path().string();
   std::int64_t filled = 0;
@@ -141,7 +141,8 @@ void check_tiling(const SafetensorsHeader& header, const InputFile& file) {
 }  // namespace
 
 StoredType stored_type(DType dtype) {
-  return *std::ranges::find(stored_types, dtype, &StoredType::dtype);
+  return *std::find_if(stored_types.begin(), stored_types.end(),
+                       [&](const StoredType& type) { return type.dtype == dtype; });
 }
 
 bool starts_like_safetensors(const InputFile& file) {

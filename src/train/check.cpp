@@ -68,18 +68,20 @@ class MeasuredTrainer {
 
 // Runs that give only NaNs, zeros or the weights that they started with agree whatever is wrong.
 std::string gap_in(const std::vector<StepResult>& steps, const Trainer& dense) {
-  const auto diverged = std::ranges::find_if(steps, &StepResult::diverged);
+  const auto diverged = std::find_if(steps.begin(), steps.end(),
+                                     [](const StepResult& step) { return step.diverged(); });
   if (diverged != steps.end() || !dense.has_finite_state()) {
     return text("the run diverged in step ", std::min(diverged + 1, steps.end()) - steps.begin(),
                 ", and values that are not finite hide any difference; lower --lr, widen --dtype, ",
                 "or check the weights and --eps");
   }
-  if (std::ranges::all_of(steps, &StepResult::skipped)) {
+  const auto is_skipped = [](const StepResult& step) { return step.skipped; };
+  if (std::all_of(steps.begin(), steps.end(), is_skipped)) {
     return "every step overflowed and was skipped, so no update was compared; give a lower "
            "--loss-scale, or more --steps";
   }
   const auto learns = [](const StepResult& step) { return !step.skipped && step.grad_norm > 0; };
-  if (std::ranges::any_of(steps, learns)) return "";
+  if (std::any_of(steps.begin(), steps.end(), learns)) return "";
   return "every gradient is zero, so no sum of gradients was compared; give a higher --loss-scale, "
          "or other weights or tokens";
 }

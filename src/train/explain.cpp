@@ -197,7 +197,9 @@ Slots pipeline_slots(const std::vector<ExplainedRank>& ranks, const Layout& layo
       slots[stage].push_back(is_ready ? &next : nullptr);
       if (is_ready) ++done[stage][next.phase];
     }
-    if (std::ranges::any_of(slots, [](const auto& row) { return row.back() != nullptr; })) continue;
+    if (std::any_of(slots.begin(), slots.end(),
+                    [](const auto& row) { return row.back() != nullptr; }))
+      continue;
     for (auto& row : slots) row.pop_back();
     return slots;
   }

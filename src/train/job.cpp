@@ -22,8 +22,8 @@ std::string Recipe::precision() const {
 }
 
 bool Recipe::decays(const std::string& parameter) const {
-  return std::ranges::none_of(
-      no_decay, [&](const std::string& pattern) { return matches(pattern, parameter); });
+  return std::none_of(no_decay.begin(), no_decay.end(),
+                      [&](const std::string& pattern) { return matches(pattern, parameter); });
 }
 
 void validate(const Layout& layout, const ModelConfig& config) {

@@ -1,5 +1,8 @@
 #include "train/optimizer_file.hpp"
 
+#include <algorithm>
+#include <iterator>
+
 #include "core/text.hpp"
 
 namespace goldshard {
@@ -17,9 +20,8 @@ Trace optimizer_records(const Optimizer& optimizer) {
 
 Tensor gather_whole(const Trace& mine, const std::string& name, const Group& world) {
   Trace named;
-  for (const Traced& record : mine) {
-    if (record.name == name) named.push_back(record);
-  }
+  std::copy_if(mine.begin(), mine.end(), std::back_inserter(named),
+               [&](const Traced& record) { return record.name == name; });
   std::vector<Shard> shards;
   collect(named, world, [&](const Traced& record, const Origin& origin) {
     if (!origin.is_replica) shards.push_back({record.value, record.slice});

@@ -184,8 +184,9 @@ Trace Trainer::state(const std::string& weight_suffix) const {
 }
 
 bool Trainer::has_finite_state() const {
-  return std::ranges::all_of(state(),
-                             [](const Traced& record) { return all(is_finite(record.value)); });
+  const Trace records = state();
+  return std::all_of(records.begin(), records.end(),
+                     [](const Traced& record) { return all(is_finite(record.value)); });
 }
 
 }  // namespace goldshard

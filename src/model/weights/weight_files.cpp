@@ -46,7 +46,7 @@ std::vector<StoredWeight> without_neighbours(std::vector<StoredWeight> stored,
     const auto [name, is_nested] = keys.meaning_of(weight.key);
     return !is_nested && name.starts_with(block);
   };
-  if (std::ranges::any_of(stored, is_first_block_at_top)) {
+  if (std::any_of(stored.begin(), stored.end(), is_first_block_at_top)) {
     std::erase_if(
         stored, [&](const StoredWeight& weight) { return keys.meaning_of(weight.key).is_nested; });
   }

@@ -86,7 +86,8 @@ std::set<std::string> names_in(const fs::path& folder) {
 bool has_other_format(const std::string& name) {
   constexpr std::array extensions{".bin"sv, ".pt"sv, ".pth"sv, ".h5"sv, ".msgpack"sv, ".gguf"sv};
   const std::string extension = fs::path(name).extension().string();
-  return std::ranges::count(extensions, extension) > 0 && name != "training_args.bin";
+  return std::count(extensions.begin(), extensions.end(), extension) > 0 &&
+         name != "training_args.bin";
 }
 
 // What save_pretrained(variant="fp16") writes, apart from shards.
@@ -101,7 +102,8 @@ fs::path only_variant(const fs::path& folder) {
   const std::set<std::string> found = names_in(folder);
   const std::string start =
       text(folder.string(), ": has no model.safetensors or model.safetensors.index.json");
-  if (const auto variant = std::ranges::find_if(found, is_variant); variant != found.end()) {
+  if (const auto variant = std::find_if(found.begin(), found.end(), is_variant);
+      variant != found.end()) {
     for (const std::string& name : found) {
       if (name == *variant || !(is_variant(name) || name.starts_with("pytorch_model"))) continue;
       refuse(start, ", but has both ", *variant, " and ", name,
@@ -114,7 +116,8 @@ fs::path only_variant(const fs::path& folder) {
       refuse(start, ", but has ", name, "; rename a whole model's file, or restore the index");
     }
   }
-  if (const auto other = std::ranges::find_if(found, has_other_format); other != found.end()) {
+  if (const auto other = std::find_if(found.begin(), found.end(), has_other_format);
+      other != found.end()) {
     refuse(start, ", only ", *other, ", which is not supported; load the model in transformers",
            " and call save_pretrained to convert it");
   }

@@ -73,7 +73,7 @@ KeyMeaning WeightKeys::meaning_of(std::string_view key) const {
   // From before transformers 2.
   if (meaning.name == "lm_head.decoder.weight") meaning.name = graph::head_weight;
   const auto ends_name = [&](std::string_view suffix) { return meaning.name.ends_with(suffix); };
-  if (is_beyond(meaning.name) || std::ranges::any_of(buffers, ends_name)) return {};
+  if (is_beyond(meaning.name) || std::any_of(buffers.begin(), buffers.end(), ends_name)) return {};
   return meaning;
 }
 
