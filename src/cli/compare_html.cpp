@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cli/compare_report.hpp"
+#include "core/table.hpp"
 #include "core/text.hpp"
 #include "judge/statistics/resolution.hpp"
 

@@ -20,6 +20,7 @@
 #include "optim/replicas.hpp"
 #include "optim/update.hpp"
 #include "optim/zero.hpp"
+#include "tensor/reducer.hpp"
 #include "tensor/group_set.hpp"
 
 namespace goldshard {
