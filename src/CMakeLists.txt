@@ -4,7 +4,7 @@ add_library(goldshard_ops OBJECT ${sources})
 target_compile_options(goldshard_ops PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
 target_include_directories(goldshard_ops PRIVATE ${PROJECT_SOURCE_DIR}/include)
 goldshard_sources(sources core tensor autodiff nn comm mesh parallel optim testing
-                  judge/bounds judge/statistics judge/diagnosis)
+                  judge/bounds judge/statistics judge/diagnosis judge/sampling)
 add_library(goldshard STATIC ${sources})
 add_library(goldshard::goldshard ALIAS goldshard)
 foreach(target goldshard goldshard_ops)

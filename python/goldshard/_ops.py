@@ -1,6 +1,6 @@
 """The op table, and its judge."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ class TensorVerdict(Outcome):
     resolution: float  # The least X for which the right tensor times 1 + X would have failed.
     cause: str  # Empty unless it failed.
     explanation: str
+    granted: str = ""  # What the kernel does, if it passed only because that was granted.
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,12 +33,16 @@ class Verdict(Outcome):
     status: str
 
     @classmethod
-    def of(cls, verdict: _core.Verdict, notes: str = "") -> "Verdict":
+    def of(cls, verdict: _core.Verdict, granted: Mapping[str, str] = {}) -> "Verdict":
+        names = [each.name for each in fields(TensorVerdict)[:-1]]
         tensors = {
-            each.name: TensorVerdict(*(getattr(each, f.name) for f in fields(TensorVerdict)))
-            for each in verdict.tensors
+            x.name: replace(TensorVerdict(*(getattr(x, name) for name in names)), granted=granted.get(x.name, ""))
+            for x in verdict.tensors
         }
-        return cls(tensors, (notes + verdict.report).rstrip(), verdict.status)
+        return cls(tensors, verdict.report.rstrip(), verdict.status)
+
+    def noting(self, notes: Iterable[str]) -> "Verdict":
+        return replace(self, report="".join(f"Note: {note}\n" for note in notes) + self.report)
 
     @property
     def cause(self) -> str | None:
@@ -62,7 +67,7 @@ class Verdict(Outcome):
         return self
 
 
-def _tensors(arrays: Mapping[str, Any]) -> dict[str, _core.Tensor]:
+def tensors_of(arrays: Mapping[str, Any]) -> dict[str, _core.Tensor]:
     if not isinstance(arrays, Mapping):
         raise TypeError(f'give arrays by name, as in {{"out": y}}, not a {type(arrays).__name__}')
     tensors = {}
@@ -81,7 +86,7 @@ def op(name: str, inputs: Mapping[str, Any], /, **options: object) -> dict[str, 
     They are "out", and with "out.grad" among the inputs, "<input>.grad". Options are the flags of
     `goldshard op`, with underscores. An input or option that is None is left out.
     """
-    results = _core.evaluate(name, _tensors(inputs), words(options))
+    results = _core.evaluate(name, tensors_of(inputs), words(options))
     example = next(array for array in inputs.values() if array is not None)
     return {key: like(tensor, example) for key, tensor in results.items()}
 
@@ -90,10 +95,10 @@ def judge(
     name: str, inputs: Mapping[str, Any], results: Mapping[str, Any], /, **options: object
 ) -> Verdict:
     """Whether rounding explains a kernel's `results`, which are some or all of those of `op`."""
-    theirs = _tensors(results)
+    theirs = tensors_of(results)
     if absent := [key for key in results if key not in theirs]:
         raise _core.InputError(f"the result {absent[0]!r} is None; leave it out if that is meant")
-    return Verdict.of(_core.judge(name, _tensors(inputs), theirs, words(options)))
+    return Verdict.of(_core.judge(name, tensors_of(inputs), theirs, words(options)))
 
 
 def assert_correct(

@@ -25,7 +25,7 @@ void add_edges(std::set<std::int64_t>& edges, const Slice& slice, int axis, std:
 
 bool holds(const Slice& slice, const Shape& element) {
   for (int axis = 0; axis < std::ssize(element); ++axis) {
-    const std::vector<Range> ranges = slice.ranges(axis);
+    const std::vector<Range>& ranges = slice.ranges(axis);
     const auto has_it = [&](Range range) { return range.contains(element[axis]); };
     if (std::none_of(ranges.begin(), ranges.end(), has_it)) return false;
   }

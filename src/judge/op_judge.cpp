@@ -182,8 +182,9 @@ OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSou
                                            : sizes_of(Bounded(cast(ours.value(), dtype)));
     for (Tensor& field : sizes) field = reshape(field, x.shape());
     const Expectation expected = expectation_of(sizes);
-    OutputVerdict& found =
-        verdict.outputs.emplace_back(judge_floats(name, x, ours, dtype, expected, diagnoser));
+    OutputVerdict& found = verdict.outputs.emplace_back(judge_floats(
+        name, x, ours, dtype, expected,
+        [&, &own = name](Evidence& evidence) { return diagnoser.diagnose(own, evidence, dtype); }));
     if (op.demands_bits) demand_bits(found, x, ours.value());
     if (!call.settings.allowed.contains(cause::narrow_result))
       demand_dtype(found, x.dtype(), least_dtype(call, name, ours ? ours->dtype() : DType::f32));

@@ -21,7 +21,7 @@ struct OpOutcome {
   std::vector<std::string> remarks = {};
 };
 
-[[nodiscard]] OpSettings settings_for(const std::string& op, const OpOptions& options);
+[[nodiscard]] OpSettings settings_for(const std::string& name, const OpOptions& options);
 
 /// Runs the op, and judges the kernel's results if there are any.
 [[nodiscard]] OpOutcome outcome_of(const Op& op, const TensorSource& inputs,

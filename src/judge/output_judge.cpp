@@ -26,6 +26,26 @@ void count_ulps(OutputVerdict& verdict, const Tensor& theirs, const Tensor& ours
   verdict.worst = {coordinates(ours.shape(), i), at(theirs), at(ours)};
 }
 
+// The `reference`'s own value always passes, which settles infinities and NaNs.
+Evidence evidence_of(const Tensor& theirs, const Tensor& reference, const Expectation& expected,
+                     DType dtype) {
+  const Tensor kernel = cast(theirs, DType::f64);
+  const Tensor ours = cast(reference, DType::f64);
+  const Tensor is_ours = logical_or(equal(kernel, ours),
+                                    logical_and(not_equal(kernel, kernel), not_equal(ours, ours)));
+  const Tensor is_near = less_equal(abs(kernel - expected.value), expected.detail.value().worst);
+  const Tensor actual = select(is_near, kernel, select(is_ours, expected.value, kernel));
+  Mismatch found = mismatch(actual, expected, dtype);
+  // Even exact rounding may lean one way, as when a moment decays by less than its last place.
+  if (found.fails() && found.test == Mismatch::Test::one_sided) {
+    const Tensor worst = expected.detail.value().worst;
+    const Tensor beyond_ours = select(is_ours, 0, minimum(maximum(kernel - ours, -worst), worst));
+    const Mismatch second = mismatch(expected.value + beyond_ours * (1 - 0x1p-20), expected);
+    if (!second.fails() && found.outliers == 0) found.take_test(second);
+  }
+  return {no_rank, Slice(actual.shape()), actual, expected, found};
+}
+
 }  // namespace
 
 OutputVerdict refuted(const std::string& name, Diagnosis why) {
@@ -46,25 +66,6 @@ Expectation expectation_of(const Fields& sizes) {
           .peak = sizes[2],
           .detail = Expectation::Detail{.worst = sizes[1], .in_row = sizes[3]},
           .in_all = sizes[4]};
-}
-
-Evidence evidence_of(const Tensor& theirs, const Tensor& reference, const Expectation& expected,
-                     DType dtype) {
-  const Tensor kernel = cast(theirs, DType::f64);
-  const Tensor ours = cast(reference, DType::f64);
-  const Tensor is_ours = logical_or(equal(kernel, ours),
-                                    logical_and(not_equal(kernel, kernel), not_equal(ours, ours)));
-  const Tensor is_near = less_equal(abs(kernel - expected.value), expected.detail.value().worst);
-  const Tensor actual = select(is_near, kernel, select(is_ours, expected.value, kernel));
-  Mismatch found = mismatch(actual, expected, dtype);
-  // Even exact rounding may lean one way, as when a moment decays by less than its last place.
-  if (found.fails() && found.test == Mismatch::Test::one_sided) {
-    const Tensor worst = expected.detail.value().worst;
-    const Tensor beyond_ours = select(is_ours, 0, minimum(maximum(kernel - ours, -worst), worst));
-    const Mismatch second = mismatch(expected.value + beyond_ours * (1 - 0x1p-20), expected);
-    if (!second.fails() && found.outliers == 0) found.take_test(second);
-  }
-  return {no_rank, Slice(actual.shape()), actual, expected, found};
 }
 
 Tensor stored_like(const Tensor& theirs, const Tensor& value, DType dtype) {
@@ -93,13 +94,13 @@ OutputVerdict judge_integers(const std::string& name, const Tensor& theirs, cons
 
 OutputVerdict judge_floats(const std::string& name, const Tensor& theirs,
                            const std::optional<Tensor>& reference, DType dtype,
-                           const Expectation& expected, OpDiagnoser& diagnoser) {
+                           const Expectation& expected, const Diagnose& diagnose) {
   const Tensor ours = reference ? stored_like(theirs, *reference, dtype)
                                 : select(is_finite(expected.value), cast(expected.value, dtype),
                                          cast(theirs, dtype));
   Evidence evidence = evidence_of(theirs, ours, expected, dtype);
   OutputVerdict verdict{name, dtype, ours.numel()};
-  verdict.diagnosis = diagnoser.diagnose(name, evidence, dtype);
+  verdict.diagnosis = diagnose(evidence);
   verdict.mismatch = evidence.mismatch;
   count_ulps(verdict, theirs, ours);
   return verdict;

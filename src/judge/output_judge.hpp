@@ -44,19 +44,18 @@ struct OutputVerdict {
 [[nodiscard]] Fields sizes_of(const Bounded& x);
 [[nodiscard]] Expectation expectation_of(const Fields& sizes);
 
-/// The `reference`'s own value always passes, which settles infinities and NaNs.
-[[nodiscard]] Evidence evidence_of(const Tensor& theirs, const Tensor& reference,
-                                   const Expectation& expected, DType dtype);
 /// `value` as `dtype`. Kernels saturate what they store as fp8, and most libraries do not, so this
 /// follows `theirs`.
 [[nodiscard]] Tensor stored_like(const Tensor& theirs, const Tensor& value, DType dtype);
 
 [[nodiscard]] OutputVerdict judge_integers(const std::string& name, const Tensor& theirs,
                                            const Tensor& ours);
+/// It may change the mismatch too.
+using Diagnose = std::function<std::optional<Diagnosis>(Evidence&)>;
 /// Without a `reference`, only the formula gives this result, and a NaN of it stands for anything.
 [[nodiscard]] OutputVerdict judge_floats(const std::string& name, const Tensor& theirs,
                                          const std::optional<Tensor>& reference, DType dtype,
-                                         const Expectation& expected, OpDiagnoser& diagnoser);
+                                         const Expectation& expected, const Diagnose& diagnose);
 
 /// These fail a verdict that has passed, unless it has our bits; unless it has the digits of
 /// `least`.

@@ -21,6 +21,6 @@ struct Computing {
 inline const nb::call_guard<Computing> computes;
 
 void bind_tensor(nb::module_& module);
-void bind_bounded(nb::module_& module);
+void bind_sampling(nb::module_& module);
 
 }  // namespace goldshard::python

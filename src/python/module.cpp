@@ -1,17 +1,14 @@
 // goldshard._core. python/goldshard/_core.pyi describes it.
 
 #include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <chrono>
 
 #include "core/table.hpp"
 #include "io/memory_limit.hpp"
-#include "judge/claim.hpp"
 #include "judge/memory_estimate.hpp"
 #include "judge/op_report.hpp"
 #include "python/binding.hpp"
@@ -19,11 +16,9 @@
 namespace goldshard::python {
 namespace {
 
-using namespace nb::literals;
 using Words = std::map<std::string, std::string>;
 
 using Name = const std::string&;
-using Names = std::vector<std::string>;
 
 // Asking the system takes longer than a small call does.
 void require_memory(double bytes, Name work) {
@@ -64,16 +59,6 @@ void bind_errors(nb::module_& module) {
   module.def("printable", without_controls).def("require_memory", require_memory);
 }
 
-Verdict judge_by(const std::vector<Claim>& claims,
-                 const std::vector<std::tuple<std::string, std::string, std::string>>& faults,
-                 const Names& gaps) {
-  OpVerdict verdict{.advice = Op().advice, .gaps = gaps};
-  for (const auto& [name, cause, explanation] : faults)
-    verdict.outputs.push_back(refuted(name, {cause, explanation}));
-  for (const Claim& claim : claims) verdict.outputs.push_back(judge(claim));
-  return summary(verdict, report(verdict, {}));
-}
-
 void bind_verdicts(nb::module_& module) {
   nb::class_<TensorVerdict>(module, "TensorVerdict")
       .def_ro("name", &TensorVerdict::name)
@@ -87,17 +72,6 @@ void bind_verdicts(nb::module_& module) {
       .def_ro("tensors", &Verdict::tensors)
       .def_prop_ro("status", [](const Verdict& own) { return to_string(own.status); })
       .def_ro("report", &Verdict::report);
-  nb::class_<Claim>(module, "Claim")
-      .def(
-          "__init__",
-          [](Claim* self, Name name, const Tensor& theirs, const Bounded& expected, Name dtype,
-             const std::optional<Tensor>& reference, const std::optional<Tensor>& uncancelled,
-             Name granted, const std::optional<Tensor>& before) {
-            new (self) Claim{name,      theirs,      expected, parse_dtype(dtype),
-                             reference, uncancelled, granted,  before};
-          },
-          "name"_a, "theirs"_a, "expected"_a, "dtype"_a, "reference"_a = nb::none(),
-          "uncancelled"_a = nb::none(), "granted"_a = "", "before"_a = nb::none());
 
   module.def(
       "evaluate",
@@ -112,8 +86,6 @@ void bind_verdicts(nb::module_& module) {
         return judge(op, inputs, results, options_of(op, inputs, options, OpWork::judge));
       },
       computes);
-  module.def("judge_by", judge_by, "claims"_a, "faults"_a = nb::list(), "gaps"_a = nb::list(),
-             computes);
   module.def("advice_to_allow", advice_to_allow);
   module.attr("allowable") = allowable;
 }
@@ -137,7 +109,7 @@ NB_MODULE(_core, module) {  // NOLINT
   module.attr("version") = GOLDSHARD_VERSION;
   bind_errors(module);
   bind_tensor(module);
-  bind_bounded(module);
   bind_verdicts(module);
+  bind_sampling(module);
   (void)goldshard::all_ops();  // So that no fork finds another thread making the table.
 }

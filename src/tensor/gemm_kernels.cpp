@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <type_traits>
 
 #include "core/indexing.hpp"
@@ -18,7 +19,6 @@ namespace {
 
 #if defined(__x86_64__) && !defined(GOLDSHARD_EIGEN_GEMM_ONLY)
 
-using Floats4 [[gnu::vector_size(16), gnu::aligned(4)]] = float;
 using Doubles4 [[gnu::vector_size(32), gnu::aligned(8)]] = double;
 using Doubles8 [[gnu::vector_size(64), gnu::aligned(8)]] = double;
 
@@ -55,9 +55,10 @@ template <class T>
 [[gnu::always_inline]] inline void transpose4(const T* from, std::int64_t from_stride, double* to,
                                               std::int64_t to_stride) {
   const auto line = [&](int i) {
-    const T* first = from + i * from_stride;
-    if constexpr (std::is_same_v<T, float>) return *reinterpret_cast<const Floats4*>(first);
-    if constexpr (std::is_same_v<T, double>) return *reinterpret_cast<const Doubles4*>(first);
+    using Four [[gnu::vector_size(4 * sizeof(T))]] = T;
+    Four four;
+    std::memcpy(&four, from + i * from_stride, sizeof four);
+    return four;
   };
   const auto low01 = shuffle<0, 4, 1, 5>(line(0), line(1));
   const auto high01 = shuffle<2, 6, 3, 7>(line(0), line(1));

@@ -77,6 +77,7 @@ TEST_CASE("sums") {
                 0.3);
 
   std::vector<Bounded> parts;
+  parts.reserve(4);
   for (int rank = 0; rank < 4; ++rank) parts.emplace_back(slice(lossy(x), 1, {rank, rank + 1}));
   // Each addition may be of the parts' whole magnitude.
   check_scatter("over ranks", add_stored(parts, narrow),

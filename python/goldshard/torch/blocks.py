@@ -1,4 +1,4 @@
-"""Large calls in pieces, since a value with its errors takes ten times the memory."""
+"""Large calls in pieces, since a value and its errors in f64 take many times its memory."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from goldshard.torch import kinds
 from goldshard.torch.calls import Call
-from goldshard.torch.rules import elementwise
 
 BLOCK = 1 << 20  # Elements of a result. The operands of a product may have eight times as many.
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
@@ -27,14 +27,8 @@ def _free_axes(call: Call) -> list[int]:
         return [axis for axis in range(-ndim, 0) if (axis - call.args["dim"]) % ndim]
     if call.name == "nll_loss_backward":
         return [-2] if ndim == 2 else []
-    is_pointwise = torch.Tag.pointwise in call.op.tags or call.op._opname.startswith(
-        ("_foreach", "_fused_adam")
-    )
-    return (
-        list(range(-ndim, 0))
-        if is_pointwise or call.name in (*PRODUCTS, *elementwise.RULES)
-        else []
-    )
+    is_pointwise = kinds.is_pointwise(call) or call.name.startswith("_fused_adam")
+    return list(range(-ndim, 0)) if is_pointwise or call.name in PRODUCTS else []
 
 
 def _cut(call: Call, axis: int, begin: int, size: int) -> Call:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from goldshard._core import InputError
 
@@ -14,14 +14,47 @@ aten = torch.ops.aten
 # They compute nothing, though their schemas do not say so.
 IDLE = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh", "record_stream"}
 IDLE |= {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-NO_FORMULA = "there is no formula for it"
+FLOATS = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
+FLOATS |= {torch.float8_e4m3fn, torch.float8_e5m2, torch.complex128, torch.complex64, torch.complex32}
 RUNNING_STATISTICS = ("running_mean", "running_var")
+ON_LISTS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 
 
 class UnsupportedError(InputError):
-    """There is no formula for a call. The message names the op."""
+    """A call cannot be followed in f64. The message names the op."""
 
-    reason = NO_FORMULA
+    def __init__(self, op: str, reason: str) -> None:
+        super().__init__(f"cannot judge by {op}: {reason}")
+        self.op, self.reason = op, reason
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str  # Of the plain form: "add" for add_ and for _foreach_add.
+    defaults: dict[str, Any]  # Of all its arguments, in order.
+    named: frozenset[str]  # Those that are not given by position,
+    outs: frozenset[str]  # that are only written,
+    written: tuple[str, ...]  # that are written at all,
+    lists: frozenset[str]  # and that have an item for each of several calls.
+    returns_more: bool  # Than what it writes.
+
+
+@cache
+def schema_of(op: Any) -> Schema:
+    name, arguments = op._opname, op._schema.arguments
+    is_on_lists = name.startswith(ON_LISTS)
+    # Most of batch norm's schemas keep quiet about these.
+    quiet = RUNNING_STATISTICS if "batch_norm" in name and "backward" not in name else ()
+    name = name.replace("__i", "__") if name.startswith("__") else name.removesuffix("_")
+    return Schema(
+        name.removeprefix("_foreach_") if op.namespace == "aten" else label(op),
+        {x.name: x.default_value for x in arguments},
+        frozenset(x.name for x in arguments if x.kwarg_only),
+        frozenset(x.name for x in arguments if x.is_out),
+        tuple(x.name for x in arguments if x.is_write or x.name in quiet),
+        frozenset(x.name for x in arguments if is_on_lists and isinstance(x.type, torch.ListType)),
+        any(not (x.alias_info and x.alias_info.is_write) for x in op._schema.returns),
+    )
 
 
 @dataclass(frozen=True)
@@ -29,35 +62,36 @@ class Call:
     op: Any  # As it was dispatched: aten.add_.Tensor.
     name: str  # Of its plain form: "add".
     args: Mapping[str, Any]  # By their names in the schema, with the values from before the call.
-    results: Sequence[Any]  # What it returned or wrote. Any may be None.
+    results: Sequence[Any]  # What it returned, and then what it wrote. Any may be None.
     device: str
 
     def inputs(self) -> list[torch.Tensor]:
-        return tensors_in(list(self.args.values()))
+        return tensors_in(self.args)
 
     def outputs(self) -> list[torch.Tensor]:
         return tensors_in(self.results)
 
     def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Call":
-        args, results = tree_map_only(torch.Tensor, change, (self.args, self.results))
-        return replace(self, args=args, results=results)
+        return replace(self, args=mapped(self.args, change), results=mapped(self.results, change))
 
-    def run(self, function: Any = None, /, **changed: Any) -> list[Any]:
-        """The results of the plain op, or of a function like it, with some arguments changed."""
-        named = {each.name for each in self.op._schema.arguments if each.kwarg_only}
-        if self.name in ("addcmul", "addcdiv"):  # Their _foreach forms take it by position.
-            named.add("value")
-        args = {**self.args, **changed}
-        result = (function or getattr(aten, self.name))(
-            *(value for key, value in args.items() if key not in named),
-            **{key: value for key, value in args.items() if key in named},
+    def run(self, args: Mapping[str, Any] | None = None, function: Any = None) -> list[Any]:
+        """The results on these arguments, which stay as they are. `function` stands for the op."""
+        schema, given = schema_of(self.op), dict(args or self.args)
+        for key in schema.lists - schema.outs:
+            given[key] = [] if given[key] is None else [given[key]]
+        if schema.outs and not function:
+            function = getattr(getattr(torch.ops, self.op.namespace), self.op._opname)
+        written = [key for key in schema.written if key not in schema.outs]
+        given |= {key: mapped(given[key], torch.clone) for key in written}
+        result = (function or self.op)(
+            *(value for key, value in given.items() if key not in schema.named),
+            **{key: value for key, value in given.items() if key in schema.named},
         )
-        return list(result) if isinstance(result, tuple | list) else [result]
+        returned = _flat([result]) if schema.returns_more or schema.outs else []
+        return returned + _flat([given[key] or None if key in schema.lists else given[key] for key in written])
 
-    def refuse(self, reason: str = NO_FORMULA) -> UnsupportedError:
-        error = UnsupportedError(f"cannot carry errors through {label(self.op)}: {reason}")
-        error.reason = reason
-        return error
+    def refuse(self, reason: str) -> UnsupportedError:
+        return UnsupportedError(label(self.op), reason)
 
 
 def words(text: str) -> set[str]:
@@ -69,10 +103,32 @@ def label(op: Any) -> str:
     return str(getattr(op, "overloadpacket", op))
 
 
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+def _flat(values: Any) -> list[Any]:
+    flat = []
+    for x in values.values() if isinstance(values, dict) else values:
+        flat += _flat(x) if isinstance(x, list | tuple | dict) else [x]
+    return flat
 
 
+def tensors_in(tree: Any, kind: type = torch.Tensor) -> list[Any]:
+    return [leaf for leaf in _flat([tree]) if isinstance(leaf, kind)]
+
+
+def mapped(tree: Any, change: Callable[[Any], Any], kind: Any = torch.Tensor) -> Any:
+    """With each leaf of that `kind` changed. It is many times quicker than PyTorch's trees."""
+    if isinstance(tree, kind):
+        return change(tree)
+    if isinstance(tree, dict):
+        return {key: mapped(value, change, kind) for key, value in tree.items()}
+    return [mapped(x, change, kind) for x in tree] if type(tree) in (list, tuple) else tree
+
+
+def has_floats(x: torch.Tensor) -> bool:
+    """Formats of scales and of packed codes count as integers: their rounding is their meaning."""
+    return x.dtype in FLOATS
+
+
+@cache
 def is_idle(op: Any) -> bool:
     return op.is_view or torch.Tag.inplace_view in op.tags or op._opname in IDLE
 
@@ -81,6 +137,7 @@ def is_random(call: Call) -> bool:
     return torch.Tag.nondeterministic_seeded in call.op.tags
 
 
+@cache
 def has_kernel(op: Any, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
@@ -97,80 +154,46 @@ def is_composite(op: Any, tensors: Sequence[torch.Tensor] = ()) -> bool:
 
 
 def open_up(op: Any, args: Any, kwargs: Any) -> Any:
+    """A composite op, or a higher-order one such as `flex_attention`, by the ops that it calls."""
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        return op.dispatch(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 class Pending:
-    """A call that is about to be made. `keep` copies a tensor that it will overwrite."""
+    """A call that is about to be made. `keep` saves a tensor that it will overwrite."""
 
-    def __init__(
-        self, op: Any, args: Any, kwargs: Any, keep: Callable[[torch.Tensor], torch.Tensor]
-    ) -> None:
-        self.op = op
-        self.before: dict[str, Any] = {}
-        self.written: list[Any] = []
-        self.returns_results = not op._schema.is_mutable or "batch_norm" in op._opname
-        for place, each in enumerate(op._schema.arguments):
-            value = args[place] if place < len(args) else kwargs.get(each.name, each.default_value)
-            if not each.is_out:
-                self.before[each.name] = value
-            if "batch_norm" in op._opname and each.name in RUNNING_STATISTICS:
-                self.written.append(value)  # Most of these schemas keep quiet about it.
-            elif each.is_write:
-                self.written.append(value)
-        changing = {each.untyped_storage() for each in tensors_in(self.written)}
-        if changing:
-            self.before = tree_map_only(
-                torch.Tensor,
-                lambda each: keep(each) if each.untyped_storage() in changing else each,
-                self.before,
+    def __init__(self, op: Any, args: Any, kwargs: Any, keep: Callable[[torch.Tensor], Any]) -> None:
+        self.op, self.schema = op, schema_of(op)
+        given = self.schema.defaults | dict(zip(self.schema.defaults, args, strict=False)) | kwargs
+        self.written = [given[key] for key in self.schema.written]
+        self.before = {key: x for key, x in given.items() if key not in self.schema.outs}
+        if changing := {x.untyped_storage() for x in tensors_in(self.written)}:
+            self.before = mapped(
+                self.before, lambda x: keep(x) if x.untyped_storage() in changing else x
             )
 
     def calls(self, result: Any) -> list[Call]:
         """One for each tensor of an op on lists, and otherwise one."""
-        name = self.op._opname
-        if self.op.namespace != "aten":
-            name = label(self.op)
-        elif name.startswith("__"):
-            name = name.replace("__i", "__")
-        else:
-            name = name.removesuffix("_")
-        returned = list(result) if isinstance(result, tuple | list) else [result]
-        devices = [each.device.type for each in tensors_in((self.before, returned))]
+        schema = self.schema
+        results = [result, *self.written] if schema.returns_more else self.written
+        devices = (x.device.type for x in tensors_in((self.before, results)))
         device = next((each for each in devices if each != "cpu"), "cpu")
-        if not name.startswith(("_foreach_", "_fused_adam")):
-            results = [*returned, *self.written] if self.returns_results else self.written
-            return [Call(self.op, name, self.before, results, device)]
+        if not schema.lists:
+            return [Call(self.op, schema.name, self.before, _flat(results), device)]
 
-        lists = self.written or [returned]
-        name, keys = _single_form(name, list(self.before))
+        def item(key: str, value: Any, i: int) -> Any:
+            if key in schema.lists:
+                return value[i] if value else None
+            return value[i : i + 1] if key == "scalars" else value
+
         return [
             Call(
                 self.op,
-                name,
-                {
-                    key: _item(value, i)
-                    for key, value in zip(keys, self.before.values(), strict=True)
-                },
-                [_item(each, i) for each in lists],
+                schema.name,
+                {key: item(key, value, i) for key, value in self.before.items()},
+                [each[i] if each else None for each in results],
                 device,
             )
-            for i in range(len(lists[0]))
+            for i in range(len(results[0]))
         ]
-
-
-def _item(value: Any, index: int) -> Any:
-    if isinstance(value, list | tuple):
-        return value[index] if value else None
-    return value
-
-
-def _single_form(name: str, keys: list[str]) -> tuple[str, list[str]]:
-    """The op that one on lists stands for, and its names for the same arguments."""
-    name = name.removeprefix("_foreach_")
-    others = {"lerp": ["end", "weight"], "clamp_min": ["min"], "clamp_max": ["max"]}
-    others |= {key: ["tensor1", "tensor2", "value"] for key in ("addcmul", "addcdiv")}
-    if name in others:
-        return name, ["self", *others[name]]
-    keys = ["other" if key in ("scalar", "scalars") else key for key in keys]
-    return "linalg_vector_norm" if name == "norm" else name, keys

@@ -1,95 +1,143 @@
-"""Where PyTorch's own kernels keep fewer digits than a careful one would."""
+"""The precisions at which a kernel is judged: its reference's own, and then ever wider ones."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from goldshard import _core
-from goldshard.torch.calls import Call, label, words
-from goldshard.torch.rules import DECOMPOSED
+from goldshard._arrays import dtype_name
+from goldshard.torch import kinds
+from goldshard.torch.calls import Call, label, tensors_in, words
 
-ADDS = "adds its terms in 16 bits"
-STEPS = "may round its steps to 16 bits"
-PARTS = "may round parts of its sums to 16 bits"
-TF32 = "cuts its operands to TF32, as torch.backends lets it"
-CAUSES = {
-    ADDS: "narrow-accumulator",
-    PARTS: "narrow-accumulator",
-    STEPS: "narrow-operands",
-    TF32: "tf32",
+TF32, OPERANDS, ACCUMULATOR = WAYS = "tf32", "narrow-operands", "narrow-accumulator"
+ANY = 1 << 62
+
+
+@dataclass(frozen=True)
+class Habit:
+    """How one of PyTorch's own kernels keeps fewer digits than a careful one would."""
+
+    cause: str
+    words: str
+    parts: int = 0  # How many parts of a sum it may round.
+
+
+ADDS = Habit(ACCUMULATOR, "adds its terms in 16 bits", ANY)
+SPLITS = Habit(ACCUMULATOR, "rounds parts of its sums to 16 bits", 64)
+CUTS = Habit(TF32, "cuts its operands to TF32, as torch.backends lets it")
+
+# docs/python.md lists these too. The backward of any pooling, padding or resampling adds up as well.
+ADD_ANYWHERE = kinds.SCATTERS | words("col2im cumprod prod unfold_backward _embedding_bag")
+SPREAD = ("pool", "_pad", "upsample", "grid_sampler", "embedding_bag")
+ADD_ON = {
+    "cpu": kinds.CONVOLUTIONS | words("_adaptive_avg_pool3d native_layer_norm_backward"),
+    "cuda": words("cumsum logcumsumexp"),
 }
-PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
-CONVOLUTIONS = ("convolution", "convolution_backward")
-
-SCATTERS = (
-    "index_add",
-    "scatter_add",
-    "scatter",
-    "index_put",
-    "_index_put_impl",
-    "col2im",
-    "unfold_backward",
-)
-POOLS = ("avg_pool{}d", "_adaptive_avg_pool{}d", "adaptive_max_pool{}d", "max_pool{}d_with_indices")
-RESIZES = (
-    "reflection_pad{}d",
-    "replication_pad{}d",
-    "upsample_nearest{}d",
-    "_upsample_nearest_exact{}d",
-)
-ADJOINTS = tuple(f"{form.format(n)}_backward" for form in POOLS + RESIZES for n in (1, 2, 3))
-CPU_ADDS = words("""
-    _adaptive_avg_pool3d convolution convolution_backward embedding_dense_backward
-    native_layer_norm_backward
+# No known kernel of these rounds its steps or has another algorithm, so `watch` grants them neither.
+CAREFUL = kinds.BASICS | kinds.PRODUCTS | words("""
+    _fused_adam _fused_adamw _fused_rms_norm _safe_softmax _softmax cos erf exp gelu gelu_backward
+    linalg_vector_norm log mean native_layer_norm sigmoid silu silu_backward sin std sum tanh var
+    var_mean
 """)
-CPU_STEPS = words("""
-    _batch_norm_with_update _log_softmax _native_batch_norm_legit native_batch_norm pow rsqrt
-""")
-# Which of the small elementwise kernels and losses do so varies with the device and the release.
-SMALL = DECOMPOSED - {"gelu", "gelu_backward", "silu", "silu_backward", "threshold_backward"}
-
-# docs/python.md lists them too.
-EVERYWHERE = dict.fromkeys(SCATTERS + ADJOINTS, ADDS) | dict.fromkeys((*SMALL, "logsumexp"), STEPS)
-BY_DEVICE = {
-    "cpu": dict.fromkeys(CPU_ADDS, ADDS) | dict.fromkeys(CPU_STEPS, STEPS),
-    "cuda": dict.fromkeys(PRODUCTS + CONVOLUTIONS, PARTS),
-}
 
 
-def narrow_dtype(tensors: Iterable[torch.Tensor]) -> torch.dtype | None:
+def narrow_dtype(tensors: Iterable[Any]) -> torch.dtype | None:
     dtypes = (each.dtype for each in tensors)
     return next((each for each in dtypes if each in (torch.bfloat16, torch.float16)), None)
 
 
 def allows_tf32(call: Call) -> bool:
     settings = torch.backends.cudnn.conv if "conv" in call.name else torch.backends.cuda.matmul
-    is_product = call.name in PRODUCTS + CONVOLUTIONS
-    return call.device == "cuda" and is_product and settings.fp32_precision == "tf32"
+    return call.device == "cuda" and settings.fp32_precision == "tf32"
 
 
-def carelessness(call: Call) -> str | None:
-    """What this kernel is known to do, if anything."""
-    # A product that was asked for f32 may not round to 16 bits on the way.
-    is_wide = call.name in PRODUCTS and not narrow_dtype(call.outputs())
-    if narrow_dtype((*call.outputs(), *call.inputs())):
-        if is_wide:
-            return None
-        return EVERYWHERE.get(call.name) or BY_DEVICE.get(call.device, {}).get(call.name)
-    return TF32 if allows_tf32(call) else None
+def habit_of(call: Call) -> Habit | None:
+    """What this kernel is known to do, with the switches in `torch.backends` as they are now."""
+    name, half = call.name, narrow_dtype(call.outputs())
+    is_product = name in kinds.PRODUCTS or name in kinds.CONVOLUTIONS
+    if half is None:  # A product that was asked for f32 may not round to 16 bits on the way.
+        is_f32 = all(x.dtype == torch.float32 for x in tensors_in(call.results))
+        if not is_product:
+            half = narrow_dtype(call.inputs()[:1])
+        elif is_f32 and not narrow_dtype(call.inputs()) and allows_tf32(call):
+            return CUTS
+    if half is None or kinds.is_move(call):
+        return None
+    if is_product and call.device == "cuda":
+        matmul = torch.backends.cuda.matmul
+        if half == torch.float16 and matmul.allow_fp16_accumulation:
+            return ADDS
+        kind = "fp16" if half == torch.float16 else "bf16"
+        may_split = getattr(matmul, f"allow_{kind}_reduced_precision_reduction")
+        return SPLITS if may_split or name in kinds.CONVOLUTIONS else None
+    spreads = name.endswith("_backward") and any(word in name for word in SPREAD)
+    return ADDS if spreads or name in ADD_ANYWHERE or name in ADD_ON.get(call.device, ()) else None
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The errors that a noisy run makes, beyond those of the reference's own dtypes."""
+
+    half: str = "bf16"  # The 16-bit dtype that the rest is about.
+    narrows: bool = False  # Operands and steps that come from 16 bits may have only as many.
+    has_habits: bool = False
+    allow: frozenset[str] = frozenset()
+    lacks_f64: bool = False
+
+    def parts(self, habit: Habit | None) -> int:
+        """Of a sum, that may be rounded to 16 bits."""
+        return ANY if ACCUMULATOR in self.allow else habit.parts if habit and self.has_habits else 0
+
+    def cuts_to_tf32(self, habit: Habit | None) -> bool:
+        return TF32 in self.allow or (self.has_habits and habit is CUTS)
+
+
+@dataclass(frozen=True)
+class Level:
+    precision: Precision
+    algorithm: str | None = None  # The dtype in which the kernel may have another one.
+    words: str = ""  # What a kernel that needs this level does.
+    granted: str = ""  # Its cause, if it is given unasked and so stops at 5%.
+    gap: str = ""  # What was not shown, if it does not make a pass.
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the user has asked for."""
+
+    allow: frozenset[str] = frozenset()
+    strict: bool = False
+    is_free: bool = True  # Whether the kernel may have other steps than the reference.
+
+    def levels(self, half: torch.dtype | None, habits: list[Habit], has_f64: bool, lost: Iterable[str]) -> list[Level]:
+        name = dtype_name(half or torch.bfloat16)
+        levels = [Level(Precision(name))]
+
+        def widen(words: str, algorithm: str | None = None, cause: str = "", **more: Any) -> None:
+            last = levels[-1]
+            levels.append(Level(replace(last.precision, **more), algorithm or last.algorithm, words, cause))
+
+        if self.is_free and not self.strict:
+            widen("has the errors of another algorithm", "f64" if has_f64 else "f32")
+            if half:
+                widen(f"rounds operands or steps to {name}", name, OPERANDS, narrows=True)
+        if habits and not self.strict:
+            widen(habits[0].words, None, habits[0].cause, has_habits=True)
+        if ways := self.allow.intersection(WAYS):
+            narrows = levels[-1].precision.narrows or OPERANDS in ways
+            widen("", name if OPERANDS in ways else "f16" if ways == {TF32} and not half else None, allow=ways, narrows=narrows)
+        if has_f64:
+            widen("", "f32", lacks_f64=True)
+            gap = "is f64, but was shown right only to the precision of f32. If no more is needed, test in f32."
+            levels[-1] = replace(levels[-1], gap=gap)
+        for op in list(lost)[:1]:
+            gap = f"is within 5% of the reference's, whose own errors in {op} are not known. Write that step in plain PyTorch."
+            levels.append(Level(replace(levels[-1].precision, allow=frozenset(WAYS)), "bf16", "", "unknown", gap))
+        return levels
 
 
 def allowed(allow: Any) -> frozenset[str]:
     """Names, from a list of names or ops, or from one string with commas."""
     names = allow.split(",") if isinstance(allow, str) else allow or ()
     return frozenset(label(each).strip() for each in names)
-
-
-def to_try(allow: frozenset[str], cause: str | None) -> list[str]:
-    """The ways of losing digits that may explain a failure with this cause."""
-    ways = [each for each in _core.allowable if each in CAUSES.values() and each not in allow]
-    return [each for each in ways if cause in (each, "unknown")]
-
-
-def note(op: str, habit: str) -> str:
-    return f"PyTorch's own {op} {habit}, which was granted."

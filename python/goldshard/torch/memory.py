@@ -66,7 +66,7 @@ class Snapshots:
     def faults(
         self, written: Sequence[torch.Tensor], advice: str = ""
     ) -> list[tuple[str, str, str]]:
-        """As `judge_by` takes them."""
+        """As `verdict_of` takes them."""
         words = "The kernel changed it, or the memory around it, where the reference does not. "
         words += advice or _core.advice_to_allow("overwrite")
         return [

@@ -1,10 +1,48 @@
-"""A dispatch mode that several threads may be in at once."""
+"""What our dispatch modes share: entering from several threads, and what they do not look at."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import reduce
+from operator import or_
 from threading import Lock
+from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
+
+
+class Unseen:
+    """Within it, no mode sees what is computed."""
+
+    def __enter__(self) -> None:
+        self.guards = torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction()
+        for guard in self.guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self.guards):
+            guard.__exit__(*error)
+
+
+@contextmanager
+def afresh() -> Iterator[None]:
+    """As at the top of a program, though within a dispatch: with autograd, and with no mode."""
+    keys = torch._C.DispatchKeySet
+    included = keys(torch._C.DispatchKey.BackendSelect) | keys(torch._C.DispatchKey.ADInplaceOrView)
+    autocasts = (key for name, key in torch._C.DispatchKey.__members__.items() if "Autocast" in name)
+    excluded = reduce(or_, map(keys, autocasts))
+    with _disable_current_modes(), torch._C._ForceDispatchKeyGuard(included, excluded), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def dispatches_itself(kind: Any) -> bool:
+    """Such a subclass, as DTensor is, comes back to a mode with plain tensors."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_tracing() -> bool:
+    """Whether calls are made on fake tensors, as when DTensor finds the shape of a result."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 class Mode(TorchDispatchMode):  # type: ignore[misc]
@@ -14,16 +52,20 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
     the first thread to enter saves them too, and the last one to leave restores those.
     """
 
+    supports_higher_order_operators = True
     lock = Lock()
     users = 0
-    saved = TorchDispatchMode()
+    restore = ExitStack()
 
     @contextmanager
     def entered(self) -> Iterator[None]:
         with Mode.lock:
             if Mode.users == 0:
-                Mode.saved.__enter__()
+                flags = Mode.restore.enter_context(TorchDispatchMode())
                 _pop_mode()
+                Mode.restore.callback(_push_mode, flags)
+                # Under a mode nothing is compiled, which `fullgraph=True` would take for an error.
+                Mode.restore.enter_context(torch.compiler.set_stance("force_eager"))
             Mode.users += 1
         try:
             with self:
@@ -32,5 +74,4 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
             with Mode.lock:
                 Mode.users -= 1
                 if Mode.users == 0:
-                    _push_mode(Mode.saved)
-                    Mode.saved.__exit__(None, None, None)
+                    Mode.restore.close()

@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from goldshard._status import Outcome
-from goldshard.torch import grants
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Report(Outcome):
 
     @property
     def notes(self) -> list[str]:
-        return [grants.note(op, habit) for op, habit in self.granted.items()]
+        return [f"{op} {habit}, which was granted." for op, habit in self.granted.items()]
 
     def __repr__(self) -> str:
         lines = [f"First wrong call: {self.first}\n"] if self.first else []

@@ -30,15 +30,27 @@ def _leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
             yield place, leaf
 
 
+def local(x: torch.Tensor) -> torch.Tensor:
+    """The plain tensor within a wrapper, such as a DTensor's shard."""
+    x = x.wait() if type(x).__name__ == "AsyncCollectiveTensor" else x
+    return local(getattr(x, x.__tensor_flatten__()[0][0])) if hasattr(x, "__tensor_flatten__") else x
+
+
+def copied(tree: Any) -> Any:
+    return tree_map(_copy, tree)
+
+
 def _copy(x: Any) -> Any:
     """Tensors keep their strides and offset, since kernels get those wrong."""
+    if isinstance(x, torch.Tensor) and (local(x) is not x or x.is_conj() or x.layout != torch.strided):
+        return x.detach().clone().requires_grad_(x.requires_grad)
     if isinstance(x, torch.Tensor):
         place = x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride()
         return x.new_empty(0).set_(*place).requires_grad_(x.requires_grad)
     if dataclasses.is_dataclass(x) and not isinstance(x, type):
         x = copy.copy(x)
         for field in dataclasses.fields(x):  # It may be frozen.
-            object.__setattr__(x, field.name, tree_map(_copy, getattr(x, field.name)))
+            object.__setattr__(x, field.name, copied(getattr(x, field.name)))
     return x
 
 
@@ -70,7 +82,7 @@ class Run:
         self, function: Function, inputs: Mapping[str, Any], keywords: Mapping[str, Any]
     ) -> None:
         self.function = function
-        self.args, self.keywords = tree_map(_copy, (dict(inputs), dict(keywords)))
+        self.args, self.keywords = copied((dict(inputs), dict(keywords)))
         given = (self.args | self.keywords).items()
         leaves = (each for name, value in given for each in _leaves(name, value))
         self.inputs = {name: x for name, x in leaves if isinstance(x, torch.Tensor)}
@@ -79,7 +91,10 @@ class Run:
         self.plain: dict[str, Any] = {}  # The results that are no tensors.
 
     def forward(self) -> None:
-        for name, x in _leaves("out", self.function(*self.args.values(), **self.keywords)):
+        self.take(self.function(*self.args.values(), **self.keywords))
+
+    def take(self, result: Any) -> None:
+        for name, x in _leaves("out", result):
             if isinstance(x, torch.Tensor | np.ndarray):
                 self.outputs[name] = x if isinstance(x, torch.Tensor) else to_torch(to_tensor(x))
             elif isinstance(x, PLAIN):
@@ -93,7 +108,7 @@ class Run:
         return {
             name: x
             for name, x in self.inputs.items()
-            if x._version != self.versions[name] or x.untyped_storage() in storages
+            if x._version != self.versions[name] or local(x).untyped_storage() in storages
         }
 
     def leaves(self) -> Tensors:

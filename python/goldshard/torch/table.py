@@ -16,7 +16,7 @@ class Entry:
     inputs: Mapping[str, Any]
     results: Mapping[str, Any]
     options: Mapping[str, object] = field(default_factory=dict)
-    has_more: bool = False  # Whether results after the first are left to the call's rule.
+    has_more: bool = False  # Whether results after the first are left to the tape.
 
 
 def product(call: Call) -> Entry | None:
@@ -27,28 +27,6 @@ def product(call: Call) -> Entry | None:
     inputs = {"a": a, "b": b, "bias": next(iter(added), None)}
     return Entry(
         "matmul", inputs, {"out": call.results[0]}, {"out_dtype": call.args.get("out_dtype")}
-    )
-
-
-def attention(call: Call) -> Entry | None:
-    args = call.args
-    if args["dropout_p"] or "q_descale" in args:
-        return None
-    inputs = {"q": args["query"], "k": args["key"], "v": args["value"]}
-    inputs["mask"] = args.get("attn_mask", args.get("attn_bias"))
-    inputs["out.grad"] = args.get("grad_out", args.get("grad_out_"))
-    names = (
-        ["q.grad", "k.grad", "v.grad", "mask.grad"] if "backward" in call.name else ["out", "lse"]
-    )
-    results = {
-        name: x for name, x in zip(names, call.results, strict=False) if x is not None and x.numel()
-    }
-    if "lse" in results:  # Some kernels pad it, or give it another axis.
-        results["lse"] = results["lse"].flatten(2)[..., : args["query"].shape[2]]
-    is_bottom_right = "flash" in call.name and "cpu" not in call.name
-    mask = "none" if not args["is_causal"] else "causal" if is_bottom_right else "top-left"
-    return Entry(
-        "attention", inputs, results, {"layout": "bhtd", "mask": mask, "scale": args["scale"]}
     )
 
 
@@ -125,27 +103,14 @@ ENTRIES: dict[str, Callable[[Call], Entry | None]] = {
     "native_layer_norm": layer_norm,
     "embedding_dense_backward": embedding_backward,
     **dict.fromkeys(("_fused_adam", "_fused_adamw"), adam),
-    **{
-        f"_scaled_dot_product_{kind}{way}": attention
-        for kind in (
-            "flash_attention_for_cpu",
-            "flash_attention",
-            "efficient_attention",
-            "cudnn_attention",
-        )
-        for way in ("", "_backward")
-    },
 }
-
-
-def is_attention(call: Call) -> bool:
-    return ENTRIES.get(call.name) is attention
 
 
 def entry_for(call: Call) -> Entry | None:
     dtypes = (torch.float32, torch.float16, torch.bfloat16)
     operands = [*call.inputs()[: 1 if "embedding" in call.name else 2], *call.outputs()[:1]]
-    if call.name not in ENTRIES or any(
+    is_on_lists = call.op._opname.startswith("_foreach")
+    if call.name not in ENTRIES or is_on_lists or any(
         each.dtype not in dtypes or not each.numel() for each in operands
     ):
         return None

@@ -1,49 +1,94 @@
 """Work that no dispatch mode sees, but that leaves a trace."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
-
-from goldshard.torch.calls import tensors_in
-from goldshard.torch.moves import MAKERS
 
 COMPILED, OUTSIDE, THREAD = "torch.compile", "kernels outside ATen", "other threads"
 REASONS = {
     COMPILED: "it runs eagerly here, so judge its kernels with assert_like",
-    OUTSIDE: "ATen read memory that it never wrote; judge such a kernel with assert_like",
+    OUTSIDE: "something else wrote to a tensor; give its autograd.Function in `references`",
     THREAD: "the model ran in a thread that was not watched; enter watch in that thread",
 }
 
 
-def is_in_compiled_code() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+def frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
         frame = frame.f_back
-    return frame is not None
 
 
-class Unwritten:
-    """The storages that ATen has allocated and not yet written, as for a Triton kernel's result."""
+def is_in_compiled_code() -> bool:
+    """Eager `flex_attention` and `cond` compile only to capture their arguments."""
+    wrapped = (x.f_locals.get("fn") for x in frames() if x.f_code.co_name == "compile_wrapper")
+    return any(not getattr(each, "__name__", "").endswith(("_hop_wrapper", "_op_wrapper")) for each in wrapped)
+
+
+@dataclass
+class Print:
+    """A sum of the bytes of a part of a storage."""
+
+    begin: int
+    end: int
+    total: int | None = None  # Of memory that was allocated and not yet written, None is as good.
+    is_written: bool = True
+
+    def of(self, storage: torch.UntypedStorage) -> int:
+        words = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)[self.begin : self.end]
+        whole = len(words) // 8 * 8
+        return int(words[:whole].view(torch.int64).sum()) + int(words[whole:].sum())
+
+
+class Prints:
+    """What ATen last left in each storage, to see whether something else has written there since."""
 
     def __init__(self) -> None:
-        self.storages: WeakSet[torch.UntypedStorage] = WeakSet()
+        self.prints: WeakKeyDictionary[torch.UntypedStorage, Print] = WeakKeyDictionary()
 
-    def add(self, result: Any) -> None:
-        self.storages.update(x.untyped_storage() for x in tensors_in(result) if x.numel())
+    @staticmethod
+    def _watched(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[torch.Tensor, Any]]:
+        return ((x, x.untyped_storage()) for x in tensors if x.numel() and x.untyped_storage().data_ptr())
 
-    def forget(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Returns whether any of them was among these."""
-        dense = {x.untyped_storage() for x in tensors if x.layout == torch.strided}
-        found = [each for each in dense if each in self.storages]
-        self.storages.difference_update(found)
-        return bool(found)
+    def take(self, tensors: Iterable[torch.Tensor], is_written: bool = True) -> None:
+        for x, storage in self._watched(tensors):
+            # A loop over the slices of a large tensor must not add it all up at each turn.
+            is_small = 16 * x.numel() * x.itemsize < storage.nbytes()
+            begin = x.storage_offset() * x.itemsize // 8 * 8 if is_small else 0
+            new = Print(begin, begin + x.numel() * x.itemsize if is_small else storage.nbytes(), None, is_written)
+            new.total = new.of(storage)
+            self.prints[storage] = new
 
-    def is_read(self, op: Any, given: Sequence[torch.Tensor], written: Any) -> bool:
-        if not self.storages or op._opname in MAKERS or op._opname.endswith("_like"):
-            return False
-        self.forget(tensors_in(written))
-        return self.forget(given) and op.namespace == "aten"
+    def is_written(self, x: torch.Tensor) -> bool:
+        known = self.prints.get(x.untyped_storage())
+        return known is not None and known.is_written
+
+    def forget(self, tensors: Iterable[torch.Tensor]) -> None:
+        for x in tensors:
+            self.prints.pop(x.untyped_storage(), None)
+
+    def _has_changed(self, storage: torch.UntypedStorage) -> bool:
+        known = self.prints[storage]
+        return known.end <= storage.nbytes() and known.of(storage) != known.total
+
+    def were_written(self, read: Iterable[torch.Tensor]) -> bool:
+        """By something else, whose result ATen now reads."""
+        found = False
+        for x, storage in self._watched(read):
+            known = self.prints.get(storage)
+            if known and (not known.is_written or 16 * x.numel() * x.itemsize >= known.end - known.begin):
+                if known.is_written and not self._has_changed(storage):
+                    continue
+                found = True
+            elif known:
+                continue
+            self.take([x])
+        return found
+
+    def any_has_changed(self) -> bool:
+        return any(map(self._has_changed, list(self.prints)))

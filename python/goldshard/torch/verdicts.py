@@ -1,69 +1,44 @@
 """The verdict on one call, from its own inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from goldshard import _core
-from goldshard._arrays import dtype_name, to_tensor
-from goldshard._core import Bounded
+from goldshard._arrays import to_tensor
 from goldshard._ops import Verdict, judge
-from goldshard.torch import draws, grants, moves
-from goldshard.torch.calls import Call, is_random, tensors_in
-from goldshard.torch.carry import Carry
-from goldshard.torch.fields import exact
+from goldshard.torch import attention, draws, forms, grants, kinds, ties
+from goldshard.torch.calls import Call, has_floats, is_random, mapped, schema_of, tensors_in, words
+from goldshard.torch.grants import Terms
+from goldshard.torch.inquiry import Inquiry
+from goldshard.torch.modes import afresh
 from goldshard.torch.table import entry_for
+from goldshard.torch.tape import Result, Tape, as_reals
+from goldshard.torch.wide import Wide, recorded
 
 LARGEST = 1 << 26  # Elements of a tensor in a call that does not fall into blocks.
 PASS = Verdict({}, "PASS: the values are equal.", "pass")
 # They give a Python number or truth value.
 READERS = ("_local_scalar_dense", "allclose", "equal", "is_nonzero")
 UNEQUAL = "Its integers differ in their last digits."
-Results = Sequence[torch.Tensor | None]
+# The first of an op's results that is a workspace, and means something only to its backward.
+WORKSPACES = {"_ctc_loss": 1, "log_sigmoid_forward": 1, "_embedding_bag": 1, "_embedding_bag_forward_only": 1}
+# A vector's sign, or a pivot, may be chosen otherwise.
+NOT_UNIQUE = words("""
+    _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd geqrf linalg_eig
+    linalg_ldl_factor_ex linalg_lu linalg_lu_factor_ex linalg_qr _linalg_eigvals linalg_eigvals
+""")
 
 
 def refuted(cause: str, explanation: str) -> Verdict:
-    return Verdict.of(_core.judge_by([], [("the result", cause, explanation)]))
-
-
-def _by(
-    call: Call,
-    expected: Sequence[tuple[torch.Tensor | None, Bounded | None]],
-    granted: str = "",
-    references: Results = (),
-    uncancelled: Results = (),
-) -> Verdict:
-    def like(others: Results, i: int, real: torch.Tensor) -> _core.Tensor | None:
-        other = others[i] if i < len(others) else None
-        return to_tensor(other) if other is not None and other.shape == real.shape else None
-
-    names = dict(enumerate(each.name for each in call.op._schema.returns))
-    before = tensors_in(call.args.get("self")) if call.op._schema.is_mutable else []
-    claims = [
-        _core.Claim(
-            "result" if len(expected) == 1 else names.get(i) or f"result {i}",
-            to_tensor(real),
-            value,
-            dtype_name(real.dtype),
-            like(references, i, real),
-            like(uncancelled, i, real),
-            granted,
-            like(before, i, real),
-        )
-        for i, (real, value) in enumerate(expected)
-        if real is not None and value is not None and real.numel()
-    ]
-    return Verdict.of(_core.judge_by(claims))
+    return Verdict.of(_core.verdict_of([], [("the result", cause, explanation)]))
 
 
 def are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return bool(
-        a.shape == b.shape and (torch.equal(a, b) or ((a == b) | ((a != a) & (b != b))).all())
-    )
+    a, b = (x.view(torch.uint8) if x.itemsize == 1 else x for x in (a, b))
+    return bool(a.shape == b.shape and (torch.equal(a, b) or ((a == b) | ((a != a) & (b != b))).all()))
 
 
 def differ_unseen(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -77,18 +52,79 @@ def is_finite(tensors: Sequence[torch.Tensor]) -> bool:
     return all((x.cpu().float() if x.itemsize == 1 else x.cpu()).isfinite().all() for x in tensors)
 
 
+def _named(call: Call, results: Sequence[object]) -> dict[str, object]:
+    names = dict(enumerate(each.name for each in call.op._schema.returns))
+    return {
+        "result" if len(call.results) == 1 else names.get(i) or f"result {i}": x
+        for i, x in enumerate(results[: WORKSPACES.get(call.name)])
+        if x is not None
+    }
+
+
+def _inquiry(call: Call, tape: Tape, truths: Sequence[Result | None], terms: Terms) -> Inquiry:
+    theirs = {name: x for name, x in _named(call, call.results).items() if isinstance(x, torch.Tensor) and x.numel()}
+    results = {name: x for name, x in _named(call, truths).items() if isinstance(x, Result) and name in theirs}
+    for name, x in results.items():
+        if x.truth.shape != as_reals(theirs[name]).shape:
+            raise call.refuse("on the CPU, its result has another shape")
+    inquiry = Inquiry(tape, results, theirs, terms)
+    inquiry.settle(list(results))
+    return inquiry
+
+
+def _verdict(call: Call, inquiry: Inquiry) -> Verdict:
+    before = tensors_in(call.args.get("self")) if "self" in schema_of(call.op).written else []
+
+    def unchanged(_: object) -> dict[str, _core.Tensor]:
+        return dict.fromkeys(inquiry.claims, to_tensor(as_reals(before[0]).float()))
+
+    return inquiry.verdict(more=[("unchanged", "the op changes nothing", unchanged)] if before else [])
+
+
+def _as_theirs_where_free(call: Call, ours: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Where the op does not say what the result is, theirs is as good as any."""
+    theirs, args, name = call.outputs(), call.args, call.name
+    if kinds.is_choice(call):
+        if not ties.chooses_alike(call, args["self"], theirs[-1], ours[-1], torch.zeros(())):
+            return ours
+        return [ties.picked(call, args["self"], theirs[-1]), theirs[-1]][-len(ours) :]
+    source = args.get("src", args.get("source", args.get("values", args.get("self"))))
+    if name in kinds.CASTS and source.is_floating_point() and not has_floats(ours[0]):
+        if ours[0].dtype == torch.bool or ours[0].is_floating_point():
+            return ours
+        limits, whole = torch.iinfo(ours[0].dtype), source.double().trunc()
+        return [torch.where((whole >= limits.min) & (whole < limits.max + 1.0), ours[0], theirs[0])]
+    places = torch.arange(ours[0].numel()).view(ours[0].shape)
+    if name == "scatter" and "src" in args:  # Of several values for one place, any may win.
+        targets = places.gather(args["dim"], args["index"])
+        source = source[tuple(map(slice, targets.shape))]
+    elif name in ("index_put", "_index_put_impl", "_unsafe_index_put"):
+        targets = torch.ops.aten.index(places, args["indices"])
+    elif name in ("index_copy", "put"):
+        targets = places.take(args["index"]) if name == "put" else places.index_select(args["dim"], args["index"])
+        source = source.reshape(targets.shape)
+    else:
+        return ours
+    won = targets[theirs[0].take(targets) == source]
+    return [ours[0].put(won, theirs[0].take(won))]
+
+
 def judge_copy(call: Call, ours: Sequence[torch.Tensor]) -> Verdict:
-    """For results that must equal `ours`. Of equal elements, a choice may take any."""
-    pairs = [(real, mine.to(real.dtype)) for real, mine in zip(call.outputs(), ours, strict=False)]
-    if moves.is_choice(call) and not are_equal(*pairs[-1]):
-        x, (theirs, mine) = call.args["self"], pairs[-1]
-        with suppress(IndexError, RuntimeError):  # Places out of range stay, and fail.
-            pairs[-1] = (moves.picked(call, x, theirs), moves.picked(call, x, mine))
-    if all(are_equal(*pair) for pair in pairs):
+    """For results that must equal `ours`."""
+    theirs = call.outputs()
+    ours = [mine.to(real.dtype) for real, mine in zip(theirs, ours, strict=False)]
+    if all(map(are_equal, theirs, ours)):
         return PASS
-    if any(differ_unseen(*pair) for pair in pairs):
+    if any(a.shape != b.shape for a, b in zip(theirs, ours, strict=False)):
+        return refuted("shape", f"It is {[list(x.shape) for x in theirs]}, and not {[list(x.shape) for x in ours]}.")
+    ours = _as_theirs_where_free(call, ours)
+    if all(map(are_equal, theirs, ours)):
+        return PASS
+    if any(map(differ_unseen, theirs, ours)):
         return refuted("unknown", UNEQUAL)
-    return _by(call, [(real, exact(mine)) for real, mine in pairs])
+    truths = [Result(as_reals(x).double(), x.dtype.to_real()) for x in ours]
+    call = replace(call, results=theirs)
+    return _verdict(call, _inquiry(call, Tape(), truths, Terms(strict=True)))
 
 
 def judge_reading(call: Call) -> Verdict:
@@ -114,16 +150,14 @@ def narrowed(call: Call) -> Verdict | None:
     is_plain = call.op.namespace == "aten" and not call.op._schema.is_mutable
     if not made or len({*usual, *made}) == 1 or not is_plain:
         return None
-    args: dict[str, Any] = tree_map_only(
-        torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), dict(call.args)
-    )
+    args = mapped(call.args, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
     try:
-        wanted = call.run(**args | {"device": "meta"} if "device" in args else args)
+        wanted = call.run(args | {"device": "meta"} if "device" in args else args)
     except RuntimeError:  # It has no kernel for meta tensors.
         return None
     for i, (real, right) in enumerate(zip(call.results, wanted, strict=False)):
         # Devices differ in whether they keep statistics in the inputs' dtype.
-        if real is None or right is None or (i > 0 and real.dtype in floats):
+        if not isinstance(real, torch.Tensor) or right is None or (i > 0 and real.dtype in floats):
             continue
         are_floats = real.is_floating_point() and right.is_floating_point()
         if are_floats and torch.finfo(real.dtype).eps > torch.finfo(right.dtype).eps:
@@ -132,63 +166,99 @@ def narrowed(call: Call) -> Verdict | None:
     return None
 
 
-def _on_the_cpu(call: Call) -> Results:
-    with suppress(RuntimeError):  # It has no kernel there, or none for these values.
-        return call.mapped(torch.clone).run()
-    return ()
-
-
-def is_outside_domain(call: Call) -> bool:
-    """Whether an elementwise function has NaNs, but only where it also has them in f64."""
-    is_pointwise = call.op.namespace == "aten" and torch.Tag.pointwise in call.op.tags
-    if not is_pointwise or not (nans := call.outputs()[0].cpu().isnan()).any():
-        return False
-    wide = call.mapped(lambda x: x.cpu().double() if x.is_floating_point() else x.cpu())
-    return any(x.isnan()[nans].all() for x in tensors_in(_on_the_cpu(wide)))
-
-
 def _with_random_signs(call: Call) -> Call:
     """Its sums no longer cancel. A backward op is linear in its first argument, the gradient."""
     generator = torch.Generator("cpu").manual_seed(0)
-    floats = [x for x in tensors_in(list(call.args.values())) if x.is_floating_point()]
+    floats = [x for x in call.inputs() if has_floats(x) and x.itemsize > 1]
     chosen = set(map(id, floats[:1] if "backward" in call.name else floats))
 
     def flip(x: torch.Tensor) -> torch.Tensor:
-        heads = torch.rand(x.shape, generator=generator, device="cpu") < 0.5
+        heads = torch.rand(x.shape, generator=generator) < 0.5
         return torch.where(heads, x, -x) if id(x) in chosen else x
 
-    return replace(call, args=tree_map_only(torch.Tensor, flip, call.args))
+    return replace(call, args=mapped(call.args, flip))
 
 
-def judge_call(call: Call, allow: frozenset[str], granted: str = "") -> Verdict:
-    """Of a call whose tensors are on the CPU. Raises InputError if there is no formula.
-
-    If a cause is `granted`, a careless kernel may do what it is known to do, up to a limit.
-    """
-    habit = grants.carelessness(call)
-    # The table does not know the habits of particular kernels, apart from the embedding's.
-    is_habitual = habit and grants.CAUSES[habit] in allow and "embedding" not in call.name
-    entry = None if granted else entry_for(call)
-    if entry is None and not is_random(call) and moves.rounds_nothing(call):
-        placed = {key: None for key in ("device", "pin_memory") if key in call.args}
-        with torch.device("cpu"):
-            return judge_copy(call, call.run(**placed))
-    if max(each.numel() for each in (*call.inputs(), *call.outputs())) > LARGEST:
-        raise call.refuse("it is too large")
-    if entry is not None:
-        verdict = judge(entry.op, entry.inputs, entry.results, allow=allow, **entry.options)
-        if verdict.status == "fail" and is_habitual:
-            entry = None
-        elif not verdict or not entry.has_more:
+def _by_tape(call: Call, terms: Terms, skips_first: bool = False) -> Verdict:
+    if call.name == "_grouped_mm" and call.args["offs"] is not None and call.results[0].ndim == 2:
+        out = call.results[0].clone()  # Beyond the last group it is not written.
+        (out if call.args["self"].ndim == 2 else out.T)[int(call.args["offs"][-1]) :] = 0
+        call = replace(call, results=[out])
+    tape, truths = recorded(call)
+    truths = [None, *truths[1:]] if skips_first else truths
+    is_free = call.name not in grants.CAREFUL and not tape.steps[0].habit
+    inquiry = _inquiry(call, tape, truths, replace(terms, is_free=is_free))
+    found = inquiry.findings
+    cancelling = [name for name, x in found.items() if x.status == "inconclusive" or x.test == "grant"]
+    infinite = [name for name, x in found.items() if x.test == "finite" and not is_finite(call.inputs())]
+    with suppress(RuntimeError):  # The CPU may have no kernel for it, or none for these values.
+        for name, x in _named(call, recorded(_with_random_signs(call))[1] if cancelling else ()).items():
+            if name in cancelling and isinstance(x, Result):
+                inquiry.claims[name].uncancelled = to_tensor(x.truth)
+        for name, x in _named(call, call.run() if infinite else ()).items():
+            if name in infinite and isinstance(x, torch.Tensor):
+                inquiry.claims[name].reference = to_tensor(as_reals(x))
+    inquiry.settle(cancelling + infinite)
+    if call.name in NOT_UNIQUE and inquiry.failing():
+        if (verdict := _verdict(call, inquiry)).cause in ("scaled", "non-finite", "zeroed"):
             return verdict
-    half = grants.narrow_dtype(call.inputs())
-    expected = Carry(bool(granted), allow, half).expect(call)
-    if entry is not None:
-        expected[0] = None
-    pairs = list(zip(call.results, expected, strict=False))
-    verdict = _by(call, pairs, granted)
-    if any(x.status == "inconclusive" or x.test == "grant" for x in verdict.tensors.values()):
-        return _by(call, pairs, granted, (), _on_the_cpu(_with_random_signs(call)))
-    if verdict.cause == "non-finite" and not is_finite(call.inputs()):
-        return _by(call, pairs, granted, _on_the_cpu(call))
-    return verdict
+        raise call.refuse("its results are not unique, and differ from those in f64")
+    return _verdict(call, inquiry)
+
+
+def _judge_attention(call: Call, terms: Terms) -> Verdict:
+    """By the table if it can, since that knows the usual mistakes."""
+    parts = attention.attention_of(call)
+    q, v = parts.inputs["q"], parts.inputs["v"]
+
+    def by_table(results: Mapping[str, torch.Tensor], **changed: None) -> Verdict:
+        options = {"layout": "bhtd", "mask": parts.causality, "scale": parts.scale}
+        return judge("attention", parts.inputs | changed, results, allow=terms.allow, **options)
+
+    if q.dtype != torch.float64 and q.size(-1) == v.size(-1):
+        verdict = by_table(parts.results)
+        if verdict.status != "fail" or not parts.given or by_table(parts.given, **{"out.grad": None}):
+            return verdict
+    mode = Wide()
+    with afresh(), torch.no_grad(), mode.entered():
+        ours = parts.in_steps()
+    results = {name: mode.result(ours[name]) for name in parts.results}
+    inquiry = Inquiry(mode.tape, results, parts.results, terms)
+    inquiry.settle(list(results))
+    return inquiry.verdict()
+
+
+def _is_replaced(call: Call) -> bool:
+    """A kernel that was registered from Python would be its own truth."""
+    name = call.op.name().replace("::", "/")
+    return call.name not in forms.FORMS and f"{name}/CPU" in torch.library._impls
+
+
+def judge_call(call: Call, terms: Terms) -> Verdict:
+    """Of a call whose tensors are on the CPU. Raises InputError if it cannot be judged."""
+    if call.op.namespace != "aten":
+        raise call.refuse("it takes the values of other ranks" if "c10d" in call.op.namespace else "it has no reference; give one in `references`")
+    if max(each.numel() for each in (*call.inputs(), *call.outputs())) > LARGEST and not kinds.rounds_nothing(call):
+        raise call.refuse("it is too large")
+    if call.name in attention.NAMES | attention.PACKED:
+        return _judge_attention(call, terms)
+    if is_random(call) and call.name != "native_dropout":
+        raise call.refuse("it is random")
+    if entry := entry_for(call):
+        verdict = judge(entry.op, entry.inputs, entry.results, allow=terms.allow, **entry.options)
+        habit = grants.habit_of(call)
+        if verdict.status == "fail" and habit and not terms.strict and habit.cause not in terms.allow:
+            granted = _by_tape(call, terms)
+            return verdict if granted.status == "fail" and verdict.cause != "unknown" else granted
+        if not verdict or not entry.has_more or _is_replaced(call):
+            return verdict
+    if _is_replaced(call):
+        raise call.refuse("its kernel for the CPU has been replaced; give another in `references`")
+    if not kinds.rounds_nothing(call):
+        return _by_tape(call, terms, skips_first=bool(entry))
+    placed = {key: None for key in ("device", "pin_memory") if key in call.args}
+    try:
+        ours = call.run({**call.args, **placed})
+    except RuntimeError:  # Other devices take more dtypes.
+        ours = forms.compute(call, forms.widened(call) | {"self": call.inputs()[0].double()})
+    return judge_copy(call, tensors_in(ours))

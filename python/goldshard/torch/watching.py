@@ -1,59 +1,57 @@
 """Judges every ATen call that a model makes."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache
 from math import ceil
 from typing import Any
-from weakref import WeakSet
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from goldshard import _core
 from goldshard._arrays import OUR_NAMES
 from goldshard._core import InputError
 from goldshard._ops import Verdict
-from goldshard.torch import calls, draws, grants, unseen, verdicts
+from goldshard.torch import calls, draws, grants, kinds, referenced, unseen, verdicts
 from goldshard.torch.blocks import blocks
-from goldshard.torch.calls import Call, label, tensors_in
+from goldshard.torch.calls import Call, label, mapped, tensors_in
 from goldshard.torch.memory import Snapshots
-from goldshard.torch.modes import Mode
+from goldshard.torch.modes import Mode, Unseen, afresh, dispatches_itself, is_tracing
 from goldshard.torch.modules import Whereabouts, is_in_backward
 from goldshard.torch.report import Failure, Report
-from goldshard.torch.table import is_attention
+from goldshard.torch.runs import Function
+
+NOT_DENSE = "its tensors are not dense"
 
 
 @contextmanager
 def watch(
-    model: torch.nn.Module, *, sample: float = 1, strict: bool = False, allow: Iterable[Any] = ()
+    model: torch.nn.Module, *, sample: float = 1, strict: bool = False, allow: Iterable[Any] = (), references: Mapping[Any, Function] | None = None
 ) -> Iterator[Report]:
     """Judges each call within the block on that call's own inputs, and changes no result.
 
     `sample` is the share of the work to do. The first call of each op and shape is always among it.
     With `strict`, PyTorch's own careless kernels fail too. `allow` accepts behaviours by their
-    causes' names, and ops that may go unjudged.
+    causes' names, and ops that may go unjudged. `references` has plain PyTorch code for custom ops
+    and autograd Functions, by which they are judged as in `assert_like`.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"watch takes a torch.nn.Module, not a {type(model).__name__}")
     if not 0 < sample <= 1:
         raise InputError(f"sample must be above 0 and at most 1, not {sample}")
     with ExitStack() as cleanup:
-        watcher = Watcher(model, cleanup, sample, strict, grants.allowed(allow))
+        watcher = Watcher(model, cleanup, sample, strict, grants.allowed(allow), references or {})
         with watcher.entered():
             yield watcher.report
+        with Unseen():
+            if watcher.prints.any_has_changed():
+                watcher.notice(unseen.OUTSIDE)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-
-
-def _is_readable(tensor: torch.Tensor) -> bool:
-    is_lazy = tensor._is_zerotensor() or tensor.is_neg()
-    return _is_dense(tensor) and not is_lazy and str(tensor.dtype)[6:] in OUR_NAMES
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
@@ -61,8 +59,15 @@ def _has_values(tensor: torch.Tensor) -> bool:
     return _is_dense(tensor) and not (tensor._is_zerotensor() or tensor.is_quantized)
 
 
-def _dispatches_itself(kind: Any) -> bool:
-    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+def _is_readable(tensor: torch.Tensor) -> bool:
+    return _has_values(tensor) and (tensor.is_complex() or str(tensor.dtype)[6:] in OUR_NAMES)
+
+
+def _on_the_cpu(x: torch.Tensor) -> torch.Tensor:
+    """With the signs that PyTorch applies lazily, which dispatch would ignore here."""
+    if x.is_conj():
+        return _on_the_cpu(x.conj()).conj_physical()
+    return -_on_the_cpu(x._neg_view()) if x.is_neg() else x.cpu()
 
 
 def _place(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -70,8 +75,6 @@ def _place(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 class Watcher(Mode):
-    supports_higher_order_operators = True
-
     def __init__(
         self,
         model: torch.nn.Module,
@@ -79,116 +82,144 @@ class Watcher(Mode):
         sample: float,
         strict: bool,
         allow: frozenset[str],
+        references: Mapping[Any, Function],
     ) -> None:
         super().__init__()
-        self.sample, self.strict, self.allow = sample, strict, allow & set(_core.allowable)
+        self.sample, self.terms = sample, grants.Terms(allow & set(_core.allowable), strict)
         self.report = Report(excused=set(allow))
         self.seen: Counter[object] = Counter()
-        self.spoiled: WeakSet[object] = WeakSet()  # The storages of wrong results of attention.
-        self.unwritten = unseen.Unwritten()
+        self.prints = unseen.Prints()
         self.whereabouts = Whereabouts(model, cleanup, self._is_here)
+        self.references = {referenced.name_of(key): each for key, each in references.items()}
+        self.trusted = 0
+        referenced.intercept(self, references, cleanup)
+
+    def is_on(self) -> bool:
+        return self in _get_current_dispatch_mode_stack()
+
+    def notice(self, work: str) -> None:
+        self.report.leave(work, unseen.REASONS[work])
 
     def _is_here(self) -> bool:
         """Whether it watches the thread in which a module has been called."""
         modes = _get_current_dispatch_mode_stack()
         if not any(isinstance(each, Watcher) for each in modes):
-            self.report.leave(unseen.THREAD, unseen.REASONS[unseen.THREAD])
+            self.notice(unseen.THREAD)
         return self in modes
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_plain = isinstance(op, torch._ops.OpOverload)
-        if is_plain and any(map(_dispatches_itself, types)):
-            return NotImplemented  # A subclass such as DTensor comes back with plain tensors.
+        if is_tracing():
+            return op(*args, **kwargs)
+        if any(map(dispatches_itself, types)):
+            return NotImplemented
         given = tensors_in((args, kwargs))
         if any(map(torch.nn.parameter.is_lazy, given)):  # It has no values yet.
             return op(*args, **kwargs)
-        if not is_plain or not all(map(_is_readable, given)):
+        if self.trusted:
+            self.prints.forget(filter(_has_values, given))
+            return op(*args, **kwargs)
+        if label(op) in self.references:
+            return self._run_referenced(op, args, kwargs)
+        is_plain = isinstance(op, torch._ops.OpOverload)
+        if is_plain and not all(map(_is_readable, given)):
             return self._run_unread(op, args, kwargs, given)
-        if calls.is_composite(op, given):
+        if not is_plain or calls.is_composite(op, given):
             with self:
                 return calls.open_up(op, args, kwargs)
         if calls.is_idle(op):
             return self._run_idle(op, args, kwargs, given)
 
         # Modes beneath this one see the call itself, and nothing of how it is judged.
-        with _disable_current_modes():
+        with Unseen():
             pending = calls.Pending(op, args, kwargs, torch.clone)
+            written = tensors_in(pending.written)
             self._notice_unseen(op, given, pending)
             draws.prepare(op, given)
-            memory = Snapshots((f"input {i}", x) for i, x in enumerate(given))
+            scratch = pending.before.get("workspace", pending.before.get("reserve"))
+            memory = Snapshots((f"input {i}", x) for i, x in enumerate(given) if x is not scratch)
         result = op(*args, **kwargs)
-        with _disable_current_modes():
-            made = [
-                call
-                for call in pending.calls(result)
-                if call.outputs() or call.name in verdicts.READERS
-            ]
+        with Unseen():
+            made = [x for x in pending.calls(result) if x.outputs() or x.name in verdicts.READERS]
             if not all(map(_is_readable, tensors_in(result))):
-                self._give_up(op, given, result, "its tensors are not dense and real")
-            elif self._inherits_fault(made):
-                self.report.leave(label(op), "it was given a wrong result")
+                self._give_up(op, given, result, NOT_DENSE)
             elif made:
-                self._check(made, given, memory, tensors_in(pending.written))
+                self._check(made, given, memory, written)
+            outputs = filter(_has_values, [*tensors_in(result), *written])
+            if op.namespace == "aten":
+                self.prints.take(outputs)
+            else:  # A collective, for one, writes later and without saying so.
+                self.prints.forget([*given, *outputs])
         return result
 
-    def _run_unread(self, op: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
-        self.unwritten.forget([x for x in given if _is_dense(x)])
+    def _run_referenced(self, op: Any, args: Any, kwargs: Any) -> Any:
+        call = referenced.ReferencedCall(self, label(op), self.references[label(op)], args, kwargs)
         result = op(*args, **kwargs)
-        is_plain = isinstance(op, torch._ops.OpOverload)
+        call.forward(result)
+        if (node := referenced.node_on_the_stack()) is not None:
+            call.attach(node)
+        return result
+
+    def conclude(self, op: str, judge: Callable[[], Verdict], given: list[Any], made: list[Any]) -> None:
+        """Counts a call that has a reference."""
+        self.prints.forget([*given, *made])
+        try:
+            with afresh():
+                verdict = judge()
+        except calls.UnsupportedError as error:
+            return self.report.leave(op, str(error))
+        self._record(op, verdict, given)
+        if verdict.status == "inconclusive":
+            return self.report.leave(op, verdict.report.rpartition("found. ")[2].rstrip("."))
+        self.report.judged += 1
+
+    def _run_unread(self, op: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
+        self.prints.forget(filter(_has_values, given))
+        result = op(*args, **kwargs)
         # Views compute nothing, and meta tensors have no values.
-        if not (is_plain and calls.is_idle(op)) and not (given and all(x.is_meta for x in given)):
-            with _disable_current_modes():
-                reason = "its tensors are not dense and real" if is_plain else calls.NO_FORMULA
-                self._give_up(op, given, result, reason)
+        if not calls.is_idle(op) and not all(x.is_meta for x in given):
+            with Unseen():
+                self._give_up(op, given, result, NOT_DENSE)
         return result
 
     def _run_idle(self, op: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
         """A view counts as a call only if it is not the view that it should be."""
         result = op(*args, **kwargs)
-        if "empty" in op._opname and all(map(_is_readable, tensors_in(result))):
-            self.unwritten.add(result)
-        if op.is_view and all(map(_is_readable, tensors_in(result))):
-            with _disable_current_modes():
-                ours = tensors_in(op(*args, **kwargs))
-                if list(map(_place, tensors_in(result))) != list(map(_place, ours)):
-                    call = calls.Pending(op, args, kwargs, torch.clone).calls(result)[0]
-                    self.report.judged += 1
-                    ours = [each.cpu() for each in ours]
-                    self._record(
-                        op, verdicts.judge_copy(call.mapped(torch.Tensor.cpu), ours), given
-                    )
+        if not all(map(_is_readable, tensors_in(result))):
+            return result
+        with Unseen():
+            if "empty" in op._opname:
+                self.prints.take(tensors_in(result), is_written=False)
+            ours = tensors_in(op(*args, **kwargs) if op.is_view else result)
+            if list(map(_place, tensors_in(result))) != list(map(_place, ours)):
+                call = calls.Pending(op, args, kwargs, torch.clone).calls(result)[0]
+                self.report.judged += 1
+                verdict = verdicts.judge_copy(call.mapped(_on_the_cpu), mapped(ours, _on_the_cpu))
+                self._record(label(op), verdict, given)
         return result
 
     def _notice_unseen(self, op: Any, given: list[torch.Tensor], pending: calls.Pending) -> None:
-        ignores_first = op._opname in grants.PRODUCTS and pending.before.get("beta") == 0
-        if self.unwritten.is_read(op, given[1:] if ignores_first else given, pending.written):
-            self.report.leave(unseen.OUTSIDE, unseen.REASONS[unseen.OUTSIDE])
+        name = pending.schema.name
+        written = {x.untyped_storage() for x in tensors_in(pending.written)}
+        read = given[1:] if pending.before.get("beta") == 0 and name in kinds.PRODUCTS else given
+        if op.namespace == "aten" and name not in kinds.MAKERS and not name.endswith("_like"):
+            # What it overwrites may be unwritten, or partly so.
+            read = [x for x in read if x.untyped_storage() not in written or self.prints.is_written(x)]
+            if self.prints.were_written(read):
+                self.notice(unseen.OUTSIDE)
         if unseen.is_in_compiled_code():
-            self.report.leave(unseen.COMPILED, unseen.REASONS[unseen.COMPILED])
+            self.notice(unseen.COMPILED)
 
     def _give_up(self, op: Any, inputs: list[torch.Tensor], result: Any, reason: str) -> None:
         """Whatever it computes, finite inputs should give no NaN."""
         self.report.leave(label(op), reason)
+        if "c10d" in op.namespace:  # Its results may not have come yet.
+            return
         outputs = [x for x in tensors_in(result) if _has_values(x) and x.dtype.is_signed]
-        if label(op) == "aten._ctc_loss":  # Its other result is a workspace, written only in part.
-            outputs = outputs[:1]
         has_nan = any(x.itemsize > 1 and x.cpu().isnan().any() for x in outputs)
         if has_nan and all(map(_has_values, inputs)) and verdicts.is_finite(inputs):
-            self._record(
-                op,
-                verdicts.refuted("non-finite", "It has NaNs, but the inputs are finite."),
-                inputs,
-            )
-
-    def _inherits_fault(self, made: list[Call]) -> bool:
-        """Attention's backward is judged from q, k and v, so it must be given the right result."""
-        return any(
-            is_attention(call)
-            and "out" in call.args
-            and call.args["out"].untyped_storage() in self.spoiled
-            for call in made
-        )
+            verdict = verdicts.refuted("non-finite", "It has NaNs, but the inputs are finite.")
+            self._record(label(op), verdict, inputs)
 
     def _check(
         self, made: list[Call], given: list[Any], memory: Snapshots, written: list[torch.Tensor]
@@ -197,45 +228,39 @@ class Watcher(Mode):
         # Other ops, such as collectives, do not always declare what they write.
         faults = memory.faults(written) if op.namespace == "aten" else []
         if faults:
-            original = memory.original
-            made = [replace(x, args=tree_map_only(torch.Tensor, original, x.args)) for x in made]
+            made = [replace(x, args=mapped(x.args, memory.original)) for x in made]
         try:
             if draws.is_draw(made[0]):
                 self.report.leave(label(op), "it is random")
                 self.report.excused.add(label(op))
-                self._record(op, verdicts.judge_draw(made[0].mapped(torch.Tensor.cpu)), given)
+                self._record(label(op), verdicts.judge_draw(made[0].mapped(_on_the_cpu)), given)
             else:
                 self._judge_blocks(made, given)
-        except (InputError, NotImplementedError) as error:
-            inputs = [x for call in made for x in call.inputs()]
+        except InputError as error:
             reason = getattr(error, "reason", str(error).partition("\n")[0])
-            results = [call.results for call in made if not verdicts.is_outside_domain(call)]
-            self._give_up(op, inputs, results, reason)
+            results = [call.results for call in made]
+            self._give_up(op, [x for call in made for x in call.inputs()], results, reason)
             return  # It may have a workspace among its inputs.
-        if faults and "overwrite" not in self.allow:
-            self._record(op, Verdict.of(_core.judge_by([], faults)), given)
+        if faults and "overwrite" not in self.terms.allow:
+            self._record(label(op), Verdict.of(_core.verdict_of([], faults)), given)
 
     def _judge_blocks(self, made: list[Call], given: list[Any]) -> None:
-        op = made[0].op
+        op = label(made[0].op)
         if made[0].name in verdicts.READERS:
             chosen = [(made[0], "")]
         else:
             chosen = [each for call in made for each in blocks(call) if self._is_sampled(each[0])]
         is_blind = False
         for block, place in chosen:
-            verdict = self._judge(block.mapped(torch.Tensor.cpu))
+            verdict = self._judge(block.mapped(_on_the_cpu))
             self._record(op, verdict, given, place)
             if verdict.status == "fail":
-                if is_attention(block):
-                    self.spoiled.add(block.results[0].untyped_storage())
                 break
             is_blind |= not all(verdict.tensors.values())
         if is_blind:
             is_wide = any(x.dtype == torch.float64 for x in made[0].outputs())
             blind = "its true values are NaN, or rounding could explain even zeros"
-            self.report.leave(
-                label(op), "it showed only the precision of f32" if is_wide else blind
-            )
+            self.report.leave(op, "it showed only the precision of f32" if is_wide else blind)
         self.report.judged += bool(chosen) and not is_blind
         self.report.skipped += not chosen
 
@@ -247,35 +272,14 @@ class Watcher(Mode):
     def _judge(self, call: Call) -> Verdict:
         if call.name in verdicts.READERS:
             return verdicts.judge_reading(call)
-        if "narrow-result" not in self.allow and (narrow := verdicts.narrowed(call)) is not None:
+        if "narrow-result" not in self.terms.allow and (narrow := verdicts.narrowed(call)) is not None:
             return narrow
         if call.name == "native_dropout" and not (mask := verdicts.judge_draw(call)):
             return mask
-        verdict = self._judge_granting(call)
-        is_new = all(each.op != label(call.op) for each in self.report.failures)
-        if is_new and verdict.status == "fail" and "allow=" not in verdict.report:
-            for way in grants.to_try(self.allow, verdict.cause):
-                if verdicts.judge_call(call, self.allow | {way}):
-                    return verdict.advising(way)
-        return verdict
+        return verdicts.judge_call(call, self.terms)
 
-    def _judge_granting(self, call: Call) -> Verdict:
-        """A careless kernel is granted its habit only once it has shown it."""
-        habit = None if self.strict else grants.carelessness(call)
-        if habit is None or grants.CAUSES[habit] in self.allow:
-            return verdicts.judge_call(call, self.allow)
-        leniently = cache(lambda: verdicts.judge_call(call, self.allow, grants.CAUSES[habit]))
-        if label(call.op) in self.report.granted and leniently():
-            return leniently()
-        verdict = verdicts.judge_call(call, self.allow)
-        if verdict.status != "fail":
-            return verdict
-        lenient = leniently()
-        if lenient.status != "fail":
-            self.report.granted[label(call.op)] = habit
-        return verdict if lenient.status == "fail" and verdict.cause != "unknown" else lenient
-
-    def _record(self, op: Any, verdict: Verdict, given: list[Any], place: str = "") -> None:
+    def _record(self, op: str, verdict: Verdict, given: list[Any], place: str = "") -> None:
+        self.report.granted |= {op: x.granted for x in verdict.tensors.values() if x.granted}
         if verdict.cause is None:
             return
         inputs = ", ".join(f"{str(x.dtype)[6:]}{list(x.shape)}" for x in given[:8])
@@ -283,5 +287,5 @@ class Watcher(Mode):
         details += f" This is of {place}.\n{verdict}" if place else f"\n{verdict}"
         module = self.whereabouts.now(given)
         self.report.failures.append(
-            Failure(label(op), module, verdict.cause, is_in_backward(), details)
+            Failure(op, module, verdict.cause, is_in_backward(), details)
         )

@@ -17,37 +17,6 @@ namespace {
 
 thread_local double blocks_in_the_whole = 1;
 
-// Equal values round alike. This is the chance that two of those in `x` are stored as the same one.
-// A few thousand of them tell it well enough.
-double chance_of_equals(const Bounded& x, DType dtype) {
-  if (!is_float(dtype) || size_of(dtype) > 2) return 1;
-  constexpr std::int64_t enough = 2048;
-  const std::int64_t count = numel(x.shape());
-  const std::int64_t stride = count / enough | 1;
-  const double* values = x.numbers().fields[0];
-  // By their bits. Clearing only those that were met is much quicker than clearing all.
-  thread_local std::vector<std::uint16_t> seen(1 << 15);
-  std::vector<std::uint16_t> met;
-  met.reserve(2 * enough);
-  double pairs = 0;
-  double sampled = 0;
-  std::int64_t passes = 0;
-  for (; passes < stride && 2 * sampled < enough; ++passes) {
-    for (std::int64_t i = passes; i < count; i += stride) {
-      const double size = std::abs(values[i]);
-      if (size == 0 || !std::isfinite(size)) continue;
-      met.push_back(visit_float(
-          dtype, [=]<class T>(T) -> std::uint16_t { return bits_of(round_to<T>(size)); }));
-      pairs += 2.0 * seen[met.back()]++;
-      ++sampled;
-    }
-  }
-  for (const std::uint16_t bits : met) seen[bits] = 0;
-  if (sampled < 2) return 1;
-  const double all = sampled * static_cast<double>(stride) / static_cast<double>(passes);
-  return (1 + (all - 1) * pairs / (sampled * (sampled - 1))) / all;
-}
-
 // One array of zeros stands for all four kinds of error, which is how `is_exact` knows.
 Bounded without_errors(const Tensor& values) {
   const Tensor none = contiguous(zeros(values.shape(), DType::f64));
@@ -123,8 +92,38 @@ Bounded broadcast(const Bounded& x, const Shape& shape) {
   return shared(x, shape).viewed([&](const Tensor& t) { return broadcast_to(t, shape); });
 }
 
+// A few thousand values tell it well enough.
+double chance_of_equals(const Tensor& x, DType dtype) {
+  if (!is_float(dtype) || size_of(dtype) > 2) return 1;
+  constexpr std::int64_t enough = 2048;
+  const std::int64_t count = x.numel();
+  const std::int64_t stride = count / enough | 1;
+  const double* values = data_of<double>(x);
+  // By their bits. Clearing only those that were met is much quicker than clearing all.
+  thread_local std::vector<std::uint16_t> seen(1 << 15);
+  std::vector<std::uint16_t> met;
+  met.reserve(2 * enough);
+  double pairs = 0;
+  double sampled = 0;
+  std::int64_t passes = 0;
+  for (; passes < stride && 2 * sampled < enough; ++passes) {
+    for (std::int64_t i = passes; i < count; i += stride) {
+      const double size = std::abs(values[i]);
+      if (size == 0 || !std::isfinite(size)) continue;
+      met.push_back(visit_float(
+          dtype, [=]<class T>(T) -> std::uint16_t { return bits_of(round_to<T>(size)); }));
+      pairs += 2.0 * seen[met.back()]++;
+      ++sampled;
+    }
+  }
+  for (const std::uint16_t bits : met) seen[bits] = 0;
+  if (sampled < 2) return 1;
+  const double all = sampled * static_cast<double>(stride) / static_cast<double>(passes);
+  return (1 + (all - 1) * pairs / (sampled * (sampled - 1))) / all;
+}
+
 Bounded stored(const Bounded& x, DType dtype) {
-  return x.map([by = storing(dtype), alike = chance_of_equals(x, dtype)](const Number& n) {
+  return x.map([by = storing(dtype), alike = chance_of_equals(x.value(), dtype)](const Number& n) {
     return rounded(n, by, alike);
   });
 }

@@ -119,6 +119,8 @@ class OneOfBlocks {
   double outer_;
 };
 
+/// Equal values round alike. This is the chance that two of a contiguous f64 `x` are stored as one.
+[[nodiscard]] double chance_of_equals(const Tensor& x, DType dtype);
 /// After being written to memory as `dtype`.
 [[nodiscard]] Bounded stored(const Bounded& x, DType dtype);
 /// A constant that the kernel may hold in `dtype`, or divide by the inverse of.

@@ -31,6 +31,11 @@ inline constexpr Rounding accumulation{0x1p-23};
 /// They also cut each product short, two bits below the running sum's last. Where the terms share a
 /// sign these losses add up, and the running sum is on average half of the result.
 inline constexpr Rounding product_truncation{0x1p-26, smallest_normal};
+/// They drop all but 11 bits of an f32 operand if TF32 is switched on.
+inline constexpr Rounding cut_to_tf32{0x1p-10, smallest_normal};
+/// What an f32 kernel may lose by another algorithm than its reference's, such as a scan in chunks.
+/// It is an eighth of one rounding to f16 or TF32, so that those still fail.
+inline constexpr Rounding other_algorithm{0x1p-14};
 
 /// Writing a value to memory. f16's floor is that of a run without a loss scale.
 [[nodiscard]] inline Rounding storing(DType dtype) {

@@ -75,7 +75,8 @@ Tensor regrouped(const Tensor& x, std::int64_t pairs, bool back) {
   return concatenate({reshape(transpose(reshape(parts[0], grid)), parts[0].shape()), parts[1]}, 3);
 }
 
-NamedTensors with_neighbours(OpCall call) {
+NamedTensors with_neighbours(const OpCall& given) {
+  OpCall call = given;
   const std::int64_t pairs = frequencies_of(call).numel();
   for (auto& [name, x] : call.inputs) x = x.ndim() == 4 ? regrouped(x, pairs, false) : x;
   NamedTensors results = run_rotary(call, Group());

@@ -1,0 +1,119 @@
+"""A reference's run in f64, and the verdict on tensors that should equal its results."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from goldshard._core import InputError
+from goldshard._ops import Verdict
+from goldshard.torch import ties, verdicts
+from goldshard.torch.attention import AttentionInSteps
+from goldshard.torch.calls import UnsupportedError, has_floats
+from goldshard.torch.grants import Terms
+from goldshard.torch.inquiry import Inquiry
+from goldshard.torch.modes import Unseen
+from goldshard.torch.runs import Function, Run, Tensors, local
+from goldshard.torch.tape import Result, Step
+from goldshard.torch.ties import Steer
+from goldshard.torch.wide import RANDOM, Wide
+
+Fault = tuple[str, str, str]
+
+
+class Reference:
+    """It runs forward at once, on copies of the inputs."""
+
+    def __init__(
+        self, function: Function, inputs: Mapping[str, Any], keywords: Mapping[str, Any], steer: Steer | None = None
+    ) -> None:
+        self.call = function, inputs, keywords
+        self.run, self.mode = Run(*self.call), Wide(steer)
+        self.gradients: tuple[list[str], Tensors] | None = None
+        devices = {x.device for x in self.run.inputs.values() if x.device.type == "cuda"}
+        # The kernel starts from the same random state.
+        with torch.random.fork_rng(list(devices)), AttentionInSteps(), self.mode.entered():
+            self.run.forward()
+        self.written = self.run.written(self.mode.written)
+        self.results = self._results(self.run.outputs | self.written)
+        if not self.results:
+            raise InputError("the reference returns no tensor, and writes to none")
+
+    def _results(self, tensors: Tensors) -> dict[str, Result]:
+        return {name: self.mode.result(local(x)) for name, x in tensors.items()}
+
+    def backward(self, parameters: Iterable[str], upstream: Tensors) -> None:
+        self.gradients = list(parameters), upstream
+        own = self.run.parameters()
+        leaves = self.run.leaves() | {name: own[name] for name in self.gradients[0]}
+        copies = {name: x.to(self.run.outputs[name], copy=True) for name, x in upstream.items()}
+        with self.mode.entered():
+            found = self.run.backward(leaves, copies)
+        self.results |= self._results(found)
+
+    def again(self, steer: Steer) -> "Reference":
+        other = Reference(*self.call, steer)
+        if self.gradients:
+            other.backward(*self.gradients)
+        return other
+
+    def surroundings(self) -> list[tuple[str, torch.Tensor]]:
+        """What it read and did not write, such as a module's weights."""
+        names = {local(x).untyped_storage(): name for name, x in self.run.parameters().items()}
+        given = {local(x).untyped_storage() for x in self.run.inputs.values()}
+        return [
+            (names.get(storage, "a shared tensor"), torch.empty(0, dtype=dtype, device=storage.device).set_(storage))
+            for storage, dtype in list(self.mode.read.items())
+            if storage not in self.mode.written and storage not in given
+        ]
+
+    def _their_choices(self, theirs: Tensors, terms: Terms) -> dict[int, torch.Tensor]:
+        """By decision, the places that the kernel gives, where it has only broken ties otherwise."""
+        choices = {}
+        for name, ours in self.run.outputs.items():
+            number = None if has_floats(ours) else self.mode.chosen.get(local(ours).untyped_storage())
+            if number is None or name not in theirs or torch.equal(theirs[name].cpu().long(), ours.cpu().long()):
+                continue
+            step = self.mode.decisions[number]
+            true = step.compute({**step.call.args, **step.decided})[-1]
+            if not torch.equal(ours.cpu().long().flatten(), true.flatten()):
+                continue  # It is only a part of them.
+            reach = Inquiry(self.mode.tape, {}, {}, terms).reaches()[number]["self"]
+            places = theirs[name].cpu().long().reshape(true.shape)
+            if ties.chooses_alike(step.call, step.decided["self"], places, true, reach):
+                choices[number] = places
+        return choices
+
+    def verdict(self, theirs: Tensors, terms: Terms, faults: Sequence[Fault] = (), gaps: Sequence[str] = ()) -> Verdict:
+        """On those of its results that `theirs` has."""
+        theirs = {name: local(x).detach() for name, x in theirs.items()}
+        self.mode.shadows.values.clear()
+        with Unseen():
+            choices = self._their_choices(theirs, terms)
+
+        def follow(number: int, step: Step, args: dict[str, Any], results: list[Any]) -> list[Any]:
+            return ties.with_places(step, args, results, choices[number]) if number in choices else results
+
+        reference = self.again(follow) if choices else self
+        # An empty result beside others, such as an idle expert's, has nothing to show.
+        are_empty = not any(x.numel() for x in self.run.outputs.values())
+        results = {name: x for name, x in reference.results.items() if name in theirs and (are_empty or x.truth.numel())}
+        tape = reference.mode.tape
+        with Unseen():
+            inquiry = Inquiry(tape, results, theirs, terms)
+            inquiry.settle(list(results))
+            reaches = inquiry.reaches() if inquiry.failing() and reference.mode.decisions else []
+        if reaches:
+            flips = [ties.Flips(reaches, sign, choices, follow) for sign in (1, -1)]
+            others = [self.again(each).results for each in flips]
+            with Unseen():
+                inquiry.set_ties_aside(flips, others)
+        if drawn := [op for op, why in tape.lost.items() if why == RANDOM and inquiry.failing()]:
+            raise UnsupportedError(drawn[0], "it is random, and the kernel's results differ; pass its draws as an input")
+        unequal = [
+            (f"the exact value of {name}", "unknown", verdicts.UNEQUAL)
+            for name, x in (reference.run.outputs | reference.written).items()
+            if name in theirs and verdicts.differ_unseen(theirs[name], local(x))
+        ]
+        with Unseen():
+            return inquiry.verdict([*faults, *unequal], gaps).noting(inquiry.notes())
