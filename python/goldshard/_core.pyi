@@ -84,7 +84,7 @@ class Claim:
     jumps: Tensor | None
     ties: float
     selects: bool
-    mixes: bool
+    cancelling: float
     own_resolution: float | None
     granted: str
     reference: Tensor | None

@@ -65,7 +65,7 @@ void bind_claim(nb::module_& module) {
       .def_rw("jumps", &Claim::jumps)
       .def_rw("ties", &Claim::ties)
       .def_rw("selects", &Claim::selects)
-      .def_rw("mixes", &Claim::mixes)
+      .def_rw("cancelling", &Claim::cancelling)
       .def_rw("own_resolution", &Claim::own_resolution)
       .def_rw("granted", &Claim::granted)
       .def_rw("reference", &Claim::reference)

@@ -36,6 +36,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.option.device == "cpu":  # Triton reads this once, when it is imported.
+        os.environ["TRITON_INTERPRET"] = "1"
     if not config.option.slow and not config.option.markexpr:
         config.option.markexpr = "not slow"
 

@@ -142,7 +142,7 @@ def test_allow_accepts_narrow_operands_and_no_more(x):
     def narrow(a, b):
         return a.bfloat16().float() @ b.bfloat16().float()
 
-    assert 'allow=["narrow-operands"]' in str(judge_like(narrow, torch.mm, x, x.T))
+    assert 'allow=["narrow-operands"]' in str(judge_like(narrow, torch.mm, x.T, x))
     assert judge_like(narrow, torch.mm, x, x.T, allow=["narrow-operands"])
     assert not judge_like(lambda a, b: 1.02 * a @ b, torch.mm, x, x.T, allow=["narrow-operands"])
     with pytest.raises(goldshard.InputError, match="tf16"):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from formulas import CASES, spoiled
-from goldshard.torch import UnsupportedError, assert_like, judge_like
+from goldshard.torch import assert_like, judge_like
 from torch.nn import functional
 from torch.utils._pytree import tree_map
 
@@ -101,19 +101,6 @@ def test_the_kernel_gets_the_strides_that_it_was_given():
     x = torch.randn(8, 16)
     assert judge_like(careless, torch.tanh, x)
     assert not judge_like(careless, torch.tanh, x[:, :8])
-
-
-@pytest.mark.parametrize(
-    ("reference", "name"),
-    [
-        (lambda x: torch.lgamma(x * 3), "aten.lgamma"),
-        (lambda x: functional.dropout(x), "aten.bernoulli_"),
-        (lambda x: x / x.sum().item(), "aten._local_scalar_dense"),
-    ],
-)
-def test_an_op_without_a_formula_is_named(reference, name):
-    with pytest.raises(UnsupportedError, match=name):
-        assert_like(reference, reference, *randn((4, 4)))
 
 
 @pytest.mark.parametrize(

@@ -78,19 +78,26 @@ def test_allow_widens_by_that_behaviour_alone():
 
 
 def test_an_op_that_is_not_judged_is_inconclusive_until_it_is_allowed():
-    lstm, x = nn.LSTM(8, 8), torch.randn(4, 2, 8)
+    a, b = torch.eye(8).to_sparse(), torch.randn(8, 8)
 
     def step():
-        lstm(x)[0].square().sum().backward()
+        return (a @ b).tanh()
 
     report = watched(step)
     assert outcome(report) == "inconclusive"
     assert f"allow={list(report.unjudged)}" in str(report)
     assert watched(step, allow=report.unjudged)
-    nans = spoil(lambda y: y * torch.nan)
-    assert (
-        outcome(watched(step, aten.mkldnn_rnn_layer, nans, allow=report.unjudged)) == "non-finite"
-    )
+
+
+def test_a_recurrent_layer_is_judged():
+    lstm, x = nn.LSTM(8, 8, bidirectional=True), torch.randn(4, 2, 8)
+
+    def step():
+        lstm(x)[0].square().sum().backward()
+
+    assert (report := watched(step)), report
+    for op in (aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward):
+        assert outcome(watched(step, op, spoil(lambda y: y * 1.02))) == "scaled"
 
 
 DRAWS = {
@@ -322,7 +329,7 @@ def test_a_custom_op_that_changes_the_dtype_is_inconclusive():
 def test_a_function_may_give_nan_outside_its_domain():
     x = torch.tensor([0.5, 2, 3])
     for step in (x.acosh, lambda: x.clone().acosh_(), lambda: torch.igamma(x - 1, x)):
-        assert outcome(watched(step)) == "inconclusive"
+        assert watched(step)
     assert outcome(watched(x.acosh, aten.acosh, spoil(lambda y: y * torch.nan))) == "non-finite"
 
 
@@ -355,5 +362,5 @@ def test_a_workspace_may_hold_nans():
     def nans(y):
         return y * torch.nan
 
-    assert outcome(watched(step, aten._ctc_loss, spoil(nans, place=1))) == "inconclusive"
+    assert "aten._ctc_loss" not in str(watched(step, aten._ctc_loss, spoil(nans, place=1)))
     assert outcome(watched(step, aten._ctc_loss, spoil(nans))) == "non-finite"

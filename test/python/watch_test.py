@@ -130,27 +130,24 @@ def test_a_planted_fault_is_named(row, dtype):
     assert {each.op for each in report.failures} == {str(op)}, "a fault must not spread"
 
 
-def test_attentions_backward_is_listed_if_it_is_given_a_wrong_result():
+def test_attentions_backward_is_judged_on_the_result_that_it_is_given():
     model, *inputs = set_up(torch.float32)
     forward = aten._scaled_dot_product_flash_attention_for_cpu
     with Beneath(forward, larger), watch(model) as report:
         model(*inputs).backward()
     assert [each.op for each in report.failures] == [str(forward)]
-    assert report.unjudged == {f"{forward}_backward": 1}
+    assert not report.unjudged
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float16, torch.float64])
 def test_correct_kernels_pass_and_keep_their_bits(dtype):
     model, *inputs = set_up(dtype)
     plain = torch.autograd.grad(model(*inputs), list(model.parameters()))
-    fused = "aten._scaled_dot_product_flash_attention_for_cpu"
-    with watch(
-        model, allow=[fused, f"{fused}_backward"] if dtype == torch.float64 else []
-    ) as report:
+    with watch(model) as report:
         watched = torch.autograd.grad(model(*inputs), list(model.parameters()))
     assert report.passed, report
     assert report.judged > 30
-    assert len(report.unjudged) == (2 if dtype == torch.float64 else 0)
+    assert not report.unjudged
     assert all(map(torch.equal, plain, watched))
     assert not model._forward_hooks
 
@@ -264,7 +261,7 @@ def double(x: torch.Tensor) -> torch.Tensor:
     return 2 * x
 
 
-def test_what_has_no_formula_is_listed_and_is_no_pass():
+def test_what_has_no_reference_is_listed_and_is_no_pass():
     x = torch.ones(4)
     with watch(nn.Module()) as report:
         double(double(torch.rand_like(x)))

@@ -14,8 +14,12 @@ aten = torch.ops.aten
 # They compute nothing, though their schemas do not say so.
 IDLE = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh", "record_stream"}
 IDLE |= {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+IDLE |= {"_efficientzerotensor", "wait_tensor", "_wrap_tensor_autograd"}
+# PyTorch's own ops that are written in Python, in terms of others.
+IN_PYTHON = ("fsdp", "torch_attn", "torch_nn")
 FLOATS = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
 FLOATS |= {torch.float8_e4m3fn, torch.float8_e5m2, torch.complex128, torch.complex64, torch.complex32}
+HIGHER_ORDER = "it calls functions in a way that no mode can follow"
 RUNNING_STATISTICS = ("running_mean", "running_var")
 ON_LISTS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 
@@ -24,7 +28,7 @@ class UnsupportedError(InputError):
     """A call cannot be followed in f64. The message names the op."""
 
     def __init__(self, op: str, reason: str) -> None:
-        super().__init__(f"cannot judge by {op}: {reason}")
+        super().__init__(f"cannot follow {op}: {reason}")
         self.op, self.reason = op, reason
 
 
@@ -123,6 +127,12 @@ def mapped(tree: Any, change: Callable[[Any], Any], kind: Any = torch.Tensor) ->
     return [mapped(x, change, kind) for x in tree] if type(tree) in (list, tuple) else tree
 
 
+def as_stored(x: torch.Tensor) -> torch.Tensor:
+    """Without the signs that PyTorch applies lazily, and that kernels within a dispatch ignore."""
+    x = x.conj() if x.is_conj() else x
+    return x._neg_view() if x.is_neg() else x
+
+
 def has_floats(x: torch.Tensor) -> bool:
     """Formats of scales and of packed codes count as integers: their rounding is their meaning."""
     return x.dtype in FLOATS
@@ -130,6 +140,8 @@ def has_floats(x: torch.Tensor) -> bool:
 
 @cache
 def is_idle(op: Any) -> bool:
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        return False
     return op.is_view or torch.Tag.inplace_view in op.tags or op._opname in IDLE
 
 
@@ -147,17 +159,23 @@ def is_composite(op: Any, tensors: Sequence[torch.Tensor] = ()) -> bool:
 
     A backend may have a kernel of its own for such an op, as MPS has for `linear`.
     """
+    if isinstance(op, torch._ops.HigherOrderOperator):  # The others refuse to run under a mode.
+        return bool(op.name().startswith("flex_attention"))
     if not has_kernel(op, "CompositeImplicitAutograd"):
-        return False
+        return op.namespace in IN_PYTHON
     devices = {each.device.type for each in tensors} or {"cpu"}
     return not any(has_kernel(op, torch._C._dispatch_key_for_device(each)) for each in devices)
 
 
 def open_up(op: Any, args: Any, kwargs: Any) -> Any:
-    """A composite op, or a higher-order one such as `flex_attention`, by the ops that it calls."""
+    """A composite op, or `flex_attention`, by the ops that it calls."""
     if isinstance(op, torch._ops.HigherOrderOperator):
         return op.dispatch(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    if has_kernel(op, "CompositeImplicitAutograd"):
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    device = torch._C._dispatch_key_for_device(tensors_in((args, kwargs))[0].device.type)
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device))
+    return op.redispatch(keys, *args, **kwargs)
 
 
 class Pending:

@@ -71,9 +71,11 @@ def problem_with(call: Call) -> str | None:
         x, chance = call.outputs()[0], call.args.get("p", call.args.get("self"))
     if x.numel() == 0 or not all(each.isfinite().all() for each in _parameters(call)):
         return None
-    values = x.double()
-    if values.isnan().any():
+    if x.cfloat().isnan().any():
         return "Some of its elements are NaN, or were never written."
+    if x.is_complex():
+        return None
+    values = x.double()
     if call.name in ("bernoulli", "native_dropout"):
         chance = torch.as_tensor(chance, dtype=torch.float64).mean().item()
         if ((values != 0) & (values != 1)).any():

@@ -1,6 +1,7 @@
 """Runs a call in f64 on the CPU. The ops that have no kernel there get a plain form."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 from torch._decomp import decomposition_table
 
 from goldshard.torch import kinds
-from goldshard.torch.calls import FLOATS, Call, aten, has_floats, mapped, tensors_in
+from goldshard.torch.calls import FLOATS, Call, aten, has_floats, mapped
 from goldshard.torch.modes import afresh
 
 Args = dict[str, Any]
 Form = Callable[[Call, Args], list[Any]]
+# Those of a `GradScaler`, which must be f32.
+SCALES = ("found_inf", "grad_scale", "inv_scale")
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -129,6 +132,7 @@ FORMS: dict[str, Form] = {
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), product),
     "native_dropout": dropout,
     "nan_to_num": finite,
+    "_amp_update_scale": lambda call, args: call.run(mapped(args, lambda x: x.float() if has_floats(x) else x)),
     "log_sigmoid_backward": lambda _, args: [args["grad_output"] * (-args["self"]).sigmoid()],
     **dict.fromkeys(("cudnn_batch_norm", "miopen_batch_norm"), batch_norm),
     **dict.fromkeys(("cudnn_batch_norm_backward", "miopen_batch_norm_backward"), batch_norm_backward),
@@ -139,13 +143,14 @@ FORMS: dict[str, Form] = {
 
 def compute(call: Call, args: Args) -> list[Any]:
     """On `widened` arguments. Raises UnsupportedError if nothing can."""
+    form = FORMS.get(call.name, Call.run)
     try:
-        return FORMS[call.name](call, args) if call.name in FORMS else call.run(args)
+        return form(call, args)
     except (RuntimeError, IndexError) as error:
         problem = str(error).partition("\n")[0].partition(". ")[0]
-    if call.op in decomposition_table and tensors_in(args):
-        try:
+    if scales := {key: args[key].float() for key in SCALES if args.get(key) is not None}:
+        return form(call, args | scales)
+    if call.op in decomposition_table:
+        with suppress(RuntimeError, AssertionError):
             return call.run(args, decomposition_table[call.op])
-        except (RuntimeError, AssertionError):
-            pass
     raise call.refuse(f"it does not run in f64 on the CPU ({problem})")

@@ -31,7 +31,7 @@ CUTS = Habit(TF32, "cuts its operands to TF32, as torch.backends lets it")
 ADD_ANYWHERE = kinds.SCATTERS | words("col2im cumprod prod unfold_backward _embedding_bag")
 SPREAD = ("pool", "_pad", "upsample", "grid_sampler", "embedding_bag")
 ADD_ON = {
-    "cpu": kinds.CONVOLUTIONS | words("_adaptive_avg_pool3d native_layer_norm_backward"),
+    "cpu": kinds.CONVOLUTIONS | words("_adaptive_avg_pool3d addbmm native_layer_norm_backward"),
     "cuda": words("cumsum logcumsumexp"),
 }
 # No known kernel of these rounds its steps or has another algorithm, so `watch` grants them neither.
@@ -118,15 +118,19 @@ class Terms:
             last = levels[-1]
             levels.append(Level(replace(last.precision, **more), algorithm or last.algorithm, words, cause))
 
-        if self.is_free and not self.strict:
+        is_free, habit = self.is_free and not self.strict, None if self.strict or not habits else habits[0]
+        if is_free:
             widen("has the errors of another algorithm", "f64" if has_f64 else "f32")
-            if half:
-                widen(f"rounds operands or steps to {name}", name, OPERANDS, narrows=True)
-        if habits and not self.strict:
-            widen(habits[0].words, None, habits[0].cause, has_habits=True)
+        if habit:
+            widen(habit.words, None, habit.cause, has_habits=True)
+        if is_free and half:
+            widen(f"rounds operands or steps to {name}", name, OPERANDS, narrows=True, has_habits=False)
+            if habit:
+                widen(f"{levels[-1].words}, and {habit.words}", None, habit.cause, has_habits=True)
         if ways := self.allow.intersection(WAYS):
-            narrows = levels[-1].precision.narrows or OPERANDS in ways
-            widen("", name if OPERANDS in ways else "f16" if ways == {TF32} and not half else None, allow=ways, narrows=narrows)
+            # TF32 has the digits of f16.
+            algorithm = name if OPERANDS in ways else "f16" if TF32 in ways and not half else None
+            widen("", algorithm, allow=ways, narrows=levels[-1].precision.narrows or OPERANDS in ways)
         if has_f64:
             widen("", "f32", lacks_f64=True)
             gap = "is f64, but was shown right only to the precision of f32. If no more is needed, test in f32."

@@ -14,7 +14,7 @@ from goldshard import _core
 from goldshard._arrays import dtype_name, to_tensor, to_torch
 from goldshard._core import Claim, Finding
 from goldshard._ops import Verdict
-from goldshard.torch import grants, mistakes, ties
+from goldshard.torch import grants, kinds, mistakes, ties
 from goldshard.torch.grants import Level, Precision, Terms
 from goldshard.torch.kinds import Kind
 from goldshard.torch.noise import Noise
@@ -36,7 +36,7 @@ class Inquiry:
         self.own: dict[str, float] = {}  # The resolutions at the reference's own precision.
         self.shown: dict[str, Level] = {}  # The level at which each was last judged.
         self.tied = 0
-        mixed = tape.mixed()
+        cancelling = tape.cancelling()
         for name, result in results.items():
             x, truth = as_reals(theirs[name]), to_tensor(result.truth)
             result.truth = to_torch(truth, copy=False)
@@ -46,7 +46,7 @@ class Inquiry:
             dtype = x.dtype if may_be_narrow and result.place else result.dtype
             claim = self.claims[name] = Claim(name, to_tensor(x), truth, dtype_name(dtype))
             claim.is_exact = result.is_exact
-            claim.mixes = result.place is not None and result.place.slot in mixed
+            claim.cancelling = cancelling.get(result.place.slot, 0) if result.place else 0
 
     def levels(self, terms: Terms) -> list[Level]:
         habits = [step.habit for step in self.tape.steps if step.habit]
@@ -155,7 +155,8 @@ class Inquiry:
         found, shown = dict(self.findings), dict(self.shown)
         causes = {found[name].cause for name in names}
         way = None
-        for each in grants.WAYS:
+        has_products = any(step.call.name in kinds.PRODUCTS | kinds.CONVOLUTIONS for step in self.tape.steps)
+        for each in grants.WAYS if has_products and not self.tape.half else grants.WAYS[1:]:
             if way is None and each not in self.terms.allow and causes <= {each, "unknown"}:
                 self.settle(names, replace(self.terms, allow=self.terms.allow | {each}))
                 way = each if all(self.findings[name].status == "pass" for name in names) else None

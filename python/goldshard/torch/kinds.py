@@ -85,7 +85,8 @@ def is_pointwise(call: Call) -> bool:
 def kind_of(call: Call) -> Kind:
     if is_move(call) or call.name in CHOICES or call.name in MAKERS:
         return Kind.MOVE
-    if call.name in BASICS and call.args.get("alpha", 1) == 1:
+    is_complex = call.name not in CASTS | ADDITIONS and any(x.is_complex() for x in call.outputs())
+    if call.name in BASICS and call.args.get("alpha", 1) == 1 and not is_complex:
         return Kind.BASIC
     return Kind.FUNCTION if is_pointwise(call) or call.name in FUNCTIONS else Kind.SUM
 
@@ -94,7 +95,7 @@ def rounds_nothing(call: Call) -> bool:
     """Whether exact inputs give exact results."""
     if call.op.namespace != "aten":
         return False
-    return kind_of(call) is Kind.MOVE or not any(map(has_floats, call.outputs()))
+    return kind_of(call) is Kind.MOVE or not any(has_floats(x) and x.numel() for x in call.outputs())
 
 
 def terms_of(name: str, args: dict[str, Any], results: list[int]) -> int:

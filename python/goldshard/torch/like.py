@@ -27,7 +27,8 @@ def require_shapes(theirs: Tensors, ours: Tensors) -> None:
 
 def _upstream(theirs: Tensors, ours: Tensors) -> Tensors:
     """Random gradients that both dtypes hold."""
-    generator = torch.Generator("cpu").manual_seed(0)
+    # With a usual seed they would equal the user's first input, and a norm's gradient would vanish.
+    generator = torch.Generator("cpu").manual_seed(0x9E3779B9)
     upstream = {name: torch.empty_like(x, memory_format=torch.contiguous_format) for name, x in ours.items() if x.requires_grad}
     for name, x in upstream.items():
         dtype = torch.complex64 if x.is_complex() else torch.float32

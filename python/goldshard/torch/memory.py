@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from goldshard import _core
+from goldshard.torch.calls import as_stored
 
 MARGIN = 4096  # Bytes on either side of a view, where a last tile that is not masked would land.
 
@@ -20,7 +21,7 @@ class Snapshot:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         widest = max(tensors, key=lambda each: each.itemsize)
-        widest = widest.detach() if widest.requires_grad else widest
+        widest = as_stored(widest.detach() if widest.requires_grad else widest)
         self.storage, self.size = widest.untyped_storage(), widest.untyped_storage().nbytes()
         begins, ends = zip(*map(_span, tensors), strict=True)
         first = max(min(begins) - MARGIN, 0) // widest.itemsize

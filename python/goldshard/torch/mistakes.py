@@ -12,7 +12,7 @@ from goldshard._arrays import to_tensor, to_torch
 from goldshard._ops import tensors_of
 from goldshard._options import words
 from goldshard.torch import kinds
-from goldshard.torch.calls import Call, has_floats, label
+from goldshard.torch.calls import Call, label
 from goldshard.torch.kinds import Kind
 from goldshard.torch.table import entry_for
 from goldshard.torch.tape import Place, Replay, Result, Step, Tape
@@ -39,7 +39,7 @@ class Edited(Replay):
 def _of_table(step: Step, args: Args) -> tuple[Call, Any, list[Hypothesis]]:
     """The step in f32 with its right results, its entry, and that entry's mistakes."""
     call = replace(step.call, args=args, results=step.compute(args))
-    call = call.mapped(lambda x: x.float() if has_floats(x) else x)
+    call = call.mapped(lambda x: x.float() if x.is_floating_point() else x)
     if (entry := entry_for(call)) is None:
         return call, None, []
     options = words({key: x for key, x in entry.options.items() if key != "out_dtype"})
@@ -52,7 +52,7 @@ def _as_table_says(claim: str, step: Step, args: Args, epsilon: float | None) ->
         for name, x in outcome(epsilon).items() if own == claim else ():
             if name in entry.results and list(entry.results[name].shape) == x.shape:
                 entry.results[name].copy_(to_torch(x))
-    return [x.double() if isinstance(x, torch.Tensor) and has_floats(x) else x for x in call.results]
+    return [x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in call.results]
 
 
 def _changing(key: str, change: Callable[[Any, Any], Any]) -> Edit:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 
+from goldshard.torch.calls import UnsupportedError
+
 
 class Unseen:
     """Within it, no mode sees what is computed."""
@@ -70,6 +72,11 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
         try:
             with self:
                 yield
+        except RuntimeError as error:
+            if "Creating a new Tensor subclass" not in str(error):
+                raise
+            reason = "PyTorch cannot make this one under any dispatch mode; make it beforehand"
+            raise UnsupportedError("a tensor subclass", reason) from error
         finally:
             with Mode.lock:
                 Mode.users -= 1

@@ -41,7 +41,7 @@ class Noise(Replay):
         return "f32" if name == "f64" and self.precision.lacks_f64 else name
 
     def run(self, step: Step, args: dict[str, Any]) -> list[Any]:
-        if step.kind in (Kind.BASIC, Kind.FUNCTION) and step.dtype.itemsize == 2:
+        if step.kind in (Kind.BASIC, Kind.FUNCTION) and step.dtype.itemsize in (2, 4):
             args = args | self._promoted(step, args)
         if step.kind in (Kind.MOVE, Kind.BASIC):
             return step.compute(args)
@@ -50,7 +50,7 @@ class Noise(Replay):
         is_product = name in kinds.PRODUCTS or name in kinds.CONVOLUTIONS
         # Only the terms of a scatter have errors, and not what they are added to.
         kept = {key: x for key, x in args.items() if key == "self" and name in kinds.SCATTERS}
-        kept |= step.decided
+        kept |= step.decided | {key: x for key, x in args.items() if key == "is_target"}
         terms = 0
         if step.kind is Kind.SUM:
             terms = kinds.terms_of(name, args, [torch.Size(x.shape).numel() for x in step.writes if x])
@@ -72,14 +72,18 @@ class Noise(Replay):
                 self.add(x, Source.product if is_product else Source.total, wide, terms)
             if parts:
                 self.add(x, Source.total, precision.half, parts)
+            if is_product and args.get("beta"):  # The product may be stored before it is added to.
+                product = x - args["beta"] * args["self"]
+                x += self.added(product, Source.storing, self.name_of(step.dtype)) - product
+            near_one = precision.half if grants.OPERANDS in precision.allow else wide
             if name in kinds.NEAR_ONE:
-                self.add(x, Source.near_one, wide)
+                self.add(x, Source.near_one, near_one)
             elif name in kinds.TIMES_NEAR_ONE:
-                x.addcmul_(self.added(x, Source.near_one, wide).sub_(x), tensors_in(args)[0])
+                x.addcmul_(self.added(x, Source.near_one, near_one).sub_(x), tensors_in(args)[0])
         return results
 
     def _promoted(self, step: Step, args: dict[str, Any]) -> dict[str, Any]:
-        """The numbers and the wider tensors that an elementwise op may cast to its 16 bits."""
+        """The numbers and the wider tensors that an elementwise op may cast to its own dtype."""
         dtype, found = self.name_of(step.dtype), {}
         for key, x in args.items():
             if key not in CAST_OPERANDS or key in step.decided or step.call.name in kinds.CASTS:
@@ -87,7 +91,7 @@ class Noise(Replay):
             if isinstance(x, float | int):
                 held = self.add(torch.tensor(x, dtype=torch.float64), Source.constant, dtype).item()
                 found[key] = x if held == x else held
-            elif isinstance(x, torch.Tensor) and step.call.args[key].dtype.itemsize > 2 and not x.is_complex():
+            elif isinstance(x, torch.Tensor) and step.call.args[key].dtype.itemsize > step.dtype.itemsize and not x.is_complex():
                 found[key] = self.add(x.to(torch.float64, copy=True), Source.storing, dtype)
         return found
 

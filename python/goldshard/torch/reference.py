@@ -28,16 +28,21 @@ class Reference:
         self, function: Function, inputs: Mapping[str, Any], keywords: Mapping[str, Any], steer: Steer | None = None
     ) -> None:
         self.call = function, inputs, keywords
+        self.seed = torch.get_rng_state()
         self.run, self.mode = Run(*self.call), Wide(steer)
         self.gradients: tuple[list[str], Tensors] | None = None
-        devices = {x.device for x in self.run.inputs.values() if x.device.type == "cuda"}
-        # The kernel starts from the same random state.
-        with torch.random.fork_rng(list(devices)), AttentionInSteps(), self.mode.entered():
-            self.run.forward()
+        self.gpus = list({x.device for x in self.run.inputs.values() if x.device.type == "cuda"})
+        with torch.random.fork_rng(self.gpus):  # The kernel starts from the same random state.
+            with AttentionInSteps(), self.mode.entered():
+                self.run.forward()
+            self.drawn = self.random_state()
         self.written = self.run.written(self.mode.written)
         self.results = self._results(self.run.outputs | self.written)
         if not self.results:
             raise InputError("the reference returns no tensor, and writes to none")
+
+    def random_state(self) -> torch.Tensor:
+        return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, self.gpus)])
 
     def _results(self, tensors: Tensors) -> dict[str, Result]:
         return {name: self.mode.result(local(x)) for name, x in tensors.items()}
@@ -52,7 +57,9 @@ class Reference:
         self.results |= self._results(found)
 
     def again(self, steer: Steer) -> "Reference":
-        other = Reference(*self.call, steer)
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(self.seed)
+            other = Reference(*self.call, steer)
         if self.gradients:
             other.backward(*self.gradients)
         return other
@@ -108,8 +115,9 @@ class Reference:
             others = [self.again(each).results for each in flips]
             with Unseen():
                 inquiry.set_ties_aside(flips, others)
-        if drawn := [op for op, why in tape.lost.items() if why == RANDOM and inquiry.failing()]:
-            raise UnsupportedError(drawn[0], "it is random, and the kernel's results differ; pass its draws as an input")
+        draws = [op for op, why in tape.lost.items() if why == RANDOM]
+        if draws and inquiry.failing() and not torch.equal(self.random_state(), self.drawn):
+            raise UnsupportedError(draws[0], "the kernel draws other random numbers; pass them as an input")
         unequal = [
             (f"the exact value of {name}", "unknown", verdicts.UNEQUAL)
             for name, x in (reference.run.outputs | reference.written).items()

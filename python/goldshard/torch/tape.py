@@ -14,10 +14,11 @@ import torch
 from goldshard.torch import forms
 from goldshard.torch.calls import Call, mapped
 from goldshard.torch.grants import Habit
-from goldshard.torch.kinds import Kind
+from goldshard.torch.kinds import CASTS, Kind
 
 # A step that is made more often than this is taken to be in a loop.
 MOST_REPEATS = 24
+BACKWARD = "in backward"
 
 
 @dataclass(eq=False, slots=True)
@@ -86,7 +87,7 @@ class Step:
     dtype: torch.dtype  # Of its first result of floats, or else of its first operand.
     is_half: bool  # Whether an operand comes from 16-bit values.
     habit: Habit | None
-    line: str = ""  # As in "model.py:12".
+    line: str = ""  # As in "at model.py:12", or BACKWARD.
     # The true values of the operands on which it decides something.
     decided: dict[str, torch.Tensor] = field(default_factory=dict)
     is_in_loop: bool = False
@@ -142,16 +143,29 @@ class Tape:
     lost: dict[str, str] = field(default_factory=dict)
     half: torch.dtype | None = None  # The first 16-bit dtype that it met.
 
-    def mixed(self) -> set[Slot]:
-        """The slots whose elements come from many others. It also marks the steps in loops."""
+    def cancelling(self) -> dict[Slot, int]:
+        """How many terms another algorithm may cancel in an element. It also marks steps in loops.
+
+        That is none until elements are mixed, one for a lone sum, and two among other steps. The
+        gradients of a scan are sums along its length.
+        """
         keys = [(x.call.op, x.line, *(each.shape for each in x.reads[:1])) for x in self.steps]
-        counts, slots = Counter(keys), set()
+        counts = Counter(keys)
+        length = max((n for key, n in counts.items() if key[1] != BACKWARD), default=1)
+        terms: dict[Slot, int] = {}
         for step, key in zip(self.steps, keys, strict=True):
             step.is_in_loop = counts[key] > MOST_REPEATS
-            mixes = step.kind is Kind.SUM or (step.is_in_loop and step.kind is not Kind.MOVE)
-            if mixes or any(x.slot in slots for x in step.reads):
-                slots.update(x.slot for x in step.writes if x)
-        return slots
+            own = max((terms.get(x.slot, 0) for x in step.reads), default=0)
+            if step.line == BACKWARD and step.call.name == "cumsum":
+                own = max(own, 2, *step.reads[0].shape[step.call.args["dim"] :][:1])
+            elif step.is_in_loop and step.kind is not Kind.MOVE:
+                own = max(own, 2, 2 * length if step.line == BACKWARD else 0)
+            elif step.kind is Kind.SUM:
+                own = max(own, 1 if all(x.slot.is_exact for x in step.reads) else 2)
+            elif step.kind is not Kind.MOVE and step.call.name not in CASTS:
+                own += own == 1
+            terms |= {x.slot: max(own, terms.get(x.slot, 0)) for x in step.writes if x}
+        return terms
 
     def needed(self, results: Iterable[Result], probed: bool = False) -> list[tuple[int, set[Slot]]]:
         """The steps that lead to them, each with the slots that no later one needs."""

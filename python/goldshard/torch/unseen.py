@@ -36,8 +36,8 @@ class Print:
 
     begin: int
     end: int
-    total: int | None = None  # Of memory that was allocated and not yet written, None is as good.
-    is_written: bool = True
+    is_written: bool
+    total: int = 0
 
     def of(self, storage: torch.UntypedStorage) -> int:
         words = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)[self.begin : self.end]
@@ -60,13 +60,9 @@ class Prints:
             # A loop over the slices of a large tensor must not add it all up at each turn.
             is_small = 16 * x.numel() * x.itemsize < storage.nbytes()
             begin = x.storage_offset() * x.itemsize // 8 * 8 if is_small else 0
-            new = Print(begin, begin + x.numel() * x.itemsize if is_small else storage.nbytes(), None, is_written)
+            new = Print(begin, begin + x.numel() * x.itemsize if is_small else storage.nbytes(), is_written)
             new.total = new.of(storage)
             self.prints[storage] = new
-
-    def is_written(self, x: torch.Tensor) -> bool:
-        known = self.prints.get(x.untyped_storage())
-        return known is not None and known.is_written
 
     def forget(self, tensors: Iterable[torch.Tensor]) -> None:
         for x in tensors:
@@ -76,17 +72,16 @@ class Prints:
         known = self.prints[storage]
         return known.end <= storage.nbytes() and known.of(storage) != known.total
 
-    def were_written(self, read: Iterable[torch.Tensor]) -> bool:
-        """By something else, whose result ATen now reads."""
+    def were_written(self, read: list[torch.Tensor], updated: list[torch.Tensor]) -> bool:
+        """By something else. Memory that ATen reads, and has never written, counts too."""
         found = False
-        for x, storage in self._watched(read):
-            known = self.prints.get(storage)
-            if known and (not known.is_written or 16 * x.numel() * x.itemsize >= known.end - known.begin):
-                if known.is_written and not self._has_changed(storage):
+        for x, storage in self._watched(read + updated):
+            if (known := self.prints.get(storage)) is not None:
+                is_cheap = 16 * x.numel() * x.itemsize >= known.end - known.begin
+                is_unwritten = not known.is_written and any(x is each for each in read)
+                if not is_unwritten and not (is_cheap and self._has_changed(storage)):
                     continue
                 found = True
-            elif known:
-                continue
             self.take([x])
         return found
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import e, inf, log2
 
 import torch
 
@@ -167,10 +168,11 @@ def narrowed(call: Call) -> Verdict | None:
 
 
 def _with_random_signs(call: Call) -> Call:
-    """Its sums no longer cancel. A backward op is linear in its first argument, the gradient."""
+    """Its sums no longer cancel. A backward op is linear in its gradient."""
     generator = torch.Generator("cpu").manual_seed(0)
     floats = [x for x in call.inputs() if has_floats(x) and x.itemsize > 1]
-    chosen = set(map(id, floats[:1] if "backward" in call.name else floats))
+    gradients = tensors_in([x for key, x in call.args.items() if key.startswith("grad")])
+    chosen = set(map(id, gradients or floats))
 
     def flip(x: torch.Tensor) -> torch.Tensor:
         heads = torch.rand(x.shape, generator=generator) < 0.5
@@ -186,8 +188,7 @@ def _by_tape(call: Call, terms: Terms, skips_first: bool = False) -> Verdict:
         call = replace(call, results=[out])
     tape, truths = recorded(call)
     truths = [None, *truths[1:]] if skips_first else truths
-    is_free = call.name not in grants.CAREFUL and not tape.steps[0].habit
-    inquiry = _inquiry(call, tape, truths, replace(terms, is_free=is_free))
+    inquiry = _inquiry(call, tape, truths, replace(terms, is_free=call.name not in grants.CAREFUL))
     found = inquiry.findings
     cancelling = [name for name, x in found.items() if x.status == "inconclusive" or x.test == "grant"]
     infinite = [name for name, x in found.items() if x.test == "finite" and not is_finite(call.inputs())]
@@ -207,8 +208,19 @@ def _by_tape(call: Call, terms: Terms, skips_first: bool = False) -> Verdict:
 
 
 def _judge_attention(call: Call, terms: Terms) -> Verdict:
-    """By the table if it can, since that knows the usual mistakes."""
     parts = attention.attention_of(call)
+    verdict, mask = _judge_parts(parts, terms), parts.inputs["mask"]
+    # Kernels multiply the scores by log2(e), which turns the lowest finite ones into -inf.
+    if not verdict and mask is not None and mask.is_floating_point():
+        overflows = mask.float() * log2(e) == -inf
+        parts.inputs["mask"] = mask.masked_fill(overflows, -inf)
+        if (overflows & mask.isfinite()).any() and (masked := _judge_parts(parts, terms)):
+            return masked
+    return verdict
+
+
+def _judge_parts(parts: attention.Attention, terms: Terms) -> Verdict:
+    """By the table if it can, since that knows the usual mistakes."""
     q, v = parts.inputs["q"], parts.inputs["v"]
 
     def by_table(results: Mapping[str, torch.Tensor], **changed: None) -> Verdict:

@@ -64,10 +64,9 @@ def _is_readable(tensor: torch.Tensor) -> bool:
 
 
 def _on_the_cpu(x: torch.Tensor) -> torch.Tensor:
-    """With the signs that PyTorch applies lazily, which dispatch would ignore here."""
-    if x.is_conj():
-        return _on_the_cpu(x.conj()).conj_physical()
-    return -_on_the_cpu(x._neg_view()) if x.is_neg() else x.cpu()
+    stored = calls.as_stored(x).cpu()
+    stored = stored.conj_physical() if x.is_conj() else stored
+    return -stored if x.is_neg() else stored
 
 
 def _place(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -121,12 +120,13 @@ class Watcher(Mode):
             return op(*args, **kwargs)
         if label(op) in self.references:
             return self._run_referenced(op, args, kwargs)
-        is_plain = isinstance(op, torch._ops.OpOverload)
-        if is_plain and not all(map(_is_readable, given)):
-            return self._run_unread(op, args, kwargs, given)
-        if not is_plain or calls.is_composite(op, given):
+        if not all(map(_is_readable, given)):
+            return self._run_unread(op, args, kwargs, NOT_DENSE)
+        if calls.is_composite(op, given):
             with self:
                 return calls.open_up(op, args, kwargs)
+        if not isinstance(op, torch._ops.OpOverload):
+            return self._run_unread(op, args, kwargs, calls.HIGHER_ORDER)
         if calls.is_idle(op):
             return self._run_idle(op, args, kwargs, given)
 
@@ -173,13 +173,14 @@ class Watcher(Mode):
             return self.report.leave(op, verdict.report.rpartition("found. ")[2].rstrip("."))
         self.report.judged += 1
 
-    def _run_unread(self, op: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
+    def _run_unread(self, op: Any, args: Any, kwargs: Any, reason: str) -> Any:
+        given = tensors_in((args, kwargs))
         self.prints.forget(filter(_has_values, given))
         result = op(*args, **kwargs)
         # Views compute nothing, and meta tensors have no values.
         if not calls.is_idle(op) and not all(x.is_meta for x in given):
             with Unseen():
-                self._give_up(op, given, result, NOT_DENSE)
+                self._give_up(op, given, result, reason)
         return result
 
     def _run_idle(self, op: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
@@ -200,12 +201,12 @@ class Watcher(Mode):
 
     def _notice_unseen(self, op: Any, given: list[torch.Tensor], pending: calls.Pending) -> None:
         name = pending.schema.name
-        written = {x.untyped_storage() for x in tensors_in(pending.written)}
-        read = given[1:] if pending.before.get("beta") == 0 and name in kinds.PRODUCTS else given
+        written = tensors_in(pending.written)
+        ignored = given[:1] if pending.before.get("beta") == 0 and name in kinds.PRODUCTS else []
         if op.namespace == "aten" and name not in kinds.MAKERS and not name.endswith("_like"):
-            # What it overwrites may be unwritten, or partly so.
-            read = [x for x in read if x.untyped_storage() not in written or self.prints.is_written(x)]
-            if self.prints.were_written(read):
+            read = [x for x in given if all(x is not other for other in (*written, *ignored))]
+            updated = [] if pending.schema.outs or name in ("copy", "fill") else written
+            if self.prints.were_written(read, updated):
                 self.notice(unseen.OUTSIDE)
         if unseen.is_in_compiled_code():
             self.notice(unseen.COMPILED)

@@ -13,10 +13,10 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 import torch
 
 from goldshard.torch import calls, forms, grants, kinds, ties
-from goldshard.torch.calls import Call, UnsupportedError, has_floats, label, mapped, tensors_in
+from goldshard.torch.calls import Call, UnsupportedError, as_stored, has_floats, label, mapped, tensors_in
 from goldshard.torch.kinds import Kind
 from goldshard.torch.modes import Mode, Unseen, dispatches_itself, is_tracing
-from goldshard.torch.tape import Place, Result, Slot, Step, Tape, Values, as_reals
+from goldshard.torch.tape import BACKWARD, Place, Result, Slot, Step, Tape, Values, as_reals
 
 OUTSIDE, RANDOM = "code outside ATen", "it is random"
 LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(__file__))
@@ -27,7 +27,7 @@ def _line() -> str:
     while frame is not None and frame.f_code.co_filename.startswith(LIBRARIES):
         frame = frame.f_back
     if frame is None or torch._C._current_graph_task_id() != -1:
-        return "in backward"
+        return BACKWARD
     return f"at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
@@ -138,16 +138,10 @@ class Shadows(Recorder):
         if (slot := self.find(x)) is None:
             return Place.of(x, self.bind(x))
         place = Place.of(x, slot)
-        if _agrees(_raw(x), place.stored(self.values[slot])):
+        if _agrees(as_stored(x), place.stored(self.values[slot])):
             return place
         self.tape.lost[OUTSIDE] = "it wrote to a tensor of the reference's"
         return Place.of(x, self.lose(x))
-
-
-def _raw(x: torch.Tensor) -> torch.Tensor:
-    """Without the signs that PyTorch applies lazily."""
-    x = x.conj() if x.is_conj() else x
-    return x._neg_view() if x.is_neg() else x
 
 
 class Wide(Mode):
@@ -170,9 +164,14 @@ class Wide(Mode):
         if any(map(dispatches_itself, types)):
             return NotImplemented
         given = tensors_in((args, kwargs))
-        if not isinstance(op, torch._ops.OpOverload) or calls.is_composite(op, given):
+        if calls.is_composite(op, given):
             with self:
                 return calls.open_up(op, args, kwargs)
+        if not isinstance(op, torch._ops.OpOverload):
+            result = op(*args, **kwargs)
+            with Unseen():
+                self._lose(UnsupportedError(label(op), calls.HIGHER_ORDER), tensors_in(result))
+            return result
         if calls.is_idle(op) or any(x.is_meta for x in given):
             return op(*args, **kwargs)
         if any(x.layout != torch.strided or x.is_nested for x in given):
@@ -214,9 +213,12 @@ class Wide(Mode):
         try:
             self._compute(call, written)
         except UnsupportedError as error:
-            self.tape.lost[error.op] = error.reason
-            for x in filter(has_floats, outputs):
-                self.shadows.lose(x)
+            self._lose(error, outputs)
+
+    def _lose(self, error: UnsupportedError, outputs: list[torch.Tensor]) -> None:
+        self.tape.lost[error.op] = error.reason
+        for x in filter(has_floats, outputs):
+            self.shadows.lose(x)
 
     def _compute(self, call: Call, written: list[torch.Tensor]) -> None:
         shadows = self.shadows
@@ -248,7 +250,7 @@ class Wide(Mode):
         for i, (real, at) in enumerate(zip(call.results, step.writes, strict=True)):
             x = results[i] if i < len(results) else None
             if isinstance(x, torch.Tensor) and isinstance(real, torch.Tensor) and x.shape == real.shape:
-                _raw(real).copy_(at.signed(x) if at else x)
+                as_stored(real).copy_(at.signed(x) if at else x)
             elif at:
                 step.writes[i] = None
                 shadows.bind(real)

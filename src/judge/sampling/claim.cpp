@@ -26,29 +26,31 @@ struct Latitude {
 };
 
 // It may cancel terms of the tensor's usual size where the reference has none. In 16 bits that size
-// is the geometric mean, so that a few large values do not hide errors in all the others.
+// is the mean magnitude, so that a few large values do not hide errors in all the others.
 Latitude latitude_of(const Claim& claim) {
   if (!claim.algorithm) return {};
   double squares = 0;
-  double logarithms = 0;
+  double magnitudes = 0;
   double count = 0;
   for (const double x : std::span(data_of<double>(claim.truth), claim.truth.numel())) {
     if (x == 0 || !std::isfinite(x)) continue;
     squares += x * x;
-    logarithms += static_cast<double>(std::bit_cast<std::uint64_t>(std::abs(x))) * 0x1p-52 - 1023;
+    magnitudes += std::abs(x);
     ++count;
   }
   if (count == 0) return {};
-  const Rounding wide{claim.mixes ? bounds::other_algorithm.unit : 4 * bounds::operation.unit};
+  const Rounding wide{claim.cancelling > 0 ? bounds::other_algorithm.unit
+                                           : 4 * bounds::operation.unit};
   const double scale = claim.algorithm == DType::f64 ? 0x1p-27 : 1;
   const Latitude in_f32{scale * wide.error_stddev(1),
                         scale * wide.error_stddev(std::sqrt(squares / count))};
   if (!arrays::is_narrow(*claim.algorithm)) return in_f32;
   const Rounding narrow = bounds::storing(*claim.algorithm);
   if (count == 1) return {narrow.error_stddev(1), in_f32.floor};
-  const double usual = claim.mixes ? std::exp2(logarithms / count) : 0;
-  return {narrow.error_stddev(1, 2), std::hypot(in_f32.floor, narrow.error_stddev(usual, 2)),
-          narrow.unit};
+  // It may round each value twice more. But a lone sum has only its parts to round.
+  const double usual = std::sqrt(claim.cancelling) * magnitudes / count;
+  return {claim.cancelling == 1 ? in_f32.own : narrow.error_stddev(1, 2),
+          std::hypot(in_f32.floor, narrow.error_stddev(usual)), narrow.unit};
 }
 
 // Jumps of opposite signs may cancel by chance, so each counts as at least those of its row.

@@ -23,10 +23,11 @@ struct Claim {
   double ties = 0;
   bool selects = false;
 
-  /// The dtype of the steps of another algorithm, if the kernel may have one. That can move errors
-  /// between elements only if the reference `mixes` them too.
+  /// The dtype of the steps of another algorithm, if the kernel may have one, and how many terms
+  /// may then cancel in one element. That is 0 if the reference does not mix elements, and 1 if it
+  /// is one sum.
   std::optional<DType> algorithm = {};
-  bool mixes = false;
+  double cancelling = 0;
   /// Set if the tolerance is wider than the reference's own precision, to the resolution of that.
   std::optional<double> own_resolution = {};
   /// The cause that is granted unasked, if any.

@@ -1,0 +1,262 @@
+"""`assert_like` takes any reference as it is written, and grants a kernel only so much."""
+
+from functools import partial
+
+import pytest
+import torch
+from formulas import spoiled
+from goldshard.torch import UnsupportedError, assert_like, judge_like
+from torch.nn import functional
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+F16, BF16 = torch.float16, torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype).requires_grad_()
+
+
+def right_and_sharp(kernel, reference, *inputs, **options):
+    verdict = assert_like(kernel, reference, *inputs, **options)
+    for place in range(-1, len(inputs)):
+        if place < 0 or inputs[place].requires_grad:
+            for factor in (0, 1.02):
+                wrong = judge_like(spoiled(kernel, place, factor), reference, *inputs, **options)
+                assert wrong.status == "fail", (place, factor, wrong)
+    return verdict
+
+
+def rotate(x):
+    turns = torch.polar(torch.ones(16, 16), torch.arange(256.0).view(16, 16))
+    return torch.view_as_real(torch.view_as_complex(x.float().view(16, 16, 2)) * turns.conj())
+
+
+REFERENCES = {
+    "complex": rotate,
+    "fft": lambda x: torch.fft.irfft(torch.fft.rfft(x.float()).square()),
+    "complex result": lambda x: torch.fft.fft(x.float()),
+    "solve": lambda x: torch.linalg.solve_triangular(x[:, :16].float() / 9, x.float(), upper=False, unitriangular=True),
+    "inverse": lambda x: torch.linalg.inv(x[:, :16].float() + 8 * torch.eye(16)),
+    "cumprod": lambda x: x.float().sigmoid().cumprod(-1),
+    "logcumsumexp": lambda x: x.float().logcumsumexp(-1),
+    "lgamma": lambda x: (x.float().abs() + 3).lgamma() * torch.linspace(0, 1, 32),
+    "item": lambda x: x / x.square().mean().item(),
+    "dropout": partial(functional.dropout, p=0.25),
+    "groups": lambda x: torch._grouped_mm(x, x.T.expand(2, 32, 16), torch.tensor([5, 16]).int()),
+    "bits": lambda x: x * (x.detach().float().view(torch.int32) & 0x7F800000).view(torch.float32),
+    "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.detach(),)) * x,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+@pytest.mark.parametrize("name", REFERENCES)
+def test_any_reference_agrees_with_itself_and_sees_two_percent(name, dtype):
+    right_and_sharp(REFERENCES[name], REFERENCES[name], randn(16, 32, dtype=dtype))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_flex_attention_and_compiled_code_may_be_the_reference():
+    q, k, v = torch.randn(3, 1, 2, 32, 16)
+    causal = create_block_mask(lambda b, h, i, j: i >= j, 1, 1, 32, 32, "cpu")
+    fused = partial(functional.scaled_dot_product_attention, is_causal=True)
+    right_and_sharp(fused, partial(flex_attention, block_mask=causal), q, k, v)
+    assert not judge_like(fused, flex_attention, q, k, v)
+    assert_like(torch.sin, torch.compile(torch.sin, fullgraph=True, backend="eager"), q)
+
+
+def test_dtypes_stay_as_they_are_declared():
+    def reference(x):
+        y = x.float().exp()
+        assert (x.dtype, y.dtype) == (BF16, torch.float32)
+        return y
+
+    assert_like(reference, reference, randn(8, 8, dtype=BF16))
+
+
+def test_draws_that_the_kernel_does_not_share_are_no_verdict():
+    with pytest.raises(UnsupportedError, match=r"aten\.bernoulli_"):
+        judge_like(lambda x: 2 * x * (torch.randn_like(x) > 0), functional.dropout, randn(8, 64))
+
+
+def test_what_the_reference_computes_outside_pytorch_counts_as_rounded():
+    def reference(x):
+        y = x.exp()
+        y.numpy()[:] = y.numpy().cumsum(-1)
+        return y
+
+    x = torch.randn(8, 64)
+    assert "outside ATen" in str(assert_like(reference, reference, x))
+    assert judge_like(lambda x: reference(x) * 1.2, reference, x).status == "fail"
+    assert judge_like(lambda x: reference(x.half().float()), reference, x).status == "inconclusive"
+
+
+def test_errors_that_are_correlated_do_not_blow_up():
+    def orthogonalize(g):
+        x = g.bfloat16() / g.norm()
+        for _ in range(5):
+            gram = x @ x.mT
+            x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+        return x
+
+    g = torch.randn(64, 128)
+    assert_like(orthogonalize, orthogonalize, g)
+    for factor in (0, -1, 1.2):
+        assert not judge_like(spoiled(orthogonalize, -1, factor), orthogonalize, g)
+
+
+def linear_attention(q, k, v, operands=torch.float32):
+    scores = (q.float() @ k.float().T).tril().to(operands)
+    return (scores.float() @ v.float()).to(q.dtype)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_operands_may_have_sixteen_bits_if_the_inputs_have(dtype):
+    inputs = [randn(64, 32, dtype=dtype) for _ in range(3)]
+    kernel = partial(linear_attention, operands=dtype)
+    verdict = right_and_sharp(kernel, linear_attention, *inputs)
+    assert "rounds operands" in verdict.tensors["out"].granted
+    assert "rounds operands" in str(verdict)
+    assert not assert_like(linear_attention, linear_attention, *inputs).tensors["out"].granted
+    assert not judge_like(kernel, linear_attention, *inputs, strict=True)
+    assert not judge_like(kernel, linear_attention, *(x.detach().float() for x in inputs))
+    assert not judge_like(partial(linear_attention, operands=torch.float8_e5m2), linear_attention, *inputs)
+
+
+@pytest.mark.parametrize("decay", [0.2, 4])
+def test_a_scan_may_be_parallel(decay):
+    def recurrence(x, g):
+        states = [torch.zeros_like(x[0])]
+        for row, gate in zip(x, g, strict=True):
+            states.append(states[-1] * gate.exp() + row)
+        return torch.stack(states[1:])
+
+    def parallel(x, g):
+        later = torch.ones(len(g), len(g), dtype=torch.bool).triu(1)
+        return (g.cumsum(0)[:, None] - g.cumsum(0)).masked_fill(later, -torch.inf).exp() @ x
+
+    inputs = randn(32, 16), (-decay * torch.rand(32)).requires_grad_()
+    verdict = right_and_sharp(parallel, recurrence, *inputs)
+    assert "another algorithm" in verdict.tensors["g.grad"].granted
+    assert not judge_like(parallel, recurrence, *inputs, strict=True)
+
+
+@pytest.mark.parametrize("frequencies", [torch.float32, BF16])
+def test_rotary_angles_need_f32(frequencies):
+    def rotary(x, rates, dtype=torch.float32):
+        angles = torch.arange(len(x), dtype=dtype).outer(rates.to(dtype)).float()
+        return (x * angles.cos() + x.flip(-1) * angles.sin()).to(x.dtype)
+
+    inputs = torch.randn(256, 32).bfloat16(), (10000 ** -torch.linspace(0, 1, 32)).to(frequencies)
+    assert_like(rotary, rotary, *inputs)
+    assert judge_like(partial(rotary, dtype=BF16), rotary, *inputs).status == "fail"
+
+
+def test_sums_stay_in_f32_unless_that_is_allowed():
+    def in_chunks(dtype, a, b):
+        total = torch.zeros(a.shape[1], b.shape[1], dtype=dtype)
+        for left, right in zip(a.split(2), b.split(2), strict=True):
+            total += left.T @ right
+        return total.half()
+
+    call = lambda a, b: a.T @ b, torch.randn(128, 200).half(), torch.randn(128, 32).half()
+    assert_like(partial(in_chunks, torch.float32), *call)
+    verdict = judge_like(partial(in_chunks, F16), *call)
+    assert verdict.status == "fail"
+    assert 'allow=["narrow-accumulator"]' in str(verdict)
+    right_and_sharp(partial(in_chunks, F16), *call, allow=["narrow-accumulator"])
+
+
+def route(logits):
+    return logits.float().softmax(-1).topk(2)
+
+
+def gates(logits):
+    top, places = route(logits)
+    return torch.zeros(logits.shape).scatter(1, places, top)
+
+
+def experts(logits):
+    """Its shapes depend on the choices."""
+    top, places = route(logits)
+    out = torch.zeros(len(logits), 16)
+    for expert in range(logits.shape[1]):
+        rows, slots = torch.where(places == expert)
+        out.index_add_(0, rows, top[rows, slots, None] * (torch.arange(16) + expert).sin())
+    return out
+
+
+@pytest.mark.parametrize("use", [route, gates, experts])
+def test_near_ties_may_fall_either_way(use):
+    x, w = torch.randn(512, 64).bfloat16(), (torch.randn(64, 8) / 8).bfloat16()
+
+    def eager(x, w):
+        return tuple(use(x @ w)) if use is route else use(x @ w)
+
+    assert (route(x @ w).indices != route(x.double() @ w.double()).indices).any()
+    right_and_sharp(eager, eager, x, w)
+
+    def wrong_in_one_row(x, w):
+        x = x.clone()
+        x[7] = x[8]
+        return eager(x, w)
+
+    assert judge_like(wrong_in_one_row, eager, x, w).status == "fail"
+
+
+def test_equal_scores_and_an_unsorted_order_are_no_fault():
+    x = torch.randint(5, (64, 16)).float()
+
+    def backwards(x):
+        values, places = x.flip(-1).topk(4)
+        return values.flip(-1), (15 - places.flip(-1)).int()
+
+    def reference(x):
+        return tuple(x.topk(4, sorted=False))
+
+    assert_like(backwards, reference, x)
+    assert not judge_like(lambda x: (backwards(x)[0], backwards(x)[1] * 0), reference, x)
+
+
+def rms_norm(x, eps=1e-6):
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def attend(x, diagonal=1, scale=0.25):
+    later = torch.ones(len(x), len(x), dtype=torch.bool).triu(diagonal)
+    return (x @ x.flip(0).T * scale).masked_fill(later, -torch.inf).softmax(-1) @ x
+
+
+BIAS = torch.linspace(-1, 1, 64)
+MISTAKES = [
+    (partial(rms_norm, eps=1e-5), rms_norm, "epsilon", "1e-05"),
+    (partial(functional.layer_norm, normalized_shape=[64], eps=1e-3), partial(functional.layer_norm, normalized_shape=[64]), "epsilon", "0.001"),
+    (lambda x: functional.gelu(x, approximate="tanh") * x, lambda x: functional.gelu(x) * x, "other-activation", "tanh"),
+    (partial(attend, diagonal=2), attend, "attention-mask", "off by"),
+    (partial(attend, scale=1), attend, "missing-step", "aten.mul at like_references_test.py"),
+    (torch.tanh, lambda x: (x + BIAS).tanh(), "missing-bias", "left out"),
+    (lambda x: (x[:, :-1] @ x[:, :-1].T).sin(), lambda x: (x @ x.T).sin(), "lost-terms", "aten.mm"),
+    (lambda x: x.tanh() + (torch.arange(32) > 29)[:, None] * x, torch.tanh, "unknown", "[30:32, 0:64]"),
+]
+
+
+@pytest.mark.parametrize(("kernel", "reference", "cause", "words"), MISTAKES)
+def test_a_failure_names_its_cause_or_its_rows(kernel, reference, cause, words):
+    verdict = judge_like(kernel, reference, randn(32, 64))
+    assert verdict.cause == cause, verdict
+    assert words in str(verdict), verdict
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F16, BF16])
+@pytest.mark.parametrize("reference", [rms_norm, attend, functional.silu, partial(torch.softmax, dim=-1)])
+def test_one_wrong_element_is_found(reference, dtype):
+    def kernel(x):
+        y = reference(x.float())
+        y.view(-1)[y.abs().flatten().argsort()[y.numel() * 3 // 4]] *= 1.25
+        return y.to(dtype)
+
+    assert judge_like(kernel, reference, torch.randn(32, 64).to(dtype)).status == "fail"
