@@ -43,7 +43,6 @@ def judge(
     options: Mapping[str, str],
     /,
 ) -> Verdict: ...
-
 def advice_to_allow(cause: str, /) -> str: ...
 def printable(text: str, /) -> str: ...
 def require_memory(size: float, work: str, /) -> None: ...
@@ -74,6 +73,7 @@ class Finding:
     status: str
     test: str
     ratio: float
+    lean: float
     resolution: float
     cause: str
     gap: str

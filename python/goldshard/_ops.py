@@ -36,7 +36,10 @@ class Verdict(Outcome):
     def of(cls, verdict: _core.Verdict, granted: Mapping[str, str] = {}) -> "Verdict":
         names = [each.name for each in fields(TensorVerdict)[:-1]]
         tensors = {
-            x.name: replace(TensorVerdict(*(getattr(x, name) for name in names)), granted=granted.get(x.name, ""))
+            x.name: replace(
+                TensorVerdict(*(getattr(x, name) for name in names)),
+                granted=granted.get(x.name, ""),
+            )
             for x in verdict.tensors
         }
         return cls(tensors, verdict.report.rstrip(), verdict.status)

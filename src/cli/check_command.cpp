@@ -20,7 +20,8 @@ struct Sweep {
 
   // The first of the layouts with the worst status.
   [[nodiscard]] const CheckResult& worst() const {
-    return *std::ranges::max_element(layouts, {}, &CheckResult::status);
+    return *std::max_element(layouts.begin(), layouts.end(),
+                             [](const auto& a, const auto& b) { return a.status() < b.status(); });
   }
   [[nodiscard]] Status status() const { return worst().status(); }
 };

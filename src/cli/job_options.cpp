@@ -138,7 +138,7 @@ bool gives_layout(const Flags& flags) {
   Flags options;
   Layout unused;
   declare_layout_options(options, unused);
-  return std::ranges::any_of(options.all(), [&](const Flag& option) {
+  return std::any_of(options.all().begin(), options.all().end(), [&](const Flag& option) {
     return option.name != "--reduction" && flags.given(option.name);
   });
 }

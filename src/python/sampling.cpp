@@ -85,8 +85,11 @@ void bind_claim(nb::module_& module) {
   nb::class_<OutputVerdict>(module, "Finding")
       .def_prop_ro("status", [](const OutputVerdict& own) { return to_string(own.status()); })
       .def_prop_ro("test", [](const OutputVerdict& own) { return to_string(own.mismatch.test); })
+      .def_prop_ro("lean", [](const OutputVerdict& own) { return own.mismatch.lean; })
       .def_prop_ro("ratio", [](const OutputVerdict& own) { return own.mismatch.ratio; })
-      .def_prop_ro("resolution", [](const OutputVerdict& own) { return own.mismatch.resolution; })
+      .def_prop_rw(
+          "resolution", [](const OutputVerdict& own) { return own.mismatch.resolution; },
+          [](OutputVerdict& own, double coarser) { own.mismatch.resolution = coarser; })
       .def_prop_ro(
           "cause",
           [](const OutputVerdict& own) { return own.diagnosis ? own.diagnosis->cause : ""; })

@@ -42,8 +42,9 @@ void declare_layout_options(Flags& flags, Layout& layout) {
 
 void declare_training_options(Flags& flags, Recipe& recipe) {
   declare_adamw_rates(flags, recipe.adamw);
-  std::ranges::find(flags.all(), "--betas", &Flag::name)->value =
-      std::vector{recipe.adamw.beta1, recipe.adamw.beta2};
+  for (Flag& flag : flags.all()) {
+    if (flag.name == "--betas") flag.value = std::vector{recipe.adamw.beta1, recipe.adamw.beta2};
+  }
   flags.add({"--no-decay", "GLOB,GLOB", "Parameters without weight decay, such as '*bias,*norm*'",
              [&recipe](const std::string& list) { recipe.no_decay = split_list(list); }, "",
              recipe.no_decay});
@@ -96,7 +97,7 @@ std::vector<Flag> all_options(Recipe& recipe, Layout& layout) {
 
 std::string key_of(const Flag& flag) {
   std::string key = flag.name.substr(2);
-  std::ranges::replace(key, '-', '_');
+  std::replace(key.begin(), key.end(), '-', '_');
   return key;
 }
 
@@ -105,8 +106,11 @@ Json json_of(const Flag& flag) {
 }
 
 nlohmann::ordered_json json_of(std::vector<Flag> flags) {
-  const auto place = [](const Flag& flag) { return std::ranges::find(key_order, key_of(flag)); };
-  std::ranges::stable_sort(flags, {}, place);
+  const auto place = [](const Flag& flag) {
+    return std::find(key_order.begin(), key_order.end(), key_of(flag));
+  };
+  std::stable_sort(flags.begin(), flags.end(),
+                   [&](const Flag& a, const Flag& b) { return place(a) < place(b); });
   nlohmann::ordered_json object;
   for (const Flag& flag : flags) object[key_of(flag)] = json_of(flag);
   return object;
@@ -163,7 +167,8 @@ std::map<std::string, std::string> option_settings(Recipe recipe, Layout layout)
     const Json value = json_of(flag);
     if (value.is_null() || (split.contains(key) && key != "reduction")) continue;
     // A default is left out, so that a checkpoint from before the option agrees with it.
-    if (value != defaults.at(key) || std::ranges::count(required_keys, key) > 0)
+    if (value != defaults.at(key) ||
+        std::count(required_keys.begin(), required_keys.end(), key) > 0)
       settings[flag.name.substr(2)] = as_argument(value);
   }
   return settings;

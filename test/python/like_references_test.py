@@ -40,7 +40,9 @@ REFERENCES = {
     "complex": rotate,
     "fft": lambda x: torch.fft.irfft(torch.fft.rfft(x.float()).square()),
     "complex result": lambda x: torch.fft.fft(x.float()),
-    "solve": lambda x: torch.linalg.solve_triangular(x[:, :16].float() / 9, x.float(), upper=False, unitriangular=True),
+    "solve": lambda x: torch.linalg.solve_triangular(
+        x[:, :16].float() / 9, x.float(), upper=False, unitriangular=True
+    ),
     "inverse": lambda x: torch.linalg.inv(x[:, :16].float() + 8 * torch.eye(16)),
     "cumprod": lambda x: x.float().sigmoid().cumprod(-1),
     "logcumsumexp": lambda x: x.float().logcumsumexp(-1),
@@ -124,7 +126,9 @@ def test_operands_may_have_sixteen_bits_if_the_inputs_have(dtype):
     assert not assert_like(linear_attention, linear_attention, *inputs).tensors["out"].granted
     assert not judge_like(kernel, linear_attention, *inputs, strict=True)
     assert not judge_like(kernel, linear_attention, *(x.detach().float() for x in inputs))
-    assert not judge_like(partial(linear_attention, operands=torch.float8_e5m2), linear_attention, *inputs)
+    assert not judge_like(
+        partial(linear_attention, operands=torch.float8_e5m2), linear_attention, *inputs
+    )
 
 
 @pytest.mark.parametrize("decay", [0.2, 4])
@@ -234,13 +238,28 @@ def attend(x, diagonal=1, scale=0.25):
 BIAS = torch.linspace(-1, 1, 64)
 MISTAKES = [
     (partial(rms_norm, eps=1e-5), rms_norm, "epsilon", "1e-05"),
-    (partial(functional.layer_norm, normalized_shape=[64], eps=1e-3), partial(functional.layer_norm, normalized_shape=[64]), "epsilon", "0.001"),
-    (lambda x: functional.gelu(x, approximate="tanh") * x, lambda x: functional.gelu(x) * x, "other-activation", "tanh"),
+    (
+        partial(functional.layer_norm, normalized_shape=[64], eps=1e-3),
+        partial(functional.layer_norm, normalized_shape=[64]),
+        "epsilon",
+        "0.001",
+    ),
+    (
+        lambda x: functional.gelu(x, approximate="tanh") * x,
+        lambda x: functional.gelu(x) * x,
+        "other-activation",
+        "tanh",
+    ),
     (partial(attend, diagonal=2), attend, "attention-mask", "off by"),
     (partial(attend, scale=1), attend, "missing-step", "aten.mul at like_references_test.py"),
     (torch.tanh, lambda x: (x + BIAS).tanh(), "missing-bias", "left out"),
     (lambda x: (x[:, :-1] @ x[:, :-1].T).sin(), lambda x: (x @ x.T).sin(), "lost-terms", "aten.mm"),
-    (lambda x: x.tanh() + (torch.arange(32) > 29)[:, None] * x, torch.tanh, "unknown", "[30:32, 0:64]"),
+    (
+        lambda x: x.tanh() + (torch.arange(32) > 29)[:, None] * x,
+        torch.tanh,
+        "unknown",
+        "[30:32, 0:64]",
+    ),
 ]
 
 
@@ -252,7 +271,9 @@ def test_a_failure_names_its_cause_or_its_rows(kernel, reference, cause, words):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, F16, BF16])
-@pytest.mark.parametrize("reference", [rms_norm, attend, functional.silu, partial(torch.softmax, dim=-1)])
+@pytest.mark.parametrize(
+    "reference", [rms_norm, attend, functional.silu, partial(torch.softmax, dim=-1)]
+)
 def test_one_wrong_element_is_found(reference, dtype):
     def kernel(x):
         y = reference(x.float())

@@ -4,10 +4,11 @@ import dataclasses
 import threading
 from functools import partial
 from math import e, inf, log2
+from types import SimpleNamespace
 
 import pytest
 import torch
-from goldshard.torch import calls, watch
+from goldshard.torch import calls, grants, watch
 from planting import Beneath, spoil
 from torch import nn
 from torch.nn import functional
@@ -80,7 +81,11 @@ def careless(dtype):
         "embedding": (backward, aten.embedding_dense_backward, in_chunks_of_32),
         "cube": (partial(torch.pow, new(64, 256), 3), aten.pow, lambda run, x, _: x * x * x),
         "cumsum": (partial(torch.cumsum, new(64, 64), 0), aten.cumsum, running_total),
-        "group_norm": (partial(functional.group_norm, new(2, 16, 64) + 0.5, 4), aten.native_group_norm, narrow_statistics),
+        "group_norm": (
+            partial(functional.group_norm, new(2, 16, 64) + 0.5, 4),
+            aten.native_group_norm,
+            narrow_statistics,
+        ),
         "split-K": (partial(torch.mm, new(32, 1024), new(1024, 32)), aten.mm, partial(split_k, 16)),
     }
 
@@ -96,18 +101,23 @@ def test_a_careless_kernel_passes_with_a_note_but_not_two_percent_off(name, dtyp
     assert not watched(step, op, lambda run, *args: larger(partial(kernel, run), *args))
 
 
-def test_a_convolution_may_be_winograds():
+def test_a_convolution_may_be_winograds(monkeypatch):
+    monkeypatch.setattr(grants, "allows_tf32", lambda _: False)
     step = partial(torch.conv1d, torch.randn(2, 8, 66), torch.randn(8, 8, 3))
     assert (report := watched(step, aten.convolution, winograd)), report
-    assert not watched(step, aten.convolution, lambda run, x, *rest: winograd(run, x.half().float(), *rest))
+    assert not watched(
+        step, aten.convolution, lambda run, x, *rest: winograd(run, x.bfloat16().float(), *rest)
+    )
 
 
 def test_the_switches_for_products_are_read(monkeypatch):
     a, b = torch.randn(32, 4096).half(), torch.randn(4096, 32).half()
-    matmul = torch.backends.cuda.matmul
-    monkeypatch.setattr(matmul, "allow_fp16_reduced_precision_reduction", False)
+    matmul = SimpleNamespace(
+        allow_fp16_reduced_precision_reduction=False, allow_fp16_accumulation=False
+    )
+    monkeypatch.setattr(torch.backends.cuda, "matmul", matmul)
     assert not watched(lambda: a @ b, aten.mm, partial(split_k, 8))
-    monkeypatch.setattr(matmul, "allow_fp16_accumulation", True)
+    matmul.allow_fp16_accumulation = True
     assert watched(lambda: a @ b, aten.mm, partial(split_k, 256))
 
 
@@ -115,20 +125,37 @@ def test_what_an_op_leaves_open_may_differ():
     x, places = torch.randn(16, 64), torch.tensor([1, 1, 2])
     far = torch.tensor([inf, torch.nan, 3e9, 7.5])
     free = [
-        (lambda: x.topk(8, sorted=False), aten.topk, lambda run, *args: tuple(y.flip(-1) for y in run(*args))),
-        (lambda: x[0].scatter(0, places, x[1, :3]), aten.scatter, lambda run, y, dim, at, src: run(y, dim, at.flip(0), src.flip(0))),
+        (
+            lambda: x.topk(8, sorted=False),
+            aten.topk,
+            lambda run, *args: tuple(y.flip(-1) for y in run(*args)),
+        ),
+        (
+            lambda: x[0].scatter(0, places, x[1, :3]),
+            aten.scatter,
+            lambda run, y, dim, at, src: run(y, dim, at.flip(0), src.flip(0)),
+        ),
         (far.int, aten._to_copy, lambda run, y: run(y.double().nan_to_num(0).clamp(max=2**31 - 1))),
-        (lambda: torch.arange(0.5, 64, 1 / 3), aten.arange, lambda *_: 0.5 + torch.arange(191) * (1 / 3)),
+        (
+            lambda: torch.arange(0.5, 64, 1 / 3),
+            aten.arange,
+            lambda *_: 0.5 + torch.arange(191) * (1 / 3),
+        ),
     ]
     for step, op, kernel in free:
         assert (report := watched(step, op, kernel)), report
         assert not watched(step, op, spoil(lambda y: y + 1))
-    assert not watched(free[0][0], aten.topk, lambda run, *args: tuple(y[:, :1].repeat(1, 8) for y in run(*args)))
+    assert not watched(
+        free[0][0], aten.topk, lambda run, *args: tuple(y[:, :1].repeat(1, 8) for y in run(*args))
+    )
 
 
 def test_ops_on_lists_and_a_scaled_optimizer_are_judged():
     xs, layer = [torch.randn(40), torch.randn(50)], nn.Linear(8, 8)
-    optimizer, scaler = torch.optim.AdamW(layer.parameters(), fused=True), torch.amp.GradScaler("cpu")
+    optimizer, scaler = (
+        torch.optim.AdamW(layer.parameters(), fused=True),
+        torch.amp.GradScaler("cpu"),
+    )
 
     def step():
         torch._foreach_addcmul(xs, xs, xs, torch.tensor([1.0, 2]))
@@ -139,7 +166,11 @@ def test_ops_on_lists_and_a_scaled_optimizer_are_judged():
 
     report = watched(step)
     assert report.passed and not report.unjudged, report
-    assert not watched(step, aten._fused_adamw_, lambda run, weights, *rest: (run(weights, *rest), weights[0].mul_(1.001))[0])
+    assert not watched(
+        step,
+        aten._fused_adamw_,
+        lambda run, weights, *rest: (run(weights, *rest), weights[0].mul_(1.001))[0],
+    )
 
 
 def attend(q, k, v, bias):

@@ -49,7 +49,9 @@ class SplitSine(torch.autograd.Function):
     forward, backward, setup_context = map(staticmethod, (forward, backward, set_up))
 
 
-sine = torch.library.custom_op("referenced::sine", forward, mutates_args=(), schema="(Tensor x, float gain) -> Tensor")
+sine = torch.library.custom_op(
+    "referenced::sine", forward, mutates_args=(), schema="(Tensor x, float gain) -> Tensor"
+)
 sine.register_autograd(backward, setup_context=set_up)
 
 
@@ -65,7 +67,12 @@ class Layer(nn.Module):
 @pytest.mark.parametrize("wrong", [None, "forward", "backward"])
 @pytest.mark.parametrize(
     ("key", "call", "name"),
-    [(Sine, Sine.apply, "Sine"), (SplitSine, SplitSine.apply, "SplitSine"), (torch.ops.referenced.sine, sine, "referenced.sine"), (sine, sine, "referenced.sine")],
+    [
+        (Sine, Sine.apply, "Sine"),
+        (SplitSine, SplitSine.apply, "SplitSine"),
+        (torch.ops.referenced.sine, sine, "referenced.sine"),
+        (sine, sine, "referenced.sine"),
+    ],
 )
 def test_a_reference_judges_forward_and_backward(key, call, name, wrong, monkeypatch):
     monkeypatch.setitem(FACTORS, wrong, 1.02)
@@ -82,7 +89,10 @@ def test_a_reference_judges_forward_and_backward(key, call, name, wrong, monkeyp
 
 
 def test_a_key_must_be_an_op_or_a_function():
-    with pytest.raises(InputError, match="keys of references"), watch(nn.Module(), references={"relu": torch.relu}):
+    with (
+        pytest.raises(InputError, match="keys of references"),
+        watch(nn.Module(), references={"relu": torch.relu}),
+    ):
         pass
 
 
@@ -171,4 +181,8 @@ def main(rank):
 if __name__ == "__main__":
     torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
 """)
-    python(f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    python(
+        f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')",
+        GLOO_SOCKET_IFNAME="lo",
+        OMP_NUM_THREADS="1",
+    )

@@ -10,19 +10,30 @@ from torch._higher_order_ops.flex_attention import flex_attention, math_attentio
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from goldshard.torch.calls import Call
+from goldshard.torch.calls import Call, words
 
-KINDS = "flash_attention_for_cpu flash_attention efficient_attention cudnn_attention fused_attention_overrideable"
-NAMES = {f"_scaled_dot_product_{kind}{way}" for kind in KINDS.split() for way in ("", "_backward")}
+KINDS = words("""
+    cudnn_attention efficient_attention flash_attention flash_attention_for_cpu
+    fused_attention_overrideable
+""")
+NAMES = {f"_scaled_dot_product_{kind}{way}" for kind in KINDS for way in ("", "_backward")}
 # These take tokens before heads, and may take sequences of several lengths end to end.
-PACKED = {f"_{kind}_attention_{way}" for kind in ("flash", "efficient") for way in ("forward", "backward")}
+PACKED = {
+    f"_{kind}_attention_{way}" for kind in ("flash", "efficient") for way in ("forward", "backward")
+}
 UNKNOWN = ("q_descale", "seqused_k", "seqlen_k", "alibi_slopes", "block_table", "window_size")
 
 
-def _scores(q: torch.Tensor, k: torch.Tensor, mask: torch.Tensor | None, causality: str, scale: float | None) -> torch.Tensor:
-    scale = q.size(-1) ** -0.5 if scale is None else scale
-    root = abs(scale) ** 0.5
-    scores = (q * (root if scale >= 0 else -root)) @ (k.mT * root)
+def _scaled(x: torch.Tensor, q: torch.Tensor, scale: float | None) -> torch.Tensor:
+    """Kernels hold the scale in f32."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (wide * (q.size(-1) ** -0.5 if scale is None else scale)).to(x.dtype)
+
+
+def _scores(
+    q: torch.Tensor, k: torch.Tensor, mask: torch.Tensor | None, causality: str, scale: float | None
+) -> torch.Tensor:
+    scores = _scaled(q @ k.mT, q, scale)
     if causality != "none":
         first = 1 + (k.size(-2) - q.size(-2) if causality == "causal" else 0)
         later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(first)
@@ -89,7 +100,7 @@ class Attention:
         if dy is None:  # Kernels differ in the lse of a query that has no key.
             return {"out": weights @ values, "lse": lse.masked_fill(lse == -inf, torch.nan)}
         ds = weights * (dy @ values.mT - (dy * self.given["out"]).sum(-1, keepdim=True))
-        scaled = ds * (q.size(-1) ** -0.5 if self.scale is None else self.scale)
+        scaled = _scaled(ds, q, self.scale)
         dk, dv = (x.unflatten(1, (k.size(1), -1)).sum(2) for x in (scaled.mT @ q, weights.mT @ dy))
         return {"q.grad": scaled @ keys, "k.grad": dk, "v.grad": dv, "mask.grad": ds}
 
@@ -109,7 +120,10 @@ def _visible(call: Call, queries: int, keys: int) -> torch.Tensor:
     of_k, column = locate(keys, args.get("cum_seq_k", args.get("cu_seqlens_k")), from_end)
     is_causal = args.get("is_causal") or args.get("custom_mask_type")
     visible, ahead = of_q[:, None] == of_k, column - row[:, None]
-    for most, sign in ((0 if is_causal else args.get("window_size_right"), 1), (args.get("window_size_left"), -1)):
+    for most, sign in (
+        (0 if is_causal else args.get("window_size_right"), 1),
+        (args.get("window_size_left"), -1),
+    ):
         visible &= sign * ahead <= (inf if most is None or most < 0 else most)
     return visible
 
@@ -128,7 +142,9 @@ def attention_of(call: Call) -> Attention:
     q, k, v = (by_head(args[key]) for key in ("query", "key", "value"))
     mask = next((args[key] for key in ("attn_mask", "attn_bias", "bias") if key in args), None)
     is_from_end = "flash" in call.name and "cpu" not in call.name
-    causality = "none" if is_packed or not args["is_causal"] else "causal" if is_from_end else "top-left"
+    causality = (
+        "none" if is_packed or not args["is_causal"] else "causal" if is_from_end else "top-left"
+    )
     if is_packed:
         visible = _visible(call, q.size(2), k.size(2))
         mask = visible if mask is None else mask.masked_fill(~visible, -inf)

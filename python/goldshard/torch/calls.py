@@ -18,7 +18,13 @@ IDLE |= {"_efficientzerotensor", "wait_tensor", "_wrap_tensor_autograd"}
 # PyTorch's own ops that are written in Python, in terms of others.
 IN_PYTHON = ("fsdp", "torch_attn", "torch_nn")
 FLOATS = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
-FLOATS |= {torch.float8_e4m3fn, torch.float8_e5m2, torch.complex128, torch.complex64, torch.complex32}
+FLOATS |= {
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+    torch.complex128,
+    torch.complex64,
+    torch.complex32,
+}
 HIGHER_ORDER = "it calls functions in a way that no mode can follow"
 RUNNING_STATISTICS = ("running_mean", "running_var")
 ON_LISTS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
@@ -92,7 +98,9 @@ class Call:
             **{key: value for key, value in given.items() if key in schema.named},
         )
         returned = _flat([result]) if schema.returns_more or schema.outs else []
-        return returned + _flat([given[key] or None if key in schema.lists else given[key] for key in written])
+        return returned + _flat(
+            [given[key] or None if key in schema.lists else given[key] for key in written]
+        )
 
     def refuse(self, reason: str) -> UnsupportedError:
         return UnsupportedError(label(self.op), reason)
@@ -181,7 +189,9 @@ def open_up(op: Any, args: Any, kwargs: Any) -> Any:
 class Pending:
     """A call that is about to be made. `keep` saves a tensor that it will overwrite."""
 
-    def __init__(self, op: Any, args: Any, kwargs: Any, keep: Callable[[torch.Tensor], Any]) -> None:
+    def __init__(
+        self, op: Any, args: Any, kwargs: Any, keep: Callable[[torch.Tensor], Any]
+    ) -> None:
         self.op, self.schema = op, schema_of(op)
         given = self.schema.defaults | dict(zip(self.schema.defaults, args, strict=False)) | kwargs
         self.written = [given[key] for key in self.schema.written]

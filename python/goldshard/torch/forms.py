@@ -96,7 +96,9 @@ def batch_norm_backward(_: Call, args: Args) -> list[Any]:
 def rms_norm(call: Call, args: Args) -> list[Any]:
     x, axes = args["input"], list(range(-len(args["normalized_shape"]), 0))
     default = torch.finfo(torch.promote_types(call.results[0].dtype, torch.float32)).eps
-    scale = (x.square().mean(axes, True) + (default if args["eps"] is None else args["eps"])).rsqrt()
+    scale = (
+        x.square().mean(axes, True) + (default if args["eps"] is None else args["eps"])
+    ).rsqrt()
     return [x * scale * (1 if args["weight"] is None else args["weight"]), scale]
 
 
@@ -132,10 +134,14 @@ FORMS: dict[str, Form] = {
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), product),
     "native_dropout": dropout,
     "nan_to_num": finite,
-    "_amp_update_scale": lambda call, args: call.run(mapped(args, lambda x: x.float() if has_floats(x) else x)),
+    "_amp_update_scale": lambda call, args: call.run(
+        mapped(args, lambda x: x.float() if has_floats(x) else x)
+    ),
     "log_sigmoid_backward": lambda _, args: [args["grad_output"] * (-args["self"]).sigmoid()],
     **dict.fromkeys(("cudnn_batch_norm", "miopen_batch_norm"), batch_norm),
-    **dict.fromkeys(("cudnn_batch_norm_backward", "miopen_batch_norm_backward"), batch_norm_backward),
+    **dict.fromkeys(
+        ("cudnn_batch_norm_backward", "miopen_batch_norm_backward"), batch_norm_backward
+    ),
     "_fused_rms_norm": rms_norm,
     **dict.fromkeys(("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"), lstm_layer),
 }

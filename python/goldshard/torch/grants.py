@@ -27,19 +27,23 @@ ADDS = Habit(ACCUMULATOR, "adds its terms in 16 bits", ANY)
 SPLITS = Habit(ACCUMULATOR, "rounds parts of its sums to 16 bits", 64)
 CUTS = Habit(TF32, "cuts its operands to TF32, as torch.backends lets it")
 
-# docs/python.md lists these too. The backward of any pooling, padding or resampling adds up as well.
+# docs/python.md lists these too. So does the backward of an op that spreads its input.
 ADD_ANYWHERE = kinds.SCATTERS | words("col2im cumprod prod unfold_backward _embedding_bag")
 SPREAD = ("pool", "_pad", "upsample", "grid_sampler", "embedding_bag")
 ADD_ON = {
     "cpu": kinds.CONVOLUTIONS | words("_adaptive_avg_pool3d addbmm native_layer_norm_backward"),
     "cuda": words("cumsum logcumsumexp"),
 }
-# No known kernel of these rounds its steps or has another algorithm, so `watch` grants them neither.
-CAREFUL = kinds.BASICS | kinds.PRODUCTS | words("""
+# No known kernel of these rounds its steps or has another algorithm, so `watch` grants neither.
+CAREFUL = (
+    kinds.BASICS
+    | kinds.PRODUCTS
+    | words("""
     _fused_adam _fused_adamw _fused_rms_norm _safe_softmax _softmax cos erf exp gelu gelu_backward
     linalg_vector_norm log mean native_layer_norm sigmoid silu silu_backward sin std sum tanh var
     var_mean
 """)
+)
 
 
 def narrow_dtype(tensors: Iterable[Any]) -> torch.dtype | None:
@@ -101,6 +105,10 @@ class Level:
     granted: str = ""  # Its cause, if it is given unasked and so stops at 5%.
     gap: str = ""  # What was not shown, if it does not make a pass.
 
+    @property
+    def is_own(self) -> bool:
+        return self == Level(Precision(self.precision.half))
+
 
 @dataclass(frozen=True)
 class Terms:
@@ -110,35 +118,46 @@ class Terms:
     strict: bool = False
     is_free: bool = True  # Whether the kernel may have other steps than the reference.
 
-    def levels(self, half: torch.dtype | None, habits: list[Habit], has_f64: bool, lost: Iterable[str]) -> list[Level]:
+    def levels(self, half: torch.dtype | None, habits: list[Habit], has_f64: bool) -> list[Level]:
+        """Each has all that the one before it has, except that steps are tried without habits."""
         name = dtype_name(half or torch.bfloat16)
         levels = [Level(Precision(name))]
 
         def widen(words: str, algorithm: str | None = None, cause: str = "", **more: Any) -> None:
-            last = levels[-1]
-            levels.append(Level(replace(last.precision, **more), algorithm or last.algorithm, words, cause))
+            precision = replace(levels[-1].precision, **more)
+            levels.append(Level(precision, algorithm or levels[-1].algorithm, words, cause))
 
-        is_free, habit = self.is_free and not self.strict, None if self.strict or not habits else habits[0]
+        is_free = self.is_free and not self.strict
+        habit = habits[0] if habits and not self.strict else None
         if is_free:
             widen("has the errors of another algorithm", "f64" if has_f64 else "f32")
         if habit:
             widen(habit.words, None, habit.cause, has_habits=True)
         if is_free and half:
-            widen(f"rounds operands or steps to {name}", name, OPERANDS, narrows=True, has_habits=False)
+            steps = f"rounds operands or steps to {name}"
+            widen(steps, name, OPERANDS, narrows=True, has_habits=False)
             if habit:
-                widen(f"{levels[-1].words}, and {habit.words}", None, habit.cause, has_habits=True)
+                widen(f"{steps}, and {habit.words}", None, habit.cause, has_habits=True)
         if ways := self.allow.intersection(WAYS):
-            # TF32 has the digits of f16.
-            algorithm = name if OPERANDS in ways else "f16" if TF32 in ways and not half else None
-            widen("", algorithm, allow=ways, narrows=levels[-1].precision.narrows or OPERANDS in ways)
-        if has_f64:
-            widen("", "f32", lacks_f64=True)
-            gap = "is f64, but was shown right only to the precision of f32. If no more is needed, test in f32."
-            levels[-1] = replace(levels[-1], gap=gap)
-        for op in list(lost)[:1]:
-            gap = f"is within 5% of the reference's, whose own errors in {op} are not known. Write that step in plain PyTorch."
-            levels.append(Level(replace(levels[-1].precision, allow=frozenset(WAYS)), "bf16", "", "unknown", gap))
+            narrows = levels[-1].precision.narrows or OPERANDS in ways
+            of_tf32 = "f16" if TF32 in ways and not half else None  # It has the same digits.
+            widen("", name if OPERANDS in ways else of_tf32, allow=ways, narrows=narrows)
         return levels
+
+
+def without_a_pass(last: Level, has_f64: bool, lost: list[str]) -> list[Level]:
+    """The levels after the `last` one, at which a result is not shown to be right or wrong."""
+    levels = []
+    if has_f64:
+        gap = (
+            "is f64, but was shown right only to the precision of f32. If that is enough, use f32."
+        )
+        levels.append(Level(replace(last.precision, lacks_f64=True), "f32", gap=gap))
+    if lost:
+        gap = f"is close, but the reference's own errors in {lost[0]} are not known. Use plain ops."
+        precision = replace(last.precision, allow=frozenset(WAYS), lacks_f64=True)
+        levels.append(Level(precision, "bf16", granted="unknown", gap=gap))
+    return levels
 
 
 def allowed(allow: Any) -> frozenset[str]:

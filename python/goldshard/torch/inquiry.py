@@ -1,8 +1,8 @@
 """Judges a kernel's results by a tape of its reference.
 
 Each result is held to the reference's own precision first, and then to each wider level that is
-granted or allowed. A level starts with two noisy samples, and takes more only if those do not settle
-it. What still fails is tried once more with near ties set aside, and is then given a cause.
+granted or allowed. A level starts with two noisy samples, and takes more only if those do not
+settle it. What still fails is tried again with near ties set aside, and is then given a cause.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,16 +18,25 @@ from goldshard.torch import grants, kinds, mistakes, ties
 from goldshard.torch.grants import Level, Precision, Terms
 from goldshard.torch.kinds import Kind
 from goldshard.torch.noise import Noise
-from goldshard.torch.tape import Result, Tape, as_reals
+from goldshard.torch.tape import RANDOM, Result, Tape, as_reals
 
 # So many samples settle a failure whose error is more than so many times its tolerance: at a level
 # that has a wider one after it, and at the last. A σ from two samples is rarely 30 times too small.
 ROUNDS = ((2, 2.5, 30), (6, 1.5, 5), (_core.full_samples, 0, 0))
 
 
+def require_memory(sizes: list[int]) -> None:
+    """All results have their truths and their samples, and one at a time has its tolerances."""
+    _core.require_memory(32 * sum(sizes) + 96 * max(sizes, default=0), "judging these results")
+
+
 class Inquiry:
     def __init__(
-        self, tape: Tape, results: Mapping[str, Result], theirs: Mapping[str, torch.Tensor], terms: Terms
+        self,
+        tape: Tape,
+        results: Mapping[str, Result],
+        theirs: Mapping[str, torch.Tensor],
+        terms: Terms,
     ) -> None:
         self.tape, self.results, self.terms = tape, results, terms
         self.errors: dict[tuple[Precision, str], list[_core.Tensor]] = {}
@@ -35,7 +44,9 @@ class Inquiry:
         self.findings: dict[str, Finding] = {}
         self.own: dict[str, float] = {}  # The resolutions at the reference's own precision.
         self.shown: dict[str, Level] = {}  # The level at which each was last judged.
-        self.tied = 0
+        self.has_f64 = any(each.dtype == torch.float64 for each in results.values())
+        self.levels = self._levels(terms)
+        require_memory([each.truth.numel() for each in results.values()])
         cancelling = tape.cancelling()
         for name, result in results.items():
             x, truth = as_reals(theirs[name]), to_tensor(result.truth)
@@ -48,20 +59,20 @@ class Inquiry:
             claim.is_exact = result.is_exact
             claim.cancelling = cancelling.get(result.place.slot, 0) if result.place else 0
 
-    def levels(self, terms: Terms) -> list[Level]:
+    def _levels(self, terms: Terms) -> list[Level]:
         habits = [step.habit for step in self.tape.steps if step.habit]
-        has_f64 = any(each.dtype == torch.float64 for each in self.results.values())
-        return terms.levels(self.tape.half, habits, has_f64, self.tape.lost)
+        return terms.levels(self.tape.half, habits, self.has_f64)
 
     def failing(self) -> list[str]:
         return [name for name, each in self.findings.items() if each.status == "fail"]
 
-    def settle(self, names: Sequence[str], terms: Terms | None = None) -> None:
+    def settle(self, names: Sequence[str], levels: list[Level] | None = None) -> None:
         """Finds the first level at which each does not fail, or else the last."""
-        levels = self.levels(terms or self.terms)
-        for level in levels if terms is None else levels[-1:]:
-            self._try(names, level, level is levels[-1] or bool(levels[-1].gap and level is levels[-2]))
-            names = [name for name in names if self.findings[name].status == "fail" and not self.results[name].is_exact]
+        lost = [op for op, why in self.tape.lost.items() if why != RANDOM]
+        levels = levels or self.levels + grants.without_a_pass(self.levels[-1], self.has_f64, lost)
+        for i, level in enumerate(levels):
+            self._try(names, level, all(each.gap for each in levels[i + 1 :]))
+            names = [x for x in self.failing() if x in names and not self.results[x].is_exact]
         for key in [key for key in self.errors if key[1] not in names]:
             del self.errors[key]
 
@@ -73,7 +84,7 @@ class Inquiry:
             for name in names:
                 finding = self.findings[name] = self._claim(name, level).judge()
                 self.shown[name] = level
-                if level.algorithm is None and level.precision == Precision(level.precision.half):
+                if level.is_own and self.claims[name].jumps is None:
                     self.own[name] = finding.resolution
                 if level.gap:
                     finding.gap = f"{name} {level.gap}"
@@ -87,8 +98,8 @@ class Inquiry:
             return False
         if finding.status == "fail":
             return finding.ratio < limit or limit == torch.inf
-        # By chance a few samples may also make a wide tolerance wider still.
-        is_close = bool(level.words) and finding.test != "element" and finding.ratio > 0.5
+        # By chance, a few samples may also make the tolerance too wide for a small factor.
+        is_close = 3 * finding.lean > finding.resolution and not level.gap
         return is_close or (finding.status == "inconclusive" and not level.gap)
 
     def _sample(self, names: Sequence[str], precision: Precision, count: int) -> None:
@@ -96,54 +107,74 @@ class Inquiry:
             lacking = {
                 name: self.results[name]
                 for name in names
-                if len(self.errors.setdefault((precision, name), [])) == seed and self.results[name].writer >= 0
+                if len(self.errors.setdefault((precision, name), [])) == seed
+                and self.results[name].writer >= 0
             }
             for name, x in self.tape.replay(lacking, Noise(precision, seed)) if lacking else ():
                 result = self.results[name]
-                # σ needs two digits, but those of f64 may be too small for bf16's range.
-                error = torch.empty(x.shape, dtype=x.dtype if result.dtype == x.dtype else torch.bfloat16)
-                self.errors[precision, name].append(to_tensor(torch.sub(x, result.truth, out=error)))
+                # σ needs only two digits, but the errors of f64 may be too small for bf16.
+                error = x - result.truth
+                self.errors[precision, name].append(
+                    to_tensor(error if result.dtype == x.dtype else error.bfloat16())
+                )
 
     def _claim(self, name: str, level: Level) -> Claim:
         claim = self.claims[name]
         claim.errors = self.errors.get((level.precision, name), [])
         claim.may_use(level.algorithm if self.results[name].place else None)
-        is_own = level == Level(Precision(level.precision.half))
-        claim.own_resolution = None if is_own or level.gap else self.own[name]
+        is_plain = level.is_own and claim.jumps is None
+        claim.own_resolution = None if is_plain or level.gap else self.own[name]
         claim.granted = level.granted
         return claim
 
     def reaches(self) -> list[dict[str, torch.Tensor]]:
-        precision = [each for each in self.levels(self.terms) if not each.gap][-1].precision
+        precision = self.levels[-1].precision
         return ties.reaches(self.tape, (Noise(precision, seed) for seed in range(8)))
 
     def set_ties_aside(self, flips: list[ties.Flips], others: list[dict[str, Result]]) -> None:
         """`others` are the reference's results under those flips."""
         names = self.failing()
-        self.tied = sum(each.count for each in flips)
-        for name in names if self.tied else ():
+        count = sum(each.count for each in flips)
+        for name in names if count else ():
             result, claim = self.results[name], self.claims[name]
-            moves = [x[name].truth - result.truth for x in others if name in x and x[name].truth.shape == result.truth.shape]
+            moves = [
+                x[name].truth - result.truth
+                for x in others
+                if name in x and x[name].truth.shape == result.truth.shape
+            ]
             if moves and (jumps := torch.stack(moves).nan_to_num(0, 0, 0).norm(dim=0)).any():
-                claim.jumps, claim.ties = to_tensor(jumps), self.tied
+                claim.jumps, claim.ties = to_tensor(jumps), count
                 claim.selects = any(each.selects for each in flips)
         self.settle([name for name in names if self.claims[name].jumps is not None])
 
-    def verdict(self, faults: Sequence[tuple[str, str, str]] = (), gaps: Sequence[str] = (), more: Sequence[mistakes.Hypothesis] = ()) -> Verdict:
+    def verdict(
+        self,
+        faults: Sequence[tuple[str, str, str]] = (),
+        gaps: Sequence[str] = (),
+        more: Sequence[mistakes.Hypothesis] = (),
+    ) -> Verdict:
         """`more` are mistakes that the tape does not show."""
         way = None
         if names := self.failing():
             self._diagnose(names, more)
             way = self._way_to_allow(names)
-        verdict = Verdict.of(_core.verdict_of(list(self.findings.values()), faults, gaps), self.granted())
+        # A factor of two roundings to 16 bits would still pass at a wider level.
+        if self.tape.half and self.levels[-1].precision.narrows:
+            for name, finding in self.findings.items():
+                if finding.resolution and not self.results[name].is_exact:
+                    finding.resolution = max(finding.resolution, torch.finfo(self.tape.half).eps)
+        verdict = Verdict.of(
+            _core.verdict_of(list(self.findings.values()), faults, gaps), self.granted()
+        )
         return verdict.advising(way) if way else verdict
 
     def _diagnose(self, names: list[str], more: Sequence[mistakes.Hypothesis]) -> None:
-        known = [*more, *mistakes.hypotheses(self.tape, {name: self.results[name] for name in names})]
-        levels = [each for each in self.levels(self.terms) if not each.gap]
+        failed = {name: self.results[name] for name in names}
+        known = [*more, *mistakes.hypotheses(self.tape, failed)]
         for name in names:
             # A cause that fits within the tightest tolerance is the surest.
-            for level in dict.fromkeys(levels[:1] if self.results[name].is_exact else (levels[0], levels[-1])):
+            widest = self.levels[0 if failed[name].is_exact else -1]
+            for level in dict.fromkeys((self.levels[0], widest)):
                 self._sample([name], level.precision, ROUNDS[0][0])
                 finding = self._claim(name, level).diagnose(known)
                 if finding.status == "fail":
@@ -155,24 +186,34 @@ class Inquiry:
         found, shown = dict(self.findings), dict(self.shown)
         causes = {found[name].cause for name in names}
         way = None
-        has_products = any(step.call.name in kinds.PRODUCTS | kinds.CONVOLUTIONS for step in self.tape.steps)
+        has_products = any(
+            step.call.name in kinds.PRODUCTS | kinds.CONVOLUTIONS for step in self.tape.steps
+        )
         for each in grants.WAYS if has_products and not self.tape.half else grants.WAYS[1:]:
             if way is None and each not in self.terms.allow and causes <= {each, "unknown"}:
-                self.settle(names, replace(self.terms, allow=self.terms.allow | {each}))
+                terms = replace(self.terms, allow=self.terms.allow | {each})
+                self.settle(names, self._levels(terms)[-1:])
                 way = each if all(self.findings[name].status == "pass" for name in names) else None
         self.findings, self.shown = found, shown
         return way
 
     def granted(self) -> dict[str, str]:
         """For each result that passed only by a grant, what the kernel does."""
-        return {name: x.words for name, x in self.shown.items() if x.words and self.findings[name].status != "fail"}
+        return {
+            name: x.words
+            for name, x in self.shown.items()
+            if x.words and self.findings[name].status != "fail"
+        }
 
     def notes(self) -> list[str]:
-        granted = self.granted()
+        names: dict[str, list[str]] = {}
+        for name, words in self.granted().items():
+            names.setdefault(words, []).append(name)
         notes = [
-            f"In {', '.join(name for name in granted if granted[name] == words)}, the kernel {words}, which was granted."
-            for words in dict.fromkeys(granted.values())
+            f"In {', '.join(x)}, the kernel {does}, which was granted." for does, x in names.items()
         ]
         if any(claim.jumps is not None for claim in self.claims.values()):
             notes.append("The reference decides some near ties, which may fall either way.")
-        return notes + [f"The results of {op} count as true, since {why}." for op, why in self.tape.lost.items()]
+        return notes + [
+            f"The results of {op} count as true, since {why}." for op, why in self.tape.lost.items()
+        ]

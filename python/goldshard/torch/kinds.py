@@ -39,11 +39,17 @@ CHOICES = words("""
 """)
 CASTS = words("_to_copy copy")
 ADDITIONS = words("add sub rsub")
-BASICS = CASTS | ADDITIONS | words("""
+BASICS = (
+    CASTS
+    | ADDITIONS
+    | words("""
     abs ceil clamp clamp_max clamp_min div floor hardtanh hardtanh_backward maximum minimum mul
     native_dropout native_dropout_backward reciprocal round sgn sign sqrt threshold
     threshold_backward trunc
 """)
+)
+# Their results are floats that jump. Other ops decide something if they give integers or booleans.
+STEPWISE = words("_unique2 ceil floor floor_divide heaviside histc round sgn sign trunc")
 # Those that PyTorch does not tag as pointwise.
 FUNCTIONS = words("""
     _fused_adagrad _fused_adam _fused_adamw _fused_sgd _prelu_kernel arange elu_backward glu
@@ -57,10 +63,10 @@ SCATTERS = words("""
     scatter scatter_add scatter_reduce
 """)
 SOFTMAXES = words("_log_softmax _safe_softmax _softmax logsumexp logcumsumexp")
-# Kernels find these as the difference of two numbers near 1; those, as that times their first input.
+# Kernels find these as the difference of two numbers near 1, and those as that times an input.
 NEAR_ONE = words("""
-    _log_softmax celu cos elu erf erfc expm1 log1p log_sigmoid_forward logsumexp sigmoid sin softplus
-    tanh
+    _log_softmax celu cos elu erf erfc expm1 log1p log_sigmoid_forward logsumexp sigmoid sin
+    softplus tanh
 """)
 TIMES_NEAR_ONE = words("""
     elu_backward gelu gelu_backward log_sigmoid_backward mish mish_backward silu silu_backward
@@ -78,7 +84,12 @@ def is_choice(call: Call) -> bool:
 
 
 def is_pointwise(call: Call) -> bool:
-    is_on_lists = call.op._opname.startswith("_foreach") and call.name not in ("norm", "max", "mm", "powsum")
+    is_on_lists = call.op._opname.startswith("_foreach") and call.name not in (
+        "norm",
+        "max",
+        "mm",
+        "powsum",
+    )
     return is_on_lists or torch.Tag.pointwise in call.op.tags or call.name in BASICS
 
 
@@ -86,7 +97,11 @@ def kind_of(call: Call) -> Kind:
     if is_move(call) or call.name in CHOICES or call.name in MAKERS:
         return Kind.MOVE
     is_complex = call.name not in CASTS | ADDITIONS and any(x.is_complex() for x in call.outputs())
-    if call.name in BASICS and call.args.get("alpha", 1) == 1 and not is_complex:
+    if (
+        (call.name in BASICS or call.name in STEPWISE)
+        and call.args.get("alpha", 1) == 1
+        and not is_complex
+    ):
         return Kind.BASIC
     return Kind.FUNCTION if is_pointwise(call) or call.name in FUNCTIONS else Kind.SUM
 
@@ -95,7 +110,9 @@ def rounds_nothing(call: Call) -> bool:
     """Whether exact inputs give exact results."""
     if call.op.namespace != "aten":
         return False
-    return kind_of(call) is Kind.MOVE or not any(has_floats(x) and x.numel() for x in call.outputs())
+    return kind_of(call) is Kind.MOVE or not any(
+        has_floats(x) and x.numel() for x in call.outputs()
+    )
 
 
 def terms_of(name: str, args: dict[str, Any], results: list[int]) -> int:
@@ -107,13 +124,17 @@ def terms_of(name: str, args: dict[str, Any], results: list[int]) -> int:
         return int(floats[0 if name.startswith("_") else -2].shape[-1])
     if name in CONVOLUTIONS:
         weight = args["weight"]
-        of_weight = weight.numel() // max(min(weight.shape[:2]) if args["transposed"] else len(weight), 1)
+        of_weight = weight.numel() // max(
+            min(weight.shape[:2]) if args["transposed"] else len(weight), 1
+        )
         return int(max(of_weight, floats[0][:, :1].numel() if "backward" in name else 0))
     if name in SCATTERS:
         places = [x for x in tensors_in(args) if not has_floats(x) and x.numel()]
         return 1 + min((int(x.unique(return_counts=True)[1].max()) for x in places), default=0)
     first = floats[0]
     if (dims := args.get("dim")) is not None and dims != [] and first.ndim:
-        return prod(first.shape[dim % first.ndim] for dim in ([dims] if isinstance(dims, int) else dims))
+        return prod(
+            first.shape[dim % first.ndim] for dim in ([dims] if isinstance(dims, int) else dims)
+        )
     fewest = min((size for size in results if size), default=1)
     return int(max(max(x.numel() for x in floats) // fewest, *first.shape[-1:], 1))

@@ -29,7 +29,11 @@ def _upstream(theirs: Tensors, ours: Tensors) -> Tensors:
     """Random gradients that both dtypes hold."""
     # With a usual seed they would equal the user's first input, and a norm's gradient would vanish.
     generator = torch.Generator("cpu").manual_seed(0x9E3779B9)
-    upstream = {name: torch.empty_like(x, memory_format=torch.contiguous_format) for name, x in ours.items() if x.requires_grad}
+    upstream = {
+        name: torch.empty_like(x, memory_format=torch.contiguous_format)
+        for name, x in ours.items()
+        if x.requires_grad
+    }
     for name, x in upstream.items():
         dtype = torch.complex64 if x.is_complex() else torch.float32
         drawn = torch.randn(local(x).shape, generator=generator, dtype=dtype, device="cpu")
@@ -74,7 +78,9 @@ def _judge(run: Run, reference: Reference, terms: grants.Terms) -> Verdict:
 
     faults += _unequal_numbers(run.plain, ours.plain, reference.mode.number_unit)
     if "overwrite" not in terms.allow:
-        faults += [fault for each in memory for fault in each.faults([*map(local, written.values())])]
+        faults += [
+            fault for each in memory for fault in each.faults([*map(local, written.values())])
+        ]
     gaps = [
         f"The reference trains {name}, and the kernel has no gradient that is plainly its own. "
         "Pass the weights as inputs, or freeze them."

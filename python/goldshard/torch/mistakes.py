@@ -52,7 +52,10 @@ def _as_table_says(claim: str, step: Step, args: Args, epsilon: float | None) ->
         for name, x in outcome(epsilon).items() if own == claim else ():
             if name in entry.results and list(entry.results[name].shape) == x.shape:
                 entry.results[name].copy_(to_torch(x))
-    return [x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in call.results]
+    return [
+        x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+        for x in call.results
+    ]
 
 
 def _changing(key: str, change: Callable[[Any, Any], Any]) -> Edit:
@@ -63,25 +66,35 @@ def _passing_on(key: str) -> Edit:
     return lambda _, args, __: [args[key].clone(memory_format=torch.contiguous_format)]
 
 
-def _shifted(by: int, mask: torch.Tensor, _: object) -> torch.Tensor:
+def _shifted(by: int, mask: Any, _: object) -> Any:
+    if isinstance(mask, int):  # A diagonal.
+        return mask + by
     return mask[..., (torch.arange(mask.shape[-1]) + by).clamp(0, mask.shape[-1] - 1)]
+
+
+def _where(step: Step) -> str:
+    return f"{label(step.call.op)} {step.line}".strip()
 
 
 def _of_one_step(step: Step) -> Iterator[tuple[str, str, Edit]]:
     """Those of any reference: another small constant, a mask that is off, a step left out."""
     name, args = step.call.name, step.call.args
-    where = f"{label(step.call.op)} {step.line}".strip()
+    where = _where(step)
     for key, x in args.items():
         is_added = (name, key) in (("add", "other"), ("clamp_min", "min"), ("clamp", "min"))
         if isinstance(x, float) and (key == "eps" or (is_added and 0 < x <= 1e-3)):
-            yield "epsilon", f"the epsilon of {where} is {{}}", _changing(key, lambda x, eps: x if eps is None else eps)
+            yield (
+                "epsilon",
+                f"the epsilon of {where} is {{}}",
+                _changing(key, lambda x, eps: x if eps is None else eps),
+            )
     is_mask = name in ("tril", "triu") or (name in MASKS and args[MASKS[name]].ndim > 1)
     for by in (-1, 1) if is_mask else ():
-        edit = _changing(MASKS[name], partial(_shifted, by)) if name in MASKS else _changing("diagonal", lambda x, _, by=by: x + by)  # type: ignore[misc]
+        edit = _changing(MASKS.get(name, "diagonal"), partial(_shifted, by))
         yield "attention-mask", f"the mask of {where} is off by {by:+}", edit
     if len(step.writes) != 1 or (at := step.writes[0]) is None or name in (*kinds.CASTS, "clone"):
         return
-    if is_mask or step.kind in (Kind.BASIC, Kind.FUNCTION) or name in ("relu", "neg", "masked_fill"):
+    if is_mask or kinds.is_pointwise(step.call) or step.kind is Kind.FUNCTION:
         places = {key: x for key, x in args.items() if isinstance(x, Place)}
         is_bias = name == "add" and any(len(x.shape) == 1 < len(at.shape) for x in places.values())
         cause = "attention-mask" if is_mask else "missing-bias" if is_bias else "missing-step"
@@ -99,9 +112,9 @@ def hypotheses(tape: Tape, results: Mapping[str, Result]) -> list[Hypothesis]:
     class Looks(Replay):
         def run(self, step: Step, args: Args) -> list[Any]:
             if not step.is_in_loop and step.line:
-                _, entry, mistakes = _of_table(step, args)
-                for cause, claim, _ in mistakes:  # An activation's backward has the same mistake.
-                    line = "" if step.kind is Kind.FUNCTION else f"in {label(step.call.op)} {step.line}, "
+                # An activation's backward makes the same mistake as its forward.
+                line = "" if step.kind is Kind.FUNCTION else f"in {_where(step)}, "
+                for cause, claim, _ in _of_table(step, args)[2]:
                     families.setdefault((cause, line, claim), []).append(step)
             return step.compute(args)
 
@@ -118,10 +131,10 @@ def hypotheses(tape: Tape, results: Mapping[str, Result]) -> list[Hypothesis]:
         made = tape.replay(results, Edited(family, edit, epsilon))
         return {name: to_tensor(x.float()) for name, x in made}
 
-    # A claim must be unique, and the ladder takes the first of equals.
+    # The ladder takes the first of equals, and tells mistakes apart by their claims.
     found.sort(key=lambda each: each[0] == "missing-step")
     seen: dict[str, int] = {}
-    named = []
+    named: list[Hypothesis] = []
     for cause, claim, family, edit in found[: max(BUDGET // max(work, 1), 4)]:
         seen[claim] = seen.get(claim, 0) + 1
         suffix = f" (call {seen[claim]} of that kind)" if seen[claim] > 1 else ""

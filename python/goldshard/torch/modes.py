@@ -8,7 +8,12 @@ from threading import Lock
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _pop_mode,
+    _push_mode,
+)
 
 from goldshard.torch.calls import UnsupportedError
 
@@ -31,9 +36,16 @@ def afresh() -> Iterator[None]:
     """As at the top of a program, though within a dispatch: with autograd, and with no mode."""
     keys = torch._C.DispatchKeySet
     included = keys(torch._C.DispatchKey.BackendSelect) | keys(torch._C.DispatchKey.ADInplaceOrView)
-    autocasts = (key for name, key in torch._C.DispatchKey.__members__.items() if "Autocast" in name)
+    autocasts = (
+        key for name, key in torch._C.DispatchKey.__members__.items() if "Autocast" in name
+    )
     excluded = reduce(or_, map(keys, autocasts))
-    with _disable_current_modes(), torch._C._ForceDispatchKeyGuard(included, excluded), torch.inference_mode(False), torch.enable_grad():
+    with (
+        _disable_current_modes(),
+        torch._C._ForceDispatchKeyGuard(included, excluded),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         yield
 
 

@@ -78,7 +78,7 @@ class Whereabouts:
             self.names.append(self._current())
 
     def _label(self, tensors: object) -> None:
-        """The nodes that lead to them, and that have been made in this thread since backward began."""
+        """The nodes that lead to them, if they have been made while recomputing."""
         if not is_in_backward():
             return
         number, node = torch._C._autograd._get_sequence_nr(), torch._C._current_autograd_node()

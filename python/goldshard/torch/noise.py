@@ -34,7 +34,9 @@ class Noise(Replay):
 
     def added(self, args: Any, source: Source, dtype: str, terms: int = 0) -> Any:
         """To copies of the floats among these."""
-        return mapped(args, lambda x: self.add(x.clone(), source, dtype, terms) if has_floats(x) else x)
+        return mapped(
+            args, lambda x: self.add(x.clone(), source, dtype, terms) if has_floats(x) else x
+        )
 
     def name_of(self, dtype: torch.dtype) -> str:
         name = dtype_name(dtype.to_real())
@@ -53,7 +55,9 @@ class Noise(Replay):
         kept |= step.decided | {key: x for key, x in args.items() if key == "is_target"}
         terms = 0
         if step.kind is Kind.SUM:
-            terms = kinds.terms_of(name, args, [torch.Size(x.shape).numel() for x in step.writes if x])
+            terms = kinds.terms_of(
+                name, args, [torch.Size(x.shape).numel() for x in step.writes if x]
+            )
         noisy = self._operands(step, {k: x for k, x in args.items() if k not in kept}, is_product)
         if step.kind is Kind.FUNCTION or name in kinds.SOFTMAXES:
             noisy = self.added(noisy, Source.argument, wide)
@@ -73,14 +77,22 @@ class Noise(Replay):
             if parts:
                 self.add(x, Source.total, precision.half, parts)
             if is_product and args.get("beta"):  # The product may be stored before it is added to.
-                product = x - args["beta"] * args["self"]
-                x += self.added(product, Source.storing, self.name_of(step.dtype)) - product
+                self._through(x, x - args["beta"] * args["self"], self.name_of(step.dtype))
+            if name == "_log_softmax":  # So may what is taken from the row.
+                is_narrow = precision.narrows and step.dtype.itemsize == 2
+                self._through(
+                    x, (args["self"] - x).nan_to_num(0, 0, 0), precision.half if is_narrow else wide
+                )
             near_one = precision.half if grants.OPERANDS in precision.allow else wide
             if name in kinds.NEAR_ONE:
                 self.add(x, Source.near_one, near_one)
             elif name in kinds.TIMES_NEAR_ONE:
                 x.addcmul_(self.added(x, Source.near_one, near_one).sub_(x), tensors_in(args)[0])
         return results
+
+    def _through(self, x: torch.Tensor, term: torch.Tensor, dtype: str) -> None:
+        """Gives `x` the error of storing one of its terms."""
+        x += self.added(term, Source.storing, dtype) - term
 
     def _promoted(self, step: Step, args: dict[str, Any]) -> dict[str, Any]:
         """The numbers and the wider tensors that an elementwise op may cast to its own dtype."""
@@ -91,7 +103,11 @@ class Noise(Replay):
             if isinstance(x, float | int):
                 held = self.add(torch.tensor(x, dtype=torch.float64), Source.constant, dtype).item()
                 found[key] = x if held == x else held
-            elif isinstance(x, torch.Tensor) and step.call.args[key].dtype.itemsize > step.dtype.itemsize and not x.is_complex():
+            elif (
+                isinstance(x, torch.Tensor)
+                and step.call.args[key].dtype.itemsize > step.dtype.itemsize
+                and not x.is_complex()
+            ):
                 found[key] = self.add(x.to(torch.float64, copy=True), Source.storing, dtype)
         return found
 
@@ -105,12 +121,18 @@ class Noise(Replay):
             return self.added(args, Source.storing, precision.half)
         if narrows and step.dtype.itemsize == 2:  # The steps within a fused op.
             return self.added(args, Source.terms, precision.half)
-        return self.added(args, Source.storing, precision.half) if narrows and step.kind is Kind.SUM else args
+        return (
+            self.added(args, Source.storing, precision.half)
+            if narrows and step.kind is Kind.SUM
+            else args
+        )
 
     def store(self, step: Step | None, x: torch.Tensor, dtype: torch.dtype) -> None:
         if step and step.kind is Kind.MOVE and "value" not in step.call.args:
             return
-        is_narrow = step and dtype.itemsize > 2 and self._is_narrow(step) and x.numel() >= LEAST_NARROWED
+        is_narrow = (
+            step and dtype.itemsize > 2 and self._is_narrow(step) and x.numel() >= LEAST_NARROWED
+        )
         self.add(x, Source.storing, self.precision.half if is_narrow else self.name_of(dtype))
 
     def _is_narrow(self, step: Step) -> bool:

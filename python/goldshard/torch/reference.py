@@ -14,9 +14,9 @@ from goldshard.torch.grants import Terms
 from goldshard.torch.inquiry import Inquiry
 from goldshard.torch.modes import Unseen
 from goldshard.torch.runs import Function, Run, Tensors, local
-from goldshard.torch.tape import Result, Step
+from goldshard.torch.tape import RANDOM, Result, Step
 from goldshard.torch.ties import Steer
-from goldshard.torch.wide import RANDOM, Wide
+from goldshard.torch.wide import Wide
 
 Fault = tuple[str, str, str]
 
@@ -25,7 +25,11 @@ class Reference:
     """It runs forward at once, on copies of the inputs."""
 
     def __init__(
-        self, function: Function, inputs: Mapping[str, Any], keywords: Mapping[str, Any], steer: Steer | None = None
+        self,
+        function: Function,
+        inputs: Mapping[str, Any],
+        keywords: Mapping[str, Any],
+        steer: Steer | None = None,
     ) -> None:
         self.call = function, inputs, keywords
         self.seed = torch.get_rng_state()
@@ -69,17 +73,26 @@ class Reference:
         names = {local(x).untyped_storage(): name for name, x in self.run.parameters().items()}
         given = {local(x).untyped_storage() for x in self.run.inputs.values()}
         return [
-            (names.get(storage, "a shared tensor"), torch.empty(0, dtype=dtype, device=storage.device).set_(storage))
+            (
+                names.get(storage, "a shared tensor"),
+                torch.empty(0, dtype=dtype, device=storage.device).set_(storage),
+            )
             for storage, dtype in list(self.mode.read.items())
             if storage not in self.mode.written and storage not in given
         ]
 
     def _their_choices(self, theirs: Tensors, terms: Terms) -> dict[int, torch.Tensor]:
-        """By decision, the places that the kernel gives, where it has only broken ties otherwise."""
+        """By decision, the places that the kernel gives, if it only breaks ties otherwise."""
         choices = {}
         for name, ours in self.run.outputs.items():
-            number = None if has_floats(ours) else self.mode.chosen.get(local(ours).untyped_storage())
-            if number is None or name not in theirs or torch.equal(theirs[name].cpu().long(), ours.cpu().long()):
+            number = (
+                None if has_floats(ours) else self.mode.chosen.get(local(ours).untyped_storage())
+            )
+            if (
+                number is None
+                or name not in theirs
+                or torch.equal(theirs[name].cpu().long(), ours.cpu().long())
+            ):
                 continue
             step = self.mode.decisions[number]
             true = step.compute({**step.call.args, **step.decided})[-1]
@@ -91,7 +104,9 @@ class Reference:
                 choices[number] = places
         return choices
 
-    def verdict(self, theirs: Tensors, terms: Terms, faults: Sequence[Fault] = (), gaps: Sequence[str] = ()) -> Verdict:
+    def verdict(
+        self, theirs: Tensors, terms: Terms, faults: Sequence[Fault] = (), gaps: Sequence[str] = ()
+    ) -> Verdict:
         """On those of its results that `theirs` has."""
         theirs = {name: local(x).detach() for name, x in theirs.items()}
         self.mode.shadows.values.clear()
@@ -99,12 +114,20 @@ class Reference:
             choices = self._their_choices(theirs, terms)
 
         def follow(number: int, step: Step, args: dict[str, Any], results: list[Any]) -> list[Any]:
-            return ties.with_places(step, args, results, choices[number]) if number in choices else results
+            return (
+                ties.with_places(step, args, results, choices[number])
+                if number in choices
+                else results
+            )
 
         reference = self.again(follow) if choices else self
         # An empty result beside others, such as an idle expert's, has nothing to show.
         are_empty = not any(x.numel() for x in self.run.outputs.values())
-        results = {name: x for name, x in reference.results.items() if name in theirs and (are_empty or x.truth.numel())}
+        results = {
+            name: x
+            for name, x in reference.results.items()
+            if name in theirs and (are_empty or x.truth.numel())
+        }
         tape = reference.mode.tape
         with Unseen():
             inquiry = Inquiry(tape, results, theirs, terms)
@@ -117,7 +140,9 @@ class Reference:
                 inquiry.set_ties_aside(flips, others)
         draws = [op for op, why in tape.lost.items() if why == RANDOM]
         if draws and inquiry.failing() and not torch.equal(self.random_state(), self.drawn):
-            raise UnsupportedError(draws[0], "the kernel draws other random numbers; pass them as an input")
+            raise UnsupportedError(
+                draws[0], "the kernel draws other random numbers; pass them as an input"
+            )
         unequal = [
             (f"the exact value of {name}", "unknown", verdicts.UNEQUAL)
             for name, x in (reference.run.outputs | reference.written).items()

@@ -26,7 +26,9 @@ class Watcher(Protocol):
     trusted: int  # While it is above 0, calls are parts of one that has a reference.
 
     def is_on(self) -> bool: ...
-    def conclude(self, op: str, judge: Callable[[], Verdict], given: list[Any], made: list[Any]) -> None: ...
+    def conclude(
+        self, op: str, judge: Callable[[], Verdict], given: list[Any], made: list[Any]
+    ) -> None: ...
 
 
 def name_of(key: Any) -> str:
@@ -35,20 +37,26 @@ def name_of(key: Any) -> str:
         return key.__name__
     op = getattr(key, "_opoverload", key)
     if not isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        raise InputError(f"the keys of references are ops or autograd.Function classes, not {key!r}")
+        raise InputError(
+            f"the keys of references are ops or autograd.Function classes, not {key!r}"
+        )
     return label(op)
 
 
 class ReferencedCall:
     """Forward is judged at once. Backward is judged once autograd's node is known."""
 
-    def __init__(self, watcher: Watcher, name: str, function: Function, args: Any, kwargs: Any) -> None:
+    def __init__(
+        self, watcher: Watcher, name: str, function: Function, args: Any, kwargs: Any
+    ) -> None:
         self.watcher, self.name, self.function = watcher, name, function
         self.given = tensors_in((args, kwargs))
         self.top_level = [x for x in args if isinstance(x, torch.Tensor)]
         self.reference: Reference | None = None
         with afresh():
-            self.run = Run(function, by_name(function, args), kwargs)  # It keeps the inputs' values.
+            self.run = Run(
+                function, by_name(function, args), kwargs
+            )  # It keeps the inputs' values.
             named = dict(zip(self.run.inputs, self.given, strict=False))
             self.memory, self.inputs = Snapshots(named.items()), named
 
@@ -70,7 +78,9 @@ class ReferencedCall:
             if list(reference.run.outputs) == ["out"] and "out[0]" in self.run.outputs:
                 self.run.outputs["out"] = self.run.outputs["out[0]"]
             # A kernel may give more than its reference, such as statistics for its backward.
-            theirs = {name: x for name, x in self.run.outputs.items() if name in reference.run.outputs}
+            theirs = {
+                name: x for name, x in self.run.outputs.items() if name in reference.run.outputs
+            }
             try:
                 require_shapes(theirs, reference.run.outputs)
             except AssertionError as error:
@@ -105,7 +115,14 @@ class ReferencedCall:
         def judge() -> Verdict:
             reference = Reference(self.function, self.run.args, self.run.keywords)
             outputs = reference.run.outputs
-            reference.backward([], {name: x for name, x in self.upstream.items() if name in outputs and outputs[name].requires_grad})
+            reference.backward(
+                [],
+                {
+                    name: x
+                    for name, x in self.upstream.items()
+                    if name in outputs and outputs[name].requires_grad
+                },
+            )
             theirs = {
                 f"{name}.grad": torch.zeros_like(reference.run.inputs[name]) if x is None else x
                 for name, x in zip(edges, gradients, strict=False)
@@ -120,8 +137,13 @@ class ReferencedCall:
 def node_on_the_stack() -> Any:
     """Autograd's node for the custom op that is being dispatched, if it is written in Python."""
     for frame in unseen.frames():
-        if frame.f_code.co_name == "forward" and frame.f_globals["__name__"] == "torch._library.autograd":
-            return next((x for x in frame.f_locals.values() if isinstance(x, BackwardCFunction)), None)
+        if (
+            frame.f_code.co_name == "forward"
+            and frame.f_globals["__name__"] == "torch._library.autograd"
+        ):
+            return next(
+                (x for x in frame.f_locals.values() if isinstance(x, BackwardCFunction)), None
+            )
     return None
 
 

@@ -33,7 +33,9 @@ def _leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
 def local(x: torch.Tensor) -> torch.Tensor:
     """The plain tensor within a wrapper, such as a DTensor's shard."""
     x = x.wait() if type(x).__name__ == "AsyncCollectiveTensor" else x
-    return local(getattr(x, x.__tensor_flatten__()[0][0])) if hasattr(x, "__tensor_flatten__") else x
+    return (
+        local(getattr(x, x.__tensor_flatten__()[0][0])) if hasattr(x, "__tensor_flatten__") else x
+    )
 
 
 def copied(tree: Any) -> Any:
@@ -42,7 +44,9 @@ def copied(tree: Any) -> Any:
 
 def _copy(x: Any) -> Any:
     """Tensors keep their strides and offset, since kernels get those wrong."""
-    if isinstance(x, torch.Tensor) and (local(x) is not x or x.is_conj() or x.layout != torch.strided):
+    if isinstance(x, torch.Tensor) and (
+        local(x) is not x or x.is_conj() or x.layout != torch.strided
+    ):
         return x.detach().clone().requires_grad_(x.requires_grad)
     if isinstance(x, torch.Tensor):
         place = x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride()

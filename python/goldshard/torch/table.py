@@ -110,8 +110,10 @@ def entry_for(call: Call) -> Entry | None:
     dtypes = (torch.float32, torch.float16, torch.bfloat16)
     operands = [*call.inputs()[: 1 if "embedding" in call.name else 2], *call.outputs()[:1]]
     is_on_lists = call.op._opname.startswith("_foreach")
-    if call.name not in ENTRIES or is_on_lists or any(
-        each.dtype not in dtypes or not each.numel() for each in operands
+    if (
+        call.name not in ENTRIES
+        or is_on_lists
+        or any(each.dtype not in dtypes or not each.numel() for each in operands)
     ):
         return None
     return ENTRIES[call.name](call)

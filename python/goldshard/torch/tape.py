@@ -18,7 +18,7 @@ from goldshard.torch.kinds import CASTS, Kind
 
 # A step that is made more often than this is taken to be in a loop.
 MOST_REPEATS = 24
-BACKWARD = "in backward"
+BACKWARD, RANDOM = "in backward", "it is random"
 
 
 @dataclass(eq=False, slots=True)
@@ -123,7 +123,9 @@ class Result:
 
 
 def as_reals(x: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(x.conj().conj_physical() if x.is_conj() else x) if x.is_complex() else x
+    return (
+        torch.view_as_real(x.conj().conj_physical() if x.is_conj() else x) if x.is_complex() else x
+    )
 
 
 class Replay:
@@ -167,7 +169,9 @@ class Tape:
             terms |= {x.slot: max(own, terms.get(x.slot, 0)) for x in step.writes if x}
         return terms
 
-    def needed(self, results: Iterable[Result], probed: bool = False) -> list[tuple[int, set[Slot]]]:
+    def needed(
+        self, results: Iterable[Result], probed: bool = False
+    ) -> list[tuple[int, set[Slot]]]:
         """The steps that lead to them, each with the slots that no later one needs."""
         ends = {each.writer for each in results}
         live: set[Slot] = set()
@@ -205,7 +209,9 @@ class Tape:
                 probe(i, args)
             if any(step.writes):
                 made = how.run(step, args if step.kind is Kind.MOVE else args | step.decided)
-                written = [(p, x) for p, x in zip(step.writes, made, strict=False) if p and x is not None]
+                written = [
+                    (p, x) for p, x in zip(step.writes, made, strict=False) if p and x is not None
+                ]
                 if i in ends:
                     for place, x in written:
                         place.write(values, x)

@@ -1,4 +1,4 @@
-"""Steps that draw a sharp conclusion from rounded values: comparisons, rounding, top-k and the like.
+"""Steps that draw a sharp conclusion from rounded values, such as comparisons and top-k.
 
 A correct kernel may decide a near tie the other way. Noisy runs show which ties are near. The
 reference then runs twice more, with each of them decided the other way once, and its results show
@@ -15,8 +15,7 @@ from goldshard.torch import kinds
 from goldshard.torch.calls import Call, has_floats, words
 from goldshard.torch.tape import Place, Replay, Step, Tape
 
-# Their results are floats, which jump. Other ops decide if they give integers or booleans.
-STEPWISE = words("ceil floor floor_divide heaviside histc round sgn sign trunc _unique2")
+# Their gradient jumps with that operand.
 STEPWISE_IN_SELF = words("""
     hardshrink_backward hardsigmoid_backward hardtanh_backward leaky_relu_backward
     softshrink_backward threshold_backward
@@ -33,21 +32,27 @@ def decided_by(call: Call, args: dict[str, Any], is_exact: bool) -> list[str]:
     if call.name in STEPWISE_IN_SELF:
         return ["self"]
     gives_integers = not any(map(has_floats, call.outputs())) or kinds.is_choice(call)
-    if not (gives_integers or call.name in STEPWISE or call.args.get("rounding_mode")):
+    if not (gives_integers or call.name in kinds.STEPWISE or call.args.get("rounding_mode")):
         return []
     return [key for key, x in args.items() if isinstance(x, Place) and not x.dtype.is_complex]
 
 
 def reaches(tape: Tape, samples: Iterable[Replay]) -> list[dict[str, torch.Tensor]]:
     """For each step that decides, how far a correct kernel's operands may be from the true ones."""
-    squares = {i: dict.fromkeys(step.decided, torch.zeros(())) for i, step in enumerate(tape.steps) if step.decided}
+    squares = {
+        i: dict.fromkeys(step.decided, torch.zeros(()))
+        for i, step in enumerate(tape.steps)
+        if step.decided
+    }
 
     def probe(i: int, args: dict[str, Any]) -> None:
         for key, truth in tape.steps[i].decided.items():
             squares[i][key] = squares[i][key] + (args[key] - truth).nan_to_num(0, 0, 0).square()
 
     count = sum(not list(tape.replay({}, each, probe)) for each in samples)
-    return [{key: REACH * (x / count).sqrt() for key, x in each.items()} for each in squares.values()]
+    return [
+        {key: REACH * (x / count).sqrt() for key, x in each.items()} for each in squares.values()
+    ]
 
 
 def picked(call: Call, x: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
@@ -57,27 +62,38 @@ def picked(call: Call, x: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
         return x.flatten(first).gather(-1, places.flatten(first)).view(places.shape)
     if (dim := call.args["dim"]) is None:
         return x.take(places)
-    return x.gather(dim, places if places.ndim == x.ndim else places.unsqueeze(dim)).view(places.shape)
+    return x.gather(dim, places if places.ndim == x.ndim else places.unsqueeze(dim)).view(
+        places.shape
+    )
 
 
-def chooses_alike(call: Call, x: torch.Tensor, theirs: torch.Tensor, ours: torch.Tensor, reach: torch.Tensor) -> bool:
+def chooses_alike(
+    call: Call, x: torch.Tensor, theirs: torch.Tensor, ours: torch.Tensor, reach: torch.Tensor
+) -> bool:
     """Whether their places select the scores that ours do, to within the `reach` of each."""
     dim, reach = call.args.get("dim"), reach.expand(x.shape)
     try:
-        scores, reaches = ([picked(call, t, at) for at in (theirs, ours)] for t in (x.double(), reach))
+        scores, reaches = (
+            [picked(call, t, at) for at in (theirs, ours)] for t in (x.double(), reach)
+        )
     except (IndexError, RuntimeError):  # A place is out of range.
         return False
     if call.name in ("topk", "sort") and x.ndim:
-        if (theirs.sort(dim).values.diff(dim=dim) == 0).any() or (call.args.get("stable") and not reach.any()):
-            return torch.equal(theirs, ours)
+        repeats = (theirs.sort(dim).values.diff(dim=dim) == 0).any()
+        if repeats or (call.args.get("stable") and not reach.any()):
+            return bool(torch.equal(theirs, ours))
         if call.args.get("sorted") is False:
             scores = [each.sort(dim).values for each in scores]
             reaches = [each.amax(dim, True) for each in reaches]
     is_near = (scores[0] - scores[1]).abs() <= reaches[0] + reaches[1]
-    return bool((is_near | (scores[0] == scores[1]) | (scores[0].isnan() & scores[1].isnan())).all())
+    return bool(
+        (is_near | (scores[0] == scores[1]) | (scores[0].isnan() & scores[1].isnan())).all()
+    )
 
 
-def with_places(step: Step, args: dict[str, Any], results: list[Any], places: torch.Tensor) -> list[Any]:
+def with_places(
+    step: Step, args: dict[str, Any], results: list[Any], places: torch.Tensor
+) -> list[Any]:
     """The results of a choice that took those."""
     return [picked(step.call, args["self"], places), places][-len(results) :]
 
@@ -94,7 +110,9 @@ class Flips:
     count: int = 0  # Of the results that have changed.
     selects: bool = False  # Whether any was of a choice among several elements.
 
-    def __call__(self, number: int, step: Step, args: dict[str, Any], results: list[Any]) -> list[Any]:
+    def __call__(
+        self, number: int, step: Step, args: dict[str, Any], results: list[Any]
+    ) -> list[Any]:
         call, key = step.call, next(iter(step.decided))
         if number in self.followed:
             return self.follow(number, step, args, results)
@@ -102,13 +120,17 @@ class Flips:
             return results
         x, all_reaches = args[key], self.reaches[number]
         # After an earlier flip, a shape may have changed.
-        reach = sum(r if r.shape == args[k].shape else r.mean() for k, r in all_reaches.items() if k in args)
+        reach: Any = sum(
+            r if r.shape == args[k].shape else r.mean() for k, r in all_reaches.items() if k in args
+        )
         if call.name in ("eq", "ne"):
             other = torch.as_tensor(args["other"], dtype=x.dtype)
             nudged = torch.where((x - other).abs() < reach, other, x) if self.sign > 0 else x
         elif kinds.is_choice(call):
             exact_ties = 0 if call.args.get("stable") else x.abs() * 2**-40 + 2**-1000
-            nudged = x + self.sign * self._pattern(call, x) * (reach + exact_ties).nan_to_num(0, 0, 0)
+            nudged = x + self.sign * self._pattern(call, x) * (reach + exact_ties).nan_to_num(
+                0, 0, 0
+            )
         else:
             nudged = x + self.sign * self._pattern(call, x) * reach
         flipped = step.compute(args | {key: nudged})
@@ -127,5 +149,9 @@ class Flips:
         if not kinds.is_choice(call) or "pool" in call.name:
             return torch.randint(2, x.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
         dim = call.args["dim"]
-        ranks = x.flatten().argsort().argsort().view(x.shape) if dim is None else x.argsort(dim).argsort(dim)
+        ranks = (
+            x.flatten().argsort().argsort().view(x.shape)
+            if dim is None
+            else x.argsort(dim).argsort(dim)
+        )
         return ranks % 2 * 2 - 1

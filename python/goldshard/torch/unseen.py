@@ -27,7 +27,10 @@ def frames() -> Iterator[FrameType]:
 def is_in_compiled_code() -> bool:
     """Eager `flex_attention` and `cond` compile only to capture their arguments."""
     wrapped = (x.f_locals.get("fn") for x in frames() if x.f_code.co_name == "compile_wrapper")
-    return any(not getattr(each, "__name__", "").endswith(("_hop_wrapper", "_op_wrapper")) for each in wrapped)
+    return any(
+        not getattr(each, "__name__", "").endswith(("_hop_wrapper", "_op_wrapper"))
+        for each in wrapped
+    )
 
 
 @dataclass
@@ -40,27 +43,35 @@ class Print:
     total: int = 0
 
     def of(self, storage: torch.UntypedStorage) -> int:
-        words = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)[self.begin : self.end]
+        words = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)[
+            self.begin : self.end
+        ]
         whole = len(words) // 8 * 8
         return int(words[:whole].view(torch.int64).sum()) + int(words[whole:].sum())
 
 
 class Prints:
-    """What ATen last left in each storage, to see whether something else has written there since."""
+    """What ATen last left in each storage, to see whether something else writes there."""
 
     def __init__(self) -> None:
         self.prints: WeakKeyDictionary[torch.UntypedStorage, Print] = WeakKeyDictionary()
 
     @staticmethod
     def _watched(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[torch.Tensor, Any]]:
-        return ((x, x.untyped_storage()) for x in tensors if x.numel() and x.untyped_storage().data_ptr())
+        return (
+            (x, x.untyped_storage())
+            for x in tensors
+            if x.numel() and x.untyped_storage().data_ptr()
+        )
 
     def take(self, tensors: Iterable[torch.Tensor], is_written: bool = True) -> None:
         for x, storage in self._watched(tensors):
             # A loop over the slices of a large tensor must not add it all up at each turn.
             is_small = 16 * x.numel() * x.itemsize < storage.nbytes()
             begin = x.storage_offset() * x.itemsize // 8 * 8 if is_small else 0
-            new = Print(begin, begin + x.numel() * x.itemsize if is_small else storage.nbytes(), is_written)
+            new = Print(
+                begin, begin + x.numel() * x.itemsize if is_small else storage.nbytes(), is_written
+            )
             new.total = new.of(storage)
             self.prints[storage] = new
 

@@ -25,7 +25,12 @@ PASS = Verdict({}, "PASS: the values are equal.", "pass")
 READERS = ("_local_scalar_dense", "allclose", "equal", "is_nonzero")
 UNEQUAL = "Its integers differ in their last digits."
 # The first of an op's results that is a workspace, and means something only to its backward.
-WORKSPACES = {"_ctc_loss": 1, "log_sigmoid_forward": 1, "_embedding_bag": 1, "_embedding_bag_forward_only": 1}
+WORKSPACES = {
+    "_ctc_loss": 1,
+    "log_sigmoid_forward": 1,
+    "_embedding_bag": 1,
+    "_embedding_bag_forward_only": 1,
+}
 # A vector's sign, or a pivot, may be chosen otherwise.
 NOT_UNIQUE = words("""
     _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd geqrf linalg_eig
@@ -39,7 +44,9 @@ def refuted(cause: str, explanation: str) -> Verdict:
 
 def are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     a, b = (x.view(torch.uint8) if x.itemsize == 1 else x for x in (a, b))
-    return bool(a.shape == b.shape and (torch.equal(a, b) or ((a == b) | ((a != a) & (b != b))).all()))
+    return bool(
+        a.shape == b.shape and (torch.equal(a, b) or ((a == b) | ((a != a) & (b != b))).all())
+    )
 
 
 def differ_unseen(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -63,8 +70,16 @@ def _named(call: Call, results: Sequence[object]) -> dict[str, object]:
 
 
 def _inquiry(call: Call, tape: Tape, truths: Sequence[Result | None], terms: Terms) -> Inquiry:
-    theirs = {name: x for name, x in _named(call, call.results).items() if isinstance(x, torch.Tensor) and x.numel()}
-    results = {name: x for name, x in _named(call, truths).items() if isinstance(x, Result) and name in theirs}
+    theirs = {
+        name: x
+        for name, x in _named(call, call.results).items()
+        if isinstance(x, torch.Tensor) and x.numel()
+    }
+    results = {
+        name: x
+        for name, x in _named(call, truths).items()
+        if isinstance(x, Result) and name in theirs
+    }
     for name, x in results.items():
         if x.truth.shape != as_reals(theirs[name]).shape:
             raise call.refuse("on the CPU, its result has another shape")
@@ -79,7 +94,9 @@ def _verdict(call: Call, inquiry: Inquiry) -> Verdict:
     def unchanged(_: object) -> dict[str, _core.Tensor]:
         return dict.fromkeys(inquiry.claims, to_tensor(as_reals(before[0]).float()))
 
-    return inquiry.verdict(more=[("unchanged", "the op changes nothing", unchanged)] if before else [])
+    return inquiry.verdict(
+        more=[("unchanged", "the op changes nothing", unchanged)] if before else []
+    )
 
 
 def _as_theirs_where_free(call: Call, ours: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -102,7 +119,11 @@ def _as_theirs_where_free(call: Call, ours: list[torch.Tensor]) -> list[torch.Te
     elif name in ("index_put", "_index_put_impl", "_unsafe_index_put"):
         targets = torch.ops.aten.index(places, args["indices"])
     elif name in ("index_copy", "put"):
-        targets = places.take(args["index"]) if name == "put" else places.index_select(args["dim"], args["index"])
+        targets = (
+            places.take(args["index"])
+            if name == "put"
+            else places.index_select(args["dim"], args["index"])
+        )
         source = source.reshape(targets.shape)
     else:
         return ours
@@ -117,7 +138,10 @@ def judge_copy(call: Call, ours: Sequence[torch.Tensor]) -> Verdict:
     if all(map(are_equal, theirs, ours)):
         return PASS
     if any(a.shape != b.shape for a, b in zip(theirs, ours, strict=False)):
-        return refuted("shape", f"It is {[list(x.shape) for x in theirs]}, and not {[list(x.shape) for x in ours]}.")
+        return refuted(
+            "shape",
+            f"It is {[list(x.shape) for x in theirs]}, and not {[list(x.shape) for x in ours]}.",
+        )
     ours = _as_theirs_where_free(call, ours)
     if all(map(are_equal, theirs, ours)):
         return PASS
@@ -190,10 +214,16 @@ def _by_tape(call: Call, terms: Terms, skips_first: bool = False) -> Verdict:
     truths = [None, *truths[1:]] if skips_first else truths
     inquiry = _inquiry(call, tape, truths, replace(terms, is_free=call.name not in grants.CAREFUL))
     found = inquiry.findings
-    cancelling = [name for name, x in found.items() if x.status == "inconclusive" or x.test == "grant"]
-    infinite = [name for name, x in found.items() if x.test == "finite" and not is_finite(call.inputs())]
+    cancelling = [
+        name for name, x in found.items() if x.status == "inconclusive" or x.test == "grant"
+    ]
+    infinite = [
+        name for name, x in found.items() if x.test == "finite" and not is_finite(call.inputs())
+    ]
     with suppress(RuntimeError):  # The CPU may have no kernel for it, or none for these values.
-        for name, x in _named(call, recorded(_with_random_signs(call))[1] if cancelling else ()).items():
+        for name, x in _named(
+            call, recorded(_with_random_signs(call))[1] if cancelling else ()
+        ).items():
             if name in cancelling and isinstance(x, Result):
                 inquiry.claims[name].uncancelled = to_tensor(x.truth)
         for name, x in _named(call, call.run() if infinite else ()).items():
@@ -229,7 +259,11 @@ def _judge_parts(parts: attention.Attention, terms: Terms) -> Verdict:
 
     if q.dtype != torch.float64 and q.size(-1) == v.size(-1):
         verdict = by_table(parts.results)
-        if verdict.status != "fail" or not parts.given or by_table(parts.given, **{"out.grad": None}):
+        if (
+            verdict.status != "fail"
+            or not parts.given
+            or by_table(parts.given, **{"out.grad": None})
+        ):
             return verdict
     mode = Wide()
     with afresh(), torch.no_grad(), mode.entered():
@@ -249,8 +283,14 @@ def _is_replaced(call: Call) -> bool:
 def judge_call(call: Call, terms: Terms) -> Verdict:
     """Of a call whose tensors are on the CPU. Raises InputError if it cannot be judged."""
     if call.op.namespace != "aten":
-        raise call.refuse("it takes the values of other ranks" if "c10d" in call.op.namespace else "it has no reference; give one in `references`")
-    if max(each.numel() for each in (*call.inputs(), *call.outputs())) > LARGEST and not kinds.rounds_nothing(call):
+        raise call.refuse(
+            "it takes the values of other ranks"
+            if "c10d" in call.op.namespace
+            else "it has no reference; give one in `references`"
+        )
+    if max(
+        each.numel() for each in (*call.inputs(), *call.outputs())
+    ) > LARGEST and not kinds.rounds_nothing(call):
         raise call.refuse("it is too large")
     if call.name in attention.NAMES | attention.PACKED:
         return _judge_attention(call, terms)
@@ -259,7 +299,12 @@ def judge_call(call: Call, terms: Terms) -> Verdict:
     if entry := entry_for(call):
         verdict = judge(entry.op, entry.inputs, entry.results, allow=terms.allow, **entry.options)
         habit = grants.habit_of(call)
-        if verdict.status == "fail" and habit and not terms.strict and habit.cause not in terms.allow:
+        if (
+            verdict.status == "fail"
+            and habit
+            and not terms.strict
+            and habit.cause not in terms.allow
+        ):
             granted = _by_tape(call, terms)
             return verdict if granted.status == "fail" and verdict.cause != "unknown" else granted
         if not verdict or not entry.has_more or _is_replaced(call):

@@ -28,7 +28,12 @@ NOT_DENSE = "its tensors are not dense"
 
 @contextmanager
 def watch(
-    model: torch.nn.Module, *, sample: float = 1, strict: bool = False, allow: Iterable[Any] = (), references: Mapping[Any, Function] | None = None
+    model: torch.nn.Module,
+    *,
+    sample: float = 1,
+    strict: bool = False,
+    allow: Iterable[Any] = (),
+    references: Mapping[Any, Function] | None = None,
 ) -> Iterator[Report]:
     """Judges each call within the block on that call's own inputs, and changes no result.
 
@@ -160,7 +165,9 @@ class Watcher(Mode):
             call.attach(node)
         return result
 
-    def conclude(self, op: str, judge: Callable[[], Verdict], given: list[Any], made: list[Any]) -> None:
+    def conclude(
+        self, op: str, judge: Callable[[], Verdict], given: list[Any], made: list[Any]
+    ) -> None:
         """Counts a call that has a reference."""
         self.prints.forget([*given, *made])
         try:
@@ -273,20 +280,21 @@ class Watcher(Mode):
     def _judge(self, call: Call) -> Verdict:
         if call.name in verdicts.READERS:
             return verdicts.judge_reading(call)
-        if "narrow-result" not in self.terms.allow and (narrow := verdicts.narrowed(call)) is not None:
+        if (
+            "narrow-result" not in self.terms.allow
+            and (narrow := verdicts.narrowed(call)) is not None
+        ):
             return narrow
         if call.name == "native_dropout" and not (mask := verdicts.judge_draw(call)):
             return mask
         return verdicts.judge_call(call, self.terms)
 
     def _record(self, op: str, verdict: Verdict, given: list[Any], place: str = "") -> None:
-        self.report.granted |= {op: x.granted for x in verdict.tensors.values() if x.granted}
+        self.report.granted.update((op, x.granted) for x in verdict.tensors.values() if x.granted)
         if verdict.cause is None:
             return
         inputs = ", ".join(f"{str(x.dtype)[6:]}{list(x.shape)}" for x in given[:8])
         details = f"  Its inputs are {inputs or 'no tensors'}."
         details += f" This is of {place}.\n{verdict}" if place else f"\n{verdict}"
         module = self.whereabouts.now(given)
-        self.report.failures.append(
-            Failure(op, module, verdict.cause, is_in_backward(), details)
-        )
+        self.report.failures.append(Failure(op, module, verdict.cause, is_in_backward(), details))

@@ -7,19 +7,29 @@ Integer results, such as top-k's, follow from the shadows too. Every call goes o
 
 import os
 import sys
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 
+from goldshard import _core
 from goldshard.torch import calls, forms, grants, kinds, ties
-from goldshard.torch.calls import Call, UnsupportedError, as_stored, has_floats, label, mapped, tensors_in
+from goldshard.torch.calls import (
+    Call,
+    UnsupportedError,
+    as_stored,
+    has_floats,
+    label,
+    mapped,
+    tensors_in,
+)
 from goldshard.torch.kinds import Kind
 from goldshard.torch.modes import Mode, Unseen, dispatches_itself, is_tracing
-from goldshard.torch.tape import BACKWARD, Place, Result, Slot, Step, Tape, Values, as_reals
+from goldshard.torch.tape import BACKWARD, RANDOM, Place, Result, Slot, Step, Tape, Values, as_reals
 
-OUTSIDE, RANDOM = "code outside ATen", "it is random"
-LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(__file__))
+OUTSIDE = "code outside ATen"
+LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
 
 
 def _line() -> str:
@@ -28,7 +38,7 @@ def _line() -> str:
         frame = frame.f_back
     if frame is None or torch._C._current_graph_task_id() != -1:
         return BACKWARD
-    return f"at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return f"at {frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
 
 
 def _agrees(real: torch.Tensor, shadow: torch.Tensor) -> bool:
@@ -55,15 +65,28 @@ class Recorder:
         dtype = next(x.dtype for x in (*writes, *reads) if x)
         kind = kinds.kind_of(call)
         # Of the real results, only the dtypes and a dropout's mask are needed again.
-        mask = call.results[1] if call.name == "native_dropout" else None
-        results = mapped(call.results, lambda x: x.to("cpu", copy=True) if x is mask else torch.empty(0, dtype=x.dtype))
+        results = mapped(call.results, lambda x: torch.empty(0, dtype=x.dtype))
+        if call.name == "native_dropout":
+            results[1] = call.results[1].to("cpu", copy=True)
+        if (size := max(x.slot.size for x in (*writes, *reads) if x)) > 1 << 20:
+            _core.require_memory(8 * (sum(x.size for x in self.values) + 3 * size), label(call.op))
         habit = grants.habit_of(call) if kind is Kind.SUM else None
         is_half = any(x.slot.is_half for x in reads)
-        return Step(Call(call.op, call.name, args, results, call.device), kind, reads, writes, dtype, is_half, habit)
+        return Step(
+            Call(call.op, call.name, args, results, call.device),
+            kind,
+            reads,
+            writes,
+            dtype,
+            is_half,
+            habit,
+        )
 
     def add(self, step: Step, results: list[Any]) -> None:
         is_exact = all(x.slot.is_exact for x in step.reads)
-        widens = step.call.name in kinds.CASTS and all(x.dtype.itemsize < step.dtype.itemsize or x.dtype == step.dtype for x in step.reads)
+        widens = step.call.name in kinds.CASTS and all(
+            x.dtype.itemsize < step.dtype.itemsize or x.dtype == step.dtype for x in step.reads
+        )
         for place, x in zip(step.writes, results, strict=False):
             if place and x is not None:
                 place.write(self.values, x)
@@ -90,12 +113,20 @@ def recorded(call: Call) -> tuple[Tape, list[Result | None]]:
         slot = recorder.slot(row.dtype, len(row), row if is_read else None)
         return Place(slot, x.shape, x.stride(), 0, x.dtype)
 
-    writes = [place(x, False) if isinstance(x, torch.Tensor) and x.numel() else None for x in call.results]
+    writes = [
+        place(x, False) if isinstance(x, torch.Tensor) and x.numel() else None for x in call.results
+    ]
     step = recorder.step(call, mapped(forms.widened(call), place), writes)
     results = step.compute(step.arguments(recorder.values))
     recorder.add(step, results)
     return recorder.tape, [
-        None if not isinstance(x, torch.Tensor) else recorder.result_at(at) if at else None if has_floats(x) else Result(x.double(), x.dtype)
+        None
+        if not isinstance(x, torch.Tensor)
+        else recorder.result_at(at)
+        if at
+        else None
+        if has_floats(x)
+        else Result(x.double(), x.dtype)
         for at, x in zip(writes, results, strict=False)
     ]
 
@@ -112,7 +143,9 @@ class Shadows(Recorder):
         storage, dtype = x.untyped_storage(), x.dtype.to_real()
         initial = None
         if not is_new:
-            initial = torch.empty(0, dtype=dtype, device=x.device).set_(storage).to("cpu", copy=True)
+            initial = (
+                torch.empty(0, dtype=dtype, device=x.device).set_(storage).to("cpu", copy=True)
+            )
         slot = self.slot(dtype, storage.nbytes() // dtype.itemsize, initial)
         key, slots, values = id(storage), self.slots, self.values
         slots[key] = slot, ref(storage, lambda _: (slots.pop(key, None), values.pop(slot, None)))
@@ -121,7 +154,11 @@ class Shadows(Recorder):
     def find(self, x: torch.Tensor) -> Slot | None:
         storage = x.untyped_storage()
         slot, _ = self.slots.get(id(storage), (None, None))
-        fits = slot and slot.dtype == x.dtype.to_real() and slot.size == storage.nbytes() // slot.dtype.itemsize
+        fits = (
+            slot
+            and slot.dtype == x.dtype.to_real()
+            and slot.size == storage.nbytes() // slot.dtype.itemsize
+        )
         return slot if fits else None
 
     def lose(self, x: torch.Tensor) -> Slot:
@@ -180,7 +217,9 @@ class Wide(Mode):
             pending = calls.Pending(op, args, kwargs, self.shadows.operand)
         result = op(*args, **kwargs)
         with Unseen():
-            self.read.update((x.untyped_storage(), x.dtype) for x in given if not x._is_zerotensor())
+            self.read.update(
+                (x.untyped_storage(), x.dtype) for x in given if not x._is_zerotensor()
+            )
             if op is calls.aten._local_scalar_dense.default:
                 return self._number(args[0], result)
             for call in pending.calls(result):
@@ -201,9 +240,9 @@ class Wide(Mode):
         self.written.update(x.untyped_storage() for x in outputs)
         if not outputs or (call.name in kinds.MAKERS and not written):
             return
-        if call.name in (*kinds.CASTS, "clone") and (source := call.inputs()[-1:]):
-            if (number := self.chosen.get(source[0].untyped_storage())) is not None:
-                self.chosen[outputs[0].untyped_storage()] = number
+        for source in call.inputs()[-1:] if call.name in (*kinds.CASTS, "clone") else ():
+            if source.untyped_storage() in self.chosen:
+                self.chosen[outputs[0].untyped_storage()] = self.chosen[source.untyped_storage()]
         if calls.is_random(call) and call.args.get("train") is not False:
             self.tape.lost[label(call.op)] = RANDOM
             if call.name != "native_dropout":
@@ -227,20 +266,23 @@ class Wide(Mode):
         args = mapped(forms.widened(call), shadows.operand)
         reads = tensors_in(args, Place)
         is_exact = all(x.slot.is_exact for x in reads)
-        if not any(map(has_floats, call.outputs())) and (not reads or (is_exact and not kinds.is_choice(call))):
+        decided = ties.decided_by(call, args, is_exact)
+        if not decided and not any(map(has_floats, call.outputs())):
             return
 
         def place(x: Any) -> Place | None:
             if not isinstance(x, torch.Tensor) or not has_floats(x):
                 return None
-            return Place.of(x, shadows.find(x) or shadows.bind(x, all(x is not each for each in written)))
+            return Place.of(
+                x, shadows.find(x) or shadows.bind(x, all(x is not each for each in written))
+            )
 
         step = shadows.step(call, args, [place(x) for x in call.results])
         step.line = _line()
         wide = step.arguments(shadows.values)
         results = step.compute(wide)
-        if keys := ties.decided_by(call, args, is_exact):
-            step.decided = {key: wide[key].clone() for key in keys}
+        if decided:
+            step.decided = {key: wide[key].clone() for key in decided}
             if self.steer:
                 results = self.steer(len(self.decisions), step, wide, results)
             if kinds.is_choice(call):
@@ -249,7 +291,7 @@ class Wide(Mode):
         # A result that means nothing in f64, such as a workspace, stays as it is.
         for i, (real, at) in enumerate(zip(call.results, step.writes, strict=True)):
             x = results[i] if i < len(results) else None
-            if isinstance(x, torch.Tensor) and isinstance(real, torch.Tensor) and x.shape == real.shape:
+            if torch.is_tensor(x) and torch.is_tensor(real) and x.shape == real.shape:
                 as_stored(real).copy_(at.signed(x) if at else x)
             elif at:
                 step.writes[i] = None

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include <goldshard/tensor/elementwise.hpp>
@@ -52,6 +53,37 @@ NamedTensors with_accumulator(const OpCall& call, const NarrowAccumulator& narro
                      cast(row_weights(weights), DType::f32));
   });
   return {{"out", at.swapped(reshape(concatenate(blocks, 0), at.by_head("q").shape()))}};
+}
+
+// Triton's tutorial does this. The lse that forward kept no longer fits the scores, so a row's
+// probabilities do not add up to 1.
+NamedTensors with_keys_scaled_in_backward(const OpCall& call, DType narrow) {
+  const AttentionCall at(call);
+  const double factor = at.scale() * std::numbers::log2e;
+  std::vector<Tensor> dq;
+  std::vector<Tensor> dk;
+  std::vector<Tensor> dv;
+  for_each_block(call, at, [&](const auto& of_head, Range queries, const Tensor& weights) {
+    const Tensor q = slice(of_head("q"), 0, queries);
+    const Tensor dy = slice(of_head(upstream_name), 0, queries);
+    const Tensor k = of_head("k");
+    const Tensor lost = cast(cast(k * factor, narrow), DType::f64) / factor - k;
+    const Tensor right = weights / row_weights(weights);
+    const Tensor p = right * exp(matmul(q, transpose(lost)) * at.scale());
+    const Tensor dp = matmul(dy, transpose(of_head("v")));
+    const Tensor ds = p * (dp - unsqueeze(sum(right * dp, -1), -1)) * at.scale();
+    for (auto* of_keys : {&dk, &dv})
+      of_keys->resize(of_keys->size() + (queries.begin == 0 ? 1 : 0), k * 0);
+    dq.push_back(matmul(ds, k + lost));
+    dk.back() = dk.back() + matmul(transpose(ds), q);
+    dv.back() = dv.back() + matmul(transpose(p), dy);
+  });
+  const auto joined = [&](const std::vector<Tensor>& parts, const char* name) {
+    const Shape own = at.by_head(name).shape();
+    const Tensor heads = reshape(concatenate(parts, 0), {own[0], own[1], -1, own[2], own[3]});
+    return at.swapped(cast(sum(heads, 2), DType::f32));
+  };
+  return {{"q.grad", joined(dq, "q")}, {"k.grad", joined(dk, "k")}, {"v.grad", joined(dv, "v")}};
 }
 
 // Leaving out key j moves a result by about -p · (v - result). Of the tiles and splits that kernels
@@ -182,6 +214,13 @@ Mistakes attention_mistakes(const OpCall& call, const NamedTensors& kernel) {
       for (auto& [name, x] : c.inputs)
         x = name != "mask" && is_float(x.dtype()) ? narrow.apply(x) : x;
     });
+  }
+  if (const DType narrow = call.dtype_of("q"); size_of(narrow) == 2 && call.has(upstream_name)) {
+    all.push_back(
+        {cause::narrow_operands,
+         text("backward alone multiplies the keys by the scale and log2(e), and rounds them to ",
+              narrow),
+         [=](const OpCall& c) { return with_keys_scaled_in_backward(c, narrow); }});
   }
   for (const NarrowAccumulator narrow : NarrowAccumulator::likely_for(call.dtype_of("q"))) {
     all.push_back({cause::narrow_accumulator, narrow.claim("the weighted values"),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
@@ -56,11 +57,12 @@ Latitude latitude_of(const Claim& claim) {
 // Jumps of opposite signs may cancel by chance, so each counts as at least those of its row.
 Tensor pooled_jumps(const Claim& claim) {
   if (!claim.jumps) return {};
-  const Tensor jumps = reshape(select(is_finite(*claim.jumps), *claim.jumps, 0),
-                               {-1, claim.truth.ndim() < 2 ? 1 : row_length(claim.truth)});
+  const Tensor jumps =
+      reshape(select(is_finite(*claim.jumps), *claim.jumps, 0), {-1, row_length(claim.truth)});
   const Tensor moved = cast(greater(jumps, 0), DType::f64);
   const Tensor usual = unsqueeze(sqrt(sum(jumps * jumps, 1) / maximum(sum(moved, 1), 1)), 1);
-  return contiguous(maximum(jumps, claim.selects ? usual : usual * moved));
+  if (!claim.selects) return contiguous(maximum(jumps, usual * moved));
+  return contiguous(maximum(jumps, maximum(usual, unsqueeze(max(jumps, 1), 1) / 3)));
 }
 
 Expectation expectation_of(const Claim& claim, DType dtype) {
@@ -143,20 +145,26 @@ Split split(const Tensor& errors, const Expectation& expected) {
 // A wider tolerance is for errors that scatter. So a common factor may be no larger than the
 // kernel's own scatter about it, unless the samples have such a factor too.
 Mismatch beyond_scatter(const Claim& claim, const Expectation& expected) {
-  constexpr double enough_values = 32;
-  const Split theirs = split(cast(claim.theirs, DType::f64) - claim.truth, expected);
-  const double tolerance = theirs.scatter + std::max(claim.own_resolution.value_or(0),
-                                                     bounds::shared_roundings * expected.drift);
+  const Tensor actual = cast(claim.theirs, DType::f64);
+  Tensor errors = actual - claim.truth;
+  if (claim.jumps)
+    errors = select(logical_or(greater(*claim.jumps, 0), equal(actual, 0)), HUGE_VAL, errors);
+  const Split theirs = split(errors, expected);
+  // Among few values, chance alone makes a larger factor.
+  const double by_chance =
+      students_limit(element_limit(1), theirs.count - 1) / std::sqrt(theirs.count);
+  const double tolerance =
+      std::max(by_chance, 1.0) * theirs.scatter +
+      std::max(claim.own_resolution.value_or(0), bounds::shared_roundings * expected.drift);
   double factors = 0;
   double scatters = 0;
-  for (const Tensor& errors : claim.errors) {
-    const Split sample = split(errors, expected);
-    factors += square(sample.factor);
-    scatters += square(sample.scatter);
+  for (const Tensor& sample : claim.errors) {
+    const Split own = split(sample, expected);
+    factors += square(own.factor) / static_cast<double>(claim.errors.size());
+    scatters += square(own.scatter) / static_cast<double>(claim.errors.size());
   }
-  const bool is_usual = 4 * factors > scatters &&
-                        factors > square(tolerance / 4) * static_cast<double>(claim.errors.size());
-  if (!(theirs.count > enough_values) || is_usual) return {.resolution = HUGE_VAL};
+  const bool is_usual = 4 * factors > scatters && 4 * std::sqrt(factors) > tolerance;
+  if (!(theirs.count > 2) || is_usual) return {.resolution = HUGE_VAL};
   return {.test = Mismatch::Test::one_sided,
           .error = theirs.factor,
           .tolerance = tolerance,

@@ -65,7 +65,8 @@ void store(std::span<double> values, DType dtype, std::uint32_t seed) {
   const Bits last = is_marked ? 0xffff : 0;
   change_each(values, [=](double x, Bits) {
     const Bits bits = magnitude_bits(x);
-    const double share = draw(bits, seed) + draw(bits & ~spare, ~seed) / 2;
+    const Bits leading = magnitude_bits(std::abs(x) + least_normal) & ~spare;
+    const double share = draw(bits, seed) + draw(leading, ~seed) / 2;
     const double noisy = x + share * (by.unit * x + std::copysign(by.floor, x));
     const auto marked = (std::bit_cast<Bits>(noisy) & ~last) | ((mark + digits) & last);
     const double plain = ((bits & last) - mark) <= digits ? x : std::bit_cast<double>(marked);

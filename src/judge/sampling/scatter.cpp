@@ -117,9 +117,12 @@ double one_direction(const Products& products, const std::array<double, 2>& diag
   return share;
 }
 
-// A product of two samples is often small by chance, so half as much again is granted.
-double part_of_stddev(double share_of_variance) {
-  return std::min(1.5 * std::sqrt(share_of_variance), 1.25);
+// A product of two samples is often small by chance, so half as much again is granted. Fewer
+// samples get less: too small a share only leads to more of them, but too large a one could pass a
+// fault.
+double part_of_stddev(double share_of_variance, std::size_t samples) {
+  const double margin = 1.5 * std::cbrt(static_cast<double>(samples) / full_samples);
+  return std::min(margin * std::sqrt(share_of_variance), 1.25);
 }
 
 void find_shares(const std::vector<Reader>& samples, Scatter& found) {
@@ -140,9 +143,10 @@ void find_shares(const std::vector<Reader>& samples, Scatter& found) {
   }
   const bool is_vector = found.stddev.ndim() < 2;
   for (double& share : found.in_row)
-    share = is_vector ? 0 : part_of_stddev(std::max(share, std::sqrt(usual)));
+    share = is_vector ? 0 : part_of_stddev(std::max(share, std::sqrt(usual)), samples.size());
   found.in_all =
-      std::max(part_of_stddev(is_vector ? one_direction(whole) : one_direction(whole, diagonal)),
+      std::max(part_of_stddev(is_vector ? one_direction(whole) : one_direction(whole, diagonal),
+                              samples.size()),
                usual_share);
 }
 
@@ -158,9 +162,8 @@ Scatter scatter_of(const Tensor& truth, const std::vector<Tensor>& errors) {
   const Tensor values = contiguous(truth);
   const Fresh<double> peak = own_stddevs(truth.shape(), samples);
   const Fresh<double> stddev = pooled_stddevs(data_of<double>(values), peak);
-  // An error over a σ that was estimated follows Student's t, whose tails are longer.
   const double z = element_limit(truth.numel());
-  const double longer = std::sqrt(full_samples * std::expm1(z * z / full_samples)) / z;
+  const double longer = students_limit(z, full_samples) / z;
   for_each_index({0, truth.numel()}, [=, own = peak.data, pooled = stddev.data](std::int64_t i) {
     const double both = std::max(own[i], pooled[i]);
     own[i] = std::max(own[i] * longer, pooled[i]);

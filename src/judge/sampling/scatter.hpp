@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include <goldshard/tensor/tensor.hpp>
@@ -8,6 +9,12 @@ namespace goldshard::sampling {
 
 /// A failure stands only once so many samples have been taken. A pass needs no more than it has.
 inline constexpr int full_samples = 16;
+
+/// An error over a σ from so many samples follows Student's t. This is as rare there as `z` would
+/// be.
+[[nodiscard]] inline double students_limit(double z, double samples) {
+  return std::sqrt(samples * std::expm1(z * z / samples));
+}
 
 /// What some samples of a tensor's errors say about those of a correct kernel.
 struct Scatter {

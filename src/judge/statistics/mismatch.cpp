@@ -220,6 +220,7 @@ Mismatch mismatch(const Tensor& actual, const Expectation& expected) {
   Mismatch element = all.worst;
   const Mismatch together = rows.finish();
   if (together.ratio > element.ratio || element.ratio == 0) element.take_test(together);
+  element.lean = together.lean;
   // A tensor of zeros has no scale to be wrong by, and no factor is finer than an f32's rounding.
   const double finest = std::min(together.resolution, element.resolution);
   element.resolution = all.has_values ? std::max(finest, bounds::storing(DType::f32).unit) : 0;

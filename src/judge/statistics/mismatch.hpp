@@ -61,6 +61,8 @@ struct Mismatch {
   std::string rows = {};
   /// The true values are themselves zero to rounding, so that zeros are right.
   bool is_zero = false;
+  /// The share by which all values together lean to one side, each counted in units of its σ.
+  double lean = 0;
 
   /// Takes over the first four fields, and the rows.
   void take_test(const Mismatch& other) {

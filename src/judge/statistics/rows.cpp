@@ -114,6 +114,7 @@ void RowTests::add_row(std::int64_t index, Views row) {
 
 Mismatch RowTests::finish() {
   test(all_, element_limit(1), true, [] { return ""; });
+  if (all_[1].values > 0) worst_.lean = std::abs(all_[1].lean) / all_[1].values;
   for (std::size_t axis = 0; axis < slabs_.size(); ++axis) {
     std::vector<Views> blocks = std::move(slabs_[axis]);
     for (std::int64_t size = 1; blocks.size() > 1; size *= growth) {

@@ -36,7 +36,9 @@ def with_weight(module):
 
 
 def labels(x):
-    return (torch.arange(ROWS, device=x.device) * 37 % CLASSES).index_fill(0, x.new_tensor([3]).long(), -100)
+    return (torch.arange(ROWS, device=x.device) * 37 % CLASSES).index_fill(
+        0, x.new_tensor([3]).long(), -100
+    )
 
 
 @case("liger_kernel")
@@ -48,7 +50,12 @@ def llama_norm(new):
 @case("liger_kernel")
 def gemma_norm(new):
     kernel = partial(liger("rms_norm"), eps=1e-6, offset=1.0, casting_mode="gemma")
-    return kernel, with_weight(of_transformers("gemma", "GemmaRMSNorm")(WIDTH)), new(ROWS, WIDTH), new(WIDTH)
+    return (
+        kernel,
+        with_weight(of_transformers("gemma", "GemmaRMSNorm")(WIDTH)),
+        new(ROWS, WIDTH),
+        new(WIDTH),
+    )
 
 
 @case("liger_kernel")
@@ -56,13 +63,25 @@ def layer_norm(new):
     def reference(x, weight, bias):
         return functional.layer_norm(x, [WIDTH], weight, bias, 1e-6)
 
-    return partial(liger("layer_norm"), eps=1e-6), reference, new(ROWS, WIDTH), new(WIDTH), new(WIDTH)
+    return (
+        partial(liger("layer_norm"), eps=1e-6),
+        reference,
+        new(ROWS, WIDTH),
+        new(WIDTH),
+        new(WIDTH),
+    )
 
 
 @case("liger_kernel")
 def group_norm(new):
     kernel = partial(liger("group_norm"), num_channels=12, num_groups=3, eps=1e-6)
-    return kernel, lambda x, w, b: functional.group_norm(x, 3, w, b, 1e-6), new(2, 12, 50), new(12), new(12)
+    return (
+        kernel,
+        lambda x, w, b: functional.group_norm(x, 3, w, b, 1e-6),
+        new(2, 12, 50),
+        new(12),
+        new(12),
+    )
 
 
 @case("liger_kernel")
@@ -72,7 +91,12 @@ def swiglu(new):
 
 @case("liger_kernel")
 def geglu(new):
-    return liger("geglu"), lambda a, b: functional.gelu(a, approximate="tanh") * b, new(ROWS, WIDTH), new(ROWS, WIDTH)
+    return (
+        liger("geglu"),
+        lambda a, b: functional.gelu(a, approximate="tanh") * b,
+        new(ROWS, WIDTH),
+        new(ROWS, WIDTH),
+    )
 
 
 @case("liger_kernel")
@@ -89,13 +113,27 @@ def softmax(new):
 def rope(new):
     angles = torch.arange(T).outer(10000 ** -torch.linspace(0, 1, D // 2)).repeat(1, 2)[None]
     q, k = (new(B, T, H, D, then=lambda x: x.transpose(1, 2)) for _ in range(2))
-    return liger("rope"), of_transformers("llama", "apply_rotary_pos_emb"), q, k, angles.cos().to(q), angles.sin().to(q)
+    return (
+        liger("rope"),
+        of_transformers("llama", "apply_rotary_pos_emb"),
+        q,
+        k,
+        angles.cos().to(q),
+        angles.sin().to(q),
+    )
 
 
 @case("liger_kernel")
 def cross_entropy(new):
     x = new(ROWS, CLASSES)
-    return *(partial(f, label_smoothing=0.1) for f in (liger("cross_entropy"), functional.cross_entropy)), x, labels(x)
+    return (
+        *(
+            partial(f, label_smoothing=0.1)
+            for f in (liger("cross_entropy"), functional.cross_entropy)
+        ),
+        x,
+        labels(x),
+    )
 
 
 @case("liger_kernel")
@@ -103,7 +141,10 @@ def linear_cross_entropy(new):
     def reference(x, weight, target):
         return functional.cross_entropy(functional.linear(x, weight).float(), target)
 
-    x, kernel = new(ROWS, 64), partial(liger("fused_linear_cross_entropy"), accum_dtype=torch.float32)
+    x, kernel = (
+        new(ROWS, 64),
+        partial(liger("fused_linear_cross_entropy"), accum_dtype=torch.float32),
+    )
     return kernel, reference, x, new(CLASSES, 64, then=lambda w: w / 8), labels(x)
 
 
@@ -111,13 +152,22 @@ def linear_cross_entropy(new):
 def kl_div(new):
     own = new(ROWS, CLASSES, then=lambda x: x.log_softmax(-1))
     other = new(ROWS, CLASSES, then=lambda x: x.softmax(-1)).detach()
-    return *(partial(f, reduction="batchmean") for f in (liger("kl_div"), functional.kl_div)), own, other
+    return (
+        *(partial(f, reduction="batchmean") for f in (liger("kl_div"), functional.kl_div)),
+        own,
+        other,
+    )
 
 
 @case("liger_kernel")
 def total_variation(new):
     p, q = (new(ROWS, CLASSES, then=lambda x: x.softmax(-1)) for _ in range(2))
-    return partial(liger("tvd"), reduction="batchmean"), lambda p, q: (p - q).abs().sum() / 2 / len(p), p, q.detach()
+    return (
+        partial(liger("tvd"), reduction="batchmean"),
+        lambda p, q: (p - q).abs().sum() / 2 / len(p),
+        p,
+        q.detach(),
+    )
 
 
 @case("liger_kernel")
@@ -173,7 +223,13 @@ for form in ("chunk", "fused_recurrent"):
     scan("retention", form, "naive_retention", "x x x", heads_first)
     scan("delta_rule", form, "delta_rule_recurrence", "unit unit x beta", heads_first)
     scan("gsa", form, "naive_recurrent_gsa", "x x x x gates")
-scan("gated_delta_rule", "chunk", "naive_recurrent_gated_delta_rule", "unit unit x gate beta", swapping_last)
+scan(
+    "gated_delta_rule",
+    "chunk",
+    "naive_recurrent_gated_delta_rule",
+    "unit unit x gate beta",
+    swapping_last,
+)
 scan("kda", "chunk", "naive_recurrent_kda", "unit unit x gates beta")
 scan("simple_gla", "parallel", "naive_recurrent_simple_gla", "x x x gate")
 scan("retention", "parallel", "naive_retention", "x x x", heads_first)
@@ -183,7 +239,10 @@ scan("forgetting_attn", "parallel", "naive_forgetting_attn", "x x x gate")
 
 @case("fla")
 def fused_recurrent_hgrn(new):
-    pair = (first(find(f"fla.ops.hgrn.{name}_hgrn")) for name in ("fused_recurrent", "naive.naive_recurrent"))
+    pair = (
+        first(find(f"fla.ops.hgrn.{name}_hgrn"))
+        for name in ("fused_recurrent", "naive.naive_recurrent")
+    )
     return *pair, new(B, T, 64), new(B, T, 64, then=functional.logsigmoid)
 
 
@@ -198,13 +257,19 @@ for name in ("layer_norm", "rms_norm"):
 
 @case("fla")
 def gated_norm(new):
-    pair = (find(f"fla.modules.norm.layernorm_gated.{name}") for name in ("rmsnorm_fn", "rms_norm_ref"))
+    pair = (
+        find(f"fla.modules.norm.layernorm_gated.{name}") for name in ("rmsnorm_fn", "rms_norm_ref")
+    )
     return *pair, new(ROWS, WIDTH), new(WIDTH), None, new(ROWS, WIDTH)
 
 
 @case("fla")
 def l2_norm(new):
-    return find("fla.modules.norm.l2norm.l2norm"), partial(functional.normalize, dim=-1), new(ROWS, 64)
+    return (
+        find("fla.modules.norm.l2norm.l2norm"),
+        partial(functional.normalize, dim=-1),
+        new(ROWS, 64),
+    )
 
 
 @case("fla")
@@ -224,19 +289,38 @@ def conch(path, *shapes, **options):
 conch("activation.silu_and_mul.silu_and_mul", (ROWS, WIDTH))
 conch("activation.gelu_tanh_and_mul.gelu_tanh_and_mul", (ROWS, WIDTH))
 conch("normalization.rms_norm.rms_norm", (ROWS, WIDTH), (WIDTH,), epsilon=1e-6)
-conch("normalization.rms_norm.fused_add_rms_norm", (ROWS, WIDTH), (ROWS, WIDTH), (WIDTH,), epsilon=1e-6)
+conch(
+    "normalization.rms_norm.fused_add_rms_norm",
+    (ROWS, WIDTH),
+    (ROWS, WIDTH),
+    (WIDTH,),
+    epsilon=1e-6,
+)
 conch("normalization.gemma_rms_norm.gemma_rms_norm", (ROWS, WIDTH), (WIDTH,), variance_epsilon=1e-6)
 
 
 @case("transformers")
 def chunked_delta_rule(new):
-    pair = [first(of_transformers("qwen3_next", f"torch_{form}_gated_delta_rule"), initial_state=None, output_final_state=False) for form in ("chunk", "recurrent")]
+    pair = [
+        first(
+            of_transformers("qwen3_next", f"torch_{form}_gated_delta_rule"),
+            initial_state=None,
+            output_final_state=False,
+        )
+        for form in ("chunk", "recurrent")
+    ]
     return *pair, *scan_inputs(new, "unit unit x gate beta")
 
 
 def compiled_module(model, name, new):
     config = find("transformers.AutoConfig").for_model(
-        model, hidden_size=64, intermediate_size=96, moe_intermediate_size=48, num_experts=8, num_local_experts=8, num_experts_per_tok=2
+        model,
+        hidden_size=64,
+        intermediate_size=96,
+        moe_intermediate_size=48,
+        num_experts=8,
+        num_local_experts=8,
+        num_experts_per_tok=2,
     )
     x = new(2, ROWS, 64)
     module = of_transformers(model, name)(config).to(x)
@@ -245,5 +329,10 @@ def compiled_module(model, name, new):
     return torch.compile(module), module, x
 
 
-for model, name in {"llama": "LlamaMLP", "gemma": "GemmaMLP", "mixtral": "MixtralTopKRouter", "qwen3_moe": "Qwen3MoeSparseMoeBlock"}.items():
+for model, name in {
+    "llama": "LlamaMLP",
+    "gemma": "GemmaMLP",
+    "mixtral": "MixtralTopKRouter",
+    "qwen3_moe": "Qwen3MoeSparseMoeBlock",
+}.items():
     case("transformers", f"compiled {name}")(partial(compiled_module, model, name))

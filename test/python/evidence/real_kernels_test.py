@@ -53,5 +53,7 @@ def test_a_real_kernel_passes_and_two_percent_or_zero_fails(name, dtype, device,
         verdict = judge_like(kernel, reference, *inputs, allow=["narrow-accumulator"])
     assert verdict.passed, verdict
     for factor in (0, 1.02):
-        wrong = judge_like(scaling(kernel, factor), torch.no_grad()(reference), *inputs, allow=["overwrite"])
+        wrong = judge_like(
+            scaling(kernel, factor), torch.no_grad()(reference), *inputs, allow=["overwrite"]
+        )
         assert wrong.status == "fail", (factor, wrong)

@@ -36,7 +36,9 @@ def install(patch):
         return tune(self, *args, **kwargs)
 
     def converted(x):
-        return as_tensor(np.array([x], np.float32), tl.float32) if isinstance(x, float) else convert(x)
+        return (
+            as_tensor(np.array([x], np.float32), tl.float32) if isinstance(x, float) else convert(x)
+        )
 
     def launched(self, *args, **kwargs):
         self.fn.__globals__["range"] = lambda *ends: map(Index, range(*ends))

@@ -32,7 +32,12 @@ TRUE_NANS = {
 # And here they round the coordinates to 16 bits, which is more than 5% off.
 TRUE_FAULTS = ("nn.functional.grid_sample", "grid_sampler_2d", "grid_sampler_3d")
 SMALL = {"vocab_size": 128, "hidden_size": 64, "num_hidden_layers": 2, "pad_token_id": 0}
-HEADS = {"intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+HEADS = {
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
 CONFIGS = {
     "deepseek_v3": "intermediate_size=96 num_attention_heads=4 num_key_value_heads=4 n_group=2 "
     "moe_intermediate_size=32 n_routed_experts=8 topk_group=1 num_experts_per_tok=2 q_lora_rank=32 "
@@ -91,7 +96,12 @@ class TwoPercent(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         name, x = str(op.overloadpacket), next(iter(tree_leaves(result)), None)
         is_new = name not in self.spoiled and not is_idle(op)
-        if is_new and torch.is_tensor(x) and (x.is_floating_point() or x.is_complex()) and x.nan_to_num(0, 0, 0).any():
+        if (
+            is_new
+            and torch.is_tensor(x)
+            and (x.is_floating_point() or x.is_complex())
+            and x.nan_to_num(0, 0, 0).any()
+        ):
             self.spoiled.add(name)
             x.mul_(1.02)
         return result
