@@ -291,7 +291,7 @@ class Wide(Mode):
         # A result that means nothing in f64, such as a workspace, stays as it is.
         for i, (real, at) in enumerate(zip(call.results, step.writes, strict=True)):
             x = results[i] if i < len(results) else None
-            if torch.is_tensor(x) and torch.is_tensor(real) and x.shape == real.shape:
+            if x is not None and torch.is_tensor(real) and x.shape == real.shape:
                 as_stored(real).copy_(at.signed(x) if at else x)
             elif at:
                 step.writes[i] = None
