@@ -36,6 +36,7 @@ void bind_noise(nb::module_& module) {
       .value("terms", Source::terms)
       .value("total", Source::total)
       .value("product", Source::product)
+      .value("algorithm", Source::algorithm)
       .value("tf32", Source::tf32);
   using Values = nb::ndarray<double, nb::c_contig, nb::device::cpu>;
   module.def(

@@ -96,10 +96,15 @@ TEST_CASE("another algorithm may scatter, but not scale, and not in 16 bits") {
     Claim claim{"out", cast(kernel, DType::f32), truth};
     claim.own_resolution = judge(claim).mismatch.resolution;
     claim.algorithm = DType::f32;
-    claim.cancelling = 2;
+    claim.cancelling = 1;
+    for (int seed = 0; seed < full_samples; ++seed) {
+      std::vector<double> values = truth.to_vector();
+      perturb(values, Source::algorithm, DType::f32, 0, seed);
+      claim.errors.push_back(Tensor(truth.shape(), values, DType::f64) - truth);
+    }
     return judge(claim).status();
   };
-  CHECK(status(truth + draws({32, 100}, 8) * 2e-5) == Status::pass);
+  CHECK(status(truth * (1 + draws({32, 100}, 8) * 2e-5)) == Status::pass);
   CHECK(status(truth * (1 + 4e-6)) == Status::fail);
   CHECK(status(cast(truth, DType::f16)) == Status::fail);
 }

@@ -59,7 +59,7 @@ def allows_tf32(call: Call) -> bool:
 def habit_of(call: Call) -> Habit | None:
     """What this kernel is known to do, with the switches in `torch.backends` as they are now."""
     name, half = call.name, narrow_dtype(call.outputs())
-    is_product = name in kinds.PRODUCTS or name in kinds.CONVOLUTIONS
+    is_product = kinds.is_product(name)
     if half is None:  # A product that was asked for f32 may not round to 16 bits on the way.
         is_f32 = all(x.dtype == torch.float32 for x in tensors_in(call.results))
         if not is_product:
@@ -84,6 +84,7 @@ class Precision:
     """The errors that a noisy run makes, beyond those of the reference's own dtypes."""
 
     half: str = "bf16"  # The 16-bit dtype that the rest is about.
+    is_loose: bool = False  # The terms of sums and of loops may meet another algorithm.
     narrows: bool = False  # Operands and steps that come from 16 bits may have only as many.
     has_habits: bool = False
     allow: frozenset[str] = frozenset()
@@ -130,7 +131,7 @@ class Terms:
         is_free = self.is_free and not self.strict
         habit = habits[0] if habits and not self.strict else None
         if is_free:
-            widen("has the errors of another algorithm", "f64" if has_f64 else "f32")
+            widen("has the errors of another algorithm", "f64" if has_f64 else "f32", is_loose=True)
         if habit:
             widen(habit.words, None, habit.cause, has_habits=True)
         if is_free and half:

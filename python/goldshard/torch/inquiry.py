@@ -121,7 +121,10 @@ class Inquiry:
     def _claim(self, name: str, level: Level) -> Claim:
         claim = self.claims[name]
         claim.errors = self.errors.get((level.precision, name), [])
-        claim.may_use(level.algorithm if self.results[name].place else None)
+        place, algorithm = self.results[name].place, level.algorithm
+        if place and algorithm in ("bf16", "f16") and not (place.slot.is_half or level.precision.allow):
+            algorithm = "f32"
+        claim.may_use(algorithm if place else None)
         is_plain = level.is_own and claim.jumps is None
         claim.own_resolution = None if is_plain or level.gap else self.own[name]
         claim.granted = level.granted
@@ -161,7 +164,8 @@ class Inquiry:
         # A factor of two roundings to 16 bits would still pass at a wider level.
         if self.tape.half and self.levels[-1].precision.narrows:
             for name, finding in self.findings.items():
-                if finding.resolution and not self.results[name].is_exact:
+                result = self.results[name]
+                if finding.resolution and not result.is_exact and result.place and result.place.slot.is_half:
                     finding.resolution = max(finding.resolution, torch.finfo(self.tape.half).eps)
         verdict = Verdict.of(
             _core.verdict_of(list(self.findings.values()), faults, gaps), self.granted()
@@ -186,9 +190,7 @@ class Inquiry:
         found, shown = dict(self.findings), dict(self.shown)
         causes = {found[name].cause for name in names}
         way = None
-        has_products = any(
-            step.call.name in kinds.PRODUCTS | kinds.CONVOLUTIONS for step in self.tape.steps
-        )
+        has_products = any(kinds.is_product(step.call.name) for step in self.tape.steps)
         for each in grants.WAYS if has_products and not self.tape.half else grants.WAYS[1:]:
             if way is None and each not in self.terms.allow and causes <= {each, "unknown"}:
                 terms = replace(self.terms, allow=self.terms.allow | {each})

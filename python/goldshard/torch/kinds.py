@@ -39,6 +39,8 @@ CHOICES = words("""
 """)
 CASTS = words("_to_copy copy")
 ADDITIONS = words("add sub rsub")
+# One term of 16 bits does not make their result one of 16 bits.
+ADDITIVE = ADDITIONS | words("addcdiv addcmul lerp")
 BASICS = (
     CASTS
     | ADDITIONS
@@ -62,6 +64,8 @@ SCATTERS = words("""
     _index_put_impl _unsafe_index_put embedding_dense_backward index_add index_put index_reduce put
     scatter scatter_add scatter_reduce
 """)
+RAMPS = words("arange linspace")
+RECURRENT = words("mkldnn_rnn_layer mkldnn_rnn_layer_backward")
 SOFTMAXES = words("_log_softmax _safe_softmax _softmax logsumexp logcumsumexp")
 # Kernels find these as the difference of two numbers near 1, and those as that times an input.
 NEAR_ONE = words("""
@@ -72,6 +76,10 @@ TIMES_NEAR_ONE = words("""
     elu_backward gelu gelu_backward log_sigmoid_backward mish mish_backward silu silu_backward
     softplus_backward
 """)
+
+
+def is_product(name: str) -> bool:
+    return name in PRODUCTS or name in CONVOLUTIONS
 
 
 def is_move(call: Call) -> bool:

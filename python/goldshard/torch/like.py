@@ -59,18 +59,21 @@ def _judge(run: Run, reference: Reference, terms: grants.Terms) -> Verdict:
     written = {name: run.inputs[name] for name in reference.written}
     memory = [Snapshots((name, local(x)) for name, x in run.inputs.items())]
     surroundings = Snapshots(reference.surroundings())
-    run.forward()
-    require_shapes(run.outputs, ours.outputs)
-    upstream = _upstream(run.outputs, ours.outputs)
-    # Backward may reuse their memory.
-    theirs = {name: x.detach().clone() for name, x in (run.outputs | written).items()}
+    with reference.rewound():  # They may share a module.
+        run.forward()
+        require_shapes(run.outputs, ours.outputs)
+        upstream = _upstream(run.outputs, ours.outputs)
+        # Backward may reuse their memory.
+        theirs = {name: x.detach().clone() for name, x in (run.outputs | written).items()}
 
-    is_trained = run.leaves() or any(x.requires_grad for x in run.outputs.values())
-    wanted = ours.parameters() if is_trained else {}
-    parameters = counterparts(wanted, run.parameters())
-    copies = {name: x.to(run.outputs[name], copy=True) for name, x in upstream.items()}
-    memory.append(Snapshots((f"{name}.grad", local(x)) for name, x in copies.items()))
-    theirs |= run.backward(run.leaves() | parameters, copies)
+        is_trained = run.leaves() or any(x.requires_grad for x in run.outputs.values())
+        wanted = ours.parameters() if is_trained else {}
+        parameters = counterparts(wanted, run.parameters())
+        copies = {name: x.to(run.outputs[name], copy=True) for name, x in upstream.items()}
+        memory.append(Snapshots((f"{name}.grad", local(x)) for name, x in copies.items()))
+        theirs |= run.backward(run.leaves() | parameters, copies)
+    detached = [name for name in upstream if is_trained and not run.outputs[name].requires_grad]
+    upstream = {name: x for name, x in upstream.items() if name not in detached}
     # The reference needs these again, so a change cannot be allowed.
     faults = surroundings.faults([], advice="Pass it as an input.")
     if not faults:
@@ -92,7 +95,13 @@ def _judge(run: Run, reference: Reference, terms: grants.Terms) -> Verdict:
         for name, x in run.outputs.items()
         if local(x).untyped_storage() in reference.mode.written
     ]
-    return reference.verdict(theirs, terms, faults, gaps)
+    advice = "If that is meant, detach it in the reference too."
+    gaps += [f"The kernel's {name} has no gradient. {advice}" for name in detached]
+    verdict = reference.verdict(theirs, terms, faults, gaps)
+    failed = [name for name, x in verdict.tensors.items() if x.cause == "unknown"]
+    if len(upstream) > 1 and failed and all(name.endswith(".grad") for name in failed):
+        return verdict.noting([f"Each result gets a gradient. The kernel may ignore one. {advice}"])
+    return verdict
 
 
 def judge_like(

@@ -33,7 +33,10 @@ class Unseen:
 
 @contextmanager
 def afresh() -> Iterator[None]:
-    """As at the top of a program, though within a dispatch: with autograd, and with no mode."""
+    """As at the top of a program, though within a dispatch: with autograd, and with no mode.
+
+    Checkpointing's hooks do not see what is saved.
+    """
     keys = torch._C.DispatchKeySet
     included = keys(torch._C.DispatchKey.BackendSelect) | keys(torch._C.DispatchKey.ADInplaceOrView)
     autocasts = (
@@ -45,6 +48,7 @@ def afresh() -> Iterator[None]:
         torch._C._ForceDispatchKeyGuard(included, excluded),
         torch.inference_mode(False),
         torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x),
     ):
         yield
 

@@ -1,6 +1,7 @@
 """Where each kind of step gets which of the errors in src/judge/sampling/noise.hpp."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from goldshard.torch import grants, kinds
 from goldshard.torch.calls import has_floats, mapped, tensors_in
 from goldshard.torch.grants import Precision
 from goldshard.torch.kinds import Kind
-from goldshard.torch.tape import Replay, Step, as_reals
+from goldshard.torch.tape import Place, Replay, Step, as_reals
 
 # No kernel gains by keeping fewer values than this in 16 bits.
 LEAST_NARROWED = 32
+# A recurrent layer stores its gates and its state, at each of the steps that it remembers.
+RNN_STEPS = 64
 CAST_OPERANDS = ("self", "other", "alpha", "value", "weight", "scalar", "scalars", "exponent")
 
 
@@ -45,54 +48,71 @@ class Noise(Replay):
     def run(self, step: Step, args: dict[str, Any]) -> list[Any]:
         if step.kind in (Kind.BASIC, Kind.FUNCTION) and step.dtype.itemsize in (2, 4):
             args = args | self._promoted(step, args)
+        if self.precision.is_loose and step.entering:
+            args = args | self._entering(step, args)
         if step.kind in (Kind.MOVE, Kind.BASIC):
             return step.compute(args)
-        name, precision = step.call.name, self.precision
-        wide = "f64" if self.name_of(step.dtype) == "f64" else "f32"
-        is_product = name in kinds.PRODUCTS or name in kinds.CONVOLUTIONS
-        # Only the terms of a scatter have errors, and not what they are added to.
-        kept = {key: x for key, x in args.items() if key == "self" and name in kinds.SCATTERS}
-        kept |= step.decided | {key: x for key, x in args.items() if key == "is_target"}
+        name, precision, wide = step.call.name, self.precision, self.wide(step)
         terms = 0
         if step.kind is Kind.SUM:
-            terms = kinds.terms_of(
-                name, args, [torch.Size(x.shape).numel() for x in step.writes if x]
-            )
-        noisy = self._operands(step, {k: x for k, x in args.items() if k not in kept}, is_product)
+            terms = kinds.terms_of(name, args, [prod(x.shape) for x in step.writes if x])
+        parts = min(terms, precision.parts(step.habit))
+
+        # Only the terms of a scatter have errors, and not what they are added to.
+        kept = {"self"} if name in kinds.SCATTERS else {"is_target", *step.decided}
+        noisy = self._narrowed(step, {key: x for key, x in args.items() if key not in kept}, parts)
         if step.kind is Kind.FUNCTION or name in kinds.SOFTMAXES:
             noisy = self.added(noisy, Source.argument, wide)
         else:
             noisy = self.added(noisy, Source.terms, wide, terms)
-        if parts := min(terms, precision.parts(step.habit)):
-            floats = [key for key, x in noisy.items() if any(map(has_floats, tensors_in(x)))]
-            for key in floats[-1:] if name in kinds.PRODUCTS else floats[:1]:
-                noisy[key] = self.added(noisy[key], Source.terms, precision.half, parts)
+            noisy = self.added(noisy, Source.algorithm, wide) if precision.is_loose else noisy
 
         results = step.compute(args | noisy)
-        for place, x in zip(step.writes, results, strict=False):
-            if place is None or x is None:
-                continue
-            if terms and not kept:
-                self.add(x, Source.product if is_product else Source.total, wide, terms)
+        for x in (x for at, x in zip(step.writes, results, strict=False) if at and x is not None):
+            if terms and name not in kinds.SCATTERS:
+                self.add(x, Source.product if kinds.is_product(name) else Source.total, wide, terms)
+            if precision.is_loose and name in kinds.SOFTMAXES:
+                self.add(x, Source.algorithm, wide)
             if parts:
                 self.add(x, Source.total, precision.half, parts)
-            if is_product and args.get("beta"):  # The product may be stored before it is added to.
-                self._through(x, x - args["beta"] * args["self"], self.name_of(step.dtype))
-            if name == "_log_softmax":  # So may what is taken from the row.
-                is_narrow = precision.narrows and step.dtype.itemsize == 2
-                self._through(
-                    x, (args["self"] - x).nan_to_num(0, 0, 0), precision.half if is_narrow else wide
-                )
-            near_one = precision.half if grants.OPERANDS in precision.allow else wide
-            if name in kinds.NEAR_ONE:
-                self.add(x, Source.near_one, near_one)
-            elif name in kinds.TIMES_NEAR_ONE:
-                x.addcmul_(self.added(x, Source.near_one, near_one).sub_(x), tensors_in(args)[0])
+            self._cancel(step, args, x)
         return results
 
-    def _through(self, x: torch.Tensor, term: torch.Tensor, dtype: str) -> None:
-        """Gives `x` the error of storing one of its terms."""
-        x += self.added(term, Source.storing, dtype) - term
+    def wide(self, step: Step) -> str:
+        """What it computes in."""
+        return "f64" if self.name_of(step.dtype) == "f64" else "f32"
+
+    def _cancel(self, step: Step, args: dict[str, Any], x: torch.Tensor) -> None:
+        """Adds the errors of terms that may be much larger than the result."""
+        name, precision = step.call.name, self.precision
+
+        def error_of(term: torch.Tensor, source: Source, dtype: str) -> Any:
+            return self.added(term, source, dtype).sub_(term)
+
+        near_one = precision.half if grants.OPERANDS in precision.allow else self.wide(step)
+        if name in kinds.NEAR_ONE:
+            self.add(x, Source.near_one, near_one)
+        elif name in kinds.TIMES_NEAR_ONE:
+            x.addcmul_(error_of(x, Source.near_one, near_one), tensors_in(args)[0])
+        elif name in kinds.RAMPS and x.numel():
+            x += error_of(x, Source.near_one, self.wide(step)) * x.abs().max()
+        if kinds.is_product(name) and args.get("beta"):  # It may be stored before it is added to.
+            product = x - args["beta"] * args["self"]
+            x += error_of(product, Source.storing, self.name_of(step.dtype))
+        if name == "_log_softmax":  # So may what is taken from the row.
+            is_narrow = precision.narrows and step.dtype.itemsize == 2
+            taken = (args["self"] - x).nan_to_num(0, 0, 0)
+            x += error_of(taken, Source.storing, precision.half if is_narrow else self.wide(step))
+
+    def _entering(self, step: Step, args: dict[str, Any]) -> dict[str, Any]:
+        """A loop keeps its state in f32, so only what enters it may lose digits."""
+        found = {}
+        for key, place in step.call.args.items():
+            if isinstance(place, Place) and place in step.entering and key not in step.decided:
+                found[key] = self.added(args[key], Source.algorithm, self.wide(step))
+                if self.precision.narrows and place.slot.is_half:
+                    self.add(found[key], Source.terms, self.precision.half)
+        return found
 
     def _promoted(self, step: Step, args: dict[str, Any]) -> dict[str, Any]:
         """The numbers and the wider tensors that an elementwise op may cast to its own dtype."""
@@ -111,21 +131,22 @@ class Noise(Replay):
                 found[key] = self.add(x.to(torch.float64, copy=True), Source.storing, dtype)
         return found
 
-    def _operands(self, step: Step, args: dict[str, Any], is_product: bool) -> Any:
-        """With the digits that the precision may drop before the step begins."""
-        precision = self.precision
+    def _narrowed(self, step: Step, args: dict[str, Any], parts: int) -> Any:
+        """The operands, with the errors of what the precision lets it keep in 16 bits."""
+        precision, name, half = self.precision, step.call.name, self.precision.half
+        narrows, is_product = precision.narrows and step.is_half, kinds.is_product(name)
+        floats = [key for key, x in args.items() if any(map(has_floats, tensors_in(x)))]
         if is_product and precision.cuts_to_tf32(step.habit):
             args = self.added(args, Source.tf32, "f32")
-        narrows = precision.narrows and step.is_half
-        if is_product and (narrows or grants.OPERANDS in precision.allow):
-            return self.added(args, Source.storing, precision.half)
-        if narrows and step.dtype.itemsize == 2:  # The steps within a fused op.
-            return self.added(args, Source.terms, precision.half)
-        return (
-            self.added(args, Source.storing, precision.half)
-            if narrows and step.kind is Kind.SUM
-            else args
-        )
+        if narrows and step.dtype.itemsize == 2 and not is_product:  # The steps within a fused op.
+            args = self.added(args, Source.terms, half, RNN_STEPS if name in kinds.RECURRENT else 0)
+        elif (narrows and step.kind is Kind.SUM) or (is_product and grants.OPERANDS in precision.allow):
+            args = self.added(args, Source.storing, half)
+        # Rounding each part of a product once is like rounding each term.
+        if parts or (narrows and is_product and all(x.slot.is_exact for x in step.reads)):
+            for key in floats[-1:] if name in kinds.PRODUCTS else floats[:1]:
+                args = args | {key: self.added(args[key], Source.terms, half, parts)}
+        return args
 
     def store(self, step: Step | None, x: torch.Tensor, dtype: torch.dtype) -> None:
         if step and step.kind is Kind.MOVE and "value" not in step.call.args:

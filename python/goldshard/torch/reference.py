@@ -1,6 +1,7 @@
 """A reference's run in f64, and the verdict on tensors that should equal its results."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -60,12 +61,26 @@ class Reference:
             found = self.run.backward(leaves, copies)
         self.results |= self._results(found)
 
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Meanwhile, any state that it has written is as it was before."""
+        inputs = {local(x).untyped_storage() for x in self.run.inputs.values()}
+        state = {x: x.clone() for x in self.mode.before if x not in inputs}
+        state = {x: now for x, now in state.items() if x.nbytes() == self.mode.before[x].nbytes()}
+        for storage in state:
+            storage.copy_(self.mode.before[storage])
+        try:
+            yield
+        finally:
+            for storage, now in state.items():
+                storage.copy_(now)
+
     def again(self, steer: Steer) -> "Reference":
-        with torch.random.fork_rng([]):
+        with self.rewound(), torch.random.fork_rng([]):
             torch.set_rng_state(self.seed)
             other = Reference(*self.call, steer)
-        if self.gradients:
-            other.backward(*self.gradients)
+            if self.gradients:
+                other.backward(*self.gradients)
         return other
 
     def surroundings(self) -> list[tuple[str, torch.Tensor]]:

@@ -1,34 +1,35 @@
 """In `watch`, the calls of custom ops and autograd Functions that the user has a reference for."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import wraps
 from typing import Any, Protocol
 from unittest.mock import patch
 
 import torch
-from torch.autograd.function import BackwardCFunction
 
 from goldshard._core import InputError
 from goldshard._ops import Verdict
 from goldshard.torch import unseen, verdicts
-from goldshard.torch.calls import label, tensors_in
+from goldshard.torch.calls import UnsupportedError, label, tensors_in
 from goldshard.torch.grants import Terms
 from goldshard.torch.like import require_shapes
 from goldshard.torch.memory import Snapshots
 from goldshard.torch.modes import afresh
-from goldshard.torch.reference import Reference
-from goldshard.torch.runs import Function, Run, by_name, copied
+from goldshard.torch.reference import Fault, Reference
+from goldshard.torch.report import Report
+from goldshard.torch.runs import Function, Run, Tensors, by_name, copied, local
 
 
 class Watcher(Protocol):
     terms: Terms
-    trusted: int  # While it is above 0, calls are parts of one that has a reference.
+    report: Report
+    # The calls within a forward that has a reference are not judged, nor those of its node.
+    trusted: int
+    trusted_node: Any
 
     def is_on(self) -> bool: ...
-    def conclude(
-        self, op: str, judge: Callable[[], Verdict], given: list[Any], made: list[Any]
-    ) -> None: ...
+    def conclude(self, op: str, judge: Callable[[], Verdict], given: list[Any], made: list[Any]) -> None: ...
 
 
 def name_of(key: Any) -> str:
@@ -37,114 +38,97 @@ def name_of(key: Any) -> str:
         return key.__name__
     op = getattr(key, "_opoverload", key)
     if not isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        raise InputError(
-            f"the keys of references are ops or autograd.Function classes, not {key!r}"
-        )
+        raise InputError(f"the keys of references are ops or autograd.Function classes, not {key!r}")
     return label(op)
+
+
+def _under_this_autocast(function: Function, tensors: list[torch.Tensor]) -> Function:
+    device = tensors[0].device.type if tensors else "cpu"
+    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+        return function
+    cast: Function = torch.autocast(device, torch.get_autocast_dtype(device))(function)
+    return cast
 
 
 class ReferencedCall:
     """Forward is judged at once. Backward is judged once autograd's node is known."""
 
-    def __init__(
-        self, watcher: Watcher, name: str, function: Function, args: Any, kwargs: Any
-    ) -> None:
-        self.watcher, self.name, self.function = watcher, name, function
-        self.given = tensors_in((args, kwargs))
-        self.top_level = [x for x in args if isinstance(x, torch.Tensor)]
-        self.reference: Reference | None = None
+    def __init__(self, watcher: Watcher, name: str, function: Function, args: Any, kwargs: Any) -> None:
+        self.watcher, self.name, self.has_gradients = watcher, name, False
+        given = tensors_in((args, kwargs))
         with afresh():
-            self.run = Run(
-                function, by_name(function, args), kwargs
-            )  # It keeps the inputs' values.
-            named = dict(zip(self.run.inputs, self.given, strict=False))
-            self.memory, self.inputs = Snapshots(named.items()), named
+            self.run = Run(function, by_name(function, args), kwargs)  # It keeps the inputs' values.
+            self.inputs = dict(zip(self.run.inputs, given, strict=False))
+            self.memory = Snapshots((name, local(x)) for name, x in self.inputs.items())
+        self.function = _under_this_autocast(function, given)
+        names = {id(x): name for name, x in self.inputs.items()}
+        self.edges = [names.get(id(x)) for x in args if isinstance(x, torch.Tensor)]
 
-    @contextmanager
-    def trusted(self) -> Iterator[None]:
-        self.watcher.trusted += 1
+    def _reference(self) -> Reference:
         try:
-            yield
-        finally:
-            self.watcher.trusted -= 1
+            reference = Reference(self.function, self.run.args, self.run.keywords)
+        except Exception as error:
+            raise UnsupportedError(self.name, f"its reference raised {error!r}") from error
+        if reference.run.parameters():
+            raise UnsupportedError(self.name, "its reference trains a tensor that is no argument")
+        return reference
 
-    def _faults(self, memory: Snapshots, written: list[torch.Tensor]) -> list[tuple[str, str, str]]:
-        return [] if "overwrite" in self.watcher.terms.allow else memory.faults(written)
+    def _faults(self, written: Tensors) -> list[Fault]:
+        is_allowed = "overwrite" in self.watcher.terms.allow
+        return [] if is_allowed else self.memory.faults([*map(local, written.values())])
 
     def forward(self, result: Any) -> None:
         def judge() -> Verdict:
-            reference = self.reference = Reference(self.function, self.run.args, self.run.keywords)
-            self.run.take(result)
-            if list(reference.run.outputs) == ["out"] and "out[0]" in self.run.outputs:
-                self.run.outputs["out"] = self.run.outputs["out[0]"]
+            reference = self._reference()
+            ours = reference.run.outputs
             # A kernel may give more than its reference, such as statistics for its backward.
-            theirs = {
-                name: x for name, x in self.run.outputs.items() if name in reference.run.outputs
-            }
+            self.run.take(result[0] if "out" in ours and isinstance(result, tuple) else result)
+            theirs = {name: x for name, x in self.run.outputs.items() if name in ours}
             try:
-                require_shapes(theirs, reference.run.outputs)
+                require_shapes(theirs, ours)
             except AssertionError as error:
-                self.reference = None
                 return verdicts.refuted("shape", f"T{str(error)[1:]}.")
+            self.has_gradients = any(x.requires_grad for x in ours.values())
             written = {name: self.inputs[name] for name in reference.written}
-            faults = self._faults(self.memory, [*written.values()])
-            return reference.verdict(theirs | written, self.watcher.terms, faults)
+            return reference.verdict(theirs | written, self.watcher.terms, self._faults(written))
 
-        self.watcher.conclude(self.name, judge, self.given, tensors_in(result))
+        self.watcher.conclude(self.name, judge, [*self.inputs.values()], tensors_in(result))
         self.run.outputs, self.memory, self.inputs = {}, Snapshots([]), {}
 
     def attach(self, node: Any) -> None:
-        names = {id(x): name for name, x in zip(self.run.inputs, self.given, strict=False)}
-        edges = [names.get(id(x)) for x in self.top_level]
-        self.given, self.top_level = [], []
-        if self.reference and any(node.needs_input_grad) and self.reference.run.leaves():
+        if self.has_gradients and any(node.needs_input_grad):
             node.register_prehook(self._before_backward)
-            node.register_hook(lambda gradients, _: self._after_backward(edges, gradients))
+            node.register_hook(self._after_backward)
 
     def _before_backward(self, upstream: tuple[Any, ...]) -> None:
-        self.watcher.trusted += 1
+        self.watcher.trusted_node = torch._C._current_autograd_node()
         with afresh():
-            named = {f"out[{i}]": x for i, x in enumerate(upstream) if x is not None}
-            self.upstream = copied(named | ({"out": named["out[0]"]} if "out[0]" in named else {}))
-            self.memory = Snapshots((f"{name}.grad", x) for name, x in named.items())
-            self.given = list(named.values())
+            self.inputs = {f"out[{i}]": x for i, x in enumerate(upstream) if x is not None}
+            self.memory = Snapshots((f"{name}.grad", local(x)) for name, x in self.inputs.items())
+            self.upstream = copied(self.inputs | {"out": self.inputs.get("out[0]")})
 
-    def _after_backward(self, edges: list[str | None], gradients: tuple[Any, ...]) -> None:
-        self.watcher.trusted -= 1
-
+    def _after_backward(self, gradients: tuple[Any, ...], _: object) -> None:
         def judge() -> Verdict:
-            reference = Reference(self.function, self.run.args, self.run.keywords)
-            outputs = reference.run.outputs
-            reference.backward(
-                [],
-                {
-                    name: x
-                    for name, x in self.upstream.items()
-                    if name in outputs and outputs[name].requires_grad
-                },
-            )
+            reference = self._reference()
+            ends = (name for name, x in reference.run.outputs.items() if x.requires_grad)
+            reference.backward([], {x: self.upstream[x] for x in ends if self.upstream.get(x) is not None})
             theirs = {
-                f"{name}.grad": torch.zeros_like(reference.run.inputs[name]) if x is None else x
-                for name, x in zip(edges, gradients, strict=False)
-                if f"{name}.grad" in reference.results and name
+                f"{name}.grad": torch.zeros_like(self.run.inputs[name]) if x is None else x
+                for name, x in zip(self.edges, gradients, strict=False)
+                if name and f"{name}.grad" in reference.results
             }
-            return reference.verdict(theirs, self.watcher.terms, self._faults(self.memory, []))
+            return reference.verdict(theirs, self.watcher.terms, self._faults({}))
 
+        self.watcher.trusted_node = None
         if self.watcher.is_on():
-            self.watcher.conclude(self.name, judge, self.given, tensors_in(gradients))
+            self.watcher.conclude(self.name, judge, [*self.inputs.values()], tensors_in(gradients))
 
 
 def node_on_the_stack() -> Any:
     """Autograd's node for the custom op that is being dispatched, if it is written in Python."""
-    for frame in unseen.frames():
-        if (
-            frame.f_code.co_name == "forward"
-            and frame.f_globals["__name__"] == "torch._library.autograd"
-        ):
-            return next(
-                (x for x in frame.f_locals.values() if isinstance(x, BackwardCFunction)), None
-            )
-    return None
+    frames = (x for x in unseen.frames() if x.f_code.co_name == "forward")
+    own = next((x for x in frames if x.f_globals.get("__name__") == "torch._library.autograd"), None)
+    return own.f_locals["ctx"] if own else None
 
 
 def intercept(watcher: Watcher, references: Mapping[Any, Function], cleanup: ExitStack) -> None:
@@ -163,11 +147,20 @@ def _intercept(watcher: Watcher, kind: Any, function: Function, cleanup: ExitSta
     def judged(*args: Any, **kwargs: Any) -> Any:
         if watcher.trusted or not watcher.is_on():
             return forward(*args, **kwargs)
+        if any(x.f_globals.get("__name__", "").startswith("torch._functorch") for x in unseen.frames()):
+            watcher.report.leave(name_of(kind), "it was called within a transform of torch.func")
+            return forward(*args, **kwargs)
         call = ReferencedCall(watcher, name_of(kind), function, args[takes_node:], kwargs)
-        with call.trusted():
+        watcher.trusted += 1
+        try:
             result = forward(*args, **kwargs)
+        finally:
+            watcher.trusted -= 1
         call.forward(result)
-        call.attach(args[0]) if takes_node else latest.append(call)
+        if takes_node:
+            call.attach(args[0])
+        else:
+            latest.append(call)
         return result
 
     def attaching(ctx: Any, inputs: Any, output: Any) -> None:

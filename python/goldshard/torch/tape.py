@@ -14,7 +14,7 @@ import torch
 from goldshard.torch import forms
 from goldshard.torch.calls import Call, mapped
 from goldshard.torch.grants import Habit
-from goldshard.torch.kinds import CASTS, Kind
+from goldshard.torch.kinds import Kind
 
 # A step that is made more often than this is taken to be in a loop.
 MOST_REPEATS = 24
@@ -85,12 +85,13 @@ class Step:
     reads: list[Place]
     writes: list[Place | None]  # For each result.
     dtype: torch.dtype  # Of its first result of floats, or else of its first operand.
-    is_half: bool  # Whether an operand comes from 16-bit values.
+    is_half: bool  # Whether its result comes from 16-bit values.
     habit: Habit | None
     line: str = ""  # As in "at model.py:12", or BACKWARD.
     # The true values of the operands on which it decides something.
     decided: dict[str, torch.Tensor] = field(default_factory=dict)
     is_in_loop: bool = False
+    entering: set[Place] = field(default_factory=set)  # Its operands from outside the loop.
 
     def arguments(self, values: Values) -> dict[str, Any]:
         args: dict[str, Any] = mapped(self.call.args, lambda x: x.read(values), Place)
@@ -104,6 +105,8 @@ class Step:
                 continue
             if x.shape != place.shape and x.numel() != torch.Size(place.shape).numel():
                 raise self.call.refuse("in f64 on the CPU, its result has another shape")
+            if self.decided and place.dtype.itemsize == 1:
+                x = x.to(place.dtype)  # A cast to fp8 is no rounding error, but what is asked for.
             x = x.reshape(place.shape).to(forms.wide_dtype(place.dtype))
             if x.is_conj() or x.untyped_storage().nbytes() != x.numel() * x.itemsize:
                 x = x.resolve_conj().clone()
@@ -148,25 +151,24 @@ class Tape:
     def cancelling(self) -> dict[Slot, int]:
         """How many terms another algorithm may cancel in an element. It also marks steps in loops.
 
-        That is none until elements are mixed, one for a lone sum, and two among other steps. The
-        gradients of a scan are sums along its length.
+        That is none until elements are mixed, and then one. A scan's gradients may be sums along it.
         """
         keys = [(x.call.op, x.line, *(each.shape for each in x.reads[:1])) for x in self.steps]
         counts = Counter(keys)
-        length = max((n for key, n in counts.items() if key[1] != BACKWARD), default=1)
         terms: dict[Slot, int] = {}
+        depths: dict[Slot, int] = {}  # How many steps of loops lead to it.
+        length = 1
         for step, key in zip(self.steps, keys, strict=True):
             step.is_in_loop = counts[key] > MOST_REPEATS
-            own = max((terms.get(x.slot, 0) for x in step.reads), default=0)
-            if step.line == BACKWARD and step.call.name == "cumsum":
-                own = max(own, 2, *step.reads[0].shape[step.call.args["dim"] :][:1])
-            elif step.is_in_loop and step.kind is not Kind.MOVE:
-                own = max(own, 2, 2 * length if step.line == BACKWARD else 0)
-            elif step.kind is Kind.SUM:
-                own = max(own, 1 if all(x.slot.is_exact for x in step.reads) else 2)
-            elif step.kind is not Kind.MOVE and step.call.name not in CASTS:
-                own += own == 1
-            terms |= {x.slot: max(own, terms.get(x.slot, 0)) for x in step.writes if x}
+            repeats = step.is_in_loop and step.kind is not Kind.MOVE
+            step.entering = {x for x in step.reads if repeats and not depths.get(x.slot)}
+            depth = repeats + max((depths.get(x.slot, 0) for x in step.reads), default=0)
+            if repeats and step.line != BACKWARD and depth > MOST_REPEATS:
+                length = max(length, min(depth, counts[key]))
+            own = length if repeats and step.line == BACKWARD else int(repeats or step.kind is Kind.SUM)
+            for slot in (x.slot for x in step.writes if x):
+                terms[slot] = max(own, terms.get(slot, 0), *(terms.get(x.slot, 0) for x in step.reads))
+                depths[slot] = max(depth, depths.get(slot, 0))
         return terms
 
     def needed(

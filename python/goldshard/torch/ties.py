@@ -27,6 +27,8 @@ Steer = Callable[[int, Step, dict[str, Any], list[Any]], list[Any]]
 
 def decided_by(call: Call, args: dict[str, Any], is_exact: bool) -> list[str]:
     """The operands on which it decides. Exact ones can only tie in a choice."""
+    if call.name in kinds.CASTS and has_floats(x := call.outputs()[0]) and x.itemsize == 1:
+        return [key for key in args if isinstance(args[key], Place)][-1:]
     if is_exact and not kinds.is_choice(call):
         return []
     if call.name in STEPWISE_IN_SELF:

@@ -21,7 +21,7 @@ from goldshard.torch.memory import Snapshots
 from goldshard.torch.modes import Mode, Unseen, afresh, dispatches_itself, is_tracing
 from goldshard.torch.modules import Whereabouts, is_in_backward
 from goldshard.torch.report import Failure, Report
-from goldshard.torch.runs import Function
+from goldshard.torch.runs import Function, local
 
 NOT_DENSE = "its tensors are not dense"
 
@@ -95,7 +95,7 @@ class Watcher(Mode):
         self.prints = unseen.Prints()
         self.whereabouts = Whereabouts(model, cleanup, self._is_here)
         self.references = {referenced.name_of(key): each for key, each in references.items()}
-        self.trusted = 0
+        self.trusted, self.trusted_node = 0, None
         referenced.intercept(self, references, cleanup)
 
     def is_on(self) -> bool:
@@ -120,7 +120,7 @@ class Watcher(Mode):
         given = tensors_in((args, kwargs))
         if any(map(torch.nn.parameter.is_lazy, given)):  # It has no values yet.
             return op(*args, **kwargs)
-        if self.trusted:
+        if self.trusted or (self.trusted_node and self.trusted_node is torch._C._current_autograd_node()):
             self.prints.forget(filter(_has_values, given))
             return op(*args, **kwargs)
         if label(op) in self.references:
@@ -169,12 +169,12 @@ class Watcher(Mode):
         self, op: str, judge: Callable[[], Verdict], given: list[Any], made: list[Any]
     ) -> None:
         """Counts a call that has a reference."""
-        self.prints.forget([*given, *made])
+        self.prints.forget(map(local, (*given, *made)))
         try:
             with afresh():
                 verdict = judge()
         except calls.UnsupportedError as error:
-            return self.report.leave(op, str(error))
+            return self.report.leave(op, error.reason if error.op == op else str(error))
         self._record(op, verdict, given)
         if verdict.status == "inconclusive":
             return self.report.leave(op, verdict.report.rpartition("found. ")[2].rstrip("."))

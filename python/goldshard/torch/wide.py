@@ -71,7 +71,7 @@ class Recorder:
         if (size := max(x.slot.size for x in (*writes, *reads) if x)) > 1 << 20:
             _core.require_memory(8 * (sum(x.size for x in self.values) + 3 * size), label(call.op))
         habit = grants.habit_of(call) if kind is Kind.SUM else None
-        is_half = any(x.slot.is_half for x in reads)
+        is_half = (all if call.name in kinds.ADDITIVE else any)(x.slot.is_half for x in reads)
         return Step(
             Call(call.op, call.name, args, results, call.device),
             kind,
@@ -189,6 +189,9 @@ class Wide(Mode):
         # The storages that calls have read, each with its dtype, and those that they have written.
         self.read: WeakKeyDictionary[torch.UntypedStorage, torch.dtype] = WeakKeyDictionary()
         self.written: WeakSet[torch.UntypedStorage] = WeakSet()
+        self.allocated: WeakSet[torch.UntypedStorage] = WeakSet()
+        # What those that it did not make held before, such as a module's running statistics.
+        self.before: WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = WeakKeyDictionary()
         self.decisions: list[Step] = []
         # For a storage of places that were chosen, the number of that decision.
         self.chosen: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
@@ -210,11 +213,17 @@ class Wide(Mode):
                 self._lose(UnsupportedError(label(op), calls.HIGHER_ORDER), tensors_in(result))
             return result
         if calls.is_idle(op) or any(x.is_meta for x in given):
-            return op(*args, **kwargs)
+            result = op(*args, **kwargs)
+            if "empty" in op._opname and result.layout == torch.strided:
+                self.allocated.add(result.untyped_storage())
+            return result
         if any(x.layout != torch.strided or x.is_nested for x in given):
             raise UnsupportedError(label(op), "its tensors are not dense")
         with Unseen():
             pending = calls.Pending(op, args, kwargs, self.shadows.operand)
+            for storage in {x.untyped_storage() for x in tensors_in(pending.written)}:
+                if storage not in self.written and storage not in self.allocated:
+                    self.before[storage] = storage.clone()
         result = op(*args, **kwargs)
         with Unseen():
             self.read.update(
@@ -280,9 +289,9 @@ class Wide(Mode):
         step = shadows.step(call, args, [place(x) for x in call.results])
         step.line = _line()
         wide = step.arguments(shadows.values)
+        step.decided = {key: wide[key].clone() for key in decided}
         results = step.compute(wide)
         if decided:
-            step.decided = {key: wide[key].clone() for key in decided}
             if self.steer:
                 results = self.steer(len(self.decisions), step, wide, results)
             if kinds.is_choice(call):

@@ -33,9 +33,9 @@ inline constexpr Rounding accumulation{0x1p-23};
 inline constexpr Rounding product_truncation{0x1p-26, smallest_normal};
 /// They drop all but 11 bits of an f32 operand if TF32 is switched on.
 inline constexpr Rounding cut_to_tf32{0x1p-10, smallest_normal};
-/// What an f32 kernel may lose by another algorithm than its reference's, such as a scan in chunks.
-/// It is an eighth of one rounding to f16 or TF32, so that those still fail.
-inline constexpr Rounding other_algorithm{0x1p-14};
+/// What an f32 kernel may lose of each term by another algorithm than its reference's, such as a
+/// scan in chunks. It is a sixteenth of one rounding to f16 or TF32, so that those still fail.
+inline constexpr Rounding other_algorithm{0x1p-15};
 
 /// Writing a value to memory. f16's floor is that of a run without a loss scale.
 [[nodiscard]] inline Rounding storing(DType dtype) {

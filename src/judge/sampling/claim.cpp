@@ -10,6 +10,7 @@
 #include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "judge/bounds/rules.hpp"
+#include "judge/sampling/noise.hpp"
 #include "judge/sampling/scatter.hpp"
 #include "judge/statistics/arrays.hpp"
 
@@ -26,32 +27,37 @@ struct Latitude {
   double drift = 0;
 };
 
-// It may cancel terms of the tensor's usual size where the reference has none. In 16 bits that size
-// is the mean magnitude, so that a few large values do not hide errors in all the others.
-Latitude latitude_of(const Claim& claim) {
-  if (!claim.algorithm) return {};
-  double squares = 0;
-  double magnitudes = 0;
-  double count = 0;
-  for (const double x : std::span(data_of<double>(claim.truth), claim.truth.numel())) {
-    if (x == 0 || !std::isfinite(x)) continue;
-    squares += x * x;
-    magnitudes += std::abs(x);
-    ++count;
+// The σ that so large a share of the elements stay below, among those that have errors. Masks are
+// huge numbers, whose errors say nothing about the other elements.
+double quantile(const Tensor& truth, const Tensor& stddev, double share) {
+  constexpr double least_mask = 8192;
+  const std::int64_t count = truth.numel();
+  const double* values = data_of<double>(truth);
+  const double* sizes = data_of<double>(stddev);
+  std::vector<double> some;
+  for (std::int64_t i = 0; i < count; i += count / 8192 | 1) {
+    if (sizes[i] > 0 && std::abs(values[i]) < least_mask) some.push_back(sizes[i]);
   }
-  if (count == 0) return {};
-  const Rounding wide{claim.cancelling > 0 ? bounds::other_algorithm.unit
-                                           : 4 * bounds::operation.unit};
-  const double scale = claim.algorithm == DType::f64 ? 0x1p-27 : 1;
-  const Latitude in_f32{scale * wide.error_stddev(1),
-                        scale * wide.error_stddev(std::sqrt(squares / count))};
-  if (!arrays::is_narrow(*claim.algorithm)) return in_f32;
-  const Rounding narrow = bounds::storing(*claim.algorithm);
-  if (count == 1) return {narrow.error_stddev(1), in_f32.floor};
-  // It may round each value twice more. But a lone sum has only its parts to round.
-  const double usual = std::sqrt(claim.cancelling) * magnitudes / count;
-  return {claim.cancelling == 1 ? in_f32.own : narrow.error_stddev(1, 2),
-          std::hypot(in_f32.floor, narrow.error_stddev(usual)), narrow.unit};
+  if (some.empty()) return 0;
+  const auto place =
+      some.begin() + static_cast<std::int64_t>(share * static_cast<double>(some.size()));
+  std::nth_element(some.begin(), place, some.end());
+  return *place;
+}
+
+// It may cancel terms where the reference has none, and so give any element the errors that most
+// have. Where nothing is mixed, it may round each value once more.
+Latitude latitude_of(const Claim& claim, const Scatter& sampled) {
+  if (!claim.algorithm) return {};
+  const bool is_narrow = arrays::is_narrow(*claim.algorithm);
+  const Rounding step = is_narrow
+                            ? bounds::storing(*claim.algorithm)
+                            : Rounding{4 * bounds::operation.unit * scale_of(*claim.algorithm)};
+  const double drift = is_narrow && claim.truth.numel() > 1 ? step.unit : 0;
+  if (claim.cancelling == 0 || claim.truth.numel() == 1)
+    return {step.error_stddev(1), step.error_stddev(0), drift};
+  const double usual = quantile(claim.truth, sampled.stddev, claim.cancelling > 1 ? 0.5 : 0.1);
+  return {0, std::hypot(std::sqrt(claim.cancelling) * usual, step.error_stddev(0)), drift};
 }
 
 // Jumps of opposite signs may cancel by chance, so each counts as at least those of its row.
@@ -68,14 +74,13 @@ Tensor pooled_jumps(const Claim& claim) {
 Expectation expectation_of(const Claim& claim, DType dtype) {
   const Shape& shape = claim.truth.shape();
   const Scatter sampled = scatter_of(claim.truth, claim.errors);
-  const Latitude latitude = latitude_of(claim);
+  const Latitude latitude = latitude_of(claim, sampled);
   const Tensor jumps = pooled_jumps(claim);
   // Of the ties within five σ, a kernel decides about a tenth the other way, or by chance more.
   const double flipped = claim.selects ? 1 : std::min(0.1 + 3 / std::sqrt(claim.ties), 1.0);
   const double alike = bounds::chance_of_equals(claim.truth, dtype);
   const double limit = element_limit(claim.truth.numel());
-  const Rounding last_step{
-      claim.is_exact ? 0 : bounds::operation.unit * (dtype == DType::f64 ? 0x1p-27 : 1)};
+  const Rounding last_step{claim.is_exact ? 0 : bounds::operation.unit * scale_of(dtype)};
   const bool is_held =
       claim.is_exact && all(equal(cast(cast(claim.truth, dtype), DType::f64), claim.truth));
   const Rounding store = is_held ? Rounding{0} : bounds::storing(dtype);

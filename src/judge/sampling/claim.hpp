@@ -24,8 +24,7 @@ struct Claim {
   bool selects = false;
 
   /// The dtype of the steps of another algorithm, if the kernel may have one, and how many terms
-  /// may then cancel in one element. That is 0 if the reference does not mix elements, and 1 if it
-  /// is one sum.
+  /// may then cancel in one element. That is none if the reference does not mix elements.
   std::optional<DType> algorithm = {};
   double cancelling = 0;
   /// Set if the tolerance is wider than the reference's own precision, to the resolution of that.

@@ -45,11 +45,6 @@ void change_each(std::span<double> values, const Change& change) {
   });
 }
 
-// f64 has 29 bits more than f32. Two are given back, since the true values are rounded too.
-double scale_of(DType dtype) {
-  return dtype == DType::f64 ? 0x1p-27 : 1;
-}
-
 Rounding step_in(DType dtype) {
   return dtype == DType::f64 ? Rounding{bounds::operation.unit * scale_of(dtype)}
                              : bounds::computing_in(dtype);
@@ -134,6 +129,8 @@ void perturb(std::span<double> values, Source source, DType dtype, double terms,
       return scatter(values, line, 0, seed);
     case Source::product:
       return scatter(values, line, terms * bounds::product_truncation.unit * scale / 2, seed);
+    case Source::algorithm:
+      return scatter(values, bounds::other_algorithm.unit * scale, 0, seed);
     case Source::tf32:
       return scatter(values, bounds::cut_to_tf32.unit / 2, bounds::cut_to_tf32.unit / 2, seed);
   }

@@ -25,9 +25,16 @@ enum class Source {
   total,
   /// The same, where tensor cores cut each product short.
   product,
+  /// An operand meets another algorithm.
+  algorithm,
   /// An operand is cut to TF32.
   tf32,
 };
+
+/// Of the errors of f32. f64 has 29 bits more, of which the true values lose two.
+[[nodiscard]] inline double scale_of(DType dtype) {
+  return dtype == DType::f64 ? 0x1p-27 : 1;
+}
 
 /// Adds one sample's errors. The same seed gives the same ones.
 void perturb(std::span<double> values, Source source, DType dtype, double terms,
