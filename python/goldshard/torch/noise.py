@@ -138,7 +138,8 @@ class Noise(Replay):
         floats = [key for key, x in args.items() if any(map(has_floats, tensors_in(x)))]
         if is_product and precision.cuts_to_tf32(step.habit):
             args = self.added(args, Source.tf32, "f32")
-        if narrows and step.dtype.itemsize == 2 and not is_product:  # The steps within a fused op.
+        has_16_bits = step.dtype.itemsize == 2 or name in kinds.RECURRENT
+        if narrows and has_16_bits and not is_product:  # The steps within a fused op.
             args = self.added(args, Source.terms, half, RNN_STEPS if name in kinds.RECURRENT else 0)
         elif (narrows and step.kind is Kind.SUM) or (is_product and grants.OPERANDS in precision.allow):
             args = self.added(args, Source.storing, half)

@@ -54,7 +54,8 @@ class ReferencedCall:
     """Forward is judged at once. Backward is judged once autograd's node is known."""
 
     def __init__(self, watcher: Watcher, name: str, function: Function, args: Any, kwargs: Any) -> None:
-        self.watcher, self.name, self.has_gradients = watcher, name, False
+        self.watcher, self.name = watcher, name
+        self.is_judged = self.has_gradients = False
         given = tensors_in((args, kwargs))
         with afresh():
             self.run = Run(function, by_name(function, args), kwargs)  # It keeps the inputs' values.
@@ -89,6 +90,7 @@ class ReferencedCall:
             except AssertionError as error:
                 return verdicts.refuted("shape", f"T{str(error)[1:]}.")
             self.has_gradients = any(x.requires_grad for x in ours.values())
+            self.is_judged = True
             written = {name: self.inputs[name] for name in reference.written}
             return reference.verdict(theirs | written, self.watcher.terms, self._faults(written))
 
@@ -96,7 +98,12 @@ class ReferencedCall:
         self.run.outputs, self.memory, self.inputs = {}, Snapshots([]), {}
 
     def attach(self, node: Any) -> None:
-        if self.has_gradients and any(node.needs_input_grad):
+        if not self.is_judged or not any(node.needs_input_grad):
+            return
+        if not self.has_gradients:
+            reason = "its backward ran, but its reference has no gradient"
+            node.register_prehook(lambda _: self.watcher.report.leave(self.name, reason))
+        else:
             node.register_prehook(self._before_backward)
             node.register_hook(self._after_backward)
 

@@ -98,10 +98,11 @@ Expectation expectation_of(const Claim& claim, DType dtype) {
          moves = claim.jumps ? data_of<double>(jumps) : data_of<double>(sampled.peak),
          has_jumps = claim.jumps ? 1.0 : 0.0, ties = std::max(claim.ties, 1.0)](std::int64_t i) {
           const double value = std::abs(truth[i]) < HUGE_VAL ? truth[i] : 0;
-          const double free = square(latitude.own * value) + square(latitude.floor);
+          const double lift = std::max(square(latitude.floor) - square(usual[i]), 0.0);
+          const double free = square(latitude.own * value) + lift;
           const double jump = has_jumps * square(moves[i]);
           // The terms that cancel in one element may be twice the usual ones.
-          const double reach = square(most[i]) + free + 3 * square(latitude.floor) + jump;
+          const double reach = square(most[i]) + free + 3 * lift + jump;
           const bounds::Number inner{
               value, limit * std::sqrt(reach), square(usual[i]) + free + flipped * jump,
               square(of_row * usual[i]) + free + flipped * jump,
