@@ -74,6 +74,9 @@ void GradientFactors::learn(const std::string& name, const replay::Prediction& r
     if (reading.distance < closer * best->distance && 2 * reading.distance < readings[0].distance)
       best = &reading;
   }
+  if (right.inherits_noise && 10 * best->distance > arrays::square(arrays::norm(right.value)))
+    open_ = readings.size();
+  if (reading_) best = &readings.at(*reading_);
   factors_ = best->factors;
   meaning_ = best->meaning;
 }

@@ -112,7 +112,8 @@ Judge::Judge(const GoldenFolder& golden, const Dump& dump, const CompareOptions&
       dump_(dump),
       options_(options),
       setting_(setting_of(golden, dump, assumptions, options.allowed)),
-      graph_(step_graph(setting_)) {
+      graph_(step_graph(setting_)),
+      factors_(assumptions.reading) {
   std::vector<const Label*> dumped;
   for (const Label& label : graph_.labels) {
     if (setting_.is_dumped(label.name)) labels_.emplace(label.node, dumped.emplace_back(&label));

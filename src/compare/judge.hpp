@@ -20,6 +20,8 @@ struct Assumptions {
   std::optional<DType> dtype = {};
   /// Whether this is more than a trial, so that its failures need causes.
   bool diagnoses = false;
+  /// As `GradientFactors` takes it.
+  std::optional<std::size_t> reading = {};
 };
 
 /// Replays a step from a dump's own tensors, and judges each of them.
@@ -34,6 +36,7 @@ class Judge {
   [[nodiscard]] std::vector<Judgement> judgements() const;
   /// A sentence for each way in which tensors were read otherwise than the golden folder has them.
   [[nodiscard]] std::vector<std::string> readings() const;
+  [[nodiscard]] const GradientFactors& factors() const { return factors_; }
   /// In execution order, if it `diagnoses`.
   [[nodiscard]] std::vector<FailedTensor> failures() const { return failures_.value().all(); }
 

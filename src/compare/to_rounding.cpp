@@ -95,6 +95,20 @@ void judge_to_rounding(const GoldenFolder& golden, const Dump& dump, const Compa
     judge = std::move(other);
     assumed = {eager};
   }
+  // So it is if noise hides whose mean the gradients are of. Only a reading that explains all
+  // counts.
+  const std::size_t readings = judge->factors().open_readings();
+  for (std::size_t reading = 0; reading < readings; ++reading) {
+    for (const Keyless keyless : {Keyless::zeros, Keyless::average}) {
+      if (failures(*judge) == 0 || (keyless != Keyless::zeros && !golden.predicts_from_padding()))
+        break;
+      const Assumptions trial{.keyless = keyless, .reading = reading};
+      auto other = std::make_unique<Judge>(golden, dump, options, trial);
+      if (failures(*other) > 0) continue;
+      judge = std::move(other);
+      assumed = trial;
+    }
+  }
   if (assumed.keyless != Keyless::zeros) {
     result.notes.emplace_back(
         "Read as if a query with no key averages its whole row, as in eager attention. "

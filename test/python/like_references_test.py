@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from formulas import spoiled
+from goldshard import InputError
 from goldshard.torch import UnsupportedError, assert_like, judge_like
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -210,6 +211,65 @@ def test_near_ties_may_fall_either_way(use):
         return eager(x, w)
 
     assert judge_like(wrong_in_one_row, eager, x, w).status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill"), [(torch.float32, -1e9), (torch.float32, -3e38), (BF16, -1e4)]
+)
+def test_a_finite_mask_hides_nothing(dtype, fill):
+    mask = torch.full((64, 64), fill).triu(1).to(dtype)
+    x = torch.randn(64, 32).to(dtype)
+    for finish in (torch.clone, partial(torch.log_softmax, dim=-1)):
+
+        def scores(x, factor=1, finish=finish):
+            return finish(x @ x.flip(0).T * factor + mask)
+
+        assert_like(scores, scores, x)
+        for factor in (0, 1.02):
+            assert judge_like(partial(scores, factor=factor), scores, x).status == "fail"
+
+
+def test_a_small_term_of_sixteen_bits_grants_nothing_to_the_rest():
+    def step(weight, update, rate=1e-3):
+        return weight - rate * (update @ update.T).float() / 8
+
+    inputs = torch.randn(64, 64), torch.randn(64, 64).bfloat16()
+    assert_like(step, step, *inputs)
+    assert not judge_like(partial(step, rate=0), step, *inputs)
+    assert not judge_like(lambda *given: step(*given).bfloat16().float(), step, *inputs)
+
+
+def test_a_cast_to_fp8_is_meant():
+    def round_trip(x):
+        return (x * 3).to(torch.float8_e4m3fn).float()
+
+    for dtype in (torch.float32, BF16):
+        x = torch.randn(64, 64).to(dtype)
+        right_and_sharp(round_trip, round_trip, x)
+        assert_like(lambda x: round_trip(x.float()), round_trip, x)
+        assert not judge_like(lambda x: 3 * x.float(), round_trip, x)
+
+
+def test_a_references_state_moves_once_and_the_kernel_may_share_it():
+    layer = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(64, 64))
+    assert_like(layer, layer, randn(8, 64))
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(64), torch.nn.ReLU())
+    assert not judge_like(lambda x: model(x) * 2, model, randn(8, 64))
+    assert model[0].num_batches_tracked == 1
+
+
+def test_a_result_without_its_gradient_is_named():
+    verdict = judge_like(
+        lambda x: (x.exp(), x.sin().detach()), lambda x: (x.exp(), x.sin()), randn(8, 64)
+    )
+    assert verdict.status == "inconclusive"
+    assert "out[1] has no gradient" in str(verdict)
+
+
+def test_a_reference_that_cannot_fit_is_refused():
+    column = torch.ones(1, 1).expand(1 << 20, 1 << 20)
+    with pytest.raises(InputError, match="GiB of memory"):
+        judge_like(torch.t, torch.t, column)
 
 
 def test_equal_scores_and_an_unsorted_order_are_no_fault():

@@ -63,6 +63,17 @@ def test_flash_attention_and_the_plain_formula_stand_for_each_other():
     assert not judge_like(spoiled(flash, 0, 1.02), flash, *inputs)
 
 
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_flash_attention_passes_against_a_formula_in_f32(dtype, size):
+    def flash(q, k, v):
+        return functional.scaled_dot_product_attention(q * size, k, v, is_causal=True)
+
+    plain = fused(next(f for f in CASES if f.__name__ == "attention"))
+    inputs = randn(*[(2, 2, 200, 64)] * 3, dtype=dtype)
+    assert_like(flash, lambda q, k, v: plain(q * size, k, v), *inputs)
+
+
 def test_a_kernel_may_fall_on_the_other_side_of_a_threshold():
     def reference(x, w, b):
         y = x @ w + b

@@ -96,6 +96,9 @@ def test_a_recurrent_layer_is_judged():
         lstm(x)[0].square().sum().backward()
 
     assert (report := watched(step)), report
+    lstm, x = lstm.bfloat16(), x.bfloat16()
+    assert (report := watched(step)), report
+    lstm, x = lstm.float(), x.float()
     for op in (aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward):
         assert outcome(watched(step, op, spoil(lambda y: y * 1.02))) == "scaled"
 

@@ -7,6 +7,7 @@ from goldshard.torch import UnsupportedError, watch
 from torch import nn
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
 
 FACTORS = {"forward": 1, "backward": 1}
 
@@ -86,6 +87,47 @@ def test_a_reference_judges_forward_and_backward(key, call, name, wrong, monkeyp
     found = [(x.op, x.module, x.cause, x.in_backward) for x in report.failures]
     assert found == ([(name, "1", "scaled", wrong == "backward")] if wrong else []), report
     assert not hasattr(Sine.forward, "__wrapped__")
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx, dy):
+        x, weight = ctx.saved_tensors
+        return dy @ weight.T * FACTORS["backward"], x.T @ dy
+
+
+@pytest.mark.parametrize("factor", [1, 1.02])
+def test_a_reference_follows_autocast_and_checkpointing(factor, monkeypatch):
+    monkeypatch.setitem(FACTORS, "backward", factor)
+    layer, weight = nn.Linear(32, 32), torch.randn(32, 32, requires_grad=True)
+    with watch(layer, references={Product: torch.mm}) as report:
+        with torch.autocast("cpu"):
+            y = checkpoint(
+                lambda x: Product.apply(layer(x), weight), torch.randn(16, 32), use_reentrant=False
+            )
+        y.backward(torch.randn_like(y))
+    assert report.status == ("pass" if factor == 1 else "fail"), report
+
+
+def test_a_call_that_its_reference_cannot_judge_is_listed():
+    x, other = torch.randn(2, 8, 8, requires_grad=True)
+    plain = {Sine: lambda x, gain: gain * x.sin()}
+    references = [
+        lambda x, gain: x.nonsense(),
+        lambda x, gain: other * 3,
+        torch.no_grad()(plain[Sine]),
+    ]
+    for reference in references:
+        with watch(nn.Module(), references={Sine: reference}) as report:
+            Sine.apply(x, 3.0).sum().backward()
+        assert report.status == "inconclusive" and "Sine" in report.gaps, report
 
 
 def test_a_key_must_be_an_op_or_a_function():

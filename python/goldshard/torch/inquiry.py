@@ -25,11 +25,6 @@ from goldshard.torch.tape import RANDOM, Result, Tape, as_reals
 ROUNDS = ((2, 2.5, 30), (6, 1.5, 5), (_core.full_samples, 0, 0))
 
 
-def require_memory(sizes: list[int]) -> None:
-    """All results have their truths and their samples, and one at a time has its tolerances."""
-    _core.require_memory(32 * sum(sizes) + 96 * max(sizes, default=0), "judging these results")
-
-
 class Inquiry:
     def __init__(
         self,
@@ -46,7 +41,6 @@ class Inquiry:
         self.shown: dict[str, Level] = {}  # The level at which each was last judged.
         self.has_f64 = any(each.dtype == torch.float64 for each in results.values())
         self.levels = self._levels(terms)
-        require_memory([each.truth.numel() for each in results.values()])
         cancelling = tape.cancelling()
         for name, result in results.items():
             x, truth = as_reals(theirs[name]), to_tensor(result.truth)
@@ -122,7 +116,11 @@ class Inquiry:
         claim = self.claims[name]
         claim.errors = self.errors.get((level.precision, name), [])
         place, algorithm = self.results[name].place, level.algorithm
-        if place and algorithm in ("bf16", "f16") and not (place.slot.is_half or level.precision.allow):
+        if (
+            place
+            and algorithm in ("bf16", "f16")
+            and not (place.slot.is_half or level.precision.allow)
+        ):
             algorithm = "f32"
         claim.may_use(algorithm if place else None)
         is_plain = level.is_own and claim.jumps is None
@@ -165,7 +163,12 @@ class Inquiry:
         if self.tape.half and self.levels[-1].precision.narrows:
             for name, finding in self.findings.items():
                 result = self.results[name]
-                if finding.resolution and not result.is_exact and result.place and result.place.slot.is_half:
+                if (
+                    finding.resolution
+                    and not result.is_exact
+                    and result.place
+                    and result.place.slot.is_half
+                ):
                     finding.resolution = max(finding.resolution, torch.finfo(self.tape.half).eps)
         verdict = Verdict.of(
             _core.verdict_of(list(self.findings.values()), faults, gaps), self.granted()

@@ -64,6 +64,7 @@ SCATTERS = words("""
     _index_put_impl _unsafe_index_put embedding_dense_backward index_add index_put index_reduce put
     scatter scatter_add scatter_reduce
 """)
+OF_LOGITS = words("_log_softmax binary_cross_entropy_with_logits")
 RAMPS = words("arange linspace")
 RECURRENT = words("mkldnn_rnn_layer mkldnn_rnn_layer_backward")
 SOFTMAXES = words("_log_softmax _safe_softmax _softmax logsumexp logcumsumexp")

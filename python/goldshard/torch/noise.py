@@ -50,6 +50,9 @@ class Noise(Replay):
             args = args | self._promoted(step, args)
         if self.precision.is_loose and step.entering:
             args = args | self._entering(step, args)
+        if args.get("rounding_mode") or step.call.name == "floor_divide":
+            # The quotient may be stored before it becomes an integer.
+            args = args | self.added({"self": args["self"]}, Source.terms, self.name_of(step.dtype))
         if step.kind in (Kind.MOVE, Kind.BASIC):
             return step.compute(args)
         name, precision, wide = step.call.name, self.precision, self.wide(step)
@@ -97,9 +100,18 @@ class Noise(Replay):
         elif name in kinds.RAMPS and x.numel():
             x += error_of(x, Source.near_one, self.wide(step)) * x.abs().max()
         if kinds.is_product(name) and args.get("beta"):  # It may be stored before it is added to.
-            product = x - args["beta"] * args["self"]
-            x += error_of(product, Source.storing, self.name_of(step.dtype))
-        if name == "_log_softmax":  # So may what is taken from the row.
+            added = args["beta"] * args["self"]
+            for term in (x - added, added.contiguous()):
+                x += error_of(term, Source.storing, self.name_of(step.dtype))
+        is_half = step.dtype.itemsize == 2 or (precision.narrows and step.is_half)
+        if name == "_softmax_backward_data" and is_half and x.ndim:
+            # Fused attention takes Σ p · dp from its stored result, whose terms have about this size.
+            p, dp = (
+                args[key].norm(dim=args["dim"], keepdim=True) for key in ("output", "grad_output")
+            )
+            size = p * dp / x.size(args["dim"]) ** 0.5
+            x += args["output"] * error_of(size, Source.storing, precision.half)
+        if name in kinds.OF_LOGITS and x.shape == args["self"].shape:  # So may the logits' part.
             is_narrow = precision.narrows and step.dtype.itemsize == 2
             taken = (args["self"] - x).nan_to_num(0, 0, 0)
             x += error_of(taken, Source.storing, precision.half if is_narrow else self.wide(step))
@@ -141,7 +153,9 @@ class Noise(Replay):
         has_16_bits = step.dtype.itemsize == 2 or name in kinds.RECURRENT
         if narrows and has_16_bits and not is_product:  # The steps within a fused op.
             args = self.added(args, Source.terms, half, RNN_STEPS if name in kinds.RECURRENT else 0)
-        elif (narrows and step.kind is Kind.SUM) or (is_product and grants.OPERANDS in precision.allow):
+        elif (narrows and step.kind is Kind.SUM) or (
+            is_product and grants.OPERANDS in precision.allow
+        ):
             args = self.added(args, Source.storing, half)
         # Rounding each part of a product once is like rounding each term.
         if parts or (narrows and is_product and all(x.slot.is_exact for x in step.reads)):

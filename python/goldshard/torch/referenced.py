@@ -29,7 +29,9 @@ class Watcher(Protocol):
     trusted_node: Any
 
     def is_on(self) -> bool: ...
-    def conclude(self, op: str, judge: Callable[[], Verdict], given: list[Any], made: list[Any]) -> None: ...
+    def conclude(
+        self, op: str, judge: Callable[[], Verdict], given: list[Any], made: list[Any]
+    ) -> None: ...
 
 
 def name_of(key: Any) -> str:
@@ -38,7 +40,9 @@ def name_of(key: Any) -> str:
         return key.__name__
     op = getattr(key, "_opoverload", key)
     if not isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        raise InputError(f"the keys of references are ops or autograd.Function classes, not {key!r}")
+        raise InputError(
+            f"the keys of references are ops or autograd.Function classes, not {key!r}"
+        )
     return label(op)
 
 
@@ -53,12 +57,16 @@ def _under_this_autocast(function: Function, tensors: list[torch.Tensor]) -> Fun
 class ReferencedCall:
     """Forward is judged at once. Backward is judged once autograd's node is known."""
 
-    def __init__(self, watcher: Watcher, name: str, function: Function, args: Any, kwargs: Any) -> None:
+    def __init__(
+        self, watcher: Watcher, name: str, function: Function, args: Any, kwargs: Any
+    ) -> None:
         self.watcher, self.name = watcher, name
         self.is_judged = self.has_gradients = False
         given = tensors_in((args, kwargs))
         with afresh():
-            self.run = Run(function, by_name(function, args), kwargs)  # It keeps the inputs' values.
+            self.run = Run(
+                function, by_name(function, args), kwargs
+            )  # It keeps the inputs' values.
             self.inputs = dict(zip(self.run.inputs, given, strict=False))
             self.memory = Snapshots((name, local(x)) for name, x in self.inputs.items())
         self.function = _under_this_autocast(function, given)
@@ -118,7 +126,9 @@ class ReferencedCall:
         def judge() -> Verdict:
             reference = self._reference()
             ends = (name for name, x in reference.run.outputs.items() if x.requires_grad)
-            reference.backward([], {x: self.upstream[x] for x in ends if self.upstream.get(x) is not None})
+            reference.backward(
+                [], {x: self.upstream[x] for x in ends if self.upstream.get(x) is not None}
+            )
             theirs = {
                 f"{name}.grad": torch.zeros_like(self.run.inputs[name]) if x is None else x
                 for name, x in zip(self.edges, gradients, strict=False)
@@ -134,7 +144,9 @@ class ReferencedCall:
 def node_on_the_stack() -> Any:
     """Autograd's node for the custom op that is being dispatched, if it is written in Python."""
     frames = (x for x in unseen.frames() if x.f_code.co_name == "forward")
-    own = next((x for x in frames if x.f_globals.get("__name__") == "torch._library.autograd"), None)
+    own = next(
+        (x for x in frames if x.f_globals.get("__name__") == "torch._library.autograd"), None
+    )
     return own.f_locals["ctx"] if own else None
 
 
@@ -154,7 +166,9 @@ def _intercept(watcher: Watcher, kind: Any, function: Function, cleanup: ExitSta
     def judged(*args: Any, **kwargs: Any) -> Any:
         if watcher.trusted or not watcher.is_on():
             return forward(*args, **kwargs)
-        if any(x.f_globals.get("__name__", "").startswith("torch._functorch") for x in unseen.frames()):
+        if any(
+            x.f_globals.get("__name__", "").startswith("torch._functorch") for x in unseen.frames()
+        ):
             watcher.report.leave(name_of(kind), "it was called within a transform of torch.func")
             return forward(*args, **kwargs)
         call = ReferencedCall(watcher, name_of(kind), function, args[takes_node:], kwargs)

@@ -165,9 +165,15 @@ class Tape:
             depth = repeats + max((depths.get(x.slot, 0) for x in step.reads), default=0)
             if repeats and step.line != BACKWARD and depth > MOST_REPEATS:
                 length = max(length, min(depth, counts[key]))
-            own = length if repeats and step.line == BACKWARD else int(repeats or step.kind is Kind.SUM)
+            own = (
+                length
+                if repeats and step.line == BACKWARD
+                else int(repeats or step.kind is Kind.SUM)
+            )
             for slot in (x.slot for x in step.writes if x):
-                terms[slot] = max(own, terms.get(slot, 0), *(terms.get(x.slot, 0) for x in step.reads))
+                terms[slot] = max(
+                    own, terms.get(slot, 0), *(terms.get(x.slot, 0) for x in step.reads)
+                )
                 depths[slot] = max(depth, depths.get(slot, 0))
         return terms
 

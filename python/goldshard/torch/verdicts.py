@@ -43,7 +43,7 @@ def refuted(cause: str, explanation: str) -> Verdict:
 
 
 def are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-    a, b = (x.view(torch.uint8) if x.itemsize == 1 else x for x in (a, b))
+    a, b = (x.view(torch.uint8) if x.itemsize == 1 else as_reals(x) for x in (a, b))
     return bool(
         a.shape == b.shape and (torch.equal(a, b) or ((a == b) | ((a != a) & (b != b))).all())
     )

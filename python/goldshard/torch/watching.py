@@ -120,7 +120,9 @@ class Watcher(Mode):
         given = tensors_in((args, kwargs))
         if any(map(torch.nn.parameter.is_lazy, given)):  # It has no values yet.
             return op(*args, **kwargs)
-        if self.trusted or (self.trusted_node and self.trusted_node is torch._C._current_autograd_node()):
+        if self.trusted or (
+            self.trusted_node and self.trusted_node is torch._C._current_autograd_node()
+        ):
             self.prints.forget(filter(_has_values, given))
             return op(*args, **kwargs)
         if label(op) in self.references:

@@ -7,6 +7,7 @@ Integer results, such as top-k's, follow from the shadows too. Every call goes o
 
 import os
 import sys
+from math import prod
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
@@ -28,6 +29,7 @@ from goldshard.torch.kinds import Kind
 from goldshard.torch.modes import Mode, Unseen, dispatches_itself, is_tracing
 from goldshard.torch.tape import BACKWARD, RANDOM, Place, Result, Slot, Step, Tape, Values, as_reals
 
+RESULT_BYTES = 128  # For each element: its truth, its samples and its tolerances.
 OUTSIDE = "code outside ATen"
 LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
 
@@ -97,6 +99,7 @@ class Recorder:
         self.tape.steps.append(step)
 
     def result_at(self, place: Place) -> Result:
+        _core.require_memory(RESULT_BYTES * prod(place.shape), "judging such a result")
         truth = as_reals(place.read(self.values)).clone(memory_format=torch.contiguous_format)
         return Result(truth, place.slot.dtype, place, place.slot.writer, place.slot.is_exact)
 
@@ -191,7 +194,9 @@ class Wide(Mode):
         self.written: WeakSet[torch.UntypedStorage] = WeakSet()
         self.allocated: WeakSet[torch.UntypedStorage] = WeakSet()
         # What those that it did not make held before, such as a module's running statistics.
-        self.before: WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = WeakKeyDictionary()
+        self.before: WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = (
+            WeakKeyDictionary()
+        )
         self.decisions: list[Step] = []
         # For a storage of places that were chosen, the number of that decision.
         self.chosen: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()

@@ -123,10 +123,11 @@ Bounded Softmax::mean_of(const Tensor& values, const Tensor& keys, const SumForm
   const Tensor moves = moves_.variance() * goldshard::transpose(copies_of_rows(keys));
   const Tensor all = row_totals(moves);
   const Tensor extent = maximum(max(v, 0) - y, y - min(v, 0));
+  // Where one key has all the weight, these cancel so far that their own rounding counts.
+  const Tensor squares = plain_product(moves, v * v) + y * y * all;
   const std::array fields{
       minimum(plain_product(moves_.worst(), abs(v)), extent).to_vector(),
-      maximum(plain_product(moves, v * v) - 2 * y * plain_product(moves, v) + y * y * all, 0)
-          .to_vector(),
+      maximum(squares * (1 + 0x1p-48) - 2 * y * plain_product(moves, v), 0).to_vector(),
       share_of_one_direction(moves, v).to_vector(),
       (row_totals(moves_.in_all()) / maximum(row_totals(moves_.variance()), 1e-300)).to_vector()};
   return with_errors(mean, {mean.shape(), [&, width = values.size(1)](std::int64_t i) {

@@ -224,11 +224,10 @@ OutputVerdict judge(const Claim& claim, const std::optional<Mistakes>& mistakes)
   if (claim.granted.empty() || found.is_zero) return verdict;
   const bool cancels =
       claim.uncancelled && arrays::norm(*claim.uncancelled) > 4 * arrays::norm(truth);
-  // A tie that falls the other way is no loss of digits.
-  const Tensor counted = claim.jumps
-                             ? select(greater(reshape(pooled_jumps(claim), truth.shape()), 0),
-                                      truth, cast(theirs, DType::f64))
-                             : theirs;
+  // An overflow that was due is no loss of digits, nor is a tie that falls the other way.
+  Tensor counted = select(is_finite(theirs), cast(theirs, DType::f64), truth);
+  if (claim.jumps)
+    counted = select(greater(reshape(pooled_jumps(claim), truth.shape()), 0), truth, counted);
   tighten(found,
           beyond_grant({no_rank, {}, counted, expected}, cancels ? *claim.uncancelled : truth));
   if (found.fails()) verdict.diagnosis = {claim.granted, "Its error is too large to be granted."};

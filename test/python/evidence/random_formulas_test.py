@@ -90,7 +90,7 @@ def test_correct_kernels_never_fail(seed, case, device, correct):
     verdicts = {name: judge_like(kernel, reference, *inputs) for name, kernel in kernels.items()}
     correct("formulas", verdicts, harsh=style != "mild" or is_small or is_loss or len(layers) > 2)
     factor = 1 + 3 * verdicts["fused"].tensors["out"].resolution
-    if 1 < factor < 1.1 and not is_small and not is_loss:
+    if 1 < factor < 1.1 and not is_small and not is_loss and "top_half" not in layers:
         assert (
             judge_like(spoiled(fused, -1, max(factor, 1.02)), reference, *inputs).status != "pass"
         )

@@ -30,6 +30,7 @@ class Index(int):
 def install(patch):
     tune, convert = Autotuner.run, interpreter._implicit_cvt
     launch = interpreter.GridExecutor.__call__
+    load = interpreter.InterpreterBuilder.create_masked_load
 
     def untuned(self, *args, **kwargs):
         self.configs = self.configs[:1]
@@ -47,6 +48,11 @@ def install(patch):
         finally:
             del self.fn.__globals__["range"]
 
+    def loaded(self, pointers, mask, *rest):
+        mask = interpreter.TensorHandle(mask.data.astype(bool), tl.int1)
+        return load(self, pointers, mask, *rest)
+
+    patch.setattr(interpreter.InterpreterBuilder, "create_masked_load", loaded)
     patch.setattr(Autotuner, "run", untuned)
     patch.setattr(interpreter, "_implicit_cvt", converted)
     patch.setattr(interpreter.GridExecutor, "__call__", launched)
