@@ -174,7 +174,9 @@ def test_attention_within_a_module_counts_as_its_steps():
 
 def test_a_row_with_an_infinity_agrees_with_itself():
     rows = torch.tensor([[1, torch.inf, -torch.inf, 0], [1, 2, -torch.inf, 0]])
-    assert_like(lambda x: x.log_softmax(-1), lambda x: x.log_softmax(-1), rows)
+    for x in (rows, rows[:1]):
+        assert_like(lambda x: x.log_softmax(-1), lambda x: x.log_softmax(-1), x)
+        assert not judge_like(torch.zeros_like, lambda x: x.log_softmax(-1), x)
 
 
 def test_names_cannot_steer_a_terminal(x):

@@ -34,6 +34,7 @@ class Inquiry:
         terms: Terms,
     ) -> None:
         self.tape, self.results, self.terms = tape, results, terms
+        self.theirs = theirs
         self.errors: dict[tuple[Precision, str], list[_core.Tensor]] = {}
         self.claims: dict[str, Claim] = {}
         self.findings: dict[str, Finding] = {}
@@ -159,6 +160,13 @@ class Inquiry:
         if names := self.failing():
             self._diagnose(names, more)
             way = self._way_to_allow(names)
+        # Infinities may rightly make all of a result NaN. A kernel that agrees has shown that much.
+        for name, finding in self.findings.items():
+            if finding.status == "inconclusive" and self.tape.starts_from_infinities():
+                both = (
+                    self.theirs[name].cpu().isnan().all() & self.results[name].truth.isnan().all()
+                )
+                finding.resolution = 0 if both else finding.resolution
         # A factor of two roundings to 16 bits would still pass at a wider level.
         if self.tape.half and self.levels[-1].precision.narrows:
             for name, finding in self.findings.items():

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import (
     _push_mode,
 )
 
-from goldshard.torch.calls import UnsupportedError
+from goldshard.torch.calls import UnsupportedError, tensors_in
 
 
 class Unseen:
@@ -53,16 +53,6 @@ def afresh() -> Iterator[None]:
         yield
 
 
-def dispatches_itself(kind: Any) -> bool:
-    """Such a subclass, as DTensor is, comes back to a mode with plain tensors."""
-    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
-def is_tracing() -> bool:
-    """Whether calls are made on fake tensors, as when DTensor finds the shape of a result."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-
-
 class Mode(TorchDispatchMode):  # type: ignore[misc]
     """Entering a mode saves some process-wide flags of PyTorch's, and leaving it restores them.
 
@@ -74,6 +64,22 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
     lock = Lock()
     users = 0
     restore = ExitStack()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # DTensor, for one, finds the shape of a result by a call on fake tensors.
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+            return op(*args, **kwargs)
+        # Such a subclass comes back with plain tensors.
+        if any(x.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in types):
+            return NotImplemented
+        given = tensors_in((args, kwargs))
+        if any(map(torch.nn.parameter.is_lazy, given)):  # It has no values yet.
+            return op(*args, **kwargs)
+        return self.dispatch(op, args, kwargs, given)
+
+    def dispatch(self, op: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
+        raise NotImplementedError
 
     @contextmanager
     def entered(self) -> Iterator[None]:

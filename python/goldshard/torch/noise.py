@@ -105,7 +105,7 @@ class Noise(Replay):
                 x += error_of(term, Source.storing, self.name_of(step.dtype))
         is_half = step.dtype.itemsize == 2 or (precision.narrows and step.is_half)
         if name == "_softmax_backward_data" and is_half and x.ndim:
-            # Fused attention takes Σ p · dp from its stored result, whose terms have about this size.
+            # Fused attention takes Σ p · dp from its stored result, in terms of about this size.
             p, dp = (
                 args[key].norm(dim=args["dim"], keepdim=True) for key in ("output", "grad_output")
             )

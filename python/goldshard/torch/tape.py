@@ -151,7 +151,7 @@ class Tape:
     def cancelling(self) -> dict[Slot, int]:
         """How many terms another algorithm may cancel in an element. It also marks steps in loops.
 
-        That is none until elements are mixed, and then one. A scan's gradients may be sums along it.
+        That is none until elements are mixed, and then one. A scan's gradients may sum along it.
         """
         keys = [(x.call.op, x.line, *(each.shape for each in x.reads[:1])) for x in self.steps]
         counts = Counter(keys)
@@ -176,6 +176,16 @@ class Tape:
                 )
                 depths[slot] = max(depth, depths.get(slot, 0))
         return terms
+
+    def starts_from_infinities(self) -> bool:
+        """And from no NaN."""
+        inputs = [
+            x.slot.initial.float()
+            for step in self.steps
+            for x in step.reads
+            if x.slot.initial is not None
+        ]
+        return any(x.isinf().any() for x in inputs) and not any(x.isnan().any() for x in inputs)
 
     def needed(
         self, results: Iterable[Result], probed: bool = False

@@ -18,7 +18,7 @@ from goldshard.torch import calls, draws, grants, kinds, referenced, unseen, ver
 from goldshard.torch.blocks import blocks
 from goldshard.torch.calls import Call, label, mapped, tensors_in
 from goldshard.torch.memory import Snapshots
-from goldshard.torch.modes import Mode, Unseen, afresh, dispatches_itself, is_tracing
+from goldshard.torch.modes import Mode, Unseen, afresh
 from goldshard.torch.modules import Whereabouts, is_in_backward
 from goldshard.torch.report import Failure, Report
 from goldshard.torch.runs import Function, local
@@ -111,15 +111,7 @@ class Watcher(Mode):
             self.notice(unseen.THREAD)
         return self in modes
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if is_tracing():
-            return op(*args, **kwargs)
-        if any(map(dispatches_itself, types)):
-            return NotImplemented
-        given = tensors_in((args, kwargs))
-        if any(map(torch.nn.parameter.is_lazy, given)):  # It has no values yet.
-            return op(*args, **kwargs)
+    def dispatch(self, op: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
         if self.trusted or (
             self.trusted_node and self.trusted_node is torch._C._current_autograd_node()
         ):

@@ -26,7 +26,7 @@ from goldshard.torch.calls import (
     tensors_in,
 )
 from goldshard.torch.kinds import Kind
-from goldshard.torch.modes import Mode, Unseen, dispatches_itself, is_tracing
+from goldshard.torch.modes import Mode, Unseen
 from goldshard.torch.tape import BACKWARD, RANDOM, Place, Result, Slot, Step, Tape, Values, as_reals
 
 RESULT_BYTES = 128  # For each element: its truth, its samples and its tolerances.
@@ -202,13 +202,7 @@ class Wide(Mode):
         self.chosen: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
         self.number_unit = 0.0  # The coarsest rounding of a value that became a Python number.
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if is_tracing():
-            return op(*args, **kwargs)
-        if any(map(dispatches_itself, types)):
-            return NotImplemented
-        given = tensors_in((args, kwargs))
+    def dispatch(self, op: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
         if calls.is_composite(op, given):
             with self:
                 return calls.open_up(op, args, kwargs)

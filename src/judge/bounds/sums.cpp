@@ -11,7 +11,6 @@
 #include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"
-#include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "tensor/gemm.hpp"
 #include "tensor/matrix_view.hpp"
@@ -104,7 +103,8 @@ double summing_unit(double count, Rounding by) {
 }
 
 // The sum is one of `sums` in its tensor.
-Number total_of(const Terms& terms, double count, double sums, Rounding by = accumulation) {
+Number total_of(const Terms& terms, double count, double sums) {
+  const Rounding by = accumulation;
   Number total = terms.errors;
   total.value = terms.value;
   total.worst += summing_unit(count, by) * terms.magnitude;
@@ -170,9 +170,8 @@ Number with_absorption(Number total, const Terms& terms, double count) {
   return total;
 }
 
-// A sum whose terms come one by one, and are also added in that order in `dtype`.
+// A sum whose terms come one by one, and are also added in that order in f32.
 struct RunningSum {
-  DType dtype;
   Terms terms = {};
   float in_order = 0;
 
@@ -188,17 +187,12 @@ struct RunningSum {
     if (!is_along_a_row) terms.errors.in_row += term.in_row;
     terms.peak = std::max(terms.peak, std::abs(terms.value));
     in_order += static_cast<float>(term.value);
-    if (dtype == DType::f8e4m3) in_order = widen(round_to<E4M3>(in_order));
-    if (dtype == DType::f8e5m2) in_order = widen(round_to<E5M2>(in_order));
-    if (dtype == DType::bf16) in_order = widen(round_to<BFloat16>(in_order));
-    if (dtype == DType::f16) in_order = widen(round_to<Half>(in_order));
   }
 
   // Terms that differ by less than the total's last place all round the same way. How much that
   // costs is known only by trying.
   [[nodiscard]] Number total(double count, double sums, const SumForm& form) const {
-    const Number plain =
-        total_of(terms, count, sums, size_of(dtype) > 2 ? accumulation : storing(dtype));
+    const Number plain = total_of(terms, count, sums);
     const double tried = std::isfinite(in_order) ? std::abs(in_order - terms.value) : 0;
     Number total = leaning(plain, 2 * tried);
     total.worst = std::max(plain.worst, terms.errors.worst + 2 * tried);
@@ -208,13 +202,13 @@ struct RunningSum {
 
 }  // namespace
 
-Bounded sum(const Bounded& x, int axis, DType accumulator, const SumForm& form) {
+Bounded sum(const Bounded& x, int axis, const SumForm& form) {
   const Shape& shape = x.shape();
   if (axis < 0) axis += static_cast<int>(shape.size());
   const std::int64_t count = shape[axis];
   const std::int64_t stride = numel({shape.begin() + axis + 1, shape.end()});
   const Shape result = without_axis(shape, axis);
-  std::vector<RunningSum> sums(numel(result), {accumulator});
+  std::vector<RunningSum> sums(numel(result));
   // Neighbouring sums of columns go together, so that memory is read in runs.
   const std::int64_t grain = stride > 1 ? 256 : 1 + elementwise_grain / (count + 1);
   parallel_for(std::ssize(sums), grain, [&, all = x.numbers()](Range range) {
@@ -222,7 +216,7 @@ Bounded sum(const Bounded& x, int axis, DType accumulator, const SumForm& form) 
       const std::int64_t run = std::min(range.end - first, stride - first % stride);
       const std::int64_t start = first / stride * count * stride + first % stride;
       if (stride == 1) {
-        RunningSum own{accumulator};
+        RunningSum own;
         for (std::int64_t k = 0; k < count; ++k) own.add(all[start + k], true);
         sums[first] = own;
       }
@@ -239,9 +233,9 @@ Bounded sum(const Bounded& x, int axis, DType accumulator, const SumForm& form) 
 }
 
 Bounded scatter_sum(const Bounded& terms, const Tensor& targets, const Shape& shape,
-                    DType accumulator, const SumForm& form) {
+                    const SumForm& form) {
   if (targets.numel() != numel(terms.shape())) refuse("scatter_sum: each term needs a target");
-  std::vector<RunningSum> sums(numel(shape), {accumulator});
+  std::vector<RunningSum> sums(numel(shape));
   std::vector<double> counts(sums.size());
   const Bounded::Numbers all = terms.numbers();
   for (std::int64_t i = 0; const std::int64_t target : targets.to_vector<std::int64_t>()) {

@@ -18,13 +18,11 @@ struct SumForm {
   double cut = 0;
 };
 
-/// A narrower `accumulator` is for kernels that are known to be careless.
-[[nodiscard]] Bounded sum(const Bounded& x, int axis, DType accumulator = DType::f32,
-                          const SumForm& form = {});
+[[nodiscard]] Bounded sum(const Bounded& x, int axis, const SumForm& form = {});
 /// Each term goes to the row-major index of `shape` that `targets` has for it, unless that is
 /// negative.
 [[nodiscard]] Bounded scatter_sum(const Bounded& terms, const Tensor& targets, const Shape& shape,
-                                  DType accumulator, const SumForm& form = {});
+                                  const SumForm& form = {});
 /// The last axis stays, with size 1. Plain totals are of f64.
 [[nodiscard]] Bounded row_sum(const Bounded& x);
 [[nodiscard]] Bounded row_mean(const Bounded& x);

@@ -112,7 +112,7 @@ class Formula {
         continue;
       }
       if (const std::int64_t group = at_.scores[1] / shape[1]; group > 1)
-        x = sum(keep(reshape(x, {shape[0], shape[1], group, shape[2], shape[3]})), 2, DType::f32,
+        x = sum(keep(reshape(x, {shape[0], shape[1], group, shape[2], shape[3]})), 2,
                 {form().rounding, group});
       all.emplace(name, x.viewed([&](const Tensor& t) { return at_.swapped(reshape(t, shape)); }));
     }

@@ -30,8 +30,8 @@ Results embedding_formula(const OpCall& call) {
   const Tensor targets =
       unsqueeze(cast(call["ids"], DType::i64), -1) * static_cast<double>(table[1]) +
       arange(table[1]);
-  return {{"weight.grad", scatter_sum(call.operand(upstream_name), targets, table, DType::f32,
-                                      call.placement.sums)}};
+  return {{"weight.grad",
+           scatter_sum(call.operand(upstream_name), targets, table, call.placement.sums)}};
 }
 
 Mistakes embedding_mistakes(const OpCall& call, const NamedTensors&) {

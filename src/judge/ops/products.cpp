@@ -161,7 +161,7 @@ NamedTensors run_sum(const OpCall& call, const Group& world) {
 Results sum_formula(const OpCall& call) {
   const Bounded x = call.operand("x");
   return {{"out", split_sum(call, x.shape().back(), [&](Range terms) {
-             return sum(slice(x, -1, terms), -1, DType::f32, call.placement.sums);
+             return sum(slice(x, -1, terms), -1, call.placement.sums);
            })}};
 }
 

@@ -134,7 +134,7 @@ Finished formula_in_tiles(const Op& op, const OpCall& call, const Finish& finish
   for (auto& [name, fields] : all) {
     if (sums.contains(name)) {
       const Bounded terms({fields[0], fields[1], fields[2], fields[3], fields[4]});
-      fields = finish(name, sum(terms, 0, DType::f32, call.placement.sums));
+      fields = finish(name, sum(terms, 0, call.placement.sums));
       continue;
     }
     for (Tensor& field : fields)
