@@ -129,8 +129,8 @@ def assert_like(kernel: Function, reference: Function, /, *inputs: Any, **keywor
     Both are called on copies of the inputs, with any keywords but `allow` and `strict`. Their
     results are judged, with the gradients of the inputs and parameters that require one, and any
     inputs that the reference writes to. The kernel may use another algorithm, and 16-bit operands
-    if its inputs have 16 bits. It may change no other memory. `allow` accepts behaviours by their
-    causes' names. With `strict`, the kernel may round only where the reference does.
+    if the reference has 16-bit values. It may change no other memory. `allow` accepts behaviours by
+    their causes' names. With `strict`, the kernel may round only where the reference does.
     """
     __tracebackhide__ = True
     return judge_like(kernel, reference, *inputs, **keywords).require()
