@@ -101,3 +101,32 @@ def verdict_of(
     faults: Sequence[tuple[str, str, str]] = (),
     gaps: Sequence[str] = (),
 ) -> Verdict: ...
+
+# Made before the ranks are forked. src/comm/shared_world.hpp and pending_call.hpp explain these.
+class World:
+    def __init__(self, ranks: int, /) -> None: ...
+
+class Endpoint:
+    def __init__(self, world: World, rank: int, /) -> None: ...
+    def finish(self) -> None: ...
+
+class PendingCall:
+    def __init__(
+        self,
+        channel: str,
+        group: str,
+        members: Sequence[int],
+        number: int,
+        name: str,
+        arguments: str,
+        line: str,
+        /,
+    ) -> None: ...
+    def begin(self, endpoint: Endpoint, to_each: Sequence[Tensor], /) -> None: ...
+    def wait(self, endpoint: Endpoint, /) -> list[Tensor]: ...
+
+class Fingerprints:
+    def __init__(self, values: NDArray[np.float64], /) -> None: ...
+    def find(
+        self, x: NDArray[np.float64], ratios: bool, /
+    ) -> tuple[NDArray[np.int32], NDArray[np.float64]]: ...

@@ -19,6 +19,7 @@ struct Envelope {
   // What a receive asks for.
   std::string_view wanted_tag;
   std::string_view wanted_tensor;  // "f32[6]", "f32", "[6]" or nothing.
+  std::string_view line;           // "model.py:12", if the call came from Python.
 
   /// Members may have given their group different names.
   friend bool operator==(const Envelope& a, const Envelope& b) {

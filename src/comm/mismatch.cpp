@@ -19,11 +19,11 @@ bool is_point_to_point(const Envelope& call) {
   return call.name == "send" || call.name == "receive" || call.name == "send_receive";
 }
 
-std::string differing_calls(const std::vector<Envelope>& calls, std::int64_t number) {
+std::string differing_calls(const std::vector<Envelope>& calls, std::int64_t number, const std::vector<int>& members) {
   std::vector<std::vector<int>> camps;  // Of ranks that made the same call.
   for (int rank = 0; rank < std::ssize(calls); ++rank) {
     auto camp = std::find_if(camps.begin(), camps.end(),
-                             [&](const auto& ranks) { return calls[ranks[0]] == calls[rank]; });
+                             [&](const auto& ranks) { return calls[ranks[0]] == calls[rank] && calls[ranks[0]].line == calls[rank].line; });
     if (camp == camps.end()) camp = camps.emplace(camp);
     camp->push_back(rank);
   }
@@ -35,9 +35,11 @@ std::string differing_calls(const std::vector<Envelope>& calls, std::int64_t num
   for (std::size_t i = 0; i < camps.size(); ++i) {
     const Envelope& call = calls[camps[i][0]];
     if (i > 0) out += i == 1 ? "; but " : "; and ";
+    for (int& rank : camps[i]) rank = members.empty() ? rank : members[rank];
     out += rank_list(camps[i]);
     out += same_collective ? text(" passed ", call.arguments.empty() ? "nothing" : call.arguments)
                            : text(" called ", describe_call(call));
+    if (!call.line.empty()) out += text(" at ", call.line);
   }
   return out;
 }

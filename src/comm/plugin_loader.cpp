@@ -9,6 +9,7 @@
 
 #include <goldshard/comm/plugin.hpp>
 
+#include "comm/shared_world.hpp"
 #include "core/text.hpp"
 
 namespace goldshard {
@@ -45,7 +46,7 @@ std::vector<fs::path> plugin_folders() {
 std::string how_to_get(const std::string& name) {
   if (name == "mpi") return "install MPI (libopenmpi-dev and openmpi-bin) and build again";
   if (name == "nccl") return "install CUDA and NCCL 2.14 or later (libnccl-dev) and build again";
-  return "choose threads, mpi, nccl or mpi+nccl";
+  return "choose threads, mpi, nccl, mpi+nccl or shared-memory";
 }
 
 fs::path find_plugin(const std::string& name) {
@@ -91,6 +92,7 @@ Connect load_plugin(const std::string& name, Connect host) {
 
 Connect find_backend(const std::string& name) {
   if (name == "threads") return connect_threads;
+  if (name == "shared-memory") return connect_shared_memory;
   std::error_code error;
   const std::size_t plus = name.find('+');
   const bool is_path = name.find('/') != std::string::npos && fs::exists(name, error);

@@ -22,5 +22,6 @@ inline const nb::call_guard<Computing> computes;
 
 void bind_tensor(nb::module_& module);
 void bind_sampling(nb::module_& module);
+void bind_sharding(nb::module_& module);
 
 }  // namespace goldshard::python

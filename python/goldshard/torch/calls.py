@@ -154,7 +154,7 @@ def is_idle(op: Any) -> bool:
 
 
 def is_random(call: Call) -> bool:
-    return torch.Tag.nondeterministic_seeded in call.op.tags
+    return torch.Tag.nondeterministic_seeded in call.op.tags and call.args.get("dropout_p") != 0
 
 
 @cache

@@ -34,15 +34,6 @@ OUTSIDE = "code outside ATen"
 LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
 
 
-def _line() -> str:
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(LIBRARIES):
-        frame = frame.f_back
-    if frame is None or torch._C._current_graph_task_id() != -1:
-        return BACKWARD
-    return f"at {frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
-
-
 def _agrees(real: torch.Tensor, shadow: torch.Tensor) -> bool:
     real, rounded = real.cpu(), shadow.to(real.dtype)
     if real.itemsize == 1:
@@ -185,9 +176,9 @@ class Shadows(Recorder):
 
 
 class Wide(Mode):
-    def __init__(self, steer: ties.Steer | None = None) -> None:
+    def __init__(self, steer: ties.Steer | None = None, shadows: Shadows | None = None) -> None:
         super().__init__()
-        self.shadows, self.steer = Shadows(), steer
+        self.shadows, self.steer = shadows or Shadows(), steer
         self.tape = self.shadows.tape
         # The storages that calls have read, each with its dtype, and those that they have written.
         self.read: WeakKeyDictionary[torch.UntypedStorage, torch.dtype] = WeakKeyDictionary()
@@ -233,6 +224,14 @@ class Wide(Mode):
             for call in pending.calls(result):
                 self._follow(call, tensors_in(pending.written))
         return result
+
+    def line(self) -> str:
+        frame: Any = sys._getframe()
+        while frame is not None and frame.f_code.co_filename.startswith(LIBRARIES):
+            frame = frame.f_back
+        if frame is None or torch._C._current_graph_task_id() != -1:
+            return BACKWARD
+        return f"at {frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
 
     def _number(self, x: torch.Tensor, real: Any) -> Any:
         place = self.shadows.operand(x)
@@ -286,7 +285,7 @@ class Wide(Mode):
             )
 
         step = shadows.step(call, args, [place(x) for x in call.results])
-        step.line = _line()
+        step.line = self.line()
         wide = step.arguments(shadows.values)
         step.decided = {key: wide[key].clone() for key in decided}
         results = step.compute(wide)

@@ -1,0 +1,233 @@
+"""Runs the dense function and then the ranks, each in a process, and puts their answers together."""
+
+import multiprocessing
+from collections import defaultdict
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from goldshard import _core
+from goldshard.torch.sharding import group, remarks
+from goldshard.torch.sharding.blame import Blame, Inquest
+from goldshard.torch.sharding.matching import match
+from goldshard.torch.sharding.patches import run_patched
+from goldshard.torch.sharding.processes import Child, answers
+from goldshard.torch.sharding.recording import Collective, Recording, Remarks
+from goldshard.torch.sharding.report import Fault, ShardingReport
+from goldshard.torch.sharding.results import (
+    EPSILON,
+    MARGIN,
+    Expected,
+    Piece,
+    collect,
+    expect,
+    gaps,
+    place_all,
+    top,
+)
+from goldshard.torch.sharding.trace import FEWEST, trace_of
+from goldshard.torch.tape import Result
+
+Function = Callable[[], Mapping[str, Any]]
+Stop = Callable[[BaseException], NoReturn]
+NEARBY = 2  # Collectives before a fault, and after it.
+
+
+class StoppedError(Exception):
+    """The ranks cannot go on. Its argument is the fault."""
+
+
+def _run_users_function(
+    recording: Recording, function: Function, who: str
+) -> dict[str, Result | None]:
+    results: dict[str, Result | None] = run_patched(
+        recording, lambda: collect(recording, function(), who)
+    )
+    np.seterr(all="ignore")
+    return results
+
+
+def _dense(function: Function, _: Stop) -> Generator[Any, Any, None]:
+    recording = Recording()
+    results = _run_users_function(recording, function, "`dense`")
+    expected = expect(recording, results)
+    traces, groups, wrong, names = yield expected, list(results), recording.remarks
+    dense = trace_of(recording, results, FEWEST)
+    ends = {name: {dense.nodes[i] for i in nodes} for name, nodes in dense.results.items()}
+    blame = Inquest(dense, traces, match(recording.tape, dense, traces, groups)).first(
+        {traces[rank].nodes[i] for rank, key in wrong for i in traces[rank].results.get(key, ())},
+        set().union(*(nodes for name, nodes in ends.items() if name in names)),
+        set().union(*(nodes for name, nodes in ends.items() if name not in names)),
+    )
+    nodes = (node for name in names for node in ends.get(name, ()))
+    yield blame, min(nodes, key=lambda node: node.step, default=None)
+
+
+def _rank(
+    function: Function,
+    world: _core.World,
+    size: int,
+    number: int,
+    expected: dict[str, Expected],
+    stop: Stop,
+) -> Generator[Any, Any, None]:
+    def stuck(cause: str, call: Collective, message: str) -> NoReturn:
+        stop(StoppedError(Fault.at(call.where, call.name.split()[0], cause, message)))
+
+    recording = Recording()
+    rank = group.Rank(number, _core.Endpoint(world, number), recording, stuck)
+    group.join(rank, size)
+    results = _run_users_function(recording, function, "`sharded`")
+    rank.finish()
+    remarks.thin_out(recording.remarks)
+    pieces = place_all(results, expected)
+    rank.endpoint.finish()
+    slack = yield pieces, recording.remarks
+    while slack:
+        slack = yield place_all(results, expected, slack)
+    yield trace_of(recording, results)
+
+
+def _wrong(
+    expected: dict[str, Expected], ranks: Sequence[list[Piece]], slack: float = 1
+) -> dict[str, tuple[str, str]]:
+    """For each dense result that the ranks do not give, a cause or nothing, and a clause."""
+    held: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
+    for rank, pieces in enumerate(ranks):
+        for piece in pieces:
+            held[piece.name].append((rank, piece))
+    wrong = {}
+    for name, own in expected.items():
+        bad = [(rank, piece) for rank, piece in held[name] if not piece.indices]
+        if not bad:
+            if gap := gaps(own, [piece for _, piece in held[name]], slack):
+                wrong[name] = gap
+            continue
+        error, who = max(piece.error for _, piece in bad), sorted({rank for rank, _ in bad})
+        if all(piece.cause for _, piece in bad):
+            wrong[name] = "permuted", f"ranks {who} have its values, but not as a slice of it"
+        elif np.isfinite(error):
+            wrong[name] = (
+                "",
+                f"on ranks {who} it is off by {error:.2g}, where the largest value is {top(own.values):.2g}",
+            )
+        else:
+            wrong[name] = "", f"what ranks {who} have is no slice of it"
+    return wrong
+
+
+def _check(dense: Function, sharded: Function, size: int, timeout: float) -> ShardingReport:
+    for module in "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel":
+        import_module(module)  # Or each rank would.
+    world, report = _core.World(size), ShardingReport(size)
+    with ExitStack() as cleanup:
+
+        def start(name: str, body: Any) -> Child:
+            cleanup.callback((child := Child(name, body)).close)
+            return child
+
+        reference = start("the dense run", partial(_dense, dense))
+        expected, keys, of_dense = answers([reference], timeout)[0]
+        # Where the dense run has None, as for a gradient that nothing reached, zeros are right too.
+        report.judged = len(expected)
+        nones = {key: Expected(np.zeros(1), 0) for key in keys if key not in expected}
+        ranks = [
+            start(f"rank {i}", partial(_rank, sharded, world, size, i, expected | nones))
+            for i in range(size)
+        ]
+        cleanup.callback(lambda: [each.kill() for each in ranks])  # All at once, which is quicker.
+
+        def ask(children: list[Child], question: Any) -> list[Any]:
+            for child in children:
+                child.ask(question)
+            return answers(children, timeout)
+
+        try:
+            pieces, of_ranks = zip(*answers(ranks, timeout), strict=True)
+        except StoppedError as stopped:
+            report.first = stopped.args[0]
+            return report
+        wrong = _wrong(expected | nones, pieces)
+        report.wrong = {name: what for name, (_, what) in wrong.items()}
+        report.notes = remarks.weaknesses(expected, of_dense, of_ranks)
+        report.first = remarks.fault(of_dense, of_ranks)
+        if report.first or not wrong:
+            report.gaps = remarks.gaps(expected, pieces)
+            return report
+        losses = {
+            what: unit for each in (of_dense, *of_ranks) for what, unit in each.losses.items()
+        }
+        # A rounding that f64 did not follow is carried to the results as f64's own are.
+        slack = 16 * max(losses.values(), default=0) / (EPSILON * MARGIN)
+        if losses and not _wrong(expected | nones, ask(ranks, slack), slack):
+            report.gaps = ["They differ by no more than rounding can explain, since f64 was lost:"]
+            report.gaps += [f"  {what}" for what in losses][:4]
+        elif other := remarks.other_weights(of_dense, of_ranks):
+            report.gaps = [other]
+        else:
+            groups = {
+                call.members
+                for each in of_ranks
+                for call in each.collectives
+                if " from " not in call.name
+            }
+            groups = {each for each in groups | {tuple(range(size))} if len(each) > 1}
+            bad = [(rank, x.key) for rank, own in enumerate(pieces) for x in own if not x.indices]
+            blame, end = ask([reference], (ask(ranks, None), groups, bad, list(wrong)))[0]
+            _explain(report, wrong, blame, end, of_ranks)
+    return report
+
+
+def _explain(
+    report: ShardingReport,
+    wrong: dict[str, tuple[str, str]],
+    blame: Blame | None,
+    end: Any,
+    ranks: Sequence[Remarks],
+) -> None:
+    causes = {cause for cause, _ in wrong.values()}
+    if (
+        blame is None
+        or causes == {"permuted"}
+        or (causes == {"missing"} and blame.step is None and blame.cause == "unknown")
+    ):
+        name, (cause, what) = next(iter(wrong.items()))
+        where, op = (end.where, end.op) if end else (remarks.NOWHERE, "")
+        blame = Blame((), cause or "unknown", op, where, f"{name} is wrong: {what}.")
+    report.first = Fault.at(blame.where, blame.op, blame.cause, blame.text)
+    calls = ranks[blame.rank].collectives
+    if blame.step is not None:
+        after = sum(call.step <= blame.step for call in calls)
+        report.collectives = [f"before: {call}" for call in calls[:after][-NEARBY:]]
+        report.collectives += [f"after:  {call}" for call in calls[after:][:NEARBY]]
+
+
+def check_sharding(
+    dense: Function, sharded: Function, ranks: int = 2, *, timeout: float = 600
+) -> ShardingReport:
+    """Whether `sharded`, run on `ranks` processes, returns what `dense` does, and if not, why.
+
+    Both take no argument, and return a dict of tensors, DTensors, numbers or None. In `sharded`,
+    torch.distributed is initialized. An exception in either is raised here, with its rank. So is
+    TimeoutError, if a run takes more than `timeout` seconds.
+    """
+    __tracebackhide__ = True
+    if not callable(dense) or not callable(sharded):
+        raise _core.InputError("check_sharding takes two functions, not their results")
+    if type(ranks) is not int or not 2 <= ranks <= 64:
+        raise _core.InputError(f"ranks must be a whole number from 2 to 64, not {ranks!r}")
+    if not torch.distributed.is_initialized():
+        try:
+            return _check(dense, sharded, ranks, timeout)
+        except RuntimeError as error:
+            if "fork" not in str(error):
+                raise
+    # A process that has used CUDA or torch.distributed cannot fork, but a fresh one can.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(_check, dense, sharded, ranks, timeout).result()

@@ -1,0 +1,204 @@
+"""Finds the ranks' tensors among the dense run's, by their values alone.
+
+A rank's tensor may be there as it is, times a factor, or only once it is added to what other ranks
+made at the same place. Samples of all those go into an index, and a replay of the dense run streams
+past it. The ratios of neighbouring elements suggest factors, which a second replay then tries.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from goldshard import _core
+from goldshard.torch.sharding.recording import MASK
+from goldshard.torch.sharding.trace import PAIRS, Node, Trace, replay, row_of, sampled
+from goldshard.torch.tape import Step, Tape
+
+Ranks = tuple[int, ...]
+PLAIN, NO_BIAS, MORE_BIAS = "plain", "without its bias", "with a bias for each rank"
+
+
+def telling(values: np.ndarray, floor: float) -> np.ndarray:
+    """Which can be recognized. Those of a few bits, such as 1 or 0.25, are everywhere."""
+    is_long = values.view(np.uint64) << np.uint64(21) != 0
+    told: np.ndarray = (np.abs(values) > floor) & (np.abs(values) < MASK) & is_long
+    return told
+
+
+def fingerprints(values: np.ndarray, floor: float) -> np.ndarray:
+    own = np.unique(values[telling(values, floor)])
+    return own[:0] if len(own) < 3 and len(values) > 4 and len(own) < (values != 0).sum() else own
+
+
+@dataclass(eq=False)
+class Probe:
+    """Distinct values of one tensor, or of one sum of tensors, and where they were found."""
+
+    values: np.ndarray
+    pairs: np.ndarray  # [n, 2]
+    sample: np.ndarray
+    shape: tuple[int, ...]
+    factor: float = 1.0
+    is_found: bool = False
+    # The dense nodes that hold most of it, or most of which it holds, with the form of each.
+    holders: dict[int, str] = field(default_factory=dict)
+    is_reordered: bool | None = None  # Against dense tensors of its shape.
+    votes: Counter[float] = field(default_factory=Counter)  # For factors.
+    has_more_bias: bool = False
+
+
+@dataclass
+class Match:
+    probe: Probe
+    group: Ranks  # Empty unless the probe is the sum over those ranks.
+
+
+def _forms(
+    step: Step, args: dict[str, Any], x: torch.Tensor, sizes: set[int]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    yield PLAIN, x
+    name = step.call.name
+    bias = args["self"] if name == "addmm" else args["other"] if name == "add" else None
+    if torch.is_tensor(bias) and bias.ndim == 1 < x.ndim and bias.any():
+        if name == "addmm":
+            yield NO_BIAS, x - bias
+        for size in sizes:
+            yield MORE_BIAS, x + (size - 1) * bias
+
+
+class Search:
+    """One replay's worth."""
+
+    def __init__(self, tries: list[tuple[Probe, float]], with_ratios: bool) -> None:
+        self.tries = tries
+        self.sizes = np.array([len(probe.values) for probe, _ in tries], dtype=np.int64)
+        self.owners = np.repeat(np.arange(len(tries), dtype=np.int32), self.sizes)
+        self.index = _core.Fingerprints(np.concatenate([[], *(x.values / by for x, by in tries)]))
+        self.found = np.zeros(len(self.owners), bool)
+        self.holders: list[dict[int, str]] = [{} for _ in tries]
+        paired = [probe for probe, _ in tries if with_ratios]
+        self.pairs = np.concatenate([np.empty((0, 2)), *(probe.pairs for probe in paired)])
+        self.pair_owners = [probe for probe in paired for _ in probe.pairs]
+        self.ratios = _core.Fingerprints(self.pairs[:, 1] / self.pairs[:, 0])
+
+    def show(self, node: int, form: str, x: torch.Tensor) -> None:
+        row = row_of(x)
+        entries, _ = self.index.find(row, False)
+        if form != MORE_BIAS:
+            self.found[entries] = True
+        owners, hits = np.unique(self.owners[entries], return_counts=True)
+        for owner in owners[2 * hits > np.minimum(self.sizes[owners], len(row))].tolist():
+            probe, factor = self.tries[owner]
+            if form == MORE_BIAS:
+                probe.has_more_bias = True
+                continue
+            self.holders[owner].setdefault(node, form)
+            if x.shape == probe.shape and probe.is_reordered is not False and form == PLAIN:
+                theirs = factor * row[sampled(len(row), len(probe.sample))]
+                probe.is_reordered = not np.allclose(
+                    theirs, probe.sample, 1e-6, 1e-6 * abs(probe.values).max(), True
+                )
+        if len(self.pairs) and form != MORE_BIAS:
+            entries, seen = self.ratios.find(row, True)
+            for entry, factor in zip(
+                entries.tolist(), (self.pairs[entries, 0] / seen).tolist(), strict=True
+            ):
+                if abs(factor - 1) > 1e-8:
+                    self.pair_owners[entry].votes[float(f"{factor:.11g}")] += 1
+
+    def conclude(self) -> None:
+        counts = np.bincount(self.owners, self.found, len(self.tries))
+        for (probe, factor), count, holders in zip(self.tries, counts, self.holders, strict=True):
+            if not probe.is_found and count == len(probe.values):
+                probe.is_found, probe.factor, probe.holders = True, factor, holders
+            elif not probe.is_found:
+                probe.holders |= holders
+
+
+def _factors(votes: Counter[float], least: int) -> list[float]:
+    """The likeliest. Estimates that differ only in their last digits are one."""
+    alike: dict[str, Counter[float]] = defaultdict(Counter)
+    for factor, count in votes.items():
+        alike[f"{factor:.7g}"][factor] = count
+    best = sorted(alike.values(), key=Counter.total, reverse=True)[:3]
+    return [each.most_common(1)[0][0] for each in best if each.total() >= least]
+
+
+def sites(ranks: Sequence[Trace]) -> dict[Any, dict[int, Node]]:
+    """The nodes that ranks made at one place of the program, for the same time."""
+    alike: dict[Any, dict[int, Node]] = defaultdict(dict)
+    for rank, trace in enumerate(ranks):
+        counts: Counter[Any] = Counter()
+        for node in trace.nodes:
+            counts[site := (node.op, node.where, node.shape)] += 1
+            alike[site, counts[site]][rank] = node
+    return alike
+
+
+def match(
+    tape: Tape, dense: Trace, ranks: Sequence[Trace], groups: set[Ranks]
+) -> dict[Node, list[Match]]:
+    """For each node whose values tell anything, its own probe and then those of its sums."""
+    probes: dict[Any, Probe | None] = {}
+    matches: dict[Node, list[Match]] = {}
+
+    def probe_of(nodes: list[Node]) -> Probe | None:
+        count = min(len(x.values) for x in nodes)
+        values = np.sum([x.values[:count] for x in nodes], 0)
+        if (key := (nodes[0].shape, hash(values.tobytes()))) not in probes:
+            floor = sum(x.floor for x in nodes)
+            nexts = np.sum([x.nexts[:count] for x in nodes], 0)
+            pairs = np.stack([values[: len(nexts)], nexts], -1)
+            pairs = pairs[telling(pairs, 2 * floor).all(1) & (abs(pairs[:, 0]) != abs(pairs[:, 1]))]
+            own = fingerprints(values, floor)
+            probes[key] = Probe(own, pairs[:PAIRS], values, nodes[0].shape) if len(own) else None
+        return probes[key]
+
+    for site in sites(ranks).values():
+        for node in site.values():
+            if probe := probe_of([node]):
+                matches[node] = [Match(probe, ())]
+        for group in sorted(groups, key=len):
+            nodes = [site[rank] for rank in group if rank in site]
+            alike = all(np.array_equal(x.values, nodes[0].values) for x in nodes[1:])
+            sizes = {len(x.values) for x in nodes}
+            if (
+                len(nodes) == len(group)
+                and len(sizes) == 1
+                and not alike
+                and (probe := probe_of(nodes))
+            ):
+                for node in nodes:
+                    matches.get(node, []).append(Match(probe, group))
+
+    def search(tries: list[tuple[Probe, float]], with_ratios: bool) -> None:
+        own, sizes = Search(tries, with_ratios), {len(group) for group in groups}
+
+        def show(number: int, step: Step, args: dict[str, Any], i: int, x: torch.Tensor) -> None:
+            for form, y in _forms(step, args, x, sizes):
+                own.show(dense.made[number, i], form, y)
+
+        replay(tape, show)
+        own.conclude()
+
+    search([(probe, 1.0) for probe in probes.values() if probe], True)
+    left = dict.fromkeys(
+        each.probe
+        for own in matches.values()
+        if not any(x.probe.is_found for x in own)
+        for each in own
+    )
+    suggested = {probe: _factors(probe.votes, min(3, len(probe.pairs))) for probe in left}
+    usual = _factors(Counter(x for factors in suggested.values() for x in factors), 2)[:2]
+    tries = [
+        (probe, factor)
+        for probe, factors in suggested.items()
+        for factor in factors or (usual if len(probe.pairs) < 3 else ())
+    ]
+    if tries:
+        search(tries, False)
+    return matches

@@ -1,0 +1,106 @@
+"""What the runs show apart from their results: faults that f64 hides, and a test that is weak."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from goldshard.torch.sharding.places import Where
+from goldshard.torch.sharding.recording import Remarks
+from goldshard.torch.sharding.report import Fault
+from goldshard.torch.sharding.results import Expected, Piece, top
+
+NOWHERE = Where()
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+def thin_out(remarks: Remarks) -> None:
+    """A few of a rank's weights tell whether they are the dense run's."""
+    remarks.weights = {name: x[:: len(x) // 16 + 1].copy() for name, x in remarks.weights.items()}
+
+
+def fault(dense: Remarks, ranks: Sequence[Remarks]) -> Fault | None:
+    drawn: dict[bytes, tuple[int, list[bytes]]] = {}
+    for rank, own in enumerate(ranks):
+        if own.overflow and not dense.overflow:
+            op, where = own.overflow
+            return Fault.at(
+                where,
+                op,
+                "non-finite",
+                f"on rank {rank}, {op} overflows in f16. The dense run does not.",
+            )
+        for key, masks in own.masks.items():
+            first = [mask for mask, where in masks if not where.in_backward]
+            other, theirs = drawn.setdefault(key, (rank, first))
+            for mask, where in masks:
+                if where.in_backward and first and mask not in first:
+                    text = f"rank {rank} recomputes a dropout with another mask than it had in forward."
+                elif not where.in_backward and theirs and mask not in theirs:
+                    text = f"ranks {other} and {rank} hold the same tensor, but drop different elements of it."
+                else:
+                    continue
+                return Fault.at(where, "aten.dropout", "replicas-differ", text)
+    return None
+
+
+def other_weights(dense: Remarks, ranks: Sequence[Remarks]) -> str:
+    """Only if that is so on every rank: replicas that start apart are a fault of the sharding."""
+    known = np.concatenate([np.empty(0, np.float32), *dense.weights.values()])
+    strange: list[str] = []
+    for own in ranks:
+        drawn = {name: x for name, x in own.weights.items() if len(x) and np.ptp(x)}
+        strange = [
+            name
+            for name, x in drawn.items()
+            if not _are_in(x, dense.weights.get(name, known), known)
+        ]
+        if 2 * len(strange) <= len(drawn):
+            return ""
+    return (
+        f"The runs start from different weights ({_some(strange)}), which is no fault of the "
+        "sharding. Make the whole model from one seed or one file in both, and then shard it."
+    )
+
+
+def _are_in(x: np.ndarray, *pools: np.ndarray) -> bool:
+    return any(all((pool == value).any() for value in x[x != 0]) for pool in pools)
+
+
+def gaps(expected: Mapping[str, Expected], ranks: Sequence[list[Piece]]) -> list[str]:
+    found = []
+    if extra := list(dict.fromkeys(x.key for pieces in ranks for x in pieces if not x.name)):
+        found.append(f"No dense result has the name or the values of {_some(extra)}.")
+    if broken := [name for name, x in expected.items() if np.isnan(x.values).any()]:
+        found.append(f"The dense run has NaN in {_some(broken)}. New memory is filled with NaN.")
+    elif not any(top(x.values) > x.tolerance for x in expected.values()):
+        found.append("The dense run returned nothing that differs from zero or from noise.")
+    return found
+
+
+def weaknesses(
+    expected: Mapping[str, Expected], dense: Remarks, ranks: Sequence[Remarks]
+) -> list[str]:
+    notes = []
+    weights = dense.weights
+    constant = [name for name, x in weights.items() if len(x) > 1 and x.min() == x.max()]
+    # A norm's are constant in most models, so those beside random weights come first.
+    constant = sorted(constant, key=lambda name: name.replace("bias", "weight") in constant)
+    if constant:
+        notes.append(
+            f"{_some(constant)} start constant, which hides some faults: a zero bias may be added "
+            "by every rank, and equal gains may be swapped. Random values make a stronger test."
+        )
+    if all(x.values.size <= 1 for x in expected.values()):
+        notes.append(
+            "Only single numbers were returned. Most faults leave the first loss unchanged, so return the gradients too."
+        )
+    if not any(own.has_shared for own in ranks):
+        notes.append(
+            "The ranks exchanged no floats that differ between them. If they all had the same data, a missing average cannot show."
+        )
+    if dense.overflow:
+        notes.append(f"{dense.overflow[1]}: {dense.overflow[0]} overflows in f16, which f64 hides.")
+    return notes

@@ -1,0 +1,64 @@
+// A hash table on the leading 26 bits of the significand. A value that lies near the edge of a
+// bucket is looked for on both sides of it.
+
+#include "judge/sampling/fingerprints.hpp"
+
+#include <bit>
+#include <cmath>
+
+namespace goldshard::sampling {
+
+Fingerprints::Fingerprints(std::span<const double> values)
+    : buckets_(std::bit_ceil(4 * values.size() + 4096), -1) {
+  entries_.reserve(values.size());
+  for (const double value : values) {
+    entries_.push_back({value, -1, 0});
+    if (!std::isnormal(value)) continue;
+    std::int32_t& first = buckets_[bucket(value)];
+    entries_.back().next = first;
+    first = static_cast<std::int32_t>(entries_.size() - 1);
+  }
+}
+
+std::size_t Fingerprints::bucket(double value) const {
+  const std::uint64_t mixed = (std::bit_cast<std::uint64_t>(value) >> 26) * 0x9e3779b97f4a7c15U;
+  return (mixed >> 32) & (buckets_.size() - 1);
+}
+
+template <class Key>
+Fingerprints::Matches Fingerprints::search(std::span<const double> x, const Key& key) {
+  Matches matches;
+  ++searches_;
+  double previous = 0;
+  for (std::size_t i = 0; i < x.size(); ++i) {
+    const double value = key(i);
+    if (value == previous || !std::isnormal(value)) continue;
+    previous = value;
+    const auto look = [&](std::size_t in) {
+      for (std::int32_t at = buckets_[in]; at >= 0; at = entries_[at].next) {
+        Entry& entry = entries_[at];
+        if (entry.search == searches_) continue;
+        if (std::abs(entry.value - value) > tolerance * std::abs(value)) continue;
+        entry.search = searches_;
+        matches.entries.push_back(at);
+        matches.seen.push_back(x[i]);
+      }
+    };
+    const std::size_t below = bucket(value * (1 - tolerance));
+    const std::size_t above = bucket(value * (1 + tolerance));
+    look(below);
+    if (above != below) look(above);
+  }
+  return matches;
+}
+
+Fingerprints::Matches Fingerprints::find(std::span<const double> x) {
+  return search(x, [x](std::size_t i) { return x[i]; });
+}
+
+Fingerprints::Matches Fingerprints::find_ratios(std::span<const double> x) {
+  return search(x.first(x.empty() ? 0 : x.size() - 1),
+                [x](std::size_t i) { return x[i + 1] / x[i]; });
+}
+
+}  // namespace goldshard::sampling
