@@ -98,8 +98,8 @@ TEST_CASE("pending calls that differ or never meet are named with their lines") 
   const std::string stuck = errors_of(2, [&](SharedBackend& backend) {
     (void)begun(backend, std::to_string(backend.rank()), x).wait(backend);
   })[0];
-  CHECK(stuck == doctest::Contains("rank 0 waits for rank 1 in all_reduce(f32) at model.py:0"));
-  CHECK(stuck == doctest::Contains("rank 1 waits for rank 0 in all_reduce(f32) at model.py:1"));
+  CHECK(stuck.find("rank 0 waits for rank 1 in all_reduce(f32) at model.py:0") != stuck.npos);
+  CHECK(stuck.find("rank 1 waits for rank 0 in all_reduce(f32) at model.py:1") != stuck.npos);
 }
 
 }  // namespace

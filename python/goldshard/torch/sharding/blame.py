@@ -10,13 +10,12 @@ they stand for, and the first is blamed. A dense step that no rank made at all c
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from graphlib import TopologicalSorter
 from math import inf, isclose
 
-import numpy as np
-
 from goldshard.torch import kinds
-from goldshard.torch.sharding.matching import NO_BIAS, Match, fingerprints, sites
+from goldshard.torch.sharding.matching import NO_BIAS, Match, fingerprints, is_computed, sites
 from goldshard.torch.sharding.places import Where
 from goldshard.torch.sharding.trace import Node, Trace
 
@@ -92,15 +91,16 @@ class Inquest:
         self.site = {node: site for site in sites(ranks).values() for node in site.values()}
         self.found: dict[Node, Match] = {}
         for node, own in matches.items():
-            if found := [each for each in own if each.probe.is_found]:
-                self.found[node] = min(found, key=lambda each: each.probe.factor != 1)
+            found = [Match(x.probe, x.group, *find) for x in own for find in x.probe.finds.items()]
+            if found:
+                self.found[node] = min(found, key=partial(self._unlikeliness, node))
         # Tensors that were looked for in vain. What comes of weights and constants alone is not.
         self.absent: set[Node] = set()
         self.derived = set(self.found)
         for node in self.theirs.order:
             if any(x in self.derived for x in self.theirs.parents[node]):
                 self.derived.add(node)
-                told = node in matches and (node.values.astype(np.float32) != node.values).any()
+                told = node in matches and is_computed(matches[node][0].probe.values)
                 if told and node not in self.found:
                     self.absent.add(node)
         self.modules = {node.where.module for node in dense.nodes}
@@ -111,11 +111,20 @@ class Inquest:
             if twin and twin.op == node.op and not node.is_move:
                 self.votes[self.theirs.rank[node], node.where.module][twin.where.module] += 1
 
+    def _unlikeliness(self, node: Node, match: Match) -> tuple[bool, bool, int]:
+        """A gradient, for one, is also a multiple of the clipped one and of Adam's first moment."""
+        phase = self.theirs.phase[node]
+        alike = [i for i in match.holders if self.ours.phase[self.dense.nodes[i]] == phase]
+        return match.factor != 1, not alike, min(alike or match.holders, default=0)
+
     def holders(self, node: Node) -> list[Node]:
-        return [self.dense.nodes[i] for i in self.found[node].probe.holders]
+        return [self.dense.nodes[i] for i in self.found[node].holders]
 
     def factor(self, node: Node) -> float:
-        return self.found[node].probe.factor
+        return self.found[node].factor
+
+    def is_usual(self, node: Node) -> bool:
+        return any(_same(self.factor(node), x) for x in (1, *self.seeds))
 
     def _seeds(self) -> Iterator[float]:
         """The factors with which backward passes begin, as when each rank takes its own mean."""
@@ -178,8 +187,11 @@ class Inquest:
 
     def blame(self, node: Node, cause: str, text: str, urgency: int = 0) -> Blame:
         position, twin = self.counterpart(node)
-        if node in self.found and self.found[node].group and (holders := self.holders(node)):
-            twin = holders[0]
+        if node in self.found:
+            phase, is_partial = self.theirs.phase[node], self.found[node].group
+            own = [x for x in self.holders(node) if is_partial or self.ours.phase[x] == phase]
+            position = self.index[own[0]] if own else position
+            twin = own[0] if own and is_partial and cause == "missing-reduce" else twin
         module = twin.where.module if twin else self.module(node)
         if module not in self.modules and position < len(self.dense.nodes) and node.where.module:
             is_parent = any(each.startswith(module + ".") for each in self.modules)
@@ -197,19 +209,21 @@ class Inquest:
             )
         return node
 
-    def unsettled(self, node: Node) -> Iterator[Blame]:
-        """Of a tensor that was found, and that is taken for the dense one."""
+    def unsettled(self, node: Node, is_taken: bool = True) -> Iterator[Blame]:
+        """Of a tensor that was found. It `is_taken` for the dense one, or may be in a detour."""
         group, factor = self.found[node].group, self.factor(node)
-        if group:
+        if group and is_taken:
             first = self.start(node, lambda x: bool(self.found[x].group))
             what = "gradient" if first.where.in_backward else "sum"
             text = f"each rank holds only its part of this {what}. It was never summed over ranks {list(group)}."
             yield self.blame(first, "missing-reduce", text, -1)
-        if _same(factor, 1):
+        if _same(factor, 1) or (self.is_usual(node) and not is_taken):
             return
-        first = self.start(node, lambda x: _same(self.factor(x), factor))
+        first = self.start(
+            node, lambda x: not _same(self.factor(x), 1) and self.is_usual(x) == self.is_usual(node)
+        )
+        factor, is_seed = self.factor(first), self.is_usual(first)
         rank, operands = self.theirs.rank[first], self.operands(first)
-        is_seed = first.where.in_backward and any(_same(factor, x) for x in self.seeds)
         are_seeds_alike = all(_same(factor, x) for x in self.seeds)
         factors = {round(self.factor(x), 7) for x in self.site[first].values() if x in self.found}
         if first.origin and len(
@@ -246,15 +260,16 @@ class Inquest:
 
     def departure(self, node: Node, operands: list[Node]) -> Iterator[Blame]:
         rank, (position, twin) = self.theirs.rank[node], self.counterpart(node)
-        if any(each.probe.has_more_bias for each in self.matches[node]):
+        if any(each.probe.has_more_bias for each in self.matches[node]) and any(
+            x.origin and own[0].probe.has_more_bias for x, own in self.matches.items()
+        ):
             yield self.blame(
                 node, "bias-per-rank", "each rank adds the bias before the ranks' parts are summed."
             )
             return
         for operand in operands:
             match = self.found[operand]
-            if twin or NO_BIAS in match.probe.holders.values() or (node.origin and not match.group):
-                yield from self.unsettled(operand)
+            yield from self.unsettled(operand, bool(twin) or NO_BIAS in match.holders.values())
             first = self.start(operand, lambda x: bool(self.found[x].probe.is_reordered))
             if (
                 twin
@@ -327,8 +342,7 @@ class Inquest:
         probes = {each.probe for own in self.matches.values() for each in own}
         held = right | {self.dense.nodes[i] for probe in probes for i in probe.holders}
         for node in self.ours.leading(ends, held.__contains__):
-            told = fingerprints(node.values, node.floor)
-            if not node.is_move and (told.astype(np.float32) != told).any():
+            if not node.is_move and is_computed(fingerprints(node.values, node.floor)):
                 operands = self.ours.parents[node]
                 if (
                     node.name == "add"

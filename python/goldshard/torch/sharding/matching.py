@@ -34,6 +34,11 @@ def fingerprints(values: np.ndarray, floor: float) -> np.ndarray:
     return own[:0] if len(own) < 3 and len(values) > 4 and len(own) < (values != 0).sum() else own
 
 
+def is_computed(values: np.ndarray) -> bool:
+    """Rather than weights or data, which have no more digits than f32."""
+    return bool((values.astype(np.float32) != values).any())
+
+
 @dataclass(eq=False)
 class Probe:
     """Distinct values of one tensor, or of one sum of tensors, and where they were found."""
@@ -42,10 +47,10 @@ class Probe:
     pairs: np.ndarray  # [n, 2]
     sample: np.ndarray
     shape: tuple[int, ...]
-    factor: float = 1.0
-    is_found: bool = False
-    # The dense nodes that hold most of it, or most of which it holds, with the form of each.
-    holders: dict[int, str] = field(default_factory=dict)
+    # For each factor with which all were found, the dense nodes that hold most of them, or most of
+    # which they make up, with the form of each.
+    finds: dict[float, dict[int, str]] = field(default_factory=dict)
+    holders: set[int] = field(default_factory=set)  # Also if not all were found.
     is_reordered: bool | None = None  # Against dense tensors of its shape.
     votes: Counter[float] = field(default_factory=Counter)  # For factors.
     has_more_bias: bool = False
@@ -55,6 +60,8 @@ class Probe:
 class Match:
     probe: Probe
     group: Ranks  # Empty unless the probe is the sum over those ranks.
+    factor: float = 1.0
+    holders: dict[int, str] = field(default_factory=dict)
 
 
 def _forms(
@@ -113,10 +120,9 @@ class Search:
     def conclude(self) -> None:
         counts = np.bincount(self.owners, self.found, len(self.tries))
         for (probe, factor), count, holders in zip(self.tries, counts, self.holders, strict=True):
-            if not probe.is_found and count == len(probe.values):
-                probe.is_found, probe.factor, probe.holders = True, factor, holders
-            elif not probe.is_found:
-                probe.holders |= holders
+            probe.holders.update(holders)
+            if count == len(probe.values):
+                probe.finds[factor] = holders
 
 
 def _factors(votes: Counter[float], least: int) -> list[float]:
@@ -124,7 +130,7 @@ def _factors(votes: Counter[float], least: int) -> list[float]:
     alike: dict[str, Counter[float]] = defaultdict(Counter)
     for factor, count in votes.items():
         alike[f"{factor:.7g}"][factor] = count
-    best = sorted(alike.values(), key=Counter.total, reverse=True)[:3]
+    best = sorted(alike.values(), key=Counter.total, reverse=True)[:4]
     return [each.most_common(1)[0][0] for each in best if each.total() >= least]
 
 
@@ -189,7 +195,7 @@ def match(
     left = dict.fromkeys(
         each.probe
         for own in matches.values()
-        if not any(x.probe.is_found for x in own)
+        if is_computed(own[0].probe.values) and not any(x.probe.finds for x in own)
         for each in own
     )
     suggested = {probe: _factors(probe.votes, min(3, len(probe.pairs))) for probe in left}
