@@ -28,7 +28,6 @@ std::size_t Fingerprints::bucket(double value) const {
 template <class Key>
 Fingerprints::Matches Fingerprints::search(std::span<const double> x, const Key& key) {
   Matches matches;
-  ++searches_;
   double previous = 0;
   for (std::size_t i = 0; i < x.size(); ++i) {
     const double value = key(i);
@@ -37,9 +36,12 @@ Fingerprints::Matches Fingerprints::search(std::span<const double> x, const Key&
     const auto look = [&](std::size_t in) {
       for (std::int32_t at = buckets_[in]; at >= 0; at = entries_[at].next) {
         Entry& entry = entries_[at];
-        if (entry.search == searches_) continue;
         if (std::abs(entry.value - value) > tolerance * std::abs(value)) continue;
-        entry.search = searches_;
+        if (entry.match < matches.entries.size() && matches.entries[entry.match] == at) {
+          matches.seen[entry.match] = NAN;
+          continue;
+        }
+        entry.match = static_cast<std::uint32_t>(matches.entries.size());
         matches.entries.push_back(at);
         matches.seen.push_back(x[i]);
       }

@@ -17,7 +17,7 @@ class Fingerprints {
 
   struct Matches {
     std::vector<std::int32_t> entries;  // Indices into the constructor's values, each at most once.
-    std::vector<double> seen;           // For each, the element of `x` at which it was found.
+    std::vector<double> seen;           // For each, the element of `x` at which it was found, or NaN if several.
   };
   [[nodiscard]] Matches find(std::span<const double> x);
   /// Looks for `x[i + 1] / x[i]`, which a factor of the whole tensor does not change.
@@ -27,7 +27,7 @@ class Fingerprints {
   struct Entry {
     double value;
     std::int32_t next;     // In its bucket, or -1.
-    std::uint32_t search;  // The last one that found it.
+    std::uint32_t match;  // Its place in the last `Matches` that had it.
   };
   [[nodiscard]] std::size_t bucket(double value) const;
   template <class Key>
@@ -35,7 +35,6 @@ class Fingerprints {
 
   std::vector<Entry> entries_;
   std::vector<std::int32_t> buckets_;
-  std::uint32_t searches_ = 0;
 };
 
 }  // namespace goldshard::sampling

@@ -17,6 +17,7 @@ from goldshard.torch.sharding import group, remarks
 from goldshard.torch.sharding.blame import Blame, Inquest
 from goldshard.torch.sharding.matching import match
 from goldshard.torch.sharding.patches import run_patched
+from goldshard.torch.sharding.places import Where
 from goldshard.torch.sharding.processes import Child, answers
 from goldshard.torch.sharding.recording import Collective, Recording, Remarks
 from goldshard.torch.sharding.report import Fault, ShardingReport
@@ -192,18 +193,15 @@ def _explain(
     ranks: Sequence[Remarks],
 ) -> None:
     causes = {cause for cause, _ in wrong.values()}
-    if (
-        blame is None
-        or causes == {"permuted"}
-        or (causes == {"missing"} and blame.step is None and blame.cause == "unknown")
-    ):
+    if blame and (blame.fault.cause != "unknown" or not causes <= {"permuted", "missing"}):
+        report.first = blame.fault
+    else:
         name, (cause, what) = next(iter(wrong.items()))
-        where, op = (end.where, end.op) if end else (remarks.NOWHERE, "")
-        blame = Blame((), cause or "unknown", op, where, f"{name} is wrong: {what}.")
-    report.first = Fault.at(blame.where, blame.op, blame.cause, blame.text)
-    calls = ranks[blame.rank].collectives
-    if blame.step is not None:
-        after = sum(call.step <= blame.step for call in calls)
+        where, op = (end.where, end.op) if end else (Where(), "")
+        report.first = Fault.at(where, op, cause or "unknown", f"{name} is wrong: {what}.")
+    if blame and blame.node and report.first is blame.fault:
+        calls = ranks[blame.rank].collectives
+        after = sum(call.step <= blame.node.step for call in calls)
         report.collectives = [f"before: {call}" for call in calls[:after][-NEARBY:]]
         report.collectives += [f"after:  {call}" for call in calls[after:][:NEARBY]]
 

@@ -29,9 +29,12 @@ def telling(values: np.ndarray, floor: float) -> np.ndarray:
     return told
 
 
-def fingerprints(values: np.ndarray, floor: float) -> np.ndarray:
-    own = np.unique(values[telling(values, floor)])
-    return own[:0] if len(own) < 3 and len(values) > 4 and len(own) < (values != 0).sum() else own
+def fingerprints(values: np.ndarray, floor: float) -> tuple[np.ndarray, np.ndarray]:
+    """Distinct values, each with its index or -1. A tensor that is nearly constant has none."""
+    told = np.flatnonzero(telling(values, floor))
+    own, first, counts = np.unique(values[told], return_index=True, return_counts=True)
+    kept = 0 if len(own) < min(3, len(told)) else None
+    return own[:kept], np.where(counts == 1, told[first], -1)[:kept]
 
 
 def is_computed(values: np.ndarray) -> bool:
@@ -45,13 +48,12 @@ class Probe:
 
     values: np.ndarray
     pairs: np.ndarray  # [n, 2]
-    sample: np.ndarray
-    shape: tuple[int, ...]
+    places: np.ndarray  # Of each value in its tensor, or -1 if it has several.
     # For each factor with which all were found, the dense nodes that hold most of them, or most of
     # which they make up, with the form of each.
     finds: dict[float, dict[int, str]] = field(default_factory=dict)
     holders: set[int] = field(default_factory=set)  # Also if not all were found.
-    is_reordered: bool | None = None  # Against dense tensors of its shape.
+    is_in_order: bool = False  # Whether a holder has them in their own order, as for any slice.
     votes: Counter[float] = field(default_factory=Counter)  # For factors.
     has_more_bias: bool = False
 
@@ -85,6 +87,7 @@ class Search:
         self.sizes = np.array([len(probe.values) for probe, _ in tries], dtype=np.int64)
         self.owners = np.repeat(np.arange(len(tries), dtype=np.int32), self.sizes)
         self.index = _core.Fingerprints(np.concatenate([[], *(x.values / by for x, by in tries)]))
+        self.places = np.concatenate([np.empty(0, np.int64), *(x.places for x, _ in tries)])
         self.found = np.zeros(len(self.owners), bool)
         self.holders: list[dict[int, str]] = [{} for _ in tries]
         paired = [probe for probe, _ in tries if with_ratios]
@@ -94,21 +97,23 @@ class Search:
 
     def show(self, node: int, form: str, x: torch.Tensor) -> None:
         row = row_of(x)
-        entries, _ = self.index.find(row, False)
+        entries, seen = self.index.find(row, False)
         if form != MORE_BIAS:
             self.found[entries] = True
         owners, hits = np.unique(self.owners[entries], return_counts=True)
+        single = entries[
+            (self.places[entries] >= 0) & ~np.isnan(seen)
+        ]  # They come in the order of `row`.
+        single = single[np.argsort(self.owners[single], kind="stable")]
+        falls = (np.diff(self.places[single]) < 0) & (np.diff(self.owners[single]) == 0)
+        shuffled = set(self.owners[single[1:][falls]].tolist())
         for owner in owners[2 * hits > np.minimum(self.sizes[owners], len(row))].tolist():
-            probe, factor = self.tries[owner]
+            probe, _ = self.tries[owner]
             if form == MORE_BIAS:
                 probe.has_more_bias = True
                 continue
             self.holders[owner].setdefault(node, form)
-            if x.shape == probe.shape and probe.is_reordered is not False and form == PLAIN:
-                theirs = factor * row[sampled(len(row), len(probe.sample))]
-                probe.is_reordered = not np.allclose(
-                    theirs, probe.sample, 1e-6, 1e-6 * abs(probe.values).max(), True
-                )
+            probe.is_in_order |= owner not in shuffled
         if len(self.pairs) and form != MORE_BIAS:
             entries, seen = self.ratios.find(row, True)
             for entry, factor in zip(
@@ -155,13 +160,14 @@ def match(
     def probe_of(nodes: list[Node]) -> Probe | None:
         count = min(len(x.values) for x in nodes)
         values = np.sum([x.values[:count] for x in nodes], 0)
-        if (key := (nodes[0].shape, hash(values.tobytes()))) not in probes:
+        if (key := (nodes[0].size, hash(values.tobytes()))) not in probes:
             floor = sum(x.floor for x in nodes)
             nexts = np.sum([x.nexts[:count] for x in nodes], 0)
             pairs = np.stack([values[: len(nexts)], nexts], -1)
             pairs = pairs[telling(pairs, 2 * floor).all(1) & (abs(pairs[:, 0]) != abs(pairs[:, 1]))]
-            own = fingerprints(values, floor)
-            probes[key] = Probe(own, pairs[:PAIRS], values, nodes[0].shape) if len(own) else None
+            own, at = fingerprints(values, floor)
+            places = np.where(at < 0, -1, sampled(nodes[0].size, count)[at])
+            probes[key] = Probe(own, pairs[:PAIRS], places) if len(own) else None
         return probes[key]
 
     for site in sites(ranks).values():

@@ -98,7 +98,9 @@ class Places(threading.local):
             return self._forward()
         if self.entered and self.entered[-1][1]:
             self.last = self._forward()
-        elif node is not None and not hasattr(node, "variable"):
+        elif node is None:
+            self.last = Where(line=user_line())
+        elif not hasattr(node, "variable"):
             after = bisect_right(self.numbers, node._sequence_nr())
             self.last = self.makers[after] if after < len(self.makers) else Where()
         # A parameter's own node runs right after the one that made its gradient.

@@ -4,12 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from goldshard.torch.sharding.places import Where
 from goldshard.torch.sharding.recording import Remarks
 from goldshard.torch.sharding.report import Fault
 from goldshard.torch.sharding.results import Expected, Piece, top
-
-NOWHERE = Where()
 
 
 def _some(names: Sequence[str]) -> str:

@@ -34,10 +34,16 @@ class Node:
     is_move: bool
     parents: list[int]
     origin: tuple[str, tuple[int, ...], Collective] | None  # If it came from other ranks.
+    size: int = 0  # In real numbers.
     terms: int = 0  # Of its sums.
     values: np.ndarray = field(default_factory=lambda: np.empty(0))
     nexts: np.ndarray = field(default_factory=lambda: np.empty(0))  # The elements after some.
     floor: float = 0.0  # Values below it have too few true digits to be recognized.
+
+    @property
+    def is_noise(self) -> bool:
+        """As the gradient of a key's bias is, which is truly zero."""
+        return 0 < top(self.values) <= self.floor
 
 
 @dataclass
@@ -143,7 +149,7 @@ def trace_of(recording: Recording, results: Mapping[str, Result | None], most: i
 
     def sample(number: int, step: Step, args: dict[str, Any], i: int, x: torch.Tensor) -> None:
         node, row = trace.nodes[trace.made[number, i]], row_of(x)
-        places = sampled(len(row), most)
+        places, node.size = sampled(len(row), most), len(row)
         node.values, node.nexts = row[places], row.take(places[: 8 * PAIRS] + 1, mode="wrap")
         if step.kind is kinds.Kind.SUM or node.name in ("amax", "max"):
             node.terms = (

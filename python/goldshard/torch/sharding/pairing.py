@@ -1,0 +1,140 @@
+"""The ranks' graph beside the dense one: what was found, and which dense step a call stands for."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from graphlib import TopologicalSorter
+from math import inf, isclose
+
+from goldshard.torch.sharding.matching import Match, is_computed, sites
+from goldshard.torch.sharding.trace import Node, Trace
+
+FORWARD, BACKWARD, UPDATE = range(3)
+
+
+def same(a: float, b: float) -> bool:
+    return isclose(a, b, rel_tol=1e-7)
+
+
+class Graph:
+    """Of one run, or of all ranks together."""
+
+    def __init__(self, traces: Sequence[Trace]) -> None:
+        self.rank = {node: rank for rank, trace in enumerate(traces) for node in trace.nodes}
+        self.parents = {x: [traces[at].nodes[i] for i in x.parents] for x, at in self.rank.items()}
+        self.children: dict[Node, list[Node]] = defaultdict(list)
+        for node, parents in self.parents.items():
+            channel, senders, _ = node.origin or ("", (), None)
+            for sender in map(traces.__getitem__, senders):
+                parents += [sender.nodes[i] for i in sender.sent.get(channel, ())]
+            for parent in parents:
+                self.children[parent].append(node)
+        self.order = list(TopologicalSorter(self.parents).static_order())
+        self.phase: dict[Node, int] = {}
+        for node in self.order:
+            is_later = any(self.phase[x] != FORWARD for x in self.parents[node])
+            self.phase[node] = BACKWARD if node.where.in_backward else UPDATE * is_later
+
+    def leading(self, ends: set[Node], is_found: Callable[[Node], bool]) -> set[Node]:
+        """Those that were not found, and that lead to `ends` through no other kind.
+
+        What forward saves for backward counts only if forward itself never makes up for it.
+        """
+        leads: set[Node] = set()
+        mended: set[Node] = set()
+        for node in reversed(self.order):
+            children = self.children[node]
+            own = [x for x in children if x.where.in_backward <= node.where.in_backward]
+            if is_found(node) or any(x in mended for x in own):
+                mended.add(node)
+            if self.phase[node] == FORWARD and (node in mended or not own):
+                children = own
+            if not is_found(node) and (node in ends or any(x in leads for x in children)):
+                leads.add(node)
+        return leads
+
+
+class Pairing:
+    def __init__(
+        self, dense: Trace, ranks: Sequence[Trace], matches: dict[Node, list[Match]]
+    ) -> None:
+        self.steps, self.matches = dense.nodes, matches
+        self.dense, self.ranks = Graph([dense]), Graph(ranks)
+        self.index = {node: i for i, node in enumerate(dense.nodes)}
+        self.modules = {node.where.module for node in dense.nodes}
+        self.site = {node: site for site in sites(ranks).values() for node in site.values()}
+        self.found: dict[Node, Match] = {}
+        for node, own in matches.items():
+            found = [Match(x.probe, x.group, *find) for x in own for find in x.probe.finds.items()]
+            if found:
+                self.found[node] = min(found, key=partial(self._unlikeliness, node))
+        # Tensors that were looked for in vain. What comes of weights and constants alone is not.
+        self.absent: set[Node] = set()
+        self.derived = set(self.found)
+        for node in self.ranks.order:
+            if any(x in self.derived for x in self.ranks.parents[node]):
+                self.derived.add(node)
+                if (
+                    node in matches
+                    and node not in self.found
+                    and is_computed(matches[node][0].probe.values)
+                ):
+                    self.absent.add(node)
+        self.votes: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+        firsts: dict[Node, list[float]] = defaultdict(list)
+        for node, match in self.found.items():
+            twin = next(iter(self.holders(node)), None)
+            if twin and twin.op == node.op and not node.is_move:
+                self.votes[self.ranks.rank[node], node.where.module][twin.where.module] += 1
+                if twin.where.in_backward and len(match.probe.values) > 4:
+                    firsts[twin].append(match.factor)
+        # The factors with which backward passes begin, as when each rank takes its own mean.
+        self.seeds = firsts[min(firsts, key=self.index.__getitem__)] if firsts else []
+
+    def _unlikeliness(self, node: Node, match: Match) -> tuple[bool, bool, int]:
+        """A gradient, for one, is also a multiple of the clipped one and of Adam's first moment."""
+        alike = [i for i in match.holders if self.is_in_phase(node, self.steps[i])]
+        return match.factor != 1, not alike, min(alike or match.holders, default=0)
+
+    def is_in_phase(self, node: Node, step: Node) -> bool:
+        return self.ranks.phase[node] == self.dense.phase[step]
+
+    def holders(self, node: Node) -> list[Node]:
+        return [self.steps[i] for i in self.found[node].holders] if node in self.found else []
+
+    def is_usual(self, node: Node) -> bool:
+        """Whether its factor is one that correct code has too."""
+        return any(same(self.found[node].factor, x) for x in (1, *self.seeds))
+
+    def operands(self, node: Node) -> list[Node]:
+        """Its nearest ancestors that were found or are absent."""
+        todo, told = list(dict.fromkeys(self.ranks.parents[node])), []
+        for each in todo:
+            if each in self.found or each in self.absent:
+                told.append(each)
+            elif each in self.derived and (each.is_move or not each.is_noise):
+                todo += [x for x in self.ranks.parents[each] if x not in todo]
+        return told
+
+    def module(self, node: Node) -> str:
+        """As the dense model names it."""
+        own, votes = node.where.module, self.votes[self.ranks.rank[node], node.where.module]
+        return own if not votes or own in votes or not own else votes.most_common(1)[0][0]
+
+    def counterpart(self, node: Node) -> tuple[float, Node | None]:
+        """Its place among the dense steps, and that step if it is the same call."""
+        held, todo = [], self.operands(node)
+        for each in todo:
+            if holders := self.holders(each):
+                held.append(holders)
+            elif each in self.found:  # A flat buffer has no one holder.
+                todo += [x for x in self.operands(each) if x not in todo]
+        last = max(held, key=lambda holders: self.index[holders[0]], default=[])
+        after = {x for each in last for x in self.dense.children[each]} - set(last)
+        nexts = sorted((x for x in after if self.is_in_phase(node, x)), key=self.index.__getitem__)
+        module, alike = self.module(node), [x for x in nexts if x.op == node.op]
+        twins = [x for x in alike if x.where.module == module]
+        twins += [x for x in alike if module not in self.modules]
+        if twins or nexts:
+            return self.index[(twins or nexts)[0]], twins[0] if twins else None
+        return self.index[last[0]] + 0.5 if last and self.is_in_phase(node, last[0]) else inf, None
