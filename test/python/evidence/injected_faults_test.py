@@ -24,7 +24,7 @@ FAULTS = {
     "noise": lambda x, noise: x.mul_(1 + noise / 100),
     "one element": lambda x, noise: x.add_((noise == noise.max()) * (x.abs() + 0.01) / 10),
     "half is zero": lambda x, noise: x.masked_fill_(noise >= noise.median(), 0),
-    "rolled": lambda x, _: x.copy_(x.flatten().roll(1).view(x.shape)),
+    "halves swapped": lambda x, _: x.copy_(x.flatten().roll(x.numel() // 2).view(x.shape)),
 }
 
 
@@ -49,7 +49,9 @@ class Spoiling(TorchDispatchMode):
             if len(self.places) == self.target:
                 noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(99))
                 FAULTS[self.fault](x, noise)
-            self.places.append([self.whereabouts.now([]), is_in_backward(), str(op)])
+            # `backward` makes the loss's own gradient just before it begins.
+            in_backward = is_in_backward() or op is torch.ops.aten.ones_like.default
+            self.places.append([self.whereabouts.now([]), in_backward, str(op)])
         return result
 
 
@@ -115,7 +117,9 @@ def test_an_injected_fault_is_found(seed, case, clean, tally, tmp_path, row):
         pytest.skip("the fault reaches no result")
     assert not change < 1e-14, report
     assert report.status == "fail", report
-    tally.append((report.first.module, report.first.in_backward) == (module, in_backward))
+    # Ranks with different experts come to different ops at the same count.
+    spots = [places[rank][target][:2] for rank in ranks if target < len(places[rank])]
+    tally.append([report.first.module, report.first.in_backward] in spots)
     if not tally[-1]:
         row(
             {

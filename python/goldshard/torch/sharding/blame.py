@@ -17,6 +17,7 @@ from goldshard.torch.sharding.pairing import Pairing, same
 from goldshard.torch.sharding.report import Fault
 from goldshard.torch.sharding.trace import Node
 
+VAGUE = words("replicas-differ unknown wrong-group")
 MEANS = words("div mean mse_loss nll_loss2d_forward nll_loss_forward sum")
 
 
@@ -41,19 +42,15 @@ class Inquest(Pairing):
             if (operands := self.operands(node)) and not self.absent.intersection(operands):
                 blames += self._departure(node, operands)
         blame = min(blames, key=lambda each: (each.order, each.rank), default=None)
+        if not blame or blame.fault.cause not in VAGUE:
+            return blame
         # The dense run's own call goes wrong only if something that was found is not what it seems.
-        if (
-            blame
-            and blame.node
-            and blame.fault.cause in ("unknown", "replicas-differ", "wrong-group")
-        ):
-            if blame.node.origin or self.counterpart(blame.node)[1]:
-                return min(
-                    self._rearranged(self.ranks.parents[blame.node]),
-                    key=lambda x: x.order,
-                    default=blame,
-                )
-        return blame
+        shuffles: list[Blame] = []
+        for node in (x.node for x in blames if x.node and x.order[0] == blame.order[0]):
+            if node.origin or self.counterpart(node)[1]:
+                is_mixed = node.has_indices or not all(map(self._is_shuffled, self.operands(node)))
+                shuffles += self._rearranged(self.ranks.parents[node], is_mixed)
+        return min(shuffles, key=lambda each: each.order, default=blame)
 
     def _blame(self, node: Node, cause: str, text: str) -> Blame:
         position, twin = self.counterpart(node)
@@ -100,7 +97,7 @@ class Inquest(Pairing):
     def _factor(self, first: Node, last: Node) -> tuple[str, str]:
         operands = self.operands(first)
         has = f"rank {self.ranks.rank[first]} has {self.found[first].factor:.6g} times the dense values."
-        if first.origin and len(operands) > 1 == len({self.matches[x][0].probe for x in operands}):
+        if first.origin and len(operands) > 1 == len({x.values.tobytes() for x in operands}):
             ranks = list(first.origin[1])
             return (
                 "double-counted",
@@ -121,47 +118,34 @@ class Inquest(Pairing):
             f"{min(self.seeds):.4g} to {max(self.seeds):.4g} times the dense weight."
         )
 
-    def _defect(self, node: Node) -> str:
-        """What a search for values does not see."""
-        holders = self.holders(node)
-        if node in self.derived and node not in self.absent and not node.values.all():
-            has_none = holders and all(x.values.all() for x in holders)
-            is_wiped = not node.values.any() and any(x.values.any() for x in self.operands(node))
-            if has_none or (is_wiped and not self.counterpart(node)[1]):
-                return "zeroed"
-        probe = self.found[node].probe if holders else None
-        is_told = probe and (is_computed(probe.values) or len(self.ranks.parents[node]) == 1)
-        return "permuted" if probe and is_told and not probe.is_in_order else ""
+    def _is_shuffled(self, node: Node) -> bool:
+        return node in self.found and self.found[node].is_shuffled > self.found[node].is_in_order
 
-    def _rearranged(self, nodes: list[Node]) -> Iterator[Blame]:
-        """The calls that put zeros into these, or that put them out of order."""
+    def _rearranged(self, nodes: list[Node], is_mixed: bool = True) -> Iterator[Blame]:
+        """The moves that put these out of order. Once tensors have met rightly in some order, that
+        order is taken as meant, unless it `is_mixed` with the dense order in the end."""
         todo = list(nodes)
         for node in todo:
-            defect, parents = self._defect(node), self.ranks.parents[node]
-            is_inherited = any(self._defect(x) == defect for x in parents)
-            if defect == "zeroed" and not is_inherited:
-                yield self._blame(
-                    node,
-                    defect,
-                    f"after {node.op}, rank {self.ranks.rank[node]} has zeros where the dense run has values.",
-                )
-            elif defect and node.is_move and not is_inherited:
-                yield self._blame(
-                    node,
-                    defect,
-                    f"after {node.op}, rank {self.ranks.rank[node]} has the dense values in another order.",
-                )
-            elif node not in self.absent and (
-                node.is_move
-                or defect == "zeroed"
-                or any(not x.values.any() for x in parents)
-                # Once tensors meet rightly in some order, that order is meant.
-                or (defect and len(self.operands(node)) == 1)
+            parents, is_shuffled = self.ranks.parents[node], self._is_shuffled(node)
+            if node in self.absent:
+                continue
+            if (
+                is_shuffled
+                and node.is_move
+                and parents
+                and not any(map(self._is_shuffled, parents))
             ):
+                text = f"after {node.op}, rank {self.ranks.rank[node]} has the dense values in another order."
+                yield self._blame(node, "permuted", text)
+            if (
+                node in self.found and self.found[node].is_in_order
+            ):  # A part of a wrong order may be.
+                parents = [x for x in parents if x.size > node.size]
+            if node.is_move or (is_shuffled and (is_mixed or len(self.operands(node)) == 1)):
                 todo += [x for x in parents if x not in todo]
 
     def _departure(self, node: Node, operands: list[Node]) -> Iterator[Blame]:
-        if any(each.probe.has_more_bias for each in self.matches[node]) and any(
+        if any(each.probe.has_more_bias for each in self.matches.get(node, ())) and any(
             x.origin and own[0].probe.has_more_bias for x, own in self.matches.items()
         ):
             yield self._blame(
@@ -189,6 +173,8 @@ class Inquest(Pairing):
         self, node: Node, operands: list[Node], step: Node | None, twin: Node | None
     ) -> tuple[str, str]:
         rank = f"rank {self.ranks.rank[node]}"
+        if node in self.wiped:
+            return "zeroed", f"after {node.op}, {rank} has zeros where the dense run has values."
         if node.origin and "reduce" in node.op:
             return (
                 "wrong-group",
@@ -201,6 +187,7 @@ class Inquest(Pairing):
             and 0 < node.terms < twin.terms
             and not node.where.in_backward
             and not kinds.is_product(node.name)
+            and "loss" not in node.name
         ):
             return (
                 "local-statistic",
@@ -220,7 +207,7 @@ class Inquest(Pairing):
             at
             for at, peer in self.site[node].items()
             if peer in self.found
-            and {self.matches[x][0].probe for x in self.operands(peer)} == probes
+            and {self.found[x].probe for x in self.operands(peer) if x in self.found} == probes
         ]
         if copies:
             return (

@@ -42,18 +42,29 @@ def is_computed(values: np.ndarray) -> bool:
     return bool((values.astype(np.float32) != values).any())
 
 
+@dataclass
+class Find:
+    """Where a probe's values are, once they are divided by `factor`."""
+
+    factor: float
+    # The dense nodes that hold most of them, or most of which they make up, with the form of each.
+    holders: dict[int, str] = field(default_factory=dict)
+    is_whole: bool = False  # Whether one of those holds all,
+    is_in_order: bool = False  # and in their own order, as for any slice.
+    zeros: float = 0.0  # The greatest share of zeros in such a one.
+    is_shuffled: bool = False  # Whether one has its share of them in another order.
+
+
 @dataclass(eq=False)
 class Probe:
-    """Distinct values of one tensor, or of one sum of tensors, and where they were found."""
+    """Distinct values of one tensor, or of one sum of tensors."""
 
     values: np.ndarray
-    pairs: np.ndarray  # [n, 2]
     places: np.ndarray  # Of each value in its tensor, or -1 if it has several.
-    # For each factor with which all were found, the dense nodes that hold most of them, or most of
-    # which they make up, with the form of each.
-    finds: dict[float, dict[int, str]] = field(default_factory=dict)
+    pairs: np.ndarray  # [n, 2], of neighbours.
+    zeros: float  # Their share of it.
+    finds: list[Find] = field(default_factory=list)  # Of all its values.
     holders: set[int] = field(default_factory=set)  # Also if not all were found.
-    is_in_order: bool = False  # Whether a holder has them in their own order, as for any slice.
     votes: Counter[float] = field(default_factory=Counter)  # For factors.
     has_more_bias: bool = False
 
@@ -62,8 +73,6 @@ class Probe:
 class Match:
     probe: Probe
     group: Ranks  # Empty unless the probe is the sum over those ranks.
-    factor: float = 1.0
-    holders: dict[int, str] = field(default_factory=dict)
 
 
 def _forms(
@@ -89,7 +98,7 @@ class Search:
         self.index = _core.Fingerprints(np.concatenate([[], *(x.values / by for x, by in tries)]))
         self.places = np.concatenate([np.empty(0, np.int64), *(x.places for x, _ in tries)])
         self.found = np.zeros(len(self.owners), bool)
-        self.holders: list[dict[int, str]] = [{} for _ in tries]
+        self.finds = [Find(factor) for _, factor in tries]
         paired = [probe for probe, _ in tries if with_ratios]
         self.pairs = np.concatenate([np.empty((0, 2)), *(probe.pairs for probe in paired)])
         self.pair_owners = [probe for probe in paired for _ in probe.pairs]
@@ -107,13 +116,19 @@ class Search:
         single = single[np.argsort(self.owners[single], kind="stable")]
         falls = (np.diff(self.places[single]) < 0) & (np.diff(self.owners[single]) == 0)
         shuffled = set(self.owners[single[1:][falls]].tolist())
-        for owner in owners[2 * hits > np.minimum(self.sizes[owners], len(row))].tolist():
-            probe, _ = self.tries[owner]
+        is_held = 2 * hits > np.minimum(self.sizes[owners], len(row))
+        zeros = float((row == 0).mean()) if is_held.any() else 0
+        for owner, count in zip(owners[is_held].tolist(), hits[is_held].tolist(), strict=True):
+            probe, find = self.tries[owner][0], self.finds[owner]
             if form == MORE_BIAS:
                 probe.has_more_bias = True
                 continue
-            self.holders[owner].setdefault(node, form)
-            probe.is_in_order |= owner not in shuffled
+            find.holders.setdefault(node, form)
+            find.is_shuffled |= owner in shuffled
+            if count == len(probe.values):
+                find.is_whole = True
+                find.is_in_order |= owner not in shuffled
+                find.zeros = max(find.zeros, zeros)
         if len(self.pairs) and form != MORE_BIAS:
             entries, seen = self.ratios.find(row, True)
             for entry, factor in zip(
@@ -124,10 +139,10 @@ class Search:
 
     def conclude(self) -> None:
         counts = np.bincount(self.owners, self.found, len(self.tries))
-        for (probe, factor), count, holders in zip(self.tries, counts, self.holders, strict=True):
-            probe.holders.update(holders)
+        for (probe, _), count, find in zip(self.tries, counts, self.finds, strict=True):
+            probe.holders.update(find.holders)
             if count == len(probe.values):
-                probe.finds[factor] = holders
+                probe.finds.append(find)
 
 
 def _factors(votes: Counter[float], least: int) -> list[float]:
@@ -167,7 +182,9 @@ def match(
             pairs = pairs[telling(pairs, 2 * floor).all(1) & (abs(pairs[:, 0]) != abs(pairs[:, 1]))]
             own, at = fingerprints(values, floor)
             places = np.where(at < 0, -1, sampled(nodes[0].size, count)[at])
-            probes[key] = Probe(own, pairs[:PAIRS], places) if len(own) else None
+            probes[key] = (
+                Probe(own, places, pairs[:PAIRS], float((values == 0).mean())) if len(own) else None
+            )
         return probes[key]
 
     for site in sites(ranks).values():

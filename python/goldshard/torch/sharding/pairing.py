@@ -2,11 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from graphlib import TopologicalSorter
 from math import inf, isclose
 
-from goldshard.torch.sharding.matching import Match, is_computed, sites
+from goldshard.torch.sharding.matching import Find, Match, Probe, Ranks, is_computed, sites
 from goldshard.torch.sharding.trace import Node, Trace
 
 FORWARD, BACKWARD, UPDATE = range(3)
@@ -14,6 +15,12 @@ FORWARD, BACKWARD, UPDATE = range(3)
 
 def same(a: float, b: float) -> bool:
     return isclose(a, b, rel_tol=1e-7)
+
+
+@dataclass(kw_only=True)
+class Found(Find):
+    probe: Probe
+    group: Ranks
 
 
 class Graph:
@@ -33,7 +40,9 @@ class Graph:
         self.phase: dict[Node, int] = {}
         for node in self.order:
             is_later = any(self.phase[x] != FORWARD for x in self.parents[node])
-            self.phase[node] = BACKWARD if node.where.in_backward else UPDATE * is_later
+            is_later &= not node.where.in_backward
+            is_backward = node.where.in_backward and not node.where.is_recomputed
+            self.phase[node] = BACKWARD if is_backward else UPDATE * is_later
 
     def leading(self, ends: set[Node], is_found: Callable[[Node], bool]) -> set[Node]:
         """Those that were not found, and that lead to `ends` through no other kind.
@@ -63,23 +72,13 @@ class Pairing:
         self.index = {node: i for i, node in enumerate(dense.nodes)}
         self.modules = {node.where.module for node in dense.nodes}
         self.site = {node: site for site in sites(ranks).values() for node in site.values()}
-        self.found: dict[Node, Match] = {}
-        for node, own in matches.items():
-            found = [Match(x.probe, x.group, *find) for x in own for find in x.probe.finds.items()]
-            if found:
-                self.found[node] = min(found, key=partial(self._unlikeliness, node))
+        self.found: dict[Node, Found] = {}
         # Tensors that were looked for in vain. What comes of weights and constants alone is not.
         self.absent: set[Node] = set()
-        self.derived = set(self.found)
+        self.wiped: set[Node] = set()  # Those of them that have zeros in place of values.
+        self.derived: set[Node] = set()
         for node in self.ranks.order:
-            if any(x in self.derived for x in self.ranks.parents[node]):
-                self.derived.add(node)
-                if (
-                    node in matches
-                    and node not in self.found
-                    and is_computed(matches[node][0].probe.values)
-                ):
-                    self.absent.add(node)
+            self._classify(node)
         self.votes: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
         firsts: dict[Node, list[float]] = defaultdict(list)
         for node, match in self.found.items():
@@ -91,7 +90,31 @@ class Pairing:
         # The factors with which backward passes begin, as when each rank takes its own mean.
         self.seeds = firsts[min(firsts, key=self.index.__getitem__)] if firsts else []
 
-    def _unlikeliness(self, node: Node, match: Match) -> tuple[bool, bool, int]:
+    def _classify(self, node: Node) -> None:
+        own, operands = self.matches.get(node, []), self.operands(node)
+        finds = [
+            Found(**vars(find), probe=x.probe, group=x.group) for x in own for find in x.probe.finds
+        ]
+        if own and not is_computed(own[0].probe.values):  # A weight is also one that did not move.
+            finds = [x for x in finds if not self._unlikeliness(node, x)[1]]
+        # A slice may have more than its share of zeros, but seldom by much.
+        full = [x for x in finds if not x.is_whole or x.probe.zeros <= x.zeros + (x.zeros > 0) / 4]
+        if not node.is_move and len(node.shape) > 1 and self.absent.intersection(operands):
+            # It does not make up for an absent operand if it only passes another one on.
+            passed = {i for x in operands if x in self.found for i in self.found[x].holders}
+            full = [x for x in full if x.is_whole and not passed.issuperset(x.holders)]
+        if full:
+            self.found[node] = min(full, key=partial(self._unlikeliness, node))
+        elif not any(x in self.derived for x in self.ranks.parents[node]):
+            return
+        elif finds or (operands and not node.values.any() and not node.origin):
+            self.absent.add(node)
+            self.wiped.add(node)
+        elif own and is_computed(own[0].probe.values):
+            self.absent.add(node)
+        self.derived.add(node)
+
+    def _unlikeliness(self, node: Node, match: Found) -> tuple[bool, bool, int]:
         """A gradient, for one, is also a multiple of the clipped one and of Adam's first moment."""
         alike = [i for i in match.holders if self.is_in_phase(node, self.steps[i])]
         return match.factor != 1, not alike, min(alike or match.holders, default=0)

@@ -20,6 +20,7 @@ class Where(NamedTuple):
     module: str = ""
     in_backward: bool = False
     line: str = ""  # In backward, that of the forward call.
+    is_recomputed: bool = False
 
     def __str__(self) -> str:
         direction = ", in backward" if self.in_backward else ""
@@ -97,7 +98,7 @@ class Places(threading.local):
         if not is_in_backward():
             return self._forward()
         if self.entered and self.entered[-1][1]:
-            self.last = self._forward()
+            return self._forward()._replace(in_backward=True, is_recomputed=True)
         elif node is None:
             self.last = Where(line=user_line())
         elif not hasattr(node, "variable"):

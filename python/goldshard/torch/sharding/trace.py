@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from goldshard.torch import kinds
-from goldshard.torch.calls import label, words
+from goldshard.torch.calls import label, tensors_in, words
 from goldshard.torch.sharding.places import Where
 from goldshard.torch.sharding.recording import Collective, Recording
 from goldshard.torch.sharding.results import Shaken, top
@@ -34,6 +34,7 @@ class Node:
     is_move: bool
     parents: list[int]
     origin: tuple[str, tuple[int, ...], Collective] | None  # If it came from other ranks.
+    has_indices: bool = False
     size: int = 0  # In real numbers.
     terms: int = 0  # Of its sums.
     values: np.ndarray = field(default_factory=lambda: np.empty(0))
@@ -150,6 +151,7 @@ def trace_of(recording: Recording, results: Mapping[str, Result | None], most: i
     def sample(number: int, step: Step, args: dict[str, Any], i: int, x: torch.Tensor) -> None:
         node, row = trace.nodes[trace.made[number, i]], row_of(x)
         places, node.size = sampled(len(row), most), len(row)
+        node.has_indices = bool(tensors_in(step.call.args))  # Floats are there as places.
         node.values, node.nexts = row[places], row.take(places[: 8 * PAIRS] + 1, mode="wrap")
         if step.kind is kinds.Kind.SUM or node.name in ("amax", "max"):
             node.terms = (
