@@ -119,7 +119,9 @@ class Inquest(Pairing):
         )
 
     def _is_shuffled(self, node: Node) -> bool:
-        return node in self.found and self.found[node].is_shuffled > self.found[node].is_in_order
+        own = self.found.get(node)
+        is_told = own and (own.is_whole or is_computed(own.probe.values))
+        return bool(own and is_told and own.is_shuffled and not own.is_in_order)
 
     def _rearranged(self, nodes: list[Node], is_mixed: bool = True) -> Iterator[Blame]:
         """The moves that put these out of order. Once tensors have met rightly in some order, that

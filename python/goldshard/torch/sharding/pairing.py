@@ -103,6 +103,10 @@ class Pairing:
             # It does not make up for an absent operand if it only passes another one on.
             passed = {i for x in operands if x in self.found for i in self.found[x].holders}
             full = [x for x in full if x.is_whole and not passed.issuperset(x.holders)]
+        if self.wiped.intersection(operands):  # A flat buffer passes its zeros on.
+            full = [x for x in full if x.is_whole or not x.probe.zeros]
+        if node.is_move and self.ranks.phase[node] == UPDATE and self.absent.intersection(operands):
+            full = [x for x in full if x.factor == 1]  # A move cannot be where a factor began.
         if full:
             self.found[node] = min(full, key=partial(self._unlikeliness, node))
         elif not any(x in self.derived for x in self.ranks.parents[node]):
