@@ -77,18 +77,26 @@ def correct(record_property):
 
 def pytest_terminal_summary(terminalreporter, config):
     """Prints Markdown. With --quiet, that is only the count of verdicts on correct runs."""
-    tables, outcomes = defaultdict(list), defaultdict(Counter)
-    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    tables, outcomes, plans = defaultdict(list), defaultdict(Counter), defaultdict(list)
+    reports = [
+        x for kind in ("passed", "failed", "skipped") for x in terminalreporter.getreports(kind)
+    ]
     for report in sorted(reports, key=lambda each: each.start):
         for key, value in report.user_properties:
             if key == "outcome":
                 outcomes[tuple(value[:-1])][value[-1]] += 1
+            elif key == "plan":
+                plans[value[0]].append(value[1:])
             elif key == "row" and config.get_verbosity() >= 0:
                 tables[tuple(value)].append(value.values())
     statuses = ("pass", "fail", "inconclusive")
     for kind, counts in sorted(outcomes.items()):
         headings = ("Correct runs", "Inputs", "Dump", *statuses)
         tables[headings].append([*kind, *(counts[status] for status in statuses)])
+    for outcome, cases in sorted(plans.items()):
+        names, kinds = zip(*cases, strict=True)
+        cells = [outcome, kinds.count("tp"), kinds.count("ep"), len(set(names))]
+        tables["Plans", "Tensor-parallel", "Expert-parallel", "Model types"].append(cells)
     for headings, rows in tables.items():
         terminalreporter.line("")
         for cells in [headings, ["---"] * len(headings), *rows]:
