@@ -32,7 +32,10 @@ class Shaken(Replay):
         self.seed = getattr(self, "seed", 0) + 1
         if step and step.kind is not Kind.MOVE and x.numel() and not step.decided:
             row = as_reals(x.as_strided([x.numel()], [1])).numpy()
+            # A mask absorbs what is added to it. With noise, it would choose among a row of them.
+            masks = row[at := np.abs(row) >= MASK]
             _core.perturb(row, _core.Source.terms, "f64", 1, self.seed)
+            row[at] = masks
 
 
 def top(x: np.ndarray) -> float:
