@@ -28,9 +28,11 @@ LIMITS = {
     r".*(head_dim|d_head|d_state|state_size|_rank|lowrank|per_layer_input)": HEAD_SIZE,
     r".*(intermediate|ffn_hidden|moe_hidden)_size.*|share_expert_dim|.*(ffn|mlp)_dim": 48,
     r"mamba_d_ssm": 2 * WIDTH,
-    r".*(hidden_size|(embed|embedding|hidden|codebook|in|out|put)_dim)|adapter_input_size|(base|latent)_channels|n_embd|d_model": WIDTH,
+    r".*(hidden_size|(embed|embedding|hidden|codebook|in|out|put)_dim)": WIDTH,
+    r"adapter_input_size|(base|latent)_channels|n_embd|d_model": WIDTH,
     r"(mamba_)?chunk_size|sliding_window(_size)?|index_topk": 8,
-    r"hc_sinkhorn_iters|index_kpool|num_filters|split_ngram_parts|depth|num_blocks|(encoder|num)_layers": 2,
+    r"hc_sinkhorn_iters|index_kpool|num_filters|split_ngram_parts": 2,
+    r"depth|num_blocks|(encoder|num)_layers": 2,
 }
 # For those that a config has, but leaves at None.
 UNSET = {"head_dim": HEAD_SIZE, "num_key_value_heads": HEADS, "moe_intermediate_size": 48}
@@ -194,6 +196,9 @@ def _random_model(kind):
             x.data.normal_(0, 0.1)
         elif x.numel() and x.min() == x.max():  # A zero bias would hide that every rank adds it.
             x.data += 0.1 * torch.randn_like(x)
+    for name, x in model.named_buffers():
+        if name.endswith("tid2eid"):  # Each token's experts.
+            x.random_(8)
     return model
 
 
