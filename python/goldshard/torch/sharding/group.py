@@ -4,12 +4,14 @@ A call sends at once, and its results arrive when it is waited for, so code that
 fails on every run. Floats travel as their f64 shadows.
 """
 
+import inspect
 import operator
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -26,6 +28,7 @@ BACKEND = "goldshard"
 FOLDS = {"MIN": torch.minimum, "MAX": torch.maximum, "PRODUCT": operator.mul}
 FOLDS |= {"BAND": operator.and_, "BOR": operator.or_, "BXOR": operator.xor}
 Tensors = Sequence[torch.Tensor]
+Outs = list[tuple[torch.Tensor, Sequence[int]]]
 
 
 def _dtype(x: torch.Tensor) -> str:
@@ -38,12 +41,18 @@ def _op(options: Any) -> Any:
     return op if type(op) is dist.ReduceOp else dist.ReduceOp(op)
 
 
-def _fold(parts: Tensors, op: Any) -> torch.Tensor:
+def _ready(x: Any) -> Any:
+    return x.wait() if isinstance(x, AsyncCollectiveTensor) else x
+
+
+def _fold(parts: Tensors, op: Any, recording: Recording) -> torch.Tensor:
     name = op.op.name
     total = reduce(FOLDS.get(name, operator.add), parts)
     if name == "AVG":
         return total / len(parts) if total.is_floating_point() else total // len(parts)
-    return total * op.factor if name == "PREMUL_SUM" else total
+    if name == "PREMUL_SUM":
+        return total * (recording.true(op.factor) if torch.is_tensor(op.factor) else op.factor)
+    return total
 
 
 @dataclass
@@ -64,14 +73,14 @@ class Rank:
 
 @dataclass(eq=False)
 class Transfer:
-    """One tensor's part in a call. Each of `outs` gets the values of the members that go with it."""
+    """One tensor's part in a call. Each of `outs` gets the values of the members beside it."""
 
     rank: Rank
     call: _core.PendingCall
     channel: str
     collective: Collective
     queue: str  # Transfers of one queue end in their order.
-    outs: list[tuple[torch.Tensor, Sequence[int]]]
+    outs: Outs
     op: Any  # Those values are joined unless it reduces them.
 
     def meet(self) -> list[_core.Tensor]:
@@ -99,15 +108,14 @@ class Transfer:
                 ) and (self.op is not None or "broadcast" not in self.collective.name)
             if self.op is not None and out.dtype == torch.uint8:
                 parts = [x.nan_to_num().to(torch.uint8) for x in parts]
-            value = torch.cat(parts) if self.op is None else _fold(parts, self.op)
             senders = tuple(members[i] for i in sources)
-            if len(value) != out.numel():
-                self.rank.stop(
-                    "mismatch",
-                    self.collective,
-                    f"in {self.collective.name}, rank {self.rank.number} has room for {out.numel()} "
-                    f"elements, but ranks {list(senders)} sent it {[len(x) for x in parts]}",
-                )
+            room = out.numel() / (len(parts) if self.op is None else 1)
+            for sender, x in zip(senders, parts, strict=True):
+                if len(x) != room:
+                    text = f"has room for {room:.15g} elements, but rank {sender} sent it {len(x)}"
+                    text = f"in {self.collective.name}, rank {self.rank.number} {text}"
+                    self.rank.stop("mismatch", self.collective, text)
+            value = torch.cat(parts) if self.op is None else _fold(parts, self.op, recording)
             recording.incoming(out, value, (self.channel, senders, self.collective))
 
 
@@ -134,11 +142,13 @@ class Work(dist.Work):  # type: ignore[misc]
 
 
 class Group(dist.ProcessGroup):  # type: ignore[misc]
-    supports_coalescing = supports_splitting = supports_time_estimate = False
+    supports_coalescing = supports_time_estimate = False
+    supports_splitting, _device_types = True, (torch.device("cpu"),)
 
     def __init__(self, rank: Rank, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)
         self.own, self.index, self.id = rank, options.group_rank, options.group_id
+        self.store = options.store
         self.all = range(options.group_size)
         self.members = tuple(options.global_ranks_in_group or self.all)
         self.counts: Counter[str] = Counter()
@@ -153,23 +163,51 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def group_name(self) -> str:
         return str(self.id)
 
+    def get_group_store(self) -> Any:
+        return self.store
+
+    def split_group(self, ranks: list[int], group_name: str, **_: Any) -> "Group | None":
+        if self.index not in ranks:
+            return None
+        options = SimpleNamespace(
+            group_rank=ranks.index(self.index),
+            group_size=len(ranks),
+            group_id=group_name,
+            global_ranks_in_group=[self._member(i) for i in ranks],
+            store=self.store,
+        )
+        return Group(self.own, options)
+
+    def _member(self, index: int) -> int:
+        if index not in self.all:
+            raise _core.InputError(f"a group of {len(self.all)} ranks has no rank {index}")
+        return int(self.members[index])
+
+    def _one_each(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        if len(tensors) != len(self.all):
+            raise _core.InputError(f"{len(tensors)} tensors were given for {len(self.all)} ranks")
+        return tensors
+
     def _begin(
         self,
         name: str,
         like: torch.Tensor | None,
         to_each: Sequence[torch.Tensor | None],
-        outs: list[tuple[torch.Tensor, Sequence[int]]],
+        outs: Outs,
         op: Any = None,
         pair: tuple[int, int, int] | None = None,
     ) -> Transfer:
         """All must be `like` it, in size too unless the name ends in "*". A `pair` is a sender, a
         receiver and a tag."""
+        dtypes = {_dtype(x) for x in (*to_each, *(x for x, _ in outs)) if x is not None}
+        if len(dtypes) > 1:
+            raise _core.InputError(f"{name.rstrip('*')} takes one dtype, not {sorted(dtypes)}")
         rank, recording = self.own, self.own.recording
         members = tuple(self.members[i] for i in pair[:2]) if pair else self.members
         queue = f"{self.id} {self.members} {pair}"
         self.counts[queue] += 1
         channel = f"{queue} {self.counts[queue]}"
-        ready = {id(x): x.wait() if isinstance(x, AsyncCollectiveTensor) else x for x in to_each}
+        ready, outs = {id(x): _ready(x) for x in to_each}, [(_ready(x), at) for x, at in outs]
         with Unseen(), recording.lock:
             # As on one stream, a call sees what its group's earlier ones write.
             storages = {x.untyped_storage() for x in ready.values() if x is not None}
@@ -198,7 +236,6 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
                 for key, x in ready.items()
             }
             call.begin(rank.endpoint, [sent[id(x)] for x in to_each])
-        outs = [(x.wait() if isinstance(x, AsyncCollectiveTensor) else x, at) for x, at in outs]
         rank.pending.append(Transfer(rank, call, channel, collective, queue, outs, op))
         return rank.pending[-1]
 
@@ -211,11 +248,16 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         ]
         return Work(transfers, outs)
 
-    def _split(self, x: torch.Tensor, sizes: Sequence[int] = ()) -> Tensors:
-        return list(x.split(list(sizes)) if sizes else x.reshape(-1).tensor_split(len(self.all)))
+    def _rows(self, x: torch.Tensor, sizes: Sequence[int] = ()) -> Tensors:
+        """A view for each member."""
+        if not sizes and len(x) % len(self.all):
+            raise _core.InputError(f"cannot split {len(x)} rows evenly over {len(self.all)} ranks")
+        x = _ready(x)
+        with Unseen(), torch.no_grad():
+            return list(x.split(list(sizes or [len(x) // len(self.all)] * len(self.all))))
 
-    def _each(self, outs: Tensors) -> list[tuple[torch.Tensor, Sequence[int]]]:
-        return [(x, [i]) for i, x in zip(self.all, outs, strict=True)] if outs else []
+    def _each(self, outs: Tensors) -> Outs:
+        return [(x, [i]) for i, x in enumerate(self._one_each(outs))] if outs else []
 
     def barrier(self, opts: Any = None) -> Work:
         return Work([self._begin("barrier", None, [None] * len(self.all), [])], [])
@@ -229,11 +271,11 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         sources = self.all if self.index == opts.rootRank else ()
-        name = f"reduce to {self.members[opts.rootRank]}"
+        name = f"reduce to {self._member(opts.rootRank)}"
         return self._to_all(name, tensors, tensors, sources, _op(opts))
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        is_root, name = self.index == opts.rootRank, f"broadcast from {self.members[opts.rootRank]}"
+        is_root, name = self.index == opts.rootRank, f"broadcast from {self._member(opts.rootRank)}"
         transfers = [
             self._begin(
                 name,
@@ -261,54 +303,55 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def all_gather_single(self, out: torch.Tensor, x: torch.Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([out], [x])
 
+    def _gather(self, outs: Outs, x: torch.Tensor, root: int) -> Work:
+        to_each = [x if i == root else None for i in self.all]
+        transfer = self._begin(f"gather to {self._member(root)}", x, to_each, outs)
+        return Work([transfer], [out for out, _ in outs])
+
     def gather(self, outs: Sequence[Tensors], ins: Tensors, opts: Any) -> Work:
-        out, root = outs[0] if outs else [], opts.rootRank
-        to_each = [ins[0] if i == root else None for i in self.all]
-        return Work(
-            [self._begin(f"gather to {self.members[root]}", ins[0], to_each, self._each(out))], out
-        )
+        return self._gather(self._each(outs[0] if outs else []), ins[0], opts.rootRank)
 
     def gather_single(self, out: torch.Tensor, x: torch.Tensor, opts: Any) -> Work:
-        return self.gather([self._split(out)] if self.index == opts.rootRank else [], [x], opts)
+        return self._gather(
+            [(out, self.all)] if self.index == opts.rootRank else [], x, opts.rootRank
+        )
 
     def scatter(self, outs: Tensors, ins: Sequence[Tensors], opts: Any) -> Work:
         root = opts.rootRank
-        to_each = ins[0] if self.index == root else [None] * len(self.all)
-        name = f"scatter from {self.members[root]}*"
+        to_each = self._one_each(ins[0]) if self.index == root else [None] * len(self.all)
+        name = f"scatter from {self._member(root)}*"
         return Work([self._begin(name, outs[0], to_each, [(outs[0], [root])])], outs)
 
     def reduce_scatter(self, outs: Tensors, ins: Sequence[Tensors], opts: Any = None) -> Work:
         transfers = [
             self._begin("reduce_scatter", parts[0], parts, [(out, self.all)], _op(opts))
-            for out, parts in zip(outs, ins, strict=True)
+            for out, parts in zip(outs, map(self._one_each, ins), strict=True)
         ]
         return Work(transfers, outs)
 
     def reduce_scatter_single_coalesced(
         self, outs: Tensors, ins: Tensors, opts: Any = None
     ) -> Work:
-        return self.reduce_scatter(outs, [self._split(x) for x in ins], opts)
+        return self.reduce_scatter(outs, [self._rows(x.reshape(-1)) for x in ins], opts)
 
     def reduce_scatter_single(self, out: torch.Tensor, x: torch.Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([out], [x], opts)
 
     def alltoall(self, outs: Tensors, ins: Tensors, opts: Any = None) -> Work:
-        return Work([self._begin("all_to_all*", ins[0], ins, self._each(outs))], outs)
+        return Work(
+            [self._begin("all_to_all*", ins[0], self._one_each(ins), self._each(outs))], outs
+        )
 
     def all_to_all_single(
         self, out: torch.Tensor, x: torch.Tensor, out_sizes: Any, sizes: Any, opts: Any = None
     ) -> Work:
-        with Unseen(), torch.no_grad():
-            outs, ins = (
-                self._split(y.wait() if isinstance(y, AsyncCollectiveTensor) else y, by)
-                for y, by in ((out, out_sizes), (x, sizes))
-            )
-        return Work(self.alltoall(outs, ins).transfers, [out])
+        work = self.alltoall(self._rows(out, out_sizes), self._rows(x, sizes))
+        return Work(work.transfers, [out])
 
     def _between(self, x: torch.Tensor, pair: tuple[int, int, int], sends: bool) -> Work:
         if pair[0] == pair[1]:
             raise _core.InputError(f"rank {self.own.number} cannot send to itself")
-        name = f"send from {self.members[pair[0]]} to {self.members[pair[1]]}"
+        name = f"send from {self._member(pair[0])} to {self._member(pair[1])}"
         to_each, outs = [None, x if sends else None], [] if sends else [(x, [0])]
         return Work([self._begin(name, x, to_each, list(outs), pair=pair)], [x])
 
@@ -347,10 +390,12 @@ def join(rank: Rank, size: int) -> None:
     dist.Backend.register_backend(
         BACKEND, lambda options, _: Group(rank, options), extended_api=True, devices=["cpu"]
     )
+    c10d._maybe_attach_flight_recorder = lambda *_, **__: None  # It takes only groups of C++.
     make = c10d._new_process_group_helper
     c10d._new_process_group_helper = lambda *args, **kwargs: make(
-        *args[:3], dist.Backend(BACKEND), *args[4:], **kwargs
+        *args[:3], dist.Backend(BACKEND), *args[4:], **kwargs | {"device_id": None}
     )
     dist.init_process_group(BACKEND, rank=rank.number, world_size=size, store=dist.HashStore())
-    for module in dist, c10d:
-        module.init_process_group = module.destroy_process_group = lambda *_, **__: None
+    # The functions themselves change, since the user's module may have imported them by name.
+    for function in dist.init_process_group, dist.destroy_process_group:
+        inspect.unwrap(function).__code__ = (lambda *_, **__: None).__code__
