@@ -1,6 +1,7 @@
-"""Forked children that answer their parent, and that never outlive it."""
+"""Children that answer their parent, and that never outlive it."""
 
 import gc
+import math
 import multiprocessing
 import os
 import pickle
@@ -12,13 +13,14 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
 import torch
 
-from goldshard._core import Error
+from goldshard._core import Error, InputError
 
 # It yields answers, and is sent the next question. Its argument raises an exception in the parent.
 Body = Callable[[Callable[[BaseException], NoReturn]], Generator[Any, Any, None]]
@@ -67,6 +69,8 @@ def _serve(name: str, body: Body, pipe: Connection, state: Any) -> None:
         parent.join()
         _end()
 
+    # After a timeout, the parent asks where it is. One that waits for a peer cannot answer.
+    signal.signal(signal.SIGUSR1, lambda _, frame: say("".join(traceback.format_stack(frame, 20))))
     try:
         answers, question = body(stop), None
         while True:
@@ -77,8 +81,8 @@ def _serve(name: str, body: Body, pipe: Connection, state: Any) -> None:
 
 
 class Child:
-    def __init__(self, name: str, body: Body) -> None:
-        context = multiprocessing.get_context("fork")
+    def __init__(self, name: str, body: Body, method: str = "fork") -> None:
+        context: Any = multiprocessing.get_context(method)
         self.name, (self.pipe, theirs) = name, context.Pipe()
         self.process = context.Process(target=_serve, args=(name, body, theirs, random.getstate()))
         with theirs, warnings.catch_warnings():
@@ -95,6 +99,11 @@ class Child:
         how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
         return Error(f"the process of {self.name} ended {how} before it had finished")
 
+    def note_stack(self, error: Exception) -> None:
+        with suppress(EOFError, OSError):
+            if self.pipe.poll() and isinstance(stack := pickle.loads(self.pipe.recv_bytes()), str):
+                error.add_note(f"Where {self.name} was:\n{stack}")
+
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid or 0, signal.SIGKILL)
@@ -105,6 +114,20 @@ class Child:
         self.process.join()
         self.process.close()
         self.pipe.close()
+
+
+def _timed_out(late: Sequence[Child], seconds: float) -> TimeoutError:
+    names = ", ".join(each.name for each in late)
+    error = TimeoutError(
+        f"no answer after {seconds:g} s from {names}; raise `timeout` if that is merely slow"
+    )
+    for each in late:
+        with suppress(ProcessLookupError):
+            os.kill(each.process.pid, signal.SIGUSR1)
+    wait([each.pipe for each in late], 0.5)
+    for each in late:
+        each.note_stack(error)
+    return error
 
 
 def answers(children: Sequence[Child], seconds: float) -> list[Any]:
@@ -124,8 +147,29 @@ def answers(children: Sequence[Child], seconds: float) -> list[Any]:
             elif not each.process.is_alive():
                 raise each.died()
         if not ready and time.monotonic() > deadline:
-            names = ", ".join(each.name for each in late)
-            raise TimeoutError(
-                f"no answer after {seconds:g} s from {names}; raise `timeout` if that is merely slow"
-            )
+            raise _timed_out(late, seconds)
     return [got[each] for each in children]
+
+
+def _answer_once(
+    pickled: bytes, stop: Callable[[BaseException], NoReturn]
+) -> Generator[Any, Any, None]:
+    function = pickle.loads(pickled)
+    try:
+        answer = function()
+    except Exception as error:
+        stop(error)
+    yield answer
+
+
+def in_fresh_process(function: Callable[[], Any]) -> Any:
+    """A process that has used CUDA or torch.distributed cannot fork, but a fresh one can."""
+    try:
+        body = partial(_answer_once, pickle.dumps(function))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InputError(
+            "this process has used CUDA or torch.distributed, so `dense` and `sharded` run in a "
+            f"fresh one and must be pickled. Define them at the top level of a module ({error})"
+        ) from None
+    with closing(Child("the fresh process", body, "spawn")) as child:
+        return answers([child], math.inf)[0]
