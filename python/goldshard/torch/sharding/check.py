@@ -1,9 +1,7 @@
 """Runs the dense function and then the ranks, each in a process, and puts their answers together."""
 
-import multiprocessing
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
@@ -18,7 +16,7 @@ from goldshard.torch.sharding.blame import Blame, Inquest
 from goldshard.torch.sharding.matching import match
 from goldshard.torch.sharding.patches import run_patched
 from goldshard.torch.sharding.places import Where
-from goldshard.torch.sharding.processes import Child, answers
+from goldshard.torch.sharding.processes import Child, answers, in_fresh_process
 from goldshard.torch.sharding.recording import Collective, Recording, Remarks
 from goldshard.torch.sharding.report import Fault, ShardingReport
 from goldshard.torch.sharding.results import (
@@ -220,12 +218,13 @@ def check_sharding(
         raise _core.InputError("check_sharding takes two functions, not their results")
     if type(ranks) is not int or not 2 <= ranks <= 64:
         raise _core.InputError(f"ranks must be a whole number from 2 to 64, not {ranks!r}")
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise _core.InputError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if not torch.distributed.is_initialized():
         try:
             return _check(dense, sharded, ranks, timeout)
         except RuntimeError as error:
             if "fork" not in str(error):
                 raise
-    # A process that has used CUDA or torch.distributed cannot fork, but a fresh one can.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        return fresh.submit(_check, dense, sharded, ranks, timeout).result()
+    report: ShardingReport = in_fresh_process(partial(_check, dense, sharded, ranks, timeout))
+    return report
