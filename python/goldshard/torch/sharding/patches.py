@@ -133,5 +133,6 @@ def run_patched(recording: Recording, function: Callable[[], Any]) -> Any:
                 storage.fill_(0xFF)
         return storage
 
-    torch.cuda.set_device = torch.cuda.synchronize = lambda *_, **__: None
+    for name in "set_device", "synchronize":  # The compiler refuses one function with two names.
+        setattr(torch.cuda, name, lambda *_, **__: None)
     return follow(function)
