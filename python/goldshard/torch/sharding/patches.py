@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from goldshard.torch.calls import has_floats
 from goldshard.torch.modes import Unseen
+from goldshard.torch.sharding.flash import shard_attention
 from goldshard.torch.sharding.recording import Recording
 
 MAKERS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
@@ -135,4 +136,5 @@ def run_patched(recording: Recording, function: Callable[[], Any]) -> Any:
 
     for name in "set_device", "synchronize":  # The compiler refuses one function with two names.
         setattr(torch.cuda, name, lambda *_, **__: None)
+    shard_attention()
     return follow(function)

@@ -13,6 +13,7 @@ from goldshard.torch import calls, kinds
 from goldshard.torch.calls import Call, aten, has_floats, tensors_in, words
 from goldshard.torch.modes import Unseen
 from goldshard.torch.sharding.carrying import Carrying, is_bytes
+from goldshard.torch.sharding.flash import ON_THE_CPU
 from goldshard.torch.sharding.places import Places, Where
 from goldshard.torch.tape import Result, as_reals
 from goldshard.torch.wide import Wide
@@ -80,6 +81,9 @@ class Recording(Wide):
         if op.namespace in ("profiler", "prim") or any(x.is_meta for x in given):
             return op(*args, **kwargs)
         self.places.mark()
+        if op in ON_THE_CPU:
+            with self:
+                return ON_THE_CPU[op](*args, **kwargs)
         if (
             op.namespace in COLLECTIVES
             and calls.has_kernel(op, COMPOSITE.name)
