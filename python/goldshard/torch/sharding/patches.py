@@ -136,5 +136,6 @@ def run_patched(recording: Recording, function: Callable[[], Any]) -> Any:
 
     for name in "set_device", "synchronize":  # The compiler refuses one function with two names.
         setattr(torch.cuda, name, lambda *_, **__: None)
+    torch.cuda.current_device = lambda: 0
     shard_attention()
     return follow(function)
