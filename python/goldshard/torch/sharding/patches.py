@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from goldshard.torch.calls import has_floats
 from goldshard.torch.modes import Unseen
+from goldshard.torch.sharding.flash import shard_attention
 from goldshard.torch.sharding.recording import Recording
 
 MAKERS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
@@ -133,5 +134,8 @@ def run_patched(recording: Recording, function: Callable[[], Any]) -> Any:
                 storage.fill_(0xFF)
         return storage
 
-    torch.cuda.set_device = torch.cuda.synchronize = lambda *_, **__: None
+    for name in "set_device", "synchronize":  # The compiler refuses one function with two names.
+        setattr(torch.cuda, name, lambda *_, **__: None)
+    torch.cuda.current_device = lambda: 0
+    shard_attention()
     return follow(function)
