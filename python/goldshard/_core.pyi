@@ -101,6 +101,7 @@ def verdict_of(
     faults: Sequence[tuple[str, str, str]] = (),
     gaps: Sequence[str] = (),
 ) -> Verdict: ...
+def release_memory() -> None: ...
 
 # Made before the ranks are forked. src/comm/shared_world.hpp and pending_call.hpp explain these.
 class World:

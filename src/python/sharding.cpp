@@ -5,6 +5,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#if defined(__GLIBC__)
+#include <malloc.h>
+#endif
+
 #include "comm/pending_call.hpp"
 #include "judge/sampling/fingerprints.hpp"
 #include "python/binding.hpp"
@@ -28,6 +32,11 @@ nb::object array_of(std::vector<T>& values) {
 void bind_sharding(nb::module_& module) {
   using sampling::Fingerprints;
   using Text = std::string;
+  module.def("release_memory", [] {
+#if defined(__GLIBC__)
+    malloc_trim(0);  // It would keep what a finished run has freed, while the next one needs it.
+#endif
+  });
   nb::class_<World>(module, "World").def("__init__", [](World* self, int ranks) {
     new (self) World{map_shared_world(ranks)};
   });

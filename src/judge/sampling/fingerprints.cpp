@@ -1,5 +1,5 @@
 // A hash table on the leading 26 bits of the significand. A value that lies near the edge of a
-// bucket is looked for on both sides of it.
+// slot is looked for on both sides of it. Most searches end at a bit that says the slot is empty.
 
 #include "judge/sampling/fingerprints.hpp"
 
@@ -9,20 +9,21 @@
 namespace goldshard::sampling {
 
 Fingerprints::Fingerprints(std::span<const double> values)
-    : buckets_(std::bit_ceil(4 * values.size() + 4096), -1) {
+    : buckets_(std::bit_ceil(values.size() + 1024), -1), taken_(slots_each * buckets_.size()) {
   entries_.reserve(values.size());
   for (const double value : values) {
     entries_.push_back({value, -1, 0});
     if (!std::isnormal(value)) continue;
-    std::int32_t& first = buckets_[bucket(value)];
+    taken_[slot(value)] = true;
+    std::int32_t& first = buckets_[slot(value) / slots_each];
     entries_.back().next = first;
     first = static_cast<std::int32_t>(entries_.size() - 1);
   }
 }
 
-std::size_t Fingerprints::bucket(double value) const {
+std::size_t Fingerprints::slot(double value) const {
   const std::uint64_t mixed = (std::bit_cast<std::uint64_t>(value) >> 26) * 0x9e3779b97f4a7c15U;
-  return (mixed >> 32) & (buckets_.size() - 1);
+  return (mixed >> 32) & (taken_.size() - 1);
 }
 
 template <class Key>
@@ -34,7 +35,7 @@ Fingerprints::Matches Fingerprints::search(std::span<const double> x, const Key&
     if (value == previous || !std::isnormal(value)) continue;
     previous = value;
     const auto look = [&](std::size_t in) {
-      for (std::int32_t at = buckets_[in]; at >= 0; at = entries_[at].next) {
+      for (std::int32_t at = taken_[in] ? buckets_[in / slots_each] : -1; at >= 0; at = entries_[at].next) {
         Entry& entry = entries_[at];
         if (std::abs(entry.value - value) > tolerance * std::abs(value)) continue;
         if (entry.match < matches.entries.size() && matches.entries[entry.match] == at) {
@@ -46,10 +47,10 @@ Fingerprints::Matches Fingerprints::search(std::span<const double> x, const Key&
         matches.seen.push_back(x[i]);
       }
     };
-    const std::size_t below = bucket(value * (1 - tolerance));
-    const std::size_t above = bucket(value * (1 + tolerance));
-    look(below);
-    if (above != below) look(above);
+    const std::size_t below = slot(value * (1 - tolerance));
+    const std::size_t above = slot(value * (1 + tolerance));
+    look(taken_[below] ? below : above);
+    if (taken_[below] && above / slots_each != below / slots_each) look(above);
   }
   return matches;
 }

@@ -29,12 +29,14 @@ class Fingerprints {
     std::int32_t next;     // In its bucket, or -1.
     std::uint32_t match;  // Its place in the last `Matches` that had it.
   };
-  [[nodiscard]] std::size_t bucket(double value) const;
+  static constexpr std::size_t slots_each = 16;  // Of a bucket.
+  [[nodiscard]] std::size_t slot(double value) const;
   template <class Key>
   Matches search(std::span<const double> x, const Key& key);
 
   std::vector<Entry> entries_;
   std::vector<std::int32_t> buckets_;
+  std::vector<bool> taken_;  // For each slot.
 };
 
 }  // namespace goldshard::sampling

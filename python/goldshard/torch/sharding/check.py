@@ -48,6 +48,7 @@ def _run_users_function(
     results: dict[str, Result | None] = run_patched(
         recording, lambda: collect(recording, function(), who)
     )
+    recording.shadows.values.clear()
     np.seterr(all="ignore")
     return results
 

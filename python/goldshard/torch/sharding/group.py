@@ -47,9 +47,9 @@ def _ready(x: Any) -> Any:
 
 def _fold(parts: Tensors, op: Any, recording: Recording) -> torch.Tensor:
     name = op.op.name
-    total = reduce(FOLDS.get(name, operator.add), parts)
+    total = reduce(FOLDS.get(name, operator.iadd), parts)  # What has arrived is this rank's alone.
     if name == "AVG":
-        return total / len(parts) if total.is_floating_point() else total // len(parts)
+        return total.div_(len(parts)) if total.is_floating_point() else total // len(parts)
     if name == "PREMUL_SUM":
         return total * (recording.true(op.factor) if torch.is_tensor(op.factor) else op.factor)
     return total
@@ -115,7 +115,10 @@ class Transfer:
                     text = f"has room for {room:.15g} elements, but rank {sender} sent it {len(x)}"
                     text = f"in {self.collective.name}, rank {self.rank.number} {text}"
                     self.rank.stop("mismatch", self.collective, text)
-            value = torch.cat(parts) if self.op is None else _fold(parts, self.op, recording)
+            if self.op is None:
+                value = torch.cat(parts) if len(parts) > 1 else parts[0]
+            else:
+                value = _fold(parts, self.op, recording)
             recording.incoming(out, value, (self.channel, senders, self.collective))
 
 

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from goldshard import _core
 from goldshard._core import Error, InputError
 
 # It yields answers, and is sent the next question. Its argument raises an exception in the parent.
@@ -75,6 +76,7 @@ def _serve(name: str, body: Body, pipe: Connection, state: Any) -> None:
         answers, question = body(stop), None
         while True:
             say(answers.send(question))
+            _core.release_memory()
             question = pickle.loads(pipe.recv_bytes())
     except BaseException as error:
         stop(_relabelled(error, name))

@@ -15,7 +15,7 @@ from goldshard.torch.modes import Unseen
 from goldshard.torch.sharding.carrying import Carrying, is_bytes
 from goldshard.torch.sharding.flash import ON_THE_CPU
 from goldshard.torch.sharding.places import Places, Where
-from goldshard.torch.tape import Result, as_reals
+from goldshard.torch.tape import Place, Result, Slot, as_reals
 from goldshard.torch.wide import Wide
 
 BYTE_MOVES = kinds.CASTS | words("_chunk_cat cat clone split_with_sizes_copy stack")
@@ -63,8 +63,8 @@ class Recording(Wide):
         self.places, self.remarks, self.lock = Places(), Remarks(), RLock()
         self.wheres: list[Where] = []  # Of each step.
         self.numbers: dict[float, Result] = {}  # Those that `item` gave.
-        # By channel, the steps whose results were sent; by step, the channel and the senders.
-        self.sent: dict[str, list[int]] = defaultdict(list)
+        # By step: what was sent before it, each with its channel; and its channel and senders.
+        self.sent: dict[int, list[tuple[str, Place]]] = defaultdict(list)
         self.received: dict[int, tuple[str, tuple[int, ...], Collective]] = {}
         self.likened: torch.Tensor | None = None  # What `empty_like` has just been given.
 
@@ -128,8 +128,10 @@ class Recording(Wide):
 
     def _compute(self, call: Call, written: list[torch.Tensor]) -> None:
         super()._compute(call, written)
-        if len(self.wheres) == len(self.tape.steps):
-            return
+        if len(self.wheres) < len(self.tape.steps):
+            self._note_step(call)
+
+    def _note_step(self, call: Call) -> None:
         step = self.tape.steps[-1]
         self.wheres.append(self.places.now())
         if step.dtype.itemsize > 1:  # A noisy replay must show what a near tie can change.
@@ -138,7 +140,11 @@ class Recording(Wide):
             for real, place in zip(call.results, step.writes, strict=True):
                 if place and not self.remarks.overflow and (over := real.isinf()).any():
                     wide = place.read(self.shadows.values)[over].abs()
-                    if (wide < MASK).any() and step.kind is not kinds.Kind.MOVE:
+                    if (wide < MASK).any() and not (
+                        step.kind is kinds.Kind.MOVE
+                        and step.reads
+                        and step.reads[0].dtype == step.dtype
+                    ):
                         self.remarks.overflow = calls.label(call.op), self.wheres[-1]
 
     def _number(self, x: torch.Tensor, real: Any) -> Any:
@@ -152,9 +158,21 @@ class Recording(Wide):
             return self.shadows.operand(x).read(self.shadows.values) if has_floats(x) else x
 
     def fill(self, x: torch.Tensor, value: torch.Tensor) -> None:
-        """Writes values that may have more digits than `x`, behind autograd's back."""
+        """Writes values in f64, behind autograd's back. The tape keeps them, so nobody else may."""
         with Unseen(), torch._C._AutoDispatchBelowADInplaceOrView():
-            self.dispatch(aten.copy_.default, (x, value.view(x.shape)), {}, [x, value])
+            shadows, value = self.shadows, value.view(x.shape)
+            is_all = x.numel() * x.itemsize == x.untyped_storage().nbytes()
+            target = Place.of(x, shadows.find(x) or shadows.bind(x, is_new=is_all))
+            row = as_reals(value).view(-1)
+            source = Place(
+                Slot(row.dtype, len(row), row), value.shape, value.stride(), 0, value.dtype
+            )
+            target.stored(shadows.values[target.slot]).copy_(target.signed(value))
+            calls.as_stored(x).copy_(target.signed(value))
+            call = Call(aten.clone.default, "clone", {"self": source}, [x], "cpu")
+            target.slot.writer, target.slot.is_exact = len(self.tape.steps), False
+            self.tape.steps.append(shadows.step(call, {"self": source}, [target]))
+            self._note_step(call)
 
     def outgoing(self, x: torch.Tensor, channel: str) -> torch.Tensor:
         """[elements], or [elements, 2] for complex numbers and for bytes with what they carry."""
@@ -162,8 +180,9 @@ class Recording(Wide):
             if is_bytes(x):
                 return torch.stack([x.double(), self.shadows.by_byte(x)], -1).view(-1, 2)
             if has_floats(x) and x.numel():
-                self.sent[channel].append(len(self.tape.steps))
-                x = self.true(self.dispatch(aten.clone.default, (x,), {}, [x]))
+                place = self.shadows.operand(x)
+                self.sent[len(self.tape.steps)].append((channel, place))
+                x = place.read(self.shadows.values)
             elif x.is_floating_point():
                 x = x.double()
             return as_reals(x.reshape(-1))

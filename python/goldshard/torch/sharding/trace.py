@@ -103,9 +103,14 @@ def _graph(recording: Recording, results: Mapping[str, Result | None]) -> Trace:
             }
         )
 
+    def send(before: int) -> None:
+        for channel, place in recording.sent.get(before, ()):
+            trace.sent.setdefault(channel, []).extend(writers_of([place]))
+
     for number, (step, where) in enumerate(
         zip(recording.tape.steps, recording.wheres, strict=True)
     ):
+        send(number)
         name, origin = step.call.name, recording.received.get(number)
         parents = writers_of(step.reads[name in OVERWRITES :])
         is_move = step.kind is kinds.Kind.MOVE or name in kinds.CASTS
@@ -123,8 +128,7 @@ def _graph(recording: Recording, results: Mapping[str, Result | None]) -> Trace:
                 trace.nodes.append(
                     Node(op, name, where, number, tuple(place.shape), is_move, parents, origin)
                 )
-    for channel, steps in recording.sent.items():
-        trace.sent[channel] = [trace.made[step, 0] for step in steps]
+    send(len(recording.wheres))
     numbers = [x.place for x in recording.numbers.values() if x.place]
     for key, result in results.items():
         if result and result.dtype.is_floating_point:  # A number may come from any `item`.
@@ -132,7 +136,9 @@ def _graph(recording: Recording, results: Mapping[str, Result | None]) -> Trace:
     return trace
 
 
-def _most_of_each(sizes: list[int], budget: int) -> int:
+def _most_of_each(sizes: list[int]) -> int:
+    """Where most tensors must be sampled anyway, fewer samples do as well."""
+    budget = SAMPLES if sum(sizes) < 8 * SAMPLES else SAMPLES // 8
     for i, size in enumerate(sizes := sorted(sizes)):
         if size * (len(sizes) - i) > budget:
             return max(budget // (len(sizes) - i), FEWEST)
@@ -144,9 +150,7 @@ def trace_of(recording: Recording, results: Mapping[str, Result | None], most: i
     """With at `most` so many values of each tensor."""
     trace = _graph(recording, results)
     # A power of two, so that ranks whose work differs a little still sample alike.
-    most = (
-        most or 1 << _most_of_each([prod(x.shape) for x in trace.nodes], SAMPLES).bit_length() - 1
-    )
+    most = most or 1 << _most_of_each([prod(x.shape) for x in trace.nodes]).bit_length() - 1
 
     def sample(number: int, step: Step, args: dict[str, Any], i: int, x: torch.Tensor) -> None:
         node, row = trace.nodes[trace.made[number, i]], row_of(x)
