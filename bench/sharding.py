@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Times `check_sharding` beside what it replaces: a dense run, and ranks on gloo, with `assert_close`.
+"""Times `check_sharding` beside what it replaces: a dense run, ranks on gloo, and `assert_close`.
 
-Needs the installed package. Prints a Markdown table of the best of three runs. Memory is the peak of
-the processes' summed proportional set sizes, less what this one had before, and needs Linux.
+Needs the installed package, and Linux. Prints a Markdown table of the best of three runs. Memory is
+the peak of the processes' summed proportional set sizes, less what this one had before.
 
     bench/sharding.py
 """

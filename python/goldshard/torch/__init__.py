@@ -1,4 +1,4 @@
-"""Verdicts on PyTorch code: any module, a fused kernel, a sharded model, or a step against a golden folder."""
+"""Verdicts on PyTorch code: any module, a fused kernel, a sharded model, or a dump of a step."""
 
 from goldshard.torch.calls import UnsupportedError
 from goldshard.torch.dump import Dump, load_weights

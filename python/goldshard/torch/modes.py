@@ -61,7 +61,7 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
     """
 
     supports_higher_order_operators = True
-    lock = Lock()
+    entering = Lock()
     users = 0
     restore = ExitStack()
 
@@ -83,7 +83,7 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        with Mode.lock:
+        with Mode.entering:
             if Mode.users == 0:
                 flags = Mode.restore.enter_context(TorchDispatchMode())
                 _pop_mode()
@@ -100,7 +100,7 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
             reason = "PyTorch cannot make this one under any dispatch mode; make it beforehand"
             raise UnsupportedError("a tensor subclass", reason) from error
         finally:
-            with Mode.lock:
+            with Mode.entering:
                 Mode.users -= 1
                 if Mode.users == 0:
                     Mode.restore.close()

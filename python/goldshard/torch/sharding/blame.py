@@ -8,7 +8,7 @@ they stand for, and the first is blamed. A dense step that no rank made at all c
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from goldshard.torch import kinds
 from goldshard.torch.calls import words
@@ -39,7 +39,9 @@ class Inquest(Pairing):
         for node in wrong & self.found.keys():
             blames += [*self._unsettled(node), *self._rearranged([node])]
         for node in self.ranks.leading(wrong, self.found.__contains__) & self.absent:
-            if (operands := self.operands(node)) and not self.absent.intersection(operands):
+            operands = self.operands(node)
+            is_first = not self.derived.intersection(self.ranks.parents[node])
+            if (operands or is_first) and not self.absent.intersection(operands):
                 blames += self._departure(node, operands)
         blame = min(blames, key=lambda each: (each.order, each.rank), default=None)
         if not blame or blame.fault.cause not in VAGUE:
@@ -64,7 +66,7 @@ class Inquest(Pairing):
             )
         # Of two that stand for one step, a call that the dense run or other ranks lack is likelier.
         alike = sum(x in self.absent for x in self.site[node].values())
-        order = position, -(node in self.found), twin is not None, alike, node.step
+        order = position, -(node in self.found), bool(twin) > (node in self.found), alike, node.step
         fault = Fault.at(node.where._replace(module=module), node.op, cause, text)
         return Blame(order, fault, node, self.ranks.rank[node])
 
@@ -82,7 +84,10 @@ class Inquest(Pairing):
             first = self._start(node, lambda x: bool(self.found[x].group))
             what = "gradient" if first.where.in_backward else "sum"
             text = f"each rank holds only its part of this {what}. It was never summed over"
-            yield self._blame(first, "missing-reduce", f"{text} ranks {list(group)}.")
+            blame = self._blame(first, "missing-reduce", f"{text} ranks {list(group)}.")
+            if local := self._local(first, self.counterpart(first)[1]):
+                blame.fault = replace(blame.fault, cause="local-statistic", details=local)
+            yield blame
         if same(self.found[node].factor, 1) or (is_usual and not is_taken):
             return
         first = self._start(
@@ -96,7 +101,8 @@ class Inquest(Pairing):
 
     def _factor(self, first: Node, last: Node) -> tuple[str, str]:
         operands = self.operands(first)
-        has = f"rank {self.ranks.rank[first]} has {self.found[first].factor:.6g} times the dense values."
+        rank, factor = self.ranks.rank[first], self.found[first].factor
+        has = f"rank {rank} has {factor:.6g} times the dense values."
         if first.origin and len(operands) > 1 == len({x.values.tobytes() for x in operands}):
             ranks = list(first.origin[1])
             return (
@@ -109,6 +115,15 @@ class Inquest(Pairing):
         if len({f"{self.found[x].factor:.6g}" for x in peers}) > 1 and self.absent & set(operands):
             return "local-statistic", f"each rank takes this from its own shards alone, so {has}"
         return "scaled", f"from here on, {has}"
+
+    def _local(self, node: Node, twin: Node | None) -> str:
+        is_statistic = not (node.where.in_backward or kinds.is_product(node.name) or not node.shape)
+        if not (is_statistic and twin and 0 < node.terms < twin.terms):
+            return ""
+        return (
+            f"rank {self.ranks.rank[node]} takes {node.op} over {node.terms:,} of {twin.terms:,} "
+            "elements, and nothing makes up for the rest."
+        )
 
     def _means(self) -> str:
         if all(same(x, self.seeds[0]) for x in self.seeds):
@@ -137,7 +152,8 @@ class Inquest(Pairing):
                 and parents
                 and not any(map(self._is_shuffled, parents))
             ):
-                text = f"after {node.op}, rank {self.ranks.rank[node]} has the dense values in another order."
+                rank = self.ranks.rank[node]
+                text = f"after {node.op}, rank {rank} has the dense values in another order."
                 yield self._blame(node, "permuted", text)
             if (
                 node in self.found and self.found[node].is_in_order
@@ -162,9 +178,13 @@ class Inquest(Pairing):
         for operand in operands:
             lacks_bias = NO_BIAS in self.found[operand].holders.values() and node.name == "add"
             earlier += self._unsettled(operand, bool(twin and not is_linear) or lacks_bias)
-        yield from [
-            x for x in earlier if x.fault.cause != "missing-reduce" and not x.is_weak
-        ] or earlier
+        # Parts of a sum do not add up once one of them has a factor.
+        scaled = {
+            x.node
+            for x in earlier
+            if x.fault.cause in ("scaled", "double-counted") and not x.is_weak
+        }
+        yield from [x for x in earlier if x.node in scaled] or earlier
         step = self.steps[int(position)] if position < len(self.steps) else None
         cause, text = self._cause(node, operands, step, twin)
         if step and not twin:
@@ -184,17 +204,8 @@ class Inquest(Pairing):
             )
         if node.name in MEANS and self._means():
             return "mean-of-means", self._means()
-        if (
-            twin
-            and 0 < node.terms < twin.terms
-            and not node.where.in_backward
-            and not kinds.is_product(node.name)
-            and "loss" not in node.name
-        ):
-            return (
-                "local-statistic",
-                f"{rank} takes {node.op} over {node.terms:,} of {twin.terms:,} elements, and nothing makes up for the rest.",
-            )
+        if local := self._local(node, twin):
+            return "local-statistic", local
         if (
             step
             and step.name in kinds.SOFTMAXES
@@ -218,7 +229,7 @@ class Inquest(Pairing):
             )
         return (
             "unknown",
-            f"on {rank}, {node.op} makes values that the dense run does not have, from operands that it has.",
+            f"on {rank}, the operands of {node.op} are the dense run's, but its result is not.",
         )
 
     def _omissions(self, ends: set[Node], right: set[Node]) -> Iterator[Blame]:

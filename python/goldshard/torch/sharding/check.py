@@ -1,4 +1,4 @@
-"""Runs the dense function and then the ranks, each in a process, and puts their answers together."""
+"""Runs the dense function and then the ranks, each in a process, and combines their answers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -115,7 +115,7 @@ def _wrong(
         elif np.isfinite(error):
             wrong[name] = (
                 "",
-                f"on ranks {who} it is off by {error:.2g}, where the largest value is {top(own.values):.2g}",
+                f"ranks {who} are off by {error:.2g}, in values up to {top(own.values):.2g}",
             )
         else:
             wrong[name] = "", f"what ranks {who} have is no slice of it"
@@ -141,7 +141,8 @@ def _check(dense: Function, sharded: Function, size: int, timeout: float) -> Sha
             start(f"rank {i}", partial(_rank, sharded, world, size, i, expected | nones))
             for i in range(size)
         ]
-        cleanup.callback(lambda: [each.kill() for each in ranks])  # All at once, which is quicker.
+        for child in ranks:  # All end before any is waited for, which is quicker.
+            cleanup.callback(child.kill)
 
         def ask(children: list[Child], question: Any) -> list[Any]:
             for child in children:

@@ -81,7 +81,7 @@ def _forms(
     yield PLAIN, x
     name = step.call.name
     bias = args["self"] if name == "addmm" else args["other"] if name == "add" else None
-    if torch.is_tensor(bias) and bias.ndim == 1 < x.ndim and bias.any():
+    if isinstance(bias, torch.Tensor) and bias.ndim == 1 < x.ndim and bias.any():
         if name == "addmm":
             yield NO_BIAS, x - bias
         for size in sizes:

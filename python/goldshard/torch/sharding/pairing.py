@@ -71,7 +71,9 @@ class Pairing:
         self.dense, self.ranks = Graph([dense]), Graph(ranks)
         self.index = {node: i for i, node in enumerate(dense.nodes)}
         self.modules = {node.where.module for node in dense.nodes}
+        self.namesakes = {(x.op, x.where[:2]): x for x in reversed(dense.nodes)}  # The first ones.
         self.site = {node: site for site in sites(ranks).values() for node in site.values()}
+        self.seeds = self._seeds()
         self.found: dict[Node, Found] = {}
         # Tensors that were looked for in vain. What comes of weights and constants alone is not.
         self.absent: set[Node] = set()
@@ -80,15 +82,31 @@ class Pairing:
         for node in self.ranks.order:
             self._classify(node)
         self.votes: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
-        firsts: dict[Node, list[float]] = defaultdict(list)
-        for node, match in self.found.items():
+        for node in self.found:
             twin = next(iter(self.holders(node)), None)
             if twin and twin.op == node.op and not node.is_move:
                 self.votes[self.ranks.rank[node], node.where.module][twin.where.module] += 1
-                if twin.where.in_backward and len(match.probe.values) > 4:
-                    firsts[twin].append(match.factor)
-        # The factors with which backward passes begin, as when each rank takes its own mean.
-        self.seeds = firsts[min(firsts, key=self.index.__getitem__)] if firsts else []
+
+    def _seeds(self) -> list[float]:
+        """The factors with which backward passes begin, as when each rank takes its own mean.
+
+        They are read at the first sum, since earlier steps may use no gradient.
+        """
+        factors: dict[int, list[float]] = defaultdict(list)
+        for node, own in self.matches.items():
+            if node.terms and self.ranks.phase[node] == BACKWARD and len(own[0].probe.values) > 4:
+                for find in own[0].probe.finds:
+                    for i in find.holders:
+                        if self.steps[i].op == node.op and self.is_in_phase(node, self.steps[i]):
+                            factors[i].append(find.factor)
+        return factors[min(factors)] if factors else []
+
+    def _is_wiped(self, node: Node, find: Found) -> bool:
+        """A slice may have more than its share of zeros, but seldom by much, unless it is padded."""
+        if not find.is_whole or find.probe.zeros <= find.zeros + (find.zeros > 0) / 4:
+            return False
+        shards = {x.values.tobytes(): x.nonzero for x in self.site[node].values()}
+        return all(sum(shards.values()) != self.steps[i].nonzero for i in find.holders)
 
     def _classify(self, node: Node) -> None:
         own, operands = self.matches.get(node, []), self.operands(node)
@@ -97,8 +115,7 @@ class Pairing:
         ]
         if own and not is_computed(own[0].probe.values):  # A weight is also one that did not move.
             finds = [x for x in finds if not self._unlikeliness(node, x)[1]]
-        # A slice may have more than its share of zeros, but seldom by much.
-        full = [x for x in finds if not x.is_whole or x.probe.zeros <= x.zeros + (x.zeros > 0) / 4]
+        full = [x for x in finds if not self._is_wiped(node, x)]
         if not node.is_move and len(node.shape) > 1 and self.absent.intersection(operands):
             # It does not make up for an absent operand if it only passes another one on.
             passed = {i for x in operands if x in self.found for i in self.found[x].holders}
@@ -109,7 +126,9 @@ class Pairing:
             full = [x for x in full if x.factor == 1]  # A move cannot be where a factor began.
         if full:
             self.found[node] = min(full, key=partial(self._unlikeliness, node))
-        elif not any(x in self.derived for x in self.ranks.parents[node]):
+        elif not any(x in self.derived for x in self.ranks.parents[node]) and not (
+            node.terms and (node.op, node.where[:2]) in self.namesakes
+        ):
             return
         elif finds or (operands and not node.values.any() and not node.origin):
             self.absent.add(node)
@@ -118,10 +137,11 @@ class Pairing:
             self.absent.add(node)
         self.derived.add(node)
 
-    def _unlikeliness(self, node: Node, match: Found) -> tuple[bool, bool, int]:
+    def _unlikeliness(self, node: Node, match: Found) -> tuple[bool, bool, bool, int]:
         """A gradient, for one, is also a multiple of the clipped one and of Adam's first moment."""
         alike = [i for i in match.holders if self.is_in_phase(node, self.steps[i])]
-        return match.factor != 1, not alike, min(alike or match.holders, default=0)
+        is_seed = any(same(match.factor, x) for x in self.seeds)
+        return match.factor != 1, not alike, not is_seed, min(alike or match.holders, default=0)
 
     def is_in_phase(self, node: Node, step: Node) -> bool:
         return self.ranks.phase[node] == self.dense.phase[step]
@@ -151,6 +171,8 @@ class Pairing:
     def counterpart(self, node: Node) -> tuple[float, Node | None]:
         """Its place among the dense steps, and that step if it is the same call."""
         held, todo = [], self.operands(node)
+        if not todo and (twin := self.namesakes.get((node.op, node.where[:2]))):
+            return self.index[twin], twin
         for each in todo:
             if holders := self.holders(each):
                 held.append(holders)

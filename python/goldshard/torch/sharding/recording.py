@@ -1,4 +1,4 @@
-"""One run of the user's function: in f64 beneath its dtypes, and on a tape, with each call's place."""
+"""One run of the user's function: in f64 beneath its dtypes, and on a tape with its places."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field

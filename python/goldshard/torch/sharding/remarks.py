@@ -34,9 +34,9 @@ def fault(dense: Remarks, ranks: Sequence[Remarks]) -> Fault | None:
             other, theirs = drawn.setdefault(key, (rank, first))
             for mask, where in masks:
                 if where.in_backward and first and mask not in first:
-                    text = f"rank {rank} recomputes a dropout with another mask than it had in forward."
+                    text = f"rank {rank} recomputes a dropout with another mask."
                 elif not where.in_backward and theirs and mask not in theirs:
-                    text = f"ranks {other} and {rank} hold the same tensor, but drop different elements of it."
+                    text = f"ranks {other} and {rank} drop different elements of one tensor."
                 else:
                     continue
                 return Fault.at(where, "aten.dropout", "replicas-differ", text)
@@ -92,11 +92,13 @@ def weaknesses(
         )
     if all(x.values.size <= 1 for x in expected.values()):
         notes.append(
-            "Only single numbers were returned. Most faults leave the first loss unchanged, so return the gradients too."
+            "Only single numbers were returned. Most faults leave the first loss unchanged, so "
+            "return the gradients too."
         )
     if not any(own.has_shared for own in ranks):
         notes.append(
-            "The ranks exchanged no floats that differ between them. If they all had the same data, a missing average cannot show."
+            "The ranks exchanged no floats that differ between them. If they all had the same "
+            "data, a missing average cannot show."
         )
     if dense.overflow:
         notes.append(f"{dense.overflow[1]}: {dense.overflow[0]} overflows in f16, which f64 hides.")

@@ -35,6 +35,7 @@ class Node:
     parents: list[int]
     origin: tuple[str, tuple[int, ...], Collective] | None  # If it came from other ranks.
     has_indices: bool = False
+    nonzero: int = 0
     size: int = 0  # In real numbers.
     terms: int = 0  # Of its sums.
     values: np.ndarray = field(default_factory=lambda: np.empty(0))
@@ -155,6 +156,7 @@ def trace_of(recording: Recording, results: Mapping[str, Result | None], most: i
     def sample(number: int, step: Step, args: dict[str, Any], i: int, x: torch.Tensor) -> None:
         node, row = trace.nodes[trace.made[number, i]], row_of(x)
         places, node.size = sampled(len(row), most), len(row)
+        node.nonzero = int(np.count_nonzero(row))
         node.has_indices = bool(tensors_in(step.call.args))  # Floats are there as places.
         node.values, node.nexts = row[places], row.take(places[: 8 * PAIRS] + 1, mode="wrap")
         if step.kind is kinds.Kind.SUM or node.name in ("amax", "max"):
