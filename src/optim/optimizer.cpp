@@ -20,8 +20,8 @@
 #include "optim/replicas.hpp"
 #include "optim/update.hpp"
 #include "optim/zero.hpp"
-#include "tensor/reducer.hpp"
 #include "tensor/group_set.hpp"
+#include "tensor/reducer.hpp"
 
 namespace goldshard {
 namespace {
