@@ -80,6 +80,28 @@ TEST_CASE("a query without a key gets zeros, the mean of all values, or those of
   }
 }
 
+TEST_CASE("an f16 mask may round a score near a tie either way, in a row without a key") {
+  const Op op = find_op("attention");
+  const auto half = [](const Tensor& x) { return cast(x, DType::f16); };
+  // Scores become multiples of 32, so there is a tie at 16.
+  const auto accepts = [&](double second_score, double out) {
+    const NamedTensors inputs{{"q", half(ones({1, 1, 1, 1}))},
+                              {"k", half(Tensor({1, 3, 1, 1}, {3.0, second_score, -5.0}))},
+                              {"v", half(Tensor({1, 3, 1, 1}, {1, 2, 6}))},
+                              {"mask", zeros({3}, DType::boolean)}};
+    OpCall call = read_call(op, as_source(inputs), {});
+    call.settings.keyless = -0x1.8p28;
+    const Expectation expected = expectation_of(sizes_of(op.formula(call).at("out")));
+    return !mismatch(full({1, 1, 1, 1}, out), expected).fails();
+  };
+  for (const double near : {15.9921875, 16.0}) {
+    CHECK(accepts(near, 2));
+    CHECK(accepts(near, 3));
+  }
+  CHECK(!accepts(15, 2));
+  CHECK(!accepts(17, 3));
+}
+
 TEST_CASE("a product may lose all its subnormal terms, but not terms a hundred times as large") {
   const auto losing_all = [](double term) {
     const Bounded total = matmul(Bounded(full({1, 256}, term)), Bounded(ones({256, 1})));

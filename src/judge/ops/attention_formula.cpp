@@ -27,6 +27,27 @@ constexpr std::int64_t least_queries = 48;
 // Each result in parts, to be joined along the first axis.
 using Parts = std::map<std::string, std::vector<Bounded>>;
 
+// What f32 keeps of the scores once `huge` is added. One that is near a tie may round either way.
+// If it can be the top one, then its row may choose other keys, and all of that row is as
+// uncertain.
+Bounded left_beside(double huge, const Bounded& scores) {
+  const auto left = [&](double sign) {
+    const auto moved = [=](const bounds::Number& n) { return n.value + sign * bounds::reach(n); };
+    return cast(scores.tensor<float>(moved) + huge - huge, DType::f64);
+  };
+  const auto top_of = [&](const Tensor& x) {
+    return contiguous(broadcast_to(unsqueeze(max(x, -1), -1), scores.shape()));
+  };
+  const Tensor low = left(-1);
+  const Tensor high = left(1);
+  const Tensor jumps = top_of(select(greater_equal(high, top_of(low)), high - low, 0));
+  const Tensor values = contiguous(left(0));
+  return {scores.shape(),
+          [value = data_of<double>(values), jump = data_of<double>(jumps)](std::int64_t i) {
+            return bounds::Number{value[i], jump[i], jump[i] * jump[i] / 4};
+          }};
+}
+
 class Formula {
  public:
   explicit Formula(const OpCall& call)
@@ -218,10 +239,8 @@ class Formula {
   [[nodiscard]] Bounded biased(const Bounded& scores, const Tensor& bias) const {
     const bool adds = call_.has("mask") && is_float(call_["mask"].dtype());
     Bounded total = adds ? select(equal(bias, 0), scores, keep(scores + Bounded(bias))) : scores;
-    if (const std::optional<double> keyless = call_.settings.keyless) {
-      const Tensor left = cast(scores.value(), DType::f32) + *keyless - *keyless;
-      total = select(equal(bias, *keyless), Bounded(left), total);
-    }
+    if (const std::optional<double> keyless = call_.settings.keyless)
+      total = select(equal(bias, *keyless), left_beside(*keyless, scores), total);
     return select(equal(bias, -HUGE_VAL), -HUGE_VAL, total);
   }
 
