@@ -67,11 +67,17 @@ std::optional<std::string> allowing_note(const GoldenFolder& golden, const Dump&
                                          const CompareOptions& options, const Assumptions& assumed,
                                          const Comparison& result, std::ptrdiff_t failed) {
   const std::string& why = result.failures.at(0).cause;
+  // A 16-bit sum over tokens that is too far off to be granted may be all that fails.
+  const std::string& first = result.failures[0].judgement.name;
+  const bool is_token_sum = why == cause::unknown && first.ends_with(".grad") &&
+                            graph::parameter_of(first) &&
+                            result.manifest.recipe.dtype != DType::f32;
+  const bool may_be_narrow = is_token_sum || seems_narrow(result, failed);
   for (const std::string& cause : lost_digits) {
     const bool applies =
         (cause == cause::narrow_accumulator) != (result.manifest.recipe.dtype == DType::f32);
     CompareOptions wider = options;
-    if (!applies || (is_lost_digits(why) ? why != cause : !seems_narrow(result, failed)) ||
+    if (!applies || (is_lost_digits(why) ? why != cause : !may_be_narrow) ||
         !wider.allowed.insert(cause).second || failures(Judge(golden, dump, wider, assumed)) > 0)
       continue;
     return text("All that fails has the errors of ", cause, ". ", advice_to_allow(cause));

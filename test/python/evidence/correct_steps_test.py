@@ -214,3 +214,14 @@ def test_a_correct_step(seed, case, device, ranks, correct, tmp_path):
     part = copy_subset(dump, PARTS[name], tmp_path / "part")
     parts = {name: compare(golden, part, partial=name not in SUBSETS)}
     correct("steps", {"everything": whole}, parts, harsh="--harsh" in case.flags)
+
+
+def test_a_narrow_sum_beyond_its_grant_is_told_what_to_allow(ranks, tmp_path):
+    """PyTorch's layer norm adds up a bias's gradient in bf16. Here one shard of it is 6% off."""
+    flags = "--dp 2 --tokens left,356458,12,27,29"
+    step = Step("gpt_neox-serial", "bf16", "eager", "fsdp-mixed counting", flags)
+    golden = write_golden(tmp_path, flags, model=FILES[step.model], dtype=step.dtype, seed=600177)
+    ranks.run(step.dump, golden, dump := tmp_path / "dump")
+    comparison = compare(golden, dump)
+    assert comparison.passed or "--allow narrow-accumulator" in str(comparison), comparison
+    assert compare(golden, dump, allow=["narrow-accumulator"]).passed
