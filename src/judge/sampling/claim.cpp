@@ -159,9 +159,10 @@ Mismatch beyond_scatter(const Claim& claim, const Expectation& expected) {
   // Among few values, chance alone makes a larger factor.
   const double by_chance =
       students_limit(element_limit(1), theirs.count - 1) / std::sqrt(theirs.count);
-  const double tolerance =
-      std::max(by_chance, 1.0) * theirs.scatter +
-      std::max(claim.own_resolution.value_or(0), bounds::shared_roundings * expected.drift);
+  // The steps that scatter and the reference's own roundings err independently.
+  const double tolerance = std::hypot(
+      std::max(by_chance, 1.0) * theirs.scatter,
+      std::max(claim.own_resolution.value_or(0), bounds::shared_roundings * expected.drift));
   double factors = 0;
   double scatters = 0;
   for (const Tensor& sample : claim.errors) {

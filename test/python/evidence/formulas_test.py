@@ -30,13 +30,7 @@ def test_the_kernel_passes_and_two_percent_or_zero_fails(how, reference, dtype, 
     shapes = CASES[reference]
     inputs = [torch.randn(shape).to(device, DTYPES[dtype]).requires_grad_() for shape in shapes]
     kernel = torch.compile(reference) if how == "compiled" else reference
-    # The CPU's own kernel adds up this bias's gradient in 16 bits, and is granted up to 5% for it.
-    is_granted = (how, reference.__name__) == ("eager", "residual_layer_norm")
-    faults = [
-        (place, factor)
-        for place in range(-1, len(inputs))
-        for factor in (1.1 if is_granted and place == 3 else 1.02, 0)
-    ]
+    faults = [(place, factor) for place in range(-1, len(inputs)) for factor in (1.02, 0)]
     wrong = {fault: spoiled(kernel, *fault) for fault in faults}
     verdict = judge_like(kernel, reference, *inputs)
     assert verdict.status == "pass", verdict
