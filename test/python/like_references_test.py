@@ -239,6 +239,16 @@ def test_a_small_term_of_sixteen_bits_grants_nothing_to_the_rest():
     assert not judge_like(lambda *given: step(*given).bfloat16().float(), step, *inputs)
 
 
+def test_a_log_softmax_may_store_its_sum():
+    def kernel(x):
+        shifted = x - x.amax(-1, keepdim=True)
+        return shifted - shifted.float().exp().sum(-1, keepdim=True).to(x.dtype).log()
+
+    x = torch.stack([-torch.rand(64) / 1000, -6 - 3 * torch.rand(64)], -1).bfloat16()
+    right_and_sharp(kernel, lambda x: x.log_softmax(-1), x)
+    assert judge_like(kernel, lambda x: x.log_softmax(-1), x, strict=True).status == "fail"
+
+
 def test_a_cast_to_fp8_is_meant():
     def round_trip(x):
         return (x * 3).to(torch.float8_e4m3fn).float()

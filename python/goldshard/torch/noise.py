@@ -111,8 +111,12 @@ class Noise(Replay):
             )
             size = p * dp / x.size(args["dim"]) ** 0.5
             x += args["output"] * error_of(size, Source.storing, precision.half)
-        if name in kinds.OF_LOGITS and x.shape == args["self"].shape:  # So may the logits' part.
-            is_narrow = precision.narrows and step.dtype.itemsize == 2
+        is_narrow = precision.narrows and step.dtype.itemsize == 2
+        if name == "_log_softmax" and is_narrow and x.numel():
+            # A row's sum may be stored before its logarithm is taken, as PyTorch's is on the CPU.
+            total = x.amax(args["dim"], keepdim=True).neg().exp()
+            x -= error_of(total, Source.storing, precision.half) / total
+        if name in kinds.OF_LOGITS and x.shape == args["self"].shape:  # And the logits' part.
             taken = (args["self"] - x).nan_to_num(0, 0, 0)
             x += error_of(taken, Source.storing, precision.half if is_narrow else self.wide(step))
 
