@@ -66,7 +66,29 @@ def test_watch_accepts_pytorchs_casts() -> None:
     assert report.judged >= 6
     with watch(torch.nn.Identity()) as report:
         x.abs().to(torch.float8_e8m0fnu).clone().float()
-    assert (report.status, report.unjudged) == ("inconclusive", {"aten._to_copy": 2})
+    assert (report.status, report.judged, report.unjudged) == ("pass", 4, {})
+
+
+class Doubling(TorchDispatchMode):
+    """Doubles each result of one dtype."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        x = op(*args, **kwargs)
+        return (2 * x.float()).to(x.dtype) if x.dtype == self.dtype else x
+
+
+@pytest.mark.parametrize(
+    ("dtype", "status"), [(torch.float8_e8m0fnu, "inconclusive"), (torch.float32, "fail")]
+)
+def test_a_wrong_cast_to_or_from_e8m0_does_not_pass(dtype, status) -> None:
+    x = torch.linspace(1, 300, 101)
+    with Doubling(dtype), watch(torch.nn.Identity()) as report:
+        x.to(torch.float8_e8m0fnu).float()
+    assert report.status == status, report
 
 
 class Casting(TorchDispatchMode):
