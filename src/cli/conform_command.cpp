@@ -40,7 +40,8 @@ class ConformCommand final : public Command {
   }
 
   void declare(Flags& flags) override {
-    flags.word("--backend", "NAME", backend_, "threads, mpi, nccl, mpi+nccl or a plug-in's path");
+    flags.word("--backend", "NAME", backend_,
+               "threads, shared-memory, mpi, nccl, mpi+nccl or a plug-in's path");
     flags.number("--ranks", ranks_, {1, 1 << 20}, "Ranks in the world").default_text =
         "the launcher's processes, or 2";
     flags.toggle("--json", json_, "Print one JSON object");

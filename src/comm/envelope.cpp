@@ -14,8 +14,9 @@ namespace goldshard {
 namespace {
 
 constexpr std::size_t number_size = sizeof(std::uint64_t);
-constexpr std::array text_fields{&Envelope::group_name, &Envelope::name, &Envelope::arguments,
-                                 &Envelope::wanted_tag, &Envelope::wanted_tensor, &Envelope::line};
+constexpr std::array text_fields{&Envelope::group_name,    &Envelope::name,
+                                 &Envelope::arguments,     &Envelope::wanted_tag,
+                                 &Envelope::wanted_tensor, &Envelope::line};
 
 [[noreturn]] void damaged() {
   throw CommError("a message arrived damaged; check that all ranks run the same build");

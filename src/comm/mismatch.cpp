@@ -19,11 +19,13 @@ bool is_point_to_point(const Envelope& call) {
   return call.name == "send" || call.name == "receive" || call.name == "send_receive";
 }
 
-std::string differing_calls(const std::vector<Envelope>& calls, std::int64_t number, const std::vector<int>& members) {
+std::string differing_calls(const std::vector<Envelope>& calls, std::int64_t number,
+                            const std::vector<int>& members) {
   std::vector<std::vector<int>> camps;  // Of ranks that made the same call.
   for (int rank = 0; rank < std::ssize(calls); ++rank) {
-    auto camp = std::find_if(camps.begin(), camps.end(),
-                             [&](const auto& ranks) { return calls[ranks[0]] == calls[rank] && calls[ranks[0]].line == calls[rank].line; });
+    auto camp = std::find_if(camps.begin(), camps.end(), [&](const auto& ranks) {
+      return calls[ranks[0]] == calls[rank] && calls[ranks[0]].line == calls[rank].line;
+    });
     if (camp == camps.end()) camp = camps.emplace(camp);
     camp->push_back(rank);
   }

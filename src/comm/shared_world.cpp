@@ -1,5 +1,6 @@
 // Ranks as processes. Each ordered pair has a ring of bytes, and a rank that waits for anything
-// serves all of its rings, so no message is too long. There is no lock that a killed rank could hold.
+// serves all of its rings, so no message is too long. There is no lock that a killed rank could
+// hold.
 //
 // A counter rises whenever bytes move. A rank that can do nothing publishes the count that it read
 // before it tried. Once all ranks have published the present count, none can ever move again.
@@ -142,7 +143,8 @@ std::shared_ptr<SharedWorld> map_shared_world(int ranks) {
   return std::make_shared<SharedWorld>(ranks);
 }
 
-SharedBackend::SharedBackend(std::shared_ptr<SharedWorld> world, int rank, std::chrono::milliseconds timeout)
+SharedBackend::SharedBackend(std::shared_ptr<SharedWorld> world, int rank,
+                             std::chrono::milliseconds timeout)
     : world_(std::move(world)), rank_(rank), timeout_(timeout), links_(world_->size()) {}
 
 bool SharedBackend::push(int peer) {

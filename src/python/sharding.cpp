@@ -41,8 +41,10 @@ void bind_sharding(nb::module_& module) {
     new (self) World{map_shared_world(ranks)};
   });
   nb::class_<SharedBackend>(module, "Endpoint")
-      .def("__init__", [](SharedBackend* self, const World& world,
-                          int rank) { new (self) SharedBackend(world.shared, rank, std::chrono::years(1)); })
+      .def("__init__",
+           [](SharedBackend* self, const World& world, int rank) {
+             new (self) SharedBackend(world.shared, rank, std::chrono::years(1));
+           })
       .def(
           "finish", [](SharedBackend& self) { (void)self.finish(); }, computes);
   nb::class_<PendingCall>(module, "PendingCall")
@@ -50,8 +52,10 @@ void bind_sharding(nb::module_& module) {
       .def("begin", &PendingCall::begin, computes)
       .def("wait", &PendingCall::wait, computes);
   nb::class_<Fingerprints>(module, "Fingerprints")
-      .def("__init__", [](Fingerprints* self,
-                          const Row& x) { new (self) Fingerprints({x.data(), x.size()}); })
+      .def("__init__",
+           [](Fingerprints* self, const Row& x) {
+             new (self) Fingerprints({x.data(), x.size()});
+           })
       .def("find", [](Fingerprints& self, const Row& x, bool ratios) {
         const std::span values(x.data(), x.size());
         auto matches = ratios ? self.find_ratios(values) : self.find(values);

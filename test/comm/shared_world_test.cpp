@@ -4,9 +4,9 @@
 
 #include <thread>
 
+#include <goldshard/tensor/random.hpp>
 #include <goldshard/testing/conformance.hpp>
 #include <goldshard/testing/same_bits.hpp>
-#include <goldshard/tensor/random.hpp>
 
 #include "comm/pending_call.hpp"
 
@@ -69,8 +69,7 @@ TEST_CASE("shared memory conforms between processes") {
 
 TEST_CASE("shared memory conforms between threads") {
   for (const int ranks : {2, 5}) CHECK(check_backend(ranks, {.backend = "shared-memory"}));
-  CHECK_THROWS_WITH_AS((void)map_shared_world(65), doctest::Contains("1 to 64 ranks"),
-                       InputError);
+  CHECK_THROWS_WITH_AS((void)map_shared_world(65), doctest::Contains("1 to 64 ranks"), InputError);
 }
 
 TEST_CASE("pending calls may begin and end in any order, however long they are") {
@@ -80,7 +79,8 @@ TEST_CASE("pending calls may begin and end in any order, however long they are")
   const auto errors = errors_of(2, [&](SharedBackend& backend) {
     const int rank = backend.rank();
     std::vector<PendingCall> calls(2);
-    for (const int i : {rank, 1 - rank}) calls[i] = begun(backend, std::to_string(i), value(rank, i));
+    for (const int i : {rank, 1 - rank})
+      calls[i] = begun(backend, std::to_string(i), value(rank, i));
     for (const int i : {1 - rank, rank}) {
       const std::vector<Tensor> all = calls[i].wait(backend);
       if (!same_bits(all[0], value(0, i)) || !same_bits(all[1], value(1, i))) throw Error("wrong");
@@ -91,10 +91,13 @@ TEST_CASE("pending calls may begin and end in any order, however long they are")
 
 TEST_CASE("pending calls that differ or never meet are named with their lines") {
   const Tensor x = normal({3}, {.seed = 1});
-  CHECK(errors_of(2, [&](SharedBackend& backend) {
-          (void)begun(backend, "0", x, backend.rank() == 0 ? "f32" : "bf16").wait(backend);
-        })[1] == "all_reduce, call 1 of group \"world\": rank 0 passed f32 at model.py:0; but "
-                 "rank 1 passed bf16 at model.py:1");
+  CHECK(
+      errors_of(2,
+                [&](SharedBackend& backend) {
+                  (void)begun(backend, "0", x, backend.rank() == 0 ? "f32" : "bf16").wait(backend);
+                })[1] ==
+      "all_reduce, call 1 of group \"world\": rank 0 passed f32 at model.py:0; but "
+      "rank 1 passed bf16 at model.py:1");
   const std::string stuck = errors_of(2, [&](SharedBackend& backend) {
     (void)begun(backend, std::to_string(backend.rank()), x).wait(backend);
   })[0];

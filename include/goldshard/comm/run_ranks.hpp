@@ -15,7 +15,7 @@
 namespace goldshard {
 
 struct RunOptions {
-  /// "threads", the name of a plug-in ("mpi", "nccl", "mpi+nccl"), or the path of one.
+  /// "threads", "shared-memory", a plug-in's name ("mpi", "nccl", "mpi+nccl"), or its path.
   std::string backend = "threads";
   /// Makes the world instead of `backend`: for a `Backend` of your own.
   Connect connect = {};

@@ -35,7 +35,8 @@ Fingerprints::Matches Fingerprints::search(std::span<const double> x, const Key&
     if (value == previous || !std::isnormal(value)) continue;
     previous = value;
     const auto look = [&](std::size_t in) {
-      for (std::int32_t at = taken_[in] ? buckets_[in / slots_each] : -1; at >= 0; at = entries_[at].next) {
+      for (std::int32_t at = taken_[in] ? buckets_[in / slots_each] : -1; at >= 0;
+           at = entries_[at].next) {
         Entry& entry = entries_[at];
         if (std::abs(entry.value - value) > tolerance * std::abs(value)) continue;
         if (entry.match < matches.entries.size() && matches.entries[entry.match] == at) {

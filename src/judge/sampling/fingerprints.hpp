@@ -17,7 +17,8 @@ class Fingerprints {
 
   struct Matches {
     std::vector<std::int32_t> entries;  // Indices into the constructor's values, each at most once.
-    std::vector<double> seen;           // For each, the element of `x` at which it was found, or NaN if several.
+    std::vector<double>
+        seen;  // For each, the element of `x` at which it was found, or NaN if several.
   };
   [[nodiscard]] Matches find(std::span<const double> x);
   /// Looks for `x[i + 1] / x[i]`, which a factor of the whole tensor does not change.
@@ -26,7 +27,7 @@ class Fingerprints {
  private:
   struct Entry {
     double value;
-    std::int32_t next;     // In its bucket, or -1.
+    std::int32_t next;    // In its bucket, or -1.
     std::uint32_t match;  // Its place in the last `Matches` that had it.
   };
   static constexpr std::size_t slots_each = 16;  // Of a bucket.

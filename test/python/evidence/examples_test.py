@@ -23,3 +23,14 @@ def test_an_examples_dump_passes(name, tmp_path):
     subprocess.run([sys.executable, example, golden.folder, tmp_path / "dump"], check=True)
     comparison = compare(golden, tmp_path / "dump")
     assert comparison.status == "pass", comparison
+
+
+def test_the_tutorial_finds_its_bug():
+    root = Path(__file__).parents[3]
+    command = [sys.executable, root / "examples/pytorch/find_a_bug.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert (
+        f"find_a_bug.py\n{done.stdout}```" in (root / "docs/tutorial/finding-a-bug.md").read_text()
+    )
+    subprocess.run([*command, "--mended"], check=True)

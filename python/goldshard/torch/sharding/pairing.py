@@ -102,7 +102,7 @@ class Pairing:
         return factors[min(factors)] if factors else []
 
     def _is_wiped(self, node: Node, find: Found) -> bool:
-        """A slice may have more than its share of zeros, but seldom by much, unless it is padded."""
+        """A slice has seldom much more than its share of zeros, unless it is padded."""
         if not find.is_whole or find.probe.zeros <= find.zeros + (find.zeros > 0) / 4:
             return False
         shards = {x.values.tobytes(): x.nonzero for x in self.site[node].values()}
