@@ -20,6 +20,7 @@ FAILURES = {
     "apertus-tp": XIELU,
     "apertus1p5_text-tp": XIELU,
     "hrm_text-tp": ("self_attn", False, "fused weights are sharded before they are split"),
+    "muse_glimmer_assistant-tp": NORMS,
     "qwen3_omni_moe_text-tp": NORMS,
     "qwen3_omni_moe_thinker-tp": NORMS,
     "qwen3_vl_moe-tp": NORMS,
