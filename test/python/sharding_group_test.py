@@ -21,6 +21,12 @@ import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
 from goldshard.torch import check_sharding
 from torch.distributed import ReduceOp, destroy_process_group, init_process_group
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.experimental._attention import (
+    context_parallel_unshard,
+    set_rotate_method,
+)
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 RANKS = 3  # Each tensor has 6 rows, so a rank's share is 2.
@@ -253,6 +259,40 @@ def test_functional_collectives_and_their_gradients():
     assert report.passed, report
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_attention_on_dtensors_by_heads_and_in_a_ring():
+    def inputs():
+        torch.manual_seed(0)
+        return [torch.randn(1, heads, 8, 4) for heads in (4, 2, 2)]
+
+    def step(name, *xs):
+        xs = [x.detach().requires_grad_() for x in xs]
+        y = torch.nn.functional.scaled_dot_product_attention(
+            *xs, is_causal=True, enable_gqa=True, scale=0.3
+        )
+        y.sin().sum().backward()
+        return {name: y} | {f"{name} {i}": x.grad for i, x in enumerate(xs)}
+
+    def sharded():
+        mesh = dist.init_device_mesh("cpu", (2,))
+        results = step("heads", *(distribute_tensor(x, mesh, [Shard(1)]) for x in inputs()))
+        for method in "allgather", "alltoall":
+            set_rotate_method(method)
+            with context_parallel(mesh, buffers=(xs := inputs()), buffer_seq_dims=[2] * 3):
+                own = step(method, *xs)
+            whole = context_parallel_unshard(mesh, list(own.values()), [2] * 4)
+            results |= zip(own, whole, strict=True)
+        return results
+
+    report = check_sharding(
+        lambda: (
+            step("heads", *inputs()) | step("allgather", *inputs()) | step("alltoall", *inputs())
+        ),
+        sharded,
+    )
+    assert report.passed, report
+
+
 def passes(function, ranks=RANKS):
     """For a function that asserts on its own."""
 
@@ -357,6 +397,7 @@ def test_code_may_set_up_torch_distributed_for_gpus_by_itself():
             dist.barrier(group, device_ids=[rank])
             dist.destroy_process_group(group)
         destroy_process_group()
+        assert torch.compile(lambda: torch.ones(1, device=torch.cuda.current_device()))() == 1
 
     passes(sharded, 2)
     assert not dist.is_initialized()
