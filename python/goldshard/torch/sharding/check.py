@@ -1,6 +1,5 @@
 """Runs the dense function and then the ranks, each in a process, and combines their answers."""
 
-from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -15,26 +14,18 @@ from goldshard.torch.sharding import group, remarks
 from goldshard.torch.sharding.blame import Blame, Inquest
 from goldshard.torch.sharding.matching import match
 from goldshard.torch.sharding.patches import run_patched
+from goldshard.torch.sharding.placement import place_all, wrong_results
 from goldshard.torch.sharding.places import Where
 from goldshard.torch.sharding.processes import Child, answers, in_fresh_process
 from goldshard.torch.sharding.recording import Collective, Recording, Remarks
 from goldshard.torch.sharding.report import Fault, ShardingReport
-from goldshard.torch.sharding.results import (
-    EPSILON,
-    MARGIN,
-    Expected,
-    Piece,
-    collect,
-    expect,
-    gaps,
-    place_all,
-    top,
-)
+from goldshard.torch.sharding.results import Expected, collect, expect
 from goldshard.torch.sharding.trace import FEWEST, trace_of
 from goldshard.torch.tape import Result
 
 Function = Callable[[], Mapping[str, Any]]
 Stop = Callable[[BaseException], NoReturn]
+CANNOT_FORK = "in forked subprocess", "fork-based multiprocessing"  # As PyTorch says it.
 NEARBY = 2  # Collectives before a fault, and after it.
 
 
@@ -94,34 +85,6 @@ def _rank(
     yield trace_of(recording, results)
 
 
-def _wrong(
-    expected: dict[str, Expected], ranks: Sequence[list[Piece]], slack: float = 1
-) -> dict[str, tuple[str, str]]:
-    """For each dense result that the ranks do not give, a cause or nothing, and a clause."""
-    held: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
-    for rank, pieces in enumerate(ranks):
-        for piece in pieces:
-            held[piece.name].append((rank, piece))
-    wrong = {}
-    for name, own in expected.items():
-        bad = [(rank, piece) for rank, piece in held[name] if not piece.indices]
-        if not bad:
-            if gap := gaps(own, [piece for _, piece in held[name]], slack):
-                wrong[name] = gap
-            continue
-        error, who = max(piece.error for _, piece in bad), sorted({rank for rank, _ in bad})
-        if all(piece.cause for _, piece in bad):
-            wrong[name] = "permuted", f"ranks {who} have its values, but not as a slice of it"
-        elif np.isfinite(error):
-            wrong[name] = (
-                "",
-                f"ranks {who} are off by {error:.2g}, in values up to {top(own.values):.2g}",
-            )
-        else:
-            wrong[name] = "", f"what ranks {who} have is no slice of it"
-    return wrong
-
-
 def _check(dense: Function, sharded: Function, size: int, timeout: float) -> ShardingReport:
     for module in "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel":
         import_module(module)  # Or each rank would.
@@ -136,7 +99,7 @@ def _check(dense: Function, sharded: Function, size: int, timeout: float) -> Sha
         expected, keys, of_dense = answers([reference], timeout)[0]
         # Where the dense run has None, as for a gradient that nothing reached, zeros are right too.
         report.judged = len(expected)
-        nones = {key: Expected(np.zeros(1), 0) for key in keys if key not in expected}
+        nones = {key: Expected(np.zeros(1)) for key in keys if key not in expected}
         ranks = [
             start(f"rank {i}", partial(_rank, sharded, world, size, i, expected | nones))
             for i in range(size)
@@ -154,35 +117,37 @@ def _check(dense: Function, sharded: Function, size: int, timeout: float) -> Sha
         except StoppedError as stopped:
             report.first = stopped.args[0]
             return report
-        wrong = _wrong(expected | nones, pieces)
+        wrong = wrong_results(expected | nones, pieces)
         report.wrong = {name: what for name, (_, what) in wrong.items()}
         report.notes = remarks.weaknesses(expected, of_dense, of_ranks)
         report.first = remarks.fault(of_dense, of_ranks)
         if report.first or not wrong:
             report.gaps = remarks.gaps(expected, pieces)
             return report
-        losses = {
-            what: unit for each in (of_dense, *of_ranks) for what, unit in each.losses.items()
-        }
-        # A rounding that f64 did not follow is carried to the results as f64's own are.
-        slack = 16 * max(losses.values(), default=0) / (EPSILON * MARGIN)
-        if losses and not _wrong(expected | nones, ask(ranks, slack), slack):
-            report.gaps = ["They differ by no more than rounding can explain, since f64 was lost:"]
-            report.gaps += [f"  {what}" for what in losses][:4]
-        elif other := remarks.other_weights(of_dense, of_ranks):
+        slack, excuses = remarks.excuses(
+            {x: expected[x] for x in wrong if x in expected}, [of_dense, *of_ranks]
+        )
+        if excuses and not wrong_results(expected | nones, ask(ranks, slack), slack):
+            report.gaps = excuses
+        elif other := remarks.other_draws(of_dense, of_ranks) or remarks.other_weights(
+            of_dense, of_ranks
+        ):
             report.gaps = [other]
         else:
-            groups = {
-                call.members
-                for each in of_ranks
-                for call in each.collectives
-                if " from " not in call.name
-            }
-            groups = {each for each in groups | {tuple(range(size))} if len(each) > 1}
-            bad = [(rank, x.key) for rank, own in enumerate(pieces) for x in own if not x.indices]
-            blame, end = ask([reference], (ask(ranks, None), groups, bad, list(wrong)))[0]
+            bad = [(rank, x.key) for rank, own in enumerate(pieces) for x in own if not x.fits]
+            question = ask(ranks, None), _groups(of_ranks), bad, list(wrong)
+            blame, end = ask([reference], question)[0]
             _explain(report, wrong, blame, end, of_ranks)
     return report
+
+
+def _groups(ranks: Sequence[Remarks]) -> set[tuple[int, ...]]:
+    """Those over which a sum may have been forgotten: all that were used, and neighbours."""
+    size, calls = len(ranks), (call for each in ranks for call in each.collectives)
+    groups = {call.members for call in calls if not call.name.startswith("send")}
+    for width in {2, size} if size % 2 == 0 else {size}:
+        groups |= {tuple(range(start, start + width)) for start in range(0, size, width)}
+    return {each for each in groups if len(each) > 1}
 
 
 def _explain(
@@ -193,7 +158,9 @@ def _explain(
     ranks: Sequence[Remarks],
 ) -> None:
     causes = {cause for cause, _ in wrong.values()}
-    if blame and (blame.fault.cause != "unknown" or not causes <= {"permuted", "missing"}):
+    if blame and (
+        blame.fault.cause != "unknown" or not causes <= {"permuted", "missing", "replica-as-shard"}
+    ):
         report.first = blame.fault
     else:
         name, (cause, what) = next(iter(wrong.items()))
@@ -226,7 +193,7 @@ def check_sharding(
         try:
             return _check(dense, sharded, ranks, timeout)
         except RuntimeError as error:
-            if "fork" not in str(error):
+            if not any(words in str(error) for words in CANNOT_FORK):
                 raise
     report: ShardingReport = in_fresh_process(partial(_check, dense, sharded, ranks, timeout))
     return report

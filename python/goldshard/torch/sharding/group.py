@@ -21,8 +21,10 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from goldshard import _core
 from goldshard._arrays import OUR_NAMES, to_tensor, to_torch
+from goldshard.torch.calls import has_floats
 from goldshard.torch.modes import Unseen
 from goldshard.torch.sharding.recording import Collective, Recording
+from goldshard.torch.tape import as_reals
 
 BACKEND = "goldshard"
 FOLDS = {"MIN": torch.minimum, "MAX": torch.maximum, "PRODUCT": operator.mul}
@@ -82,6 +84,23 @@ class Transfer:
     queue: str  # Transfers of one queue end in their order.
     outs: Outs
     op: Any  # Those values are joined unless it reduces them.
+    sent: list[tuple[torch.Tensor, _core.Tensor]]  # Its inputs, each with what it held.
+
+    def check_inputs(self) -> None:
+        """A real backend may read them at any time until the call is waited for."""
+        recording = self.rank.recording
+        for x, then in self.sent:
+            slot = has_floats(x) and recording.shadows.find(x)
+            if slot and slot.writer >= self.collective.step:
+                now = as_reals(recording.true(x).reshape(-1))
+                if not now.isclose(to_torch(then, copy=False), 0, 0, True).all():
+                    text = (
+                        f"rank {self.rank.number} changes the input of this {self.collective.name}"
+                    )
+                    line = recording.wheres[slot.writer].line
+                    self.rank.stop(
+                        "overwrite", self.collective, f"{text} at {line}, before it waits for it."
+                    )
 
     def meet(self) -> list[_core.Tensor]:
         self.rank.pending.remove(self)
@@ -96,6 +115,7 @@ class Transfer:
         while self in pending:
             first = next(each for each in pending if each.queue == self.queue)
             with Unseen(), recording.lock:
+                first.check_inputs()
                 first.deliver([to_torch(x, copy=False) for x in first.meet()])
 
     def deliver(self, given: Tensors) -> None:
@@ -103,9 +123,8 @@ class Transfer:
         for out, sources in self.outs:
             parts = [given[i] for i in sources]
             if out.is_floating_point() and not recording.remarks.has_shared:
-                recording.remarks.has_shared = any(
-                    not torch.equal(x, given[0]) for x in given if len(x)
-                ) and (self.op is not None or "broadcast" not in self.collective.name)
+                differ = any(not torch.equal(x, given[0]) for x in given[1:])
+                recording.remarks.has_shared = differ and "broadcast" not in self.collective.name
             if self.op is not None and out.dtype == torch.uint8:
                 parts = [x.nan_to_num().to(torch.uint8) for x in parts]
             senders = tuple(members[i] for i in sources)
@@ -230,7 +249,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
                 self.counts[queue],
                 name,
                 dtype + size,
-                where.line,
+                where.line or "the end, where returned DTensors are gathered",
             )
             sent = {
                 key: to_tensor(
@@ -239,7 +258,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
                 for key, x in ready.items()
             }
             call.begin(rank.endpoint, [sent[id(x)] for x in to_each])
-        rank.pending.append(Transfer(rank, call, channel, collective, queue, outs, op))
+        inputs = [(x, sent[key]) for key, x in ready.items() if x is not None and x.numel()]
+        rank.pending.append(Transfer(rank, call, channel, collective, queue, outs, op, inputs))
         return rank.pending[-1]
 
     def _to_all(

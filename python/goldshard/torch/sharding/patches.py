@@ -13,7 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from goldshard.torch.calls import has_floats
+from goldshard.torch.calls import has_floats, mapped
 from goldshard.torch.modes import Unseen
 from goldshard.torch.sharding.flash import shard_attention
 from goldshard.torch.sharding.recording import Recording
@@ -60,11 +60,11 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         elif function in EXPORTS:
             _note_export(self.recording, args[0], "a tensor was handed to another library")
         result = function(*args, **kwargs)
-        if function in MAKERS and args and _has_values(result) and not torch.is_tensor(args[-1]):
+        data = kwargs.get("data", args[-1] if args else None)
+        if function in MAKERS and _has_values(result) and not torch.is_tensor(data):
             with Unseen():
-                wide = torch.tensor(
-                    args[-1], dtype=torch.promote_types(result.dtype, torch.float64)
-                )
+                data = mapped(data, lambda x: self.recording.true(x.detach()))
+                wide = torch.tensor(data, dtype=torch.promote_types(result.dtype, torch.float64))
                 if not torch.equal(wide, result.to(wide.dtype)):
                     self.recording.fill(result, wide)
         return result

@@ -41,7 +41,7 @@ def _relabelled(error: BaseException, name: str) -> BaseException:
             copy = pickle.loads(pickle.dumps(kind(message)))
             break
     copy.add_note("".join(traceback.format_exception(error)).rstrip())
-    if any(word in str(error).lower() for word in ("cuda", "nvidia", "nccl")):
+    if any(word in str(error).lower() for word in ("cuda", "gpu", "nccl", "accelerator")):
         copy.add_note(ON_THE_CPU)
     return copy
 

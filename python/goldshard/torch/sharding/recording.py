@@ -46,6 +46,7 @@ class Remarks:
     overflow: tuple[str, Where] | None = None
     # For each input of a dropout, by its digest: the digests of its masks.
     masks: dict[bytes, list[tuple[bytes, Where]]] = field(default_factory=lambda: defaultdict(list))
+    draws: dict[Where, bytes] = field(default_factory=dict)  # The first others within modules.
     weights: dict[str, np.ndarray] = field(default_factory=dict)  # At their module's first call.
     collectives: list[Collective] = field(default_factory=list)
     has_shared: bool = False  # Whether floats that differ between ranks were exchanged.
@@ -114,10 +115,32 @@ class Recording(Wide):
                     aten.div.Scalar, (args[0], 1 - args[1]), {}, given
                 ), mask.fill_(1)
             result = super().dispatch(op, args, kwargs, given)
+        if (
+            self.places.entered
+            and torch.Tag.nondeterministic_seeded in op.tags
+            and "attention" not in name
+        ):
+            with Unseen():
+                self.remarks.draws.setdefault(
+                    self.places.now(), _digest(tensors_in(result)[0].double())
+                )
+        if op is aten.lift_fresh.default and self.numbers and result.dtype == torch.float32:
+            self._restore(result)
         if "empty" in name and result.layout == torch.strided and has_floats(result):
             result.untyped_storage().fill_(0xFF)  # NaN, so that reading it early always shows.
             self.likened = args[0] if name == "empty_like" else None
         return result
+
+    def _restore(self, x: torch.Tensor) -> None:
+        """What `item` gave, after a constructor such as `FloatTensor` has rounded it."""
+        with Unseen():
+            if x.numel() <= 64 and x.is_cpu:
+                true = {float(np.float32(each)): each for each in self.numbers}
+                wide = x.new_tensor(
+                    [true.get(y, y) for y in x.flatten().tolist()], dtype=torch.float64
+                )
+                if not torch.equal(wide, x.flatten().double()):
+                    self.fill(x, wide)
 
     def _note_mask(self, x: torch.Tensor, mask: torch.Tensor) -> None:
         """Ranks cannot be expected to draw the dense run's mask, so dropout keeps everything."""

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from goldshard.torch.sharding.recording import Remarks
+from goldshard.torch.sharding.placement import Piece
+from goldshard.torch.sharding.recording import MASK, Remarks
 from goldshard.torch.sharding.report import Fault
-from goldshard.torch.sharding.results import Expected, Piece, top
+from goldshard.torch.sharding.results import EPSILON, NAN, Expected, top
 
 
 def _some(names: Sequence[str]) -> str:
@@ -27,7 +28,8 @@ def fault(dense: Remarks, ranks: Sequence[Remarks]) -> Fault | None:
                 where,
                 op,
                 "non-finite",
-                f"on rank {rank}, {op} overflows in f16. The dense run does not.",
+                f"on rank {rank}, {op} overflows in f16. The dense run does not. "
+                "If a loss scale is the reason, lower it.",
             )
         for key, masks in own.masks.items():
             first = [mask for mask, where in masks if not where.in_backward]
@@ -41,6 +43,31 @@ def fault(dense: Remarks, ranks: Sequence[Remarks]) -> Fault | None:
                     continue
                 return Fault.at(where, "aten.dropout", "replicas-differ", text)
     return None
+
+
+def excuses(wrong: Mapping[str, Expected], runs: Sequence[Remarks]) -> tuple[float, list[str]]:
+    """Why these may differ in a correct run, and by how many times their noise."""
+    losses = {what: unit for each in runs for what, unit in each.losses.items()}
+    lines = []
+    if losses:
+        lines = ["They differ by no more than rounding can explain, since f64 was lost:"]
+        lines += [f"  {what}" for what in losses][:4]
+    if noisy := [name for name, x in wrong.items() if x.tolerance(1) > x.tolerance()]:
+        lines.append(
+            f"Even f64's rounding changes {_some(noisy)} by that much, as it does at a tie, at the "
+            "sign of a zero, or under a large finite mask. Avoid that, or return earlier tensors."
+        )
+    # A rounding that f64 did not follow is carried to the results as f64's own are.
+    return 16 * max(losses.values(), default=EPSILON) / EPSILON, lines
+
+
+def other_draws(dense: Remarks, ranks: Sequence[Remarks]) -> str:
+    for where, digest in dense.draws.items():
+        if any(own.draws.get(where, digest) != digest for own in ranks):
+            return (
+                f"{where}: the ranks draw other random numbers than the dense run. Turn that off."
+            )
+    return ""
 
 
 def other_weights(dense: Remarks, ranks: Sequence[Remarks]) -> str:
@@ -70,9 +97,15 @@ def gaps(expected: Mapping[str, Expected], ranks: Sequence[list[Piece]]) -> list
     found = []
     if extra := list(dict.fromkeys(x.key for pieces in ranks for x in pieces if not x.name)):
         found.append(f"No dense result has the name or the values of {_some(extra)}.")
-    if broken := [name for name, x in expected.items() if np.isnan(x.values).any()]:
+    if broken := [name for name, x in expected.items() if x.values.max(initial=0) == NAN]:
         found.append(f"The dense run has NaN in {_some(broken)}. New memory is filled with NaN.")
-    elif not any(top(x.values) > x.tolerance for x in expected.values()):
+    elif broken := [
+        name
+        for name, x in expected.items()
+        if x.values.size and (abs(x.values.flat[0]) == MASK) and not top(x.values)
+    ]:
+        found.append(f"The dense run has only infinities in {_some(broken)}.")
+    elif not any(x.typical and top(x.values) > x.tolerance() for x in expected.values()):
         found.append("The dense run returned nothing that differs from zero or from noise.")
     return found
 
