@@ -102,11 +102,15 @@ class Pairing:
         return factors[min(factors)] if factors else []
 
     def _is_wiped(self, node: Node, find: Found) -> bool:
-        """A slice has seldom much more than its share of zeros, unless it is padded."""
-        if not find.is_whole or find.probe.zeros <= find.zeros + (find.zeros > 0) / 4:
-            return False
-        shards = {x.values.tobytes(): x.nonzero for x in self.site[node].values()}
-        return all(sum(shards.values()) != self.steps[i].nonzero for i in find.holders)
+        """A slice has seldom much more than its share of zeros. Padding takes no value's place."""
+        return (
+            find.is_whole
+            and find.probe.zeros > find.zeros + (find.zeros > 0) / 4
+            and any(
+                x in self.wiped or (x.size == node.size and x.nonzero > node.nonzero)
+                for x in self.ranks.parents[node]
+            )
+        )
 
     def _classify(self, node: Node) -> None:
         own, operands = self.matches.get(node, []), self.operands(node)

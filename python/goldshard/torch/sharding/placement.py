@@ -31,22 +31,32 @@ class Piece:
     is_zero: bool = False
 
 
-def _rising(line: np.ndarray, whole: np.ndarray, near: float) -> np.ndarray | None:
-    """As a few runs, or as runs at even distances, as when several weights are fused."""
-    index: list[int] = []
-    starts: list[int] = []
-    while len(index) < len(line):
-        rest, after = line[len(index) :], index[-1] + 1 if index else 0
-        lead = int(np.argmax(np.abs(rest) > near))  # Zeros would fit anywhere.
-        places = after + np.flatnonzero(np.abs(whole[after:] - rest[lead]) <= near)
-        if not len(places := places[places - lead >= after]):
-            return None
-        starts.append(start := int(places[0]) - lead)
-        same = np.abs(whole[start : start + len(rest)] - rest[: len(whole) - start]) <= near
-        index += range(start, start + max(int(np.argmin(np.append(same, False))), 1))
-        if len(starts) > 2 * MOST_RUNS and len(set(np.diff(starts[::2]))) > 1:
-            return None
-    return np.array(index)
+def _runs(line: np.ndarray, whole: np.ndarray, near: float, most: int) -> list[np.ndarray]:
+    """The first stretches of `whole`, in rising order, of which `line` is made."""
+    runs: list[np.ndarray] = []
+    while len(line) and len(runs) < most:
+        after = runs[-1][-1] + 1 if runs else 0
+        lead = int(np.argmax(np.abs(line) > near))  # Zeros would fit anywhere.
+        starts = after + np.flatnonzero(np.abs(whole[after + lead :] - line[lead]) <= near)
+        if not len(starts):
+            break
+        stretch = whole[starts[0] : starts[0] + len(line)]
+        same = np.abs(stretch - line[: len(stretch)]) <= near
+        runs.append(starts[0] + np.arange(max(int(np.argmin(np.append(same, False))), 1)))
+        line = line[len(runs[-1]) :]
+    return runs
+
+
+def _rising(line: np.ndarray, whole: np.ndarray, near: float, most: int) -> np.ndarray:
+    """A guess at its indices: at `most` so many runs, and then the last two over and over."""
+    runs = _runs(line, whole, near, most)
+    index = np.concatenate([np.arange(0), *runs])
+    if len(index) == len(line) or len(runs) < max(most, 3):
+        return index
+    period = np.concatenate(runs[-2:]) if most > 3 else runs[-1]
+    turns, at = np.divmod(np.arange(len(line) - len(index)), len(period))
+    distance = runs[-1][0] - runs[-3 if most > 3 else -2][0]
+    return np.concatenate([index, period[at] + (turns + 1) * distance])
 
 
 def _candidates(x: np.ndarray, dense: np.ndarray, near: float, is_flat: bool) -> Iterator[Indices]:
@@ -72,14 +82,13 @@ def _candidates(x: np.ndarray, dense: np.ndarray, near: float, is_flat: bool) ->
     ]
     for place in places[:MOST_RUNS]:
         yield tuple(at + np.arange(size) for at, size in zip(place - peak, x.shape, strict=True))
-        found = []
-        for axis, (own, whole) in enumerate(sizes):
-            ours, theirs = (
-                (*at[:axis], slice(None), *at[axis + 1 :]) for at in (peak, tuple(place))
-            )
-            found.append(np.arange(own) if own == whole else _rising(x[ours], dense[theirs], near))
-        if not is_flat and len(indices := tuple(i for i in found if i is not None)) == x.ndim:
-            yield indices
+        lines = (
+            (x[*peak[:axis], :, *peak[axis + 1 :]], dense[*place[:axis], :, *place[axis + 1 :]])
+            for axis in range(x.ndim)
+        )
+        found = tuple(_rising(*pair, near, 3 if is_flat else MOST_RUNS) for pair in lines)
+        if tuple(map(len, found)) == x.shape:
+            yield found
 
 
 def _part(dense: np.ndarray, indices: Indices) -> np.ndarray:
@@ -162,7 +171,7 @@ def place_all(
         if ours.name and theirs.fits and not theirs.is_zero
     )
     is_rising = all(a[0] != b[0] or a[1] == b[1] or a[2] < b[2] for a, b in pairwise(moves))
-    return renumbered if is_rising else named
+    return renumbered if is_rising and all(ours <= theirs for _, ours, theirs in moves) else named
 
 
 def _is_on_a_mesh(starts: list[int]) -> bool:
