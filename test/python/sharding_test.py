@@ -174,6 +174,10 @@ def whole():
         (lambda x, rank: None, "missing"),
         (lambda x, rank: x / 2, "scaled"),
         (lambda x, rank: x * 0, "zeroed"),
+        (lambda x, rank: own(x, 1).flatten(), None),
+        (lambda x, rank: x[4:] if rank else x, "replica-as-shard"),
+        (lambda x, rank: x[:4] * 0 if rank else x, "zeroed"),
+        (lambda x, rank: own(x).view(6, 4), "permuted"),
     ],
 )
 def test_results_must_be_slices_that_make_up_the_whole(shard, cause):
@@ -217,6 +221,8 @@ def test_nothing_to_compare_is_no_pass(returned):
         lambda x: x.bfloat16().half().float(),
         lambda x: x.cuda().to("cuda:0") + torch.zeros(1, device="cuda"),
         lambda x: x * torch.tensor(0.1) * 10,
+        lambda x: torch.tensor(data=list(x.flatten())).view_as(x),
+        lambda x: torch.FloatTensor([y.item() for y in x.flatten()]).view_as(x),
         copy.deepcopy,
     ],
 )
@@ -271,6 +277,71 @@ def test_dropout_must_draw_equal_masks_for_equal_inputs(keeps_state, seeds_apart
             "act",
             not keeps_state,
         )
+
+
+@pytest.mark.parametrize("shard", [own, lambda x: x[dist.get_rank() :: 2]])
+def test_repeated_and_infinite_values_are_placed(shard):
+    def results(cut=lambda x: x):
+        masked = whole().masked_fill(whole() > 0.2, -torch.inf)
+        return {"all": [cut(masked), cut(whole()[[0, 0, 1, 0] * 2]), cut(whole().argmax(1) % 2)]}
+
+    report = check_sharding(results, partial(results, shard))
+    assert (report.status, report.judged) == ("pass", 3), report
+
+
+@pytest.mark.parametrize(
+    ("names", "passes"),
+    [(("01", "01"), True), (("01", "23"), True), (("10", "23"), False), (("23", "01"), False)],
+)
+def test_layers_may_be_numbered_anew_but_not_swapped(names, passes):
+    def stage():
+        rows = zip(names[dist.get_rank()], own(whole()[4:]), strict=True)
+        return {f"layers.{i}.weight": x for i, x in rows}
+
+    report = check_sharding(
+        lambda: {f"layers.{i}.weight": x for i, x in enumerate(whole()[4:])}, stage
+    )
+    assert report.status == ("pass" if passes else "fail"), report
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "pass"), (1.001, "inconclusive")])
+def test_much_noise_does_not_widen_a_pass(factor, status):
+    """The sign of a true zero is any noise's to choose."""
+
+    def run(factor):
+        return {"x": factor * whole() + (whole() * 0.5 - whole() / 2).sign(), "y": whole()}
+
+    assert check_sharding(partial(run, 1), partial(run, factor)).status == status
+
+
+def test_an_input_that_changes_in_flight_is_named():
+    def sharded():
+        work = dist.all_reduce(x := whole() / 2, async_op=True)
+        x.mul_(2)
+        work.wait()
+        return {"x": x}
+
+    assert check_sharding(lambda: {"x": whole()}, sharded).first.cause == "overwrite"
+
+
+def test_another_modules_weight_is_named():
+    def change(model):
+        model.down.weight.data = model.up.weight.data.view(6, 8)
+
+    first = check_sharding(dense, partial(dense, change)).first
+    assert (first.cause, first.module) == ("permuted", "down")
+
+
+def test_other_random_draws_are_no_fault():
+    def change(model):
+        seed = dist.is_initialized()
+        model.act.forward = lambda x: (
+            x * torch.rand(8, generator=torch.Generator().manual_seed(seed + 0))
+        )
+
+    report = check_sharding(partial(dense, change), partial(dense, change))
+    assert report.status == "inconclusive"
+    assert "other random numbers" in str(report)
 
 
 def test_a_weak_test_gets_remarks():

@@ -176,8 +176,10 @@ class Inquest(Pairing):
         )
         earlier: list[Blame] = []
         for operand in operands:
+            is_cut = node.size < operand.size  # Each rank keeps another part of its partial sum.
             lacks_bias = NO_BIAS in self.found[operand].holders.values() and node.name == "add"
-            earlier += self._unsettled(operand, bool(twin and not is_linear) or lacks_bias)
+            is_taken = (twin and not is_linear) or lacks_bias or (node.is_move and is_cut)
+            earlier += self._unsettled(operand, bool(is_taken))
         # Parts of a sum do not add up once one of them has a factor.
         scaled = {
             x.node

@@ -133,6 +133,8 @@ def _check(dense: Function, sharded: Function, size: int, timeout: float) -> Sha
             of_dense, of_ranks
         ):
             report.gaps = [other]
+        elif fault := remarks.misplaced_weight(of_dense, of_ranks):
+            report.first = fault
         else:
             bad = [(rank, x.key) for rank, own in enumerate(pieces) for x in own if not x.fits]
             question = ask(ranks, None), _groups(of_ranks), bad, list(wrong)

@@ -128,7 +128,7 @@ def _are_among(x: np.ndarray, expected: Expected) -> bool:
     return len(found) == len(x) > 1
 
 
-def _numbers(name: str) -> tuple[str, list[int]]:
+def numbered(name: str) -> tuple[str, list[int]]:
     return re.sub(r"\d+", "#", name), [int(x) for x in re.findall(r"\d+", name)]
 
 
@@ -140,7 +140,7 @@ def place_all(
     names = {unwrapped(name): name for name in expected}
     kin: dict[str, list[str]] = defaultdict(list)
     for name in expected:
-        kin[_numbers(name)[0]].append(name)
+        kin[numbered(name)[0]].append(name)
     named: list[Piece] = []
     renumbered: list[Piece] = []
     for key, result in results.items():
@@ -152,7 +152,7 @@ def place_all(
         named.append(
             piece := _place(key, x, name, expected[name], slack) if name else Piece(key, "")
         )
-        others = [] if piece.fits else kin[_numbers(name)[0]] if name else list(expected)
+        others = [] if piece.fits else kin[numbered(name)[0]] if name else list(expected)
         if not name:  # Those whose names end alike come first, which tells constant tensors apart.
             others.sort(
                 key=lambda x: [
@@ -166,7 +166,7 @@ def place_all(
         elif not piece.fits:
             piece.is_permuted = _are_among(x, expected[name])
     moves = sorted(
-        (*_numbers(ours.name), _numbers(theirs.name)[1])
+        (*numbered(ours.name), numbered(theirs.name)[1])
         for ours, theirs in zip(named, renumbered, strict=True)
         if ours.name and theirs.fits and not theirs.is_zero
     )

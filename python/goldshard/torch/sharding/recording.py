@@ -46,7 +46,7 @@ class Remarks:
     overflow: tuple[str, Where] | None = None
     # For each input of a dropout, by its digest: the digests of its masks.
     masks: dict[bytes, list[tuple[bytes, Where]]] = field(default_factory=lambda: defaultdict(list))
-    draws: dict[Where, bytes] = field(default_factory=dict)  # The first others within modules.
+    draws: dict[Where, bytes] = field(default_factory=dict)  # Once a module has run.
     weights: dict[str, np.ndarray] = field(default_factory=dict)  # At their module's first call.
     collectives: list[Collective] = field(default_factory=list)
     has_shared: bool = False  # Whether floats that differ between ranks were exchanged.
@@ -116,7 +116,7 @@ class Recording(Wide):
                 ), mask.fill_(1)
             result = super().dispatch(op, args, kwargs, given)
         if (
-            self.places.entered
+            self.places.names
             and torch.Tag.nondeterministic_seeded in op.tags
             and "attention" not in name
         ):

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from goldshard.torch.sharding.placement import Piece
+from goldshard.torch.sharding.placement import Piece, numbered
+from goldshard.torch.sharding.places import Where
 from goldshard.torch.sharding.recording import MASK, Remarks
 from goldshard.torch.sharding.report import Fault
 from goldshard.torch.sharding.results import EPSILON, NAN, Expected, top
@@ -87,6 +88,19 @@ def other_weights(dense: Remarks, ranks: Sequence[Remarks]) -> str:
         f"The runs start from different weights ({_some(strange)}), which is no fault of the "
         "sharding. Make the whole model from one seed or one file in both, and then shard it."
     )
+
+
+def misplaced_weight(dense: Remarks, ranks: Sequence[Remarks]) -> Fault | None:
+    """What is computed from it would all be found, but in another module."""
+    for rank, own in enumerate(ranks):
+        for name, x in own.weights.items():
+            if name in dense.weights and len(set(x)) > 4 and not _are_in(x, dense.weights[name]):
+                kin = numbered(name)[0]  # A stage may number its layers anew.
+                homes = [other for other, pool in dense.weights.items() if _are_in(x, pool)]
+                if homes and all(numbered(other)[0] != kin for other in homes):
+                    text = f"on rank {rank}, {name} holds values of the dense {homes[0]}."
+                    return Fault.at(Where(name.rpartition(".")[0]), "", "permuted", text)
+    return None
 
 
 def _are_in(x: np.ndarray, *pools: np.ndarray) -> bool:

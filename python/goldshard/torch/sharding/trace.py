@@ -91,18 +91,19 @@ def _extent(place: Place) -> range:
 
 def _graph(recording: Recording, results: Mapping[str, Result | None]) -> Trace:
     trace = Trace([], {}, {}, {})
-    writers: dict[Slot, list[tuple[range, int]]] = defaultdict(list)
+    # For each slot, its nodes: the extent of each, whether it has no gaps, and its number.
+    writers: dict[Slot, list[tuple[range, bool, int]]] = defaultdict(list)
 
     def writers_of(places: list[Place]) -> list[int]:
-        extents = ((x.slot, _extent(x)) for x in places)
-        return sorted(
-            {
-                i
-                for slot, at in extents
-                for own, i in writers[slot]
-                if own.start < at.stop and at.start < own.stop
-            }
-        )
+        found = set()
+        for place in places:
+            at = _extent(place)
+            for own, is_dense, i in reversed(writers[place.slot]):
+                if own.start < at.stop and at.start < own.stop:
+                    found.add(i)
+                    if is_dense and own.start <= at.start and at.stop <= own.stop:
+                        break
+        return sorted(found)
 
     def send(before: int) -> None:
         for channel, place in recording.sent.get(before, ()):
@@ -118,13 +119,10 @@ def _graph(recording: Recording, results: Mapping[str, Result | None]) -> Trace:
         op = origin[2].name.split()[0] if origin else label(step.call.op)
         for i, place in enumerate(step.writes):
             if place and (at := _extent(place)):
-                if len(at) == prod(place.shape):
-                    writers[place.slot] = [
-                        x
-                        for x in writers[place.slot]
-                        if x[0].start < at.start or x[0].stop > at.stop
-                    ]
-                writers[place.slot].append((at, len(trace.nodes)))
+                own, is_dense = writers[place.slot], len(at) == prod(place.shape)
+                if is_dense:
+                    own[:] = [x for x in own if x[0].start < at.start or x[0].stop > at.stop]
+                own.append((at, is_dense, len(trace.nodes)))
                 trace.made[number, i] = len(trace.nodes)
                 trace.nodes.append(
                     Node(op, name, where, number, tuple(place.shape), is_move, parents, origin)
