@@ -1,10 +1,11 @@
 """`check_sharding` on other projects' parallel code: as it is, and with a bug planted in it.
 
     pip install --no-deps accelerate==1.16.0 deepspeed==0.20.4 megatron-core==0.16.1 \\
-        torchtitan==0.2.2 torchdata
-    pip install datasets einops hjson msgpack psutil py-cpuinfo pydantic tensorboard tyro
+        torchtitan==0.2.2 absl-py certifi charset-normalizer datasets dill docstring_parser \\
+        einops hjson msgpack multiprocess pandas pillow protobuf psutil py-cpuinfo pyarrow \\
+        python-dateutil requests six tensorboard torchdata typeguard tyro urllib3 xxhash
 
-Later versions of torchtitan have only attention kernels for GPUs. The functions that run in the
+torchtitan 0.5 has only attention kernels for GPUs. The functions that run in the
 processes of a check may patch anything, since that ends with them.
 """
 
@@ -518,7 +519,7 @@ BUGS = {
             "_unpermute(",
             "(lambda x, shape, _: x[: shape[0] - 1])(",
         ),
-        ("cause",),
+        ("module",),
     ),
     "the experts' output is not summed": Bug(
         "torchtitan TP of experts",
@@ -530,7 +531,6 @@ BUGS = {
             "=(Partial(),)",
             "=(Replicate(),)",
         ),
-        ("cause",),
     ),
     # Plain runs on gloo show these too.
     "DDP averages a loss that is already a global mean": Bug(

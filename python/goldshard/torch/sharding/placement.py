@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise, product
+from typing import Any
 
 import numpy as np
 
@@ -48,15 +49,13 @@ def _runs(line: np.ndarray, whole: np.ndarray, near: float, most: int) -> list[n
 
 
 def _rising(line: np.ndarray, whole: np.ndarray, near: float, most: int) -> np.ndarray:
-    """A guess at its indices: at `most` so many runs, and then the last two over and over."""
+    """A guess at its indices: at `most` so many runs, and then the last one over and over."""
     runs = _runs(line, whole, near, most)
     index = np.concatenate([np.arange(0), *runs])
-    if len(index) == len(line) or len(runs) < max(most, 3):
+    if len(runs) < most:
         return index
-    period = np.concatenate(runs[-2:]) if most > 3 else runs[-1]
-    turns, at = np.divmod(np.arange(len(line) - len(index)), len(period))
-    distance = runs[-1][0] - runs[-3 if most > 3 else -2][0]
-    return np.concatenate([index, period[at] + (turns + 1) * distance])
+    turns, at = np.divmod(np.arange(len(line) - len(index)), len(runs[-1]))
+    return np.concatenate([index, runs[-1][at] + (turns + 1) * (runs[-1][-1] - runs[-2][-1])])
 
 
 def _candidates(x: np.ndarray, dense: np.ndarray, near: float, is_flat: bool) -> Iterator[Indices]:
@@ -75,20 +74,21 @@ def _candidates(x: np.ndarray, dense: np.ndarray, near: float, is_flat: bool) ->
     )
     if x.shape == dense.shape:
         return
-    peak = np.unravel_index(np.argmax(np.abs(x) * (np.abs(x) < MASK)), x.shape)
+    peak: Any = np.unravel_index(np.argmax(np.abs(x) * (np.abs(x) < MASK)), x.shape)
     places = np.argwhere(np.abs(dense - x[peak]) <= near)
     places = places[
         ((places == peak) | ((places >= peak) & np.not_equal(x.shape, dense.shape))).all(1)
     ]
     for place in places[:MOST_RUNS]:
         yield tuple(at + np.arange(size) for at, size in zip(place - peak, x.shape, strict=True))
-        lines = (
+        lines = [
             (x[*peak[:axis], :, *peak[axis + 1 :]], dense[*place[:axis], :, *place[axis + 1 :]])
             for axis in range(x.ndim)
-        )
-        found = tuple(_rising(*pair, near, 3 if is_flat else MOST_RUNS) for pair in lines)
-        if tuple(map(len, found)) == x.shape:
-            yield found
+        ]
+        for most in (2, 3) if is_flat else (MOST_RUNS,):  # A flat shard may start within a run.
+            found = tuple(_rising(*pair, near, most) for pair in lines)
+            if tuple(map(len, found)) == x.shape:
+                yield found
 
 
 def _part(dense: np.ndarray, indices: Indices) -> np.ndarray:
