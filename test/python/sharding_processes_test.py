@@ -21,7 +21,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
 def one():
-    return {"x": torch.ones(1)}
+    return {"x": torch.ones(2)}
 
 
 def processes():
@@ -87,7 +87,7 @@ def throw(error):
 )
 def test_what_ends_a_rank_is_raised_while_the_others_wait(act, kind, text):
     with pytest.raises(kind, match=text):
-        passes(lambda rank: act() if rank == 1 else dist.barrier())
+        check_sharding(one, lambda: act() if dist.get_rank() == 1 else dist.barrier(), 3)
 
 
 def hang(path):

@@ -1,5 +1,6 @@
 """Runs the dense function and then the ranks, each in a process, and combines their answers."""
 
+import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -19,7 +20,7 @@ from goldshard.torch.sharding.places import Where
 from goldshard.torch.sharding.processes import Child, answers, in_fresh_process
 from goldshard.torch.sharding.recording import Collective, Recording, Remarks
 from goldshard.torch.sharding.report import Fault, ShardingReport
-from goldshard.torch.sharding.results import Expected, collect, expect
+from goldshard.torch.sharding.results import Expected, collect, expect, measure_noise, set_noise
 from goldshard.torch.sharding.trace import FEWEST, trace_of
 from goldshard.torch.tape import Result
 
@@ -45,10 +46,12 @@ def _run_users_function(
 
 
 def _dense(function: Function, _: Stop) -> Generator[Any, Any, None]:
-    recording = Recording()
+    recording = Recording(is_dense=True)
     results = _run_users_function(recording, function, "`dense`")
-    expected = expect(recording, results)
-    traces, groups, wrong, names = yield expected, list(results), recording.remarks
+    expected = expect(results)
+    yield expected, [name for name, x in results.items() if x], recording.remarks
+    noise = measure_noise(recording, results, expected)  # While the ranks run.
+    traces, groups, wrong, names = yield noise
     dense = trace_of(recording, results, FEWEST)
     ends = {name: {dense.nodes[i] for i in nodes} for name, nodes in dense.results.items()}
     blame = Inquest(dense, traces, match(recording.tape, dense, traces, groups)).first(
@@ -71,15 +74,14 @@ def _rank(
     def stuck(cause: str, call: Collective, message: str) -> NoReturn:
         stop(StoppedError(Fault.at(call.where, call.name.split()[0], cause, message)))
 
-    recording = Recording()
+    recording = Recording(is_dense=False)
     rank = group.Rank(number, _core.Endpoint(world, number), recording, stuck)
     group.join(rank, size)
     results = _run_users_function(recording, function, "`sharded`")
     rank.finish()
-    remarks.thin_out(recording.remarks)
-    pieces = place_all(results, expected)
     rank.endpoint.finish()
-    slack = yield pieces, recording.remarks
+    set_noise(expected, (yield recording.remarks))
+    slack = yield place_all(results, expected)
     while slack:
         slack = yield place_all(results, expected, slack)
     yield trace_of(recording, results)
@@ -96,14 +98,11 @@ def _check(dense: Function, sharded: Function, size: int, timeout: float) -> Sha
             return child
 
         reference = start("the dense run", partial(_dense, dense))
-        expected, keys, of_dense = answers([reference], timeout)[0]
-        # Where the dense run has None, as for a gradient that nothing reached, zeros are right too.
-        report.judged = len(expected)
-        nones = {key: Expected(np.zeros(1)) for key in keys if key not in expected}
-        ranks = [
-            start(f"rank {i}", partial(_rank, sharded, world, size, i, expected | nones))
-            for i in range(size)
-        ]
+        expected, names, of_dense = answers([reference], timeout)[0]
+        reference.ask(None)
+        report.judged, given = len(names), {name: expected[name] for name in names}
+        rank = partial(_rank, sharded, world, size)
+        ranks = [start(f"rank {i}", partial(rank, i, expected)) for i in range(size)]
         for child in ranks:  # All end before any is waited for, which is quicker.
             cleanup.callback(child.kill)
 
@@ -113,21 +112,20 @@ def _check(dense: Function, sharded: Function, size: int, timeout: float) -> Sha
             return answers(children, timeout)
 
         try:
-            pieces, of_ranks = zip(*answers(ranks, timeout), strict=True)
+            noise, *of_ranks = answers([reference, *ranks], timeout)
         except StoppedError as stopped:
             report.first = stopped.args[0]
             return report
-        wrong = wrong_results(expected | nones, pieces)
+        set_noise(expected, noise)
+        wrong = wrong_results(expected, pieces := ask(ranks, noise))
         report.wrong = {name: what for name, (_, what) in wrong.items()}
-        report.notes = remarks.weaknesses(expected, of_dense, of_ranks)
+        report.notes = remarks.weaknesses(given, of_dense, of_ranks)
         report.first = remarks.fault(of_dense, of_ranks)
         if report.first or not wrong:
-            report.gaps = remarks.gaps(expected, pieces)
+            report.gaps = remarks.gaps(given, pieces)
             return report
-        slack, excuses = remarks.excuses(
-            {x: expected[x] for x in wrong if x in expected}, [of_dense, *of_ranks]
-        )
-        if excuses and not wrong_results(expected | nones, ask(ranks, slack), slack):
+        slack, excuses = remarks.excuses({x: expected[x] for x in wrong}, [of_dense, *of_ranks])
+        if excuses and not wrong_results(expected, ask(ranks, slack), slack):
             report.gaps = excuses
         elif other := remarks.other_draws(of_dense, of_ranks) or remarks.other_weights(
             of_dense, of_ranks
@@ -137,7 +135,14 @@ def _check(dense: Function, sharded: Function, size: int, timeout: float) -> Sha
             report.first = fault
         else:
             bad = [(rank, x.key) for rank, own in enumerate(pieces) for x in own if not x.fits]
-            question = ask(ranks, None), _groups(of_ranks), bad, list(wrong)
+            traces, cores = [], os.cpu_count() or 1
+            for first in range(
+                0, size, cores
+            ):  # No more replays at once than help, to save memory.
+                traces += ask(some := ranks[first : first + cores], None)
+                for child in some:
+                    child.kill()
+            question = traces, _groups(of_ranks), bad, list(wrong)
             blame, end = ask([reference], question)[0]
             _explain(report, wrong, blame, end, of_ranks)
     return report

@@ -86,8 +86,9 @@ def _note_weights(recording: Recording, module: torch.nn.Module) -> None:
             x = x._local_tensor if isinstance(x, DTensor) else x
             is_there = _has_values(x) and x.untyped_storage().nbytes() and not x.is_complex()
             if is_there and key not in recording.remarks.weights:
-                row = recording.true(x).detach().reshape(-1).numpy()
-                recording.remarks.weights[key] = row.astype(np.float32)
+                # A few of a rank's tell whether they are the dense run's.
+                row = x.detach().reshape(-1)[:: 1 if recording.is_dense else x.numel() // 16 + 1]
+                recording.remarks.weights[key] = recording.true(row).numpy().astype(np.float32)
 
 
 def run_patched(recording: Recording, function: Callable[[], Any]) -> Any:

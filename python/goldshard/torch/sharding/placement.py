@@ -51,6 +51,8 @@ def _runs(line: np.ndarray, whole: np.ndarray, near: float, most: int) -> list[n
 def _rising(line: np.ndarray, whole: np.ndarray, near: float, most: int) -> np.ndarray:
     """A guess at its indices: at `most` so many runs, and then the last one over and over."""
     runs = _runs(line, whole, near, most)
+    if len(runs) == most:  # Zeros at the end of the last may belong to the next.
+        runs[-1] = runs[-1][: max(len(np.trim_zeros(np.abs(whole[runs[-1]]) > near, "b")), 1)]
     index = np.concatenate([np.arange(0), *runs])
     if len(runs) < most:
         return index

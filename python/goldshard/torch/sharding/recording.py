@@ -59,8 +59,9 @@ def _digest(x: torch.Tensor) -> bytes:
 class Recording(Wide):
     shadows: Carrying
 
-    def __init__(self) -> None:
+    def __init__(self, is_dense: bool) -> None:
         super().__init__(shadows=Carrying(self.note_loss))
+        self.is_dense = is_dense
         self.places, self.remarks, self.lock = Places(), Remarks(), RLock()
         self.wheres: list[Where] = []  # Of each step.
         self.numbers: dict[float, Result] = {}  # Those that `item` gave.
@@ -114,12 +115,11 @@ class Recording(Wide):
                 return self.dispatch(
                     aten.div.Scalar, (args[0], 1 - args[1]), {}, given
                 ), mask.fill_(1)
-            result = super().dispatch(op, args, kwargs, given)
-        if (
-            self.places.names
-            and torch.Tag.nondeterministic_seeded in op.tags
-            and "attention" not in name
-        ):
+            is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
+            with Unseen():  # A weight that is being drawn needs no shadow yet.
+                is_plain = is_random and not any(map(self.shadows.find, filter(has_floats, given)))
+            result = op(*args, **kwargs) if is_plain else super().dispatch(op, args, kwargs, given)
+        if is_random and self.places.names:
             with Unseen():
                 self.remarks.draws.setdefault(
                     self.places.now(), _digest(tensors_in(result)[0].double())

@@ -15,11 +15,6 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
-def thin_out(remarks: Remarks) -> None:
-    """A few of a rank's weights tell whether they are the dense run's."""
-    remarks.weights = {name: x[:: len(x) // 16 + 1].copy() for name, x in remarks.weights.items()}
-
-
 def fault(dense: Remarks, ranks: Sequence[Remarks]) -> Fault | None:
     drawn: dict[bytes, tuple[int, list[bytes]]] = {}
     for rank, own in enumerate(ranks):

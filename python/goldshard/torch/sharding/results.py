@@ -41,8 +41,9 @@ class Shaken(Replay):
 
 def top(x: np.ndarray) -> float:
     """The largest magnitude that is not a mask's."""
-    x = np.abs(x)
-    return float(x.max(initial=0, where=x < MASK))
+    if (most := max(x.max(initial=0), -x.min(initial=0))) < MASK:
+        return float(most)
+    return float(np.abs(x).max(initial=0, where=np.abs(x) < MASK))
 
 
 def _leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -110,19 +111,30 @@ def _typical(x: np.ndarray, change: np.ndarray | None) -> float:
     return float(np.quantile(x, 0.9)) if len(x) else 0.0
 
 
-def expect(recording: Recording, results: Mapping[str, Result | None]) -> dict[str, Expected]:
-    given = {name: x for name, x in results.items() if x}
-    expected = {name: Expected(finite(x.truth.numpy())) for name, x in given.items()}
-    floats = {
-        name: x for name, x in expected.items() if given[name].dtype.to_real().is_floating_point
+def expect(results: Mapping[str, Result | None]) -> dict[str, Expected]:
+    """Where the dense run has None, as for a gradient that nothing reached, zeros are right too."""
+    return {
+        name: Expected(finite(x.truth.numpy()) if x else np.zeros(1)) for name, x in results.items()
     }
-    for own in floats.values():
-        own.unit, own.typical = EPSILON * top(own.values), _typical(own.values, None)
+
+
+def measure_noise(
+    recording: Recording, results: Mapping[str, Result | None], expected: Mapping[str, Expected]
+) -> dict[str, tuple[float, float]]:
+    """The `unit` and the `typical` value of each result of floats."""
+    given = {name: x for name, x in results.items() if x and x.dtype.to_real().is_floating_point}
+    found = {name: (EPSILON * top(expected[name].values), 0.0) for name in given}
+    unmoved = set(given)
     for name, noisy in recording.tape.replay(given, Shaken()):
-        own = expected[name]
-        change = np.abs(finite(noisy.numpy()).reshape(own.values.shape) - own.values)
-        own.unit, own.typical = max(own.unit, top(change)), _typical(own.values, np.asarray(change))
-    usual = float(np.median([x.typical for x in floats.values() if x.typical] or [0]))
-    for own in floats.values():
-        own.typical = own.typical or usual
-    return expected
+        values = expected[name].values
+        change = np.abs(finite(noisy.numpy()).reshape(values.shape) - values)
+        found[name] = max(found[name][0], top(change)), _typical(values, np.asarray(change))
+        unmoved.discard(name)
+    found |= {name: (found[name][0], _typical(expected[name].values, None)) for name in unmoved}
+    usual = float(np.median([typical for _, typical in found.values() if typical] or [0]))
+    return {name: (unit, typical or usual) for name, (unit, typical) in found.items()}
+
+
+def set_noise(expected: Mapping[str, Expected], noise: Mapping[str, tuple[float, float]]) -> None:
+    for name, own in noise.items():
+        expected[name].unit, expected[name].typical = own
