@@ -3,6 +3,8 @@
 
 #include "judge/sampling/fingerprints.hpp"
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 
@@ -14,7 +16,7 @@ Fingerprints::Fingerprints(std::span<const double> values)
   for (const double value : values) {
     entries_.push_back({value, -1, 0});
     if (!std::isnormal(value)) continue;
-    taken_[slot(value)] = true;
+    taken_[slot(value * (1 - 2 * tolerance))] = taken_[slot(value * (1 + 2 * tolerance))] = true;
     std::int32_t& first = buckets_[slot(value) / slots_each];
     entries_.back().next = first;
     first = static_cast<std::int32_t>(entries_.size() - 1);
@@ -26,32 +28,40 @@ std::size_t Fingerprints::slot(double value) const {
   return (mixed >> 32) & (taken_.size() - 1);
 }
 
+void Fingerprints::look(std::size_t bucket, double value, double seen, Matches& matches) {
+  for (std::int32_t at = buckets_[bucket]; at >= 0; at = entries_[at].next) {
+    Entry& entry = entries_[at];
+    if (std::abs(entry.value - value) > tolerance * std::abs(value)) continue;
+    if (entry.match < matches.entries.size() && matches.entries[entry.match] == at) {
+      matches.seen[entry.match] = NAN;
+      continue;
+    }
+    entry.match = static_cast<std::uint32_t>(matches.entries.size());
+    matches.entries.push_back(at);
+    matches.seen.push_back(seen);
+  }
+}
+
+// A block's slots are found first, with no branch, so that its reads of the table overlap.
 template <class Key>
 Fingerprints::Matches Fingerprints::search(std::span<const double> x, const Key& key) {
+  constexpr std::size_t block = 256;
   Matches matches;
-  double previous = 0;
-  for (std::size_t i = 0; i < x.size(); ++i) {
-    const double value = key(i);
-    if (value == previous || !std::isnormal(value)) continue;
-    previous = value;
-    const auto look = [&](std::size_t in) {
-      for (std::int32_t at = taken_[in] ? buckets_[in / slots_each] : -1; at >= 0;
-           at = entries_[at].next) {
-        Entry& entry = entries_[at];
-        if (std::abs(entry.value - value) > tolerance * std::abs(value)) continue;
-        if (entry.match < matches.entries.size() && matches.entries[entry.match] == at) {
-          matches.seen[entry.match] = NAN;
-          continue;
-        }
-        entry.match = static_cast<std::uint32_t>(matches.entries.size());
-        matches.entries.push_back(at);
-        matches.seen.push_back(x[i]);
-      }
-    };
-    const std::size_t below = slot(value * (1 - tolerance));
-    const std::size_t above = slot(value * (1 + tolerance));
-    look(taken_[below] ? below : above);
-    if (taken_[below] && above / slots_each != below / slots_each) look(above);
+  std::array<std::size_t, block> hits{};
+  for (std::size_t first = 0; first < x.size(); first += block) {
+    std::size_t count = 0;
+    for (std::size_t i = first; i < std::min(first + block, x.size()); ++i) {
+      hits[count] = i;
+      count += taken_[slot(key(i))] ? 1 : 0;
+    }
+    for (const std::size_t i : std::span(hits).first(count)) {
+      const double value = key(i);
+      if (!std::isnormal(value) || (i > 0 && value == key(i - 1))) continue;
+      const std::size_t below = slot(value * (1 - tolerance)) / slots_each;
+      const std::size_t above = slot(value * (1 + tolerance)) / slots_each;
+      look(below, value, x[i], matches);
+      if (above != below) look(above, value, x[i], matches);
+    }
   }
   return matches;
 }

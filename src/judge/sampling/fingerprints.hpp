@@ -32,6 +32,7 @@ class Fingerprints {
   };
   static constexpr std::size_t slots_each = 16;  // Of a bucket.
   [[nodiscard]] std::size_t slot(double value) const;
+  void look(std::size_t bucket, double value, double seen, Matches& matches);
   template <class Key>
   Matches search(std::span<const double> x, const Key& key);
 

@@ -51,8 +51,9 @@ def _dense(function: Function, _: Stop) -> Generator[Any, Any, None]:
     expected = expect(results)
     yield expected, [name for name, x in results.items() if x], recording.remarks
     noise = measure_noise(recording, results, expected)  # While the ranks run.
-    traces, groups, wrong, names = yield noise
-    dense = trace_of(recording, results, FEWEST)
+    yield noise
+    dense = trace_of(recording, results, FEWEST)  # While the ranks make theirs.
+    traces, groups, wrong, names = yield None
     ends = {name: {dense.nodes[i] for i in nodes} for name, nodes in dense.results.items()}
     blame = Inquest(dense, traces, match(recording.tape, dense, traces, groups)).first(
         {traces[rank].nodes[i] for rank, key in wrong for i in traces[rank].results.get(key, ())},
@@ -84,6 +85,8 @@ def _rank(
     slack = yield place_all(results, expected)
     while slack:
         slack = yield place_all(results, expected, slack)
+    for result in filter(None, results.values()):
+        result.truth = torch.empty(0)  # The replays need its memory.
     yield trace_of(recording, results)
 
 
@@ -135,13 +138,14 @@ def _check(dense: Function, sharded: Function, size: int, timeout: float) -> Sha
             report.first = fault
         else:
             bad = [(rank, x.key) for rank, own in enumerate(pieces) for x in own if not x.fits]
+            reference.ask(None)
             traces, cores = [], os.cpu_count() or 1
-            for first in range(
-                0, size, cores
-            ):  # No more replays at once than help, to save memory.
+            # No more replays run at once than there are cores, to save memory.
+            for first in range(0, size, cores):
                 traces += ask(some := ranks[first : first + cores], None)
                 for child in some:
                     child.kill()
+            answers([reference], timeout)
             question = traces, _groups(of_ranks), bad, list(wrong)
             blame, end = ask([reference], question)[0]
             _explain(report, wrong, blame, end, of_ranks)
