@@ -195,6 +195,7 @@ def test_results_must_be_slices_that_make_up_the_whole(shard, cause):
         (lambda: {"stage.y": own(whole()), "n": whole().sum(), "unused": torch.zeros(3)}, "pass"),
         (lambda: {"x": whole(), "n": whole().sum(), "unused": torch.ones(3)}, "fail"),
         (lambda: {"x": whole(), "n": whole().sum().item() * (1 + 2**-24)}, "fail"),
+        (lambda: {"x": whole(), "n": whole().sum() * dist.get_rank()}, "fail"),
         (lambda: {"x": whole(), "n": whole().sum(), "more": whole() + 1}, "inconclusive"),
     ],
 )

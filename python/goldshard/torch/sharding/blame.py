@@ -151,6 +151,11 @@ class Inquest(Pairing):
                 and node.is_move
                 and parents
                 and not any(map(self._is_shuffled, parents))
+                # Weights are in no order of the dense run's.
+                and (
+                    is_computed(node.values)
+                    or any(x in self.found and self.found[x].is_in_order for x in parents)
+                )
             ):
                 rank = self.ranks.rank[node]
                 text = f"after {node.op}, rank {rank} has the dense values in another order."

@@ -7,6 +7,7 @@ from functools import partial
 from graphlib import TopologicalSorter
 from math import inf, isclose
 
+from goldshard.torch.kinds import PRODUCTS
 from goldshard.torch.sharding.matching import Find, Match, Probe, Ranks, is_computed, sites
 from goldshard.torch.sharding.trace import Node, Trace
 
@@ -185,7 +186,8 @@ class Pairing:
         last = max(held, key=lambda holders: self.index[holders[0]], default=[])
         after = {x for each in last for x in self.dense.children[each]} - set(last)
         nexts = sorted((x for x in after if self.is_in_phase(node, x)), key=self.index.__getitem__)
-        module, alike = self.module(node), [x for x in nexts if x.op == node.op]
+        names = PRODUCTS if node.name in PRODUCTS else {node.name}  # With a bias or without.
+        module, alike = self.module(node), [x for x in nexts if x.name in names]
         twins = [x for x in alike if x.where.module == module]
         twins += [x for x in alike if module not in self.modules]
         if twins or nexts:

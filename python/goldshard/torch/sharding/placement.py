@@ -1,7 +1,7 @@
 """Where in a dense result each of the ranks' tensors lies, and whether together they make it up."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise, product
@@ -227,14 +227,10 @@ def wrong_results(
     for name, own in expected.items():
         good = [piece for _, piece in held[name] if piece.fits]
         bad = [(rank, piece) for rank, piece in held[name] if not piece.fits]
-        # A shard may be all padding only if the one before it is padded, or if there are more
-        # ranks than rows.
-        shapes = Counter(tuple(map(len, x.fits[0])) for x in good)
+        # A shard may be all padding only if another is padded, or if each has one row.
         whole = {1: (own.values.size,), own.values.ndim: own.values.shape}
-        is_padded = any(
-            i[-1] >= n for x in good for i, n in zip(x.fits[0], whole[len(x.fits[0])], strict=True)
-        )
-        if own.values.shape not in shapes and (is_padded or any(1 in x for x in shapes)):
+        axes = (each for x in good for each in zip(x.fits[0], whole[len(x.fits[0])], strict=True))
+        if any(index[-1] >= size or len(index) == 1 < size for index, size in axes):
             bad = [(rank, piece) for rank, piece in bad if not piece.is_zero]
         who = sorted({rank for rank, _ in bad})
         if not bad:
