@@ -243,6 +243,11 @@ def test_where_f64_is_lost_only_a_gross_error_fails(detour, factor, status):
     assert factor != 1 or f"sharding_test.py:{detour.__code__.co_firstlineno}" in str(report)
 
 
+def test_a_product_of_two_dtypes_raises_as_it_would_anyway():
+    with pytest.raises(RuntimeError, match="dtype"):
+        check_sharding(dense, lambda: {"x": whole() @ whole().T.bfloat16()})
+
+
 def test_an_overflow_that_f64_hides_fails():
     report = check_sharding(
         lambda: {"x": whole()}, lambda: {"x": (whole().half() * 2**20).float() / 2**20}

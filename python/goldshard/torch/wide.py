@@ -214,7 +214,7 @@ class Wide(Mode):
             for storage in {x.untyped_storage() for x in tensors_in(pending.written)}:
                 if storage not in self.written and storage not in self.allocated:
                     self.before[storage] = storage.clone()
-        result = op(*args, **kwargs)
+        result = self.run(op, args, kwargs)
         with Unseen():
             self.read.update(
                 (x.untyped_storage(), x.dtype) for x in given if not x._is_zerotensor()
@@ -224,6 +224,10 @@ class Wide(Mode):
             for call in pending.calls(result):
                 self._follow(call, tensors_in(pending.written))
         return result
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """In the declared dtypes."""
+        return op(*args, **kwargs)
 
     def line(self) -> str:
         frame: Any = sys._getframe()

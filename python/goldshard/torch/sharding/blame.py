@@ -160,10 +160,8 @@ class Inquest(Pairing):
                 rank = self.ranks.rank[node]
                 text = f"after {node.op}, rank {rank} has the dense values in another order."
                 yield self._blame(node, "permuted", text)
-            if (
-                node in self.found and self.found[node].is_in_order
-            ):  # A part of a wrong order may be.
-                parents = [x for x in parents if x.size > node.size]
+            if node in self.found and self.found[node].is_in_order:
+                parents = [x for x in parents if x.size > node.size]  # It may be a part of one.
             if node.is_move or (is_shuffled and (is_mixed or len(self.operands(node)) == 1)):
                 todo += [x for x in parents if x not in todo]
 
