@@ -19,7 +19,7 @@ NORMS = "self_attn.k_norm", True, "the gradients of q_norm and k_norm are never 
 FAILURES = {
     "apertus-tp": XIELU,
     "apertus1p5_text-tp": XIELU,
-    "hrm_text-tp": ("self_attn", False, "fused weights are sharded before they are split"),
+    "hrm_text-tp": ("self_attn.q_proj", False, "fused weights are sharded before they are split"),
     "muse_glimmer_assistant-tp": NORMS,
     "qwen3_omni_moe_text-tp": NORMS,
     "qwen3_omni_moe_thinker-tp": NORMS,
