@@ -1,6 +1,7 @@
 #include <goldshard/nn/attention.hpp>
 
 #include <algorithm>
+#include <utility>
 
 #include <goldshard/autodiff/ops.hpp>
 
@@ -16,14 +17,15 @@ namespace {
 void check_shapes(const Tensor& q, const Tensor& k, const Tensor& v,
                   const AttentionOptions& options) {
   require_float("attention", q);
-  const bool fit = q.ndim() == 4 && k.ndim() == 4 && v.shape() == k.shape() &&
+  const bool fit = q.ndim() == 4 && k.ndim() == 4 && v.ndim() == 4 &&
+                   without_axis(v.shape(), 3) == without_axis(k.shape(), 3) &&
                    k.dtype() == q.dtype() && v.dtype() == q.dtype() && k.size(0) == q.size(0) &&
                    k.size(3) == q.size(3) &&
                    (k.size(2) == q.size(2) || (k.size(2) > 0 && q.size(2) % k.size(2) == 0));
   if (!fit) {
     refuse(
-        "attention: needs q [B, T, H, D] and k, v [B, S, KV, D] of one dtype, with KV dividing H; "
-        "not ",
+        "attention: needs q [B, T, H, D], k [B, S, KV, D] and v [B, S, KV, E] of one dtype, with "
+        "KV dividing H; not ",
         describe(q), ", ", describe(k), " and ", describe(v));
   }
   if (options.causal && q.size(1) > k.size(1)) {
@@ -32,6 +34,11 @@ void check_shapes(const Tensor& q, const Tensor& k, const Tensor& v,
   if (options.window && (*options.window < 1 || !options.causal))
     refuse("attention: a window needs causal attention and a size from 1, not ", *options.window);
   if (options.softcap) require_cap("attention", *options.softcap);
+  if (const auto& sinks = options.sinks;
+      sinks && (!is_float(sinks->dtype()) || sinks->shape() != Shape{q.size(2)})) {
+    refuse("attention: sinks must be floats, one for each of the ", q.size(2), " query heads, not ",
+           describe(sinks->value()));
+  }
   if (const auto& places = options.query_places;
       !places.empty() && (Slice({k.size(1)}).with(0, places).local_shape()[0] != q.size(1) ||
                           !std::is_sorted(places.begin(), places.end(),
@@ -60,12 +67,17 @@ void check_shapes(const Tensor& q, const Tensor& k, const Tensor& v,
 // f64 sums are ordinary ones, which blocks would change.
 Variable attend(const Variable& q, const Variable& k, const Variable& v,
                 const AttentionOptions& options) {
-  const AttentionInputs in{q.value(), k.value(), v.value(), options};
+  AttentionInputs in{q.value(), k.value(), v.value(), options};
+  std::vector inputs{q, k, v};
+  if (const std::optional<Variable> sinks = std::exchange(in.options.sinks, {})) {
+    in.sinks = reshape(cast(sinks->value(), wide_dtype(q.dtype())), {in.q.size(1), 1, 1});
+    inputs.push_back(*sinks);
+  }
   const bool is_long = (options.query_places.empty() ? in.q : in.k).size(2) > long_queries &&
-                       in.q.dtype() != DType::f64 && in.q.numel() > 0 && in.k.numel() > 0;
+                       in.q.dtype() != DType::f64 && in.q.numel() > 0 && in.v.numel() > 0;
   const Attended result = is_long ? attend_in_blocks(in, queries_in_a_block) : attend_at_once(in);
   return record(
-      OpKind::local, "attention", transpose(result.output, 1, 2), {q, k, v},
+      OpKind::local, "attention", transpose(result.output, 1, 2), inputs,
       [backward = result.backward](const Tensor& dy) { return backward(transpose(dy, 1, 2)); });
 }
 

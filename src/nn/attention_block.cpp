@@ -96,9 +96,17 @@ AttentionBlock::AttentionBlock(const AttentionInputs& in, const Slice& part, con
   }
   if (options.bias) z = z + cast(part_of(*options.bias, part), wide);
   z = select(visible_, z, -HUGE_VAL);
-  rows_.top = rows != nullptr ? of_queries(rows->top) : unsqueeze(max(z, -1), -1);
-  z = exp(z - rows_.top);
-  rows_.total = rows != nullptr ? of_queries(rows->total) : unsqueeze(sum(z, -1), -1);
+  if (rows != nullptr) {
+    rows_ = {of_queries(rows->top), of_queries(rows->total)};
+    z = exp(z - rows_.top);
+  } else {
+    rows_.top = unsqueeze(max(z, -1), -1);
+    if (in.sinks) rows_.top = maximum(rows_.top, part_of(*in.sinks, part));
+    z = exp(z - rows_.top);
+    Sum total = Sum::over(z, {-1}).reshape(rows_.top.shape());
+    if (in.sinks) total += Sum(exp(part_of(*in.sinks, part) - rows_.top));
+    rows_.total = total.round(wide);
+  }
   p_ = z / rows_.total;
   // A row without a key is NaN so far.
   if (options.mask || options.bias) p_ = select(visible_, p_, 0);
@@ -125,11 +133,19 @@ AttentionBlock::Backward AttentionBlock::backward(const Tensor& output_gradient,
           Sum::masked_matmul(transpose(drop_(p_)), dy, transpose(visible_)), centre};
 }
 
+// A sink is a key whose dp is 0.
+Sum sinks_gradient(const Tensor& sinks, const AttentionBlock::Rows& rows, const Tensor& centres) {
+  const Tensor shares = select(equal(sinks, -HUGE_VAL), 0, exp(sinks - rows.top) / rows.total);
+  return Sum::product(shares, -centres, {0, 2, 3});
+}
+
 Attended attend_at_once(const AttentionInputs& in) {
   const AttentionBlock all(in, Slice(in.scores()));
-  return {all.output(), [all](const Tensor& dy) {
+  return {all.output(), [all, sinks = in.sinks](const Tensor& dy) {
             const auto [dq, dk, dv, centre] = all.backward(dy);
-            return std::vector{dq, dk, dv};
+            std::vector gradients{dq, dk, dv};
+            if (sinks) gradients.push_back(sinks_gradient(*sinks, all.rows(), centre));
+            return gradients;
           }};
 }
 

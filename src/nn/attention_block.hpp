@@ -9,12 +9,14 @@
 
 namespace goldshard {
 
-/// q [B, H, T, D]; k and v [B, H, S, D].
+/// q [B, H, T, D]; k [B, H, S, D]; v [B, H, S, E].
 struct AttentionInputs {
   Tensor q;
   Tensor k;
   Tensor v;
   AttentionOptions options;
+  /// [H, 1, 1], widened. Those of the options are not read.
+  std::optional<Tensor> sinks = {};
 
   [[nodiscard]] Shape scores() const { return {q.size(0), q.size(1), q.size(2), k.size(2)}; }
   /// Which of the S positions the queries are.
@@ -29,7 +31,8 @@ struct AttentionInputs {
 /// of all of them.
 class AttentionBlock {
  public:
-  /// For each query, as [B, H, T, 1]: its largest score, and the sum of its exponentials.
+  /// For each query, as [B, H, T, 1]: its largest score, and the sum of its exponentials. A sink
+  /// counts in both.
   struct Rows {
     Tensor top;
     Tensor total;
@@ -65,6 +68,10 @@ class AttentionBlock {
   Rows rows_;
   Tensor p_;
 };
+
+/// The terms of the sinks' gradient [H], from the rows and the centres of all queries.
+[[nodiscard]] Sum sinks_gradient(const Tensor& sinks, const AttentionBlock::Rows& rows,
+                                 const Tensor& centres);
 
 /// Of booleans [..., T, S] for one head: from the first key that a query sees to the last, or else
 /// the first key alone.

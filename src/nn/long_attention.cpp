@@ -44,13 +44,13 @@ void for_each_block(const AttentionInputs& in, std::int64_t queries_at_once, Vis
   });
 }
 
-std::int64_t flops_of_a_product(const AttentionInputs& in) {
-  return 2 * in.q.numel() * in.k.size(2);
+std::int64_t forward_flops(const AttentionInputs& in) {
+  return 2 * numel(in.scores()) * (in.k.size(3) + in.v.size(3));
 }
 
 std::vector<Sum> backward_in_blocks(const AttentionInputs& in, const AttentionBlock::Rows& rows,
                                     const Tensor& dy, std::int64_t queries_at_once) {
-  const CountedAs counted(4 * flops_of_a_product(in));
+  const CountedAs counted(2 * forward_flops(in));
   const std::int64_t width = in.q.size(3);
   SumInBlocks dq(in.q.shape());
   SumInBlocks dk(in.k.shape());
@@ -60,7 +60,7 @@ std::vector<Sum> backward_in_blocks(const AttentionInputs& in, const AttentionBl
     const AttentionBlock::Backward terms = AttentionBlock(in, part, &rows).backward(dy);
     dq.add(query * width, terms.dq);
     dk.add(key * width, terms.dk);
-    dv.add(key * width, terms.dv);
+    dv.add(key * in.v.size(3), terms.dv);
     centres.put(query, terms.centre);
   });
 
@@ -71,9 +71,11 @@ std::vector<Sum> backward_in_blocks(const AttentionInputs& in, const AttentionBl
         scores_of_head(in.scores(), index / size).with(axis, Range{index % size, index % size + 1});
     return AttentionBlock(in, part, &rows).backward(dy, &centre);
   };
-  return {dq.finish(width, [=](std::int64_t query) { return line(2, query).dq; }),
-          dk.finish(width, [=](std::int64_t key) { return line(3, key).dk; }),
-          dv.finish(width, [=](std::int64_t key) { return line(3, key).dv; })};
+  std::vector gradients{dq.finish(width, [=](std::int64_t query) { return line(2, query).dq; }),
+                        dk.finish(width, [=](std::int64_t key) { return line(3, key).dk; }),
+                        dv.finish(in.v.size(3), [=](std::int64_t key) { return line(3, key).dv; })};
+  if (in.sinks) gradients.push_back(sinks_gradient(*in.sinks, rows, centres.tensor()));
+  return gradients;
 }
 
 }  // namespace
@@ -86,13 +88,13 @@ Range seen_keys(const Tensor& visible) {
 }
 
 Attended attend_in_blocks(const AttentionInputs& in, std::int64_t queries_at_once) {
-  const CountedAs counted(2 * flops_of_a_product(in));
-  const TensorInBlocks output(in.q.shape(), in.q.dtype());
+  const CountedAs counted(forward_flops(in));
+  const TensorInBlocks output(with_size(in.q.shape(), 3, in.v.size(3)), in.q.dtype());
   const TensorInBlocks top(with_size(in.q.shape(), 3, 1), DType::f32);
   const TensorInBlocks total(top.tensor().shape(), DType::f32);
   for_each_block(in, queries_at_once, [&](const Slice& part, std::int64_t query, std::int64_t) {
     const AttentionBlock block(in, part);
-    output.put(query * in.q.size(3), block.output());
+    output.put(query * in.v.size(3), block.output());
     top.put(query, block.rows().top);
     total.put(query, block.rows().total);
   });

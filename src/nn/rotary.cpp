@@ -6,20 +6,34 @@
 
 #include "autodiff/record.hpp"
 #include "core/elementary.hpp"
+#include "core/indexing.hpp"
 #include "tensor/widening.hpp"
 
 namespace goldshard {
 namespace {
 
+// The first and the second features of all pairs, each in its place.
+Tensor paired(const Tensor& first, const Tensor& second, RotaryPairs pairs) {
+  if (pairs == RotaryPairs::halves) return concatenate({first, second}, 3);
+  return reshape(stack({first, second}, 4), with_size(first.shape(), 3, 2 * first.size(3)));
+}
+
+// In the place of each feature, the other one of its pair.
+Tensor partners(const Tensor& x, RotaryPairs pairs) {
+  const std::int64_t half = x.size(3) / 2;
+  if (pairs == RotaryPairs::halves)
+    return concatenate({slice(x, 3, {half, 2 * half}), slice(x, 3, {0, half})}, 3);
+  return paired(take(x, 3, 2 * arange(half) + 1), take(x, 3, 2 * arange(half)), pairs);
+}
+
 // (a, b) becomes (a·cos - b·sin, b·cos + a·sin), given `sines` as (-sin, sin). Features for which
 // there is no angle stay.
-Sum turn(const Tensor& x, const Tensor& cosines, const Tensor& sines) {
+Sum turn(const Tensor& x, const Tensor& cosines, const Tensor& sines, RotaryPairs pairs) {
   const std::int64_t rotated = cosines.size(3);
-  const auto parts = split(x, 3, {rotated / 2, rotated / 2, x.size(3) - rotated});
-  Sum y = Sum::product(slice(x, 3, {0, rotated}), cosines) +
-          Sum::product(concatenate({parts[1], parts[0]}, 3), sines);
+  const auto parts = split(x, 3, {rotated, x.size(3) - rotated});
+  Sum y = Sum::product(parts[0], cosines) + Sum::product(partners(parts[0], pairs), sines);
   if (rotated == x.size(3)) return y;
-  return y.pad(3, 0, x.size(3)) + Sum(parts[2]).pad(3, rotated, x.size(3));
+  return y.pad(3, 0, x.size(3)) + Sum(parts[1]).pad(3, rotated, x.size(3));
 }
 
 // f32 [B or 1, T, 1, 1]
@@ -58,14 +72,15 @@ Variable rotary(const Variable& x, const Tensor& frequencies, const RotaryOption
   const Tensor angles = positions_of(x.shape(), options) * cast(frequencies, DType::f32);
   const Tensor c = cos(angles) * options.scale;
   const Tensor s = sin(angles) * options.scale;
-  const Tensor cosines = concatenate({c, c}, 3);  // [B or 1, T, 1, rotated]
-  const Tensor sines = concatenate({-s, s}, 3);
+  const RotaryPairs pairs = options.pairs;
+  const Tensor cosines = paired(c, c, pairs);  // [B or 1, T, 1, rotated]
+  const Tensor sines = paired(-s, s, pairs);
   Indexing indexing;
   if (!options.positions) indexing.first_position = options.first_position;
   return indexed(
       indexing,
-      record(OpKind::local, "rotary", turn(x.value(), cosines, sines).round(x.dtype()), {x},
-             [=](const Tensor& dy) { return Gradients{turn(dy, cosines, -sines)}; }));
+      record(OpKind::local, "rotary", turn(x.value(), cosines, sines, pairs).round(x.dtype()), {x},
+             [=](const Tensor& dy) { return Gradients{turn(dy, cosines, -sines, pairs)}; }));
 }
 
 }  // namespace goldshard

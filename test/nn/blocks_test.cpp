@@ -23,7 +23,7 @@ AttentionInputs inputs(const AttentionOptions& options, DType dtype = DType::f32
 
 void check_blocks(const AttentionInputs& in) {
   const DType dtype = in.q.dtype();
-  const Tensor dy = heads(queries, "dy", dtype);
+  const Tensor dy = slice(heads(queries, "dy", dtype), 3, {0, in.v.size(3)});
   const Attended plain = attend_at_once(in);
   const std::vector<Sum> wanted = plain.backward(dy);
   for (const std::int64_t block : {1, 8, 64}) {
@@ -40,7 +40,7 @@ void check_blocks(const AttentionInputs& in) {
   }
 }
 
-TEST_CASE("attention in blocks, with each option") {
+TEST_CASE("attention in blocks, with each option, and also with sinks and narrower values") {
   const Tensor mask = less(normal({2, 1, queries, keys}, {.name = "mask"}), -1);
   const std::vector<AttentionOptions> all{
       {},
@@ -54,7 +54,11 @@ TEST_CASE("attention in blocks, with each option") {
   for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
     for (const AttentionOptions& options : all) {
       INFO(to_string(dtype), ", options ", &options - all.data());
-      check_blocks(inputs(options, dtype));
+      AttentionInputs in = inputs(options, dtype);
+      check_blocks(in);
+      in.sinks = Tensor({2, 1, 1}, {1.5, dtype == DType::f16 ? -HUGE_VAL : -0.5});
+      in.v = slice(in.v, 3, {0, 3});
+      check_blocks(in);
     }
   }
 }

@@ -47,6 +47,55 @@ TEST_CASE("so they do with windows, caps, masks, positions and partial turns") {
   CHECK_GRADIENTS(rotary(x[0], rotary_frequencies(4, 10), options), noise({2, 2, 2, 5}));
 }
 
+TEST_CASE("so they do with sinks, wider values and interleaved pairs") {
+  const Tensor q = noise({2, 3, 4, 2});
+  const Tensor k = noise({2, 3, 2, 2}, 2);
+  const Tensor v = noise({2, 3, 2, 5}, 3);
+  const Tensor mask({3}, {0, 1, 1}, DType::boolean);
+  CHECK_GRADIENTS(attention(x[0], x[1], x[2], {.sinks = x[3]}), q, k, v, noise({4}, 4));
+  CHECK_GRADIENTS(
+      attention(x[0], x[1], x[2], {.dropout = {0.3}, .softcap = 0.7, .mask = mask, .sinks = x[3]}),
+      q, k, v, noise({4}, 4));
+  CHECK_GRADIENTS(rotary(x[0], rotary_frequencies(4, 10),
+                         {.first_position = 2, .partial = true, .pairs = RotaryPairs::interleaved}),
+                  noise({2, 2, 2, 5}));
+}
+
+TEST_CASE("a sink is one more key, whose value is zero") {
+  const Variable q(noise({2, 5, 2, 4}));
+  const Variable k(noise({2, 6, 2, 4}, 2));
+  const Variable v(noise({2, 6, 2, 3}, 3));
+  const Tensor sinks({2}, {4, -1});
+  const auto with_first = [](const Variable& x) {
+    return concatenate({constant(zeros({2, 1, 2, x.shape()[3]})), x}, 1);
+  };
+  const Tensor bias = concatenate({reshape(sinks, {2, 1, 1}), zeros({2, 1, 6})}, 2);
+  CHECK(same_bits(attention(q, k, v, {.sinks = constant(sinks)}).value(),
+                  attention(q, with_first(k), with_first(v), {.bias = bias}).value()));
+  CHECK_REFUSES(attention(q, k, v, {.sinks = constant(zeros({3}))}), "each of the 2 query heads");
+  CHECK_REFUSES(attention(q, k, slice(v, 1, {0, 5})), "v [B, S, KV, E]");
+}
+
+TEST_CASE("a sink of -inf is the same as none, even for a query that has no key") {
+  const Variable x(noise({1, 3, 1, 2}));
+  const Variable sinks(full({1}, -HUGE_VAL));
+  const Tensor mask({3}, {0, 1, 1}, DType::boolean);
+  const Variable y = attention(x, x, x, {.mask = mask, .sinks = sinks});
+  backward(y, noise(y.shape(), 2));
+  CHECK(same_bits(y.value(), attention(x, x, x, {.mask = mask}).value()));
+  CHECK(same_bits(sinks.grad(), zeros({1})));
+}
+
+TEST_CASE("interleaved pairs are the halves' pairs, with the features in another order") {
+  const Variable x(noise({2, 3, 2, 7}));
+  const Tensor order({7}, {0, 2, 4, 1, 3, 5, 6}, DType::i64);
+  const Tensor table = rotary_frequencies(6, 10);
+  CHECK(
+      same_bits(take(rotary(x, table, {.partial = true, .pairs = RotaryPairs::interleaved}).value(),
+                     3, order),
+                rotary(take(x, 3, order), table, {.partial = true}).value()));
+}
+
 TEST_CASE("a query averages the values that its window and mask leave, or gives zeros") {
   const Variable flat = constant(zeros({1, 4, 1, 1}));
   const auto attend = [&](const AttentionOptions& options, double second = 2) {

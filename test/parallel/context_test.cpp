@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include <goldshard/nn/parameter.hpp>
 #include <goldshard/parallel/context.hpp>
 
 #include "support/gradients.hpp"
@@ -66,6 +67,28 @@ TEST_CASE("so has attention over rows that are long enough to be taken in blocks
     for (const std::string kind : {"causal", "window", "documents", "dropout"})
       check_context(group, ContextOrder::zigzag, {2, 531, 1, 2}, DType::f32, kind);
   });
+}
+
+TEST_CASE("the ranks' terms of the sinks' gradient add up to the dense bits") {
+  for (const std::int64_t length : {2, 11, 300}) {
+    const Tensor q = noise({2, length, 2, 4}, 1);
+    const Tensor k = noise({2, length, 1, 4}, 2);
+    const Tensor v = noise({2, length, 1, 3}, 3);
+    const Tensor dy = noise({2, length, 2, 3}, 4);
+    const Parameter dense("sinks", noise({2}, 5));
+    const Variable expected = attention(constant(q), constant(k), constant(v), {.sinks = dense});
+    backward(expected, dy);
+    const Tensor gradient = dense.grad();
+    on_ranks(3, [&](const Group& group) {
+      const ContextSplit context(length, group);
+      const auto own = [&](const Tensor& x) { return Variable(context.own(x)); };
+      const Parameter sinks("sinks", dense.master(), {.summed_over = {group}});
+      const Variable y = context.attention(own(q), own(k), own(v), {.sinks = sinks});
+      backward(y, context.own(dy));
+      CHECK(same_bits(y.value(), context.own(expected.value())));
+      CHECK(same_bits(sinks.grad(), gradient));
+    });
+  }
 }
 
 TEST_CASE("zigzag pairs early positions with late ones") {

@@ -28,16 +28,27 @@ struct AttentionOptions {
   std::optional<Tensor> documents = {};
   /// Which of the S positions the T queries are, in rising order, if they are not the last.
   std::vector<Range> query_places = {};
+  /// Floats [H] of any dtype: one more score in each row of a head, which has no value, as in
+  /// gpt-oss. It is not scaled, capped, masked or dropped out. A sink of -inf is the same as none.
+  std::optional<Variable> sinks = {};
 };
 
-/// softmax(q kᵀ · scale) v, for q [B, T, H, D] and k, v [B, S, KV, D]; the result is shaped like q.
-/// Each run of H / KV query heads shares a key and value head. Except in f64, memory grows with
-/// T + S and not with their product.
+/// softmax(q kᵀ · scale) v, for q [B, T, H, D], k [B, S, KV, D] and v [B, S, KV, E]. The result is
+/// [B, T, H, E]. Each run of H / KV query heads shares a key and value head. Except in f64, memory
+/// grows with T + S and not with their product.
 [[nodiscard]] Variable attention(const Variable& q, const Variable& k, const Variable& v,
                                  const AttentionOptions& options = {});
 
 /// The angle per position of each pair of a head's features: f32 [head_dim / 2].
 [[nodiscard]] Tensor rotary_frequencies(std::int64_t head_dim, double theta = 10000);
+
+/// Which two of the d turning features make pair i.
+enum class RotaryPairs {
+  /// (i, i + d/2), as in Llama.
+  halves,
+  /// (2i, 2i + 1), as in GPT-J and DeepSeek.
+  interleaved,
+};
 
 struct RotaryOptions {
   /// The position of the first of the T rows.
@@ -48,9 +59,10 @@ struct RotaryOptions {
   double scale = 1;
   /// Allows fewer than D/2 frequencies. With d/2 of them, the first d features turn.
   bool partial = false;
+  RotaryPairs pairs = RotaryPairs::halves;
 };
 
-/// Turns the pairs (i, i + D/2) of x [B, T, H, D], as transformers' Llama does.
+/// Turns pairs of the features of x [B, T, H, D], each by its position times its frequency.
 [[nodiscard]] Variable rotary(const Variable& x, const Tensor& frequencies,
                               const RotaryOptions& options = {});
 

@@ -32,7 +32,8 @@ class ContextSplit {
 
   /// `attention` for this rank's positions of q, k and v. A mask, a bias or a dropout's slice has
   /// this rank's queries and all keys; that slice is the default. `query_places` must be left out.
-  /// Collective, in backward too.
+  /// `sinks` are a weight like any other: each rank has the terms of its own queries. Collective,
+  /// in backward too.
   [[nodiscard]] Variable attention(const Variable& q, const Variable& k, const Variable& v,
                                    AttentionOptions options = {}) const;
 
