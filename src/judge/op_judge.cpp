@@ -147,6 +147,7 @@ OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSou
   for (auto& [name, ours] : outputs) {
     if (kernel.contains(name)) read(name, ours);
   }
+  if (op.clear_unspecified != nullptr) op.clear_unspecified(call, theirs);
   for (const std::string& name : op.extras) {
     if (kernel.contains(name)) theirs[*call.extras.insert(name).first] = kernel.read(name);
   }

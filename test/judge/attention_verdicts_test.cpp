@@ -139,6 +139,64 @@ TEST_CASE("without any key, a result other than zeros fails") {
   CHECK(bench.verdict(ones({1, 2, 1, 4})) != "pass");
 }
 
+// What a kernel gives that knows no sinks, and then scales each row by sigmoid(lse - sink).
+NamedTensors with_sink(const PlainAttention& plain, double sink) {
+  const Tensor total = row_sums(exp(plain.scores(DType::f32)));
+  const Tensor kept = cast(total / (total + std::exp(sink)), plain.q.dtype());
+  return {{"out", plain.fused() * PlainAttention::as_head(kept)},
+          {"lse", reshape(log(total + std::exp(sink)), {1, 1, -1})}};
+}
+
+TEST_CASE("a sink counts once in each row and in its lse, and is not scaled") {
+  for (const DType dtype : {DType::f32, DType::f16, bf16}) {
+    CAPTURE(to_string(dtype));
+    PlainAttention all(dtype, 48, 48, 32);
+    all.v = noise({48, 20}, "v", dtype);
+    const PlainAttention plain = all.seeing(greater_equal(all.ages(), 0));
+    const OpBench bench("attention", plain.inputs({{"sinks", full({1}, 2.5, dtype)}}));
+    CHECK(bench.verdict(with_sink(plain, 2.5)) == "pass");
+    CHECK(bench.verdict({{"lse", with_sink(plain, -HUGE_VAL).at("lse")}}) != "pass");
+    for (const auto& [sink, words] : {std::pair{-HUGE_VAL, "left out"},
+                                      {2.5 + std::log(2.0), "counts 2 times"},
+                                      {2.5 + std::log(8.0), "counts 8 times"},
+                                      {2.5 * plain.scale(), "scaled like the scores"},
+                                      {2.5 * std::log(2.0), "log2(e)"}})
+      CHECK(bench.names({{"out", with_sink(plain, sink).at("out")}}, "attention-sink", words));
+  }
+}
+
+TEST_CASE("values of another width leave the scale alone, and the other mistakes are still named") {
+  PlainAttention right(bf16, 16, 256, 48);
+  right.v = noise({256, 32}, "v", bf16);
+  const Tensor dy = noise({16, 32}, "dy", bf16);
+  const OpBench bench("attention", right.inputs({{"out.grad", PlainAttention::as_head(dy)}}),
+                      unmasked);
+  check_correct(bench, right);
+  CHECK(bench.verdict(right.eager_gradients(dy)) == "pass");
+  CHECK(bench.verdict(right.seeing(less(arange(256), 192)).fused()) == "lost-keys");
+  PlainAttention wrong = right;
+  wrong.q = wide(right.q) * std::sqrt(48.0 / 32);
+  CHECK(
+      bench.names({{"out", cast(wrong.fused(), bf16)}}, "attention-scale", "width of the values"));
+}
+
+TEST_CASE("ranks, the order of axes and the sinks' dtype change no bit of attention with sinks") {
+  NamedTensors inputs{{"q", noise({3, 5, 4, 8}, "q")},
+                      {"k", noise({3, 7, 2, 8}, "k")},
+                      {"v", noise({3, 7, 2, 6}, "v")},
+                      {"sinks", noise({4}, "sinks", bf16)},
+                      {"out.grad", noise({3, 5, 4, 6}, "dy")}};
+  const NamedTensors dense = OpBench("attention", inputs).ours();
+  REQUIRE(dense.contains("sinks.grad"));
+  const auto swapped = [](const Tensor& x) { return x.ndim() == 4 ? transpose(x, 1, 2) : x; };
+  for (auto& [name, x] : inputs) x = wide(swapped(x));
+  for (const int ranks : {2, 4}) {
+    const OpBench split("attention", inputs, {.ranks = ranks, .heads_first = true});
+    for (const auto& [name, x] : dense)
+      CHECK(same_bits(cast(swapped(split.ours().at(name)), x.dtype()), x));
+  }
+}
+
 TEST_CASE("a soft cap, a float mask, lse and the other order of axes") {
   const PlainAttention plain(DType::f32, 5, 7, 8);
   const Tensor bias = noise({5, 7}, "bias");

@@ -162,6 +162,31 @@ TEST_CASE("rotary frequencies in 16 bits are named") {
   CHECK(bench.verdict(with(DType::f16)) == "rotary-precision");
 }
 
+TEST_CASE("rotary with either pairs passes its own, and names the other") {
+  const Tensor x = noise({2, 9, 2, 10}, "x", bf16);
+  const Tensor table = rotary_frequencies(6, 10);
+  const Tensor angles = reshape(arange(9, DType::f32), {9, 1, 1}) * table;
+  // Features `first` and `second` make the pairs, and the last four stay.
+  const auto turned = [&](const Tensor& first, const Tensor& second) {
+    const Tensor a = take(x, 3, first);
+    const Tensor b = take(x, 3, second);
+    const Tensor c = cast(cos(angles), bf16);
+    const Tensor s = cast(sin(angles), bf16);
+    const Tensor places = concatenate({first, second, arange({6, 10})}, 0);
+    return take(concatenate({a * c - b * s, b * c + a * s, slice(x, 3, {6, 10})}, 3), 3,
+                argmax(cast(equal(unsqueeze(arange(10), 1), places), DType::i32), 1));
+  };
+  const Tensor halves = turned(arange(3), arange(3) + 3);
+  const Tensor neighbours = turned(2 * arange(3), 2 * arange(3) + 1);
+  const NamedTensors inputs{{"x", x}, {"frequencies", table}};
+  const OpBench plain("rotary", inputs);
+  const OpBench interleaved("rotary", inputs, {.pairs = RotaryPairs::interleaved});
+  CHECK(plain.verdict(halves) == "pass");
+  CHECK(plain.verdict(neighbours) == "rotary-pairs");
+  CHECK(interleaved.verdict(neighbours) == "pass");
+  CHECK(interleaved.verdict(halves) == "rotary-pairs");
+}
+
 TEST_CASE("the resolution of every op is the least factor that fails") {
   for (const Op& op : ordinary_ops()) {
     if (op.is_exact()) continue;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <goldshard/kernels/judge.hpp>
+
 #include "judge/op_judge.hpp"
 #include "support/files.hpp"
 
@@ -34,6 +36,16 @@ class OpBench {
 
   [[nodiscard]] std::string verdict(const Tensor& out) const {
     return verdict(NamedTensors{{"out", out}});
+  }
+
+  /// Whether the kernel's first result fails with this cause, and these words in its explanation.
+  [[nodiscard]] Verdict names(const NamedTensors& kernel, const std::string& cause,
+                              const std::string& words) const {
+    const Diagnosis found = judged(kernel).outputs.at(0).diagnosis.value_or(Diagnosis());
+    const bool fits = found.cause == cause && found.explanation.find(words) != std::string::npos;
+    return {
+        .report = "wanted \"" + words + "\", and found " + found.cause + ": " + found.explanation,
+        .status = fits ? Status::pass : Status::fail};
   }
 
  private:

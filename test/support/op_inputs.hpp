@@ -15,7 +15,8 @@ namespace goldshard::test {
   return ops;
 }
 
-/// Random inputs of the shapes that the table asks for, with every optional one but masks.
+/// Random inputs of the shapes that the table asks for, with every optional one but masks and
+/// sinks.
 [[nodiscard]] inline NamedTensors inputs_for(const Op& op, DType dtype) {
   const std::map<std::string, Shape> shapes{{"M, K", {5, 64}},
                                             {"K, N", {64, 12}},
@@ -33,7 +34,9 @@ namespace goldshard::test {
                                             {"R, ...", {3, 4}},
                                             {"R, N, ...", {3, 6, 2}},
                                             {"B, T, H, D", {2, 3, 4, 8}},
-                                            {"B, S, KV, D", {2, 5, 2, 8}}};
+                                            {"B, T, H, E", {2, 3, 4, 8}},
+                                            {"B, S, KV, D", {2, 5, 2, 8}},
+                                            {"B, S, KV, E", {2, 5, 2, 8}}};
   const QuantizedTensor packed = quantize(cast(normal({12, 64}, {}), dtype));
   NamedTensors inputs{
       {"w", packed.codes()}, {"scales", packed.scales()}, {"biases", packed.biases()}};

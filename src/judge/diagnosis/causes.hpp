@@ -5,12 +5,14 @@ namespace goldshard::cause {
 
 inline constexpr const char* attention_mask = "attention-mask";
 inline constexpr const char* attention_scale = "attention-scale";
+inline constexpr const char* attention_sink = "attention-sink";
 inline constexpr const char* bias_per_rank = "bias-per-rank";
 inline constexpr const char* block_axis = "block-axis";
 inline constexpr const char* double_counted = "double-counted";
 inline constexpr const char* early_saturation = "early-saturation";
 inline constexpr const char* epsilon = "epsilon";
 inline constexpr const char* expert_weights = "expert-weights";
+inline constexpr const char* group_offsets = "group-offsets";
 inline constexpr const char* kv_heads = "kv-heads";
 inline constexpr const char* local_positions = "local-positions";
 inline constexpr const char* local_statistic = "local-statistic";

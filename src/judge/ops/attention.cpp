@@ -141,11 +141,12 @@ AttentionOptions options_of(const OpCall& call, const AttentionCall& at, const G
 
 // Ranks share out the samples.
 NamedTensors run_attention(const OpCall& call, const AttentionCall& at, const Group& world) {
-  const AttentionOptions options = options_of(call, at, world);
   const auto transposed = [&](const Variable& x) {
     return call.settings.heads_first ? transpose(x, 1, 2) : x;
   };
   return differentiate(call, call.dtype, [&](const Variables& inputs) {
+    AttentionOptions options = options_of(call, at, world);
+    if (call.has("sinks")) options.sinks = copy_to_region(inputs.at("sinks"), world);
     std::vector<Variable> qkv;
     for (const char* name : {"q", "k", "v"})
       qkv.push_back(transposed(own_rows(inputs.at(name), world)));
@@ -158,10 +159,11 @@ std::vector<Op> attention_ops() {
            "Causal by default; KV divides H",
            {{"q", "B, T, H, D"},
             {"k", "B, S, KV, D"},
-            {"v", "B, S, KV, D"},
+            {"v", "B, S, KV, E"},
             {"mask", "*", OpInput::Kind::any, true},
             {"cu_seqlens", "L", OpInput::Kind::integer, true},
-            optional_input(upstream_name, "B, T, H, D")},
+            optional_input("sinks", "H"),
+            optional_input(upstream_name, "B, T, H, E")},
            {"--scale", "--mask", "--window", "--softcap", "--layout", "--out-dtype"},
            [](const OpCall& call, const Group& world) {
              return run_attention(call, AttentionCall(call), world);

@@ -10,11 +10,11 @@ class AttentionCall {
   /// Throws InputError if the heads, the mask or the documents do not fit.
   explicit AttentionCall(const OpCall& call);
 
-  /// q, k, v or out.grad as [B, H or KV, T or S, D].
+  /// q, k, v or out.grad as [B, H or KV, T or S, D or E].
   [[nodiscard]] Tensor by_head(const std::string& name) const;
   /// From those axes to the call's own, or back.
   [[nodiscard]] Tensor swapped(const Tensor& x) const;
-  /// The rows [T or S, D] that a query head of a sample works on, in f64.
+  /// The rows [T or S, D or E] that a query head of a sample works on, in f64.
   [[nodiscard]] Tensor of_head(const std::string& name, std::int64_t sample,
                                std::int64_t head) const;
 

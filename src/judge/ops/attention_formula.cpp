@@ -1,5 +1,6 @@
 // The formula of attention, one head at a time and in blocks of queries. Its errors are those of an
-// eager kernel, which stores every step, and those of a fused one.
+// eager kernel, which stores every step, and those of a fused one. A sink is one more key, whose
+// score is given and whose value is zero.
 
 #include <algorithm>
 #include <cmath>
@@ -48,6 +49,15 @@ Bounded left_beside(double huge, const Bounded& scores) {
           }};
 }
 
+// Where a kernel may find the largest score of a row.
+Tensor may_be_top(const Bounded& scores) {
+  const auto moved = [&](double sign) {
+    return scores.tensor(
+        [=](const bounds::Number& n) { return n.value + sign * bounds::reach(n); });
+  };
+  return greater_equal(moved(1), unsqueeze(max(moved(-1), -1), -1));
+}
+
 class Formula {
  public:
   explicit Formula(const OpCall& call)
@@ -65,9 +75,9 @@ class Formula {
     const Tensor all_dy = has_gradients ? at_.of_head(upstream_name, sample, head) : all_q;
     const std::int64_t rows = std::max(block_scores / all_k.size(0), least_queries);
     const std::int64_t blocks = ceil_div(all_q.size(0), rows);
-    const Shape gradients = has_gradients ? all_k.shape() : Shape{0};
-    bounds::Product dk(gradients, blocks, with_keys_);
-    bounds::Product dv(gradients, blocks, form());
+    bounds::Product dk(has_gradients ? all_k.shape() : Shape{0}, blocks, with_keys_);
+    bounds::Product dv(has_gradients ? all_v.shape() : Shape{0}, blocks, form());
+    const Bounded sink = sink_of(head);
     Parts parts;
     for (std::int64_t first = 0; first < all_q.size(0); first += rows) {
       const bounds::OneOfBlocks one(static_cast<double>(blocks));
@@ -75,7 +85,7 @@ class Formula {
       const Tensor bias = at_.bias(sample, head, queries);
       const Range seen = seen_keys(not_equal(bias, -HUGE_VAL));
       const Tensor k = slice(all_k, 0, seen);
-      const Tensor v = slice(all_v, 0, seen);
+      const Tensor v = and_sink(slice(all_v, 0, seen));
       const Bounded q(slice(all_q, 0, queries));
 
       // 1. The scores.
@@ -86,12 +96,15 @@ class Formula {
       const Curve capped = cap ? soft_cap({dtype_}, raw, *cap) : Curve{raw, 1.0};
 
       // 2. The probabilities, and the mean of the values by them.
-      const bounds::Softmax softmax(biased(cap ? keep(capped.value) : raw, slice(bias, 1, seen)),
-                                    dtype_);
+      const Bounded scores =
+          and_sink(biased(cap ? keep(capped.value) : raw, slice(bias, 1, seen)), sink);
+      const bounds::Softmax softmax(scores, dtype_);
       const std::optional<Bounded> factors = dropout(sample, head, queries, seen);
-      const auto dropped = [&](const Bounded& x) { return factors ? keep(x * *factors) : x; };
+      const auto dropped = [&](const Bounded& x) {
+        return factors ? keep(x * and_sink(*factors, 1.0)) : x;
+      };
       const Bounded out = factors ? matmul(dropped(keep(softmax.shares())), Bounded(v), form())
-                                  : softmax.mean_of(v, k, form());
+                                  : softmax.mean_of(v, and_sink(k), form());
       if (call_.wants("out")) parts["out"].push_back(out);
       if (call_.extras.contains("lse")) parts["lse"].push_back(softmax.log_sum());
       if (!has_gradients) continue;
@@ -99,7 +112,7 @@ class Formula {
       // 3. The probabilities once more. Fused kernels compute the scores again, and subtract the
       //    lse that they kept in f32.
       const Bounded dy(slice(all_dy, 0, queries));
-      const Bounded p = keep(again(softmax, product));
+      const Bounded p = keep(again(softmax, product, sink));
 
       // 4. ds = p · (dp - Σ p · dp). Fused kernels get that sum from the stored result, as
       //    Σ dy · out.
@@ -107,6 +120,16 @@ class Formula {
       const Bounded weighted = keep(softmax.unbalanced() * dp);
       const Bounded centre = keep(with_errors(row_sum(dy * keep(out)), row_sum(weighted)));
       Bounded ds = keep(with_errors(p * (dp - centre), keep(exactly(weighted))));
+      Bounded shares = dropped(p);
+      if (has_sinks_) {
+        // Eager code with sinks subtracts the largest score itself. Autograd then gives that one
+        // -Σ ds as well, which is 0 only without rounding.
+        const Bounded left = with_errors(row_sum(keep(exactly(ds))),
+                                         exactly(centre) * row_sum(softmax.unbalanced()));
+        ds = select(may_be_top(scores), keep(with_errors(ds, left)), ds);
+        parts["sinks.grad"].push_back(slice(ds, 1, {seen.size(), seen.size() + 1}));
+        for (Bounded* x : {&ds, &shares}) *x = slice(*x, 1, {0, seen.size()});
+      }
       if (call_.extras.contains("mask.grad")) parts["mask.grad"].push_back(over_all_keys(ds, seen));
       if (cap) ds = keep(keep(ds) * capped.slope);
       ds = times_scale(ds);
@@ -114,7 +137,7 @@ class Formula {
       // 5. The gradients of the inputs.
       parts["q.grad"].push_back(matmul(ds, Bounded(k), with_keys_));
       dk.add_transposed(ds, q, seen.begin);
-      dv.add_transposed(dropped(p), dy, seen.begin);
+      dv.add_transposed(shares, dy, seen.begin);
     }
     Results results;
     for (const auto& [name, all] : parts) results.emplace(name, concatenate(all));
@@ -126,8 +149,14 @@ class Formula {
   [[nodiscard]] Results joined(Parts& parts) const {
     Results all;
     for (auto& [name, heads] : parts) {
-      const Shape shape = at_.by_head(name == "k.grad" || name == "v.grad" ? "k" : "q").shape();
       Bounded x = concatenate(std::exchange(heads, {}));
+      const Shape shape = with_size(
+          at_.by_head(name == "k.grad" || name == "v.grad" ? "k" : "q").shape(), 3, x.shape()[1]);
+      if (name == "sinks.grad") {
+        const Tensor targets = broadcast_to(reshape(arange(shape[1]), {shape[1], 1, 1}), shape);
+        all.emplace(name, scatter_sum(x, targets, {shape[1]}, form()));
+        continue;
+      }
       if (name == "lse" || name == "mask.grad") {
         all.emplace(name, reshape(x, name == "lse" ? without_axis(shape, 3) : at_.scores));
         continue;
@@ -142,6 +171,21 @@ class Formula {
 
  private:
   [[nodiscard]] Bounded keep(const Bounded& x) const { return stored(x, dtype_); }
+
+  // Fused kernels multiply it by log2(e), and eager ones may cast it to the dtype of the scores.
+  [[nodiscard]] Bounded sink_of(std::int64_t head) const {
+    if (!has_sinks_) return -HUGE_VAL;
+    const Bounded sink = slice(call_.operand("sinks"), 0, {head, head + 1}) * 1.0;
+    return call_.dtype_of("sinks") == dtype_ ? sink : keep(sink);
+  }
+
+  // With the sink's column, if there is a sink; and keys or values with its row of zeros.
+  [[nodiscard]] Bounded and_sink(const Bounded& x, const Bounded& last) const {
+    return has_sinks_ ? bounds::concatenate({x, broadcast(last, {x.shape()[0], 1})}, 1) : x;
+  }
+  [[nodiscard]] Tensor and_sink(const Tensor& x) const {
+    return has_sinks_ ? concatenate({x, zeros({1, x.size(1)}, DType::f64)}, 0) : x;
+  }
 
   // Context ranks split the sums over positions, and none splits those over features.
   [[nodiscard]] const bounds::SumForm& form() const { return call_.placement.sums; }
@@ -172,10 +216,12 @@ class Formula {
   }
 
   // In a 16-bit step that adds no mask, it is lost beside the roundings of the scores.
-  [[nodiscard]] Bounded again(const bounds::Softmax& softmax, const Bounded& product) const {
+  [[nodiscard]] Bounded again(const bounds::Softmax& softmax, const Bounded& product,
+                              const Bounded& sink) const {
     if (call_.placement.dtype && dtype_ != DType::f32) return softmax.shares();
     const Bounded lse(softmax.true_log_sum());
-    return softmax.shares() * within_keys(exp(error_of(product * scale_) + error_of(lse + 0.0)));
+    const Bounded scores = and_sink(product * scale_, sink);
+    return softmax.shares() * within_keys(exp(error_of(scores) + error_of(lse + 0.0)));
   }
 
   // What dropout multiplies that block of probabilities by.
@@ -246,6 +292,7 @@ class Formula {
 
   const OpCall& call_;
   AttentionCall at_;
+  bool has_sinks_ = call_.has("sinks");
   DType dtype_;
   Bounded scale_;
   bounds::SumForm with_keys_;  // For products that have q or k as a factor.
@@ -254,7 +301,7 @@ class Formula {
 }  // namespace
 
 Results attention_formula(const OpCall& call) {
-  if (call["q"].numel() == 0 || call["k"].numel() == 0) return {};
+  if (call["q"].numel() == 0 || call["v"].numel() == 0) return {};
   const Shape scores = AttentionCall(call).scores;
   const Formula formula(call);
   std::vector<Results> heads(scores[0] * scores[1]);

@@ -62,8 +62,8 @@ int count_ranks(const Op& op, const Letters& letters, std::optional<int> given) 
 
 Op with_heads_first(Op op) {
   for (OpInput& input : op.inputs) {
-    if (input.shape == "B, T, H, D") input.shape = "B, H, T, D";
-    if (input.shape == "B, S, KV, D") input.shape = "B, KV, S, D";
+    if (input.shape.starts_with("B, T, H, ")) input.shape = text("B, H, T, ", input.shape.back());
+    if (input.shape.starts_with("B, S, KV, ")) input.shape = text("B, KV, S, ", input.shape.back());
   }
   return op;
 }
@@ -175,7 +175,9 @@ Mistakes mistakes_of(const Op& op, const OpCall& call, const NamedTensors& kerne
     return all;
   const auto& [first, shape, kind, is_optional] = op.inputs[0];
   const OpInput& last = op.inputs.back();
-  const bool keeps_shape = last.name == upstream_name ? last.shape == shape : shape != "..., N";
+  const bool keeps_shape = op.name == "attention"       ? call["v"].size(3) == call["q"].size(3)
+                           : last.name == upstream_name ? last.shape == shape
+                                                        : shape != "..., N";
   if (!keeps_shape) return all;
   all.push_back(left_unchanged(op.name, [first = first](const OpCall& given) {
     NamedTensors results{{"out", given[first]}};

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <goldshard/comm/collectives.hpp>
+#include <goldshard/nn/attention.hpp>
 #include <goldshard/nn/block_formats.hpp>
 #include <goldshard/nn/functions.hpp>
 #include <goldshard/nn/mma.hpp>
@@ -51,6 +52,7 @@ struct OpSettings {
   bool heads_first = false;
   double theta = 10000;
   std::int64_t position = 0;
+  RotaryPairs pairs = RotaryPairs::halves;
   double label_smoothing = 0;
   Quantization quantization = {};
   bool saturate = false;
@@ -220,6 +222,8 @@ struct Op {
   /// Sentences for the report, given the call, our results and any of the kernel's.
   std::vector<std::string> (*remarks)(const OpCall&, const NamedTensors&,
                                       const NamedTensors&) = nullptr;
+  /// Puts zeros where a kernel may leave anything in its results. Ours have zeros there.
+  void (*clear_unspecified)(const OpCall&, NamedTensors&) = nullptr;
 
   [[nodiscard]] bool is_exact() const {
     const auto* plain = formula.target<decltype(&exact)>();
@@ -239,6 +243,8 @@ struct Op {
 [[nodiscard]] std::vector<Op> norm_ops();
 [[nodiscard]] std::vector<Op> rotary_ops();
 [[nodiscard]] std::vector<Op> attention_ops();
+[[nodiscard]] Op grouped_matmul_op();
+[[nodiscard]] Op experts_op();
 [[nodiscard]] Op embedding_op();
 [[nodiscard]] Op cross_entropy_op();
 [[nodiscard]] Op adamw_op();

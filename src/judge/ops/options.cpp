@@ -53,6 +53,9 @@ void declare_layers(Flags& flags, OpSettings& settings) {
                "The axes of attention's tensors");
   flags.number("--theta", settings.theta, {0}, "The base of the rotary frequencies");
   flags.number("--position", settings.position, {0, 1 << 24}, "Of the first of the T tokens");
+  flags.choice("--pairs", settings.pairs,
+               {{"halves", RotaryPairs::halves}, {"interleaved", RotaryPairs::interleaved}},
+               "Rotary turns the features (i, i + D/2), or (2i, 2i + 1)");
   flags.number("--label-smoothing", settings.label_smoothing, {0, 1}, "As in PyTorch");
   flags.number("--bits", settings.quantization.bits, {2, 8}, "Of a code: 2, 3, 4, 5, 6 or 8");
   flags.number("--group-size", settings.quantization.group_size, {32, 128},

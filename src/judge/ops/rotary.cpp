@@ -1,5 +1,5 @@
 // Rotary embeddings: x cos + partner(x) sin, where feature i's partner is i + d/2 among the first
-// d. Ranks share out the samples.
+// d, or its neighbour. Ranks share out the samples.
 
 #include <cmath>
 
@@ -22,7 +22,8 @@ Tensor frequencies_of(const OpCall& call) {
 NamedTensors run_rotary(const OpCall& call, const Group& world) {
   RotaryOptions options{.first_position = call.settings.position,
                         .scale = call.settings.scale.value_or(1),
-                        .partial = true};
+                        .partial = true,
+                        .pairs = call.settings.pairs};
   if (call.has("positions")) options.positions = own_share(call["positions"], 0, world);
   return differentiate(call, call.dtype, [&](const Variables& inputs) {
     const Variable x = own_rows(inputs.at("x"), world);
@@ -43,6 +44,15 @@ Bounded angles_of(const OpCall& call) {
                          std::log(call.settings.theta));
 }
 
+// Transposes the first features, as a grid. That turns neighbouring pairs into halves, or back.
+Bounded regrouped(const Bounded& all, std::int64_t rows, std::int64_t columns) {
+  return all.viewed([=](const Tensor& x) {
+    const std::vector<Tensor> parts = split(x, 3, {rows * columns, x.size(3) - rows * columns});
+    const Tensor grid = reshape(parts[0], {x.size(0), x.size(1), x.size(2), rows, columns});
+    return concatenate({reshape(transpose(grid), parts[0].shape()), parts[1]}, 3);
+  });
+}
+
 Results rotary_formula(const OpCall& call) {
   const auto keep = [&](const Bounded& x) { return stored(x, call.dtype); };
   const Bounded angles = angles_of(call);
@@ -53,13 +63,17 @@ Results rotary_formula(const OpCall& call) {
   };
   const Bounded cosines = table(cos(angles));
   const Bounded sines = table(sin(angles));
-  const auto rotated = [&](const Bounded& x, const Bounded& sine) {
+  const auto in_halves = [&](const Bounded& x, const Bounded& sine) {
     const Bounded first = slice(x, 3, range_of(sizes, 0));
     const Bounded second = slice(x, 3, range_of(sizes, 1));
     return bounds::concatenate(
         {keep(first * cosines) - keep(second * sine), keep(second * cosines) + keep(first * sine),
          slice(x, 3, range_of(sizes, 2))},
         3);
+  };
+  const auto rotated = [&](const Bounded& x, const Bounded& sine) {
+    if (call.settings.pairs == RotaryPairs::halves) return in_halves(x, sine);
+    return regrouped(in_halves(regrouped(x, pairs, 2), sine), 2, pairs);
   };
   Results results;
   if (call.wants("out")) results.emplace("out", rotated(call.operand("x"), sines));
@@ -68,28 +82,18 @@ Results rotary_formula(const OpCall& call) {
   return results;
 }
 
-// From neighbouring pairs to pairs half a head apart, or back.
-Tensor regrouped(const Tensor& x, std::int64_t pairs, bool back) {
-  const std::vector<Tensor> parts = split(x, 3, {2 * pairs, x.size(3) - 2 * pairs});
-  const Shape grid{x.size(0), x.size(1), x.size(2), back ? 2 : pairs, back ? pairs : 2};
-  return concatenate({reshape(transpose(reshape(parts[0], grid)), parts[0].shape()), parts[1]}, 3);
-}
-
-NamedTensors with_neighbours(const OpCall& given) {
-  OpCall call = given;
-  const std::int64_t pairs = frequencies_of(call).numel();
-  for (auto& [name, x] : call.inputs) x = x.ndim() == 4 ? regrouped(x, pairs, false) : x;
-  NamedTensors results = run_rotary(call, Group());
-  for (auto& [name, y] : results) y = regrouped(y, pairs, true);
-  return results;
-}
-
 Mistakes rotary_mistakes(const OpCall& call, const NamedTensors&) {
-  Mistakes all{{cause::rotary_pairs, "neighbouring features rotate, and not i with i + D/2",
-                with_neighbours}};
+  Mistakes all;
   const auto add = [&](const char* cause, const std::string& claim, const auto& edit) {
     all.push_back(wrong_call(run_rotary, cause, claim, edit));
   };
+  if (call.settings.pairs == RotaryPairs::halves) {
+    add(cause::rotary_pairs, "neighbouring features rotate, and not i with i + D/2",
+        [](OpCall& c) { c.settings.pairs = RotaryPairs::interleaved; });
+  } else {
+    add(cause::rotary_pairs, "feature i rotates with i + D/2, and not with its neighbour",
+        [](OpCall& c) { c.settings.pairs = RotaryPairs::halves; });
+  }
   const Tensor right = frequencies_of(call);
   const auto with_table = [&](const char* cause, const std::string& claim, const Tensor& wrong) {
     add(cause, claim, [=](OpCall& c) { c.inputs["frequencies"] = wrong; });
@@ -125,12 +129,12 @@ Mistakes rotary_mistakes(const OpCall& call, const NamedTensors&) {
 
 std::vector<Op> rotary_ops() {
   return {{"rotary",
-           "Rotates the pairs (i, i + D/2)",
+           "Rotates the pairs (i, i + D/2), or (2i, 2i + 1)",
            {{"x", "B, T, H, D"},
             {"positions", "B, T", OpInput::Kind::integer, true},
             optional_input("frequencies", "P"),
             optional_input(upstream_name, "B, T, H, D")},
-           {"--theta", "--position", "--out-dtype"},
+           {"--theta", "--position", "--pairs", "--out-dtype"},
            run_rotary,
            rotary_formula,
            rotary_mistakes,
