@@ -40,6 +40,8 @@ double estimate_op(const Op& op, const TensorSource& inputs, const OpSettings& s
     largest = std::max(largest, inputs.contains(input.name) ? elements(inputs.shapes.at(input.name))
                                                             : elements_of(input.shape, letters));
   }
+  // Experts work on a copy of a token for each of its slots.
+  const double slots = product("Nk") * (product("D") + 2 * product("F"));
   const bool is_scaled = op.name == "scaled_matmul";
   if (is_scaled) largest *= 2;  // There may be two codes to a byte.
   // Attention holds its mask, and a block of scores for each thread.
@@ -59,7 +61,7 @@ double estimate_op(const Op& op, const TensorSource& inputs, const OpSettings& s
   const double each_copy =
       4 * largest + 12 * std::max(product("MN"), elements_of("..., M, N", letters));
   const double messages = op.name == "all_to_all" ? product("RR") : 0;
-  return program_bytes + backward * each * largest + scores + (copies - 1) * each_copy +
+  return program_bytes + backward * each * (largest + slots) + scores + (copies - 1) * each_copy +
          1024 * messages;
 }
 

@@ -11,6 +11,7 @@ namespace {
 
 constexpr std::array dtypes{DType::f32, DType::f16, DType::bf16};
 constexpr double margin = 0.02;
+constexpr const char* with_sinks = " with sinks";
 
 // By command and output: the last element's tolerance in each of `dtypes`. An output that is not
 // listed must be exact.
@@ -33,6 +34,12 @@ const Pins pins{
       {"out", {4.74e-7, 7.77e-4, 6.26e-3}},
       {"q.grad", {1.06e-6, 1.61e-3, 1.29e-2}},
       {"v.grad", {5.57e-7, 7.13e-4, 5.75e-3}}}},
+    {"attention with sinks",
+     {{"k.grad", {8.10e-8, 1.20e-4, 9.76e-4}},
+      {"out", {4.53e-7, 7.25e-4, 5.84e-3}},
+      {"q.grad", {9.92e-7, 1.48e-3, 1.23e-2}},
+      {"sinks.grad", {3.68e-6, 1.96e-3, 1.58e-2}},
+      {"v.grad", {1.52e-7, 2.01e-4, 1.63e-3}}}},
     {"cos", {{"out", {2.68e-7, 4.40e-4, 3.52e-3}}}},
     {"cross_entropy",
      {{"logits.grad", {5.25e-8, 8.22e-5, 6.74e-4}}, {"out", {2.60e-6, 2.60e-6, 2.61e-6}}}},
@@ -41,8 +48,18 @@ const Pins pins{
     {"embedding", {{"weight.grad", {2.70e-6, 1.30e-3, 1.03e-2}}}},
     {"erf", {{"out", {6.18e-7, 2.32e-4, 1.86e-3}}}},
     {"exp", {{"out", {2.59e-7, 3.12e-4, 2.49e-3}}}},
+    {"experts",
+     {{"down.grad", {2.74e-5, 2.63e-2, 2.12e-1}},
+      {"gate_up.grad", {5.10e-6, 5.80e-3, 4.65e-2}},
+      {"out", {1.89e-4, 3.56e-1, 2.85e0}},
+      {"weights.grad", {3.70e-4, 5.35e-1, 4.27e0}},
+      {"x.grad", {3.43e-4, 5.15e-1, 4.14e0}}}},
     {"gelu", {{"out", {2.76e-7, 2.25e-4, 1.75e-3}}, {"x.grad", {2.39e-7, 2.72e-4, 2.18e-3}}}},
     {"gelu_tanh", {{"out", {2.98e-7, 2.75e-4, 2.22e-3}}, {"x.grad", {2.53e-7, 2.91e-4, 2.34e-3}}}},
+    {"grouped_matmul",
+     {{"a.grad", {2.84e-6, 3.37e-4, 2.61e-3}},
+      {"b.grad", {5.25e-7, 1.44e-4, 1.14e-3}},
+      {"out", {1.91e-5, 3.35e-3, 2.58e-2}}}},
     {"layer_norm",
      {{"bias.grad", {1.51e-6, 6.95e-4, 5.49e-3}},
       {"out", {1.19e-5, 1.87e-2, 1.50e-1}},
@@ -68,6 +85,8 @@ const Pins pins{
       {"weight.grad", {6.02e-6, 8.16e-3, 6.55e-2}},
       {"x.grad", {5.07e-6, 7.80e-3, 6.28e-2}}}},
     {"rotary", {{"out", {1.74e-7, 2.70e-4, 2.17e-3}}, {"x.grad", {8.09e-7, 1.28e-3, 1.03e-2}}}},
+    {"rotary --pairs interleaved",
+     {{"out", {1.67e-7, 2.70e-4, 2.16e-3}}, {"x.grad", {8.07e-7, 1.28e-3, 1.03e-2}}}},
     {"sigmoid", {{"out", {5.67e-7, 4.97e-4, 4.00e-3}}, {"x.grad", {1.91e-7, 2.45e-4, 1.97e-3}}}},
     {"silu", {{"out", {3.07e-7, 3.09e-4, 2.49e-3}}, {"x.grad", {2.65e-7, 3.37e-4, 2.70e-3}}}},
     {"sin", {{"out", {1.29e-7, 2.12e-4, 1.70e-3}}}},
@@ -86,8 +105,12 @@ const Pins pins{
 class Trial {
  public:
   Trial(const std::string& command, DType dtype)
-      : run_(words("op " + command) + Arguments{"--in", scratch_ / "in"}) {
-    write_safetensors(scratch_ / "in", inputs_for(find_op(run_[1]), dtype));
+      : run_(words("op " + command.substr(0, command.find(with_sinks))) +
+             Arguments{"--in", scratch_ / "in"}) {
+    NamedTensors inputs = inputs_for(find_op(run_[1]), dtype);
+    if (command.ends_with(with_sinks))
+      inputs["sinks"] = cast(normal({4}, {.name = "sinks"}), dtype);
+    write_safetensors(scratch_ / "in", inputs);
     run_json(run_ + Arguments{"--out", scratch_ / "out"});
     reference_ = read_safetensors(scratch_ / "out");
   }

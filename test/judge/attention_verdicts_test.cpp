@@ -66,6 +66,16 @@ TEST_CASE("weighted values that are added up in f16 fail") {
   CHECK(bench.verdict(right.fused(1, DType::f16)) == "narrow-accumulator");
 }
 
+TEST_CASE("in f16, a scale that is a power of two may make the scores' gradient underflow") {
+  PlainAttention right(DType::f16, 1, 300);
+  right.q = right.q * 4;
+  const Tensor dy = noise({1, 64}, "dy", DType::f16);
+  const OpBench bench("attention", right.inputs({{"out.grad", PlainAttention::as_head(dy)}}));
+  const Tensor dk = right.eager_gradients(dy).at("k.grad");
+  CHECK(bench.verdict({{"k.grad", dk}}) == "pass");
+  CHECK(bench.verdict({{"k.grad", select(less(abs(dk), 0x1p-18), 0, dk)}}) != "pass");
+}
+
 TEST_CASE("packed documents, as cu_seqlens or as a mask of either kind") {
   const PlainAttention all(bf16, 64, 64);
   const Tensor document =

@@ -152,6 +152,44 @@ def test_correct_kernels_pass_and_keep_their_bits(dtype):
     assert not model._forward_hooks
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "shapes",
+    [((48, 32), (3, 32, 16)), ((16, 48), (48, 32)), ((3, 16, 32), (32, 48))],
+    ids=["rows", "summed axis", "columns"],
+)
+def test_a_grouped_product_with_wrong_offsets_is_named(shapes, dtype):
+    torch.manual_seed(0)
+    a, b = (torch.randn(shape).to(dtype) for shape in shapes)
+    offsets = torch.tensor([8, 8, 40]).int()  # An empty group, and a rest that is in none.
+    for op, cause in ((None, None), (aten._grouped_mm, "group-offsets")):
+        with Beneath(op, replace(2, lambda ends: ends + (ends < 40))), watch(nn.Module()) as report:
+            torch._grouped_mm(a, b, offsets)
+        assert report.passed == (cause is None), report
+        assert cause is None or report.first.cause == cause, report
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_with_narrower_values_gets_the_causes_of_the_table(dtype):
+    """No fused kernel for the CPU takes them, so another one stands in its place."""
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, 2, 24, width).to(dtype) for width in (48, 48, 16))
+    forward = aten._scaled_dot_product_flash_attention_for_cpu
+
+    def kernel(width):
+        def run(*_):
+            scores = q.float() @ k.float().mT * width**-0.5
+            return (scores.softmax(-1) @ v.float()).to(dtype), scores.logsumexp(-1)
+
+        return run
+
+    for width in (48, 16):
+        with Beneath(forward, kernel(width)), watch(nn.Module()) as report:
+            forward(q, k, v)
+        assert report.passed == (width == 48), report
+    assert report.first.cause == "attention-scale", report
+
+
 def test_a_row_of_log_softmax_may_round_one_way():
     """Logits far below their top lie on the result's grid, and all lose one part of the shift."""
     torch.manual_seed(0)

@@ -33,6 +33,11 @@ namespace goldshard::test {
                                             {"..., V", {2, 5, 12}},
                                             {"R, ...", {3, 4}},
                                             {"R, N, ...", {3, 6, 2}},
+                                            {"G, K, N", {3, 64, 12}},
+                                            {"N, D", {5, 16}},
+                                            {"E, 2F, D", {3, 24, 16}},
+                                            {"E, D, F", {3, 16, 12}},
+                                            {"N, k", {5, 2}},
                                             {"B, T, H, D", {2, 3, 4, 8}},
                                             {"B, T, H, E", {2, 3, 4, 8}},
                                             {"B, S, KV, D", {2, 5, 2, 8}},
@@ -40,11 +45,13 @@ namespace goldshard::test {
   const QuantizedTensor packed = quantize(cast(normal({12, 64}, {}), dtype));
   NamedTensors inputs{
       {"w", packed.codes()}, {"scales", packed.scales()}, {"biases", packed.biases()}};
+  if (op.name == "grouped_matmul") inputs["offsets"] = Tensor({3}, {2, 2, 5}, DType::i32);
   for (const OpInput& input : op.inputs) {
     if (!shapes.contains(input.shape)) continue;
     Tensor noise = normal(shapes.at(input.shape), {.name = input.name});
     if (op.name == "log" || op.name == "sqrt") noise = abs(noise);
     if (input.name == "ids") noise = minimum(abs(noise), 0.5);
+    if (input.name == "indices") noise = minimum(abs(noise), 0.9);
     const bool stays_f32 = op.name == "cross_entropy" && input.name == upstream_name;
     inputs[input.name] = input.kind == OpInput::Kind::integer ? cast(abs(noise) * 3, DType::i64)
                          : input.name == "exp_avg_sq"         ? noise * noise

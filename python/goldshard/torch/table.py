@@ -30,6 +30,21 @@ def product(call: Call) -> Entry | None:
     )
 
 
+def grouped_product(call: Call) -> Entry | None:
+    a, b, offsets, y = call.args["self"], call.args["mat2"], call.args["offs"], call.results[0]
+    if call.args["bias"] is not None:
+        return None
+    if offsets is None:
+        return Entry("matmul", {"a": a, "b": b}, {"out": y}, {"out_dtype": y.dtype})
+    if a.ndim == b.ndim:  # The groups share out the summed axis, as in the gradient of b.
+        inputs = {"a": a.mT, "b": torch.zeros_like(y), "offsets": offsets, "out.grad": b}
+        return Entry("grouped_matmul", inputs, {"b.grad": y})
+    if a.ndim == 3:  # They share out the columns.
+        a, b, y = b.mT, a.mT, y.mT
+    inputs = {"a": a, "b": b, "offsets": offsets}
+    return Entry("grouped_matmul", inputs, {"out": y}, {"out_dtype": y.dtype})
+
+
 def activation(call: Call) -> Entry:
     name = call.name.removesuffix("_backward")
     if call.args.get("approximate") == "tanh":
@@ -100,6 +115,7 @@ ENTRIES: dict[str, Callable[[Call], Entry | None]] = {
     **dict.fromkeys(("gelu", "gelu_backward", "silu", "silu_backward"), activation),
     **dict.fromkeys(("softplus", "softplus_backward"), softplus),
     **dict.fromkeys(("sum", "_softmax", "_safe_softmax"), over_rows),
+    "_grouped_mm": grouped_product,
     "native_layer_norm": layer_norm,
     "embedding_dense_backward": embedding_backward,
     **dict.fromkeys(("_fused_adam", "_fused_adamw"), adam),

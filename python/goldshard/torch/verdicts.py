@@ -251,13 +251,12 @@ def _judge_attention(call: Call, terms: Terms) -> Verdict:
 
 def _judge_parts(parts: attention.Attention, terms: Terms) -> Verdict:
     """By the table if it can, since that knows the usual mistakes."""
-    q, v = parts.inputs["q"], parts.inputs["v"]
 
     def by_table(results: Mapping[str, torch.Tensor], **changed: None) -> Verdict:
         options = {"layout": "bhtd", "mask": parts.causality, "scale": parts.scale}
         return judge("attention", parts.inputs | changed, results, allow=terms.allow, **options)
 
-    if q.dtype != torch.float64 and q.size(-1) == v.size(-1):
+    if parts.inputs["q"].dtype != torch.float64:
         verdict = by_table(parts.results)
         if (
             verdict.status != "fail"

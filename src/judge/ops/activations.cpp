@@ -78,27 +78,15 @@ Curve softplus_curve(const Steps& s, const Bounded& x) {
 }
 
 // Autograd scales each step, so any may fall below the dtype's range, and then be multiplied by x.
-Bounded with_underflow(const Bounded& gradient, const OpCall& call, const char* x) {
-  return with_errors(gradient,
-                     bounds::stored(0.0, call.dtype) * Bounded(abs(cast(call[x], DType::f32)) + 2));
+Bounded with_underflow(const Bounded& gradient, DType dtype, const Tensor& x) {
+  return with_errors(gradient, bounds::stored(0.0, dtype) * Bounded(abs(cast(x, DType::f32)) + 2));
 }
 
 Results plain_formula(const OpCall& call, const Curve& curve) {
   if (!call.has(upstream_name)) return {{"out", curve.value}};
-  return {{"out", curve.value},
-          {"x.grad", with_underflow(call.operand(upstream_name) * curve.slope, call, "x")}};
-}
-
-Results gated_formula(const ActivationEntry& activation, const OpCall& call) {
-  const Steps s{call.dtype};
-  const Bounded up = call.operand("up");
-  const auto [value, slope] = activation.curve(s, call.operand("gate"));
-  const Bounded active = s.keep(value);
-  if (!call.has(upstream_name)) return {{"out", active * up}};
-  const Bounded dy = call.operand(upstream_name);
-  return {{"out", active * up},
-          {"gate.grad", with_underflow(s.keep(dy * up) * slope, call, "gate")},
-          {"up.grad", dy * active}};
+  return {
+      {"out", curve.value},
+      {"x.grad", with_underflow(call.operand(upstream_name) * curve.slope, call.dtype, call["x"])}};
 }
 
 Results softmax_formula(const OpCall& call) {
@@ -180,6 +168,16 @@ Op plain_op(const ActivationEntry& activation) {
   return op;
 }
 
+Results gated_formula(const ActivationEntry& activation, const Steps& steps, const Bounded& gate,
+                      const Bounded& up, const std::optional<Bounded>& dy) {
+  const auto [value, slope] = activation.curve(steps, gate);
+  const Bounded active = steps.keep(value);
+  if (!dy) return {{"out", active * up}};
+  return {{"out", active * up},
+          {"gate.grad", with_underflow(steps.keep(*dy * up) * slope, steps.dtype, gate.value())},
+          {"up.grad", *dy * active}};
+}
+
 Op gated_op(const ActivationEntry& activation) {
   const auto run = [&](const OpCall& call, const Group& world) {
     return differentiate(call, call.dtype, [&](const Variables& inputs) {
@@ -203,7 +201,12 @@ Op gated_op(const ActivationEntry& activation) {
           {{"gate", "..."}, {"up", "..."}, optional_input(upstream_name, "...")},
           {"--out-dtype"},
           run,
-          [&](const OpCall& call) { return gated_formula(activation, call); },
+          [&](const OpCall& call) {
+            const auto dy =
+                call.has(upstream_name) ? std::optional(call.operand(upstream_name)) : std::nullopt;
+            return gated_formula(activation, {call.dtype}, call.operand("gate"), call.operand("up"),
+                                 dy);
+          },
           mistakes};
 }
 

@@ -44,6 +44,10 @@ struct ActivationEntry {
 /// The entries for activation(x), and for activation(gate) times up.
 [[nodiscard]] Op plain_op(const ActivationEntry& activation);
 [[nodiscard]] Op gated_op(const ActivationEntry& activation);
+/// The latter's formula, with "gate.grad" and "up.grad" if there is a `dy`.
+[[nodiscard]] Results gated_formula(const ActivationEntry& activation, const Steps& steps,
+                                    const Bounded& gate, const Bounded& up,
+                                    const std::optional<Bounded>& dy);
 
 /// cap · tanh(x / cap), and its entry, whose cap is that of the settings.
 [[nodiscard]] Curve soft_cap(const Steps& steps, const Bounded& x, double cap);

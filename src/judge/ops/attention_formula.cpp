@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "core/indexing.hpp"
+#include "judge/bounds/rules.hpp"
 #include "judge/bounds/softmax.hpp"
 #include "judge/ops/activations.hpp"
 #include "judge/ops/attention.hpp"
@@ -127,7 +128,10 @@ class Formula {
         const Bounded left = with_errors(row_sum(keep(exactly(ds))),
                                          exactly(centre) * row_sum(softmax.unbalanced()));
         ds = select(may_be_top(scores), keep(with_errors(ds, left)), ds);
-        parts["sinks.grad"].push_back(slice(ds, 1, {seen.size(), seen.size() + 1}));
+        // Some kernels multiply a row by sigmoid(lse - sink). The sink's share is then 1 minus
+        // that.
+        parts["sinks.grad"].push_back(
+            with_errors(slice(ds, 1, {seen.size(), seen.size() + 1}), exactly(centre) * 1.0));
         for (Bounded* x : {&ds, &shares}) *x = slice(*x, 1, {0, seen.size()});
       }
       if (call_.extras.contains("mask.grad")) parts["mask.grad"].push_back(over_all_keys(ds, seen));
@@ -263,8 +267,12 @@ class Formula {
     return std::abs(std::frexp(at_.scale(), &exponent)) != 0.5;
   }
 
+  // In f16, a power of two can still push digits out of the dtype's range.
   [[nodiscard]] Bounded times_scale(const Bounded& x) const {
-    return scale_rounds() ? keep(x * scale_) : x * scale_;
+    if (scale_rounds()) return keep(x * scale_);
+    if (dtype_ != DType::f16) return x * scale_;
+    const bounds::Rounding underflow{0, bounds::storing(dtype_).floor};
+    return (x * scale_).map([=](const bounds::Number& n) { return rounded(n, underflow, 0); });
   }
 
   // Kernels scale the stored product, or the queries. What the keys share then moves a whole row

@@ -105,7 +105,8 @@ const std::vector<Op>& all_ops() {
     for (const std::vector<Op>& list :
          {product_ops(), elementary_ops(), collective_ops(), activation_ops(), norm_ops(),
           rotary_ops(), attention_ops(),
-          std::vector{embedding_op(), cross_entropy_op(), adamw_op()}}) {
+          std::vector{grouped_matmul_op(), experts_op(), embedding_op(), cross_entropy_op(),
+                      adamw_op()}}) {
       joined.insert(joined.end(), list.begin(), list.end());
     }
     return joined;

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from types import SimpleNamespace
 
 import goldshard
 import pytest
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import MixtralConfig
+from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
+from transformers.models.gptj import modeling_gptj as gptj
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from trials import evaluate, keywords, widened
 
 # Relative L2 distance from float64: a few f32 roundings, or the one rounding of a 16-bit result.
@@ -26,6 +32,12 @@ class Case:
     dtypes: tuple = tuple(TOLERANCES)
     # Sums of positive terms are where truncation adds up.
     positive: bool = False
+    # The same op for float64, if the kernel does not take that.
+    exact: Callable | None = None
+    # How often the reference rounds on the way to a result. The errors add in squares.
+    roundings: int = 1
+    # What the verdict on the bug must name.
+    cause: str | None = None
 
 
 def attention(q, k, v, **options):
@@ -46,6 +58,38 @@ def rotary(x, start):
     angles = (positions * frequencies.repeat(2)).to(x.device)
     low, high = x.chunk(2, -1)
     return x * angles.cos().to(x.dtype) + torch.cat([-high, low], -1) * angles.sin().to(x.dtype)
+
+
+def gpt_oss_attention(q, k, v, sinks, scale=None):
+    """Causal, and the queries are the last of the positions."""
+    layer = SimpleNamespace(
+        sinks=sinks, num_key_value_groups=q.size(2) // k.size(2), training=False
+    )
+    mask = q.new_full((q.size(1), k.size(1)), -torch.inf).triu(1 + k.size(1) - q.size(1))
+    by_head = (x.transpose(1, 2) for x in (q, k, v))
+    return eager_attention_forward(layer, *by_head, mask, scale or q.size(3) ** -0.5)[0]
+
+
+def gptj_rotary(x):
+    table = gptj.create_sinusoidal_positions(x.size(1), x.size(3)).to(x)
+    return gptj.apply_rotary_pos_emb(x, *table[None].chunk(2, -1))
+
+
+def grouped_in_a_loop(a, b, offsets):
+    return torch.cat([x @ w for x, w in zip(a.tensor_split(offsets[:-1].tolist()), b, strict=True)])
+
+
+def experts(x, gate_up, down, indices, weights, implementation="eager", activation="silu"):
+    count, hidden, width = down.shape
+    config = MixtralConfig(
+        num_local_experts=count,
+        hidden_size=hidden,
+        intermediate_size=width,
+        hidden_act=activation,
+        experts_implementation=implementation,
+    )
+    matrices = {"gate_up_proj": gate_up, "down_proj": down}
+    return torch.func.functional_call(MixtralExperts(config), matrices, (x, indices, weights))
 
 
 def layer_norm(x, weight, bias):
@@ -74,15 +118,32 @@ def cases():
     x = {"x": (3, 7, 200)}
     gqa = {"q": (2, 33, 6, 16), "k": (2, 33, 2, 16)}
     plain = {"q": (2, 9, 2, 16), "k": (2, 40, 2, 16)}
+    sunk = gqa | {"v": (2, 33, 2, 24), "sinks": (6,)}
+    decoding = {"q": (2, 1, 4, 16), "k": (2, 1500, 1, 16), "v": (2, 1500, 1, 16), "sinks": (4,)}
+    mixture = {"x": (40, 64), "gate_up": (6, 96, 64), "down": (6, 64, 48)}
+    mixture |= dict.fromkeys(["indices", "weights"], (40, 3))
     functions = ["exp", "log", "tanh", "erf", "sin", "cos", "sqrt"]
 
     def function(name):
         right = getattr(torch, name)
         return Case(name, x, right, lambda x: right(x) * 1.02, False)
 
+    def fused_experts(implementation, bug, cause):
+        kernel = partial(experts, implementation=implementation)
+        # Of x.grad: gate, up, silu, two gradients on the way to theirs, theirs, a slot's, the sum.
+        return Case("experts --ranks 3", mixture, kernel, partial(bug, kernel),
+                    note=implementation, exact=experts, roundings=9, cause=cause)  # fmt: skip
+
     return [
         Case("matmul", {"a": (20, 700), "b": (700, 30), "bias": (30,)},
              lambda a, b, bias: a @ b + bias, lambda a, b, bias: a[:, 1:] @ b[1:] + bias),
+        Case("grouped_matmul", {"a": (50, 304), "b": (4, 304, 32), "offsets": (4,)},
+             torch._grouped_mm, lambda a, b, offsets: torch._grouped_mm(a, b, offsets[[0, 2, 3, 3]]),
+             exact=grouped_in_a_loop, cause="group-offsets"),
+        fused_experts("eager", lambda run, *inputs: run(*inputs, activation="gelu"),
+                      "other-activation"),
+        fused_experts("grouped_mm", lambda run, x, both, *rest: run(x, both.roll(48, 1), *rest),
+                      "permuted"),
         Case("sum --ranks 3", x, lambda x: x.sum(-1), lambda x: x[..., 1:].sum(-1), False),
         *map(function, functions),
         Case("all_reduce", x, lambda x: x[0] + x[1] + x[2], lambda x: x[0] + x[1], False),
@@ -105,6 +166,18 @@ def cases():
              lambda x, w: x * x[..., :100].square().mean(-1, keepdim=True).rsqrt() * w),
         Case("rotary --position 5", {"x": (2, 11, 3, 16)},
              lambda x: rotary(x, 5), lambda x: rotary(x, 6)),
+        Case("rotary --pairs interleaved", {"x": (2, 11, 3, 16)},
+             gptj_rotary, lambda x: rotary(x, 0), cause="rotary-pairs"),
+        Case("attention --ranks 2", sunk, gpt_oss_attention,
+             lambda q, k, v, sinks: gpt_oss_attention(q, k, v, sinks + 0.6931472),
+             note="sinks", cause="attention-sink"),
+        Case("attention", decoding, gpt_oss_attention,
+             lambda *inputs: gpt_oss_attention(*inputs[:3], inputs[3] + 5),
+             note="sinks and one query"),
+        Case("attention", gqa | {"v": sunk["v"]},
+             lambda *qkv: attention(*qkv, is_causal=True),
+             lambda *qkv: attention(*qkv, is_causal=True, scale=24**-0.5),
+             note="wider values", cause="attention-scale"),
         Case("attention --ranks 3", gqa | {"v": gqa["k"]},
              lambda *qkv: attention(*qkv, is_causal=True),
              lambda *qkv: attention(*qkv, is_causal=True, scale=0.275)),
@@ -209,7 +282,11 @@ def draw(case, name, dtype):
     shape = case.shapes[name]
     if name == "labels":
         return torch.randint(500, shape).index_fill(0, torch.tensor(3), -100)
-    values = torch.randn(shape)
+    if name == "offsets":  # The second group is empty.
+        return torch.tensor([9, 9, 31, 50], dtype=torch.int32)
+    if name == "indices":  # Some tokens have an expert twice, and no token has the last.
+        return torch.randint(5, shape)
+    values = torch.randn(shape) / (shape[-1] ** 0.5 if name in ("gate_up", "down") else 1)
     return (values.square() if name == "exp_avg_sq" or case.positive else values).to(dtype)
 
 
@@ -233,12 +310,12 @@ def each_dtype(cases):
 def test_the_reference_is_within_rounding_of_float64(case, dtype):
     inputs = inputs_of(case, dtype, "cpu")
     ours = goldshard.op(case.command.split()[0], inputs, **keywords(case.command))
-    exact = evaluate(case.kernel, widened(inputs))
+    exact = evaluate(case.exact or case.kernel, widened(inputs))
     assert ours.keys() == exact.keys()
     for name, x in exact.items():
         assert torch.equal(ours[name].isnan(), x.isnan()), name
         distance = (ours[name] - x).nan_to_num().norm() / x.nan_to_num().norm()
-        assert distance <= TOLERANCES[dtype], name
+        assert distance <= TOLERANCES[dtype] * case.roundings**0.5, name
 
 
 @each_dtype(cases())
@@ -250,6 +327,7 @@ def test_the_kernel_passes_and_its_bug_fails(case, dtype, device):
             case.command.split()[0], inputs, results, **keywords(case.command)
         )
         assert verdict.status == status, verdict
+    assert case.cause in (None, verdict.cause), verdict
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -265,6 +343,20 @@ def test_softplus_must_not_overflow(extreme, dtype, device):
     ):
         verdict = goldshard.judge("softplus", inputs, evaluate(kernel, inputs, device))
         assert (verdict.status, verdict.cause) == (status, cause), verdict
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_batched_experts_add_up_their_gradients_in_16_bits(dtype):
+    """They index the matrices, and the gradient of that is added one slot at a time."""
+    shapes = {"x": (400, 16), "gate_up": (5, 32, 16), "down": (5, 16, 16)}
+    shapes |= dict.fromkeys(["indices", "weights"], (400, 4))
+    kernel = partial(experts, implementation="batched_mm")
+    inputs = inputs_of(Case("experts", shapes, kernel, kernel), dtype, "cpu")
+    results = evaluate(kernel, inputs)
+    verdict = goldshard.judge("experts", inputs, results)
+    assert verdict.status == "fail", verdict
+    assert "narrow-accumulator" in str(verdict)
+    assert goldshard.judge("experts", inputs, results, allow=["narrow-accumulator"])
 
 
 @pytest.mark.slow

@@ -51,6 +51,15 @@ OPS = {
     "layer_norm": {"x": ROWS, "out.grad": ROWS},
     "matmul": {"a": [2048, 8], "b": [8, 2048]},
     "attention": dict.fromkeys(["q", "k", "v", "out.grad"], HEADS),
+    "grouped_matmul": {"a": [2048, 8], "b": [2, 8, 1024], "offsets": torch.tensor([700, 2048])},
+    "experts": {
+        "x": [1024, 256],
+        "gate_up": [8, 512, 256],
+        "down": [8, 256, 256],
+        "indices": torch.arange(4096).view(1024, 4) % 8,
+        "weights": [1024, 4],
+        "out.grad": [1024, 256],
+    },
 }
 GOLDEN = ["--batch 1 --seq 800", "--batch 100 --dtype bf16 --model tiny-gpt2"]
 
@@ -105,7 +114,8 @@ def test_training_does_not_grow():
 @pytest.mark.parametrize("op", [slow_unless(op == "exp", op) for op in OPS])
 def test_an_op(op, check, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    save_file({name: torch.zeros(shape) for name, shape in OPS[op].items()}, "in")
+    inputs = {name: x if torch.is_tensor(x) else torch.zeros(x) for name, x in OPS[op].items()}
+    save_file(inputs, "in")
     check(f"op {op} --in in --out out", ROUGH_TOLERANCE)
     check(f"op {op} --in in --against out", ROUGH_TOLERANCE)
 
