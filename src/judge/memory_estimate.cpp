@@ -40,8 +40,6 @@ double estimate_op(const Op& op, const TensorSource& inputs, const OpSettings& s
     largest = std::max(largest, inputs.contains(input.name) ? elements(inputs.shapes.at(input.name))
                                                             : elements_of(input.shape, letters));
   }
-  // Experts work on a copy of a token for each of its slots.
-  const double slots = product("Nk") * (product("D") + 2 * product("F"));
   const bool is_scaled = op.name == "scaled_matmul";
   if (is_scaled) largest *= 2;  // There may be two codes to a byte.
   // Attention holds its mask, and a block of scores for each thread.
@@ -56,13 +54,19 @@ double estimate_op(const Op& op, const TensorSource& inputs, const OpSettings& s
                                                                               : 10;
   const double to_judge = is_collective ? 70 : is_tiled(op) ? 100 : op.codes.empty() ? 160 : 190;
   // A sum's result is small.
-  const double each = op.name == "sum" ? 4 : work == OpWork::run ? to_run : to_judge;
+  double each = op.name == "sum" ? 4 : work == OpWork::run ? to_run : to_judge;
+  // Experts work on a copy of a token for each of its slots. Without gradients, only one expert's
+  // matrices are in f64 at a time.
+  const double slots =
+      product("Nk") * (product("D") + 2 * product("F")) * (work == OpWork::run ? 32 : 85);
+  if (op.name == "experts" && !inputs.contains(upstream_name))
+    each = work == OpWork::run ? 14 : 14 + 60 / std::max(product("E"), 1.0);
   // Ranks that split a product's K each estimate all of it.
   const double each_copy =
       4 * largest + 12 * std::max(product("MN"), elements_of("..., M, N", letters));
   const double messages = op.name == "all_to_all" ? product("RR") : 0;
-  return program_bytes + backward * each * (largest + slots) + scores + (copies - 1) * each_copy +
-         1024 * messages;
+  return program_bytes + backward * std::max(each * largest, slots) + scores +
+         (copies - 1) * each_copy + 1024 * messages;
 }
 
 }  // namespace goldshard

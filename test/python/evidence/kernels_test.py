@@ -138,7 +138,7 @@ def cases():
         Case("matmul", {"a": (20, 700), "b": (700, 30), "bias": (30,)},
              lambda a, b, bias: a @ b + bias, lambda a, b, bias: a[:, 1:] @ b[1:] + bias),
         Case("grouped_matmul", {"a": (50, 304), "b": (4, 304, 32), "offsets": (4,)},
-             torch._grouped_mm, lambda a, b, offsets: torch._grouped_mm(a, b, offsets[[0, 2, 3, 3]]),
+             torch._grouped_mm, lambda a, b, ends: torch._grouped_mm(a, b, ends[[0, 2, 3, 3]]),
              exact=grouped_in_a_loop, cause="group-offsets"),
         fused_experts("eager", lambda run, *inputs: run(*inputs, activation="gelu"),
                       "other-activation"),
