@@ -1,5 +1,7 @@
 // Faults that attention kernels have had, each beside correct kernels on the same inputs.
 
+#include <cmath>
+
 #include "judge/op_verdicts.hpp"
 #include "support/plain_kernels.hpp"
 

@@ -1,5 +1,8 @@
 // `grouped_matmul` and `experts`: their values, and the faults that their kernels have had.
 
+#include <array>
+#include <cmath>
+
 #include "judge/op_verdicts.hpp"
 #include "support/oracle.hpp"
 #include "support/plain_kernels.hpp"
