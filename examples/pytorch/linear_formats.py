@@ -119,7 +119,7 @@ def forward(layer: Any, form: Format, dtype: torch.dtype, x: Tensor) -> Tensor:
 
 
 def quantize_layers(model: Any, form: Format, dtype: torch.dtype) -> None:
-    """All linear layers but the head."""
-    for layer in model.base_model.modules():
-        if isinstance(layer, torch.nn.Linear | Conv1D):
+    """All linear layers but the head and the projections to a latent."""
+    for name, layer in model.base_model.named_modules():
+        if isinstance(layer, torch.nn.Linear | Conv1D) and "_a_proj" not in name:
             layer.forward = partial(forward, layer, form, dtype)

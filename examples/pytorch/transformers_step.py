@@ -60,7 +60,7 @@ def split_blocks(model: torch.nn.Module, tp: int) -> None:
 
 def clip(model: torch.nn.Module, limit: float) -> torch.Tensor:
     """`clip_grad_norm_`, for a model in which only some parameters are DTensors."""
-    gradients = [parameter.grad for parameter in model.parameters()]
+    gradients = [each.grad for each in model.parameters() if each.grad is not None]
     whole = [each.full_tensor() if isinstance(each, DTensor) else each for each in gradients]
     norm = torch.nn.utils.get_total_norm(whole)
     for gradient in gradients:
@@ -83,7 +83,8 @@ def finish(golden: Golden, model: Any, dump: Dump, fused: bool = False) -> None:
     if model.dtype == torch.float16:  # There, AdamW's squares and its epsilon would underflow.
         return
     for parameter in model.parameters():
-        parameter.grad /= dump.gradient_scale
+        if parameter.grad is not None:  # Text does not reach a vision tower.
+            parameter.grad /= dump.gradient_scale
     dump.add("grad_norm", clip(model, golden.options["clip"]))
     optimizer = golden.optimizer(dict(model.named_parameters()), None, fused)
     optimizer.step()

@@ -45,7 +45,7 @@ bool joins_losses(const Node& node) {
 }
 
 bool is_row_bias(const Node& node, std::size_t input) {
-  return input == 2 && node.name == "linear";
+  return input == 2 && (node.name == "linear" || node.name == "grouped linear");
 }
 
 class RegionCheck {

@@ -147,7 +147,8 @@ Line weight_line(const ExplainedRank* first, int tp, std::size_t index) {
   const HeldWeight& weight = first->weights[index];
   const Shape& shape = weight.slice.global_shape();
   // The first axis of the experts is in the table of ranks.
-  for (int axis = shape.size() == 3 ? 1 : 0; axis < std::ssize(shape); ++axis) {
+  const bool is_of_experts = weight.name.find(".experts.") != std::string::npos;
+  for (int axis = is_of_experts ? 1 : 0; axis < std::ssize(shape); ++axis) {
     Row cells{text(shape), text(axis)};
     for (int i = 0; i < tp; ++i) cells.push_back(spans(first[i].weights[index].slice.ranges(axis)));
     if (std::count(cells.begin() + 2, cells.end(), span({0, shape[axis]})) < tp)

@@ -98,6 +98,8 @@ Job JobOptions::open(const Flags& flags, const ModelSource& source) const {
   validate(layout, job.model.config);
   if (recipe.router_loss != 0 && source.config.graph->experts == 0)
     refuse("--router-loss needs a model with experts, such as tiny-moe");
+  if (recipe.router_loss != 0 && !source.config.graph->can_balance)
+    refuse("--router-loss is for softmax routers; this model balances its experts with a bias");
   job.batches = open_batches(batches, job.model.config, recipe.seed);
   if (!batches.tokens.empty()) {
     const Shape shape = job.batches(0).input_ids.shape();

@@ -101,10 +101,13 @@ Shape effective_shape(const Piece& piece, Shape stored, const graph::Call* sourc
   return stored;
 }
 
-// Routers and experts see an activation as [tokens, N]: all the tokens, or the rank's.
+// Routers and experts see an activation as [tokens, N]: all the tokens, or the rank's. Latent
+// attention sees its latent as one head, [B, 1, T, N].
 Shape unflattened(const Shape& stored, const graph::Call* source, const Slice& listed,
                   const std::optional<AxisRanges>& declared) {
-  if (source == nullptr || stored.size() != 2 || listed.global_shape().size() != 3) return stored;
+  if (source == nullptr || listed.global_shape().size() != 3) return stored;
+  if (stored.size() == 4 && stored[1] == 1) return {stored[0], stored[2], stored[3]};
+  if (stored.size() != 2) return stored;
   for (const Shape& seen : {listed.global_shape(), listed.local_shape()}) {
     const Shape shape = shape_of(ranges_of(seen, listed, declared));
     if (stored[0] == shape[0] * shape[1]) return {shape[0], shape[1], stored[1]};

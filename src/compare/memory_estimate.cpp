@@ -25,7 +25,7 @@ double estimate_comparison(const Comparison& stock, const ModelConfig& config) {
     if (name != "input_ids") continue;
     for (const graph::Call& call : config.graph->calls) {
       if (!call.is<graph::Attention>()) continue;
-      const graph::Pieces& heads = call.features.parts[0];
+      const graph::Pieces& heads = config.graph->input(call).features.parts[0];
       const double length = elements({shape.back()});
       attention = 650 * scores_at_once(elements({shape[0], heads.count}), length, length) +
                   200 * elements({heads.count, heads.width}) * elements(shape);

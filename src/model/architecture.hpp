@@ -28,11 +28,16 @@ struct Architecture {
   /// transformers' forward pass ignores them too.
   bool is_lenient = false;
   bool embeds_token_types = false;
+  /// If the language model is part of a larger one: the `model_type` of its `text_config`, which
+  /// `defaults` and `build` are then about.
+  std::string_view text_type = {};
 };
 
 [[nodiscard]] std::vector<const Architecture*> architectures();
 
-/// Refuses what no architecture computes and what this one would ignore, and warns where
+/// Refuses what no architecture computes.
+void refuse_unsupported(const Config& config);
+/// Refuses that and what this one would ignore, and warns where
 /// transformers could not load the config.
 void check_keys(const Config& config, const Architecture& architecture, const Json& defaults);
 

@@ -34,6 +34,20 @@ const Architecture& find_architecture(const Config& config) {
   config.reject("model_type", "the supported models are ", supported);
 }
 
+// The part of `json` that describes the language model.
+Json& text_part(Json& json, const Config& whole, const Architecture& architecture) {
+  if (architecture.text_type.empty()) return json;
+  refuse_unsupported(whole);
+  const Config own = whole.nested("text_config");
+  if (own.has("model_type") && own.string("model_type") != architecture.text_type)
+    own.reject("model_type", "it must be \"", architecture.text_type, '"');
+  const char* tie = "tie_word_embeddings";
+  if (own.flag(tie, true) != whole.flag(tie, true))
+    own.reject(tie, "transformers 4 obeys it, but 5 obeys the one outside; make the two equal");
+  if (!whole.is_set("text_config")) json["text_config"] = Json::object();
+  return json["text_config"];
+}
+
 // Lists with an entry for each layer, such as layer_types, are cut too.
 void keep_layers(Json& json, const Json& defaults, std::int64_t all, std::int64_t kept) {
   for (const char* key : {"num_hidden_layers", "n_layer"}) {
@@ -62,6 +76,7 @@ std::string to_save(Json json, const Architecture& architecture) {
   // transformers 5 would round the weights to the dtype that the config names.
   for (const char* key : {"dtype", "torch_dtype"}) {
     if (json.contains(key)) json[key] = "float32";
+    if (!architecture.text_type.empty()) json["text_config"].erase(key);
   }
   for (const char* key : {"_name_or_path", "auto_map", "transformers_weights"}) json.erase(key);
   return json.dump(2) + "\n";
@@ -77,9 +92,15 @@ ModelConfig parse_config(std::string_view json_text, std::string_view source_nam
 
   ModelConfig model;
   Json defaults = Json::object();
-  const Config config(json, defaults, text(source_name, ": "), model.warnings);
-  const Architecture& architecture = find_architecture(config);
+  const Config whole(json, defaults, text(source_name, ": "), model.warnings);
+  const Architecture& architecture = find_architecture(whole);
+  Json& own = text_part(json, whole, architecture);
+  const Config config(own, defaults, text(source_name, &own == &json ? ": " : ": text_config."),
+                      model.warnings);
   defaults = Json::parse(architecture.defaults);
+  // Unlike a window, gpt-oss's rotary scaling is not switched off by a null.
+  if (defaults.contains("rope_parameters") && !config.has("rope_parameters"))
+    own.erase("rope_parameters");
   const auto build = [&] {
     model.warnings.clear();
     check_keys(config, architecture, defaults);
@@ -91,7 +112,7 @@ ModelConfig parse_config(std::string_view json_text, std::string_view source_nam
   const std::int64_t all = model.graph->layers();
   if (layers > all) refuse("--layers ", layers.value_or(0), " is more than the model's ", all);
   if (layers && *layers < all) {
-    keep_layers(json, defaults, all, *layers);
+    keep_layers(own, defaults, all, *layers);
     model.is_cut = true;
     build();
   }
@@ -99,8 +120,8 @@ ModelConfig parse_config(std::string_view json_text, std::string_view source_nam
   if (config.has("layer_types") && std::ssize(config.at("layer_types")) != model.graph->layers())
     config.warn_unloadable("layer_types", "list ", model.graph->layers(), " layers");
   model.initializer_range = config.number("initializer_range", 0.02);
-  model.weights_file = config.string("transformers_weights");
-  if (model.graph->experts > 0 && config.flag("output_router_logits"))
+  model.weights_file = whole.string("transformers_weights");
+  if (model.graph->can_balance && config.flag("output_router_logits"))
     model.router_loss = config.number("router_aux_loss_coef", 0.001);
   model.embeds_token_types = architecture.embeds_token_types;
   model.cache_window = cache_window(config, defaults);

@@ -6,22 +6,6 @@
 namespace goldshard::models {
 namespace {
 
-void refuse_unsupported(const Config& config) {
-  constexpr std::array<std::pair<const char*, const char*>, 7> features{{
-      {"quantization_config", "quantized checkpoints are"},
-      {"quantization", "quantized checkpoints are"},  // As MLX writes it.
-      {"per_layer_config", "settings for single layers are"},
-      {"configuration_files", "configs for each version of transformers are"},
-      {"add_cross_attention", "cross-attention is"},
-      {"pruned_heads", "pruned heads are"},
-      {"rope_interleaved", "interleaved rotary pairs are"},
-  }};
-  for (const auto& [key, feature] : features) {
-    if (config.is_set(key)) config.reject(key, feature, " not supported");
-  }
-  if (!config.flag("is_causal", true)) config.reject("is_causal", "attention must be causal");
-}
-
 // The key that gives some layer's cache a window which we do not apply. Any layer_types decide
 // alone.
 const char* unread_window(const Config& config, bool reads_windows) {
@@ -48,7 +32,8 @@ void check_types(const Config& config, const Json& types) {
     if (!has_default && config.has(key) && config.at(key).is_array())
       continue;  // Its reader's job.
     const bool may_be_null = !has_default || key == "num_key_value_heads" || key.ends_with("_id") ||
-                             key == "sliding_window" || key.ends_with("softcapping");
+                             key == "sliding_window" || key == "q_lora_rank" ||
+                             key.ends_with("softcapping");
     const std::string type = has_default ? type_of(entry.value()) : "int";
     if (config.is_given(key) && !(config.has(key) ? type_of(config.at(key)) == type : may_be_null))
       config.warn_unloadable(key, "be of type ", type, may_be_null ? " or null" : "");
@@ -56,6 +41,22 @@ void check_types(const Config& config, const Json& types) {
 }
 
 }  // namespace
+
+void refuse_unsupported(const Config& config) {
+  constexpr std::array<std::pair<const char*, const char*>, 7> features{{
+      {"quantization_config", "quantized checkpoints are"},
+      {"quantization", "quantized checkpoints are"},  // As MLX writes it.
+      {"per_layer_config", "settings for single layers are"},
+      {"configuration_files", "configs for each version of transformers are"},
+      {"add_cross_attention", "cross-attention is"},
+      {"pruned_heads", "pruned heads are"},
+      {"rope_interleaved", "interleaved rotary pairs are"},
+  }};
+  for (const auto& [key, feature] : features) {
+    if (config.is_set(key)) config.reject(key, feature, " not supported");
+  }
+  if (!config.flag("is_causal", true)) config.reject("is_causal", "attention must be causal");
+}
 
 std::optional<ModelConfig::CacheWindow> cache_window(const Config& config, const Json& defaults) {
   const char* key = unread_window(config, defaults.contains("sliding_window"));

@@ -18,10 +18,10 @@ std::optional<std::int64_t> read_padding(const Config& config, std::int64_t voca
   return std::nullopt;
 }
 
-Pieces read_queries(const Config& config, std::int64_t width) {
-  if (!config.has("head_dim")) return read_heads(config, "num_attention_heads", width);
+Pieces read_queries(const Config& config, std::int64_t width, const char* head_dim) {
+  if (!config.has(head_dim)) return read_heads(config, "num_attention_heads", width);
   const std::int64_t heads = config.size("num_attention_heads");
-  return {heads, config.size("head_dim", {}, max_config_size / heads)};
+  return {heads, config.size(head_dim, {}, max_config_size / heads)};
 }
 
 Pieces read_keys(const Config& config, const Pieces& queries) {
@@ -40,7 +40,7 @@ Decoder::Decoder(const Config& config, const RopeKeys& rope, const char* activat
       is_tied(config.flag("tie_word_embeddings")),
       layers(config.size("num_hidden_layers", {}, max_layers)),
       rms{Norm::Kind::rms, config.number("rms_norm_eps")},
-      queries(read_queries(config, table[1])),
+      queries(read_queries(config, table[1], rope.head_dim)),
       keys(read_keys(config, queries)),
       scores{1 / std::sqrt(static_cast<double>(queries.width)),
              read_rope(config, queries.width, rope)},
@@ -64,7 +64,7 @@ std::vector<Value> Decoder::norm_heads(const Scope& attn, std::vector<Value> qkv
 Value Decoder::attend(const Scope& attn, const std::vector<Value>& qkv, std::int64_t layer) const {
   Attention op = scores;
   op.window = windows[layer];
-  return row(attn / "o_proj", attention(attn, qkv, op), o_proj);
+  return row(attn / "o_proj", attention(attn, qkv, op, sinks), o_proj);
 }
 
 Value Decoder::mlp(const Scope& scope, Value x) const {
@@ -84,7 +84,7 @@ Value Decoder::llama_block(const Scope& s, Value x, std::int64_t layer) const {
 }
 
 Value Decoder::logits(const Scope& root, const Block& block) const {
-  const Scope model = root / "model";
+  const Scope model = root / body;
   Value x = token_embedding(model / "embed_tokens", table, embedding, embedding_scale);
   x = blocks(model / "layers", scaled(x, input_scale), layers,
              block ? block : std::bind_front(&Decoder::llama_block, this));

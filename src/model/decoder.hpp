@@ -11,6 +11,8 @@ struct Decoder {
   explicit Decoder(const Config& config, const RopeKeys& rope = {},
                    const char* activation_key = "hidden_act");
 
+  /// The module that holds all but lm_head.
+  std::string body = "model";
   Shape table;  // [vocab_size, hidden_size]
   TokenEmbedding embedding;
   /// Factors on the embedding: within its module, whose traced output has it, and after that.
@@ -22,6 +24,7 @@ struct Decoder {
   Pieces queries;
   Pieces keys;  // And values.
   Attention scores;
+  Sinks sinks = Sinks::none;
   Pieces middle;  // Of the MLP.
   Activation activation;
   LinearForm qkv_proj = {};
@@ -46,7 +49,7 @@ struct Decoder {
   /// A block with a norm before attention and before the MLP.
   [[nodiscard]] Value llama_block(const Scope& s, Value x, std::int64_t layer) const;
 
-  /// model.embed_tokens, model.layers, model.norm and lm_head. By default the blocks are Llama's.
+  /// The body's embed_tokens, layers and norm, and lm_head. By default the blocks are Llama's.
   [[nodiscard]] Value logits(const Scope& root, const Block& block = {}) const;
 };
 

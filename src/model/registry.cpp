@@ -8,10 +8,13 @@ namespace goldshard::models {
 
 std::vector<const Architecture*> architectures() {
   std::vector<const Architecture*> all;
+  ADD(deepseek_v3);
   ADD(gemma2);
+  ADD(gemma3);
   ADD(gemma3_text);
   ADD(gpt2);
   ADD(gpt_neox);
+  ADD(gpt_oss);
   ADD(granite);
   ADD(llama);
   ADD(mistral);

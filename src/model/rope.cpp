@@ -44,6 +44,10 @@ Rope llama3(const Config& rope, const Plain& plain) {
   }};
 }
 
+double yarn_gain(double factor, double mscale) {
+  return factor > 1 ? 0.1 * mscale * portable_log(factor) + 1 : 1;
+}
+
 // The same idea, with a blend that is linear in a pair's index (Peng et al. 2023).
 Rope yarn(const Config& rope, const Plain& plain) {
   const double factor = rope.positive("factor", plain.longest / plain.original);
@@ -61,7 +65,7 @@ Rope yarn(const Config& rope, const Plain& plain) {
   high = std::min(high, features - 1);
   if (low == high) high += 0.001;
 
-  const auto gain = [&](double x) { return factor > 1 ? 0.1 * x * portable_log(factor) + 1 : 1; };
+  const auto gain = [&](double x) { return yarn_gain(factor, x); };
   const double scale = rope.is_set("mscale") && rope.is_set("mscale_all_dim")
                            ? gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
                            : gain(1);
@@ -120,7 +124,7 @@ std::int64_t rotated_features(const Config& config, const Config& rope, std::int
   if (share > 1) source.reject(key, "it must be at most 1");
   const auto rotated = static_cast<std::int64_t>(static_cast<double>(head_dim) * share);
   if (rotated % 2 != 0) {
-    source.reject(share == 1 ? "head_dim" : key,
+    source.reject(share == 1 ? keys.head_dim : key,
                   "rotary embeddings need an even number of features to turn, not ", rotated);
   }
   return rotated;
@@ -157,6 +161,14 @@ std::optional<Rope> read_rope(const Config& config, std::int64_t head_dim, const
   if (type == "longrope") return longrope(rope, plain);
   rope.reject(type_key,
               "the supported rotary scalings are default, linear, llama3, yarn and longrope");
+}
+
+double read_score_gain(const Config& config) {
+  const Config rope = settings_of(config, "");
+  const std::string type = rope.string("rope_type", rope.string("type", "default"));
+  if (type == "default" || !rope.is_set("mscale_all_dim")) return 1;
+  const double gain = yarn_gain(rope.positive("factor"), rope.number("mscale_all_dim"));
+  return gain * gain;
 }
 
 }  // namespace goldshard::models

@@ -16,10 +16,15 @@ struct RopeKeys {
   std::string layer_type = {};
   /// Whether the types "su" and "yarn" mean "longrope".
   bool has_old_longrope = false;
+  /// The size of a head.
+  const char* head_dim = "head_dim";
 };
 
 /// Nothing if no feature turns.
 [[nodiscard]] std::optional<Rope> read_rope(const Config& config, std::int64_t head_dim,
                                             const RopeKeys& keys = {});
+
+/// The square of YaRN's gain for `mscale_all_dim`, by which DeepSeek multiplies its scores.
+[[nodiscard]] double read_score_gain(const Config& config);
 
 }  // namespace goldshard::models

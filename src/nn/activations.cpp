@@ -5,6 +5,7 @@
 
 #include "autodiff/pointwise.hpp"
 #include "autodiff/record.hpp"
+#include "core/text.hpp"
 #include "nn/softmax.hpp"
 
 namespace goldshard {
@@ -52,6 +53,24 @@ Variable softplus(const Variable& x) {
   // The last term restores what u lost of e.
   const Tensor y = maximum(wide, 0) + (log(u) + (e - (u - 1)) / u);
   return pointwise("softplus", x, y, [](const Tensor& v) { return sigmoid(v); });
+}
+
+Variable clamped_swiglu(const Variable& gate, const Variable& up, const GateClamp& clamp) {
+  constexpr const char* name = "clamped_swiglu";
+  if (gate.shape() != up.shape() || gate.dtype() != up.dtype() || !(clamp.limit > 0)) {
+    refuse(name, ": needs a gate and an up of one shape and dtype, and a limit above 0, not ",
+           describe(gate.value()), ", ", describe(up.value()), " and ", clamp.limit);
+  }
+  const Tensor g = minimum(widened(name, gate.value()), clamp.limit);
+  const Tensor u = maximum(minimum(widened(name, up.value()), clamp.limit), -clamp.limit) + 1;
+  const Tensor s = sigmoid(clamp.alpha * g);
+  const auto derivative = [=, a = gate.value(), b = up.value()](const Tensor& dy) {
+    const Tensor by_gate = u * (s * (1 + clamp.alpha * g * (1 - s)));
+    return Gradients{
+        Sum::product(dy, select(greater(widened(name, a), clamp.limit), 0, by_gate)),
+        Sum::product(dy, select(greater(abs(widened(name, b)), clamp.limit), 0, g * s))};
+  };
+  return record(OpKind::local, name, cast(u * (g * s), gate.dtype()), {gate, up}, derivative);
 }
 
 Variable softcap(const Variable& x, double cap) {

@@ -46,43 +46,64 @@ Variable reordered(const Variable& x, const Tensor& from, const Tensor& back) {
                 [=](const Tensor& dy) { return Gradients{Sum::rounded(take(dy, 0, back))}; });
 }
 
-// The first `counts[0]` rows of x [n, In] meet the first matrix of `weight` [E, Out, In], and so
-// on. The products' terms are added over `group`.
-Variable grouped_linear(const Variable& x, const Parameter& weight, const Numbers& counts,
-                        const Group& group) {
+// The first `counts[0]` rows of x [n, In] meet the first matrix of `weight` and the first row of
+// any `bias`, and so on. The products' terms are added over `group`.
+Variable grouped_linear(const Variable& x, const Parameter& weight,
+                        const std::optional<Parameter>& bias, WeightLayout layout,
+                        const Numbers& counts, const Group& group) {
   require_same_dtype(experts_layer, x.value(), weight.value());
   const Shape shape = weight.value().shape();
+  const bool is_in_out = layout == WeightLayout::in_out;
   const std::int64_t rows = x.shape()[0];
-  // Of each expert's rows and matrix, end to end.
+  // Of each expert's rows and its matrix as [Out, In], end to end.
   const auto each = [=](const Tensor& w, const Shape& all, auto product) {
     Sum total = Sum::zero(all);
     std::int64_t first = 0;
     std::int64_t placed = 0;
     for (std::int64_t e = 0; e < shape[0]; first += counts[e++]) {
-      const Sum part = product(Range{first, first + counts[e]},
-                               reshape(slice(w, 0, {e, e + 1}), {shape[1], shape[2]}));
+      const Tensor own = reshape(slice(w, 0, {e, e + 1}), {shape[1], shape[2]});
+      const Sum part = product(Range{first, first + counts[e]}, is_in_out ? transpose(own) : own);
       total += part.pad(0, placed, all[0]);
       placed += part.shape()[0];
     }
     return total;
   };
-  const Sum y = each(weight.value(), {rows, shape[1]}, [&](Range own, const Tensor& w) {
-    return Sum::matmul(slice(x.value(), 0, own), transpose(w));
-  });
+  Sum y = each(weight.value(), {rows, shape[is_in_out ? 2 : 1]}, [&](Range own, const Tensor& w) {
+            return Sum::matmul(slice(x.value(), 0, own), transpose(w));
+          }).partial_over(group);
+  std::vector<Variable> inputs{x, weight};
+  std::optional<Numbers> owners;  // The expert of each row, for the bias.
+  if (bias) {
+    require_same_dtype(experts_layer, x.value(), bias->value());
+    owners.emplace();
+    for (std::int64_t e = 0; e < shape[0]; ++e) owners->insert(owners->end(), counts[e], e);
+    y += Sum(take(bias->value(), 0, Tensor::from_vector({rows}, *owners)));
+    inputs.push_back(*bias);
+  }
   const auto derivative = [=, input = x.value(), again = saved(weight)](const Tensor& dy) {
     const Tensor all = again();
     const Sum dx = each(all, input.shape(), [&](Range own, const Tensor& w) {
       return Sum::matmul(slice(dy, 0, own), w);
     });
     const Sum dw = each(all, {shape[0] * shape[1], shape[2]}, [&](Range own, const Tensor&) {
-      return Sum::matmul(transpose(slice(dy, 0, own)), slice(input, 0, own));
+      return Sum::matmul(transpose(slice(is_in_out ? input : dy, 0, own)),
+                         slice(is_in_out ? dy : input, 0, own));
     });
-    return Gradients{dx, dw.reshape(shape)};
+    Gradients gradients{dx, dw.reshape(shape)};
+    if (owners) gradients.push_back(Sum(dy).scatter_add(0, *owners, shape[0]));
+    return gradients;
   };
   return crossed({group, Held::parts, Held::whole},
-                 record(OpKind::local, "grouped linear",
-                        y.partial_over(group).round(x.dtype(), {.tag = weight.name()}), {x, weight},
-                        derivative));
+                 record(OpKind::local, "grouped linear", y.round(x.dtype(), {.tag = weight.name()}),
+                        inputs, derivative));
+}
+
+// The gate and up in `both` [n, 2 · width].
+std::vector<Variable> halves_of(const Variable& both, bool interleaved) {
+  const Shape shape{both.shape()[0], both.shape()[1] / 2};
+  if (!interleaved) return split(both, 1, Numbers(2, shape[1]));
+  const std::vector<Variable> pairs = split(reshape(both, {shape[0], shape[1], 2}), 2, {1, 1});
+  return {reshape(pairs[0], shape), reshape(pairs[1], shape)};
 }
 
 // Of y [N, count, hidden] and weights [N, count].
@@ -95,39 +116,88 @@ Variable weighted_sum(const Variable& y, const Variable& weights) {
                 });
 }
 
-// `axis` holds `parts` runs of the experts' width.
-Parameter expert_shard(const Parameter& dense, const ParallelGroups& groups, int axis, int parts) {
+// Where a parameter has the experts' width: on `axis`, in `runs` that lie end to end, and with
+// `each` indices for one feature.
+struct Width {
+  int axis;
+  int runs = 1;
+  int each = 1;
+};
+
+Width gate_up_width(int axis, const ExpertOptions& options) {
+  return options.interleaved ? Width{axis, 1, 2} : Width{axis, 2, 1};
+}
+
+int out_axis(const ExpertOptions& options) {
+  return options.layout == WeightLayout::in_out ? 2 : 1;
+}
+
+Parameter expert_shard(const Parameter& dense, const ParallelGroups& groups, int ndim,
+                       const std::optional<Width>& width) {
   const Shape shape = dense.slice().local_shape();
-  if (shape.size() != 3 || shape[axis] % parts != 0 || !dense.slice().is_whole())
+  if (std::ssize(shape) != ndim || !dense.slice().is_whole() ||
+      (width && shape[width->axis] % (width->runs * width->each) != 0))
     refuse(experts_layer, ": \"", dense.name(), "\" must be all of ",
-           parts == 2 ? "[E, 2 * width, hidden]" : "[E, hidden, width]", ", not ",
-           to_string(dense.slice()));
-  const Sharding across{.split = Split::balanced, .fused = Numbers(parts, shape[axis] / parts)};
+           ndim == 3 ? "[E, 2 * width, hidden] or [E, hidden, width]"
+                     : "[E, 2 * width] or [E, hidden]",
+           ", not ", to_string(dense.slice()));
+  Slice part =
+      Slice(shape).with(0, balanced_range(shape[0], groups.expert.size(), groups.expert.rank()));
+  if (width) {
+    const std::int64_t size = shape[width->axis] / width->each;
+    std::vector<Range> ranges =
+        shard_ranges(size, groups.tensor,
+                     {.split = Split::balanced, .fused = Numbers(width->runs, size / width->runs)});
+    for (Range& range : ranges) range = {range.begin * width->each, range.end * width->each};
+    part = part.with(width->axis, ranges);
+  }
   ParameterOptions options = dense.options();
   options.dtype = dense.value().dtype();
-  options.slice = Slice(shape)
-                      .with(0, balanced_range(shape[0], groups.expert.size(), groups.expert.rank()))
-                      .with(axis, shard_ranges(shape[axis], groups.tensor, across));
-  options.split_over = {groups.tensor, groups.expert};
-  return {dense.name(), clone(slice(dense.master(), *options.slice)), options};
+  options.slice = part;
+  options.split_over = {width ? groups.tensor : Group(), groups.expert};
+  return {dense.name(), clone(slice(dense.master(), part)), options};
+}
+
+ExpertOptions with_own_biases(ExpertOptions options, const ParallelGroups& groups) {
+  if (auto& bias = options.gate_up_bias)
+    bias = expert_shard(*bias, groups, 2, gate_up_width(1, options));
+  if (auto& bias = options.down_bias) bias = expert_shard(*bias, groups, 2, std::nullopt);
+  return options;
+}
+
+ExpertOptions gated_by(Experts::Activation activation) {
+  return {[act = std::move(activation)](const Variable& gate, const Variable& up) {
+    return act(gate) * up;
+  }};
 }
 
 }  // namespace
 
-Experts::Experts(ParallelGroups groups, Parameter gate_up, Parameter down, Activation activation)
+Experts::Experts(ParallelGroups groups, Parameter gate_up, Parameter down, ExpertOptions options)
     : groups_(std::move(groups)),
       gate_up_(std::move(gate_up)),
       down_(std::move(down)),
-      activation_(std::move(activation)) {
+      options_(std::move(options)) {
+  if (!options_.gate) options_.gate = gated_by(silu).gate;
+  const int out = out_axis(options_);
   const Shape up = gate_up_.slice().local_shape();
-  if (up.size() != 3 || up[1] % 2 != 0 ||
-      down_.slice().local_shape() != Shape{up[0], up[2], up[1] / 2})
-    refuse(experts_layer, ": needs [E, 2 * width, hidden] and [E, hidden, width], not ", up,
-           " and ", down_.slice().local_shape());
+  if (up.size() != 3 || up[out] % 2 != 0 ||
+      down_.slice().local_shape() != with_size({up[0], up[2], up[1]}, 3 - out, up[out] / 2))
+    refuse(experts_layer, ": needs ",
+           out == 1 ? "[E, 2 * width, hidden] and [E, hidden, width]"
+                    : "[E, hidden, 2 * width] and [E, width, hidden]",
+           ", not ", up, " and ", down_.slice().local_shape());
+  for (const auto& [bias, size] :
+       {std::pair{options_.gate_up_bias, up[out]}, {options_.down_bias, up[3 - out]}}) {
+    if (bias && bias->slice().local_shape() != Shape{up[0], size})
+      refuse(experts_layer, ": the bias \"", bias->name(), "\" must be ", Shape{up[0], size},
+             ", not ", bias->slice().local_shape());
+  }
   const Range own = balanced_range(gate_up_.slice().global_shape()[0], groups_.expert.size(),
                                    groups_.expert.rank());
   for (const Parameter& parameter : parameters()) {
-    require_tensor_split(experts_layer, parameter, groups_.tensor);
+    if (parameter != options_.down_bias)
+      require_tensor_split(experts_layer, parameter, groups_.tensor);
     require_split(experts_layer, parameter, groups_.expert);
     if (parameter.slice().ranges(0) != std::vector{own})
       refuse(experts_layer, ": this rank must hold the experts ", own, " of \"", parameter.name(),
@@ -136,22 +206,41 @@ Experts::Experts(ParallelGroups groups, Parameter gate_up, Parameter down, Activ
 }
 
 Experts::Experts(const Parameter& gate_up, const Parameter& down, const ParallelGroups& groups,
+                 const ExpertOptions& options)
+    : Experts(groups, expert_shard(gate_up, groups, 3, gate_up_width(out_axis(options), options)),
+              expert_shard(down, groups, 3, Width{3 - out_axis(options)}),
+              with_own_biases(options, groups)) {}
+
+Experts::Experts(const Parameter& gate_up, const Parameter& down, const ParallelGroups& groups,
                  Activation activation)
-    : Experts(groups, expert_shard(gate_up, groups, 1, 2), expert_shard(down, groups, 2, 1),
-              std::move(activation)) {}
+    : Experts(gate_up, down, groups, gated_by(std::move(activation))) {}
+
+Experts Experts::from_shards(Parameter gate_up, Parameter down, const ParallelGroups& groups,
+                             ExpertOptions options) {
+  return {groups, std::move(gate_up), std::move(down), std::move(options)};
+}
 
 Experts Experts::from_shards(Parameter gate_up, Parameter down, const ParallelGroups& groups,
                              Activation activation) {
-  return {groups, std::move(gate_up), std::move(down), std::move(activation)};
+  return {groups, std::move(gate_up), std::move(down), gated_by(std::move(activation))};
+}
+
+Parameters Experts::parameters() const {
+  Parameters all{gate_up_, down_};
+  for (const auto& bias : {options_.gate_up_bias, options_.down_bias}) {
+    if (bias) all.push_back(*bias);
+  }
+  return all;
 }
 
 Variable Experts::operator()(const Variable& x, const Tensor& experts,
                              const Variable& weights) const {
   const Shape& all = gate_up_.slice().global_shape();
+  const std::int64_t hidden = all[3 - out_axis(options_)];
   const std::int64_t count = experts.ndim() == 0 ? 0 : experts.size(-1);
   if (count == 0 || weights.shape() != experts.shape() ||
-      x.shape() != with_size(experts.shape(), -1, all[2]))
-    refuse(experts_layer, ": needs x [..., ", all[2],
+      x.shape() != with_size(experts.shape(), -1, hidden))
+    refuse(experts_layer, ": needs x [..., ", hidden,
            "], with experts and weights [..., count], not ", describe(x.value()), ", ",
            describe(experts), " and ", describe(weights.value()));
   const Group& peers = groups_.expert;
@@ -185,19 +274,21 @@ Variable Experts::operator()(const Variable& x, const Tensor& experts,
   const Reordering by_expert(bound_for);
 
   const Variable copies =
-      take(reshape(x, {tokens, all[2]}), 0, by_rank.from / static_cast<double>(count));
+      take(reshape(x, {tokens, hidden}), 0, by_rank.from / static_cast<double>(count));
   // The other holders of these experts have other tokens, which their optimizer has to know.
   const Variable mine = crossed(
       {groups_.expert_data, Held::parts, Held::parts},
       reordered(all_to_all(copies, peers, {.sizes = leaving}), by_expert.from, by_expert.back));
-  const Variable both =
-      grouped_linear(copy_to_region(mine, groups_.tensor), gate_up_, counts, Group());
-  const std::vector<Variable> halves = split(both, 1, Numbers(2, both.shape()[1] / 2));
+  const std::vector<Variable> halves =
+      halves_of(grouped_linear(copy_to_region(mine, groups_.tensor), gate_up_,
+                               options_.gate_up_bias, options_.layout, counts, Group()),
+                options_.interleaved);
   const Variable results =
-      grouped_linear(activation_(halves[0]) * halves[1], down_, counts, groups_.tensor);
+      grouped_linear(options_.gate(halves[0], halves[1]), down_, options_.down_bias,
+                     options_.layout, counts, groups_.tensor);
   const Variable home =
       all_to_all(reordered(results, by_expert.back, by_expert.from), peers, {.sizes = arriving});
-  const Variable y = reshape(reordered(home, by_rank.back, by_rank.from), {tokens, count, all[2]});
+  const Variable y = reshape(reordered(home, by_rank.back, by_rank.from), {tokens, count, hidden});
   return reshape(weighted_sum(y, reshape(weights, {tokens, count})), x.shape());
 }
 

@@ -26,6 +26,7 @@ constexpr const char* optimizer_file = "optimizer.safetensors";
 std::vector<std::string> optimizer_names(const ModelConfig& config) {
   std::vector<std::string> names;
   for (const graph::Weight& weight : config.graph->weights) {
+    if (weight.is_buffer) continue;
     for (const char* key : {".exp_avg", ".exp_avg_sq", ".step"}) names.push_back(weight.name + key);
   }
   return names;

@@ -101,38 +101,41 @@ class Interpreter {
         {.sequence_axis = sequence_axis_, .precision = precision()})(input());
   }
 
+  Variable operator()(const graph::Replicated& op) {
+    return stage_.linear(*call_,
+                         WeightLayout::out_in)(op.is_wide ? cast(input(), DType::f32) : input());
+  }
+
   Variable operator()(const graph::View&) { return values_.at(call_->inputs[0]); }
 
   Variable operator()(const graph::Part& op) {
+    std::vector<std::int64_t> sizes = op.widths;
     if (op.is_interleaved) {
-      const std::int64_t width = call_->features.parts[0].width;
-      return slice(in_pieces(input(), op.count * width), 3,
-                   {op.index * width, (op.index + 1) * width});
+      const std::int64_t width = graph_.input(*call_).features.parts[0].width;
+      return slice(in_pieces(input(), width), 3, range_of(sizes, op.index));
     }
-    std::vector<std::int64_t> sizes;
-    for (const Range part : held(graph_.input(*call_).features)) sizes.push_back(part.size());
+    if (call_->features.is_split) {
+      sizes.clear();
+      for (const Range part : held(graph_.input(*call_).features)) sizes.push_back(part.size());
+    }
     return slice(input(), 2, range_of(sizes, op.index));
   }
 
   Variable operator()(const graph::Attention& op) {
     const graph::Pieces queries = call_->features.parts[0];
     const HeadSplit heads(queries.count, graph_.input(*call_, 1).features.parts[0].count, tensor_);
+    const bool is_latent = call_->inputs.size() > 3;
     std::vector<Variable> qkv;
     for (const int i : {0, 1, 2}) {
-      Variable x = in_pieces(input(i), queries.width);
-      if (op.rope && i < 2) {
-        x = rotary(x, op.rope->frequencies(pass_.input.last_position >= op.rope->long_from),
-                   {.positions = context_.own(pass_.input.positions),
-                    .scale = op.rope->scale,
-                    .partial = true});
-      }
+      Variable x = in_pieces(input(i), graph_.input(*call_, i).features.parts[0].width);
+      if (op.rope && i < 2 && !is_latent) x = rotated(x, *op.rope);
       announce(graph_.name_of(call_->inputs[i]));
-      if (i > 0) {
-        x = heads.for_each_query_head(with_past(text(call_->name, i), context_.gather(x)));
-        x = copy_to_region(x, stage_.groups().context, EqualTerms::add);
-      }
+      if (i > 0) x = for_own_queries(heads.for_each_query_head(of_whole_row(i, x)));
       qkv.push_back(x);
     }
+    if (is_latent) add_shared_key(qkv[0], qkv[1], op.rope.value());
+    std::optional<Variable> sinks;
+    if (!call_->weights.empty()) sinks = weight();
     const std::int64_t keys = qkv[1].shape()[1];
     std::vector<Range> places;
     for (const Range own : context_.positions())
@@ -148,7 +151,8 @@ class Interpreter {
                       .softcap = op.softcap,
                       .mask = pass_.input.key_mask(),
                       .documents = pass_.input.documents,
-                      .query_places = places});
+                      .query_places = places,
+                      .sinks = sinks});
   }
 
   Variable operator()(const graph::Activation& op) {
@@ -156,13 +160,19 @@ class Interpreter {
     return call_->inputs.size() == 1 ? y : y * input(1);
   }
 
-  Variable operator()(const graph::Router&) { return linear(input(), weight()); }
-
   Variable operator()(const graph::Experts& op) {
     const Variable x = with_all_positions(call_->inputs[0]);
     const Routing routing = routed(with_all_positions(call_->inputs[1]), op);
-    const auto experts = Experts::from_shards(weight(), weight(1), stage_.groups(),
-                                              find_activation(op.activation.name).layer);
+    const auto gate = [&op](const Variable& g, const Variable& up) {
+      return op.clamp ? clamped_swiglu(g, up, *op.clamp)
+                      : find_activation(op.activation.name).layer(g) * up;
+    };
+    ExpertOptions options{gate, op.layout, op.is_interleaved};
+    if (op.has_biases) {
+      options.gate_up_bias = weight(2);
+      options.down_bias = weight(3);
+    }
+    const auto experts = Experts::from_shards(weight(), weight(1), stage_.groups(), options);
     announce(call_->name);
     const Variable y = experts(x, routing.experts,
                                op.is_narrow ? cast(routing.weights, x.dtype()) : routing.weights);
@@ -229,16 +239,47 @@ class Interpreter {
     return slice(x, 1, stage_.layout().share(stage_.rank(), Axis::tensor, x.shape()[1]));
   }
 
+  [[nodiscard]] Variable rotated(const Variable& x, const graph::Rope& rope) const {
+    return rotary(x, rope.frequencies(pass_.input.last_position >= rope.long_from),
+                  {.positions = context_.own(pass_.input.positions),
+                   .scale = rope.scale,
+                   .partial = true,
+                   .pairs = rope.pairs});
+  }
+
+  // Attention's input i, at the positions of all context ranks and of the cache.
+  [[nodiscard]] Variable of_whole_row(int i, const Variable& own) const {
+    return with_past(text(call_->name, i), context_.gather(own));
+  }
+
+  [[nodiscard]] Variable for_own_queries(const Variable& keys) const {
+    return copy_to_region(keys, stage_.groups().context, EqualTerms::add);
+  }
+
+  // Every tensor rank turns the whole shared key, whose gradient is one sum over all heads.
+  void add_shared_key(Variable& q, Variable& k, const graph::Rope& rope) {
+    const Variable key = rotated(unsqueeze(with_all_positions(call_->inputs[3]), 2), rope);
+    announce(graph_.name_of(call_->inputs[3]));
+    const Variable copy = copy_to_region(of_whole_row(3, key), tensor_, EqualTerms::add);
+    const std::vector<Variable> halves = split(q, 3, {k.shape()[3], key.shape()[3]});
+    q = concatenate({halves[0], rotated(halves[1], rope)}, 3);
+    k = concatenate({k, for_own_queries(take(copy, 2, zeros({k.shape()[2]}, DType::i64)))}, 3);
+  }
+
   [[nodiscard]] Routing routed(const Variable& logits, const graph::Experts& op) const {
-    const Tensor chosen = choose_experts(logits.value(), op.per_token);
+    Tensor scores = logits.value();
+    if (op.is_sigmoid()) {
+      const Tensor correction = stage_.parameter(call_->weights.back()).value();
+      scores = within_best_groups(sigmoid(scores) + correction, op.groups);
+    }
+    const Tensor chosen = choose_experts(scores, op.per_token);
     if (traces_values_) {
       pass_.trace({graph_.input(*call_, 1).name + ".indices", own_share(chosen),
                    place({{{op.per_token}}})});
     }
-    if (pass_.tally == nullptr && !pass_.balancing_gradient)
-      return route(logits, chosen, {op.normalizes});
+    RouteOptions options{.normalize = op.normalizes, .sigmoid = op.is_sigmoid(), .scale = op.scale};
+    if (pass_.tally == nullptr && !pass_.balancing_gradient) return route(logits, chosen, options);
     const Tensor is_counted = context_.own(pass_.input.is_real.value());
-    RouteOptions options{op.normalizes};
     if (const auto& gradient = pass_.balancing_gradient)
       options.probability_gradient = cast(unsqueeze(is_counted, -1), DType::f32) * *gradient;
     Routing routing = route(logits, chosen, options);

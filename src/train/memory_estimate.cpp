@@ -65,25 +65,32 @@ struct Tally {
     const bool is_long = row_length > long_queries;
     const double scores =
         is_long ? 0 : static_cast<double>(call->features.parts[0].count) * row_length;
+    // Means over q and the result, and over k and v, whose widths differ in latent attention.
+    const auto size = [&](int i) {
+      return static_cast<double>(model.input(*call, i).features.size());
+    };
+    const double q = (size(0) + out) / 2;
+    const double kv = call->inputs.size() > 3 ? q : size(2);
     hold(0,
-         (2 + 2 * layout.cp) * s * out + 2 * (layout.cp - 1) * s * in + (op.rope ? 2 * s * in : 0) +
+         (2 + 2 * layout.cp) * s * q + 2 * (layout.cp - 1) * s * kv + (op.rope ? 2 * s * kv : 0) +
              (op.softcap ? 8 : 4) * scores,
-         (op.softcap ? 20 : 16) * scores + (is_long ? 64 : 32) * out * layout.cp);
-    bytes.in_a_cache += 2 * s * in;
+         (op.softcap ? 20 : 16) * scores + (is_long ? 64 : 32) * q * layout.cp);
+    if (call->inputs.size() > 3) hold(0, 32 * q);  // The joined queries and keys, and their terms.
+    bytes.in_a_cache += 2 * s * kv;
     bytes.scores = std::max(bytes.scores, scores);
-    bytes.repeated_keys = std::max(bytes.repeated_keys, 2 * s * out);
+    bytes.repeated_keys = std::max(bytes.repeated_keys, 2 * s * q);
   }
   void operator()(const graph::Activation&) {
     const bool is_gated = call->inputs.size() > 1;
     hold(0, (4 + (is_gated ? 3 : 1) * s) * out, (is_gated ? 20 : 12) * out);
   }
-  void operator()(const graph::Router&) { hold(s * out, 12 * out); }
+  void operator()(const graph::Replicated& op) { hold(op.is_wide ? 4 * (in + out) : s * out, 0); }
   void operator()(const graph::Experts& op) {
     const auto copies = static_cast<double>(op.per_token);
-    const auto width = static_cast<double>(model.weight(call->weights[1]).shape[2]);
+    const auto width = static_cast<double>(model.weight(call->weights[1]).features.size());
     const auto hidden = static_cast<double>(call->features.size() * layout.tp);  // Even under sp.
     hold(copies * s * (2 * hidden + 3 * width),
-         copies * (5 * s * hidden + (4 + 3 * s) * width) + s * out,
+         copies * (5 * s * hidden + ((op.clamp ? 28 : 4) + 3 * s) * width) + s * out + 12 * in,
          copies * (20 * width + 4 * s * hidden));
   }
   void operator()(const graph::Add&) { hold(0, s * out); }
@@ -148,7 +155,7 @@ Footprint footprint(const Job& job, const Shape& batch, const Layout& layout,
     const auto size = static_cast<double>(numel(weight.shape));
     all += size;
     copies += size * replicas_of(weight, layout);
-    largest = std::max(largest, size / (weight.is_of_experts() ? layout.ep : 1));
+    largest = std::max(largest, size / (weight.is_of_experts ? layout.ep : 1));
   };
   for (const graph::Weight& weight : model.weights) count(weight);
   if (model.is_tied && layout.pp > 1) count(model.token_table());
@@ -221,7 +228,7 @@ double estimate_golden(const GoldenWork& work, const Job& job, const Shape& batc
 }
 
 int replicas_of(const graph::Weight& weight, const Layout& layout) {
-  return layout.replicas() / (weight.is_of_experts() ? layout.ep : 1);
+  return layout.replicas() / (weight.is_of_experts ? layout.ep : 1);
 }
 
 double estimate_generation(const ModelConfig& config, const Layout& layout,

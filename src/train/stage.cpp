@@ -30,13 +30,14 @@ Stage::Stage(const ModelSource& source, const Layout& layout, const Group& world
     index_[weight.name] = parameters_.size();
     parameters_.emplace_back(
         weight.name, source.read(weight.name, part),
-        ParameterOptions{.dtype = dtype,
+        ParameterOptions{.dtype = weight.is_wide ? DType::f32 : dtype,
                          .slice = part,
                          .split_over = {weight.features.is_split ? groups_.tensor : Group(),
-                                        weight.is_of_experts() ? groups_.expert : Group()},
+                                        weight.is_of_experts ? groups_.expert : Group()},
                          .summed_over = {sharers_of(weight)},
                          .equal_terms = EqualTerms::add});
-    if (layout.zero == 3) share_out(parameters_.back(), replicas_of(parameters_.back(), groups_));
+    if (layout.zero == 3 && !weight.is_buffer)
+      share_out(parameters_.back(), replicas_of(parameters_.back(), groups_));
   }
 }
 

@@ -26,7 +26,7 @@ class Stage {
   [[nodiscard]] int rank() const { return groups_.world.rank(); }
   [[nodiscard]] bool is_last() const { return groups_.pipeline.rank() + 1 == layout_.pp; }
 
-  /// In the graph's order.
+  /// In the graph's order, buffers included.
   [[nodiscard]] const Parameters& parameters() const { return parameters_; }
   [[nodiscard]] const Parameter& parameter(const std::string& name) const {
     return parameters_[index_.at(name)];

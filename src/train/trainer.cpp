@@ -18,15 +18,21 @@
 namespace goldshard {
 namespace {
 
+Parameters trained(const Stage& model) {
+  Parameters all = model.parameters();
+  std::erase_if(all, [&](const Parameter& p) { return model.graph().weight(p.name()).is_buffer; });
+  return all;
+}
+
 template <class Kind>
 std::unique_ptr<Optimizer> make(const Stage& model, const AdamW& rule,
                                 const OptimizerOptions& options) {
-  return std::make_unique<Kind>(model.parameters(), model.groups(), rule, options);
+  return std::make_unique<Kind>(trained(model), model.groups(), rule, options);
 }
 
 std::unique_ptr<Optimizer> make_optimizer(const Stage& model, const Recipe& recipe) {
   OptimizerOptions options{.max_grad_norm = recipe.clip, .loss_scale = recipe.first_loss_scale()};
-  for (const Parameter& parameter : model.parameters()) {
+  for (const Parameter& parameter : trained(model)) {
     if (!recipe.decays(parameter.name())) options.no_decay.push_back(parameter.name());
   }
   using Make = std::unique_ptr<Optimizer> (*)(const Stage&, const AdamW&, const OptimizerOptions&);
@@ -155,7 +161,8 @@ std::int64_t Trainer::parameter_bytes() const {
   for (const Parameter& parameter : parameters()) {
     const Tensor master = parameter.held().value;
     bytes += master.byte_count();
-    if (recipe_.dtype != DType::f32 && !Masters::keeps_rows(parameter))
+    if (recipe_.dtype != DType::f32 && !model_.graph().weight(parameter.name()).is_wide &&
+        !Masters::keeps_rows(parameter))
       bytes += master.numel() * size_of(recipe_.dtype);
   }
   return bytes;
@@ -172,7 +179,7 @@ std::int64_t Trainer::optimizer_bytes() const {
 Trace Trainer::state(const std::string& weight_suffix) const {
   const OptimizerState moments = optimizer_->state();
   Trace records;
-  for (const Parameter& parameter : parameters()) {
+  for (const Parameter& parameter : trained(model_)) {
     const std::string& name = parameter.name();
     if (const auto found = moments.parameters.find(name); found != moments.parameters.end()) {
       for (const auto& [key, value] : found->second.tensors)

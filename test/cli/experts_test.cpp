@@ -3,6 +3,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
+#include <goldshard/testing/same_bits.hpp>
 
 #include "cli/golden_run.hpp"
 
@@ -20,6 +21,8 @@ TEST_CASE("options that do not fit the model or each other are refused") {
   check_bad_input(words("check --tp 8 --dp 1024 --cp 1024 --pp 1024"), {"too large"});
   check_bad_input(words("generate --model tiny-moe --prompt-ids 1 --quantize 4"),
                   {"--quantize", "experts"});
+  check_bad_input(words("check --model fixtures/models/deepseek_v3 --router-loss 0.1"),
+                  {"--router-loss", "softmax"});
 }
 
 TEST_CASE("a run with experts resumes across every axis") {
@@ -34,6 +37,52 @@ TEST_CASE("a run with experts resumes across every axis") {
       resume + words("--steps 3 --dp 2 --zero 3 --pp 2 --micro-batches 2 --schedule 1f1b"));
   CHECK(last.at("digest") == run_json(start + words("--steps 3")).at("digest"));
   check_bad_input(resume + words("--router-loss 0"), {"--router-loss 0.1"});
+}
+
+TEST_CASE("so do gpt-oss and DeepSeek-V3, whose correction bias is saved and never changes") {
+  for (const std::string model : {"fixtures/models/gpt_oss", "fixtures/models/deepseek_v3"}) {
+    CAPTURE(model);
+    const ScratchFolder scratch;
+    const Arguments start = words("train --batch 3 --seq 7 --dtype bf16 --model " + model);
+    const std::string all = " --dp 2 --ep 2 --zero 3 --tp 2 --sp --pp 2";
+    run_json(start + Arguments{"--save", scratch / "run"} + words("--steps 2" + all));
+    const auto last =
+        run_json(Arguments{"train", "--resume", scratch / "run"} + words("--steps 3 --cp 2"));
+    CHECK(last.at("digest") == run_json(start + words("--steps 3")).at("digest"));
+    CHECK(run_json(words("explain --seq 7 --model " + model + all)).at("ranks").size() == 8);
+    const GoldenRun golden("--batch 3 --seq 7 --steps 2 --cp 2 --model " + model + all);
+    run_json({"compare", golden.folder(), golden.folder(), "--require-all"});
+    if (!has(model, "deepseek")) continue;
+    const std::string bias = "model.layers.1.mlp.gate.e_score_correction_bias";
+    CHECK(same_bits(read_safetensors(scratch / "run" / "model.safetensors").at(bias),
+                    read_safetensors(model + "/model.safetensors").at(bias)));
+    CHECK_FALSE(golden.read().contains(bias + ".updated"));
+  }
+}
+
+// All logits are 0, so the bias decides. The first group is best, and the next two are tied.
+TEST_CASE("a tie among groups may go either way, but a token cannot use both") {
+  const std::string gate = "model.layers.1.mlp.gate.";
+  const ScratchFolder model;
+  Tensors weights = read_safetensors("fixtures/models/deepseek_v3/model.safetensors");
+  weights.at(gate + "weight") = zeros({12, 16});
+  weights.at(gate + "e_score_correction_bias") =
+      Tensor({12}, {9, 2, 0, 6, 4, 0, 5, 5, 0, 8, 0, 0}) / 16;
+  std::filesystem::copy("fixtures/models/deepseek_v3/config.json", model.path());
+  write_safetensors(model / "model.safetensors", weights);
+  const GoldenRun golden(words("--batch 1 --seq 3 --until forward --model") +
+                         Arguments{model.path()});
+  const auto passes = [&](const std::vector<double>& choice) {
+    const Tensors dump{
+        {gate + "output", golden.read().at(gate + "output")},
+        {gate + "indices", broadcast_to(Tensor({3}, choice, DType::i64), {1, 3, 3})}};
+    return run_program(golden.partial(dump) + words("--json")).json().at("verdict") != "fail";
+  };
+  CHECK(passes({0, 3, 4}));
+  CHECK(passes({7, 6, 0}));
+  CHECK_FALSE(passes({0, 3, 6}));
+  CHECK_FALSE(passes({0, 3, 9}));
+  CHECK_FALSE(passes({0, 1, 6}));
 }
 
 TEST_CASE("explain shows positions, experts, the bubble and the memory") {

@@ -39,6 +39,9 @@ TEST_CASE("check gives its pinned digests") {
       {"tiny-moe", {"5251936e5a8302f5", "e3b85faa4d927210", "6b614d9268c09a19"}},
       {"mixtral", {"db14aa898538bf90", "dfc365c43207cf3e", "92c2ab3aa936c449"}},
       {"qwen3_moe", {"c3939eb5913ab138", "5630dc99d32b240b", "ff90128b7933f4aa"}},
+      {"gpt_oss", {"caef4254bc3e214d", "5e75c465ff39d89d", "525d07bab9089127"}},
+      {"deepseek_v3", {"330ae56c5c68ed20", "bec1b1e5af93757c", "b72ae98d9b005ae3"}},
+      {"deepseek_v3-variant", {"e84d30101e4003b7", "acdcba6afc6bdef8", "4c30aa280ef34242"}},
   };
   for (const auto& [model, digests] : pins) {
     const std::string folder = "fixtures/models/" + model;

@@ -78,7 +78,7 @@ TEST_CASE("no random job fails, and a whole one on mild inputs passes") {
     const bool is_harsh = below(3) == 0;
     const ModelSource model =
         open_model("fixtures/models/" + name + "/config.json", seed, {}, is_harsh);
-    if (model.config.graph->experts > 0 && below(2) == 0) recipe.router_loss = 0.01;
+    if (model.config.graph->can_balance && below(2) == 0) recipe.router_loss = 0.01;
     const BatchOptions batch{.batch = 1 + below(4), .seq = 2 + below(10), .harsh = is_harsh};
     const Layout layout{.tp = 1 + below(2), .dp = 1 + below(2), .micro_batches = 1 + below(2)};
     const std::array<Selection, 5> selections{

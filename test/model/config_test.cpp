@@ -65,9 +65,12 @@ TEST_CASE("a config's defaults are GPT-2 small and Llama 7B") {
 
 TEST_CASE("the other defaults are those of transformers' classes") {
   for (const auto& entry : std::map<std::string, std::int64_t>{
+           {"deepseek_v3", 671'026'404'352 + 58 * 256},  // With its buffers.
            {"gemma2", 2'614'341'888},
+           {"gemma3", 2'628'658'432},
            {"gemma3_text", 2'628'658'432},
            {"gpt_neox", 20'554'567'680},
+           {"gpt_oss", 116'829'156'672},
            {"granite", 6'738'415'616},
            {"mistral", 7'241'732'096},
            {"olmo2", 6'888'624'128},
@@ -180,7 +183,25 @@ TEST_CASE("an embedding has a padding id only where transformers gives it one") 
 TEST_CASE("what a config asks for in vain is refused by name") {
   const std::vector<std::array<std::string, 3>> cases{
       {"mamba", "", R"(model_type is "mamba")"},
-      {"gemma3", R"("text_config": {})", "save its language model"},
+      {"llava", R"("text_config": {})", "save its language model"},
+      {"gemma3", R"("text_config": {"head_dim": 0})", "text_config.head_dim is 0"},
+      {"gemma3", R"("text_config": {"model_type": "llama"})", "text_config.model_type"},
+      {"gemma3", R"("text_config": {"final_logit_softcapping": 30})", "only in gemma3_text"},
+      {"gemma3", R"("text_config": {"tie_word_embeddings": false})", "make the two equal"},
+      {"gemma3", R"("text_config": [1])", "must be an object"},
+      {"gemma3", R"("quantization_config": {"bits": 4})", "quantization_config"},
+      {"gpt_oss", R"("quantization_config": {"quant_method": "mxfp4"})", "mxfp4"},
+      {"deepseek_v3", R"("quantization_config": {"quant_method": "fp8"})", "fp8"},
+      {"deepseek_v3", R"("scoring_func": "softmax")", "scoring_func"},
+      {"deepseek_v3", R"("topk_method": "greedy")", "topk_method"},
+      {"deepseek_v3", R"("moe_layer_freq": 2)", "moe_layer_freq"},
+      {"deepseek_v3", R"("n_group": 7)", "n_group is 7"},
+      {"deepseek_v3", R"("n_group": 256)", "two or more"},
+      {"deepseek_v3", R"("topk_group": 9)", "topk_group is 9"},
+      {"deepseek_v3", R"("n_group": 128, "topk_group": 3)", "only 6 experts"},
+      {"deepseek_v3", R"("num_key_value_heads": 8)", "num_key_value_heads"},
+      {"deepseek_v3", R"("head_dim": 128)", "head_dim is 128"},
+      {"deepseek_v3", R"("qk_rope_head_dim": 7)", "qk_rope_head_dim is 7"},
       {"gemma3_text", R"("rope_scaling": {"type": "linear", "factor": 8})", "name it rope_type"},
       {"gemma3_text", R"("rope_scaling": {"factor": 8}, "rope_parameters": {"full_attention": {}})",
        "not both"},

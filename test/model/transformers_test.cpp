@@ -38,7 +38,8 @@ TEST_CASE("every supported architecture has a fixture") {
 
   std::set<std::string> supported;
   for (const models::Architecture* architecture : models::architectures())
-    supported.emplace(architecture->type);
+    supported.emplace(architecture->text_type.empty() ? architecture->type
+                                                      : architecture->text_type);
   CHECK(supported == covered);
 }
 
@@ -57,7 +58,7 @@ void check_first_step(const Job& job, const SafetensorsReader& expected) {
                    : relative_error(record.value, right) < 1e-5));
     ++compared;
   }
-  CHECK(compared == trainer.parameters().size() + 3);
+  CHECK(compared == trainer.optimizer().state().parameters.size() + 3);
 }
 
 TEST_CASE("logits, loss and every gradient are within 1e-5 of transformers in float64") {
@@ -65,14 +66,14 @@ TEST_CASE("logits, loss and every gradient are within 1e-5 of transformers in fl
     check_first_step(fixture_job(name), expected_of(name));
 }
 
-// In each of the two, some expert gets no token.
+// In each of them, some expert gets no token.
 TEST_CASE("so are those with the balancing loss, and six steps have its losses") {
-  for (const std::string name : {"mixtral", "qwen3_moe"}) {
+  for (const std::string name : {"mixtral", "qwen3_moe", "gpt_oss"}) {
     const SafetensorsReader expected("fixtures/models/" + name + "/balanced.safetensors");
     const Recipe recipe{.router_loss = 0.5};
     check_first_step(fixture_job(name, recipe), expected);
     for (const std::string batch : {"tokens", "left", "right", "packed"}) {
-      if (name != "mixtral" && batch != "tokens") continue;
+      if (name == "qwen3_moe" && batch != "tokens") continue;
       INFO(name, " ", batch);
       CHECK(largest_gap(six_losses(name, recipe, batch), expected.read(batch + ".losses")) < 2e-5);
     }

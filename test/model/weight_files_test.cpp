@@ -83,9 +83,11 @@ TEST_CASE("a graph has the weights that transformers has gradients for") {
     const SafetensorsReader expected(entry.path() / "expected.safetensors");
     std::vector<std::string> gradients = expected.names();
     std::erase_if(gradients, [](const std::string& name) { return !name.ends_with(".grad"); });
-    CHECK(config.graph->weights.size() == gradients.size());
+    std::vector<graph::Weight> trained = config.graph->weights;
+    std::erase_if(trained, [](const graph::Weight& weight) { return weight.is_buffer; });
+    CHECK(trained.size() == gradients.size());
     const WeightFiles files(entry.path(), config);
-    for (const auto& weight : config.graph->weights) {
+    for (const auto& weight : trained) {
       CHECK(files.read(weight.name, Slice(weight.shape)).shape() ==
             expected.shape(weight.name + ".grad"));
     }
@@ -379,6 +381,41 @@ TEST_CASE("experts load from a matrix each or fused, and a missing one is named"
   checkpoint.save().check_refusal({"experts.14.w1.weight", "has no place"});
   checkpoint.stored.erase(stored + "9.w2.weight");
   checkpoint.save().check_refusal({"has no", "layers.1.mlp.experts.9.down_proj.weight"});
+}
+
+TEST_CASE("gemma3's language model loads under its old and its new names, beside a vision tower") {
+  for (const std::string prefix : {"language_model.model.", "model.language_model."}) {
+    Checkpoint gemma("gemma3_text");
+    Json own = Json::parse(gemma.config.json);
+    own.erase("final_logit_softcapping");
+    gemma.config = parse_config(Json{{"model_type", "gemma3"}, {"text_config", own}}.dump(), "c");
+    gemma.replace_in_keys("model.", "model.language_model.");
+    gemma.clean = gemma.stored;
+    gemma.replace_in_keys("model.language_model.", prefix);
+    for (const char* key : {"vision_tower.vision_model.encoder.layers.0.self_attn.q_proj.weight",
+                            "model.multi_modal_projector.mm_soft_emb_norm.weight"})
+      gemma.stored[key] = zeros({3});
+    gemma.save().check_loads_clean();
+  }
+}
+
+TEST_CASE("MXFP4 experts are refused by name") {
+  Checkpoint gpt("gpt_oss");
+  const std::string name = "model.layers.0.mlp.experts.gate_up_proj";
+  gpt.stored.erase(name);
+  gpt.save().check_refusal({"has no", name + '"'});
+  gpt.stored[name + "_blocks"] = zeros({14, 16, 1, 16}, DType::u8);
+  gpt.save().check_refusal({"gate_up_proj_blocks", "MXFP4"});
+}
+
+TEST_CASE("a block beyond the last is ignored only if it predicts a further token") {
+  Checkpoint deepseek("deepseek_v3");
+  deepseek.stored["model.layers.2.input_layernorm.weight"] = zeros({16});
+  deepseek.save().check_refusal({"layers.2.input_layernorm", "has no place"});
+  deepseek.stored["model.layers.2.eh_proj.weight"] = zeros({16, 32});
+  const std::string bias = "model.layers.1.mlp.gate.e_score_correction_bias";
+  const WeightFiles files(deepseek.save().folder.path(), deepseek.config);
+  CHECK(same_bits(files.read(bias, Slice({12})), deepseek.clean.at(bias)));
 }
 
 }  // namespace

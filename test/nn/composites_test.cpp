@@ -22,6 +22,7 @@ TEST_CASE("activations, softmax and norms agree with finite differences") {
   CHECK_GRADIENTS(rms_norm(x[0], x[1], 0.1), a, noise({5}, 2));
   CHECK_GRADIENTS(offset_rms_norm(x[0], x[1], 0.1), a, noise({5}, 2));
   CHECK_GRADIENTS(softcap(x[0], 1.5), a);
+  CHECK_GRADIENTS(clamped_swiglu(x[0], x[1], {.limit = 0.7}), a, noise(a.shape(), 2));
   CHECK_GRADIENTS(dropout(x[0], {.probability = 0.4}), a);
 }
 

@@ -36,9 +36,31 @@ TEST_CASE("route has the right derivative") {
   const Tensor logits = noise({2, 3, 5});
   for (const int count : {1, 2, 5}) {
     const Tensor experts = choose_experts(logits, count);
-    for (const bool normalize : {false, true})
+    for (const bool normalize : {false, true}) {
       CHECK_GRADIENTS(route(x[0], experts, {.normalize = normalize}).weights, logits);
+      if (normalize && count == 1) continue;  // The one weight is constant.
+      const RouteOptions sigmoids{.normalize = normalize, .sigmoid = true, .scale = 2.5};
+      CHECK_GRADIENTS(route(x[0], experts, sigmoids).weights, logits);
+    }
   }
+}
+
+TEST_CASE("sigmoid weights are scaled last, and are 0 where all underflow") {
+  const Variable logits(Tensor({2, 3}, {0, std::log(3), 9, -200, -300, 0}));
+  const Tensor experts({2, 2}, {0, 1, 0, 1}, DType::i64);
+  CHECK(relative_error(route(logits, experts, {.sigmoid = true, .scale = 5}).weights.value(),
+                       Tensor({2, 2}, {2, 3, 0, 0})) < 1e-6);
+}
+
+TEST_CASE("a group counts by its two best scores, and not by its best or by all") {
+  const Tensor scores({1, 9}, {9, 0, 1, 5, -50, 6, 4, 4, 4});
+  CHECK(same_bits(group_scores(scores, 3), Tensor({1, 3}, {10, 11, 8})));
+  CHECK(same_bits(choose_experts(within_best_groups(scores, {3, 1}), 3),
+                  Tensor({1, 3}, {5, 3, 4}, DType::i64)));
+  CHECK(same_bits(within_best_groups(scores, {3, 3}), scores));
+  CHECK(within_best_groups(zeros({0, 6}), {3, 2}).shape() == Shape{0, 6});
+  for (const int count : {0, 2, 9}) CHECK_REFUSES(group_scores(scores, count), "equal groups");
+  CHECK_REFUSES(within_best_groups(scores, {3, 4}), "cannot choose 4");
 }
 
 TEST_CASE("a gradient for the probabilities acts as a further loss on them") {

@@ -116,6 +116,44 @@ TEST_CASE("shared-out Experts have the dense bits, with an idle expert and a ran
   }
 }
 
+// The same experts as gpt-oss stores them, with biases.
+Experts interleaved(const Mixture& m, const ParallelGroups& groups, double bias_size) {
+  const DType dtype = m.x.dtype();
+  const Tensor in_turns = take(m.gate_up.master(), 1, Tensor({6}, {0, 3, 1, 4, 2, 5}, DType::i64));
+  return {Parameter("gate_up", transpose(in_turns), {.dtype = dtype}),
+          Parameter("down", transpose(m.down.master()), {.dtype = dtype}), groups,
+          ExpertOptions{
+              .layout = WeightLayout::in_out,
+              .interleaved = true,
+              .gate_up_bias = Parameter("up bias", noise({5, 6}, 6) * bias_size, {.dtype = dtype}),
+              .down_bias = Parameter("down bias", noise({5, 4}, 7) * bias_size, {.dtype = dtype})}};
+}
+
+TEST_CASE("interleaved experts are the same experts, and their biases count once on any split") {
+  const Mixture plain(DType::f32);
+  CHECK(
+      same_bits(interleaved(plain, {}, 0)(plain.x, plain.chosen, plain.weights).value(),
+                Experts(plain.gate_up, plain.down)(plain.x, plain.chosen, plain.weights).value()));
+  on_ranks(4, [](const Group& world) {
+    const Mixture m(DType::bf16);
+    const Experts dense = interleaved(m, {}, 1);
+    const Experts split = interleaved(m, make_parallel_groups(world, {.tensor = 4}), 1);
+    const Variable expected = dense(constant(m.x.value()), m.chosen, constant(m.weights.value()));
+    const Variable y = split(m.x, m.chosen, m.weights);
+    backward(expected, m.dy);
+    backward(y, m.dy);
+    CHECK(same_bits(y.value(), expected.value()));
+    REQUIRE(split.parameters().size() == 4);
+    for (std::size_t i = 0; i < 4; ++i) {
+      const Parameter own = split.parameters()[i];
+      CHECK(same_bits(own.grad(), slice(dense.parameters()[i].grad(), own.slice())));
+    }
+  });
+  CHECK_REFUSES(Experts(plain.gate_up, plain.down, {},
+                        ExpertOptions{.down_bias = Parameter("b", zeros({5, 3}))}),
+                "must be [5, 4]");
+}
+
 TEST_CASE("Experts refuse weights, tokens and layouts that do not fit") {
   const Mixture m(DType::f32);
   const Experts experts(m.gate_up, m.down);

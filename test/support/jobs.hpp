@@ -25,7 +25,8 @@ namespace goldshard::test {
 }
 
 /// These also have the batches "left", "right" and "packed".
-inline constexpr std::array fixtures_with_batches{"mistral", "gemma2", "gpt2-batches", "mixtral"};
+inline constexpr std::array fixtures_with_batches{"mistral", "gemma2",  "gpt2-batches",
+                                                  "mixtral", "gpt_oss", "deepseek_v3"};
 
 /// One of them, with its own tokens.
 [[nodiscard]] inline Job fixture_job(const std::string& name, const Recipe& recipe = {},

@@ -19,7 +19,8 @@ TEST_CASE("no check objects to equal tokens, idle ranks, or weights that are all
       {.tp = 2, .dp = 2, .pp = 2, .sequence_parallel = true, .zero = 3, .recompute = true},
       {.tp = 2, .sequence_parallel = true, .micro_batches = 2, .cp = 3},
       {.dp = 2, .zero = 2, .cp = 3}};
-  for (const char* model : {"tiny-llama", "tiny-gpt2", "tiny-moe"}) {
+  for (const char* model :
+       {"tiny-llama", "tiny-gpt2", "tiny-moe", "fixtures/models/deepseek_v3-variant"}) {
     Job job = job_of(model, {}, {.batch = 2, .seq = 4});
     job.batches = [](std::int64_t) {
       TokenBatch batch{.input_ids = ones({2, 4}, DType::i64), .labels = ones({2, 4}, DType::i64)};

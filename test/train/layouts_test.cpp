@@ -57,42 +57,52 @@ Batches packed(const Batches& plain, std::mt19937_64& dice) {
   return [=](std::int64_t) { return batch; };
 }
 
+void check_random_mix(const std::string& model, std::uint64_t seed) {
+  std::mt19937_64 dice(seed);
+  const auto up_to = [&](std::int64_t most) { return 1 + static_cast<int>(dice() % most); };
+  const auto coin = [&] { return up_to(2) == 1; };
+  const Recipe recipe{.dtype = std::array{DType::f32, DType::bf16, DType::f16}[up_to(3) - 1],
+                      .dropout = coin() ? 0 : 0.2,
+                      .loss_scale = up_to(3) == 1 ? std::optional(0x1p-8) : std::nullopt,
+                      .seed = seed};
+  // Small batches leave ranks and micro-batches without samples, or without positions.
+  Job job = job_of(model, recipe, {.batch = up_to(7), .seq = 1 + up_to(12)});
+  if (coin()) job.batches = packed(job.batches, dice);
+  const graph::Graph& graph = *job.model.config.graph;
+  if (graph.can_balance && coin()) job.recipe.router_loss = 0.1;
+  Layout layout;
+  do {
+    layout = {.tp = up_to(std::min<std::int64_t>(graph.heads, 5)),
+              .dp = up_to(3),
+              .pp = up_to(4),
+              .sequence_parallel = coin(),
+              .micro_batches = up_to(4),
+              .zero = up_to(4) - 1,
+              .cp = up_to(3),
+              .cp_order = coin() ? ContextOrder::zigzag : ContextOrder::contiguous,
+              .ep = graph.experts > 0 ? up_to(9) : 1,
+              .schedule = coin() ? Schedule::gpipe : Schedule::one_forward_one_backward,
+              .recompute = coin()};
+  } while (layout.ranks() > (is_full_sweep() ? 48 : 18) || layout.replicas() % layout.ep != 0);
+  INFO("seed ", seed, ": ", model, " in ", to_string(recipe.dtype));
+  check_identical(job, layout, 2);
+}
+
 TEST_CASE("random mixes of all axes, dtypes, dropout and packing have the dense bits") {
   const std::vector<std::string> with_experts{"tiny-moe", "fixtures/models/mixtral",
                                               "fixtures/models/qwen3_moe"};
   std::vector<std::string> models{"tiny-llama", "tiny-gpt2"};
   for (const std::string& name : fixture_names()) models.push_back("fixtures/models/" + name);
-  for (std::uint64_t seed = 0; seed < (is_full_sweep() ? 600 : 24); ++seed) {
-    std::mt19937_64 dice(seed);
-    const auto up_to = [&](std::int64_t most) { return 1 + static_cast<int>(dice() % most); };
-    const auto coin = [&] { return up_to(2) == 1; };
-    const std::string& model =
-        seed % 2 == 0 ? models[seed / 2 % models.size()] : with_experts[seed % 3];
-    const Recipe recipe{.dtype = std::array{DType::f32, DType::bf16, DType::f16}[up_to(3) - 1],
-                        .dropout = coin() ? 0 : 0.2,
-                        .loss_scale = up_to(3) == 1 ? std::optional(0x1p-8) : std::nullopt,
-                        .seed = seed};
-    // Small batches leave ranks and micro-batches without samples, or without positions.
-    Job job = job_of(model, recipe, {.batch = up_to(7), .seq = 1 + up_to(12)});
-    if (coin()) job.batches = packed(job.batches, dice);
-    const graph::Graph& graph = *job.model.config.graph;
-    if (graph.experts > 0 && coin()) job.recipe.router_loss = 0.1;
-    Layout layout;
-    do {
-      layout = {.tp = up_to(std::min<std::int64_t>(graph.heads, 5)),
-                .dp = up_to(3),
-                .pp = up_to(4),
-                .sequence_parallel = coin(),
-                .micro_batches = up_to(4),
-                .zero = up_to(4) - 1,
-                .cp = up_to(3),
-                .cp_order = coin() ? ContextOrder::zigzag : ContextOrder::contiguous,
-                .ep = graph.experts > 0 ? up_to(9) : 1,
-                .schedule = coin() ? Schedule::gpipe : Schedule::one_forward_one_backward,
-                .recompute = coin()};
-    } while (layout.ranks() > (is_full_sweep() ? 48 : 18) || layout.replicas() % layout.ep != 0);
-    INFO("seed ", seed, ": ", model, " in ", to_string(recipe.dtype));
-    check_identical(job, layout, 2);
+  for (std::uint64_t seed = 0; seed < (is_full_sweep() ? 600 : 24); ++seed)
+    check_random_mix(seed % 2 == 0 ? models[seed / 2 % models.size()] : with_experts[seed % 3],
+                     seed);
+}
+
+TEST_CASE("so have sinks, latent attention and their experts") {
+  std::uint64_t seed = 1000;
+  for (const std::string name : {"gpt_oss", "deepseek_v3", "deepseek_v3-variant"}) {
+    for (int i = 0; i < (is_full_sweep() ? 50 : 4); ++i)
+      check_random_mix("fixtures/models/" + name, seed++);
   }
 }
 
@@ -100,6 +110,11 @@ TEST_CASE("so have rows that attention takes in blocks, and gradients that are f
   const Recipe recipe{.dtype = DType::bf16, .dropout = 0.1};
   check_identical(job_of("fixtures/models/mistral", recipe, {.batch = 1, .seq = 801}), {.cp = 3},
                   1);
+  for (const std::string name : {"gpt_oss", "deepseek_v3-variant"}) {
+    if (!is_full_sweep()) break;
+    check_identical(job_of("fixtures/models/" + name, recipe, {.batch = 1, .seq = 801}),
+                    {.tp = 2, .cp = 3}, 1);
+  }
   const Job job = job_of("fixtures/models/mixtral", {.router_loss = 0.1}, {.batch = 48, .seq = 20});
   for (const int zero : {1, 2, 3})
     check_identical(job,

@@ -26,13 +26,14 @@ TEST_CASE("strict mode has no objection to the models, and changes no result") {
     check_strictly(model,
                    {.tp = 3, .dp = 2, .pp = 2, .sequence_parallel = true, .micro_batches = 2});
   }
-  check_strictly("tiny-moe", {.tp = 3,
-                              .dp = 2,
-                              .sequence_parallel = true,
-                              .zero = 3,
-                              .cp = 2,
-                              .ep = 2,
-                              .recompute = true});
+  for (const char* model : {"tiny-moe", "fixtures/models/gpt_oss", "fixtures/models/deepseek_v3"})
+    check_strictly(model, {.tp = 3,
+                           .dp = 2,
+                           .sequence_parallel = true,
+                           .zero = 3,
+                           .cp = 2,
+                           .ep = 2,
+                           .recompute = true});
 }
 
 }  // namespace

@@ -17,6 +17,15 @@ namespace goldshard {
 /// log(1 + exp(x)), which does not overflow. Above 20 it is x, as in PyTorch.
 [[nodiscard]] Variable softplus(const Variable& x);
 
+struct GateClamp {
+  double limit = 7;
+  double alpha = 1.702;
+};
+/// gpt-oss's gate: (u + 1) · g · sigmoid(alpha · g), where g is `gate` capped at the limit, and u
+/// is `up` clamped to ± the limit. The two have one shape and dtype.
+[[nodiscard]] Variable clamped_swiglu(const Variable& gate, const Variable& up,
+                                      const GateClamp& clamp = {});
+
 /// cap · tanh(x / cap), which keeps values within ±cap.
 [[nodiscard]] Variable softcap(const Variable& x, double cap);
 

@@ -5,11 +5,25 @@
 #include <vector>
 
 #include <goldshard/nn/functions.hpp>
+#include <goldshard/nn/layers.hpp>
 #include <goldshard/nn/parameter.hpp>
 #include <goldshard/nn/routing.hpp>
 #include <goldshard/parallel/groups.hpp>
 
 namespace goldshard {
+
+/// For experts that are not Mixtral's, such as gpt-oss's.
+struct ExpertOptions {
+  /// Makes what `down` reads. By default silu(gate) · up.
+  std::function<Variable(const Variable& gate, const Variable& up)> gate = {};
+  /// With `in_out`, the weights are [E, hidden, 2 · width] and [E, width, hidden].
+  WeightLayout layout = WeightLayout::out_in;
+  /// Whether the features of gate and up take turns.
+  bool interleaved = false;
+  /// [E, 2 · width] and [E, hidden]. Every tensor rank has all of an expert's second one.
+  std::optional<Parameter> gate_up_bias = {};
+  std::optional<Parameter> down_bias = {};
+};
 
 /// A mixture of gated MLPs (Shazeer et al. 2017). Each rank of `groups.expert` holds a balanced run
 /// of the experts, and each of `groups.tensor` a balanced part of every one's width. Tokens travel
@@ -22,10 +36,14 @@ class Experts {
   /// [E, hidden, width]. With the default groups it is the dense layer, on a copy of the weights.
   Experts(const Parameter& gate_up, const Parameter& down, const ParallelGroups& groups = {},
           Activation activation = silu);
+  Experts(const Parameter& gate_up, const Parameter& down, const ParallelGroups& groups,
+          const ExpertOptions& options);
   /// From parameters that are those parts already.
   [[nodiscard]] static Experts from_shards(Parameter gate_up, Parameter down,
                                            const ParallelGroups& groups,
                                            Activation activation = silu);
+  [[nodiscard]] static Experts from_shards(Parameter gate_up, Parameter down,
+                                           const ParallelGroups& groups, ExpertOptions options);
 
   /// For x [..., hidden]: the sum over each token's `experts` of their results times their
   /// `weights`, both [..., count]. Tensor ranks pass the same tokens. Collective, with or without
@@ -33,15 +51,15 @@ class Experts {
   [[nodiscard]] Variable operator()(const Variable& x, const Tensor& experts,
                                     const Variable& weights) const;
 
-  [[nodiscard]] Parameters parameters() const { return {gate_up_, down_}; }
+  [[nodiscard]] Parameters parameters() const;
 
  private:
-  Experts(ParallelGroups groups, Parameter gate_up, Parameter down, Activation activation);
+  Experts(ParallelGroups groups, Parameter gate_up, Parameter down, ExpertOptions options);
 
   ParallelGroups groups_;
   Parameter gate_up_;
   Parameter down_;
-  Activation activation_;
+  ExpertOptions options_;
 };
 
 /// E · Σ (n / R) · (P / R) over the experts, as in the Switch Transformer. Of R tokens, n chose an

@@ -38,6 +38,8 @@ Ranges = Sequence[Any]
 Names = Mapping[str, str | Sequence[str]]
 
 WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+# What a multimodal model has beside its language model.
+VISION = {"vision_tower", "multi_modal_projector"}
 
 
 def _plain(name: str) -> str:
@@ -65,8 +67,12 @@ def _spelt_out(name: str) -> list[str]:
 def _parameters(
     model: torch.nn.Module | Mapping[str, torch.Tensor], names: Names, known: set[str]
 ) -> dict[tuple[str, ...], torch.Tensor]:
-    """By their golden names. Raises ValueError if `names` has a slip."""
+    """By their golden names, with `known` buffers. Raises ValueError if `names` has a slip."""
     given = dict(model if isinstance(model, Mapping) else model.named_parameters())
+    given = {name: x for name, x in given.items() if VISION.isdisjoint(name.split("."))}
+    if not isinstance(model, Mapping):
+        buffers = model.named_buffers()
+        given |= {name: x for name, x in buffers if known & set(_renamed(_plain(name), names))}
     own = [_plain(name) for name in given]
     if not isinstance(model, Mapping):
         own += [_plain(name) for name, _ in model.named_modules(remove_duplicate=False)]
@@ -213,6 +219,8 @@ class Dump:
 
     def add_update(self, optimizer: torch.optim.Optimizer) -> None:
         for name, parameter in self.parameters.items():
+            if name in self.entries and f"{name}.grad" not in self.entries:
+                continue  # A buffer has no update.
             self.add(f"{name}.updated", parameter)
             for key, moment in optimizer.state.get(parameter, {}).items():
                 if self._is_wanted(f"{name}.{key}"):

@@ -11,28 +11,47 @@
 namespace goldshard::replay {
 namespace {
 
-void split_heads(OpCall& in, std::int64_t width) {
+// Of one head. The keys that all heads share are not split, and count as one.
+std::int64_t width_of(const Step& step, const graph::Call& call, int input) {
+  const graph::Features& features = step.model.input(call, input).features;
+  return features.is_split ? features.parts[0].width : features.size();
+}
+
+// A query's and a key's width, and a value's.
+struct Widths {
+  std::int64_t key;
+  std::int64_t value;
+};
+
+Tensor in_heads(const Tensor& x, std::int64_t width) {
+  return reshape(x, {x.size(0), x.size(1), -1, width});
+}
+
+void split_heads(OpCall& in, const Widths& widths) {
   for (auto& [name, x] : in.inputs) {
-    if (x.ndim() == 3) x = reshape(x, {x.size(0), x.size(1), -1, width});
+    const bool is_value = name == "v" || name == upstream_name;
+    if (x.ndim() == 3) x = in_heads(x, is_value ? widths.value : widths.key);
   }
 }
 
 Tensor merged_heads(const Tensor& x, const OpCall&) {
-  return reshape(x, {x.size(0), x.size(1), -1});
+  return flat(x);
 }
 
-// Rotates x, or in backward a gradient, which is the same with the other sign.
-NodeId rotated(Step& step, const Site& site, NodeId x, double sign) {
+// Rotates x, or in backward a gradient, which is the same with the other sign. Its heads are as
+// wide as those of the call's `input`.
+NodeId rotated(Step& step, const Site& site, int input, NodeId x, double sign) {
   const std::optional<graph::Rope>& rope = std::get<graph::Attention>(site.call.op).rope;
   if (!rope) return x;
   const ModelInput& batch = step.setting.batch;
-  const auto prepare = [=, &batch, width = site.call.features.parts[0].width](OpCall& in) {
+  const auto prepare = [=, &batch, width = width_of(step, site.call, input)](OpCall& in) {
     in.inputs["frequencies"] = rope->frequencies(batch.last_position >= rope->long_from);
-    split_heads(in, width);
+    in.inputs["x"] = in_heads(in["x"], width);
     if (sign < 0) in.inputs[upstream_name] = in["x"];
   };
   Node node = step.entry("rotary", {{"x", x}}, {prepare, merged_heads});
   node.call.inputs["positions"] = batch.positions;
+  node.call.settings.pairs = rope->pairs;
   if (rope->scale != 1) node.call.settings.scale = rope->scale;
   for (const Numbering& local : local_numberings(step.setting)) {
     node.add_mistake(cause::local_positions,
@@ -45,10 +64,10 @@ NodeId rotated(Step& step, const Site& site, NodeId x, double sign) {
 
 // A mistake by which context ranks have `wrong(causal)` for the mask [T, T] of causality and the
 // window.
-void add_mask_mistake(Node& node, std::int64_t width, const std::string& claim,
+void add_mask_mistake(Node& node, const Widths& widths, const std::string& claim,
                       const std::function<Tensor(const Tensor&)>& wrong) {
   node.add_mistake(cause::attention_mask, claim, [=](OpCall& in) {
-    split_heads(in, width);
+    split_heads(in, widths);
     const Tensor seen = wrong(AttentionCall(in).visible({0, in["q"].size(1)}));
     in.inputs["mask"] = in.has("mask") ? logical_and(seen, in["mask"]) : seen;
     in.settings.causality = Causality::none;
@@ -56,16 +75,70 @@ void add_mask_mistake(Node& node, std::int64_t width, const std::string& claim,
   });
 }
 
-Node attention_of(Step& step, const Site& site, const graph::Attention& op) {
+// In latent attention, the entries get each query and key with the features that turn in front,
+// which changes no score. This moves each head's features `by` so many places towards the back.
+NodeId rolled(Step& step, NodeId x, std::int64_t width, std::int64_t by) {
+  return step.add(moved(x, [=](const Tensor& all) {
+    const std::vector<Tensor> parts = split(in_heads(all, width), 3, {width - by, by});
+    return flat(concatenate({parts[1], parts[0]}, 3));
+  }));
+}
+
+Inputs operands_of(Step& step, const Site& site) {
+  const NodeIds& given = site.inputs;
+  if (given.size() == 3) {
+    return {{"q", rotated(step, site, 0, given[0], 1)},
+            {"k", rotated(step, site, 1, given[1], 1)},
+            {"v", given[2]}};
+  }
+  const std::int64_t turning = width_of(step, site.call, 3);
+  const NodeId q = rolled(step, given[0], width_of(step, site.call, 0), turning);
+  Node k = own_node({{"own", given[1]}, {"shared", rotated(step, site, 3, given[3], 1)}},
+                    [=, width = width_of(step, site.call, 1)](const OpCall& in) {
+                      const Tensor own = in_heads(in["own"], width);
+                      const Shape each = with_size(own.shape(), 3, turning);
+                      return flat(concatenate({floats(unsqueeze(in["shared"], 2), each), own}, 3));
+                    });
+  k.has_constants = false;
+  return {{"q", rotated(step, site, 0, q, 1)}, {"k", step.add(k)}, {"v", given[2]}};
+}
+
+// From the `gradients` of those operands to the gradients of the call's inputs.
+NodeIds input_gradients(Step& step, const Site& site, const NodeIds& gradients) {
+  const NodeId dq = rotated(step, site, 0, gradients[0], -1);
+  if (site.inputs.size() == 3) return {dq, rotated(step, site, 1, gradients[1], -1), gradients[2]};
+  const std::int64_t width = width_of(step, site.call, 0);
+  const std::int64_t turning = width_of(step, site.call, 3);
+  const Node own = moved(gradients[1], [=](const Tensor& dk) {
+    return flat(slice(in_heads(dk, width), 3, {turning, width}));
+  });
+  const auto heads_last = [=](OpCall& in) {
+    in.inputs["x"] = transpose(slice(in_heads(in["x"], width), 3, {0, turning}));
+  };
+  Node shared = step.entry("sum", {{"x", gradients[1]}},
+                           {.prepare = heads_last, .parts = step.setting.feature_parts});
+  if (step.setting.layout.tp > 1) {
+    shared.add_mistake(cause::missing_reduce,
+                       "the gradient of the keys that all heads share is not reduced over the "
+                       "tensor ranks",
+                       [&queries = step.model.input(site.call).features](OpCall& in) {
+                         const DumpedRank& rank = in.placement.rank;
+                         in.inputs["x"] = only(in["x"], 2, queries.held(rank.layout, rank.rank));
+                       });
+  }
+  return {rolled(step, dq, width, width - turning), step.add(own), gradients[2],
+          rotated(step, site, 3, step.add(shared), -1)};
+}
+
+// Ranks cut its sums over tokens into so many `parts`.
+Node attention_of(Step& step, const Site& site, Inputs inputs, std::int64_t parts) {
+  const auto& op = std::get<graph::Attention>(site.call.op);
   const Setting& setting = step.setting;
   const graph::Pieces heads = site.call.features.parts[0];
-  const Inputs inputs{{"q", rotated(step, site, site.inputs[0], 1)},
-                      {"k", rotated(step, site, site.inputs[1], 1)},
-                      {"v", site.inputs[2]}};
-  // A ring makes a sum over positions rank by rank.
-  Node node = step.entry(
-      "attention", inputs,
-      {[=](OpCall& in) { split_heads(in, heads.width); }, merged_heads, setting.layout.cp});
+  const Widths widths{width_of(step, site.call, 0), heads.width};
+  if (!site.call.weights.empty()) inputs["sinks"] = step.weight(site.call, 0);
+  Node node = step.entry("attention", std::move(inputs),
+                         {[=](OpCall& in) { split_heads(in, widths); }, merged_heads, parts});
   node.inherited_share = unsampled_share;
   node.follows = {"q", "k"};
   if (const auto padding = setting.batch.key_mask()) node.call.inputs["mask"] = *padding;
@@ -86,12 +159,12 @@ Node attention_of(Step& step, const Site& site, const graph::Attention& op) {
                      [=](OpCall& in) { in.settings.scale = scale; });
   }
   for (const Numbering& local : local_numberings(setting)) {
-    add_mask_mistake(node, heads.width,
+    add_mask_mistake(node, widths,
                      "the mask of each context rank counts its positions " + local.words,
                      [=](const Tensor& causal) { return take(causal, 0, local.places); });
   }
   if (setting.layout.cp == 1) return node;
-  add_mask_mistake(node, heads.width, "a query sees only the keys of its own context rank",
+  add_mask_mistake(node, widths, "a query sees only the keys of its own context rank",
                    [&setting](const Tensor& causal) {
                      const Tensor owners = context_owners(setting);
                      return logical_and(causal, equal(unsqueeze(owners, 1), owners));
@@ -126,20 +199,26 @@ void add_unreduced(Node& node, const graph::Call& call, const Layout& layout, co
 
 }  // namespace
 
-Replayed replay(Step& step, const Site& site, const graph::Attention& op) {
+Replayed replay(Step& step, const Site& site, const graph::Attention&) {
   // The entry draws the same mask again, a block at a time.
   if (step.setting.recipe.dropout != 0) step.given(site.call.name + ".dropout_mask");
+  // A ring makes a sum over positions rank by rank.
+  const std::int64_t parts = step.setting.layout.cp;
   // Backward rotates q and k again, so that the replay need not keep them.
   const auto backward = [=, &step](NodeId dy) {
-    Node node = attention_of(step, site, op);
-    node.inputs[upstream_name] = dy;
-    const NodeIds gradients = step.add_results(node, {"q.grad", "k.grad", "v.grad"});
+    Inputs inputs = operands_of(step, site);
+    inputs[upstream_name] = dy;
+    if (!site.call.weights.empty()) {
+      const Node node = attention_of(step, site, inputs, step.setting.token_parts);
+      step.set_gradient(site.call, 0, step.add_results(node, {"sinks.grad"})[0]);
+    }
+    const NodeIds gradients =
+        step.add_results(attention_of(step, site, inputs, parts), {"q.grad", "k.grad", "v.grad"});
     add_unreduced(step.nodes[gradients[1]], site.call, step.setting.layout, "keys");
     add_unreduced(step.nodes[gradients[2]], site.call, step.setting.layout, "values");
-    return NodeIds{rotated(step, site, gradients[0], -1), rotated(step, site, gradients[1], -1),
-                   gradients[2]};
+    return input_gradients(step, site, gradients);
   };
-  return {step.add(attention_of(step, site, op)), backward};
+  return {step.add(attention_of(step, site, operands_of(step, site), parts)), backward};
 }
 
 }  // namespace goldshard::replay

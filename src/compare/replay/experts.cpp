@@ -22,7 +22,7 @@ Tensor rows_at(const Tensor& x, const Indices& rows) {
 
 // Calls `inner` for each expert, with its own `rows` of that input, and its matrix or its rows of
 // the `other`. Given a matrix it returns rows, which are put back. Given rows it returns a matrix,
-// and these are stacked.
+// and these are stacked. It gets its row of any bias too.
 NamedTensors by_expert(const Function& inner, const OpCall& in, std::int64_t count,
                        const std::string& rows, const std::string& other) {
   const bool has_matrices = in[other].ndim() == 3;
@@ -44,6 +44,7 @@ NamedTensors by_expert(const Function& inner, const OpCall& in, std::int64_t cou
   for (std::int64_t e = 0, next = 0; e < count; ++e) {
     call.inputs = {{rows, rows_at(a, own[e])},
                    {other, has_matrices ? as_matrix(slice(b, 0, {e, e + 1})) : rows_at(b, own[e])}};
+    if (in.has("bias")) call.inputs["bias"] = reshape(slice(in["bias"], 0, {e, e + 1}), {-1});
     for (const auto& [name, y] : inner(call)) parts[name].push_back(y);
     for (const std::int64_t row : own[e]) places[row] = next++;
   }
@@ -65,14 +66,21 @@ Tensor weighted(const OpCall& in) {
 class Mixture {
  public:
   Mixture(Step& step, const Site& site, const graph::Experts& op)
-      : step_(step), call_(site.call), per_token_(op.per_token), routed_(route(step, site, op)) {
+      : step_(step), call_(site.call), op_(op), routed_(route(step, site, op)) {
     Node copies = for_each_slot(site.inputs[0], [](const OpCall& in) { return in["x"]; });
     copies.mistakes.push_back(
         {cause::expert_weights, weighted_before, for_each_slot(0, weighted).run});
     copies_ = step.add(copies);
-    const NodeId both = linear(copies_, 0, Side::transposed, 1);
-    activated_ = replay(step, {call_, {half(both, 0), half(both, 1)}}, op.activation);
-    results_ = linear(activated_.output, 1, Side::transposed, step.setting.feature_parts);
+    const NodeId both = regrouped(linear(copies_, 0, Pass::forward, 1), Pass::forward);
+    const Site halves{call_, {half(both, 0), half(both, 1)}};
+    activated_ = op.clamp ? replay(step, halves, *op.clamp) : replay(step, halves, op.activation);
+    results_ = linear(activated_.output, 1, Pass::forward, step.setting.feature_parts);
+    if (const int tp = step.setting.layout.tp; tp > 1 && op.has_biases) {
+      step.nodes[results_].add_mistake(
+          cause::bias_per_rank,
+          text("each of the ", tp, " tensor ranks adds the experts' bias before the reduce"),
+          [tp](OpCall& in) { in.inputs["bias"] = times(in["bias"], tp); });
+    }
   }
 
   [[nodiscard]] NodeId forward() const {
@@ -97,20 +105,21 @@ class Mixture {
                         [](const OpCall& in) { return times(in["x"], unsqueeze(in["dy"], 2)); }));
     const NodeId dresults = step_.add(for_each_slot(dy, weighted, step_.roundings(1)));
     set_gradient(1, dresults, activated_.output);
-    const NodeIds halves = activated_.backward(linear(dresults, 1, Side::plain, 1));
-    const NodeId dboth =
+    const NodeIds halves = activated_.backward(linear(dresults, 1, Pass::backward, 1));
+    const NodeId joined =
         step_.add(own_node({{"gate", halves[0]}, {"up", halves[1]}}, [](const OpCall& in) {
           return concatenate({in["gate"], in["up"]}, 3);
         }));
+    const NodeId dboth = regrouped(joined, Pass::backward);
     set_gradient(0, dboth, copies_);
-    const NodeId dcopies = linear(dboth, 0, Side::plain, step_.setting.feature_parts);
+    const NodeId dcopies = linear(dboth, 0, Pass::backward, step_.setting.feature_parts);
     const NodeId dx =
         step_.add(total({{"x", dcopies}}, Over::slots, [](const OpCall& in) { return in["x"]; }));
     return {dx, routed_.backward(dw)};
   }
 
  private:
-  enum class Side { plain, transposed };
+  enum class Pass { forward, backward };
   enum class Over { slots, features };
 
   static constexpr const char* weighted_before =
@@ -132,6 +141,22 @@ class Mixture {
         both, [=](const Tensor& x) { return slice(x, 3, balanced_range(x.size(3), 2, which)); }));
   }
 
+  // From a gate and an up that take turns to their halves, and in backward the other way.
+  [[nodiscard]] NodeId regrouped(NodeId both, Pass pass) const {
+    if (!op_.is_interleaved) return both;
+    Node node = moved(both, [=](const Tensor& x) {
+      const std::int64_t width = x.size(3) / 2;
+      const Shape grid = pass == Pass::forward ? Shape{-1, width, 2} : Shape{-1, 2, width};
+      return reshape(transpose(reshape(x, grid)), x.shape());
+    });
+    node.mistakes.push_back(own_mistake(cause::permuted,
+                                        "gate and up are taken as halves, and not in turns",
+                                        [](const OpCall& in) { return in["x"]; }));
+    return step_.add(node);
+  }
+
+  [[nodiscard]] bool is_in_out() const { return op_.layout == WeightLayout::in_out; }
+
   [[nodiscard]] Node for_each_expert(Node product, const char* rows, const char* other) const {
     product.inputs["experts"] = routed_.experts;
     return wrapped(product,
@@ -140,11 +165,12 @@ class Mixture {
                    });
   }
 
-  [[nodiscard]] NodeId linear(NodeId x, int weight, Side side, std::int64_t parts) const {
-    const auto prepare = [=](OpCall& in) {
-      if (side == Side::transposed) in.inputs["b"] = transpose(in["b"]);
+  [[nodiscard]] NodeId linear(NodeId x, int weight, Pass pass, std::int64_t parts) const {
+    const auto prepare = [transposes = (pass == Pass::forward) != is_in_out()](OpCall& in) {
+      if (transposes) in.inputs["b"] = transpose(in["b"]);
     };
-    const Inputs inputs{{"a", x}, {"b", step_.weight(call_, weight)}};
+    Inputs inputs{{"a", x}, {"b", step_.weight(call_, weight)}};
+    if (op_.has_biases && pass == Pass::forward) inputs["bias"] = step_.weight(call_, weight + 2);
     return step_.add(for_each_expert(
         step_.entry("matmul", inputs, {.prepare = prepare, .parts = parts}), "a", "b"));
   }
@@ -154,14 +180,14 @@ class Mixture {
     const auto prepare = [=](OpCall& in) {
       in.inputs = {{"x", over == Over::slots ? transpose(terms(in)) : terms(in)}};
     };
-    const std::int64_t parts = over == Over::slots ? per_token_ : step_.setting.feature_parts;
+    const std::int64_t parts = over == Over::slots ? op_.per_token : step_.setting.feature_parts;
     return step_.entry("sum", std::move(inputs), {.prepare = prepare, .parts = parts});
   }
 
   // A rank sorts its tokens' slots by expert to send them. Here that is done so often, and never
   // undone.
   void add_order_mistake(Node& node, int sorts, const char* claim) const {
-    node.add_mistake(cause::permuted, claim, [=, count = per_token_](OpCall& in) {
+    node.add_mistake(cause::permuted, claim, [=, count = op_.per_token](OpCall& in) {
       const std::vector<double> ids = in["experts"].to_vector();
       const DumpedRank& rank = in.placement.rank;
       Indices own;
@@ -180,18 +206,23 @@ class Mixture {
   }
 
   void set_gradient(int weight, NodeId dy, NodeId x) const {
+    const std::int64_t parts = step_.setting.token_parts;
+    const auto set = [&](int index, Node node) {
+      if (step_.setting.layout.ep > 1) add_group_mistakes(node);
+      step_.set_gradient(call_, index, step_.add(node));
+    };
     const Inputs inputs{{upstream_name, dy}, {"x", x}};
-    Node node = for_each_expert(weight_gradient(step_, inputs, step_.setting.token_parts, false),
-                                upstream_name, "x");
-    if (step_.setting.layout.ep > 1) add_group_mistakes(node);
-    step_.set_gradient(call_, weight, step_.add(node));
+    set(weight,
+        for_each_expert(weight_gradient(step_, inputs, parts, is_in_out()), upstream_name, "x"));
+    if (!op_.has_biases) return;
+    set(weight + 2, for_each_expert(bias_gradient(step_, dy), upstream_name, upstream_name));
   }
 
   static void add_group_mistakes(Node& node) {
     // From the tokens that reach this rank's experts.
     const auto keep_arrivals = [](OpCall& in) {
       const auto& [layout, rank, locate] = in.placement.rank;
-      Tensor arrives = zeros({in["x"].size(0), in["x"].size(1), 1, 1});
+      Tensor arrives = zeros({in[upstream_name].size(0), in[upstream_name].size(1), 1, 1});
       for (int index = 0; index < layout.ep; ++index) {
         const int peer = rank + (index - layout.expert_index(rank)) * layout.tp;
         arrives = arrives + only_tokens_of(ones(arrives.shape()), layout, peer);
@@ -234,7 +265,7 @@ class Mixture {
 
   Step& step_;
   const graph::Call& call_;
-  std::int64_t per_token_;
+  const graph::Experts& op_;
   Routed routed_;
   NodeId copies_;
   Replayed activated_;

@@ -9,7 +9,7 @@ namespace goldshard::replay {
 namespace {
 
 bool is_stored_in_out(const graph::Call& call) {
-  if (call.is<graph::Router>()) return false;
+  if (call.is<graph::Replicated>()) return false;
   const auto* column = std::get_if<graph::Column>(&call.op);
   return (column ? column->layout : std::get<graph::Row>(call.op).layout) == WeightLayout::in_out;
 }
@@ -40,13 +40,7 @@ void set_parameter_gradients(Step& step, const Site& site, NodeId dy) {
                         {"x", operand_of(step, call, site.inputs[0], LinearOperand::input, -2)}};
   step.set_gradient(call, 0,
                     step.add(weight_gradient(step, operands, parts, is_stored_in_out(call))));
-  if (call.weights.size() == 1) return;
-  const auto prepare = [](OpCall& in) {
-    in.inputs = {{"x", transpose(as_matrix(in[upstream_name]))}};
-  };
-  Node bias = step.entry("sum", {{upstream_name, dy}}, {.prepare = prepare, .parts = parts});
-  grant_narrow_token_sum(step, bias, [](const OpCall& in) { return in[upstream_name]; });
-  step.set_gradient(call, 1, step.add(bias));
+  if (call.weights.size() > 1) step.set_gradient(call, 1, step.add(bias_gradient(step, dy)));
 }
 
 // dx = Σ dy Wᵀ over the layers, as one product. Each one's dy has the name of its output.
@@ -114,6 +108,16 @@ Node weight_gradient(const Step& step, const Inputs& inputs, std::int64_t parts,
   return step.entry("matmul", inputs, {.prepare = prepare, .parts = parts});
 }
 
+Node bias_gradient(const Step& step, NodeId dy) {
+  const auto prepare = [](OpCall& in) {
+    in.inputs = {{"x", transpose(as_matrix(in[upstream_name]))}};
+  };
+  Node node = step.entry("sum", {{upstream_name, dy}},
+                         {.prepare = prepare, .parts = step.setting.token_parts});
+  grant_narrow_token_sum(step, node, [](const OpCall& in) { return in[upstream_name]; });
+  return node;
+}
+
 NodeId column_input_gradient(Step& step, const std::vector<Use>& columns) {
   Node node = input_gradient(step, columns, step.setting.feature_parts);
   if (step.setting.layout.tp == 1) return step.add(node);
@@ -141,7 +145,7 @@ Replayed replay(Step& step, const Site& site, const graph::Row&) {
   return with_local_backward(step, site, node);
 }
 
-Replayed replay(Step& step, const Site& site, const graph::Router&) {
+Replayed replay(Step& step, const Site& site, const graph::Replicated&) {
   return with_local_backward(step, site, forward(step, site, 1));
 }
 

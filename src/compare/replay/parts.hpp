@@ -73,6 +73,11 @@ inline void keep_own(OpCall& in, const std::string& input, int axis, const std::
   in.inputs[input] = only(in[input], axis, in.placement.rank.held(held, axis));
 }
 
+/// [B, T, pieces, width] as [B, T, features]. Other tensors stay as they are.
+[[nodiscard]] inline Tensor flat(const Tensor& x) {
+  return x.ndim() == 4 ? reshape(x, {x.size(0), x.size(1), -1}) : x;
+}
+
 // token_sums.cpp
 
 /// For a node that sums the gradient of the call's output over tokens: the mistakes of leaving out
@@ -84,7 +89,8 @@ void add_token_mistakes(const Step& step, Node& node, const graph::Call& call);
 [[nodiscard]] Grant added_narrowly(const Tensor& sums, const Tensor& terms,
                                    const std::vector<std::int64_t>& rows, const Rounding& precision,
                                    double (*roundings)(std::int64_t tokens));
-/// For a node that is the sum of `terms` [B, T, N] over all tokens.
+/// For a node that is the sum of `terms` [B, T, N] over all tokens. If it has the input "experts",
+/// they are [B, T, slots, N], and each expert has a sum of its own.
 void grant_narrow_token_sum(const Step& step, Node& node, const Compute& terms);
 
 // embedding.cpp
@@ -98,10 +104,11 @@ void grant_narrow_token_sum(const Step& step, Node& node, const Compute& terms);
 
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Column& op);
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Row& op);
-[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Router& op);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Replicated& op);
 /// Its inputs are x and the upstream gradient.
 [[nodiscard]] Node weight_gradient(const Step& step, const Inputs& inputs, std::int64_t parts,
                                    bool is_in_out);
+[[nodiscard]] Node bias_gradient(const Step& step, NodeId dy);
 /// Column layers that share an input reduce its gradient together.
 [[nodiscard]] NodeId column_input_gradient(Step& step, const std::vector<Use>& columns);
 
@@ -119,6 +126,10 @@ void add_balancing(Step& step);
 
 // experts.cpp
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Experts& op);
+
+// clamped_gate.cpp
+/// The entry for `clamped_swiglu`, of "gate" and "up".
+[[nodiscard]] Op clamped_gate_op(const GateClamp& clamp);
 
 // norm.cpp
 
@@ -138,6 +149,7 @@ void add_balancing(Step& step);
 // pointwise.cpp
 
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Activation& op);
+[[nodiscard]] Replayed replay(Step& step, const Site& site, const GateClamp& clamp);
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Add& op);
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Scale& op);
 [[nodiscard]] Replayed replay(Step& step, const Site& site, const graph::Softcap& op);

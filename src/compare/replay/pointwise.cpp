@@ -56,6 +56,13 @@ Replayed replay(Step& step, const Site& site, const graph::Activation& op) {
                    {"gate.grad", "up.grad"}, share);
 }
 
+Replayed replay(Step& step, const Site& site, const GateClamp& clamp) {
+  const Inputs inputs{{"gate", site.inputs[0]}, {"up", site.inputs[1]}};
+  // A few samples miss that a value may lie on the other side of the limit.
+  return both_ways(step, entry_node(step.setting, clamped_gate_op(clamp), inputs),
+                   {"gate.grad", "up.grad"}, 1);
+}
+
 Replayed replay(Step& step, const Site& site, const graph::Add&) {
   return {sum_of(step, site.inputs[0], site.inputs[1]), [](NodeId dy) { return NodeIds{dy, dy}; }};
 }

@@ -6,6 +6,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
+#include <utility>
 
 #include <goldshard/autodiff/ops.hpp>
 #include <goldshard/nn/routing.hpp>
@@ -76,26 +78,90 @@ Tensor near_cut(const Tensor& logits, const Tensor& stddevs, const Tensor& is_ch
                    unsqueeze(max(own, -1), -1));
 }
 
+// What experts are chosen by, and its σ. Only a sigmoid router has a correction bias.
+Tensor scores_of(const OpCall& in) {
+  return in.has("correction") ? sigmoid(in["logits"]) + in["correction"] : in["logits"];
+}
+
+Tensor score_stddevs(const OpCall& in) {
+  Tensor of_logits = floats(in.placement.stddevs.at("logits"), in["logits"].shape());
+  if (!in.has("correction")) return of_logits;
+  const Tensor p = sigmoid(in["logits"]);
+  // Logits that are known to be f32 have f32 sigmoids. Under autocast both are in the run's dtype.
+  if (!any(greater(of_logits, 0)) && !fits_in(in["logits"], in.dtype)) return of_logits;
+  return hypot(of_logits * p * (1 - p), rounded(p, computing_in(in.dtype)));
+}
+
+Tensor largest_of(const Tensor& scores, std::int64_t count) {
+  return cast(choose_experts(scores, count), DType::f32);
+}
+
+// [B, T, groups]: 1 for each token's best groups, and how near each group is to that cut.
+std::pair<Tensor, Tensor> best_groups(const OpCall& in, const ExpertGroups& groups) {
+  const Tensor scores = group_scores(scores_of(in), groups.count);
+  const Tensor kept = members(largest_of(scores, groups.kept), groups.count);
+  const Tensor of_two = std::numbers::sqrt2 * unsqueeze(max(score_stddevs(in), -1), -1);
+  return {kept, near_cut(scores, floats(of_two, scores.shape()), kept, bounds::operation)};
+}
+
+// The scores, with those outside a token's groups far below the others. A tie among groups goes to
+// those that have some of the `wanted` experts, and then to those that offer the least.
+Tensor open_scores(const OpCall& in, const ExpertGroups& groups, const Tensor& wanted) {
+  Tensor scores = scores_of(in);
+  if (groups.kept == groups.count) return scores;
+  const Shape grid{scores.size(0), scores.size(1), groups.count, scores.size(2) / groups.count};
+  const auto best_in_group = [&](const Tensor& x) { return max(reshape(x, grid), -1); };
+  const auto [kept, ties] = best_groups(in, groups);
+  const Tensor claims = 1 + minimum(best_in_group(wanted), 1) + sigmoid(-best_in_group(scores)) / 2;
+  const Tensor open =
+      members(largest_of(select(equal(ties, 0), 3 * kept, claims), groups.kept), groups.count);
+  return select(reshape(broadcast_to(unsqueeze(equal(open, 1), -1), grid), scores.shape()), scores,
+                unsqueeze(min(scores, -1), -1) - 1);
+}
+
 // The dump's choice passes, in any order, if it differs from the right one only in ties.
-NodeId choice(Step& step, NodeId logits, const std::string& name, std::int64_t count) {
-  const auto compute = [=](const OpCall& in) {
-    return cast(choose_experts(in["logits"], count), DType::f32);
+NodeId choice(Step& step, const Inputs& inputs, const std::string& name, const graph::Experts& op) {
+  const std::int64_t count = op.per_token;
+  const auto within = [=](const ExpertGroups& groups) -> Compute {
+    return [=](const OpCall& in) {
+      return largest_of(within_best_groups(scores_of(in), groups), count);
+    };
   };
+  const Compute compute = within(op.groups);
   const auto stddev = [=, &setting = step.setting](const OpCall& in, const Tensor& chosen) {
     const std::int64_t all = in["logits"].size(-1);
     const Tensor dumped = setting.dumped(name, chosen);
-    const Tensor right = members(chosen, all);
     const Tensor theirs = members(dumped, all);
-    const Tensor ties =
-        near_cut(in["logits"], in.placement.stddevs.at("logits"), right, bounds::operation);
+    const Tensor scores = open_scores(in, op.groups, theirs);
+    const Tensor right = members(largest_of(scores, count), all);
+    const Tensor ties = near_cut(scores, score_stddevs(in), right, bounds::operation);
     const Tensor fits =
         logical_and(equal(row_totals(minimum(theirs, 1)), static_cast<double>(count)),
                     equal(row_totals(select(equal(ties, 0), abs(theirs - right), 0)), 0));
     return select(fits, abs(dumped - chosen) * 100, 0);
   };
-  const Inputs inputs{{"logits", logits}};
-  if (!step.setting.is_dumped(name)) return step.label(step.add(own_node(inputs, compute)), name);
-  Node node = own_node(inputs, compute, stddev);
+  const bool is_dumped = step.setting.is_dumped(name);
+  Node node = own_node(inputs, compute, is_dumped ? stddev : Stddev());
+  node.call.dtype = step.setting.recipe.dtype;
+  // A wrong choice may be dumped in any order too.
+  const auto add = [&](const char* claim, const Compute& wrong) {
+    const auto in_their_order = [=, &setting = step.setting](const OpCall& in) {
+      const std::int64_t all = in["logits"].size(-1);
+      const Tensor ours = wrong(in);
+      const Tensor theirs = is_dumped ? setting.dumped(name, ours) : ours;
+      return select(equal(row_totals(abs(members(ours, all) - members(theirs, all))), 0), theirs,
+                    ours);
+    };
+    node.mistakes.push_back(own_mistake(cause::routing, claim, in_their_order));
+  };
+  if (op.is_sigmoid()) {
+    add("experts are chosen without the correction bias", [=](OpCall in) {
+      in.inputs["correction"] = zeros({});
+      return compute(in);
+    });
+  }
+  if (op.groups.kept < op.groups.count) add("experts are chosen from all groups", within({}));
+  if (!is_dumped) return step.label(step.add(node), name);
   node.inherited_share = 1;
   node.mistakes.push_back(
       own_mistake(cause::routing, "tokens go to other experts than those with their highest scores",
@@ -106,68 +172,124 @@ NodeId choice(Step& step, NodeId logits, const std::string& name, std::int64_t c
   return step.label(step.add(node), name);
 }
 
+// After the chosen experts, those that a tie could put in their place. A tie among groups can
+// replace them all.
+Node with_spare_slots(Inputs inputs, const graph::Experts& op, std::int64_t all) {
+  const ExpertGroups wider{op.groups.count, std::min(op.groups.kept + 1, op.groups.count)};
+  const std::int64_t spares = spare_slots + (wider.kept > op.groups.kept ? op.per_token : 0);
+  const Range spare{op.per_token, std::min(op.per_token + spares, all)};
+  return own_node(std::move(inputs), [=](const OpCall& in) {
+    const Tensor scores = select(equal(members(in["experts"], all), 0),
+                                 within_best_groups(scores_of(in), wider), HUGE_VAL);
+    return concatenate({in["experts"], slice(largest_of(scores, spare.end), 2, spare)}, 2);
+  });
+}
+
+Tensor probabilities_of(const OpCall& in, const graph::Experts& op) {
+  return op.is_sigmoid() ? sigmoid(in["logits"]) : shares_of(in["logits"]);
+}
+
+// From the probabilities `all`, the weight that each slot has if it is chosen.
+Tensor slot_weights(const OpCall& in, const graph::Experts& op, const Tensor& all) {
+  const Tensor p = picked(all, in["experts"]);
+  const Tensor total = row_totals(slice(p, 2, {0, op.per_token})) + (op.is_sigmoid() ? 1e-20 : 0);
+  return (op.normalizes ? p / total : p) * op.scale;
+}
+
+// [B, T, slots]: the root of the chance that a tie changes each weight whole.
+Tensor tied_slots(const OpCall& in, const graph::Experts& op) {
+  const Tensor chosen = members(slice(in["experts"], 2, {0, op.per_token}), in["logits"].size(-1));
+  const Tensor ties =
+      near_cut(open_scores(in, op.groups, chosen), score_stddevs(in), chosen, bounds::operation);
+  if (!op.is_sigmoid()) return picked(ties, in["experts"]);
+  // Experts that tie with their biases have other weights, so all of the token's change.
+  const Tensor most = maximum(max(ties, -1), max(best_groups(in, op.groups).second, -1));
+  return floats(unsqueeze(most, -1), in["experts"].shape());
+}
+
 Node weights_of(const Step& step, const graph::Experts& op, Inputs inputs) {
-  const auto of_all_slots = [count = op.per_token](const OpCall& in, bool normalizes) {
-    const Tensor p = picked(shares_of(in["logits"]), in["experts"]);
-    return normalizes ? p / row_totals(slice(p, 2, {0, count})) : p;
-  };
-  const auto weights = [=](bool normalizes) -> Compute {
+  const auto weights = [](const graph::Experts& form, bool with_bias = false) -> Compute {
     return [=](const OpCall& in) {
-      return only(of_all_slots(in, normalizes), 2, {{0, op.per_token}});
+      const Tensor all = with_bias ? scores_of(in) : probabilities_of(in, form);
+      return only(slot_weights(in, form, all), 2, {{0, form.per_token}});
     };
   };
-  // The softmax is in f32. Its shares' relative errors pass to the weights, which are then stored.
-  const auto stddev = [=, precision = step.precision](OpCall in, const Tensor& result) {
-    const Tensor& experts = in["experts"];
-    const Tensor of_logits = floats(in.placement.stddevs.at("logits"), in["logits"].shape());
-    in.placement.stddevs["logits"] = of_logits * unsampled_share;
+  // The probabilities are f32. Their relative errors pass to the weights, which are then stored.
+  const auto stddev = [=, precision = step.precision](const OpCall& in, const Tensor& result) {
+    OpCall damped = in;
+    damped.placement.stddevs["logits"] =
+        floats(in.placement.stddevs.at("logits"), in["logits"].shape()) * unsampled_share;
+    const Bounded logits = damped.as_given("logits");
     const Tensor relative =
-        bounds::Softmax(in.as_given("logits"), DType::f32)
-            .shares()
+        (op.is_sigmoid() ? 1 / (1 + exp(-logits)) : bounds::Softmax(logits, DType::f32).shares())
             .tensor<float>([](const auto& p) {
               return std::sqrt(p.variance) / std::max(p.value, bounds::smallest_normal);
             });
     const auto of_element = [=](double w, double share) {
-      return in_quadrature(precision.error_stddev(w), std::min(w * share, 1.0),
-                           bounds::operation.error_stddev(w, 3));
+      return in_quadrature(precision.error_stddev(w, op.is_sigmoid() ? 4 : 1),
+                           std::min(w * share, op.scale), bounds::operation.error_stddev(w, 3));
     };
-    Tensor own = pointwise(of_element, result, picked(relative, experts));
-    if (experts.size(2) == op.per_token) return own;
-    const Tensor is_chosen = members(slice(experts, 2, {0, op.per_token}), of_logits.size(-1));
-    const Tensor ties = near_cut(in["logits"], of_logits, is_chosen, bounds::operation);
-    return hypot(own, times(picked(ties, experts), of_all_slots(in, op.normalizes)));
+    Tensor own = pointwise(of_element, result, picked(relative, in["experts"]));
+    if (in["experts"].size(2) == op.per_token) return own;
+    return hypot(own, times(tied_slots(in, op), slot_weights(in, op, probabilities_of(in, op))));
   };
-  Node node = own_node(std::move(inputs), weights(op.normalizes), stddev);
+  Node node = own_node(std::move(inputs), weights(op), stddev);
+  node.call.dtype = step.setting.recipe.dtype;
   node.inherited_share = 1;
-  node.mistakes.push_back(own_mistake(cause::expert_weights,
-                                      op.normalizes
-                                          ? "a token's weights are not divided by their sum"
-                                          : "a token's weights are divided by their sum",
-                                      weights(!op.normalizes)));
+  const auto add = [&](const char* claim, const auto& edit, bool with_bias = false) {
+    graph::Experts wrong = op;
+    edit(wrong);
+    node.mistakes.push_back(own_mistake(cause::expert_weights, claim, weights(wrong, with_bias)));
+  };
+  add(op.normalizes ? "a token's weights are not divided by their sum"
+                    : "a token's weights are divided by their sum",
+      [](graph::Experts& wrong) { wrong.normalizes = !wrong.normalizes; });
+  if (op.scale != 1) {
+    add("the weights lack their scaling factor", [](graph::Experts& wrong) { wrong.scale = 1; });
+    node.mistakes.back().is_factor = true;
+  }
+  if (!op.is_sigmoid()) return node;
+  add("the weights come from a softmax, and not from sigmoids",
+      [](graph::Experts& wrong) { wrong.scores = graph::Experts::Scores::softmax; });
+  add(
+      "the weights include the correction bias", [](graph::Experts&) {}, true);
   return node;
 }
 
-// With u = w · dw for each expert, centred if the weights are normalized, the softmax gives
-// u - p Σ u. Any balancing gradient is by p.
-Node logit_gradient(const Step& step, bool normalizes, Inputs inputs) {
+// With u = w · dw for each expert, centred if the weights are normalized, a softmax gives u - p Σ u
+// and sigmoids u (1 - p). Any balancing gradient is by p.
+Node logit_gradient(const Step& step, const graph::Experts& op, Inputs inputs) {
   const auto compute = [=](const OpCall& in) {
-    const Tensor p = shares_of(in["logits"]);
-    const Tensor dw = normalizes ? in["dw"] - row_totals(in["w"] * in["dw"]) : in["dw"];
-    Tensor u = spread(in["w"] * dw, in["experts"], p.size(-1));
-    if (in.has("balancing")) u = u + p * in["balancing"];
-    return u - p * row_totals(u);
+    const Tensor p = probabilities_of(in, op);
+    const Tensor dw =
+        op.normalizes ? in["dw"] - row_totals(in["w"] * in["dw"]) / op.scale : in["dw"];
+    const Tensor u = spread(in["w"] * dw, in["experts"], p.size(-1));
+    if (op.is_sigmoid()) return u * (1 - p);
+    const Tensor balancing = in.has("balancing") ? p * in["balancing"] : zeros(p.shape());
+    // Σ u is 0 but for the weights' errors, which a softmax of the chosen alone does not take back.
+    const bool is_of_chosen = op.scores == graph::Experts::Scores::softmax_of_chosen;
+    return u + balancing - p * row_totals(is_of_chosen ? balancing : u + balancing);
   };
   // The terms cancel. Those of the balancing loss may be made in the run's dtype.
-  const auto stddev = [precision = step.precision](const OpCall& in, const Tensor& result) {
-    const Tensor p = shares_of(in["logits"]);
-    const auto sizes = [&](const Tensor& u) { return abs(u) + p * row_totals(abs(u)); };
-    const Tensor dw = abs(in["dw"]) + row_totals(abs(in["w"] * in["dw"]));
+  const auto stddev = [=, precision = step.precision](const OpCall& in, const Tensor& result) {
+    const Tensor p = probabilities_of(in, op);
+    const auto sizes = [&](const Tensor& u) {
+      return op.is_sigmoid() ? abs(u) : abs(u) + p * row_totals(abs(u));
+    };
+    const Tensor dw = abs(in["dw"]) + row_totals(abs(in["w"] * in["dw"])) / op.scale;
     const Tensor routed = sizes(spread(in["w"] * dw, in["experts"], p.size(-1)));
-    const Tensor own = hypot(rounded(result, precision, 2), rounded(routed, bounds::operation, 8));
+    Tensor own = hypot(rounded(result, precision, 2), rounded(routed, bounds::operation, 8));
+    if (const auto of_dw = in.placement.stddevs.find("dw"); of_dw != in.placement.stddevs.end()) {
+      const Tensor each = spread(times(in["w"], of_dw->second), in["experts"], p.size(-1));
+      own = hypot(own, op.is_sigmoid() ? each * (1 - p) : each);
+    }
+    if (op.is_sigmoid()) return hypot(own, routed * rounded(p, precision));  // That of 1 - p.
     return in.has("balancing") ? hypot(own, rounded(sizes(p * in["balancing"]), precision, 3))
                                : own;
   };
   Node node = own_node(std::move(inputs), compute, stddev);
+  // The gradients of experts that were not chosen are then 0, so a row hardly vouches for samples.
+  if (op.scores != graph::Experts::Scores::softmax) node.inherited_share = unsampled_share;
   if (step.balancing) {
     node.inputs["balancing"] = step.balancing->gradient;
     node.add_mistake(cause::routing, "the balancing loss gives no gradient",
@@ -197,19 +319,16 @@ Routed route(Step& step, const Site& site, const graph::Experts& op) {
   const NodeId logits = site.inputs[1];
   step.router_logits["router " + site.call.name] = logits;
   const std::string name = step.model.input(site.call, 1).name + ".indices";
-  NodeId experts = choice(step, logits, name, op.per_token);
-  if (!step.setting.is_dumped(name)) {
-    const Range spare{op.per_token, std::min(op.per_token + spare_slots, step.model.experts)};
-    experts = step.add(own_node({{"logits", logits}, {"chosen", experts}}, [=](const OpCall& in) {
-      const Tensor all = cast(choose_experts(in["logits"], spare.end), DType::f32);
-      return concatenate({in["chosen"], slice(all, 2, spare)}, 2);
-    }));
-  }
-  const NodeId weights = step.add(weights_of(step, op, {{"logits", logits}, {"experts", experts}}));
+  Inputs inputs{{"logits", logits}};
+  if (op.is_sigmoid()) inputs["correction"] = step.weights.at(site.call.weights.back());
+  NodeId experts = choice(step, inputs, name, op);
+  inputs["experts"] = experts;
+  if (!step.setting.is_dumped(name))
+    inputs["experts"] = experts = step.add(with_spare_slots(inputs, op, step.model.experts));
+  const NodeId weights = step.add(weights_of(step, op, inputs));
   return {experts, weights, [=, &step](NodeId dw) {
             return step.add(logit_gradient(
-                step, op.normalizes,
-                {{"logits", logits}, {"experts", experts}, {"w", weights}, {"dw", dw}}));
+                step, op, {{"logits", logits}, {"experts", experts}, {"w", weights}, {"dw", dw}}));
           }};
 }
 
@@ -220,10 +339,8 @@ void add_balancing(Step& step) {
   const auto is_experts = [](const graph::Call& call) { return call.is<graph::Experts>(); };
   const auto call = std::find_if(step.model.calls.begin(), step.model.calls.end(), is_experts);
   if (call == step.model.calls.end()) return;
-  const auto chosen = [=,
-                       count = std::get<graph::Experts>(call->op).per_token](const Tensor& logits) {
-    return members(cast(choose_experts(logits, count), DType::f32), all);
-  };
+  const auto chosen = [=, count = std::get<graph::Experts>(call->op).per_token](
+                          const Tensor& logits) { return members(largest_of(logits, count), all); };
   const auto counted = [&setting] {
     return cast(unsqueeze(setting.batch.is_real.value(), -1), DType::f32);
   };

@@ -77,11 +77,12 @@ void backward(Step& step, const std::vector<Replayed>& results, NodeId dlogits) 
   }
 }
 
-void add_weight(Step& step, const std::string& name) {
-  const NodeId master = step.given(name);
+void add_weight(Step& step, const graph::Weight& weight) {
+  const NodeId master = step.given(weight.name);
   step.nodes[master].narrow_roundings = 1;
-  step.weights[name] = step.add(moved(
-      master, [dtype = step.setting.recipe.dtype](const Tensor& x) { return cast(x, dtype); }));
+  const DType dtype = weight.is_wide ? DType::f32 : step.setting.recipe.dtype;
+  step.weights[weight.name] =
+      step.add(moved(master, [=](const Tensor& x) { return cast(x, dtype); }));
 }
 
 }  // namespace
@@ -110,7 +111,7 @@ StepGraph step_graph(const Setting& setting) {
   Step step{{}, setting, *setting.config.graph, computing_in(setting.recipe.dtype)};
   step.input_ids = step.given("input_ids");
   const NodeId labels = step.given("labels");
-  for (const graph::Weight& weight : step.model.weights) add_weight(step, weight.name);
+  for (const graph::Weight& weight : step.model.weights) add_weight(step, weight);
   const std::vector<Replayed> results = forward(step);
   if (setting.recipe.router_loss != 0) add_balancing(step);
   backward(step, results, cross_entropy(step, results.back().output, labels));

@@ -50,18 +50,24 @@ Grant added_narrowly(const Tensor& sums, const Tensor& terms, const std::vector<
 void grant_narrow_token_sum(const Step& step, Node& node, const Compute& terms) {
   node.grant = [=, precision = step.precision](const OpCall& in, const Tensor& result) {
     const Tensor all = as_matrix(terms(in));
+    std::vector<std::int64_t> rows(all.size(0));
+    if (in.has("experts")) {
+      const auto last = static_cast<double>(result.size(0) - 1);
+      const auto valid = [=](double id) { return id >= 0 && id <= last ? std::floor(id) : 0; };
+      rows = cast(pointwise(valid, in["experts"]), DType::i64).to_vector<std::int64_t>();
+    }
     // The running sum's mean square is a third of the final one's.
-    return added_narrowly(result, all, std::vector<std::int64_t>(all.size(0)), precision,
-                          [](std::int64_t tokens) {
-                            const auto most = bounds::narrow_vector_gradient_tokens;
-                            return static_cast<double>(std::min(tokens, most)) / 3;
-                          });
+    return added_narrowly(result, all, rows, precision, [](std::int64_t tokens) {
+      const auto most = bounds::narrow_vector_gradient_tokens;
+      return static_cast<double>(std::min(tokens, most)) / 3;
+    });
   };
 }
 
 void add_token_mistakes(const Step& step, Node& node, const graph::Call& call) {
   // Its inputs that are gradients, and the tensors that they are of. A tied table has two.
-  std::map<std::string, std::string> gradients{{upstream_name, call.name + ".output"}};
+  std::map<std::string, std::string> gradients{
+      {upstream_name, call.is<graph::Attention>() ? call.traced_as : call.name + ".output"}};
   if (node.inputs.contains("logits.grad")) gradients["logits.grad"] = "logits";
   for (const Means& means : likely_means(step.setting)) {
     const auto edit = [=, &setting = step.setting](OpCall& in) {

@@ -76,9 +76,11 @@ void add_norm_mistakes(const Step& step, Node& node) {
 
 NodeId gradient_norm(Step& step) {
   Inputs inputs;
-  for (const graph::Weight& weight : step.model.weights)
+  for (const graph::Weight& weight : step.model.weights) {
+    if (weight.is_buffer) continue;
     inputs[weight.name] =
         step.add(norms_of(step.setting, weight.name, step.gradients.at(weight.name)));
+  }
   // Each gradient's norm may come from one f32 accumulator, and be rounded to the run's dtype.
   const auto stddev = [p = step.precision](const OpCall& in, const Tensor& result) {
     const double total = std::max(result.item(), 0x1p-126);
@@ -228,7 +230,9 @@ void update_parameter(Step& step, const std::string& name, NodeId norm) {
 
 void update(Step& step) {
   const NodeId norm = gradient_norm(step);
-  for (const graph::Weight& weight : step.model.weights) update_parameter(step, weight.name, norm);
+  for (const graph::Weight& weight : step.model.weights) {
+    if (!weight.is_buffer) update_parameter(step, weight.name, norm);
+  }
 }
 
 }  // namespace goldshard::replay

@@ -10,10 +10,6 @@ Tensor in_pieces(const Tensor& x, const graph::Call& part) {
   return reshape(x, {x.size(0), x.size(1), by_head ? part.features.parts[0].count : 1, -1});
 }
 
-Tensor flat(const Tensor& x) {
-  return reshape(x, {x.size(0), x.size(1), -1});
-}
-
 }  // namespace
 
 Replayed replay(Step& step, const Site& site, const graph::View&) {
@@ -28,11 +24,8 @@ Replayed replay(Step& step, const Site& site, const graph::View&) {
 
 Replayed replay(Step& step, const Site& site, const graph::Part& op) {
   const graph::Call& call = site.call;
-  std::vector<std::int64_t> sizes(op.count, call.features.parts[0].width);
-  for (int i = 0; i < op.count && !op.is_interleaved; ++i)
-    sizes[i] = step.model.input(call).features.parts[i].size();
   const auto own = [=, &call](const Tensor& fused) {
-    return flat(split(in_pieces(fused, call), 3, sizes)[op.index]);
+    return flat(split(in_pieces(fused, call), 3, op.widths)[op.index]);
   };
   return {step.add(moved(site.inputs[0], own)), [](NodeId dy) { return NodeIds{dy}; }};
 }

@@ -125,8 +125,10 @@ Bounded Softmax::mean_of(const Tensor& values, const Tensor& keys, const SumForm
   const Tensor extent = maximum(max(v, 0) - y, y - min(v, 0));
   // Where one key has all the weight, these cancel so far that their own rounding counts.
   const Tensor squares = plain_product(moves, v * v) + y * y * all;
+  // So the move of that key is lost beside its share of 1. It counts if the key is a sink.
+  const Tensor lost = minimum(row_totals(moves_.worst()), 0x1p-50) * abs(y);
   const std::array fields{
-      minimum(plain_product(moves_.worst(), abs(v)), extent).to_vector(),
+      minimum(plain_product(moves_.worst(), abs(v)) + lost, extent).to_vector(),
       maximum(squares * (1 + 0x1p-48) - 2 * y * plain_product(moves, v), 0).to_vector(),
       share_of_one_direction(moves, v).to_vector(),
       (row_totals(moves_.in_all()) / maximum(row_totals(moves_.variance()), 1e-300)).to_vector()};

@@ -15,8 +15,9 @@ constexpr std::string_view defaults = R"({
   "hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256, "sliding_window": 4096,
   "sliding_window_pattern": 6, "tie_word_embeddings": true})";
 
-Value build(const Config& config, const Scope& root) {
+Value text_model(const Config& config, const Scope& root, const char* body) {
   Decoder d(config, {.default_theta = 1e6, .layer_type = "full_attention"}, "hidden_activation");
+  d.body = body;
   d.embedding_scale = {std::sqrt(d.table[1]), true};
   d.rms.kind = Norm::Kind::offset_rms;
   d.qkv_proj.bias = d.o_proj.bias = config.flag("attention_bias");
@@ -43,8 +44,24 @@ Value build(const Config& config, const Scope& root) {
   return softcap(d.logits(root, block), config.optional_positive("final_logit_softcapping"));
 }
 
+Value build(const Config& config, const Scope& root) {
+  return text_model(config, root, "model");
+}
+
+// Beside a vision tower, which text does not reach.
+Value build_within(const Config& config, const Scope& root) {
+  if (config.has("final_logit_softcapping"))
+    config.reject("final_logit_softcapping", "transformers applies it only in gemma3_text");
+  return text_model(config, root, "model.language_model");
+}
+
 }  // namespace
 
+extern const Architecture gemma3{.type = "gemma3",
+                                 .class_name = "Gemma3ForConditionalGeneration",
+                                 .defaults = defaults,
+                                 .build = build_within,
+                                 .text_type = "gemma3_text"};
 extern const Architecture gemma3_text{
     .type = "gemma3_text", .class_name = "Gemma3ForCausalLM", .defaults = defaults, .build = build};
 

@@ -31,7 +31,8 @@ Value build(const Config& config, const Scope& root) {
     const Scope attn = s / "attention";
     Value a = norm(s / "input_layernorm", x, ln);
     a = column(attn / "query_key_value", a, {{heads.count, 3 * heads.width}}, form);
-    a = row(attn / "dense", attention(attn, interleaved_parts(a, 3), scores), form);
+    a = row(attn / "dense", attention(attn, interleaved_parts(a, Shape(3, heads.width)), scores),
+            form);
     a = dropout(s / "post_attention_dropout", a);
     if (!is_parallel) x = a + x;
 

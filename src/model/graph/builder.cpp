@@ -70,12 +70,37 @@ Value view(Value x, Form form) {
 }
 
 std::vector<Value> take_parts(Value fused, const std::vector<Pieces>& each, bool is_interleaved) {
+  Part op{0, {}, is_interleaved};
+  for (const Pieces& part : each) op.widths.push_back(is_interleaved ? part.width : part.size());
   std::vector<Value> values;
   for (const Pieces& part : each) {
-    const Part op{static_cast<int>(values.size()), static_cast<int>(each.size()), is_interleaved};
-    values.push_back(add(fused.graph, {op, "", {fused.id}, {{part}, true}}));
+    values.push_back(add(fused.graph, {op, "", {fused.id}, {{part}, features_of(fused).is_split}}));
+    ++op.index;
   }
   return values;
+}
+
+// Tensor ranks split the experts' width, and so all have the bias of `down`.
+std::vector<std::string> declare_experts(const Scope& scope, std::int64_t count, std::int64_t width,
+                                         std::int64_t hidden, const Experts& op) {
+  std::vector<std::string> names;
+  const auto add_weight = [&](const char* name, Shape shape, const Features& features, int axis) {
+    if (shape.size() == 3 && op.layout == WeightLayout::in_out) {
+      std::swap(shape[1], shape[2]);
+      axis = 3 - axis;
+    }
+    Weight weight{(scope / name).name, shape, features, axis};
+    weight.is_of_experts = true;
+    names.push_back(declare(scope.graph, weight));
+  };
+  const Features both{
+      op.is_interleaved ? std::vector{Pieces{width, 2}} : std::vector(2, Pieces{width}), true};
+  add_weight("gate_up_proj", {count, 2 * width, hidden}, both, 1);
+  add_weight("down_proj", {count, hidden, width}, {{{width}}, true}, 2);
+  if (!op.has_biases) return names;
+  add_weight("gate_up_proj_bias", {count, 2 * width}, both, 1);
+  add_weight("down_proj_bias", {count, hidden}, whole(hidden), 1);
+  return names;
 }
 
 void end_section(Value output) {
@@ -166,21 +191,45 @@ Value row(const Scope& scope, Value x, LinearForm form) {
                     declare_linear(scope, features_of(x), features, form));
 }
 
+Value replicated(const Scope& scope, Value x, const std::vector<std::int64_t>& widths,
+                 bool has_bias, const Replicated& op) {
+  Features features;
+  for (const std::int64_t width : widths) features.parts.push_back({width});
+  Weight weight{scope.name + ".weight",
+                {features.size(), features_of(x).size()},
+                features,
+                0,
+                Weight::Sees::own_positions};
+  weight.is_wide = op.is_wide;
+  std::vector names{declare(scope.graph, weight)};
+  weight.name = scope.name + ".bias";
+  weight.shape.pop_back();
+  if (has_bias) names.push_back(declare(scope.graph, weight));
+  return add_module(scope, op, x, features, names);
+}
+
 std::vector<Value> parts(Value fused) {
   return take_parts(fused, features_of(fused).parts, false);
 }
 
-std::vector<Value> interleaved_parts(Value fused, int count) {
-  Pieces part = features_of(fused).parts.at(0);
-  part.width /= count;
-  return take_parts(fused, std::vector(count, part), true);
+std::vector<Value> interleaved_parts(Value fused, const std::vector<std::int64_t>& widths) {
+  std::vector each(widths.size(), features_of(fused).parts.at(0));
+  for (std::size_t i = 0; i < widths.size(); ++i) each[i].width = widths[i];
+  return take_parts(fused, each, true);
 }
 
-Value attention(const Scope& scope, const std::vector<Value>& qkv, const Attention& op) {
+Value attention(const Scope& scope, const std::vector<Value>& qkv, const Attention& op,
+                Sinks sinks) {
   Graph& graph = *scope.graph;
-  graph.heads = std::max(graph.heads, features_of(qkv.at(0)).parts[0].count);
+  const std::int64_t heads = features_of(qkv.at(0)).parts[0].count;
+  graph.heads = std::max(graph.heads, heads);
   if (op.rope) graph.long_from.insert(op.rope->long_from);
-  return add_like(op, qkv, scope.name);
+  const Value result = add_like(op, qkv, scope.name);
+  Call& call = graph.calls[result.id];
+  call.features.parts[0].width = features_of(qkv.at(2)).parts[0].width;
+  if (sinks == Sinks::per_head)
+    call.weights = {declare(&graph, {scope.name + ".sinks", {heads}, {{{heads}}, true}})};
+  return result;
 }
 
 Value activate(const Activation& activation, const std::vector<Value>& inputs) {
@@ -188,24 +237,21 @@ Value activate(const Activation& activation, const std::vector<Value>& inputs) {
 }
 
 Value mixture(const Scope& scope, Value x, std::int64_t count, std::int64_t width,
-              const Experts& op) {
+              const Experts& op, const char* router) {
   Graph* graph = scope.graph;
   graph->experts = count;
+  graph->can_balance = !op.is_sigmoid();
   graph->calls[x.id].feeds_columns = true;
   const Features features = features_of(x);
-  const std::int64_t hidden = features.size();
-
-  const Scope gate = scope / "gate";
-  const auto router = declare(
-      graph,
-      {gate.name + ".weight", {count, hidden}, whole(count), 0, Weight::Sees::own_positions});
-  const Value logits = add_module(gate, Router{}, x, whole(count), {router});
+  const Value logits = replicated(scope / router, x, {count}, op.has_biases, {op.is_sigmoid()});
 
   const std::string name = (scope / "experts").name;
-  const std::vector weights{
-      declare(graph,
-              {name + ".gate_up_proj", {count, 2 * width, hidden}, {{{width}, {width}}, true}, 1}),
-      declare(graph, {name + ".down_proj", {count, hidden, width}, {{{width}}, true}, 2})};
+  std::vector weights = declare_experts(scope / "experts", count, width, features.size(), op);
+  if (op.is_sigmoid()) {
+    Weight correction{(scope / router / "e_score_correction_bias").name, {count}, whole(count)};
+    correction.is_wide = correction.is_buffer = true;
+    weights.push_back(declare(graph, correction));
+  }
   traced(name + ".input", x);
   return traced(name + ".output", add(graph, {op, name, {x.id, logits.id}, features, weights}));
 }

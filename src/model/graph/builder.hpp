@@ -54,21 +54,27 @@ struct LinearForm {
                            LinearForm form = {});
 /// Back to the embedding's width.
 [[nodiscard]] Value row(const Scope& scope, Value x, LinearForm form = {});
+/// To outputs of these `widths`, which are not split.
+[[nodiscard]] Value replicated(const Scope& scope, Value x, const std::vector<std::int64_t>& widths,
+                               bool has_bias, const Replicated& op = {});
 
 /// The outputs of a fused projection.
 [[nodiscard]] std::vector<Value> parts(Value fused);
-/// The same if each of its pieces holds one piece of each of `count` outputs.
-[[nodiscard]] std::vector<Value> interleaved_parts(Value fused, int count);
+/// The same if each of its pieces holds one piece of each output, of these `widths`.
+[[nodiscard]] std::vector<Value> interleaved_parts(Value fused,
+                                                   const std::vector<std::int64_t>& widths);
 
-/// `qkv` are the queries, keys and values. The scope is that of the probabilities' dropout.
+enum class Sinks { none, per_head };
+/// `qkv` are the queries, keys and values, and any shared part of the keys. The scope is that of
+/// the sinks, and of the probabilities' dropout.
 [[nodiscard]] Value attention(const Scope& scope, const std::vector<Value>& qkv,
-                              const Attention& op);
+                              const Attention& op, Sinks sinks = Sinks::none);
 /// Of {x}, or of {gate, up}.
 [[nodiscard]] Value activate(const Activation& activation, const std::vector<Value>& inputs);
 
-/// A router called gate, and `count` experts of that `width`.
+/// A router of that name, and `count` experts of that `width`.
 [[nodiscard]] Value mixture(const Scope& scope, Value x, std::int64_t count, std::int64_t width,
-                            const Experts& op);
+                            const Experts& op, const char* router = "gate");
 [[nodiscard]] Value operator+(Value a, Value b);
 [[nodiscard]] Value scaled(Value x, const Scale& op);
 [[nodiscard]] Value softcap(Value x, std::optional<double> cap);

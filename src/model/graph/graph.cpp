@@ -12,7 +12,7 @@ double Scale::factor_in(DType dtype) const {
 
 Slice Weight::held(const Layout& layout, int rank) const {
   Slice part = Slice(shape).with(axis, features.held(layout, rank));
-  if (!is_of_experts()) return part;
+  if (!is_of_experts) return part;
   return part.with(0, balanced_range(shape[0], layout.ep, layout.expert_index(rank)));
 }
 
@@ -35,7 +35,7 @@ const std::string& Graph::name_of(ValueId value) const {
 
 std::optional<std::string> parameter_of(const std::string& name) {
   for (const std::string_view kind :
-       {".weight", ".bias", ".experts.gate_up_proj", ".experts.down_proj"}) {
+       {".weight", ".bias", "_bias", ".sinks", ".experts.gate_up_proj", ".experts.down_proj"}) {
     const std::size_t at = name.rfind(kind);
     if (at != std::string::npos) return name.substr(0, at + kind.size());
   }

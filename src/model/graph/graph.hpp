@@ -44,9 +44,13 @@ struct Weight {
   enum class Sees { all, own_heads, own_positions } sees = Sees::all;
   /// For a norm's gain: the value at which it does nothing.
   std::optional<double> neutral = {};
+  /// Then it is a matrix or a bias for each expert, and expert ranks share out the first axis.
+  bool is_of_experts = false;
+  /// Whether layers use it in f32, whatever the run's dtype.
+  bool is_wide = false;
+  /// A buffer has no gradient and no update.
+  bool is_buffer = false;
 
-  /// Then it is a matrix for each expert, and expert ranks share out the first axis.
-  [[nodiscard]] bool is_of_experts() const { return shape.size() == 3; }
   [[nodiscard]] Slice held(const Layout& layout, int rank) const;
 };
 
@@ -75,6 +79,8 @@ struct Graph {
   std::int64_t heads = 0;
   /// Of each layer that has any.
   std::int64_t experts = 0;
+  /// Whether the balancing loss applies, which is one of softmax routers.
+  bool can_balance = false;
   /// The rows of a position embedding. Rotary positions have no limit.
   std::optional<std::int64_t> position_limit;
   /// Each `Rope::long_from`.

@@ -6,8 +6,12 @@
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
+#include <goldshard/nn/attention.hpp>
+#include <goldshard/nn/functions.hpp>
 #include <goldshard/nn/layers.hpp>
+#include <goldshard/nn/routing.hpp>
 
 // What a call in a graph can be. The interpreter, the replay and the memory estimate each have a
 // function for every one of these, and do not compile without it.
@@ -42,14 +46,21 @@ struct Row {
   WeightLayout layout;
 };
 
+/// One that every tensor rank has whole: a router, or a projection to a latent.
+struct Replicated {
+  /// Whether its weight and its result are f32, whatever the run's dtype.
+  bool is_wide = false;
+};
+
 /// The same values in another `Form`.
 struct View {};
 
-/// One of the `count` projections in a fused one. The calls for them come in a row, from index 0.
+/// One of the projections in a fused one. The calls for them come in a row, from index 0.
 struct Part {
   int index;
-  int count;
-  /// They take turns within each head, and do not lie end to end.
+  /// Of each of them.
+  std::vector<std::int64_t> widths;
+  /// They take turns within each head, and do not lie end to end. The widths are then a head's.
   bool is_interleaved;
 };
 
@@ -60,9 +71,13 @@ struct Rope {
   double scale = 1;
   /// A batch is long if it has this position or a later one.
   std::int64_t long_from = std::numeric_limits<std::int64_t>::max();
+  RotaryPairs pairs = RotaryPairs::halves;
 };
 
-/// Causal, from q, k and v. The call's name is that of its dropout.
+/// Causal, from q, k and v. The call's name is that of its dropout, and any weight is its sinks.
+///
+/// Latent attention has a fourth input, which is not split: the last features of every head's key.
+/// Only those turn, and as many at the end of each query.
 struct Attention {
   double scale;
   std::optional<Rope> rope = {};
@@ -76,16 +91,36 @@ struct Activation {
   std::string name;
 };
 
-/// The logits of a mixture's experts: a linear layer that every rank has whole.
-struct Router {};
-
 /// Gated MLPs, from x and a router's logits. Its choice is traced as the router's `.indices`.
+/// Its weights are gate_up and down, then any biases of those, and then any correction bias.
 struct Experts {
+  enum class Scores {
+    softmax,
+    /// The same as a normalized `softmax`, but for how other programs round it.
+    softmax_of_chosen,
+    /// Of f32 logits. Experts are chosen within `groups`, by their scores plus a correction bias.
+    sigmoid,
+  };
+
   std::int64_t per_token;
   Activation activation;
   /// Whether a token's weights are divided by their sum, and then rounded to the run's dtype.
   bool normalizes = true;
   bool is_narrow = false;
+  Scores scores = Scores::softmax;
+  ExpertGroups groups = {};
+  /// Multiplies the weights.
+  double scale = 1;
+
+  /// Whether the router and both layers of an expert have one.
+  bool has_biases = false;
+  WeightLayout layout = WeightLayout::out_in;
+  /// Whether the features of gate and up take turns.
+  bool is_interleaved = false;
+  /// Of `clamped_swiglu`, which then takes the place of the activation and the product.
+  std::optional<GateClamp> clamp = {};
+
+  [[nodiscard]] bool is_sigmoid() const { return scores == Scores::sigmoid; }
 };
 
 struct Add {};
@@ -108,7 +143,7 @@ struct Dropout {};
 struct Name {};
 
 using Operation =
-    std::variant<TokenEmbedding, PositionEmbedding, Norm, Column, Row, View, Part, Attention,
-                 Activation, Router, Experts, Add, Scale, Softcap, Dropout, Name>;
+    std::variant<TokenEmbedding, PositionEmbedding, Norm, Column, Row, Replicated, View, Part,
+                 Attention, Activation, Experts, Add, Scale, Softcap, Dropout, Name>;
 
 }  // namespace goldshard::graph

@@ -126,12 +126,31 @@ void check_later_copies(const WeightFolder& folder, const StoredWeight& weight) 
   }
 }
 
+// transformers saves each expert's matrices on their own, unless they are [in, out].
+std::vector<const char*> matrices_of(const graph::Weight& weight) {
+  if (weight.name.ends_with(".experts.gate_up_proj") && weight.axis == 1) return {"gate", "up"};
+  if (weight.name.ends_with(".experts.down_proj") && weight.axis == 2) return {"down"};
+  return {};
+}
+
+// After its last block, DeepSeek-V3 has one that predicts a further token. It is no part of the
+// logits or the loss, and only it has an eh_proj.
+void drop_further_predictions(Weights& left) {
+  constexpr std::string_view mark = "eh_proj.weight";
+  std::vector<std::string> blocks;
+  for (const auto& [name, weight] : left) {
+    if (name.ends_with(mark)) blocks.push_back(name.substr(0, name.size() - mark.size()));
+  }
+  for (const std::string& block : blocks)
+    std::erase_if(left, [&](const auto& entry) { return entry.first.starts_with(block); });
+}
+
 [[noreturn]] void refuse_missing(const WeightFolder& folder, const std::string& name,
                                  bool fits_nothing) {
   std::string hint;
   if (name == graph::head_weight) {
     hint = "; if it is the embedding, set tie_word_embeddings to true in the config";
-  } else if (name.find(".experts.") != std::string::npos) {
+  } else if (name.find(".experts.") != std::string::npos && name.ends_with(".weight")) {
     hint = "; Mixtral's files call gate_proj, up_proj and down_proj w1, w3 and w2";
   } else if (fits_nothing && !folder.listed.empty()) {
     hint = text("; its keys, such as ", excerpt(folder.listed.back().key), ", fit another model");
@@ -157,19 +176,22 @@ WeightFiles::WeightFiles(const std::filesystem::path& folder, const ModelConfig&
       weights_[weight.name].push_back(node.mapped());
     };
     const Shape& shape = weight.shape;
-    if (!weight.is_of_experts() || left.contains(weight.name)) {
+    if (const auto packed = left.find(weight.name + "_blocks"); packed != left.end())
+      refuse(place_of(packed->second), " holds MXFP4 codes, and quantized checkpoints are not ",
+             "supported; dequantize the model in transformers, and save it");
+    const std::vector<const char*> parts = matrices_of(weight);
+    if (parts.empty() || left.contains(weight.name)) {
       take(weight.name, shape);
       continue;
     }
-    // transformers saves each expert's matrices on their own.
     const std::string module = weight.name.substr(0, weight.name.rfind('.') + 1);
-    const auto parts = weight.axis == 1 ? std::vector{"gate", "up"} : std::vector{"down"};
     for (std::int64_t expert = 0; expert < shape[0]; ++expert) {
       for (const char* part : parts)
         take(text(module, expert, ".", part, "_proj.weight"),
              {shape[1] / std::ssize(parts), shape[2]});
     }
   }
+  drop_further_predictions(left);
   if (left.empty()) return;
   refuse(place_of(left.begin()->second),
          " has no place in the model that the config describes, which would",

@@ -36,10 +36,11 @@ std::string_view take_word(std::string_view& key) {
 }  // namespace
 
 WeightKeys::WeightKeys(const ModelConfig& config) : config_(config) {
+  const std::string& blocks = config.graph->block_prefix;
+  base_ = blocks.substr(0, blocks.rfind('.', blocks.size() - 2));
   for (const graph::Weight& weight : config.graph->weights) {
     if (weight.name == graph::head_weight) continue;
-    std::string_view name = weight.name;
-    base_ = take_word(name);
+    std::string_view name = std::string_view(weight.name).substr(base_.size() + 1);
     children_.emplace(take_word(name));
   }
 }
@@ -55,7 +56,8 @@ KeyMeaning WeightKeys::read(std::string_view key) const {
       meaning.name = "lm_head";
     } else if (children_.contains(word)) {
       meaning.name = text(base_, '.', word);
-    } else if (word != base_ && word != "model" && word != "transformer") {
+    } else if (word != base_ && word != "model" && word != "transformer" &&
+               word != "language_model") {
       meaning.is_nested = true;
     }
   }

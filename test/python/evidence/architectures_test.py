@@ -76,3 +76,32 @@ def test_transformers_own_step_passes(
     golden = write_golden(tmp_path, flags, device, model=model, tokens=tokens, dtype=dtype)
     transformers_step.run(golden, tmp_path / "dump", attention, [])
     correct("architectures", {"everything": compare(golden, tmp_path / "dump", require_all=True)})
+
+
+def test_a_sink_that_takes_all_but_1e_21_of_a_row(correct, tmp_path):
+    config = json.loads((FIXTURES / "gpt_oss/config.json").read_text())
+    (model := tmp_path / "config.json").write_text(json.dumps(config | {"initializer_range": 0.1}))
+    flags = "--tokens full,225,2,7,37 --harsh"
+    golden = write_golden(tmp_path, flags, model=model, dtype="bf16", seed=225)
+    transformers_step.run(golden, tmp_path / "dump", "eager", [])
+    correct("architectures", {"everything": compare(golden, tmp_path / "dump")}, harsh=True)
+
+
+def test_the_language_model_of_a_gemma3_checkpoint(correct, program, tmp_path):
+    text = json.loads((FIXTURES / "gemma3_text/config.json").read_text())
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=text | {"final_logit_softcapping": None, "initializer_range": 0.25},
+        vision_config=vision | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14},
+        initializer_range=0.25,
+    )
+    model = AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder := tmp_path / "model")
+    tokens = FIXTURES / "gemma3_text/tokens.safetensors"
+    [loss] = program("train", "--model", folder, "--tokens", tokens, "--steps", 1)["loss"]
+    assert model(**load_file(tokens)).loss.item() == pytest.approx(loss, abs=TOLERANCE)
+
+    golden = write_golden(tmp_path, model=folder, tokens=tokens, dtype="bf16")
+    transformers_step.run(golden, tmp_path / "dump", "eager", [])
+    correct("architectures", {"everything": compare(golden, tmp_path / "dump", require_all=True)})

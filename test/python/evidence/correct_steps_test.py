@@ -99,8 +99,9 @@ def recipe_cases(random):
             code += " accumulating" if way == 2 else ""
         length = random.randint(6, config.get("n_positions", 48))
         options += f" --tokens {kind},{random.randrange(10**6)},12,{length},{config['vocab_size']}"
-        # transformers' SDPA leaves out a cap on the scores.
+        # transformers' SDPA leaves out a cap on the scores, and has no sinks.
         fused = not config.get("attn_logit_softcapping", config["model_type"] == "gemma2")
+        fused &= config["model_type"] != "gpt_oss"
         attention = random.choice(["eager", "sdpa"]) if fused else "eager"
         cases.append((model, random.choice(["bf16", *DTYPES]), attention, (code, options)))
     return cases

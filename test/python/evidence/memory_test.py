@@ -8,7 +8,7 @@ import pytest
 import torch
 from goldshard._program import PROGRAM
 from safetensors.torch import save_file
-from trials import pretrained, slow_unless, write_golden
+from trials import FIXTURES, pretrained, slow_unless, write_golden
 
 TOLERANCE = 0.25
 ROUGH_TOLERANCE = 0.5  # For op, compare and generate.
@@ -96,6 +96,13 @@ def check(row):
 @pytest.mark.parametrize("line", [slow_unless(line == BUILT_IN[0], line) for line in BUILT_IN])
 def test_a_built_in_model(line, check):
     check(line, TOLERANCE, "--steps", "2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("flags", ["", "--tp 2 --sp --dp 2 --ep 2 --dtype bf16"])
+def test_other_attention_and_experts(name, flags, check):
+    check(f"train --batch 600 {flags}", TOLERANCE, "--steps", "2", "--model", FIXTURES / name)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ FIXTURES = Path(__file__).parents[2] / "fixtures/models"
 SUBSETS = {
     "everything": "",
     "outputs and gradients": r"^(?!.*\.(input|exp_avg|indices))",
-    "no activations": r"\.(weight|bias|experts\.\w+_proj)|^(loss|grad_norm)$",
+    "no activations": r"\.(weight|bias|sinks|experts\.\w+_proj)|^(loss|grad_norm)$",
     "loss and weights": r"^loss$|\.updated$",
 }
 
