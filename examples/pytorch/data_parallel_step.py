@@ -38,6 +38,8 @@ class DataParallelStep:
         group = groups(1, self.golden.ranks)[1].handle
         if self.recipe.startswith("ddp"):
             return DistributedDataParallel(model, process_group=group)
+        for parameter in model.parameters():  # FSDP wants one dtype; DeepSeek's router is f32.
+            parameter.data = parameter.data.to(model.dtype)
         mixed = MixedPrecisionPolicy(self.golden.dtype, torch.float32)
         policy = mixed if self.recipe == "fsdp-mixed" else MixedPrecisionPolicy()
         mesh = DeviceMesh.from_group(group, model.device.type)
