@@ -225,9 +225,10 @@ Node weights_of(const Step& step, const graph::Experts& op, Inputs inputs) {
             .tensor<float>([](const auto& p) {
               return std::sqrt(p.variance) / std::max(p.value, bounds::smallest_normal);
             });
-    const auto of_element = [=](double w, double share) {
-      return in_quadrature(precision.error_stddev(w, op.is_sigmoid() ? 4 : 1),
-                           std::min(w * share, op.scale), bounds::operation.error_stddev(w, 3));
+    const auto of_element = [precision, most = op.scale, roundings = op.is_sigmoid() ? 4.0 : 1](
+                                double w, double share) {
+      return in_quadrature(precision.error_stddev(w, roundings), std::min(w * share, most),
+                           bounds::operation.error_stddev(w, 3));
     };
     Tensor own = pointwise(of_element, result, picked(relative, in["experts"]));
     if (in["experts"].size(2) == op.per_token) return own;
