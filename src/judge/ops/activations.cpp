@@ -36,7 +36,10 @@ Curve relu_curve(const Steps&, const Bounded& x) {
 Curve sigmoid_curve(const Steps& s, const Bounded& x) {
   // Where the exponential overflows f16, the result is lost whole.
   const double least = s.dtype == DType::f16 ? 0x1.01p-16 : 0;
-  const Bounded plain = (1 / s.keep(1 + s.keep(exp(-x)))).map([=](const Number& n) {
+  // Further down, f32 has only zero for the result, and the exponential's variance overflows.
+  const Bounded floored =
+      x.map([](const Number& n) { return n.value + reach(n) < -110 ? Number{-110} : n; });
+  const Bounded plain = (1 / s.keep(1 + s.keep(exp(-floored)))).map([=](const Number& n) {
     const double square = n.value * n.value;
     return n.value < least ? Number{n.value, n.value, square, 0, square} : n;
   });

@@ -253,6 +253,7 @@ Mismatch mismatch(const Tensor& actual, const Expectation& expected, DType dtype
 // values, or many equal ones, could still agree by chance.
 Mismatch likeness(const Tensor& actual, const Tensor& right, const Tensor& mistaken, DType dtype) {
   constexpr std::size_t least_values = 32;
+  const double least_normal = dtype == DType::f16 ? 0x1p-14 : 0x1p-126;
   const Reader values(actual);
   const Reader truth(broadcast_to(cast(right, dtype), actual.shape()));
   const Reader other(broadcast_to(cast(mistaken, dtype), actual.shape()));
@@ -265,10 +266,14 @@ Mismatch likeness(const Tensor& actual, const Tensor& right, const Tensor& mista
     const double* y = truth.read(range, scratch[1]);
     const double* z = other.read(range, scratch[2]);
     for (std::int64_t i = 0; i < range.size(); ++i) {
-      if (!std::isfinite(x[i] + y[i] + z[i])) continue;
-      if (telling.size() < least_values && y[i] != z[i]) telling.insert(std::abs(y[i]));
-      plain.add(x[i], y[i], z[i], 1);
-      if (y[i] != 0) relative.add(x[i], y[i], z[i], 1 / y[i]);
+      // Among subnormals, an underflow on the way looks like truncation.
+      if (!std::isfinite(x[i] + y[i] + z[i]) || (y[i] != 0 && std::abs(y[i]) < least_normal))
+        continue;
+      // The mistake was computed in f32, and a correct kernel may share those roundings.
+      const double wrong = std::abs(z[i] - y[i]) > 0x1p-20 * std::abs(y[i]) ? z[i] : y[i];
+      if (telling.size() < least_values && y[i] != wrong) telling.insert(std::abs(y[i]));
+      plain.add(x[i], y[i], wrong, 1);
+      if (y[i] != 0) relative.add(x[i], y[i], wrong, 1 / y[i]);
     }
   });
   const double ratio = std::max(plain.ratio(), relative.ratio());
