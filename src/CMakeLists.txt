@@ -1,5 +1,5 @@
 # The library: everything that has a public header. The op table's hot loops are all elsewhere.
-goldshard_sources(sources judge judge/ops)
+goldshard_sources(sources judge judge/ops judge/cases)
 add_library(goldshard_ops OBJECT ${sources})
 target_compile_options(goldshard_ops PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
 target_include_directories(goldshard_ops PRIVATE ${PROJECT_SOURCE_DIR}/include)

@@ -66,3 +66,4 @@
 #include <goldshard/testing/verdict.hpp>
 
 #include <goldshard/kernels/judge.hpp>
+#include <goldshard/kernels/suite.hpp>

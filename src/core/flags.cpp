@@ -52,10 +52,10 @@ double parse_fraction(std::string_view digits) {
   return value;
 }
 
-std::vector<std::string> split_list(std::string_view list) {
+std::vector<std::string> split_list(std::string_view list, char separator) {
   std::vector<std::string> parts(1);
   for (const char letter : list) {
-    if (letter == ',') {
+    if (letter == separator) {
       parts.emplace_back();
     } else {
       parts.back() += letter;

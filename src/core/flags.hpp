@@ -92,6 +92,6 @@ class Flags {
 /// From 0 up to, but not including, 1.
 [[nodiscard]] double parse_fraction(std::string_view digits);
 /// "1,2,3" as its three parts.
-[[nodiscard]] std::vector<std::string> split_list(std::string_view list);
+[[nodiscard]] std::vector<std::string> split_list(std::string_view list, char separator = ',');
 
 }  // namespace goldshard

@@ -8,10 +8,9 @@
 #include "judge/ops/options.hpp"
 
 namespace goldshard {
-namespace {
 
 OpOutcome outcome_for(const std::string& name, const NamedTensors& inputs, const OpOptions& options,
-                      const std::optional<TensorSource>& kernel) {
+                      const std::optional<NamedTensors>& results) {
   const IeeeMode mode;
   const OpSettings settings = settings_for(name, options);
   const Op op = find_op(name, settings);
@@ -21,10 +20,16 @@ OpOutcome outcome_for(const std::string& name, const NamedTensors& inputs, const
                      [&](const OpInput& input) { return input.name == given; }))
       refuse(name, " has no input ", excerpt(given), "; it takes ", describe_inputs(op));
   }
-  return outcome_of(op, source_of("inputs", inputs), settings, kernel);
+  if (!results) return outcome_of(op, source_of("inputs", inputs), settings, std::nullopt);
+  OpOutcome outcome =
+      outcome_of(op, source_of("inputs", inputs), settings, source_of("results", *results));
+  if (const auto& unknown = outcome.verdict.value().unknown; !unknown.empty()) {
+    refuse(name, " has no result ", listed(unknown, excerpt),
+           ", which would go unjudged; it gives ",
+           listed(names_in(outcome.outputs), {}, most_listed));
+  }
+  return outcome;
 }
-
-}  // namespace
 
 OpSettings settings_for(const std::string& name, const OpOptions& options) {
   const Op op = find_op(name);
@@ -52,14 +57,8 @@ NamedTensors evaluate_op(const std::string& op, const NamedTensors& inputs,
 
 Verdict judge(const std::string& op, const NamedTensors& inputs, const NamedTensors& results,
               const OpOptions& options) {
-  const OpOutcome outcome = outcome_for(op, inputs, options, source_of("results", results));
-  const OpVerdict& verdict = outcome.verdict.value();
-  if (!verdict.unknown.empty()) {
-    refuse(op, " has no result ", listed(verdict.unknown, excerpt),
-           ", which would go unjudged; it gives ",
-           listed(names_in(outcome.outputs), {}, most_listed));
-  }
-  return summary(verdict, report(outcome));
+  const OpOutcome outcome = outcome_for(op, inputs, options, results);
+  return summary(outcome.verdict.value(), report(outcome));
 }
 
 std::ostream& operator<<(std::ostream& out, const Verdict& verdict) {

@@ -27,6 +27,10 @@ struct OpOutcome {
 [[nodiscard]] OpOutcome outcome_of(const Op& op, const TensorSource& inputs,
                                    const OpSettings& settings,
                                    const std::optional<TensorSource>& kernel);
+/// The same for tensors in memory, among which an unknown name is an InputError.
+[[nodiscard]] OpOutcome outcome_for(const std::string& name, const NamedTensors& inputs,
+                                    const OpOptions& options,
+                                    const std::optional<NamedTensors>& results);
 
 [[nodiscard]] std::string report(const OpVerdict& verdict, const std::vector<std::string>& notes);
 [[nodiscard]] std::string report(const OpOutcome& outcome);

@@ -5,12 +5,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <map>
-
 #include <goldshard/tensor/views.hpp>
 
 #include "core/text.hpp"
 #include "python/binding.hpp"
+#include "tensor/dlpack.hpp"
 #include "tensor/strided.hpp"
 
 namespace goldshard::python {
@@ -18,30 +17,13 @@ namespace {
 
 using Array = nb::ndarray<nb::ro, nb::device::cpu>;
 
-// A copy, since the array's owner may write to it.
-Tensor copy_of(const Array& array, const std::string& dtype_name) {
-  const DType dtype = parse_dtype(dtype_name);
+Tensor copy_of(const Array& array, DType dtype) {
   if (static_cast<std::int64_t>(array.itemsize()) != size_of(dtype))
     refuse("the array's elements are not ", dtype);
-  Strided view{
-      {std::shared_ptr<void>(), static_cast<const std::byte*>(array.data())}, dtype, {}, {}};
-  for (std::size_t axis = 0; axis < array.ndim(); ++axis) {
-    view.shape.push_back(static_cast<std::int64_t>(array.shape(axis)));
-    view.strides.push_back(array.stride(axis));
-  }
+  const Shape shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  const Shape strides(array.stride_ptr(), array.stride_ptr() + array.ndim());
   const Computing computing;
-  return clone(std::move(view).into_tensor());
-}
-
-// By DLPack's code and bits, for arrays that NumPy cannot hold.
-std::string dtype_name(const Array& array) {
-  const std::map<int, std::string> kinds{{0, "i"}, {1, "u"}, {2, "f"}, {4, "bf"}};
-  const std::map<int, std::string> named{
-      {6, "bool"}, {10, "f8e4m3"}, {12, "f8e5m2"}, {14, "f8e8m0"}};
-  const int code = array.dtype().code;
-  if (named.contains(code)) return named.at(code);
-  if (!kinds.contains(code)) refuse("DLPack's type code ", code, " is not a dtype of goldshard's");
-  return text(kinds.at(code), array.dtype().bits);
+  return copy_strided(array.data(), dtype, shape, strides);
 }
 
 // Unless it `is_copy`, nobody may write to it.
@@ -61,11 +43,14 @@ nb::ndarray<nb::numpy, std::uint8_t> bytes_of(const Tensor& x, bool is_copy) {
 
 void bind_tensor(nb::module_& module) {
   nb::class_<Tensor>(module, "Tensor")
-      .def("__init__", [](Tensor* self, const Array& array,
-                          const std::string& dtype) { new (self) Tensor(copy_of(array, dtype)); })
+      .def("__init__",
+           [](Tensor* self, const Array& array, const std::string& dtype) {
+             new (self) Tensor(copy_of(array, parse_dtype(dtype)));
+           })
       .def("__init__",
            [](Tensor* self, const Array& array) {
-             new (self) Tensor(copy_of(array, dtype_name(array)));
+             const auto [code, bits, lanes] = array.dtype();
+             new (self) Tensor(copy_of(array, from_dlpack({code, bits, lanes})));
            })
       .def_prop_ro("dtype", [](const Tensor& x) { return to_string(x.dtype()); })
       .def_prop_ro("shape", &Tensor::shape)

@@ -1,7 +1,6 @@
 #include "judge/ops/op.hpp"
 
 #include <cmath>
-#include <sstream>
 
 #include <goldshard/comm/run_ranks.hpp>
 #include <goldshard/tensor/elementwise.hpp>
@@ -22,9 +21,7 @@ bool fits(Letters& bound, const std::string& pattern, const Shape& shape) {
     const std::string rest = pattern.substr(pattern.find(' ') + 1);
     return fits(bound, rest, shape) || fits(bound, "..., " + rest, shape);
   }
-  std::vector<std::string> letters;
-  std::istringstream stream(pattern);
-  for (std::string letter; std::getline(stream >> std::ws, letter, ',');) letters.push_back(letter);
+  const std::vector<std::string> letters = split_list(pattern);
   const std::int64_t run = std::ssize(shape) - std::ssize(letters) + 1;
   if (pattern.find("...") == std::string::npos ? run != 1 : run < 0) return false;
 
