@@ -33,6 +33,7 @@ class Command {
 [[nodiscard]] std::unique_ptr<Command> explain_command();
 [[nodiscard]] std::unique_ptr<Command> generate_command();
 [[nodiscard]] std::unique_ptr<Command> op_command();
+[[nodiscard]] std::unique_ptr<Command> cases_command();
 [[nodiscard]] std::unique_ptr<Command> golden_command();
 [[nodiscard]] std::unique_ptr<Command> compare_command();
 [[nodiscard]] std::unique_ptr<Command> conform_command();

@@ -19,8 +19,8 @@ namespace {
 
 // In the order of --help.
 constexpr std::array commands{
-    check_command,  explain_command, train_command, generate_command,
-    golden_command, compare_command, op_command,    conform_command,
+    check_command,   explain_command, train_command, generate_command, golden_command,
+    compare_command, op_command,      cases_command, conform_command,
 };
 
 std::string overview() {
