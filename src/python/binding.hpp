@@ -21,6 +21,7 @@ struct Computing {
 inline const nb::call_guard<Computing> computes;
 
 void bind_tensor(nb::module_& module);
+void bind_search(nb::module_& module);
 void bind_sampling(nb::module_& module);
 void bind_sharding(nb::module_& module);
 

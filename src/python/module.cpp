@@ -110,6 +110,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bind_errors(module);
   bind_tensor(module);
   bind_verdicts(module);
+  bind_search(module);
   bind_sampling(module);
   bind_sharding(module);
   (void)goldshard::all_ops();  // So that no fork finds another thread making the table.

@@ -6,6 +6,7 @@ from goldshard.torch.like import assert_like, judge_like
 from goldshard.torch.report import Failure, Report
 from goldshard.torch.sharding.check import check_sharding
 from goldshard.torch.sharding.report import ShardingReport
+from goldshard.torch.sweeping import Sweep, sweep
 from goldshard.torch.watching import watch
 
 __all__ = [
@@ -13,10 +14,12 @@ __all__ = [
     "Failure",
     "Report",
     "ShardingReport",
+    "Sweep",
     "UnsupportedError",
     "assert_like",
     "check_sharding",
     "judge_like",
     "load_weights",
+    "sweep",
     "watch",
 ]

@@ -1,6 +1,7 @@
 """A fused kernel against plain PyTorch code for the same thing."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from math import isclose, isnan
 from typing import Any
 
@@ -17,6 +18,10 @@ from goldshard.torch.runs import Function, Run, Tensors, by_name, counterparts, 
 # A loss's gradient. It is not 1, which a kernel could ignore; nor larger, since a kernel that finds
 # its gradient in forward then magnifies the rounding of that.
 OF_A_NUMBER = -0.75
+UNSTEADY = (
+    "The kernel was right on these inputs at first, and wrong when it was called again. "
+    "It reads memory that nobody wrote, or has a race."
+)
 
 
 def require_shapes(theirs: Tensors, ours: Tensors) -> None:
@@ -54,22 +59,45 @@ def _unequal_numbers(theirs: dict[str, Any], ours: dict[str, Any], unit: float) 
     ]
 
 
-def _judge(run: Run, reference: Reference, terms: grants.Terms) -> Verdict:
-    ours = reference.run
+def _differ(a: torch.Tensor, b: torch.Tensor) -> bool:
+    a, b = (local(x).detach().resolve_conj().flatten().contiguous() for x in (a, b))
+    return not torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
+def judge_run(
+    make_run: Callable[[], Run],
+    reference: Reference,
+    terms: grants.Terms,
+    again: Sequence[Callable[[], AbstractContextManager[Any]]] = (),
+    arrange: Callable[[torch.Tensor], torch.Tensor] = lambda x: x,
+) -> Verdict:
+    """After a pass, the kernel runs within each of `again`, and any other bits are judged too.
+
+    `arrange` may give the gradients of its results other strides.
+    """
+    ours, run, random_state = reference.run, make_run(), torch.get_rng_state()
     written = {name: run.inputs[name] for name in reference.written}
     memory = [Snapshots((name, local(x)) for name, x in run.inputs.items())]
     surroundings = Snapshots(reference.surroundings())
+
+    def results_so_far() -> Tensors:
+        """Backward may reuse their memory."""
+        results = run.outputs | {name: run.inputs[name] for name in written}
+        return {name: x.detach().clone() for name, x in results.items()}
+
+    def copies_of_upstream() -> Tensors:
+        return {name: arrange(x.to(run.outputs[name], copy=True)) for name, x in upstream.items()}
+
     with reference.rewound():  # They may share a module.
         run.forward()
         require_shapes(run.outputs, ours.outputs)
         upstream = _upstream(run.outputs, ours.outputs)
-        # Backward may reuse their memory.
-        theirs = {name: x.detach().clone() for name, x in (run.outputs | written).items()}
+        theirs = results_so_far()
 
         is_trained = run.leaves() or any(x.requires_grad for x in run.outputs.values())
         wanted = ours.parameters() if is_trained else {}
         parameters = counterparts(wanted, run.parameters())
-        copies = {name: x.to(run.outputs[name], copy=True) for name, x in upstream.items()}
+        copies = copies_of_upstream()
         memory.append(Snapshots((f"{name}.grad", local(x)) for name, x in copies.items()))
         theirs |= run.backward(run.leaves() | parameters, copies)
     detached = [name for name in upstream if is_trained and not run.outputs[name].requires_grad]
@@ -98,10 +126,27 @@ def _judge(run: Run, reference: Reference, terms: grants.Terms) -> Verdict:
     advice = "If that is meant, detach it in the reference too."
     gaps += [f"The kernel's {name} has no gradient. {advice}" for name in detached]
     verdict = reference.verdict(theirs, terms, faults, gaps)
+    for surrounding in again if verdict else ():
+        run = make_run()
+        torch.set_rng_state(random_state)
+        with reference.rewound(), surrounding():
+            run.forward()
+            other, copies = results_so_far(), copies_of_upstream()
+            other |= run.backward(run.leaves() | counterparts(wanted, run.parameters()), copies)
+        differs = any(map(_differ, other.values(), theirs.values()))
+        if differs and (second := reference.verdict(other, terms)).status == "fail":
+            return second.noting([UNSTEADY])
     failed = [name for name, x in verdict.tensors.items() if x.cause == "unknown"]
     if len(upstream) > 1 and failed and all(name.endswith(".grad") for name in failed):
         return verdict.noting([f"Each result gets a gradient. The kernel may ignore one. {advice}"])
     return verdict
+
+
+def terms_of(allow: Iterable[str], strict: bool) -> grants.Terms:
+    terms = grants.Terms(grants.allowed(allow), strict)
+    if unknown := sorted(terms.allow.difference(_core.allowable)):
+        raise InputError(f"allow takes {', '.join(_core.allowable)}, not {unknown[0]!r}")
+    return terms
 
 
 def judge_like(
@@ -114,13 +159,11 @@ def judge_like(
     **keywords: Any,
 ) -> Verdict:
     """`assert_like`, with the verdict returned whatever it is."""
-    terms = grants.Terms(grants.allowed(allow), strict)
-    if unknown := sorted(terms.allow.difference(_core.allowable)):
-        raise InputError(f"allow takes {', '.join(_core.allowable)}, not {unknown[0]!r}")
+    terms = terms_of(allow, strict)
     named = by_name(reference, inputs)
     with torch.inference_mode(False), torch.enable_grad():
         ours = Reference(reference, named, keywords)
-        return _judge(Run(kernel, named, keywords), ours, terms)
+        return judge_run(lambda: Run(kernel, named, keywords), ours, terms)
 
 
 def assert_like(kernel: Function, reference: Function, /, *inputs: Any, **keywords: Any) -> Verdict:

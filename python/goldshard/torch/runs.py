@@ -20,12 +20,12 @@ Function = Callable[..., Any]
 PLAIN = (Number, np.generic, str, bytes, torch.dtype, torch.device, type(None))
 
 
-def _leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
+def leaves_of(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
     for path, leaf in tree_flatten_with_path(tree)[0]:
         place = _core.printable(name + keystr(path))
         if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
             for field in dataclasses.fields(leaf):
-                yield from _leaves(f"{place}.{field.name}", getattr(leaf, field.name))
+                yield from leaves_of(f"{place}.{field.name}", getattr(leaf, field.name))
         else:
             yield place, leaf
 
@@ -88,17 +88,18 @@ class Run:
         self.function = function
         self.args, self.keywords = copied((dict(inputs), dict(keywords)))
         given = (self.args | self.keywords).items()
-        leaves = (each for name, value in given for each in _leaves(name, value))
+        leaves = (each for name, value in given for each in leaves_of(name, value))
         self.inputs = {name: x for name, x in leaves if isinstance(x, torch.Tensor)}
         self.versions = {name: x._version for name, x in self.inputs.items()}
         self.outputs: Tensors = {}
+        self.gradients: Tensors = {}
         self.plain: dict[str, Any] = {}  # The results that are no tensors.
 
     def forward(self) -> None:
         self.take(self.function(*self.args.values(), **self.keywords))
 
     def take(self, result: Any) -> None:
-        for name, x in _leaves("out", result):
+        for name, x in leaves_of("out", result):
             if isinstance(x, torch.Tensor | np.ndarray):
                 self.outputs[name] = x if isinstance(x, torch.Tensor) else to_torch(to_tensor(x))
             elif isinstance(x, PLAIN):
@@ -141,7 +142,8 @@ class Run:
             [upstream[name] for name in ends],
             materialize_grads=True,
         )
-        return {f"{name}.grad": x for name, x in zip(leaves, gradients, strict=True)}
+        self.gradients = {f"{name}.grad": x for name, x in zip(leaves, gradients, strict=True)}
+        return self.gradients
 
 
 def counterparts(ours: Tensors, theirs: Tensors) -> Tensors:

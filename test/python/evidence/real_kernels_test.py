@@ -1,9 +1,10 @@
 """`assert_like` on other projects' kernels. Without a GPU, Triton's interpreter runs them."""
 
 import pytest
+import real_kernels
 import torch
 from golden_folder import DTYPES
-from goldshard.torch import judge_like
+from goldshard.torch import judge_like, sweep
 from real_kernels import CASES
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -57,3 +58,35 @@ def test_a_real_kernel_passes_and_two_percent_or_zero_fails(name, dtype, device,
             scaling(kernel, factor), torch.no_grad()(reference), *inputs, allow=["overwrite"]
         )
         assert wrong.status == "fail", (factor, wrong)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("triton_on_the_cpu")
+@pytest.mark.usual(dtype=["f16"])
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("liger")])
+def test_a_real_kernel_in_a_sweep(name, dtype, device, monkeypatch, pytestconfig, row):
+    pytest.importorskip(name.split()[0])
+    functions = []
+
+    def new(*shape, then=lambda x: x):
+        return then(torch.randn(shape)).to(device, DTYPES[dtype]).requires_grad_()
+
+    def make(**sizes):
+        for size, value in sizes.items():
+            monkeypatch.setattr(real_kernels, size, value)
+        functions[:] = CASES[name](new)
+        return functions[2:]
+
+    found = sweep(
+        lambda *inputs: functions[0](*inputs),
+        lambda *inputs: functions[1](*inputs),
+        make,
+        {"ROWS": range(4, 40), "WIDTH": range(8, 1100, 8), "CLASSES": range(2, 1100)},
+        allow=["overwrite", *["narrow-accumulator"] * name.endswith("group_norm")],
+        seconds=600,
+        seed=pytestconfig.option.seed,
+        case=f"cases={pytestconfig.option.count or 50}",
+    )
+    row({"Kernel": name, "Dtype": dtype, "Outcome": found.case or str(found).partition("\n")[0]})
+    assert found.passed, found
