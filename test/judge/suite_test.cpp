@@ -142,7 +142,8 @@ TEST_CASE("a suite that is mostly declined does not pass, and each listed size i
     seen.insert(call.size("rows"));
     if (call.size("rows") == 3) right_relu(call);
   };
-  const std::string sizes = "rows=1|2|3|4|5|6|7|8|9|10|11|12|13|14 x=normal cases=15";
+  const std::string sizes =
+      "rows=1|2|3|4|5|6|7|8|9|10|11|12|13|14 x=normal out.grad=normal cases=15";
   CHECK(check_kernel("relu", picky, sizes).status == Status::inconclusive);
   CHECK(seen.size() == 14);
 }

@@ -4,6 +4,7 @@
 #include "judge/cases/recipes.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/random.hpp>
