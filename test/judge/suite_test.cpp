@@ -8,6 +8,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/random.hpp>
 #include <goldshard/tensor/reductions.hpp>
+#include <goldshard/tensor/views.hpp>
 #include <goldshard/testing/same_bits.hpp>
 
 #include "judge/cases/op_cases.hpp"
@@ -160,6 +161,29 @@ TEST_CASE("experts whose gates are far below zero still have a tolerance") {
     call.set("out", evaluate_op("experts", call.inputs()).at("out") * (1 + 0x1p-23));
   };
   CHECK(check_kernel("experts", rounder, "E=1 k=1 D=9 F=22 N=71 gate_up=huge case=1"));
+}
+
+TEST_CASE("a bias may be added to a stored product, although its column then rounds alike") {
+  const auto unfused = [](const KernelCall& call) {
+    call.set("out", matmul(call["a"], call["b"]) + call["bias"]);
+  };
+  CHECK(check_kernel("matmul", unfused,
+                     "M=60 K=13 N=38 dtype=f16 with_bias=1 a=far_lowered case=166919"));
+}
+
+TEST_CASE("an allowed 16-bit sum passes in any order, even for one query") {
+  const auto narrow = [](const KernelCall& call) {
+    const Tensor keys = reshape(cast(call["k"], DType::f32), {-1, 64});
+    const Tensor p = exp(matmul(keys, reshape(cast(call["q"], DType::f32), {64, 1})) / 8);
+    const Tensor terms = p * reshape(cast(call["v"], DType::f32), {-1, 64});
+    Tensor total = zeros({1, 64}, DType::f16);
+    for (std::int64_t key = keys.size(0); key > 0; --key)
+      total = cast(cast(total, DType::f32) + slice(terms, 0, {key - 1, key}), DType::f16);
+    call.set("out", cast(reshape(cast(total, DType::f32) / sum(p), {1, 1, 1, 64}), DType::f16));
+  };
+  const std::string one = "B=1 T=1 S=3489 KV=1 group=1 D=64 dtype=f16 case=176871";
+  CHECK(check_kernel("attention", narrow, one).status == Status::fail);
+  CHECK(check_kernel("attention", narrow, one + " allow=narrow-accumulator"));
 }
 
 TEST_CASE("a failure near its tolerance counts only if it recurs") {

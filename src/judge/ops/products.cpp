@@ -63,6 +63,17 @@ NamedTensors run_matmul(const OpCall& call, const Group& world) {
   });
 }
 
+// A stored product lies on the dtype's grid, so how the sum rounds depends on the bias alone, and a
+// whole column rounds alike.
+Bounded with_bias(const Bounded& total, const Bounded& bias, DType dtype) {
+  const auto columns = static_cast<double>(total.shape().back());
+  return (stored(total, dtype) + bias).map([=](bounds::Number n) {
+    const double stddev = bounds::storing(dtype).error_stddev(n.value);
+    n.in_all = std::min(n.in_all + stddev * stddev / columns, n.variance);
+    return n;
+  });
+}
+
 // `b` is the call's, if it has errors.
 Results product(const OpCall& call, const std::optional<Bounded>& b) {
   constexpr std::int64_t terms_at_once = 1024;  // So that long operands are not held in f64.
@@ -86,7 +97,8 @@ Results product(const OpCall& call, const std::optional<Bounded>& b) {
     // --ranks also stands for a GEMM's own split, whose cuts nobody knows.
     const DType dtype = name == "out" ? call.dtype : call[upstream_name].dtype();
     if (call.ranks > 1) total = with_cuts(total, cast(x, DType::f64), cast(y, DType::f64), dtype);
-    return name == "out" && call.has("bias") ? stored(total, dtype) + call.operand("bias") : total;
+    return name == "out" && call.has("bias") ? with_bias(total, call.operand("bias"), dtype)
+                                             : total;
   });
 }
 

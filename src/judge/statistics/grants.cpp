@@ -43,6 +43,15 @@ Tensor scatter_about(const Tensor& right, const Tensor& x) {
   return x - right * factors_on(right, x);
 }
 
+// A short row or column may be small by chance, so then the other axis sets the least size.
+Tensor size_of_scatter(const Tensor& x) {
+  const Tensor typical = arrays::typical_size(x);
+  if (x.ndim() < 2 || x.numel() == 0 || (has_long_rows(x) && x.numel() / x.size(-1) >= least_row))
+    return typical;
+  const Tensor squares = has_long_rows(x) ? unsqueeze(mean(x * x, -1), -1) : mean(x * x);
+  return maximum(typical, cast(sqrt(squares), typical.dtype()));
+}
+
 }  // namespace
 
 bool is_lost_digits(std::string_view cause) {
@@ -95,7 +104,7 @@ Mismatch mismatch_allowing(const Evidence& evidence, const std::vector<Tensor>& 
     const Tensor factors = factors_on(right, outcome);
     least = minimum(least, factors);
     most = maximum(most, factors);
-    spread = maximum(spread, arrays::typical_size(scatter_about(right, outcome)));
+    spread = maximum(spread, size_of_scatter(scatter_about(right, outcome)));
     is_alike = is_alike || scatters_like(evidence, each);
   }
   if (!is_alike || evidence.mismatch.test == Mismatch::Test::finite) return evidence.mismatch;
