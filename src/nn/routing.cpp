@@ -73,7 +73,7 @@ Routing route(const Variable& logits, const Tensor& experts, const RouteOptions&
     refuse("route: needs logits [..., E] and experts [..., count], not ", describe(logits.value()),
            " and ", describe(experts));
   std::vector<std::int64_t> places =
-      checked_ids("route: expert", experts, wide.size(-1)).to_vector<std::int64_t>();
+      checked_experts("route: expert", experts, wide.size(-1)).to_vector<std::int64_t>();
   for (std::int64_t i = 0; i < std::ssize(places); ++i)
     places[i] += i / experts.size(-1) * wide.size(-1);
 

@@ -8,17 +8,29 @@
 #include "tensor/set_up.hpp"
 
 namespace goldshard {
+namespace {
 
-Tensor checked_ids(std::string_view what, const Tensor& ids, std::int64_t total,
-                   std::optional<std::int64_t> allowed) {
+Tensor checked(std::string_view what, const Tensor& ids, std::int64_t total,
+               std::optional<std::int64_t> allowed, const char* whole, const char* parts) {
   if (!is_integer(ids.dtype())) refuse(what, "s must be integers, not ", describe(ids));
   const auto values = ids.to_vector<std::int64_t>();
   for (std::int64_t i = 0; i < std::ssize(values); ++i) {
     if (Range{0, total}.contains(values[i]) || values[i] == allowed) continue;
     refuse(what, " ", values[i], " at position ", coordinates(ids.shape(), i),
-           " is out of range: the vocabulary has ", total, " tokens");
+           " is out of range: the ", whole, " has ", total, " ", parts);
   }
   return cast(ids, DType::i64);
+}
+
+}  // namespace
+
+Tensor checked_ids(std::string_view what, const Tensor& ids, std::int64_t total,
+                   std::optional<std::int64_t> allowed) {
+  return checked(what, ids, total, allowed, "vocabulary", "tokens");
+}
+
+Tensor checked_experts(std::string_view what, const Tensor& ids, std::int64_t total) {
+  return checked(what, ids, total, {}, "layer", "experts");
 }
 
 Variable look_up(const Variable& table, const Tensor& ids, const VocabularyShard& shard,

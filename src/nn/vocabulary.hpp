@@ -19,6 +19,8 @@ struct VocabularyShard {
 /// `ids` as i64. Throws an InputError that names the first that is neither in range nor `allowed`.
 [[nodiscard]] Tensor checked_ids(std::string_view what, const Tensor& ids, std::int64_t total,
                                  std::optional<std::int64_t> allowed = {});
+/// The same for the indices of `total` experts.
+[[nodiscard]] Tensor checked_experts(std::string_view what, const Tensor& ids, std::int64_t total);
 
 /// The rows of `table` for the `ids` that this shard holds. The others get -0, which is the only
 /// number that changes nothing when it is added.

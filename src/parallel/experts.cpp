@@ -247,7 +247,7 @@ Variable Experts::operator()(const Variable& x, const Tensor& experts,
   const std::int64_t tokens = experts.numel() / count;
 
   // Every rank learns how many tokens each has for each expert.
-  const Numbers ids = checked_ids("Experts: expert", experts, all[0]).to_vector<std::int64_t>();
+  const Numbers ids = checked_experts("Experts: expert", experts, all[0]).to_vector<std::int64_t>();
   require_same_ids("Experts: the chosen experts", experts, groups_.tensor);
   Numbers wanted(all[0]);
   for (const std::int64_t id : ids) ++wanted[id];

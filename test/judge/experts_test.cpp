@@ -177,6 +177,7 @@ TEST_CASE("ranks change no bit of the experts, even if some have no token") {
 TEST_CASE("experts refuse an index that is no expert's, and matrices that do not fit") {
   const NamedTensors in = expert_inputs(DType::f32);
   CHECK_REFUSES(out_of("experts", with(in, "indices", in.at("indices") + 1)), "experts: index 5");
+  CHECK_REFUSES(out_of("experts", with(in, "indices", in.at("indices") - 1)), "has 5 experts");
   CHECK_REFUSES(out_of("experts", with(in, "down", zeros({5, 96, 80}))), "must be [E, 2F, D]");
 }
 

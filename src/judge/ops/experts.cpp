@@ -23,7 +23,7 @@ namespace {
 
 NamedTensors run_experts_with(const Experts::Activation& activation, const OpCall& call,
                               const Group& world) {
-  const Tensor ids = checked_ids("experts: index", call["indices"], call["down"].size(0));
+  const Tensor ids = checked_experts("experts: index", call["indices"], call["down"].size(0));
   if (call["gate_up"].size(1) != 2 * call["down"].size(2)) {
     refuse("experts: gate_up ", call["gate_up"].shape(), " must be [E, 2F, D] where down ",
            call["down"].shape(), " is [E, D, F]");
