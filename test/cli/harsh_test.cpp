@@ -27,6 +27,24 @@ TEST_CASE("--harsh gives large scores, logits and means, tiny rows and repeated 
   CHECK(largest(sum(cast(equal(ids, transpose(ids)), DType::f32), 1)) > 48);
 }
 
+Tensors harsh_forward(const std::string& sizes) {
+  const ScratchFolder scratch;
+  const std::string config = R"({"vocab_size": 256, "hidden_size": 256, "num_hidden_layers": 1,
+      "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1, )";
+  return GoldenRun(words("--harsh --until forward --model") +
+                   Arguments{scratch.write("config.json", config + sizes + "}")})
+      .read();
+}
+
+TEST_CASE("--harsh gives large scores through a narrow latent") {
+  const Tensors step = harsh_forward(R"("model_type": "deepseek_v3", "q_lora_rank": 16,
+      "kv_lora_rank": 16, "qk_nope_head_dim": 14, "qk_rope_head_dim": 2, "v_head_dim": 2)");
+  const auto unturned = [&](const std::string& layer) {
+    return slice(step.at("model.layers.0.self_attn." + layer + ".output"), 2, {0, 14});
+  };
+  CHECK(largest(matmul(unturned("q_b_proj"), transpose(unturned("kv_b_proj")))) / 4 > 89);
+}
+
 TEST_CASE("no split changes a bit of a harsh run, and its checkpoint resumes as one") {
   for (const std::string model : {"tiny-llama", "fixtures/models/gemma3_text/config.json"})
     run_json(words("check --harsh --tp 3 --dp 2 --dtype bf16 --seq 8 --model " + model));

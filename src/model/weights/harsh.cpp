@@ -1,5 +1,6 @@
 #include <array>
 #include <cmath>
+#include <map>
 #include <set>
 
 #include <goldshard/tensor/elementwise.hpp>
@@ -16,20 +17,20 @@ constexpr double tiny = 0.001;
 // Of scores and logits. At three times as much, an f32 exponential overflows.
 constexpr double large = 30;
 
-// The weights that last scale the queries and keys of the last attention. Earlier blocks stay mild,
-// since a softmax with one winner hides other faults.
-std::set<std::string> score_weights(const graph::Graph& model) {
-  std::set<std::string> names;
+// The weights that last scale the queries and keys of the last attention, each with the width of
+// its input. Earlier blocks stay mild, since a softmax with one winner hides other faults.
+std::map<std::string, std::int64_t> score_weights(const graph::Graph& model) {
+  std::map<std::string, std::int64_t> widths;
   for (const graph::Call& call : model.calls) {
     if (!call.is<graph::Attention>()) continue;
-    names.clear();
+    widths.clear();
     for (const int side : {0, 1}) {
       const graph::Call* source = &model.input(call, side);
       while (source->weights.empty()) source = &model.input(*source);
-      names.insert(source->weights[0]);
+      widths[source->weights[0]] = model.input(*source).features.size();
     }
   }
-  return names;
+  return widths;
 }
 
 // Rows take turns at being ordinary, tiny, far from zero and large.
@@ -61,7 +62,7 @@ ModelSource with_harsh_weights(const ModelConfig& config, std::uint64_t seed) {
             if (positions.contains(name)) return tiny * noise();
             if (!scores.contains(name)) return mild(name, part);
             if (model.weight(name).neutral) return mild(name, part) + (std::sqrt(large) - 1);
-            return std::sqrt(large / static_cast<double>(model.token_table().shape[1])) * noise();
+            return std::sqrt(large / static_cast<double>(scores.at(name))) * noise();
           }};
 }
 
