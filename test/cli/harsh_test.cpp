@@ -45,8 +45,16 @@ TEST_CASE("--harsh gives large scores through a narrow latent") {
   CHECK(largest(matmul(unturned("q_b_proj"), transpose(unturned("kv_b_proj")))) / 4 > 89);
 }
 
+TEST_CASE("--harsh reaches a clamp's limit in the gate, and on both sides in up") {
+  const Tensors step = harsh_forward(R"("model_type": "gpt_oss", "num_local_experts": 4)");
+  const Tensor& bias = step.at("model.layers.0.mlp.experts.gate_up_proj_bias");
+  const Tensor up = take(bias, 1, 2 * arange(8) + 1);
+  for (const Tensor& x : {take(bias, 1, 2 * arange(8)), up, -up}) CHECK(largest(x) > 13);
+}
+
 TEST_CASE("no split changes a bit of a harsh run, and its checkpoint resumes as one") {
-  for (const std::string model : {"tiny-llama", "fixtures/models/gemma3_text/config.json"})
+  for (const std::string model : {"tiny-llama", "fixtures/models/gemma3_text/config.json",
+                                  "fixtures/models/gpt_oss/config.json"})
     run_json(words("check --harsh --tp 3 --dp 2 --dtype bf16 --seq 8 --model " + model));
   const ScratchFolder scratch;
   const Arguments train = words("train --layers 1 --seq 8 --harsh");

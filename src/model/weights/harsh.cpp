@@ -45,12 +45,26 @@ Tensor table(const Tensor& noise, const Slice& part, double stddev) {
          by_row({stddev, tiny, stddev, large / std::sqrt(static_cast<double>(shape[1]))}) * noise;
 }
 
+// To add to the bias before a clamp, where gate and up take turns. Of every four pairs, one has its
+// gate beyond the limit, and two have their up beyond it, on either side.
+Tensor beyond(double limit, const Slice& part) {
+  constexpr std::array<double, 8> turns{0, 0, 2, 0, 0, 2, 0, -2};
+  const Shape& shape = part.global_shape();
+  std::vector<double> row(shape[1]);
+  for (std::size_t i = 0; i < row.size(); ++i) row[i] = limit * turns[i % turns.size()];
+  return slice(broadcast_to(Tensor({shape[1]}, row), shape), part);
+}
+
 }  // namespace
 
 ModelSource with_harsh_weights(const ModelConfig& config, std::uint64_t seed) {
   std::set<std::string> positions;
+  std::map<std::string, double> limits;  // Of the last clamp, under the name of the bias before it.
   for (const graph::Call& call : config.graph->calls) {
     if (call.is<graph::PositionEmbedding>()) positions.insert(call.weights[0]);
+    const auto* experts = std::get_if<graph::Experts>(&call.op);
+    if (experts != nullptr && experts->clamp && experts->has_biases)
+      limits = {{call.weights[2], experts->clamp->limit}};
   }
   return {config,
           [=, mild = with_random_weights(config, seed).read, scores = score_weights(*config.graph)](
@@ -60,6 +74,7 @@ ModelSource with_harsh_weights(const ModelConfig& config, std::uint64_t seed) {
             if (name == model.token_table().name || name == graph::head_weight)
               return table(noise(), part, config.initializer_range);
             if (positions.contains(name)) return tiny * noise();
+            if (limits.contains(name)) return mild(name, part) + beyond(limits.at(name), part);
             if (!scores.contains(name)) return mild(name, part);
             if (model.weight(name).neutral) return mild(name, part) + (std::sqrt(large) - 1);
             return std::sqrt(large / static_cast<double>(scores.at(name))) * noise();
