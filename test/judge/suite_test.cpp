@@ -154,6 +154,10 @@ TEST_CASE("the right GELU passes where both forms are equal to rounding") {
     call.set("x.grad", evaluate_op("gelu_tanh", call.inputs()).at("x.grad"));
   };
   CHECK(check_kernel("gelu_tanh", reference, "rows=97 x=tiny case=495791"));
+  const auto plain = [](const KernelCall& call) {
+    call.set("out", call["x"] * (1 + erf(call["x"] * std::sqrt(0.5))) / 2);
+  };
+  CHECK(check_kernel("gelu", plain, "rows=60..200 x=large cases=20"));
 }
 
 TEST_CASE("experts whose gates are far below zero still have a tolerance") {

@@ -269,8 +269,9 @@ Mismatch likeness(const Tensor& actual, const Tensor& right, const Tensor& mista
       // Among subnormals, an underflow on the way looks like truncation.
       if (!std::isfinite(x[i] + y[i] + z[i]) || (y[i] != 0 && std::abs(y[i]) < least_normal))
         continue;
-      // The mistake was computed in f32, and a correct kernel may share those roundings.
-      const double wrong = std::abs(z[i] - y[i]) > 0x1p-20 * std::abs(y[i]) ? z[i] : y[i];
+      // The mistake was computed in f32. A correct kernel may round as that did, or cancel to zero.
+      const bool tells = z[i] != 0 && std::abs(z[i] - y[i]) > 0x1p-20 * std::abs(y[i]);
+      const double wrong = tells ? z[i] : y[i];
       if (telling.size() < least_values && y[i] != wrong) telling.insert(std::abs(y[i]));
       plain.add(x[i], y[i], wrong, 1);
       if (y[i] != 0) relative.add(x[i], y[i], wrong, 1 / y[i]);
