@@ -75,13 +75,25 @@ std::vector<std::string> what_is_lacking(const Dump& dump, const Comparison& res
   return lacking;
 }
 
+bool lacks_routing(const Dump& dump, const Manifest& manifest) {
+  return std::any_of(manifest.tensors.begin(), manifest.tensors.end(), [&](const auto& tensor) {
+    return tensor.name.ends_with(".indices") && dump.pieces(tensor.name).empty();
+  });
+}
+
+// Near ties make the gradients so uncertain that an update of either sign passes. The new weights'
+// resolution does not show that, since they are mostly the old ones.
+bool has_blind_updates(const Dump& dump, const Comparison& result) {
+  std::set<std::string> kinds;
+  for (const Judgement& each : result.tensors) kinds.insert(kind_of(each.name));
+  kinds.erase("");
+  return kinds == std::set<std::string>{"new weights"} &&
+         result.manifest.recipe.dtype != DType::f32 && lacks_routing(dump, result.manifest);
+}
+
 std::string remedy_for(const std::vector<Judgement>& blind, const Dump& dump,
                        const Manifest& manifest) {
-  const auto lacks_choice = [&](const ManifestTensor& tensor) {
-    return tensor.name.ends_with(".indices") && dump.pieces(tensor.name).empty();
-  };
-  const bool lacks_choices =
-      std::any_of(manifest.tensors.begin(), manifest.tensors.end(), lacks_choice);
+  const bool lacks_choices = lacks_routing(dump, manifest);
   if (std::any_of(blind.begin(), blind.end(), [](const Judgement& each) { return each.weak; })) {
     return text("dump the modules' outputs and their gradients",
                 lacks_choices ? ", and the routers' indices" : "",
@@ -98,6 +110,11 @@ std::vector<std::string> gaps_of(const Dump& dump, const Comparison& result, boo
   if (const auto lacking = what_is_lacking(dump, result); !partial && !lacking.empty()) {
     gaps.push_back(text("The dump lacks ", listed(lacking),
                         ". Dump what is missing, or give --partial if it is left out on purpose."));
+  }
+  if (has_blind_updates(dump, result)) {
+    gaps.emplace_back(
+        "Without the routers' indices, the new weights of a 16-bit step show nothing about its "
+        "gradients. Dump the gradients and the indices too.");
   }
   std::vector<Judgement> blind;
   bool shows_something = false;

@@ -38,6 +38,15 @@ bool is_activation(const std::string& name) {
   return std::regex_search(name, std::regex(R"(\.(in|out)put(\.grad)?$)"));
 }
 
+TEST_CASE("new weights alone do not show a 16-bit step with experts") {
+  for (const std::string dtype : {"f32", "bf16"}) {
+    const GoldenRun run(small + "--model tiny-moe --dtype " + dtype);
+    Tensors dump = run.read();
+    std::erase_if(dump, [](const auto& entry) { return !entry.first.ends_with(".updated"); });
+    CHECK(outcome(run.compare(dump)) == (dtype == "f32" ? "pass" : "inconclusive"));
+  }
+}
+
 TEST_CASE("zero gradients do not pass where the tolerance is wider than the values") {
   for (const char* options :
        {"--linear-format nvfp4", "--model tiny-moe --dtype bf16", "--harsh --dtype bf16"}) {
