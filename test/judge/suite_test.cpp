@@ -190,6 +190,18 @@ TEST_CASE("an allowed 16-bit sum passes in any order, even for one query") {
   CHECK(check_kernel("attention", narrow, one + " allow=narrow-accumulator"));
 }
 
+TEST_CASE("an f16 gradient that is off by one subnormal step is not counted") {
+  const auto status_if = [](double error) {
+    const Tensor x = Tensor({2}, {1, 1}, DType::f16);
+    const NamedTensors inputs{{"x", x}, {"out.grad", Tensor({2}, {1, 0}, DType::f16)}};
+    return cases::judge_case("relu", inputs, {{"x.grad", Tensor({2}, {1, error}, DType::f16)}}, {})
+        .status;
+  };
+  CHECK(status_if(0) == Status::pass);
+  CHECK(status_if(0x1p-23) != Status::fail);
+  CHECK(status_if(0x1p-20) == Status::fail);
+}
+
 TEST_CASE("a failure near its tolerance counts only if it recurs") {
   const auto status_if = [](double ratio, std::uint64_t failing_seeds) {
     const cases::Space space{.knobs = {cases::size_knob("n", 1, 1)}, .only = 0};

@@ -82,6 +82,13 @@ double cost_of(const Op& op, const Space& space, const Draft& draft) {
   return std::max(elements / most_elements, products / most_products);
 }
 
+// Each store of a part of such a gradient may lose half a step. Training avoids it by a loss scale.
+bool passes_or_underflows(const OutputVerdict& output) {
+  const Mismatch& found = output.mismatch;
+  return !found.fails() || (output.dtype == DType::f16 && output.name.ends_with(".grad") &&
+                            found.test == Mismatch::Test::element && found.worst_error <= 0x1p-23);
+}
+
 RandomKey key_of(const Draft& draft, const std::string& name) {
   return {draft.seed, name};
 }
@@ -103,10 +110,8 @@ Knob closed_knob(std::string name, std::vector<std::string> words) {
 Tensor Draft::floats(const std::string& name, const Shape& shape, Domain domain) const {
   const DType dtype = parse_dtype(choice("dtype", {"f32", "f16", "bf16"}));
   const Tensor x = cast(normal(shape, key_of(*this, name)), dtype);
-  // In f16, a loss scale keeps gradients above the subnormals.
-  const bool underflows = dtype == DType::f16 && name == upstream_name && words.at(name) == "tiny";
-  return hardened(domain.least == 0 ? abs(x) : x, underflows ? "small" : words.at(name),
-                  seed_of(*this, name), domain);
+
+  return hardened(domain.least == 0 ? abs(x) : x, words.at(name), seed_of(*this, name), domain);
 }
 
 Tensor Draft::integers(const std::string& name, const Shape& shape, std::int64_t bound) const {
@@ -208,7 +213,11 @@ Verdict judge_case(const std::string& op, NamedTensors inputs, const NamedTensor
     if (op != "cast" && results.contains(name) && is_working_float(x.dtype()) && !all(is_finite(x)))
       return {.report = text("The right ", name, " overflows.\n")};
   }
-  return summary(outcome.verdict.value(), report(outcome));
+  const OpVerdict& verdict = outcome.verdict.value();
+  if (verdict.status() == Status::fail &&
+      std::all_of(verdict.outputs.begin(), verdict.outputs.end(), passes_or_underflows))
+    return {.report = "A gradient underflows f16.\n"};
+  return summary(verdict, report(outcome));
 }
 
 }  // namespace goldshard::cases

@@ -21,8 +21,8 @@ struct OpCase {
 [[nodiscard]] Space space_of(const std::string& op, const std::string& choices);
 [[nodiscard]] OpCase case_of(const std::string& op, const Space& space, const Case& own);
 
-/// `judge`, but inconclusive if a right result overflows, since kernels may then differ. Without a
-/// gradient among the `results`, none is computed.
+/// `judge`, but inconclusive if a right result overflows or a gradient underflows, since kernels
+/// may then differ. Without a gradient among the `results`, none is computed.
 [[nodiscard]] Verdict judge_case(const std::string& op, NamedTensors inputs,
                                  const NamedTensors& results, const OpOptions& options);
 

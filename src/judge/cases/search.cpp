@@ -212,8 +212,7 @@ SuiteVerdict search(Space space, const Trial& trial, std::optional<double> secon
 void conclude(SuiteVerdict& verdict, std::int64_t least) {
   std::string out =
       text(with_commas(verdict.passed), verdict.passed == 1 ? " case" : " cases", " passed");
-  if (verdict.uncounted > 0)
-    out += text(", ", with_commas(verdict.uncounted), " could show nothing and were not counted");
+  if (verdict.uncounted > 0) out += text(", ", with_commas(verdict.uncounted), " showed nothing");
   if (verdict.declined > 0) out += text(", the kernel declined ", with_commas(verdict.declined));
   const bool is_mostly_idle = 3 * verdict.passed < verdict.uncounted + verdict.declined;
   verdict.status = status_of(false, is_mostly_idle || verdict.passed < least);
