@@ -6,6 +6,7 @@
 #include <goldshard/testing/same_bits.hpp>
 
 #include "cli/golden_run.hpp"
+#include "core/text.hpp"
 
 namespace goldshard::test {
 namespace {
@@ -49,8 +50,8 @@ TEST_CASE("so do gpt-oss and DeepSeek-V3, whose correction bias is saved and nev
     const auto last =
         run_json(Arguments{"train", "--resume", scratch / "run"} + words("--steps 3 --cp 2"));
     CHECK(last.at("digest") == run_json(start + words("--steps 3")).at("digest"));
-    CHECK(run_json(words("explain --seq 7 --model " + model + all)).at("ranks").size() == 8);
-    const GoldenRun golden("--batch 3 --seq 7 --steps 2 --cp 2 --model " + model + all);
+    CHECK(run_json(words(text("explain --seq 7 --model ", model, all))).at("ranks").size() == 8);
+    const GoldenRun golden(text("--batch 3 --seq 7 --steps 2 --cp 2 --model ", model, all));
     run_json({"compare", golden.folder(), golden.folder(), "--require-all"});
     if (!has(model, "deepseek")) continue;
     const std::string bias = "model.layers.1.mlp.gate.e_score_correction_bias";

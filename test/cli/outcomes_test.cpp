@@ -40,7 +40,7 @@ bool is_activation(const std::string& name) {
 
 TEST_CASE("new weights alone do not show a 16-bit step with experts") {
   for (const std::string dtype : {"f32", "bf16"}) {
-    const GoldenRun run(small + "--model tiny-moe --dtype " + dtype);
+    const GoldenRun run(text(small, "--model tiny-moe --dtype ", dtype));
     Tensors dump = run.read();
     std::erase_if(dump, [](const auto& entry) { return !entry.first.ends_with(".updated"); });
     CHECK(outcome(run.compare(dump)) == (dtype == "f32" ? "pass" : "inconclusive"));

@@ -25,7 +25,8 @@ void check_ranks_change_no_bit(const std::string& op, const NamedTensors& inputs
   const NamedTensors dense = OpBench(op, inputs).ours();
   for (const int ranks : {2, 3, 7}) {
     const OpBench split(op, inputs, {.ranks = ranks});
-    for (const auto& [name, x] : dense) CHECK_MESSAGE(same_bits(split.ours().at(name), x), name);
+    for (const auto& result : dense)
+      CHECK_MESSAGE(same_bits(split.ours().at(result.first), result.second), result.first);
   }
 }
 

@@ -160,11 +160,18 @@ TEST_CASE("the right GELU passes where both forms are equal to rounding") {
   CHECK(check_kernel("gelu", plain, "rows=60..200 x=large cases=20"));
 }
 
-TEST_CASE("experts whose gates are far below zero still have a tolerance") {
+TEST_CASE("experts whose gates are huge still have a tolerance") {
   const auto rounder = [](const KernelCall& call) {
     call.set("out", evaluate_op("experts", call.inputs()).at("out") * (1 + 0x1p-23));
   };
   CHECK(check_kernel("experts", rounder, "E=1 k=1 D=9 F=22 N=71 gate_up=huge case=1"));
+  const auto in_f32 = [](const KernelCall& call) {
+    NamedTensors wide = call.inputs();
+    for (auto& [name, x] : wide) x = is_float(x.dtype()) ? cast(x, DType::f32) : x;
+    call.set("out", cast(evaluate_op("experts", wide).at("out"), DType::bf16));
+  };
+  const char* huge = "E=3 k=1 D=56 F=8 N=127 dtype=bf16 x=huge gate_up=huge down=huge case=147099";
+  CHECK(check_kernel("experts", in_f32, huge));
 }
 
 TEST_CASE("a bias may be added to a stored product, although its column then rounds alike") {

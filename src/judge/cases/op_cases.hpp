@@ -18,8 +18,8 @@ struct OpCase {
 };
 
 /// Throws InputError on an op or a choice that it does not know.
-[[nodiscard]] Space space_of(const std::string& op, const std::string& choices);
-[[nodiscard]] OpCase case_of(const std::string& op, const Space& space, const Case& own);
+[[nodiscard]] Space space_of(const std::string& name, const std::string& choices);
+[[nodiscard]] OpCase case_of(const std::string& name, const Space& space, const Case& own);
 
 /// `judge`, but inconclusive if a right result overflows or a gradient underflows, since kernels
 /// may then differ. Without a gradient among the `results`, none is computed.

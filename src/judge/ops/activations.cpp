@@ -2,6 +2,7 @@
 #include "judge/ops/activations.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numbers>
 
 #include <goldshard/autodiff/ops.hpp>
@@ -40,6 +41,8 @@ Curve sigmoid_curve(const Steps& s, const Bounded& x) {
   const Bounded floored =
       x.map([](const Number& n) { return n.value + reach(n) < -110 ? Number{-110} : n; });
   const Bounded plain = (1 / s.keep(1 + s.keep(exp(-floored)))).map([=](const Number& n) {
+    // An x that is uncertain by hundreds overflows too. The result then lies anywhere in [0, 1].
+    if (!std::isfinite(n.worst + n.variance)) return Number{n.value, 1, 0.25};
     const double square = n.value * n.value;
     return n.value < least ? Number{n.value, n.value, square, 0, square} : n;
   });

@@ -45,7 +45,7 @@ Tensor scatter_about(const Tensor& right, const Tensor& x) {
 
 // A short row or column may be small by chance, so then the other axis sets the least size.
 Tensor size_of_scatter(const Tensor& x) {
-  const Tensor typical = arrays::typical_size(x);
+  Tensor typical = arrays::typical_size(x);
   if (x.ndim() < 2 || x.numel() == 0 || (has_long_rows(x) && x.numel() / x.size(-1) >= least_row))
     return typical;
   const Tensor squares = has_long_rows(x) ? unsqueeze(mean(x * x, -1), -1) : mean(x * x);
