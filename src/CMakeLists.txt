@@ -1,7 +1,7 @@
-# The library: everything that has a public header. The op table's hot loops are all elsewhere.
+# The library: everything that has a public header. The op table has few hot loops.
 goldshard_sources(sources judge judge/ops judge/cases)
 add_library(goldshard_ops OBJECT ${sources})
-target_compile_options(goldshard_ops PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+target_compile_options(goldshard_ops PRIVATE "$<$<NOT:$<CONFIG:Debug>>:-O1;-ftree-vectorize>")
 target_include_directories(goldshard_ops PRIVATE ${PROJECT_SOURCE_DIR}/include)
 goldshard_sources(sources core tensor autodiff nn comm mesh parallel optim testing
                   judge/bounds judge/statistics judge/diagnosis judge/sampling)

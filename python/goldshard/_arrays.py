@@ -1,6 +1,7 @@
 """Other libraries' arrays as ours, and back. None of those libraries is imported here first."""
 
 import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ def is_dtype(value: object) -> bool:
     return isinstance(value, np.dtype | type) or _is_a(value, "torch", "dtype")
 
 
+@cache
 def dtype_name(dtype: Any) -> str:
     is_torch = _is_a(dtype, "torch", "dtype")
     name = str(dtype).removeprefix("torch.") if is_torch else np.dtype(dtype).name

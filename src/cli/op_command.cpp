@@ -5,9 +5,11 @@
 #include "cli/memory_option.hpp"
 #include "core/text.hpp"
 #include "io/safetensors.hpp"
+#include "io/status_line.hpp"
 #include "judge/memory_estimate.hpp"
 #include "judge/op_report.hpp"
 #include "judge/ops/options.hpp"
+#include "judge/progress.hpp"
 
 namespace goldshard::cli {
 namespace {
@@ -101,7 +103,10 @@ class OpCommand final : public Command {
     std::optional<SafetensorsWriter> writer;
     if (!out_.empty()) writer.emplace(out_);
 
+    StatusLine status;
+    const Progress progress(std::bind_front(&StatusLine::count_if_due, &status));
     const OpOutcome outcome = outcome_of(op, file.source(), settings_, kernel);
+    status.show("");
     if (writer) {
       for (const auto& [name, value] : outcome.outputs) writer->add(name, value);
       writer->commit();

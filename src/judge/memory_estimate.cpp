@@ -52,7 +52,10 @@ double estimate_op(const Op& op, const TensorSource& inputs, const OpSettings& s
   const double to_run = is_scaled                                             ? 64
                         : inputs.contains(upstream_name) || !op.codes.empty() ? 24
                                                                               : 10;
-  const double to_judge = is_collective ? 70 : is_tiled(op) ? 100 : op.codes.empty() ? 160 : 190;
+  const double to_judge = is_collective        ? 70
+                          : has_plain_rows(op) ? 100
+                          : op.codes.empty()   ? 160
+                                               : 190;
   // A sum's result is small.
   double each = op.name == "sum" ? 4 : work == OpWork::run ? to_run : to_judge;
   // Experts work on a copy of a token for each of its slots. Without gradients, only one expert's

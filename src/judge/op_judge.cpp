@@ -11,6 +11,7 @@
 #include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "judge/ops/tiles.hpp"
+#include "judge/screen.hpp"
 #include "judge/statistics/arrays.hpp"
 #include "judge/statistics/names.hpp"
 #include "judge/statistics/resolution.hpp"
@@ -65,6 +66,11 @@ bool decode_alike(Tensor& theirs, Tensor& ours) {
   theirs = decode_codes(reshape(viewed_as(theirs, ours.dtype()), ours.shape()));
   ours = decode_codes(ours);
   return true;
+}
+
+Fields exact_sizes(const Tensor& values) {
+  const Bounded exact(values);
+  return {exact.fields().begin(), exact.fields().end()};
 }
 
 // A verdict that has only the names that do not match.
@@ -153,6 +159,7 @@ OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSou
   }
   call.has_narrow_out = !theirs.contains("out") || call.dtype == DType::f32 ||
                         is_opaque(call.dtype) ||
+                        (theirs.at("out").dtype() == call.dtype && arrays::is_narrow(call.dtype)) ||
                         arrays::fits_in(cast(theirs.at("out"), DType::f32), call.dtype);
   const auto dtype_of_verdict = [&](const std::string& name) {
     const DType ours = outputs.contains(name) ? outputs.at(name).dtype() : DType::f32;
@@ -160,9 +167,18 @@ OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSou
                ? coarser(theirs.at(name).dtype(), ours)
                : ours;
   };
-  auto formulas = formula_in_tiles(op, call, [&](const std::string& name, const Bounded& x) {
-    return sizes_of(stored(x, dtype_of_verdict(name)));
+  OpCall rest = call;
+  for (const auto& [name, x] : theirs) rest.wanted.insert(name);
+  Screened screened = screen(op, rest, theirs, outputs, dtype_of_verdict);
+  std::map<std::string, Fields> formulas = std::move(screened.sums);
+  std::erase_if(rest.wanted, [&](const std::string& name) {
+    return screened.passed.contains(name) || formulas.contains(name);
   });
+  if (!rest.wanted.empty()) {
+    formulas.merge(formula_in_tiles(op, rest, [&](const std::string& name, const Bounded& x) {
+      return sizes_of(x, dtype_of_verdict(name));
+    }));
+  }
   for (const std::string& name : op.extras) {
     if (!kernel.contains(name)) continue;
     if (!formulas.contains(name))
@@ -179,20 +195,27 @@ OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSou
       continue;
     }
     const DType dtype = dtype_of_verdict(name);
-    Fields sizes = formulas.contains(name) ? formulas.extract(name).mapped()
-                                           : sizes_of(Bounded(cast(ours.value(), dtype)));
-    for (Tensor& field : sizes) field = reshape(field, x.shape());
-    const Expectation expected = expectation_of(sizes);
-    OutputVerdict& found = verdict.outputs.emplace_back(judge_floats(
-        name, x, ours, dtype, expected,
-        [&, &own = name](Evidence& evidence) { return diagnoser.diagnose(own, evidence, dtype); }));
+    const auto whole = [&, &own = name, &values = x] {
+      Fields sizes = formulas.contains(own) ? formulas.extract(own).mapped()
+                                            : exact_sizes(cast(ours.value(), dtype));
+      for (Tensor& field : sizes) field = reshape(field, values.shape());
+      const Expectation expected = expectation_of(sizes);
+      OutputVerdict found = judge_floats(
+          own, values, ours, dtype, expected,
+          [&](Evidence& evidence) { return diagnoser.diagnose(own, evidence, dtype); });
+      if (found.mismatch.status() == Status::inconclusive) {
+        found.mismatch.is_zero = is_zero_to_rounding(
+            expected, dtype, ours, ours ? std::optional(uncancelled(op, call, own)) : std::nullopt);
+      }
+      return found;
+    };
+    OutputVerdict& found = verdict.outputs.emplace_back(
+        screened.passed.contains(name) ? verdict_on(name, x, stored_like(x, ours.value(), dtype),
+                                                    dtype, screened.passed.at(name))
+                                       : whole());
     if (op.demands_bits) demand_bits(found, x, ours.value());
     if (!call.settings.allowed.contains(cause::narrow_result))
       demand_dtype(found, x.dtype(), least_dtype(call, name, ours ? ours->dtype() : DType::f32));
-    if (found.mismatch.status() == Status::inconclusive) {
-      found.mismatch.is_zero = is_zero_to_rounding(
-          expected, dtype, ours, ours ? std::optional(uncancelled(op, call, name)) : std::nullopt);
-    }
   }
   check_inputs(call, outputs, kernel, verdict);
   if (op.remarks != nullptr) verdict.remarks = op.remarks(call, outputs, theirs);

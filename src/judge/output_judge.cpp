@@ -17,7 +17,8 @@ void count_ulps(OutputVerdict& verdict, const Tensor& theirs, const Tensor& ours
   const auto plain = [&](const Tensor& x) {
     return select(equal(x, x), cast(x, verdict.dtype), std::nan(""));
   };
-  const BitComparison bits = same_bits(plain(theirs), plain(ours));
+  BitComparison bits = same_bits(cast(theirs, verdict.dtype), cast(ours, verdict.dtype));
+  if (bits.max_ulps == UINT64_MAX) bits = same_bits(plain(theirs), plain(ours));
   verdict.differing = bits.differing;
   verdict.max_ulps = bits.max_ulps;
   if (ours.numel() == 0) return;
@@ -26,24 +27,23 @@ void count_ulps(OutputVerdict& verdict, const Tensor& theirs, const Tensor& ours
   verdict.worst = {coordinates(ours.shape(), i), at(theirs), at(ours)};
 }
 
-// The `reference`'s own value always passes, which settles infinities and NaNs.
-Evidence evidence_of(const Tensor& theirs, const Tensor& reference, const Expectation& expected,
+// Our own value always passes, which settles infinities and NaNs.
+Evidence evidence_of(const Tensor& theirs, const Tensor& ours, const Expectation& expected,
                      DType dtype) {
+  Mismatch found = mismatch(theirs, expected, dtype);
+  if (!found.fails()) return {no_rank, Slice(theirs.shape()), theirs, expected, found};
   const Tensor kernel = cast(theirs, DType::f64);
-  const Tensor ours = cast(reference, DType::f64);
-  const Tensor is_ours = logical_or(equal(kernel, ours),
-                                    logical_and(not_equal(kernel, kernel), not_equal(ours, ours)));
-  const Tensor is_near = less_equal(abs(kernel - expected.value), expected.detail.value().worst);
-  const Tensor actual = select(is_near, kernel, select(is_ours, expected.value, kernel));
-  Mismatch found = mismatch(actual, expected, dtype);
+  const Tensor worst = expected.detail.value().worst;
+  const Tensor actual = with_ours_as_true(kernel, ours, expected);
+  if (!same_bits(actual, kernel)) found = mismatch(actual, expected, dtype);
   // Even exact rounding may lean one way, as when a moment decays by less than its last place.
-  if (found.fails() && found.test == Mismatch::Test::one_sided) {
-    const Tensor worst = expected.detail.value().worst;
-    const Tensor beyond_ours = select(is_ours, 0, minimum(maximum(kernel - ours, -worst), worst));
+  if (found.fails() && found.test == Mismatch::Test::one_sided && found.outliers == 0) {
+    const Tensor gap = kernel - cast(ours, DType::f64);
+    const Tensor beyond_ours = select(equal(gap, gap), minimum(maximum(gap, -worst), worst), 0);
     const Mismatch second = mismatch(expected.value + beyond_ours * (1 - 0x1p-20), expected);
-    if (!second.fails() && found.outliers == 0) found.take_test(second);
+    if (!second.fails()) found.take_test(second);
   }
-  return {no_rank, Slice(actual.shape()), actual, expected, found};
+  return {no_rank, Slice(kernel.shape()), actual, expected, found};
 }
 
 }  // namespace
@@ -55,8 +55,8 @@ OutputVerdict refuted(const std::string& name, Diagnosis why) {
           .diagnosis = std::move(why)};
 }
 
-Fields sizes_of(const Bounded& x) {
-  const Bounded sizes = bounds::as_stddevs(x);
+Fields sizes_of(const Bounded& x, DType dtype) {
+  const Bounded sizes = bounds::stored_with_stddevs(x, dtype);
   return {sizes.fields().begin(), sizes.fields().end()};
 }
 
@@ -99,9 +99,18 @@ OutputVerdict judge_floats(const std::string& name, const Tensor& theirs,
                                 : select(is_finite(expected.value), cast(expected.value, dtype),
                                          cast(theirs, dtype));
   Evidence evidence = evidence_of(theirs, ours, expected, dtype);
-  OutputVerdict verdict{name, dtype, ours.numel()};
-  verdict.diagnosis = diagnose(evidence);
-  verdict.mismatch = evidence.mismatch;
+  const std::optional<Diagnosis> diagnosis = diagnose(evidence);
+  return verdict_on(name, theirs, ours, dtype, evidence.mismatch, diagnosis);
+}
+
+OutputVerdict verdict_on(const std::string& name, const Tensor& theirs, const Tensor& ours,
+                         DType dtype, const Mismatch& found,
+                         const std::optional<Diagnosis>& diagnosis) {
+  OutputVerdict verdict{.name = name,
+                        .dtype = dtype,
+                        .elements = ours.numel(),
+                        .mismatch = found,
+                        .diagnosis = diagnosis};
   count_ulps(verdict, theirs, ours);
   return verdict;
 }

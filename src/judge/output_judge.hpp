@@ -41,8 +41,9 @@ struct OutputVerdict {
 /// For something that is wrong whatever the tolerance. It has no elements, and no row in a table.
 [[nodiscard]] OutputVerdict refuted(const std::string& name, Diagnosis why);
 
-/// Its fields with standard deviations in place of variances, as `expectation_of` takes them.
-[[nodiscard]] Fields sizes_of(const Bounded& x);
+/// Its fields once it is stored as `dtype`, with standard deviations in place of variances, as
+/// `expectation_of` takes them.
+[[nodiscard]] Fields sizes_of(const Bounded& x, DType dtype);
 [[nodiscard]] Expectation expectation_of(const Fields& sizes);
 
 /// `value` as `dtype`. Kernels saturate what they store as fp8, and most libraries do not, so this
@@ -51,6 +52,10 @@ struct OutputVerdict {
 
 [[nodiscard]] OutputVerdict judge_integers(const std::string& name, const Tensor& theirs,
                                            const Tensor& ours);
+/// For a result whose tests have been made already.
+[[nodiscard]] OutputVerdict verdict_on(const std::string& name, const Tensor& theirs,
+                                       const Tensor& ours, DType dtype, const Mismatch& found,
+                                       const std::optional<Diagnosis>& diagnosis = {});
 /// It may change the mismatch too.
 using Diagnose = std::function<std::optional<Diagnosis>(Evidence&)>;
 /// Without a `reference`, only the formula gives this result, and a NaN of it stands for anything.

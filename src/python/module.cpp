@@ -9,8 +9,10 @@
 
 #include "core/table.hpp"
 #include "io/memory_limit.hpp"
+#include "io/status_line.hpp"
 #include "judge/memory_estimate.hpp"
 #include "judge/op_report.hpp"
+#include "judge/progress.hpp"
 #include "python/binding.hpp"
 
 namespace goldshard::python {
@@ -83,9 +85,15 @@ void bind_verdicts(nb::module_& module) {
       "judge",
       [](const std::string& op, const NamedTensors& inputs, const NamedTensors& results,
          const Words& options) {
+        StatusLine status;
+        const Progress progress(std::bind_front(&StatusLine::count_if_due, &status));
         return judge(op, inputs, results, options_of(op, inputs, options, OpWork::judge));
       },
       computes);
+  nb::class_<StatusLine>(module, "StatusLine")
+      .def(nb::init<>())
+      .def("is_due", &StatusLine::is_due)
+      .def("show", &StatusLine::show);
   module.def("advice_to_allow", advice_to_allow);
   module.attr("allowable") = allowable;
 }

@@ -1,7 +1,5 @@
 // What judges a kernel by runs of its reference: the noise, the claims and the table's mistakes.
 
-#include <nanobind/ndarray.h>
-
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -38,14 +36,14 @@ void bind_noise(nb::module_& module) {
       .value("product", Source::product)
       .value("algorithm", Source::algorithm)
       .value("tf32", Source::tf32);
-  using Values = nb::ndarray<double, nb::c_contig, nb::device::cpu>;
-  module.def(
-      "perturb",
-      [](const Values& values, Source source, Name dtype, double terms, std::uint32_t seed) {
-        const Computing computing;
-        perturb({values.data(), values.size()}, source, parse_dtype(dtype), terms, seed);
-      },
-      nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  // By their addresses, since exchanging arrays takes longer than the noise of a small one.
+  module.def("perturb", [](std::uintptr_t from, std::uintptr_t to, std::size_t count, Source source,
+                           Name dtype, double terms, std::uint32_t seed) {
+    const Computing computing;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    perturb({{reinterpret_cast<const double*>(from), count}, reinterpret_cast<double*>(to)}, source,
+            parse_dtype(dtype), terms, seed);
+  });
   module.attr("full_samples") = sampling::full_samples;
 }
 

@@ -5,6 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
 #include <goldshard/tensor/views.hpp>
 
 #include "core/text.hpp"
@@ -52,9 +54,19 @@ void bind_tensor(nb::module_& module) {
              const auto [code, bits, lanes] = array.dtype();
              new (self) Tensor(copy_of(array, from_dlpack({code, bits, lanes})));
            })
+      .def_static("empty",
+                  [](const Shape& shape, const std::string& dtype) {
+                    return uninitialized(shape, parse_dtype(dtype));
+                  })
       .def_prop_ro("dtype", [](const Tensor& x) { return to_string(x.dtype()); })
       .def_prop_ro("shape", &Tensor::shape)
       .def("bytes", bytes_of, nb::arg("copy"));
+  // By their addresses. PyTorch's own test is ten times slower.
+  module.def("same_bytes", [](std::uintptr_t a, std::uintptr_t b, std::size_t count) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return count == 0 ||
+           std::memcmp(reinterpret_cast<void*>(a), reinterpret_cast<void*>(b), count) == 0;
+  });
 }
 
 }  // namespace goldshard::python

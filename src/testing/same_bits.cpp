@@ -4,10 +4,12 @@
 #include <cstring>
 #include <limits>
 #include <ostream>
+#include <tuple>
 
 #include "core/indexing.hpp"
 #include "core/rounding.hpp"
 #include "core/text.hpp"
+#include "core/vectorized.hpp"
 
 namespace goldshard {
 namespace {
@@ -19,28 +21,37 @@ class Ruler {
  public:
   explicit Ruler(DType dtype)
       : sign_(std::uint64_t{1} << (8 * size_of(dtype) - 1)),
-        is_float_(is_float(dtype)),
-        is_signed_(dtype == DType::i8 || dtype == DType::i16 || dtype == DType::i32 ||
-                   dtype == DType::i64),
-        last_number_(
-            dtype == DType::f8e4m3 ? 0x7e : sign_ - (std::uint64_t{1} << (precision(dtype) - 1))) {}
+        if_clear_(is_float(dtype) || dtype == DType::i8 || dtype == DType::i16 ||
+                          dtype == DType::i32 || dtype == DType::i64
+                      ? sign_
+                      : 0),
+        if_set_(is_float(dtype) ? ~std::uint64_t{0} : if_clear_),
+        last_number_(!is_float(dtype) ? sign_
+                     : dtype == DType::f8e4m3
+                         ? 0x7e
+                         : sign_ - (std::uint64_t{1} << (precision(dtype) - 1))) {}
 
-  // `a` and `b` differ.
-  [[nodiscard]] std::uint64_t distance(std::uint64_t a, std::uint64_t b) const {
-    if (is_float_ && std::max(a & ~sign_, b & ~sign_) > last_number_) return nan_distance;
-    return std::max(place(a), place(b)) - std::min(place(a), place(b));
+  template <class Bits>
+  [[nodiscard]] Bits distance(Bits a, Bits b) const {
+    return static_cast<Bits>(std::max(place(a), place(b)) - std::min(place(a), place(b)));
+  }
+  template <class Bits>
+  [[nodiscard]] bool is_nan(Bits bits) const {
+    return static_cast<Bits>(bits & ~sign_) > static_cast<Bits>(last_number_);
   }
 
  private:
   // Numbers the dtype's values in ascending order.
-  [[nodiscard]] std::uint64_t place(std::uint64_t bits) const {
-    if (is_float_) return (bits & sign_) != 0 ? sign_ - 1 - (bits & ~sign_) : sign_ + bits;
-    return is_signed_ ? bits ^ sign_ : bits;
+  template <class Bits>
+  [[nodiscard]] Bits place(Bits bits) const {
+    const bool is_set = static_cast<Bits>(bits & sign_) != 0;
+    return bits ^ (is_set ? static_cast<Bits>(if_set_) : static_cast<Bits>(if_clear_));
   }
 
   std::uint64_t sign_;
-  bool is_float_;
-  bool is_signed_;
+  // The bits that `place` flips, by the top one.
+  std::uint64_t if_clear_;
+  std::uint64_t if_set_;
   std::uint64_t last_number_;  // Of a float: all above are NaNs.
 };
 
@@ -52,17 +63,35 @@ void count_differences(const std::byte* actual, const std::byte* expected, BitCo
                               sizeof bits)
         .item();
   };
-  for (std::int64_t i = 0; i < result.elements; ++i) {
-    Bits a = 0;
-    Bits b = 0;
-    std::memcpy(&a, actual + i * sizeof a, sizeof a);
-    std::memcpy(&b, expected + i * sizeof b, sizeof b);
-    if (a == b) continue;
-    const std::uint64_t ulps = ruler.distance(a, b);
-    if (!result.first) result.first = Difference{i, value(a), value(b), ulps};
-    result.max_ulps = std::max(result.max_ulps, ulps);
-    ++result.differing;
-  }
+  const auto at = [](const std::byte* all, std::int64_t i) {
+    Bits bits = 0;
+    std::memcpy(&bits, all + i * sizeof bits, sizeof bits);
+    return bits;
+  };
+  // How many differ in a range, and by how many steps at most.
+  const auto measured = [&](Range range) {
+    std::pair<std::int64_t, std::uint64_t> found;
+    vectorized([&] {
+      std::int64_t differing = 0;
+      Bits most = 0;
+      Bits nans = 0;
+      for (std::int64_t i = range.begin; i < range.end; ++i) {
+        const Bits a = at(actual, i);
+        const Bits b = at(expected, i);
+        const Bits differs = a != b ? 1 : 0;
+        differing += differs;
+        most = std::max(most, ruler.distance(a, b));
+        nans |= (ruler.is_nan(a) ? differs : 0) | (ruler.is_nan(b) ? differs : 0);
+      }
+      found = {differing, nans != 0 ? nan_distance : most};
+    });
+    return found;
+  };
+  std::int64_t i = 0;
+  while (at(actual, i) == at(expected, i)) ++i;
+  result.first =
+      Difference{i, value(at(actual, i)), value(at(expected, i)), measured({i, i + 1}).second};
+  std::tie(result.differing, result.max_ulps) = measured({i, result.elements});
 }
 
 std::string format_value(double value, DType dtype) {

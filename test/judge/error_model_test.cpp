@@ -91,7 +91,7 @@ TEST_CASE("an f16 mask may round a score near a tie either way, in a row without
                               {"mask", zeros({3}, DType::boolean)}};
     OpCall call = read_call(op, as_source(inputs), {});
     call.settings.keyless = -0x1.8p28;
-    const Expectation expected = expectation_of(sizes_of(op.formula(call).at("out")));
+    const Expectation expected = expectation_of(sizes_of(op.formula(call).at("out"), DType::f64));
     return !mismatch(full({1, 1, 1, 1}, out), expected).fails();
   };
   for (const double near : {15.9921875, 16.0}) {
@@ -105,7 +105,7 @@ TEST_CASE("an f16 mask may round a score near a tie either way, in a row without
 TEST_CASE("a product may lose all its subnormal terms, but not terms a hundred times as large") {
   const auto losing_all = [](double term) {
     const Bounded total = matmul(Bounded(full({1, 256}, term)), Bounded(ones({256, 1})));
-    return mismatch(zeros({1, 1}), expectation_of(sizes_of(total)));
+    return mismatch(zeros({1, 1}), expectation_of(sizes_of(total, DType::f64)));
   };
   CHECK(!losing_all(0x1.fp-127).fails());
   CHECK(losing_all(0x1p-120).fails());

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from goldshard import _core
 from goldshard._core import InputError
 
 aten = torch.ops.aten
@@ -26,6 +27,7 @@ FLOATS |= {
     torch.complex32,
 }
 HIGHER_ORDER = "it calls functions in a way that no mode can follow"
+BRANCHES = (list, tuple, dict)
 RUNNING_STATISTICS = ("running_mean", "running_var")
 ON_LISTS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 
@@ -87,6 +89,8 @@ class Call:
     def run(self, args: Mapping[str, Any] | None = None, function: Any = None) -> list[Any]:
         """The results on these arguments, which stay as they are. `function` stands for the op."""
         schema, given = schema_of(self.op), dict(args or self.args)
+        if not (schema.named or schema.written or schema.lists):
+            return _flat([(function or self.op)(*given.values())]) if schema.returns_more else []
         for key in schema.lists - schema.outs:
             given[key] = [] if given[key] is None else [given[key]]
         if schema.outs and not function:
@@ -115,15 +119,18 @@ def label(op: Any) -> str:
     return str(getattr(op, "overloadpacket", op))
 
 
-def _flat(values: Any) -> list[Any]:
-    flat = []
+def _flat(values: Any, kind: type = object, flat: list[Any] | None = None) -> list[Any]:
+    flat = [] if flat is None else flat
     for x in values.values() if isinstance(values, dict) else values:
-        flat += _flat(x) if isinstance(x, list | tuple | dict) else [x]
+        if isinstance(x, BRANCHES):
+            _flat(x, kind, flat)
+        elif isinstance(x, kind):
+            flat.append(x)
     return flat
 
 
 def tensors_in(tree: Any, kind: type = torch.Tensor) -> list[Any]:
-    return [leaf for leaf in _flat([tree]) if isinstance(leaf, kind)]
+    return _flat(tree if isinstance(tree, BRANCHES) else (tree,), kind)
 
 
 def mapped(tree: Any, change: Callable[[Any], Any], kind: Any = torch.Tensor) -> Any:
@@ -131,7 +138,14 @@ def mapped(tree: Any, change: Callable[[Any], Any], kind: Any = torch.Tensor) ->
     if isinstance(tree, kind):
         return change(tree)
     if isinstance(tree, dict):
-        return {key: mapped(value, change, kind) for key, value in tree.items()}
+        return {
+            key: change(x)
+            if isinstance(x, kind)
+            else mapped(x, change, kind)
+            if isinstance(x, BRANCHES)
+            else x
+            for key, x in tree.items()
+        }
     return [mapped(x, change, kind) for x in tree] if type(tree) in (list, tuple) else tree
 
 
@@ -139,6 +153,24 @@ def as_stored(x: torch.Tensor) -> torch.Tensor:
     """Without the signs that PyTorch applies lazily, and that kernels within a dispatch ignore."""
     x = x.conj() if x.is_conj() else x
     return x._neg_view() if x.is_neg() else x
+
+
+def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A quick test of tensors on the CPU. It is also false unless both are dense alike."""
+    if (
+        a.shape != b.shape
+        or a.stride() != b.stride()
+        or a.dtype != b.dtype
+        or a.is_conj() != b.is_conj()
+        or a.is_neg() != b.is_neg()
+    ):
+        return False
+    return is_dense(a) and _core.same_bytes(a.data_ptr(), b.data_ptr(), a.nbytes)
+
+
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether its elements fill their memory, in any order."""
+    return bool(x.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(x))
 
 
 def has_floats(x: torch.Tensor) -> bool:

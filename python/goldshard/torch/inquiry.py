@@ -25,6 +25,17 @@ from goldshard.torch.tape import RANDOM, Result, Tape, as_reals
 ROUNDS = ((2, 2.5, 30), (6, 1.5, 5), (_core.full_samples, 0, 0))
 
 
+def _subtract(x: torch.Tensor, truth: torch.Tensor, out: torch.Tensor) -> None:
+    """A few rows at a time, so that no difference is held whole in f64."""
+    if x.numel() <= 1 << 16:
+        out.copy_(x - truth)
+    elif len(x) == 1:
+        _subtract(x[0], truth[0], out[0])
+    else:
+        for parts in zip(*(each.chunk(8) for each in (x, truth, out)), strict=True):
+            _subtract(*parts)
+
+
 class Inquiry:
     def __init__(
         self,
@@ -34,7 +45,7 @@ class Inquiry:
         terms: Terms,
     ) -> None:
         self.tape, self.results, self.terms = tape, results, terms
-        self.theirs = theirs
+        self.theirs, self.status = theirs, _core.StatusLine()
         self.errors: dict[tuple[Precision, str], list[_core.Tensor]] = {}
         self.claims: dict[str, Claim] = {}
         self.findings: dict[str, Finding] = {}
@@ -44,8 +55,7 @@ class Inquiry:
         self.levels = self._levels(terms)
         cancelling = tape.cancelling()
         for name, result in results.items():
-            x, truth = as_reals(theirs[name]), to_tensor(result.truth)
-            result.truth = to_torch(truth, copy=False)
+            x, truth = as_reals(theirs[name]), result.held()
             if x.is_floating_point() and not result.dtype.is_floating_point:
                 x = x.cpu().double()  # Integers are granted no rounding.
             may_be_narrow = "narrow-result" in terms.allow and x.itemsize <= result.dtype.itemsize
@@ -70,6 +80,7 @@ class Inquiry:
             names = [x for x in self.failing() if x in names and not self.results[x].is_exact]
         for key in [key for key in self.errors if key[1] not in names]:
             del self.errors[key]
+        self.status.show("")
 
     def _try(self, names: Sequence[str], level: Level, is_last: bool) -> None:
         # The noise of one elementwise step is often within that of storing its result.
@@ -99,6 +110,8 @@ class Inquiry:
 
     def _sample(self, names: Sequence[str], precision: Precision, count: int) -> None:
         for seed in range(count):
+            if self.status.is_due():
+                self.status.show(f"judging: noisy run {seed + 1} of {count}")
             lacking = {
                 name: self.results[name]
                 for name in names
@@ -108,10 +121,9 @@ class Inquiry:
             for name, x in self.tape.replay(lacking, Noise(precision, seed)) if lacking else ():
                 result = self.results[name]
                 # σ needs only two digits, but the errors of f64 may be too small for bf16.
-                error = x - result.truth
-                self.errors[precision, name].append(
-                    to_tensor(error if result.dtype == x.dtype else error.bfloat16())
-                )
+                error = _core.Tensor.empty(x.shape, "f64" if result.dtype == x.dtype else "bf16")
+                _subtract(x, result.truth, to_torch(error, copy=False))
+                self.errors[precision, name].append(error)
 
     def _claim(self, name: str, level: Level) -> Claim:
         claim = self.claims[name]

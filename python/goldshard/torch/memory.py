@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from goldshard import _core
-from goldshard.torch.calls import as_stored
+from goldshard.torch.calls import as_stored, same_bytes
 
 MARGIN = 4096  # Bytes on either side of a view, where a last tile that is not masked would land.
 
@@ -40,7 +40,7 @@ class Snapshot:
 
     def has_changed(self, written: Iterable[torch.Tensor]) -> bool:
         """Outside the `written` tensors."""
-        if self.storage.nbytes() != self.size or torch.equal(now := self._bytes(), self.before):
+        if self.storage.nbytes() != self.size or same_bytes(now := self._bytes(), self.before):
             return False
         differs = now != self.before
         for x in written:

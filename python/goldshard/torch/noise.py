@@ -1,25 +1,48 @@
 """Where each kind of step gets which of the errors in src/judge/sampling/noise.hpp."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import Any
 
 import torch
 
 from goldshard import _core
-from goldshard._arrays import dtype_name
+from goldshard._arrays import dtype_name, to_torch
 from goldshard._core import Source
 from goldshard.torch import grants, kinds
-from goldshard.torch.calls import has_floats, mapped, tensors_in
+from goldshard.torch.calls import has_floats, is_dense, mapped, tensors_in
 from goldshard.torch.grants import Precision
 from goldshard.torch.kinds import Kind
-from goldshard.torch.tape import Place, Replay, Step, as_reals
+from goldshard.torch.tape import Place, Replay, Step
 
 # No kernel gains by keeping fewer values than this in 16 bits.
 LEAST_NARROWED = 32
 # A recurrent layer stores its gates and its state, at each of the steps that it remembers.
 RNN_STEPS = 64
 CAST_OPERANDS = ("self", "other", "alpha", "value", "weight", "scalar", "scalars", "exponent")
+
+
+def perturb(x: torch.Tensor, out: torch.Tensor, *how: Any) -> torch.Tensor:
+    """Both are dense, and have the same strides. `how` is as `_core.perturb` takes it."""
+    if x.dtype not in (torch.float64, torch.complex128) or not x.is_cpu:
+        raise TypeError(f"noise needs f64 on the CPU, not {x.dtype} on {x.device}")
+    _core.perturb(x.data_ptr(), out.data_ptr(), x.nbytes // 8, *how)
+    return out
+
+
+def _room_for(x: torch.Tensor) -> torch.Tensor:
+    """Our allocator keeps large blocks, where PyTorch's gets new pages each time."""
+    if x.numel() < 1 << 16 or x.is_complex():
+        return torch.empty_like(x)
+    row = to_torch(_core.Tensor.empty([x.numel()], "f64"), copy=False)
+    return row.as_strided(x.shape, x.stride())
+
+
+@lru_cache(1024)
+def _held(x: float, dtype: str, seed: int) -> float:
+    number = torch.tensor(x, dtype=torch.float64)
+    return float(perturb(number, number, Source.constant, dtype, 0, seed))
 
 
 @dataclass
@@ -31,15 +54,19 @@ class Noise(Replay):
 
     def add(self, x: torch.Tensor, source: Source, dtype: str, terms: int = 0) -> torch.Tensor:
         """In place, to a dense tensor."""
-        row = as_reals(x)
-        _core.perturb(row.as_strided([row.numel()], [1]).numpy(), source, dtype, terms, self.seed)
-        return x
+        return perturb(x, x, source, dtype, terms, self.seed)
 
     def added(self, args: Any, source: Source, dtype: str, terms: int = 0) -> Any:
         """To copies of the floats among these."""
-        return mapped(
-            args, lambda x: self.add(x.clone(), source, dtype, terms) if has_floats(x) else x
-        )
+
+        def noisy(x: torch.Tensor) -> torch.Tensor:
+            if not has_floats(x):
+                return x
+            if x.is_conj() or x.is_neg() or not is_dense(x):
+                return self.add(x.clone(), source, dtype, terms)
+            return perturb(x, _room_for(x), source, dtype, terms, self.seed)
+
+        return mapped(args, noisy)
 
     def name_of(self, dtype: torch.dtype) -> str:
         name = dtype_name(dtype.to_real())
@@ -137,7 +164,7 @@ class Noise(Replay):
             if key not in CAST_OPERANDS or key in step.decided or step.call.name in kinds.CASTS:
                 continue
             if isinstance(x, float | int):
-                held = self.add(torch.tensor(x, dtype=torch.float64), Source.constant, dtype).item()
+                held = _held(x, dtype, self.seed)
                 found[key] = x if held == x else held
             elif (
                 isinstance(x, torch.Tensor)

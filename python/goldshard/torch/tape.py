@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from goldshard import _core
+from goldshard._arrays import to_tensor, to_torch
 from goldshard.torch import forms
 from goldshard.torch.calls import Call, mapped
 from goldshard.torch.grants import Habit
@@ -107,7 +109,8 @@ class Step:
                 raise self.call.refuse("in f64 on the CPU, its result has another shape")
             if self.decided and place.dtype.itemsize == 1:
                 x = x.to(place.dtype)  # A cast to fp8 is no rounding error, but what is asked for.
-            x = x.reshape(place.shape).to(forms.wide_dtype(place.dtype))
+            if x.shape != place.shape or x.dtype != forms.wide_dtype(place.dtype):
+                x = x.reshape(place.shape).to(forms.wide_dtype(place.dtype))
             if x.is_conj() or x.untyped_storage().nbytes() != x.numel() * x.itemsize:
                 x = x.resolve_conj().clone()
             results[i] = x
@@ -123,6 +126,14 @@ class Result:
     place: Place | None = None  # Unless it has integers.
     writer: int = -1
     is_exact: bool = True
+    ours: _core.Tensor | None = None
+
+    def held(self) -> _core.Tensor:
+        """The truth as our tensor, which then is its only copy."""
+        if self.ours is None:
+            self.ours = to_tensor(self.truth)
+            self.truth = to_torch(self.ours, copy=False)
+        return self.ours
 
 
 def as_reals(x: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,16 @@ from goldshard import _core
 from goldshard._arrays import to_tensor
 from goldshard._ops import Verdict, judge
 from goldshard.torch import attention, draws, forms, grants, kinds, ties
-from goldshard.torch.calls import Call, has_floats, is_random, mapped, schema_of, tensors_in, words
+from goldshard.torch.calls import (
+    Call,
+    has_floats,
+    is_random,
+    mapped,
+    same_bytes,
+    schema_of,
+    tensors_in,
+    words,
+)
 from goldshard.torch.grants import Terms
 from goldshard.torch.inquiry import Inquiry
 from goldshard.torch.modes import afresh
@@ -43,6 +52,8 @@ def refuted(cause: str, explanation: str) -> Verdict:
 
 
 def are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if same_bytes(a, b):
+        return True
     a, b = (x.view(torch.uint8) if x.itemsize == 1 else as_reals(x) for x in (a, b))
     return bool(
         a.shape == b.shape and (torch.equal(a, b) or ((a == b) | ((a != a) & (b != b))).all())

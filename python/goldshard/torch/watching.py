@@ -92,7 +92,8 @@ class Watcher(Mode):
         self.sample, self.terms = sample, grants.Terms(allow & set(_core.allowable), strict)
         self.report = Report(excused=set(allow))
         self.seen: Counter[object] = Counter()
-        self.prints = unseen.Prints()
+        self.prints, self.status = unseen.Prints(), _core.StatusLine()
+        cleanup.callback(self.status.show, "")
         self.whereabouts = Whereabouts(model, cleanup, self._is_here)
         self.references = {referenced.name_of(key): each for key, each in references.items()}
         self.trusted, self.trusted_node = 0, None
@@ -252,6 +253,8 @@ class Watcher(Mode):
             chosen = [(made[0], "")]
         else:
             chosen = [each for call in made for each in blocks(call) if self._is_sampled(each[0])]
+        if self.status.is_due():
+            self.status.show(f"watch: {self.report.judged:,} calls judged")
         is_blind = False
         for block, place in chosen:
             verdict = self._judge(block.mapped(_on_the_cpu))

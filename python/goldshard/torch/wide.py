@@ -20,9 +20,11 @@ from goldshard.torch.calls import (
     Call,
     UnsupportedError,
     as_stored,
+    aten,
     has_floats,
     label,
     mapped,
+    same_bytes,
     tensors_in,
 )
 from goldshard.torch.kinds import Kind
@@ -30,12 +32,15 @@ from goldshard.torch.modes import Mode, Unseen
 from goldshard.torch.tape import BACKWARD, RANDOM, Place, Result, Slot, Step, Tape, Values, as_reals
 
 RESULT_BYTES = 128  # For each element: its truth, its samples and its tolerances.
+PRODUCTS = aten.mm.default, aten.addmm.default, aten.bmm.default
 OUTSIDE = "code outside ATen"
 LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
 
 
 def _agrees(real: torch.Tensor, shadow: torch.Tensor) -> bool:
     real, rounded = real.cpu(), shadow.to(real.dtype)
+    if same_bytes(real, rounded):
+        return True
     if real.itemsize == 1:
         real, rounded = real.float(), rounded.float()
     return torch.equal(real, rounded) or bool(((real == rounded) | (real != real)).all())
@@ -91,8 +96,10 @@ class Recorder:
 
     def result_at(self, place: Place) -> Result:
         _core.require_memory(RESULT_BYTES * prod(place.shape), "judging such a result")
-        truth = as_reals(place.read(self.values)).clone(memory_format=torch.contiguous_format)
-        return Result(truth, place.slot.dtype, place, place.slot.writer, place.slot.is_exact)
+        truth, slot = as_reals(place.read(self.values)), place.slot
+        result = Result(truth, slot.dtype, place, slot.writer, slot.is_exact)
+        result.held()  # Later steps may write to its place.
+        return result
 
 
 def recorded(call: Call) -> tuple[Tape, list[Result | None]]:
@@ -219,14 +226,18 @@ class Wide(Mode):
             self.read.update(
                 (x.untyped_storage(), x.dtype) for x in given if not x._is_zerotensor()
             )
-            if op is calls.aten._local_scalar_dense.default:
+            if op is aten._local_scalar_dense.default:
                 return self._number(args[0], result)
             for call in pending.calls(result):
                 self._follow(call, tensors_in(pending.written))
         return result
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """In the declared dtypes."""
+        """In the declared dtypes. A product's values will come from f64, so it needs no terms."""
+        if op in PRODUCTS and has_floats(args[-1]):
+            *rest, a, b = args
+            if a.ndim == b.ndim > 1 and a.size(-1) == b.size(-2):
+                args = *rest, a[..., :0], b[..., :0, :]
         return op(*args, **kwargs)
 
     def line(self) -> str:

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <utility>
 
 #include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"
@@ -17,10 +19,40 @@ namespace {
 
 thread_local double blocks_in_the_whole = 1;
 
+// Nothing writes here, so the system backs all of it with one page, which stays in cache.
+std::array<double, 1 << 21> shared_zeros;
+
+Tensor no_errors(const Shape& shape) {
+  if (numel(shape) > std::ssize(shared_zeros)) return contiguous(zeros(shape, DType::f64));
+  const std::shared_ptr<const std::byte> unowned(
+      std::shared_ptr<void>(), reinterpret_cast<const std::byte*>(shared_zeros.data()));
+  return Strided{unowned, DType::f64, shape, row_major_strides(shape)}.into_tensor();
+}
+
 // One array of zeros stands for all four kinds of error, which is how `is_exact` knows.
 Bounded without_errors(const Tensor& values) {
-  const Tensor none = contiguous(zeros(values.shape(), DType::f64));
+  const Tensor none = no_errors(values.shape());
   return Bounded({values, none, none, none, none});
+}
+
+Number product_of(const Number& x, const Number& y) {
+  return rounded(with_errors(
+      amplified(x.value * y.value, x, y.value * y.value + y.variance, std::abs(y.value) + y.worst),
+      through(0, y, x.value, std::abs(x.value))));
+}
+
+// Kernels take 2 to the power of a rounded x · log2(e). `slope(x, exp(x), by)` is that of the chord
+// from x to x + by.
+template <class Slope>
+Bounded exp_with(const Bounded& x, Slope slope) {
+  return x.map([slope](const Number& n) {
+    // exp(-1e4) is 0 too, and its errors are no NaN.
+    const Number power =
+        rounded({n.value == -HUGE_VAL ? -1e4 : n.value, n.worst, n.variance, n.in_row, n.in_all});
+    const double value = exponential(power.value);
+    return rounded(through(value, power, slope(power.value, value, reach(power)),
+                           slope(power.value, value, power.worst)));
+  });
 }
 
 }  // namespace
@@ -56,10 +88,7 @@ bool Bounded::is_exact() const {
 }
 
 Bounded Bounded::viewed(const std::function<Tensor(const Tensor&)>& view) const {
-  if (is_exact()) {
-    const Tensor none = contiguous(view(worst()));
-    return Bounded({view(value()), none, none, none, none});
-  }
+  if (is_exact()) return without_errors(view(value()));
   return Bounded({view(value()), view(worst()), view(variance()), view(in_row()), view(in_all())});
 }
 
@@ -128,6 +157,15 @@ Bounded stored(const Bounded& x, DType dtype) {
   });
 }
 
+Bounded stored_with_stddevs(const Bounded& x, DType dtype) {
+  return x.map([by = storing(dtype), alike = chance_of_equals(x.value(), dtype)](Number n) {
+    const auto known = [](double error) { return error > 0 ? error : 0; };
+    n = rounded(n, by, alike);
+    return Number{n.value, known(n.worst), std::sqrt(known(n.variance)), std::sqrt(known(n.in_row)),
+                  std::sqrt(known(n.in_all))};
+  });
+}
+
 Bounded held_as(double constant, DType dtype) {
   const auto lost = [=](double x) {
     return std::abs(cast(full({}, x, DType::f64), dtype).item() / x - 1);
@@ -143,15 +181,15 @@ Bounded exactly(const Bounded& x) {
 }
 
 Bounded error_of(const Bounded& x) {
-  return Bounded({zeros(x.shape(), DType::f64), x.worst(), x.variance(), x.in_row(), x.in_all()});
+  return Bounded({no_errors(x.shape()), x.worst(), x.variance(), x.in_row(), x.in_all()});
 }
 
-Bounded as_stddevs(const Bounded& x) {
-  const auto known = [](double error) { return std::isnan(error) ? 0 : error; };
-  return x.map([=](const Number& n) {
-    return Number{n.value, known(n.worst), known(std::sqrt(n.variance)), known(std::sqrt(n.in_row)),
-                  known(std::sqrt(n.in_all))};
-  });
+bool is_tame(const Bounded& x, double limit) {
+  return totals_of<0, 1>(numel(x.shape()), [all = x.numbers()](std::int64_t i) {
+           const double size = std::abs(all[i].value);
+           const double worst = all[i].worst + operation.unit * (size < HUGE_VAL ? size : 0);
+           return std::array{worst < HUGE_VAL ? worst : HUGE_VAL};
+         })[0] < limit;
 }
 
 Bounded with_errors(const Bounded& a, const Bounded& b) {
@@ -177,11 +215,11 @@ Bounded operator-(const Bounded& x) {
 }
 
 Bounded operator*(const Bounded& a, const Bounded& b) {
-  return zip(a, b, [](const Number& x, const Number& y) {
-    const double size = std::sqrt(y.value * y.value + y.variance);
-    return rounded(with_errors(through(x.value * y.value, x, size, std::abs(y.value) + y.worst),
-                               through(0, y, x.value, std::abs(x.value))));
-  });
+  // With an exact factor, the compiler drops half of the work.
+  if (a.is_exact() && !b.is_exact()) return b * a;
+  if (!b.is_exact())
+    return zip(a, b, [](const Number& x, const Number& y) { return product_of(x, y); });
+  return zip(a, b, [](const Number& x, const Number& y) { return product_of(x, {y.value}); });
 }
 
 Bounded operator/(const Bounded& a, const Bounded& b) {
@@ -196,12 +234,15 @@ Bounded operator/(const Bounded& a, const Bounded& b) {
 Bounded select(const Tensor& condition, const Bounded& a, const Bounded& b) {
   const Shape shape = broadcast_shapes("formula", condition.shape(),
                                        broadcast_shapes("formula", a.shape(), b.shape()));
-  const Bounded left = shared(a, shape);
-  const Bounded right = shared(b, shape);
-  Bounded::Fields chosen;
-  for (std::size_t i = 0; i < chosen.size(); ++i)
-    chosen[i] = goldshard::select(condition, left.fields()[i], right.fields()[i]);
-  return Bounded(chosen);
+  if (all(condition)) return broadcast(a, shape);
+  const Tensor flags = contiguous(broadcast_to(condition, shape));
+  return zip(
+      shape, a, b,
+      [flag = data_of<std::uint8_t>(flags)](const Number& x, const Number& y, std::int64_t i) {
+        const auto pick = [=](double yes, double no) { return flag[i] != 0 ? yes : no; };
+        return Number{pick(x.value, y.value), pick(x.worst, y.worst), pick(x.variance, y.variance),
+                      pick(x.in_row, y.in_row), pick(x.in_all, y.in_all)};
+      });
 }
 
 Bounded square(const Bounded& x) {
@@ -217,16 +258,11 @@ Bounded sqrt(const Bounded& x) {
   });
 }
 
-// Kernels take 2 to the power of a rounded x · log2(e).
 Bounded exp(const Bounded& x) {
-  return x.map([](const Number& n) {
-    // exp(-1e4) is 0 too, and its errors are no NaN.
-    const Number power =
-        rounded({n.value == -HUGE_VAL ? -1e4 : n.value, n.worst, n.variance, n.in_row, n.in_all});
-    const double value = exponential(power.value);
-    const auto slope_over = [&](double by) { return (exponential(power.value + by) - value) / by; };
-    return rounded(through(value, power, slope_over(reach(power)), slope_over(power.worst)));
-  });
+  if (is_tame(x, 1))
+    return exp_with(x, [](double, double value, double by) { return value * growth_over(by); });
+  return exp_with(
+      x, [](double at, double value, double by) { return (exponential(at + by) - value) / by; });
 }
 
 Bounded log(const Bounded& x) {
@@ -237,11 +273,25 @@ Bounded log(const Bounded& x) {
 
 Bounded tanh(const Bounded& x) {
   return x.map([](const Number& n) {
-    return rounded(rounded(monotonic([](double v) { return std::tanh(v); }, n)), near_one);
+    return rounded(rounded(monotonic([](double v) { return hyperbolic_tangent(v); }, n)), near_one);
   });
 }
 
 Bounded erf(const Bounded& x) {
+  if (is_tame(x, 1.0 / 16)) {
+    // The steeper chord is that towards 0, and a short one has the slope of its middle.
+    const Tensor values = x.tensor([](const Number& n) { return std::erf(n.value); });
+    return {x.shape(), [all = x.numbers(), value = data_of<double>(values)](std::int64_t i) {
+              const Number n = all[i];
+              const auto slope_over = [&](double by) {
+                const double middle = std::abs(n.value) - by / 2;
+                return 2 * std::numbers::inv_sqrtpi * exponential(-middle * middle);
+              };
+              return rounded(
+                  rounded(through(value[i], n, slope_over(reach(n)), slope_over(n.worst))),
+                  near_one);
+            }};
+  }
   return x.map([](const Number& n) {
     return rounded(rounded(monotonic([](double v) { return std::erf(v); }, n)), near_one);
   });
@@ -267,8 +317,8 @@ Bounded transpose(const Bounded& x, int axis_a, int axis_b) {
       x.viewed([=](const Tensor& t) { return goldshard::transpose(t, axis_a, axis_b); });
   const auto last = std::ssize(x.shape()) - 1;
   if (axis_a != -1 && axis_b != -1 && axis_a != last && axis_b != last) return moved;
-  return Bounded({moved.value(), moved.worst(), moved.variance(), zeros(moved.shape(), DType::f64),
-                  moved.in_all()});
+  return Bounded(
+      {moved.value(), moved.worst(), moved.variance(), no_errors(moved.shape()), moved.in_all()});
 }
 
 Bounded reshape(const Bounded& x, const Shape& shape) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <functional>
@@ -50,22 +51,31 @@ class Bounded {
   explicit Bounded(const Fields& fields);
   /// Element i, in row-major order, is `make(i)`.
   template <class Make>
-  Bounded(const Shape& shape, const Make& make) : fields_(fresh_fields(shape)) {
+  Bounded(const Shape& shape, const Make& make)
+      : Bounded(shape, numel(shape), [&](std::int64_t) { return make; }) {}
+  /// Element i is `of_run(i / width)(i)`.
+  template <class OfRun>
+  Bounded(const Shape& shape, std::int64_t width, const OfRun& of_run)
+      : fields_(fresh_fields(shape)) {
     std::array<double*, 5> out{};
     for (std::size_t i = 0; i < out.size(); ++i)
       out[i] = const_cast<double*>(data_of<double>(fields_[i]));
-    // An infinity is not a little off. Without this rule exp(-inf) would have no bound.
-    const auto put = [make, out](std::int64_t i) {
-      const Number n = make(i);
-      const bool is_finite = std::abs(n.value) < HUGE_VAL;
-      out[0][i] = n.value;
-      out[1][i] = is_finite ? n.worst : 0;
-      out[2][i] = is_finite ? n.variance : 0;
-      out[3][i] = is_finite ? n.in_row : 0;
-      out[4][i] = is_finite ? n.in_all : 0;
+    const auto fill = [&](std::int64_t run, Range some) {
+      // An infinity is not a little off. Without this rule exp(-inf) would have no bound.
+      for_each_index(some, [make = of_run(run), out](std::int64_t i) {
+        const Number n = make(i);
+        const bool is_finite = std::abs(n.value) < HUGE_VAL;
+        out[0][i] = n.value;
+        out[1][i] = is_finite ? n.worst : 0;
+        out[2][i] = is_finite ? n.variance : 0;
+        out[3][i] = is_finite ? n.in_row : 0;
+        out[4][i] = is_finite ? n.in_all : 0;
+      });
     };
-    parallel_for(numel(shape), elementwise_grain / 4,
-                 [&](Range some) { for_each_index(some, put); });
+    parallel_for(numel(shape), elementwise_grain / 4, [&](Range some) {
+      for (std::int64_t run = some.begin / width; run * width < some.end; ++run)
+        fill(run, {std::max(run * width, some.begin), std::min((run + 1) * width, some.end)});
+    });
   }
 
   [[nodiscard]] const Shape& shape() const { return fields_[0].shape(); }
@@ -123,14 +133,14 @@ class OneOfBlocks {
 [[nodiscard]] double chance_of_equals(const Tensor& x, DType dtype);
 /// After being written to memory as `dtype`.
 [[nodiscard]] Bounded stored(const Bounded& x, DType dtype);
+/// The same, with the roots of its variances in their place. Where infinities met, nothing is
+/// known, and so the errors are 0.
+[[nodiscard]] Bounded stored_with_stddevs(const Bounded& x, DType dtype);
 /// A constant that the kernel may hold in `dtype`, or divide by the inverse of.
 [[nodiscard]] Bounded held_as(double constant, DType dtype);
 /// The same values without their errors, and the errors without their values.
 [[nodiscard]] Bounded exactly(const Bounded& x);
 [[nodiscard]] Bounded error_of(const Bounded& x);
-/// With the roots of its variances in their place. Where infinities met, nothing is known, and so
-/// the errors are 0.
-[[nodiscard]] Bounded as_stddevs(const Bounded& x);
 /// `a`, with the errors of `b` too. It rounds nothing.
 [[nodiscard]] Bounded with_errors(const Bounded& a, const Bounded& b);
 
@@ -159,6 +169,10 @@ class OneOfBlocks {
 [[nodiscard]] Bounded reshape(const Bounded& x, const Shape& shape);
 [[nodiscard]] Bounded slice(const Bounded& x, int axis, Range range);
 [[nodiscard]] Bounded concatenate(const std::vector<Bounded>& parts, int axis = 0);
+
+/// Whether no element's worst case reaches `limit`, even after one more f32 operation. Short series
+/// then serve for the slopes of functions.
+[[nodiscard]] bool is_tame(const Bounded& x, double limit);
 
 /// How far an error reaches: so far that nothing beyond needs a thought.
 [[nodiscard]] inline double reach(const Number& x) {

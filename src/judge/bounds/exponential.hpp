@@ -24,4 +24,19 @@ namespace goldshard::bounds {
   return x < -708 ? 0 : unless_small;
 }
 
+/// (exp(x) - 1) / x, to five digits for x in [-1/2, 1].
+[[nodiscard]] inline double growth_over(double x) {
+  return 1 +
+         x * (1.0 / 2 + x * (1.0 / 6 + x * (1.0 / 24 +
+                                            x * (1.0 / 120 + x * (1.0 / 720 + x * (1.0 / 4440))))));
+}
+
+/// tanh(x) to about 13 digits, which vectorizes too.
+[[nodiscard]] inline double hyperbolic_tangent(double x) {
+  const double s = x * x;
+  const double e = exponential(-2 * std::abs(x));
+  const double near_zero = x * (1 - s * (1.0 / 3 - s * (2.0 / 15 - s * (17.0 / 315))));
+  return s < 0x1p-12 ? near_zero : std::copysign((1 - e) / (1 + e), x);
+}
+
 }  // namespace goldshard::bounds

@@ -22,11 +22,15 @@ inline double times(double factor, double error) {
   return factor == 0 ? 0 : unless_exact;
 }
 
-// `value`, with the errors of `x` times a slope. The worst case may see a steeper one.
-inline Number through(double value, const Number& x, double slope, double steepest) {
-  const double gain = slope * slope;
+// `value`, with the variances of `x` times `gain`, and its worst case times `steepest`.
+inline Number amplified(double value, const Number& x, double gain, double steepest) {
   return {value, times(steepest, x.worst), times(gain, x.variance), times(gain, x.in_row),
           times(gain, x.in_all)};
+}
+
+// `value`, with the errors of `x` times a slope. The worst case may see a steeper one.
+inline Number through(double value, const Number& x, double slope, double steepest) {
+  return amplified(value, x, slope * slope, steepest);
 }
 
 inline Number with_errors(const Number& a, const Number& b) {
@@ -57,15 +61,55 @@ Number monotonic(F f, const Number& x, double least = -HUGE_VAL) {
 /// them, that is also most of what one index of an axis is tested on.
 [[nodiscard]] Bounded shared(const Bounded& x, const Shape& shape);
 
+/// Where a row of `shape` begins in an array of the shape `own`, which is broadcast to it.
+inline std::int64_t start_of_row(const Shape& own, const Shape& shape, std::int64_t row) {
+  std::int64_t start = 0;
+  std::int64_t stride = own.empty() ? 1 : own.back();
+  for (std::size_t back = 2; back <= own.size(); ++back) {
+    const std::int64_t size = own[own.size() - back];
+    if (size > 1) start += row % size * stride;
+    row /= shape[shape.size() - back];
+    stride *= size;
+  }
+  return start;
+}
+
+/// `f(x, y, i)` for each element i of `shape`. Nothing is copied to broadcast it.
+template <class F>
+Bounded zip(const Shape& shape, const Bounded& a, const Bounded& b, F f) {
+  const Bounded left = shared(a, shape);
+  const Bounded right = shared(b, shape);
+  const auto is_flat = [&](const Bounded& x) {
+    return numel(x.shape()) == 1 || numel(x.shape()) == numel(shape);
+  };
+  const bool is_one_run = is_flat(a) && is_flat(b);
+  const std::int64_t width = is_one_run ? numel(shape) : shape.back();
+  const auto is_constant = [&](const Bounded& x) {
+    return is_one_run ? numel(x.shape()) == 1 : x.shape().empty() || x.shape().back() == 1;
+  };
+  const auto varying = [&](const Bounded& x, std::int64_t run) {
+    return [all = x.numbers(), shift = start_of_row(x.shape(), shape, run) -
+                                       run * width](std::int64_t i) { return all[i + shift]; };
+  };
+  const auto constant = [&](const Bounded& x, std::int64_t run) {
+    return [n = x.numbers()[start_of_row(x.shape(), shape, run)]](std::int64_t) { return n; };
+  };
+  const auto reading = [&](const auto& of_a, const auto& of_b) {
+    return Bounded(shape, width, [&](std::int64_t run) {
+      return [f, x = of_a(left, run), y = of_b(right, run)](std::int64_t i) {
+        return f(x(i), y(i), i);
+      };
+    });
+  };
+  if (is_constant(a) && is_constant(b) && width > 1) return zip(shape, broadcast(a, shape), b, f);
+  if (is_constant(b)) return reading(varying, constant);
+  return is_constant(a) ? reading(constant, varying) : reading(varying, varying);
+}
+
 template <class F>
 Bounded zip(const Bounded& a, const Bounded& b, F f) {
-  const Shape shape = broadcast_shapes("formula", a.shape(), b.shape());
-  const Bounded left = broadcast(a, shape);
-  if (numel(b.shape()) == 1)
-    return left.map([f, y = shared(b, shape).numbers()[0]](const Number& x) { return f(x, y); });
-  const Bounded right = broadcast(b, shape);
-  return {shape,
-          [f, x = left.numbers(), y = right.numbers()](std::int64_t i) { return f(x[i], y[i]); }};
+  return zip(broadcast_shapes("formula", a.shape(), b.shape()), a, b,
+             [f](const Number& x, const Number& y, std::int64_t) { return f(x, y); });
 }
 
 }  // namespace goldshard::bounds

@@ -20,8 +20,7 @@ Tensor top_of(const Bounded& x) {
 }
 
 // A relative error of the exponential is an error of the score.
-Bounded with_exponential(const Bounded& scores, DType dtype) {
-  const Bounded e = stored(exp(exactly(scores)), dtype);
+Bounded with_errors_of_powers(const Bounded& scores, const Bounded& e) {
   return {scores.shape(), [all = scores.numbers(), powers = e.numbers()](std::int64_t i) {
             Number s = all[i];
             const Number own = powers[i];
@@ -34,49 +33,59 @@ Bounded with_exponential(const Bounded& scores, DType dtype) {
           }};
 }
 
-Tensor exponentials(const Bounded& scores) {
-  return scores.tensor([](const Number& s) { return exponential(s.value); });
-}
-
 // A share is highest when its own score is high and all others are low. Dividing a bounded
 // exponential by a bounded sum would lose that, and all bounds once scores are uncertain by 1.
-Bounded moves_of(const Bounded& scores, const Tensor& totals) {
+// `raised(x, exp(x), by)` is exp(x + by).
+template <class Raised>
+Bounded moves_of(const Bounded& scores, const Tensor& powers, const Tensor& totals, Raised raised) {
   const auto moved = [&](double sign) {
-    // The limit keeps exp from overflowing.
-    return scores.tensor(
-        [=](const Number& s) { return exponential(s.value + sign * std::min(s.worst, 300.0)); });
+    const Fresh<double> out = allocate<double>(scores.shape());
+    for_each_index({0, powers.numel()}, [=, all = scores.numbers(), e = data_of<double>(powers),
+                                         to = out.data](std::int64_t i) {
+      // The limit keeps exp from overflowing.
+      to[i] = raised(all[i].value, e[i], sign * std::min(all[i].worst, 300.0));
+    });
+    return out.tensor;
   };
   const Tensor highs = moved(1);
   const Tensor lows = moved(-1);
-  const auto of_rows = [&](const Tensor& x) { return contiguous(broadcast_to(x, scores.shape())); };
-  const Tensor of_top =
-      max(scores.tensor([](const Number& s) { return s.value == 0 ? reach(s) : 0; }), -1);
-  const std::array held{highs,
-                        lows,
-                        of_rows(row_totals(highs)),
-                        of_rows(row_totals(lows)),
-                        of_rows(1 / totals),
-                        of_rows(unsqueeze(of_top, -1))};
-  std::array<const double*, 6> data{};
-  std::transform(held.begin(), held.end(), data.begin(),
-                 [](const Tensor& x) { return data_of<double>(x); });
-  return {scores.shape(), [data, all = scores.numbers()](std::int64_t i) {
-            const auto [high, low, all_high, all_low, per_total, top_reach] =
-                std::array{data[0][i], data[1][i], data[2][i], data[3][i], data[4][i], data[5][i]};
-            const Number s = all[i];
-            const double p = exponential(s.value) * per_total;
-            const double worst = std::max(high / (high + std::max(all_low - low, 0.0)) - p,
-                                          p - low / (low + std::max(all_high - high, 0.0)));
-            // The slope of the chord to where its score has risen, and the top one has fallen.
-            const double gap = reach(s) + top_reach;
-            const double steep = exponential(s.value + gap) * per_total / gap;
-            const double slope = gap < 1 ? p * (1 + gap) : steep;
-            const double variance = std::min(slope * slope * s.variance, 1.0);
-            const double common = variance * s.in_all / s.variance;
-            return s.value == -HUGE_VAL
-                       ? Number{}
-                       : Number{p, worst, variance, 0, s.variance == 0 ? 0 : common};
-          }};
+  const Tensor all_highs = row_totals(highs);
+  const Tensor all_lows = row_totals(lows);
+  const std::int64_t width = scores.shape().back();
+  const auto of_row = [&](std::int64_t row) {
+    const auto [top_reach] = totals_of<0, 1>(width, [=, all = scores.numbers()](std::int64_t i) {
+      const Number s = all[row * width + i];
+      const double own = reach(s);
+      return std::array{s.value == 0 ? own : 0};
+    });
+    return [raised, top_reach = top_reach, all = scores.numbers(), e = data_of<double>(powers),
+            high = data_of<double>(highs), low = data_of<double>(lows),
+            all_high = data_of<double>(all_highs)[row], all_low = data_of<double>(all_lows)[row],
+            per_total = 1 / data_of<double>(totals)[row]](std::int64_t i) {
+      const Number s = all[i];
+      const double p = e[i] * per_total;
+      const double worst = std::max(high[i] / (high[i] + std::max(all_low - low[i], 0.0)) - p,
+                                    p - low[i] / (low[i] + std::max(all_high - high[i], 0.0)));
+      // The slope of the chord to where its score has risen, and the top one has fallen.
+      const double gap = reach(s) + top_reach;
+      const double steep = raised(s.value, e[i], gap) * per_total / gap;
+      const double slope = gap < 1 ? p * (1 + gap) : steep;
+      const double variance = std::min(slope * slope * s.variance, 1.0);
+      const double common = variance * s.in_all / s.variance;
+      return s.value == -HUGE_VAL ? Number{}
+                                  : Number{p, worst, variance, 0, s.variance == 0 ? 0 : common};
+    };
+  };
+  return {scores.shape(), width, of_row};
+}
+
+Bounded moves_of(const Bounded& scores, const Tensor& powers, const Tensor& totals) {
+  if (is_tame(scores, 0.5)) {
+    return moves_of(scores, powers, totals,
+                    [](double, double e, double by) { return e + e * by * growth_over(by); });
+  }
+  return moves_of(scores, powers, totals,
+                  [](double x, double, double by) { return exponential(x + by); });
 }
 
 }  // namespace
@@ -85,28 +94,30 @@ Bounded shifted(const Bounded& x) {
   return x - Bounded(top_of(x));
 }
 
-Softmax::Softmax(const Bounded& scores, DType dtype)
-    : dtype_(dtype),
-      top_(top_of(scores)),
-      scores_(with_exponential(stored(shifted(scores), dtype), dtype)),
-      total_(stored(row_sum(Bounded(exponentials(scores_))), dtype).map([](const Number& n) {
-        return n.value == 0 ? Number{1} : n;
-      })),
-      moves_(moves_of(scores_, total_.value())) {}
+Softmax::Softmax(const Bounded& scores, DType dtype) : dtype_(dtype), top_(top_of(scores)) {
+  const Bounded lowered = stored(scores - Bounded(top_), dtype);
+  const Bounded powers = stored(exp(exactly(lowered)), dtype);
+  scores_ = with_errors_of_powers(lowered, powers);
+  total_ = stored(row_sum(exactly(powers)), dtype).map([](const Number& n) {
+    return n.value == 0 ? Number{1} : n;
+  });
+  moves_ = moves_of(scores_, powers.value(), total_.value());
+}
 
 // The error is m - p · Σ m, for the moves m.
 Bounded Softmax::shares() const {
-  const Tensor totals = contiguous(broadcast_to(row_totals(moves_.variance()), moves_.shape()));
-  const Bounded balanced(
-      moves_.shape(), [all = data_of<double>(totals), moves = moves_.numbers()](std::int64_t i) {
-        Number n = moves[i];
-        const double own = n.variance;
-        n.in_row = n.value * n.value * std::max(all[i] - own, 0.0);
-        n.variance = std::min(own * (1 - n.value) * (1 - n.value) + n.in_row, n.worst * n.worst);
-        n.in_row = std::min(n.in_row, n.variance);
-        n.in_all = own == 0 ? 0 : n.variance * n.in_all / own;
-        return n;
-      });
+  const Tensor totals = row_totals(moves_.variance());
+  const Bounded balanced(moves_.shape(), moves_.shape().back(), [&](std::int64_t row) {
+    return [all = data_of<double>(totals)[row], moves = moves_.numbers()](std::int64_t i) {
+      Number n = moves[i];
+      const double own = n.variance;
+      n.in_row = n.value * n.value * std::max(all - own, 0.0);
+      n.variance = std::min(own * (1 - n.value) * (1 - n.value) + n.in_row, n.worst * n.worst);
+      n.in_row = std::min(n.in_row, n.variance);
+      n.in_all = own == 0 ? 0 : n.variance * n.in_all / own;
+      return n;
+    };
+  });
   return balanced * (exactly(total_) / total_);
 }
 

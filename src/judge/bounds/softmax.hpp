@@ -29,11 +29,11 @@ class Softmax {
  private:
   DType dtype_;
   Tensor top_;
-  Bounded scores_;  // Less the top.
-  Bounded total_;   // Of their exponentials, with the errors of the sum alone.
+  Bounded scores_ = 0.0;  // Less the top.
+  Bounded total_ = 0.0;   // Of their exponentials, with the errors of the sum alone.
   // Each true share, with how far its own score's error would move it if the total stayed. The
   // worst case is the share's own, with all other scores against it.
-  Bounded moves_;
+  Bounded moves_ = 0.0;
 };
 
 }  // namespace goldshard::bounds

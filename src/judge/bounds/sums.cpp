@@ -11,27 +11,14 @@
 #include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"
-#include "core/text.hpp"
+#include "judge/bounds/rules.hpp"
+#include "judge/bounds/terms.hpp"
 #include "tensor/gemm.hpp"
 #include "tensor/matrix_view.hpp"
 #include "tensor/strided.hpp"
 
 namespace goldshard::bounds {
 namespace {
-
-// What the rules need to know of the terms of one sum. Each field is a sum over them.
-struct Terms {
-  double value = 0;
-  double magnitude = 0;
-  double squares = 0;
-  // Their errors. Then the standard deviations, with signs: as if all were too large by the same
-  // share, and as if what a row shares moved all one way.
-  Number errors = {};
-  double if_scaled = 0;
-  double if_shifted = 0;
-  // Not a sum: the largest running total.
-  double peak = 0;
-};
 
 // The arrays in which a `Product` keeps those.
 namespace of {
@@ -92,69 +79,6 @@ Tensor row_totals_of(const Tensor& x, Term term) {
   return out.tensor;
 }
 
-double signed_stddev(const Number& x) {
-  return std::copysign(std::sqrt(x.variance), x.value);
-}
-
-// In the worst case n terms cost n - 1 roundings of their total magnitude. But roundings of either
-// sign mostly cancel, and a few times the root of n holds (Higham and Mary 2019).
-double summing_unit(double count, Rounding by) {
-  return by.unit * std::min(count, 4 * std::sqrt(count));
-}
-
-// The sum is one of `sums` in its tensor.
-Number total_of(const Terms& terms, double count, double sums) {
-  const Rounding by = accumulation;
-  Number total = terms.errors;
-  total.value = terms.value;
-  total.worst += summing_unit(count, by) * terms.magnitude;
-
-  // Errors cancel no better than they would with those signs. By chance alone, such a sum stays
-  // within three standard deviations.
-  const double signed_sum = std::max(std::abs(terms.if_scaled), std::abs(terms.if_shifted));
-  const double excess = signed_sum * signed_sum - 9 * total.variance;
-  const double common = excess * total.in_all / total.variance;
-  total.in_all += excess > 0 ? common : 0;
-  total.variance += excess > 0 ? excess : 0;
-  total.in_row += excess > 0 ? excess : 0;
-
-  // Each step rounds the running total: a straight line to its peak, and a random walk about that.
-  const double step = by.unit * by.unit / 3;
-  const double peak = terms.peak * terms.peak;
-  const double own = step * (count * (peak / 3 + terms.squares / 6) + terms.squares);
-  total.variance += own + step * peak;
-  total.in_all += own / sums + step * peak;
-  return total;
-}
-
-// With `factors` in each term that may be rounded. Equal factors round alike, and then their errors
-// add up as the result does. Parts that share a sign add up to the result too. The rest of them
-// cancels, and has the size of the running total.
-Number in_form(Number total, const Terms& terms, double count, double factors,
-               const SumForm& form) {
-  const double result = terms.value * terms.value;
-  const double part = std::max(terms.squares, terms.peak * terms.peak);
-  // A running total's mean square is a third of the final one's.
-  const double additions =
-      static_cast<double>(form.parts - 1) + (form.has_narrow_total ? count / 3 : 0);
-  const double sizes = factors * (terms.squares + result / 2) + additions * (result + part);
-  const double variance = (form.rounding.unit * form.rounding.unit * sizes +
-                           form.rounding.floor * form.rounding.floor * 2 * additions +
-                           form.cut * form.cut * 2 * std::max(terms.squares, result)) /
-                          3;
-  total.variance += variance;
-  total.worst += 8 * std::sqrt(variance);
-  return total;
-}
-
-// An error that may be this large, to the same side everywhere.
-Number leaning(Number x, double bound) {
-  x.worst += bound;
-  x.variance += bound * bound / 9;
-  x.in_all += bound * bound / 9;
-  return x;
-}
-
 // Once a large term is in the running total, each small one may lose half of that term's last
 // place, and those of one sign and size all lose it the same way. The total of all terms need not
 // show this, since a kernel may keep several. Weighted by their sizes, the terms' mean size is that
@@ -170,95 +94,10 @@ Number with_absorption(Number total, const Terms& terms, double count) {
   return total;
 }
 
-// A sum whose terms come one by one, and are also added in that order in f32.
-struct RunningSum {
-  Terms terms = {};
-  float in_order = 0;
-
-  void add(const Number& term, bool is_along_a_row) {
-    terms.value += term.value;
-    terms.magnitude += std::abs(term.value) + term.worst;
-    terms.squares += term.value * term.value + term.variance;
-    terms.errors.worst += term.worst;
-    terms.errors.variance += term.variance;
-    terms.errors.in_all += term.in_all;
-    terms.if_scaled += signed_stddev(term);
-    if (is_along_a_row) terms.if_shifted += std::sqrt(term.in_row);
-    if (!is_along_a_row) terms.errors.in_row += term.in_row;
-    terms.peak = std::max(terms.peak, std::abs(terms.value));
-    in_order += static_cast<float>(term.value);
-  }
-
-  // Terms that differ by less than the total's last place all round the same way. How much that
-  // costs is known only by trying.
-  [[nodiscard]] Number total(double count, double sums, const SumForm& form) const {
-    const Number plain = total_of(terms, count, sums);
-    const double tried = std::isfinite(in_order) ? std::abs(in_order - terms.value) : 0;
-    Number total = leaning(plain, 2 * tried);
-    total.worst = std::max(plain.worst, terms.errors.worst + 2 * tried);
-    return count == 0 ? total : in_form(total, terms, count, 0, form);
-  }
-};
-
 }  // namespace
-
-Bounded sum(const Bounded& x, int axis, const SumForm& form) {
-  const Shape& shape = x.shape();
-  if (axis < 0) axis += static_cast<int>(shape.size());
-  const std::int64_t count = shape[axis];
-  const std::int64_t stride = numel({shape.begin() + axis + 1, shape.end()});
-  const Shape result = without_axis(shape, axis);
-  std::vector<RunningSum> sums(numel(result));
-  // Neighbouring sums of columns go together, so that memory is read in runs.
-  const std::int64_t grain = stride > 1 ? 256 : 1 + elementwise_grain / (count + 1);
-  parallel_for(std::ssize(sums), grain, [&, all = x.numbers()](Range range) {
-    for (std::int64_t first = range.begin; first < range.end;) {
-      const std::int64_t run = std::min(range.end - first, stride - first % stride);
-      const std::int64_t start = first / stride * count * stride + first % stride;
-      if (stride == 1) {
-        RunningSum own;
-        for (std::int64_t k = 0; k < count; ++k) own.add(all[start + k], true);
-        sums[first] = own;
-      }
-      for (std::int64_t k = 0; stride > 1 && k < count; ++k) {
-        for (std::int64_t i = 0; i < run; ++i)
-          sums[first + i].add(all[start + k * stride + i], false);
-      }
-      first += run;
-    }
-  });
-  return {result, [&, among = OneOfBlocks::elements(result)](std::int64_t i) {
-            return sums[i].total(static_cast<double>(count), among, form);
-          }};
-}
-
-Bounded scatter_sum(const Bounded& terms, const Tensor& targets, const Shape& shape,
-                    const SumForm& form) {
-  if (targets.numel() != numel(terms.shape())) refuse("scatter_sum: each term needs a target");
-  std::vector<RunningSum> sums(numel(shape));
-  std::vector<double> counts(sums.size());
-  const Bounded::Numbers all = terms.numbers();
-  for (std::int64_t i = 0; const std::int64_t target : targets.to_vector<std::int64_t>()) {
-    const Number term = all[i++];
-    if (target < 0 || (term.value == 0 && term.worst == 0)) continue;
-    sums.at(target).add(term, false);
-    ++counts[target];
-  }
-  return {shape, [&, among = OneOfBlocks::elements(shape)](std::int64_t i) {
-            return sums[i].total(counts[i], among, form);
-          }};
-}
 
 Tensor row_totals(const Tensor& x) {
   return row_totals_of(x, std::identity());
-}
-
-Bounded row_sum(const Bounded& x) {
-  return reshape(sum(x, -1), with_size(x.shape(), -1, 1));
-}
-
-Bounded row_mean(const Bounded& x) {
-  return row_sum(x) / static_cast<double>(x.shape().back());
 }
 
 Tensor copies_of_rows(const Tensor& b) {
@@ -343,10 +182,17 @@ void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row,
       peaks[i] = peaks[i] < size ? size : peaks[i];
     });
   });
-  const Tensor largest_of_b = b.tensor(largest);
-  add_product(left(a.tensor(largest)), largest_of_b, array(terms_, of::magnitude));
+  const bool is_exact = a.is_exact() && b.is_exact();
+  if (is_exact && form_.understates) return;
+  // Magnitudes serve only for absorption. Where that is under 1% of the variance of the factors'
+  // roundings, their bound by the squares will do.
+  if (count_ == x.size(-1))
+    has_magnitudes_ = static_cast<double>(count_ * blocks_) * 0x1p-24 > form_.rounding.unit / 5;
+  const Tensor largest_of_b = has_magnitudes_ || !a.is_exact() ? b.tensor(largest) : Tensor();
+  if (has_magnitudes_)
+    add_product(left(a.tensor(largest)), largest_of_b, array(terms_, of::magnitude));
   add_product(left(a.tensor(mean_square)), b.tensor(mean_square), array(terms_, of::squares));
-  if (a.is_exact() && b.is_exact()) return;
+  if (is_exact) return;
 
   if (errors_.data() == nullptr) errors_ = cleared(of::error_arrays * numel(shape_));
   // Adds `amounts` to one of the arrays, times a factor for each row.
@@ -388,10 +234,14 @@ Bounded Product::result() const {
   const auto count = static_cast<double>(count_);
   const std::int64_t size = numel(shape_);
   const auto with_errors_of = [&, sums = OneOfBlocks::elements(shape_)](auto error) {
-    return Bounded(shape_, [=, form = form_, all = terms_.data()](std::int64_t i) {
+    return Bounded(shape_, [=, form = form_, all = terms_.data(),
+                            unknown = has_magnitudes_ ? 0 : count](std::int64_t i) {
+      const double squares = all[of::squares * size + i];
+      const double magnitude = all[of::magnitude * size + i] + std::sqrt(times(unknown, squares));
+      // No running total exceeds the magnitude.
       const Terms terms{all[of::value * size + i],
-                        all[of::magnitude * size + i],
-                        all[of::squares * size + i],
+                        at_least(magnitude, all[of::peak * size + i]),
+                        squares,
                         {0, error(of::worst, i), error(of::variance, i), error(of::in_row, i),
                          error(of::in_all, i)},
                         error(of::if_scaled, i),

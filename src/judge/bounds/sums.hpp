@@ -16,11 +16,13 @@ struct SumForm {
   /// off each factor.
   bool has_narrow_total = false;
   double cut = 0;
+  /// Whether a product of exact factors gives only a lower bound of each error, which is quicker.
+  bool understates = false;
 };
 
 [[nodiscard]] Bounded sum(const Bounded& x, int axis, const SumForm& form = {});
-/// Each term goes to the row-major index of `shape` that `targets` has for it, unless that is
-/// negative.
+/// Each row of terms goes to the index of `shape`'s first axis that `targets` has for it, unless
+/// that is negative.
 [[nodiscard]] Bounded scatter_sum(const Bounded& terms, const Tensor& targets, const Shape& shape,
                                   const SumForm& form = {});
 /// The last axis stays, with size 1. Plain totals are of f64.
@@ -51,6 +53,7 @@ class Product {
   std::int64_t blocks_;
   SumForm form_;
   std::int64_t count_ = 0;
+  bool has_magnitudes_ = true;
   // An array for each thing that is known of the terms, and of their errors if they have any.
   Scratch<double> terms_;
   Scratch<double> errors_;

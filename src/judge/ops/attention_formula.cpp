@@ -15,6 +15,7 @@
 #include "judge/bounds/softmax.hpp"
 #include "judge/ops/activations.hpp"
 #include "judge/ops/attention.hpp"
+#include "judge/progress.hpp"
 #include "judge/statistics/arrays.hpp"
 #include "nn/attention_block.hpp"
 
@@ -81,6 +82,8 @@ class Formula {
     const Bounded sink = sink_of(head);
     Parts parts;
     for (std::int64_t first = 0; first < all_q.size(0); first += rows) {
+      Progress::note((sample * at_.scores[1] + head) * all_q.size(0) + first,
+                     numel(without_axis(at_.scores, -1)), "queries");
       const bounds::OneOfBlocks one(static_cast<double>(blocks));
       const Range queries{first, std::min(first + rows, all_q.size(0))};
       const Tensor bias = at_.bias(sample, head, queries);

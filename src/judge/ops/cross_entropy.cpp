@@ -49,8 +49,11 @@ Results cross_entropy_formula(const OpCall& call) {
     return call.has_narrow_out ? stored(step, dtype) : step;
   };
   Results results;
+  const DType of_loss = call.has_narrow_out ? dtype : DType::f32;
+  std::optional<Bounded> known;
   if (call.wants("out")) {
-    const Bounded surprise = surprise_of(logits, call.has_narrow_out ? dtype : DType::f32);
+    const Bounded surprise = surprise_of(logits, of_loss);
+    if (of_loss == dtype) known = surprise;
     const Tensor places =
         reshape(arange(labels.numel()) * static_cast<double>(classes), labels.shape()) +
         maximum(labels, 0);
@@ -66,7 +69,7 @@ Results cross_entropy_formula(const OpCall& call) {
   const double each = smoothing / static_cast<double>(classes);
   const Bounded dy = stored(Bounded(unsqueeze(call[upstream_name], -1)), dtype);
   const Tensor is_label = equal(arange(classes), labels);
-  Bounded p = stored(exp(-surprise_of(logits, dtype)), dtype);
+  Bounded p = stored(exp(-(known ? *known : surprise_of(logits, dtype))), dtype);
   // However large the logits' own errors are, they only move weight within a row.
   if (const Bounded given = call.as_given("logits"); !given.is_exact())
     p = with_errors(p, bounds::Softmax(given, DType::f32).shares());

@@ -5,7 +5,9 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "core/indexing.hpp"
 #include "judge/ops/layers.hpp"
+#include "judge/ops/tiles.hpp"
 #include "judge/statistics/narrow.hpp"
 #include "nn/vocabulary.hpp"
 
@@ -27,11 +29,36 @@ NamedTensors run_embedding(const OpCall& call, const Group& world) {
 Results embedding_formula(const OpCall& call) {
   const Shape& table = call["weight"].shape();
   if (!call.has(upstream_name) || numel(table) == 0) return {};
-  const Tensor targets =
-      unsqueeze(cast(call["ids"], DType::i64), -1) * static_cast<double>(table[1]) +
-      arange(table[1]);
   return {{"weight.grad",
-           scatter_sum(call.operand(upstream_name), targets, table, call.placement.sums)}};
+           scatter_sum(call.operand(upstream_name), call["ids"], table, call.placement.sums)}};
+}
+
+// Rows of the table, each with the tokens that looked it up. Only the gradient has a formula.
+std::vector<Tiling> embedding_tilings(const OpCall& call, std::int64_t tile_elements) {
+  const Tensor& table = call["weight"];
+  if (!call.has(upstream_name) || table.numel() <= tile_elements || !call.placement.stddevs.empty())
+    return {};
+  const Tensor dy = reshape(call[upstream_name], {-1, table.size(1)});
+  std::multimap<std::int64_t, std::int64_t> tokens;
+  for (std::int64_t place = 0; const std::int64_t id : call["ids"].to_vector<std::int64_t>())
+    tokens.emplace(id, place++);
+  const auto calls = [=](const Rows& rows) {
+    std::vector<std::int64_t> ids;
+    std::vector<std::int64_t> places;
+    for (std::int64_t done = 0; const Range range : rows) {
+      for (auto at = tokens.lower_bound(range.begin); at != tokens.lower_bound(range.end); ++at) {
+        ids.push_back(done + at->first - range.begin);
+        places.push_back(at->second);
+      }
+      done += range.size();
+    }
+    OpCall part = call;
+    part.inputs = {{"weight", rows_of(table, 0, rows)},
+                   {"ids", Tensor::from_vector({std::ssize(ids)}, ids)},
+                   {upstream_name, take(dy, 0, Tensor::from_vector({std::ssize(ids)}, places))}};
+    return std::vector{part};
+  };
+  return {{{table.size(0)}, ceil_div(tile_elements, table.size(1)), calls}};
 }
 
 Mistakes embedding_mistakes(const OpCall& call, const NamedTensors&) {
@@ -47,15 +74,17 @@ Mistakes embedding_mistakes(const OpCall& call, const NamedTensors&) {
 }  // namespace
 
 Op embedding_op() {
-  return {"embedding",
-          "The rows of weight; ranks split the ids",
-          {{"weight", "V, D"},
-           {"ids", "...", OpInput::Kind::integer},
-           optional_input(upstream_name, "..., D")},
-          {"--out-dtype"},
-          run_embedding,
-          embedding_formula,
-          embedding_mistakes};
+  Op op{"embedding",
+        "The rows of weight; ranks split the ids",
+        {{"weight", "V, D"},
+         {"ids", "...", OpInput::Kind::integer},
+         optional_input(upstream_name, "..., D")},
+        {"--out-dtype"},
+        run_embedding,
+        embedding_formula,
+        embedding_mistakes};
+  op.tilings = embedding_tilings;
+  return op;
 }
 
 }  // namespace goldshard

@@ -45,6 +45,7 @@ std::map<std::string, Result> by_group(const OpCall& call, const Matmul& matmul)
       continue;
     }
     OpCall one = call;
+    one.wanted.clear();
     one.inputs = {{"a", slice(call["a"], 0, rows)},
                   {"b", reshape(slice(call["b"], 0, {g, g + 1}), matrix)}};
     if (call.has(upstream_name)) one.inputs[upstream_name] = slice(call[upstream_name], 0, rows);

@@ -10,6 +10,7 @@
 #include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "judge/bounds/rules.hpp"
+#include "judge/statistics/arrays.hpp"
 
 namespace goldshard {
 namespace {
@@ -67,7 +68,7 @@ Op with_heads_first(Op op) {
 
 // Ops that only move values would otherwise pass on the sign and payload of the user's NaNs.
 Tensor with_canonical_nans(const Tensor& x) {
-  return is_float(x.dtype()) ? select(equal(x, x), x, std::nan("")) : x;
+  return is_float(x.dtype()) && arrays::has_nan(x) ? select(equal(x, x), x, std::nan("")) : x;
 }
 
 }  // namespace

@@ -195,6 +195,8 @@ template <class Run>
           }};
 }
 
+struct Tiling;
+
 struct Op {
   std::string name;
   std::string summary;
@@ -224,6 +226,8 @@ struct Op {
                                       const NamedTensors&) = nullptr;
   /// Puts zeros where a kernel may leave anything in its results. Ours have zeros there.
   void (*clear_unspecified)(const OpCall&, NamedTensors&) = nullptr;
+  /// Into tiles of about so many elements, unless it has plain rows.
+  std::vector<Tiling> (*tilings)(const OpCall&, std::int64_t) = nullptr;
 
   [[nodiscard]] bool is_exact() const {
     const auto* plain = formula.target<decltype(&exact)>();

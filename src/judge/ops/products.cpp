@@ -12,7 +12,7 @@
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
-#include "judge/ops/op.hpp"
+#include "judge/ops/tiles.hpp"
 #include "judge/statistics/narrow.hpp"
 
 namespace goldshard {
@@ -41,13 +41,16 @@ template <class Result, class Compute>
 std::map<std::string, Result> each_product(const OpCall& call, Compute compute) {
   const Tensor& b = call["b"];
   const Tensor a = as_rows_for(b, call["a"]);
-  std::map<std::string, Result> results{
-      {"out", reshape(compute("out", a, b), with_size(call["a"].shape(), -1, b.size(-1)))}};
+  std::map<std::string, Result> results;
+  if (call.wants("out"))
+    results.emplace("out",
+                    reshape(compute("out", a, b), with_size(call["a"].shape(), -1, b.size(-1))));
   if (!call.has(upstream_name)) return results;
   const Tensor dy = as_rows_for(b, call[upstream_name]);
-  results.emplace("a.grad", reshape(compute("a", dy, transpose(b)), call["a"].shape()));
-  results.emplace("b.grad", compute("b", transpose(a), dy));
-  if (!call.has("bias")) return results;
+  if (call.wants("a.grad"))
+    results.emplace("a.grad", reshape(compute("a", dy, transpose(b)), call["a"].shape()));
+  if (call.wants("b.grad")) results.emplace("b.grad", compute("b", transpose(a), dy));
+  if (!call.has("bias") || !call.wants("bias.grad")) return results;
   const Tensor rows = as_rows_for(call["bias"], dy);
   results.emplace("bias.grad", reshape(compute("bias", ones({1, rows.size(0)}, dy.dtype()), rows),
                                        call["bias"].shape()));
@@ -87,8 +90,12 @@ Results product(const OpCall& call, const std::optional<Bounded>& b) {
       bounds::Product total(with_size(x.shape(), -1, y.size(-1)), blocks, call.placement.sums);
       for (std::int64_t first = terms.begin; first < terms.end;) {
         const Range k{first, std::min(first + ceil_div(terms.size(), blocks), terms.end)};
-        total.add(Bounded(slice(x, -1, k)),
-                  inexact ? slice(*inexact, -2, k) : Bounded(slice(y, -2, k)));
+        const Bounded right = inexact ? slice(*inexact, -2, k) : Bounded(slice(y, -2, k));
+        if (x.ndim() == 2 && is_transposed(x)) {
+          total.add_transposed(Bounded(slice(transpose(x), 0, k)), right, 0);
+        } else {
+          total.add(Bounded(slice(x, -1, k)), right);
+        }
         first = k.end;
       }
       return total.result();
@@ -100,6 +107,58 @@ Results product(const OpCall& call, const std::optional<Bounded>& b) {
     return name == "out" && call.has("bias") ? with_bias(total, call.operand("bias"), dtype)
                                              : total;
   });
+}
+
+// Each result is cut into rows and columns, and its sums stay whole. Each tile prepares its
+// operands anew, so it is larger than others.
+std::vector<Tiling> matmul_tilings(const OpCall& call, std::int64_t) {
+  constexpr std::int64_t side = 256;
+  if (call["a"].numel() == 0 || call["b"].numel() == 0) return {};
+  const bool is_batched = call["b"].ndim() > 2;
+  const Shape leading = without_axis(call["a"].shape(), -1);
+  const Shape batches = without_axis(leading, -1);
+  OpCall flat = call;
+  for (auto& [name, x] : flat.inputs) {
+    if (name != "bias")
+      x = reshape(x, is_batched ? Shape{-1, x.size(-2), x.size(-1)} : Shape{-1, x.size(-1)});
+  }
+  // The letters of each input's axes. B is that of batches.
+  const std::map<std::string, std::string> letters{
+      {"a", "BMK"}, {"b", "BKN"}, {"bias", "N"}, {upstream_name, "BMN"}};
+  const auto narrowed = [letters](OpCall part, char letter, const Rows& range) {
+    for (auto& [name, x] : part.inputs) {
+      const std::string& own = letters.at(name);
+      if (const std::size_t place = own.find(letter); place != std::string::npos)
+        x = rows_of(x, x.ndim() + static_cast<int>(place) - static_cast<int>(own.size()), range);
+    }
+    return part;
+  };
+  std::vector<Tiling> all;
+  // A result has the axes of `like`.
+  const auto add = [&](const std::string& name, const std::string& like, const Shape& rows,
+                       std::int64_t width) {
+    if (!call.wants(name) || (name != "out" && !call.has(upstream_name))) return;
+    flat.wanted = {name};
+    const auto calls = [=, own = letters.at(like)](const Rows& range) {
+      if (is_batched) return std::vector{narrowed(flat, 'B', range)};
+      const OpCall strip = narrowed(flat, own[1], range);
+      std::vector<OpCall> parts;
+      for (std::int64_t first = 0; first < width; first += side) {
+        parts.push_back(narrowed(strip, own[2], {{first, std::min(first + side, width)}}));
+      }
+      return parts;
+    };
+    all.push_back({is_batched ? batches : rows,
+                   is_batched ? ceil_div(side * side, rows.back() * width) : side, calls});
+  };
+  add("out", upstream_name, leading, call["b"].size(-1));
+  add("a.grad", "a", leading, call["a"].size(-1));
+  add("b.grad", "b", {call["b"].size(-2)}, call["b"].size(-1));
+  if (!call.has("bias") || !call.has(upstream_name) || !call.wants("bias.grad")) return all;
+  flat.wanted = {"bias.grad"};
+  all.push_back({call["bias"].shape(), side,
+                 [=](const Rows& range) { return std::vector{narrowed(flat, 'N', range)}; }});
+  return all;
 }
 
 // A loop over a sum's terms may stop before its last tile, of any usual size.
@@ -207,6 +266,7 @@ OpCall decoded(OpCall call) {
     refuse("quantized_matmul: at --bits ", format.bits, ", w stands for ", weight.shape(),
            ", which does not fit x ", call["x"].shape());
   }
+  call.wanted = {"out", "a.grad"};
   call.inputs["a"] = call["x"];
   call.inputs["b"] = transpose(weight);
   return call;
@@ -247,7 +307,8 @@ std::vector<Op> product_ops() {
        .run = run_matmul,
        .formula = [](const OpCall& call) { return product(call, std::nullopt); },
        .mistakes = matmul_mistakes,
-       .remarks = name_tensor_cores},
+       .remarks = name_tensor_cores,
+       .tilings = matmul_tilings},
       {"sum",
        "Over the last axis, which ranks split",
        {{"x", "..., N"}},

@@ -8,8 +8,10 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "judge/ops/layers.hpp"
+#include "judge/ops/tiles.hpp"
 
 namespace goldshard {
 namespace {
@@ -82,6 +84,26 @@ Results rotary_formula(const OpCall& call) {
   return results;
 }
 
+// Each token is a sample of its own. The angles' errors count as shared among its heads.
+std::vector<Tiling> rotary_tilings(const OpCall& call, std::int64_t tile_elements) {
+  const Shape& shape = call["x"].shape();
+  if (numel(shape) <= tile_elements || shape[2] == 1 || !call.placement.stddevs.empty()) return {};
+  const Shape tokens{shape[0], shape[1]};
+  OpCall flat = call;
+  flat.inputs.try_emplace("positions", broadcast_to(arange(shape[1]), tokens));
+  for (auto& [name, x] : flat.inputs) {
+    if (name == "positions") x = reshape(x, {numel(tokens), 1});
+    if (x.ndim() == 4) x = reshape(x, {numel(tokens), 1, shape[2], shape[3]});
+  }
+  const auto calls = [flat](const Rows& rows) {
+    OpCall part = flat;
+    for (auto& [name, x] : part.inputs) x = name == "frequencies" ? x : rows_of(x, 0, rows);
+    return std::vector{part};
+  };
+  const std::int64_t tables = call.has("positions") ? std::min(shape[0], shape[1]) : 1;
+  return {{tokens, ceil_div(tile_elements, shape[2] * shape[3]), calls, 2, tables}};
+}
+
 Mistakes rotary_mistakes(const OpCall& call, const NamedTensors&) {
   Mistakes all;
   const auto add = [&](const char* cause, const std::string& claim, const auto& edit) {
@@ -128,17 +150,19 @@ Mistakes rotary_mistakes(const OpCall& call, const NamedTensors&) {
 }  // namespace
 
 std::vector<Op> rotary_ops() {
-  return {{"rotary",
-           "Rotates the pairs (i, i + D/2), or (2i, 2i + 1)",
-           {{"x", "B, T, H, D"},
-            {"positions", "B, T", OpInput::Kind::integer, true},
-            optional_input("frequencies", "P"),
-            optional_input(upstream_name, "B, T, H, D")},
-           {"--theta", "--position", "--pairs", "--out-dtype"},
-           run_rotary,
-           rotary_formula,
-           rotary_mistakes,
-           "smaller positions"}};
+  Op op{"rotary",
+        "Rotates the pairs (i, i + D/2), or (2i, 2i + 1)",
+        {{"x", "B, T, H, D"},
+         {"positions", "B, T", OpInput::Kind::integer, true},
+         optional_input("frequencies", "P"),
+         optional_input(upstream_name, "B, T, H, D")},
+        {"--theta", "--position", "--pairs", "--out-dtype"},
+        run_rotary,
+        rotary_formula,
+        rotary_mistakes,
+        "smaller positions"};
+  op.tilings = rotary_tilings;
+  return {op};
 }
 
 }  // namespace goldshard

@@ -13,6 +13,7 @@
 #include "judge/sampling/noise.hpp"
 #include "judge/sampling/scatter.hpp"
 #include "judge/statistics/arrays.hpp"
+#include "judge/statistics/examination.hpp"
 
 namespace goldshard::sampling {
 namespace {
@@ -71,34 +72,65 @@ Tensor pooled_jumps(const Claim& claim) {
   return contiguous(maximum(jumps, maximum(usual, unsqueeze(max(jumps, 1), 1) / 3)));
 }
 
-Expectation expectation_of(const Claim& claim, DType dtype) {
-  const Shape& shape = claim.truth.shape();
-  const Scatter sampled = scatter_of(claim.truth, claim.errors);
-  const Latitude latitude = latitude_of(claim, sampled);
-  const Tensor jumps = pooled_jumps(claim);
-  // Of the ties within five σ, a kernel decides about a tenth the other way, or by chance more.
-  const double flipped = claim.selects ? 1 : std::min(0.1 + 3 / std::sqrt(claim.ties), 1.0);
-  const double alike = bounds::chance_of_equals(claim.truth, dtype);
-  const double limit = element_limit(claim.truth.numel());
-  const Rounding last_step{claim.is_exact ? 0 : bounds::operation.unit * scale_of(dtype)};
-  const bool is_held =
-      claim.is_exact && all(equal(cast(cast(claim.truth, dtype), DType::f64), claim.truth));
-  const Rounding store = is_held ? Rounding{0} : bounds::storing(dtype);
+// The tolerances of a claim, for any run of its elements.
+class Tolerances {
+ public:
+  Tolerances(const Claim& claim, DType dtype)
+      : claim_(claim),
+        truth_(reshape(claim.truth, {claim.truth.numel()})),
+        sampled_(scatter_of(claim.truth, claim.errors)),
+        latitude_(latitude_of(claim, sampled_)),
+        jumps_(pooled_jumps(claim)),
+        alike_(bounds::chance_of_equals(claim.truth, dtype)),
+        last_step_{claim.is_exact ? 0 : bounds::operation.unit * scale_of(dtype)} {
+    const bool is_held =
+        claim.is_exact && all(equal(cast(cast(claim.truth, dtype), DType::f64), claim.truth));
+    if (!is_held) store_ = bounds::storing(dtype);
+  }
 
-  std::array<Fresh<double>, 5> out;
-  for (Fresh<double>& field : out) field = allocate<double>(shape);
-  const auto [stddev, peak, worst, in_row, in_all] =
-      std::array{out[0].data, out[1].data, out[2].data, out[3].data, out[4].data};
-  const auto fill = [&, stddev = stddev, peak = peak, worst = worst, in_row = in_row,
-                     in_all = in_all](Range range, double of_row) {
+  [[nodiscard]] Expectation whole() const { return of({0, truth_.numel()}, claim_.truth.shape()); }
+
+  // The tests, on a few elements at a time.
+  [[nodiscard]] Mismatch mismatch_of(const Tensor& theirs) const {
+    const Tensor flat = reshape(theirs, {theirs.numel()});
+    Examination tests(theirs.shape(), latitude_.drift, true);
+    in_order(flat.numel(), elementwise_grain / 4, [&](Range part) {
+      return tests.measure(part.begin, slice(flat, 0, part), of(part, {part.size()}));
+    });
+    return tests.finish();
+  }
+
+ private:
+  [[nodiscard]] Expectation of(Range part, const Shape& shape) const {
+    std::array<Fresh<double>, 5> out;
+    for (Fresh<double>& field : out) field = allocate<double>(shape);
+    const std::int64_t width = row_length(claim_.truth);
+    parallel_for(part.size(), elementwise_grain, [&](Range some) {
+      for (std::int64_t i = some.begin; i < some.end;) {
+        const std::int64_t row = (part.begin + i) / width;
+        const Range run{i, std::min(some.end, (row + 1) * width - part.begin)};
+        fill({out[0].data, out[1].data, out[2].data, out[3].data, out[4].data}, run, part.begin,
+             sampled_.in_row[row]);
+        i = run.end;
+      }
+    });
+    return {reshape(slice(truth_, 0, part), shape), out[0].tensor,   out[1].tensor,
+            {{out[2].tensor, out[3].tensor}},       latitude_.drift, out[4].tensor};
+  }
+
+  // Element i of each field is that of the claim's element `first` + i.
+  void fill(std::array<double*, 5> out, Range run, std::int64_t first, double of_row) const {
+    const auto from = [first](const Tensor& x) { return data_of<double>(x) + first; };
+    // Of the ties within five σ, a kernel decides about a tenth the other way, or by chance more.
+    const double flipped = claim_.selects ? 1 : std::min(0.1 + 3 / std::sqrt(claim_.ties), 1.0);
     for_each_index(
-        range,
-        [=, truth = data_of<double>(claim.truth), usual = data_of<double>(sampled.stddev),
-         most = data_of<double>(sampled.peak), of_all = sampled.in_all,
-         moves = claim.jumps ? data_of<double>(jumps) : data_of<double>(sampled.peak),
-         has_jumps = claim.jumps ? 1.0 : 0.0, ties = std::max(claim.ties, 1.0)](std::int64_t i) {
+        run, [=, truth = from(truth_), usual = from(sampled_.stddev), most = from(sampled_.peak),
+              of_all = sampled_.in_all, moves = from(claim_.jumps ? jumps_ : sampled_.peak),
+              has_jumps = claim_.jumps ? 1.0 : 0.0, per_tie = 1 / std::max(claim_.ties, 1.0),
+              latitude = latitude_, limit = limit_, last_step = last_step_, store = store_,
+              alike = alike_](std::int64_t i) {
           const double value = std::abs(truth[i]) < HUGE_VAL ? truth[i] : 0;
-          const double lift = std::max(square(latitude.floor) - square(usual[i]), 0.0);
+          const double lift = bounds::at_least(square(latitude.floor) - square(usual[i]), 0);
           const double free = square(latitude.own * value) + lift;
           const double jump = has_jumps * square(moves[i]);
           // The terms that cancel in one element may be twice the usual ones.
@@ -106,22 +138,31 @@ Expectation expectation_of(const Claim& claim, DType dtype) {
           const bounds::Number inner{
               value, limit * std::sqrt(reach), square(usual[i]) + free + flipped * jump,
               square(of_row * usual[i]) + free + flipped * jump,
-              square(of_all * usual[i]) + square(usual_share) * free + flipped * jump / ties};
+              square(of_all * usual[i]) + square(usual_share) * free + flipped * jump * per_tie};
           const bounds::Number n = bounds::rounded(bounds::rounded(inner, last_step), store, alike);
-          stddev[i] = std::sqrt(n.variance);
-          peak[i] = std::sqrt(n.variance - inner.variance + reach);
-          worst[i] = n.worst;
-          in_row[i] = std::sqrt(n.in_row);
-          in_all[i] = std::sqrt(n.in_all);
+          out[0][i] = std::sqrt(n.variance);
+          out[1][i] = std::sqrt(n.variance - inner.variance + reach);
+          out[2][i] = n.worst;
+          out[3][i] = std::sqrt(n.in_row);
+          out[4][i] = std::sqrt(n.in_all);
         });
-  };
-  const std::int64_t width = row_length(claim.truth);
-  parallel_for(std::ssize(sampled.in_row), 1 + elementwise_grain / width, [&](Range rows) {
-    for (std::int64_t row = rows.begin; row < rows.end; ++row)
-      fill({row * width, (row + 1) * width}, sampled.in_row[row]);
-  });
-  return {claim.truth,    out[0].tensor, out[1].tensor, {{out[2].tensor, out[3].tensor}},
-          latitude.drift, out[4].tensor};
+  }
+
+  const Claim& claim_;
+  Tensor truth_;
+  Scatter sampled_;
+  Latitude latitude_;
+  Tensor jumps_;
+  double alike_;
+  double limit_ = element_limit(truth_.numel());
+  Rounding last_step_;
+  Rounding store_{0};
+};
+
+// A failure may turn on where our own value is the kernel's too, which needs the whole evidence.
+bool is_settled(const Mismatch& found, DType dtype) {
+  const bool only_leans = found.test == Mismatch::Test::one_sided && found.outliers == 0;
+  return !found.fails() || (found.test != Mismatch::Test::finite && !only_leans && !is_fp8(dtype));
 }
 
 // Errors as a common factor and the scatter about it, both as shares of the values. Each element
@@ -134,15 +175,23 @@ struct Split {
 };
 
 Split split(const Tensor& errors, const Expectation& expected) {
-  const Tensor held = contiguous(cast(errors, DType::f64));
-  const auto terms = [error = data_of<double>(held), truth = data_of<double>(expected.value),
-                      stddev = data_of<double>(expected.error_stddev)](std::int64_t i) {
-    const bool counts = std::abs(error[i] / stddev[i]) < HUGE_VAL;
-    const double v = counts ? truth[i] / stddev[i] : 0;
-    const double e = counts && v != 0 ? error[i] / stddev[i] : 0;
-    return std::array{v * v, v * e, e * e, square(v * v)};
-  };
-  const auto [values, lean, squares, fourths] = totals_of<4, 0>(held.numel(), terms);
+  const Reader reader(errors);
+  Chunk<double> scratch;
+  std::array<double, 4> totals{};
+  for_each_chunk({0, errors.numel()}, [&](Range range) {
+    const auto terms =
+        [error = reader.read(range, scratch), truth = data_of<double>(expected.value) + range.begin,
+         stddev = data_of<double>(expected.error_stddev) + range.begin](std::int64_t i) {
+          const double own = error[i] / stddev[i];
+          const double size = truth[i] / stddev[i];
+          const double v = std::abs(own) < HUGE_VAL ? size : 0;
+          const double e = v != 0 ? own : 0;
+          return std::array{v * v, v * e, e * e, square(v * v)};
+        };
+    const auto more = totals_of<4, 0>(range.size(), terms);
+    for (std::size_t k = 0; k < more.size(); ++k) totals[k] += more[k];
+  });
+  const auto [values, lean, squares, fourths] = totals;
   const double factor = std::abs(lean) / values;
   return {factor, std::sqrt(std::max(squares / values - square(factor), 0.0)),
           square(values) / fourths};
@@ -197,31 +246,46 @@ OutputVerdict judge(const Claim& claim, const std::optional<Mistakes>& mistakes)
     ours = select(logical_or(is_finite(truth), equal(cast(theirs, dtype), ours)), ours,
                   cast(*claim.reference, dtype));
   }
-  ours = select(equal(truth, truth), ours, cast(theirs, dtype));
+  if (arrays::has_nan(truth)) ours = select(equal(truth, truth), ours, cast(theirs, dtype));
 
   Op op{};
   op.mistakes = [&](const OpCall&, const NamedTensors&) { return mistakes.value_or(Mistakes()); };
   const OpCall call{{}, {}, 1, dtype};
   const NamedTensors none;
   OpDiagnoser diagnoser(op, call, none);
-  const Expectation expected = expectation_of(claim, dtype);
+  const Tolerances tolerances(claim, dtype);
+  std::optional<Expectation> whole;
+  const auto expected = [&]() -> const Expectation& {
+    return whole ? *whole : whole.emplace(tolerances.whole());
+  };
   const auto tighten = [](Mismatch& found, const Mismatch& limit) {
     found.resolution = std::min(found.resolution, limit.resolution);
     if (limit.fails()) found.take_test(limit);
   };
-  OutputVerdict verdict =
-      judge_floats(name, theirs, ours, dtype, expected, [&](Evidence& evidence) {
-        if (claim.own_resolution && !evidence.mismatch.fails())
-          tighten(evidence.mismatch, beyond_scatter(claim, expected));
-        if (!evidence.mismatch.fails()) return std::optional<Diagnosis>();
-        return mistakes ? diagnoser.diagnose(name, evidence, dtype) : Diagnosis{cause::unknown, ""};
-      });
+  const auto diagnose = [&](Evidence& evidence) {
+    if (claim.own_resolution && !evidence.mismatch.fails())
+      tighten(evidence.mismatch, beyond_scatter(claim, expected()));
+    if (!evidence.mismatch.fails()) return std::optional<Diagnosis>();
+    return mistakes ? diagnoser.diagnose(name, evidence, dtype) : Diagnosis{cause::unknown, ""};
+  };
+  const auto first_verdict = [&] {
+    if (!mistakes) {
+      const Mismatch found = stored_as(tolerances.mismatch_of(theirs), dtype);
+      Evidence brief{no_rank, {}, theirs, {}, unless_cut(found, theirs, truth, dtype)};
+      if (is_settled(brief.mismatch, dtype)) {
+        const std::optional<Diagnosis> diagnosis = diagnose(brief);
+        return verdict_on(name, theirs, ours, dtype, brief.mismatch, diagnosis);
+      }
+    }
+    return judge_floats(name, theirs, ours, dtype, expected(), diagnose);
+  };
+  OutputVerdict verdict = first_verdict();
   Mismatch& found = verdict.mismatch;
   if (is_float(claim.dtype)) demand_dtype(verdict, theirs.dtype(), claim.dtype);
   if (found.fails()) return verdict;
 
   if (found.status() == Status::inconclusive)
-    found.is_zero = is_zero_to_rounding(expected, dtype, claim.reference, claim.uncancelled);
+    found.is_zero = is_zero_to_rounding(expected(), dtype, claim.reference, claim.uncancelled);
   if (claim.granted.empty() || found.is_zero) return verdict;
   const bool cancels =
       claim.uncancelled && arrays::norm(*claim.uncancelled) > 4 * arrays::norm(truth);
@@ -230,7 +294,7 @@ OutputVerdict judge(const Claim& claim, const std::optional<Mistakes>& mistakes)
   if (claim.jumps)
     counted = select(greater(reshape(pooled_jumps(claim), truth.shape()), 0), truth, counted);
   tighten(found,
-          beyond_grant({no_rank, {}, counted, expected}, cancels ? *claim.uncancelled : truth));
+          beyond_grant({no_rank, {}, counted, expected()}, cancels ? *claim.uncancelled : truth));
   if (found.fails()) verdict.diagnosis = {claim.granted, "Its error is too large to be granted."};
   return verdict;
 }

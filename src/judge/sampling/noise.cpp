@@ -36,11 +36,11 @@ Bits magnitude_bits(double x) {
 
 // `change(x, i)` of each value that is finite.
 template <class Change>
-void change_each(std::span<double> values, const Change& change) {
-  parallel_for(std::ssize(values), elementwise_grain, [&](Range range) {
-    for_each_index(range, [change, all = values.data()](std::int64_t i) {
+void change_each(Values values, const Change& change) {
+  parallel_for(std::ssize(values.from), elementwise_grain, [&](Range range) {
+    for_each_index(range, [change, all = values.from.data(), to = values.to](std::int64_t i) {
       const double changed = change(all[i], static_cast<Bits>(i));
-      all[i] = std::abs(all[i]) < HUGE_VAL ? changed : all[i];
+      to[i] = std::abs(all[i]) < HUGE_VAL ? changed : all[i];
     });
   });
 }
@@ -50,7 +50,7 @@ Rounding step_in(DType dtype) {
                              : bounds::computing_in(dtype);
 }
 
-void store(std::span<double> values, DType dtype, std::uint32_t seed) {
+void store(Values values, DType dtype, std::uint32_t seed) {
   constexpr Bits mark = 0xb5c0;  // Plus the number of digits, which is below 32.
   const auto digits = static_cast<Bits>(precision(dtype));
   const bool is_marked = dtype != DType::f64;
@@ -79,7 +79,7 @@ double as_constant(double x, DType dtype, std::uint32_t seed) {
 }
 
 // Each value is off by `own` of itself at most, and all by `shared` together.
-void scatter(std::span<double> values, double own, double shared, std::uint32_t seed) {
+void scatter(Values values, double own, double shared, std::uint32_t seed) {
   const double common = 1 + shared * draw(0, ~seed);
   change_each(values, [=](double x, Bits i) {
     return x * (common + own * (draw(i, seed) + draw(magnitude_bits(x) >> 45, ~seed) / 2));
@@ -98,8 +98,7 @@ double stall(std::span<const double> values, double terms, DType dtype) {
 
 }  // namespace
 
-void perturb(std::span<double> values, Source source, DType dtype, double terms,
-             std::uint32_t seed) {
+void perturb(Values values, Source source, DType dtype, double terms, std::uint32_t seed) {
   seed = (seed + 1) * 0x9e3779b1U + static_cast<std::uint32_t>(source) * 0x7feb352dU;
   const double scale = scale_of(dtype);
   const double unit = step_in(dtype).unit;
@@ -111,7 +110,8 @@ void perturb(std::span<double> values, Source source, DType dtype, double terms,
     case Source::storing:
       return store(values, dtype, seed);
     case Source::constant:
-      for (double& x : values) x = as_constant(x, dtype, seed);
+      std::transform(values.from.begin(), values.from.end(), values.to,
+                     [=](double x) { return as_constant(x, dtype, seed); });
       return;
     case Source::argument:
       return change_each(values, [=](double x, Bits) {
@@ -124,7 +124,7 @@ void perturb(std::span<double> values, Source source, DType dtype, double terms,
             return x + floor * draw(magnitude_bits(x), seed);
           });
     case Source::terms:
-      return scatter(values, walk, stall(values, terms, dtype), seed);
+      return scatter(values, walk, stall(values.from, terms, dtype), seed);
     case Source::total:
       return scatter(values, line, 0, seed);
     case Source::product:

@@ -36,8 +36,13 @@ enum class Source {
   return dtype == DType::f64 ? 0x1p-27 : 1;
 }
 
+/// Values, and where they go once they are changed. That may be the same place.
+struct Values {
+  std::span<const double> from;
+  double* to;
+};
+
 /// Adds one sample's errors. The same seed gives the same ones.
-void perturb(std::span<double> values, Source source, DType dtype, double terms,
-             std::uint32_t seed);
+void perturb(Values values, Source source, DType dtype, double terms, std::uint32_t seed);
 
 }  // namespace goldshard::sampling

@@ -15,6 +15,7 @@
 #include <bit>
 #include <cmath>
 
+#include "judge/bounds/bounded.hpp"
 #include "judge/statistics/arrays.hpp"
 #include "judge/statistics/mismatch.hpp"
 
@@ -34,7 +35,7 @@ const double* finite(const Reader& reader, Range range, Chunk<double>& scratch) 
 
 Fresh<double> own_stddevs(const Shape& shape, const std::vector<Reader>& samples) {
   Fresh<double> out = allocate<double>(shape);
-  const auto count = static_cast<double>(samples.size());
+  const double share = 1 / static_cast<double>(samples.size());
   parallel_for(numel(shape), elementwise_grain, [&](Range part) {
     Chunk<double> scratch;
     for_each_chunk(part, [&](Range range) {
@@ -42,38 +43,53 @@ Fresh<double> own_stddevs(const Shape& shape, const std::vector<Reader>& samples
       std::fill_n(to, range.size(), 0.0);
       for (const Reader& sample : samples) {
         for_each_index({0, range.size()}, [=, e = finite(sample, range, scratch)](std::int64_t i) {
-          to[i] += e[i] * e[i] / count;
+          to[i] += e[i] * e[i];
         });
       }
-      for_each_index({0, range.size()}, [=](std::int64_t i) { to[i] = std::sqrt(to[i]); });
+      for_each_index({0, range.size()}, [=](std::int64_t i) { to[i] = std::sqrt(to[i] * share); });
     });
   });
   return out;
 }
 
-Fresh<double> pooled_stddevs(const double* truth, const Fresh<double>& own) {
+// `own` becomes the peak, if the few samples' σ is made `longer`.
+Tensor pool(const double* truth, const Fresh<double>& own, double longer) {
   const Tensor typical = contiguous(arrays::typical_size(own.tensor));
   const float* usual = data_of<float>(typical);
-  const auto binade = [&](std::int64_t i) {
-    return std::bit_cast<std::uint32_t>(static_cast<float>(std::abs(truth[i])) / usual[i]) >> 23 &
-           255;
-  };
-  std::array<double, 256> sizes{};
-  std::array<double, 256> counts{};
   const std::int64_t count = typical.numel();
-  for (std::int64_t i = 0; i < count; ++i) {
-    if (!(usual[i] > 0)) continue;
-    sizes[binade(i)] += square(own.data[i] / usual[i]);
-    ++counts[binade(i)];
-  }
-  for (std::size_t k = 0; k < sizes.size(); ++k)
-    sizes[k] = std::sqrt(sizes[k] / std::max(counts[k], 1.0));
-  Fresh<double> out = allocate<double>(typical.shape());
-  parallel_for(count, elementwise_grain, [&](Range range) {
-    for (std::int64_t i = range.begin; i < range.end; ++i)
-      out.data[i] = usual[i] * sizes[binade(i)];
+  constexpr std::size_t none = 256;
+  std::vector<std::uint16_t> binades(count);
+  // Neighbours add to different totals, and so do not wait for each other.
+  std::array<std::array<std::array<double, 2>, none + 1>, 4> totals{};
+  for_each_chunk({0, count}, [&](Range range) {
+    Chunk<double> shares;
+    for_each_index(range, [=, binade = binades.data(), share = shares.data()](std::int64_t i) {
+      const auto bits =
+          std::bit_cast<std::uint32_t>(static_cast<float>(std::abs(truth[i])) / usual[i]);
+      binade[i] = usual[i] > 0 ? bits >> 23 & 255 : none;
+      share[i - range.begin] = square(own.data[i] / usual[i]);
+    });
+    for (std::int64_t i = range.begin; i < range.end; ++i) {
+      totals[i & 3][binades[i]][0] += shares[i - range.begin];
+      ++totals[i & 3][binades[i]][1];
+    }
   });
-  return out;
+  std::array<double, none + 1> sizes{};
+  for (std::size_t k = 0; k < none; ++k) {
+    const auto all = [&](int j) {
+      return totals[0][k][j] + totals[1][k][j] + totals[2][k][j] + totals[3][k][j];
+    };
+    sizes[k] = std::sqrt(all(0) / std::max(all(1), 1.0));
+  }
+  const Fresh<double> out = allocate<double>(typical.shape());
+  parallel_for(count, elementwise_grain, [&](Range range) {
+    for (std::int64_t i = range.begin; i < range.end; ++i) {
+      const double pooled = usual[i] * sizes[binades[i]];
+      out.data[i] = std::max(own.data[i], pooled);
+      own.data[i] = std::max(own.data[i] * longer, pooled);
+    }
+  });
+  return out.tensor;
 }
 
 // Of each sample with the next, and with itself: as they are, and in units of σ.
@@ -155,21 +171,15 @@ void find_shares(const std::vector<Reader>& samples, Scatter& found) {
 Scatter scatter_of(const Tensor& truth, const std::vector<Tensor>& errors) {
   const std::vector<double> unshared(truth.numel() / row_length(truth));
   if (errors.empty() || truth.numel() == 0) {
-    const Tensor none = contiguous(zeros(truth.shape(), DType::f64));
+    const Tensor none = bounds::Bounded(truth).worst();
     return {none, none, unshared};
   }
   const std::vector<Reader> samples(errors.begin(), errors.end());
   const Tensor values = contiguous(truth);
   const Fresh<double> peak = own_stddevs(truth.shape(), samples);
-  const Fresh<double> stddev = pooled_stddevs(data_of<double>(values), peak);
   const double z = element_limit(truth.numel());
   const double longer = students_limit(z, full_samples) / z;
-  for_each_index({0, truth.numel()}, [=, own = peak.data, pooled = stddev.data](std::int64_t i) {
-    const double both = std::max(own[i], pooled[i]);
-    own[i] = std::max(own[i] * longer, pooled[i]);
-    pooled[i] = both;
-  });
-  Scatter found{stddev.tensor, peak.tensor, unshared};
+  Scatter found{pool(data_of<double>(values), peak, longer), peak.tensor, unshared};
   find_shares(samples, found);
   return found;
 }

@@ -33,6 +33,11 @@ Tensor floats(const Tensor& x, const Shape& shape) {
   return contiguous(broadcast_to(cast(x, DType::f32), shape));
 }
 
+bool has_nan(const Tensor& x) {
+  const Reader reader = floats_of(is_transposed(x) ? transpose(x) : x);
+  return std::isnan(sum_of_squares(reader, {0, x.numel()}));
+}
+
 bool fits_in(const Tensor& values, DType dtype) {
   constexpr std::int64_t at_once = 1 << 20;
   if (!is_narrow(dtype)) return false;

@@ -21,6 +21,10 @@ namespace goldshard::arrays {
   return x * x;
 }
 
+[[nodiscard]] inline bool same(double a, double b) {
+  return a == b || (std::isnan(a) && std::isnan(b));
+}
+
 /// The size of a sum of independent terms of these sizes.
 template <class... Doubles>
 [[nodiscard]] double in_quadrature(Doubles... sizes) {
@@ -30,6 +34,7 @@ template <class... Doubles>
 [[nodiscard]] inline bool is_narrow(DType dtype) {
   return dtype == DType::f16 || dtype == DType::bf16;
 }
+[[nodiscard]] bool has_nan(const Tensor& x);
 /// Whether `dtype` has 16 bits, and holds all of the f32 `values`.
 [[nodiscard]] bool fits_in(const Tensor& values, DType dtype);
 

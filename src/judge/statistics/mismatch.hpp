@@ -89,6 +89,13 @@ inline const Mismatch misplaced{Mismatch::Test::shape, HUGE_VAL, 0, HUGE_VAL};
 /// The same for values that were stored as `dtype`. They also fail if they were cut off, not
 /// rounded.
 [[nodiscard]] Mismatch mismatch(const Tensor& actual, const Expectation& expected, DType dtype);
+/// Its two further steps. No change shows that would be rounded away.
+[[nodiscard]] Mismatch stored_as(Mismatch found, DType dtype);
+[[nodiscard]] Mismatch unless_cut(Mismatch found, const Tensor& actual, const Tensor& right,
+                                  DType dtype);
+/// `actual` in f64. Where it equals `ours` and is beyond the worst case, it has the true value.
+[[nodiscard]] Tensor with_ours_as_true(const Tensor& actual, const Tensor& ours,
+                                       const Expectation& expected);
 /// Any difference fails, even that between -0 and +0.
 [[nodiscard]] Mismatch bitwise_mismatch(const Tensor& actual, const Tensor& expected);
 
@@ -97,6 +104,11 @@ inline const Mismatch misplaced{Mismatch::Test::shape, HUGE_VAL, 0, HUGE_VAL};
 /// is.
 [[nodiscard]] Mismatch likeness(const Tensor& actual, const Tensor& right, const Tensor& mistaken,
                                 DType dtype);
+
+/// Whether the likeness of a part of a tensor is so low that the rest need not be tested.
+[[nodiscard]] inline bool is_plainly_unlike(const Mismatch& found) {
+  return found.ratio > 0 && found.ratio <= 0.4;
+}
 
 /// The rank of a kernel's result, which has none.
 inline constexpr int no_rank = -1;

@@ -16,10 +16,11 @@ using arrays::square;
 constexpr std::int64_t growth = 8;
 
 template <bool in_stddevs>
-void add_elements(const RowTests::Elements& all, bool is_vector, RowTests::Sums& sums) {
+RowTests::Sums sums_of(const RowTests::Elements& all, Range part, bool is_vector) {
   // A vector may be too short to average out the error of a sampled σ.
   const double* leaning = (is_vector ? all.peak : all.error_stddev).data();
-  const auto terms = [&all, leaning](std::int64_t i) {
+  const auto terms = [&all, leaning, first = part.begin](std::int64_t i) {
+    i += first;
     const double counts = all.error_stddev[i] > 0 ? 1 : 0;
     const double unit = in_stddevs ? 1 / (all.error_stddev[i] + (1 - counts)) : 1;
     const double value = unit * all.value[i];
@@ -37,11 +38,10 @@ void add_elements(const RowTests::Elements& all, bool is_vector, RowTests::Sums&
         in_row};
   };
   const auto [count, values, errors, variance, in_all, in_row, lean, lean_variance, lean_in_all,
-              lean_bias, lean_in_row, top_peak, top_in_row] = totals_of<11, 2>(all.size, terms);
-  const double of_row = is_vector ? square(top_in_row) : sums.of_row + in_row;
-  sums += {count,  values, errors,        variance,    in_all,   square(top_peak),
-           of_row, lean,   lean_variance, lean_in_all, lean_bias};
-  sums.lean_in_row += lean_in_row;
+              lean_bias, lean_in_row, top_peak, top_in_row] = totals_of<11, 2>(part.size(), terms);
+  const double of_row = is_vector ? square(top_in_row) : in_row;
+  return {count,  values, errors,        variance,    in_all,    square(top_peak),
+          of_row, lean,   lean_variance, lean_in_all, lean_bias, lean_in_row};
 }
 
 }  // namespace
@@ -59,16 +59,24 @@ void RowTests::Sums::operator+=(const Sums& other) {
 // A vector has no rows that share errors, and is tested only as a whole.
 RowTests::RowTests(const Shape& shape, double drift, bool knows_rows)
     : rows_(shape.begin(), shape.end() - (shape.empty() ? 0 : 1)),
-
       drift_(drift),
       knows_rows_(knows_rows),
       row_limit_(element_limit(numel(rows_))) {
   for (const std::int64_t size : rows_) slabs_.emplace_back(shape.back() == 0 ? 0 : size);
 }
 
-void RowTests::gather(const Elements& elements, Views& row) const {
-  add_elements<false>(elements, rows_.empty(), row[0]);
-  add_elements<true>(elements, rows_.empty(), row[1]);
+void RowTests::gather(const Elements& elements, Range part, Views& row) const {
+  extend(row, {sums_of<false>(elements, part, rows_.empty()),
+               sums_of<true>(elements, part, rows_.empty())});
+}
+
+void RowTests::extend(Views& row, const Views& more) const {
+  for (std::size_t view = 0; view < 2; ++view) {
+    const double of_row = row[view].of_row + more[view].of_row;
+    row[view] += more[view];
+    row[view].lean_in_row += more[view].lean_in_row;
+    if (!rows_.empty()) row[view].of_row = of_row;
+  }
 }
 
 template <class Name>

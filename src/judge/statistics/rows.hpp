@@ -12,7 +12,7 @@ namespace goldshard {
 /// multiple of the values. They are made of each row, of blocks along each other axis, and of all.
 class RowTests {
  public:
-  /// Some of a row's elements, with the fields of an `Expectation`. One that does not count has
+  /// Some elements, with the fields of an `Expectation`. One that does not count has
   /// zeros in all.
   struct Elements {
     Chunk<double> value;
@@ -51,8 +51,10 @@ class RowTests {
   /// Unless `knows_rows`, `in_row` is a guess on the safe side, which a whole tensor does not need.
   RowTests(const Shape& shape, double drift, bool knows_rows);
 
-  /// Adds some of a row's elements to its sums, on any thread. A vector may be cut into any rows.
-  void gather(const Elements& elements, Views& row) const;
+  /// Adds a part of those elements, which lies in one row, to that row's sums, on any thread.
+  void gather(const Elements& elements, Range part, Views& row) const;
+  /// Adds the sums of more of the same row.
+  void extend(Views& row, const Views& more) const;
   void add_row(std::int64_t index, Views row);
   /// The test that comes closest to failing, with the best resolution of any.
   [[nodiscard]] Mismatch finish();

@@ -86,7 +86,7 @@ def _rank(
     while slack:
         slack = yield place_all(results, expected, slack)
     for result in filter(None, results.values()):
-        result.truth = torch.empty(0)  # The replays need its memory.
+        result.truth, result.ours = torch.empty(0), None  # The replays need its memory.
     yield trace_of(recording, results)
 
 

@@ -22,7 +22,6 @@ BYTE_MOVES = kinds.CASTS | words("_chunk_cat cat clone split_with_sizes_copy sta
 # Their ops are made of copies and of calls to a process group.
 COLLECTIVES = words("_c10d_functional _c10d_functional_autograd _dtensor")
 COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
-PRODUCTS = aten.mm.default, aten.addmm.default, aten.bmm.default
 MASK = 1e30  # Values beyond it are masks, whatever their dtype's limit.
 
 
@@ -74,14 +73,6 @@ class Recording(Wide):
     def note_loss(self, what: str, dtype: torch.dtype) -> None:
         if dtype.to_real().itemsize < 8:
             self.remarks.losses[f"{self.places.now()}: {what}."] = torch.finfo(dtype).eps
-
-    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """A product's values will come from f64, so one of no terms gives all that is needed."""
-        if op in PRODUCTS and has_floats(args[-1]):
-            *rest, a, b = args
-            if a.ndim == b.ndim > 1 and a.size(-1) == b.size(-2):
-                args = *rest, a[..., :0], b[..., :0, :]
-        return op(*args, **kwargs)
 
     def line(self) -> str:
         return ""  # `wheres` has more.

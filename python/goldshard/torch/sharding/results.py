@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from goldshard import _core
 from goldshard.torch.kinds import Kind
+from goldshard.torch.noise import perturb
 from goldshard.torch.sharding.recording import MASK, Recording
 from goldshard.torch.tape import Replay, Result, Step, as_reals
 
@@ -35,7 +36,7 @@ class Shaken(Replay):
             row = as_reals(x.as_strided([x.numel()], [1])).numpy()
             # A mask absorbs what is added to it. With noise, it would choose among a row of them.
             masks = row[at := np.abs(row) >= MASK]
-            _core.perturb(row, _core.Source.terms, "f64", 1, self.seed)
+            perturb(x, x, _core.Source.terms, "f64", 1, self.seed)
             row[at] = masks
 
 

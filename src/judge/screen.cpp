@@ -1,0 +1,173 @@
+// Most results are right, and to show that takes much less than to explain a failure. This can only
+// pass a result. Whatever it doubts is judged again, whole.
+//
+// 1. A few rows in the middle must pass, and be plainly unlike each telltale mistake.
+// 2. Rows that have our own bits are right, and need no formula. In 16 bits, most rows of a careful
+//    kernel have them.
+// 3. The formula's other rows go to the tests while they are in cache, and are then dropped.
+// 4. A matrix product leaves out the two further products that only widen its tolerance. What
+// passes
+//    within less is right, and the rows of step 1 give the resolution.
+
+#include "judge/screen.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "core/indexing.hpp"
+#include "core/text.hpp"
+#include "judge/output_judge.hpp"
+#include "judge/statistics/arrays.hpp"
+#include "judge/statistics/examination.hpp"
+#include "judge/statistics/narrow.hpp"
+
+namespace goldshard {
+namespace {
+
+// Below this, the sample is too large a part of the work.
+constexpr std::int64_t least_elements = 4 * usual_tile;
+
+Tensor part_of(const Tensor& whole, const Strip& strip) {
+  const Tensor& like = strip.fields[0];
+  return reshape(slice(reshape(whole, {-1}), 0, {strip.first, strip.first + like.numel()}),
+                 like.shape());
+}
+
+// What each telltale mistake gives for those rows.
+std::vector<NamedTensors> telltales(const Op& op, const Tiling& tiling, Range rows) {
+  std::vector<NamedTensors> all;
+  for (const OpCall& part : tiling.calls({rows})) {
+    std::size_t i = 0;
+    for (const Mistake& mistake : mistakes_of(op, part, {})) {
+      if (!mistake.is_telltale || part.settings.allowed.contains(mistake.cause)) continue;
+      if (all.size() == i) all.emplace_back();
+      for (const auto& [name, x] : mistake.outcome(part.in_f32())) {
+        if (const auto [so_far, is_first] = all[i].emplace(name, x); !is_first)
+          so_far->second = concatenate({so_far->second, x}, -1);
+      }
+      ++i;
+    }
+  }
+  return all;
+}
+
+bool is_unlike_all(const Strip& strip, const Tensor& actual, const std::vector<NamedTensors>& wrong,
+                   DType dtype) {
+  const Tensor& right = strip.fields[0];
+  const auto is_unlike = [&](const Tensor& mistaken) {
+    return is_plainly_unlike(likeness(actual, right, reshape(mistaken, right.shape()), dtype));
+  };
+  return (!arrays::is_narrow(dtype) || is_unlike(truncated(right, dtype))) &&
+         std::all_of(wrong.begin(), wrong.end(), [&](const NamedTensors& outcome) {
+           return !outcome.contains(strip.name) || is_unlike(outcome.at(strip.name));
+         });
+}
+
+class Screen {
+ public:
+  Screen(const Op& op, const OpCall& call, const NamedTensors& kernel, const NamedTensors& ours,
+         const DTypeOf& dtype_of)
+      : op_(op), call_(call), ours_(ours), dtype_of_(dtype_of) {
+    for (const auto& [name, x] : kernel) kernel_[name] = contiguous(x);
+  }
+
+  // `quick` has the same rows as `tiling`, and may understate their errors.
+  void add(const Tiling& tiling, const Tiling& quick, Screened& found) const {
+    const Finish finish = [&](const std::string& name, const Bounded& x) {
+      return sizes_of(x, dtype_of_(name));
+    };
+    const std::int64_t rows = numel(tiling.rows);
+    const std::int64_t few = std::min(ceil_div(rows, 32), tiling.at_once);
+    const Range sample{(rows - few) / 2, (rows + few) / 2};
+    const std::vector<NamedTensors> wrong = telltales(op_, tiling, sample);
+    std::map<std::string, double> sampled;  // Resolutions.
+    std::map<std::string, Examination> tests;
+    bool has_sums = false;
+    for (const Strip& strip : strips_of(op_, tiling, {sample}, finish)) {
+      has_sums = has_sums || tiling.sums.contains(strip.name);
+      if (tiling.sums.contains(strip.name)) continue;
+      const Tensor& whole = kernel_.at(strip.name);
+      const Tensor actual = part_of(whole, strip);
+      const Mismatch own = mismatch(actual, expectation_of(strip.fields));
+      if (own.fails() || own.resolution == 0 ||
+          !is_unlike_all(strip, actual, wrong, dtype_of_(strip.name)))
+        return;
+      sampled[strip.name] = own.resolution;
+      tests.try_emplace(strip.name, whole.shape(), 0, true);
+    }
+    if (tests.empty()) return;
+
+    const auto measure = [&](const Strip& strip) {
+      return tests.at(strip.name)
+          .measure(strip.first, part_of(kernel_.at(strip.name), strip),
+                   expectation_of(strip.fields));
+    };
+    const Rows open = has_sums ? Rows{{0, rows}} : rows_to_judge(names_in(sampled), rows, sample);
+    found.sums.merge(for_each_strip(op_, call_, quick, open, finish, measure));
+    for (auto& [name, test] : tests) {
+      Mismatch all = stored_as(test.finish(), dtype_of_(name));
+      if (call_.placement.sums.understates)
+        all.resolution = std::max(all.resolution, sampled[name]);
+      if (!all.fails() && !all.shows_nothing()) found.passed[name] = all;
+    }
+  }
+
+ private:
+  // The sample, and those in which any of these results lacks our bits. The tests take whole rows
+  // of the last axis, and short ones are not worth taking alone.
+  [[nodiscard]] Rows rows_to_judge(const std::vector<std::string>& names, std::int64_t rows,
+                                   Range sample) const {
+    std::int64_t run = 1;
+    std::vector<std::pair<Tensor, Tensor>> pairs;
+    for (const std::string& name : names) {
+      const Tensor& x = kernel_.at(name);
+      if (x.dtype() != ours_.at(name).dtype()) return {{0, rows}};
+      pairs.emplace_back(x, contiguous(ours_.at(name)));
+      const std::int64_t width = x.ndim() < 2 ? 1 : x.size(-1);
+      run = std::lcm(run, ceil_div(width, x.numel() / rows));
+    }
+    std::int64_t widest = 1;
+    for (const auto& pair : pairs) widest = std::max(widest, pair.first.numel() / rows);
+    run *= ceil_div(chunk_size, run * widest);
+
+    Rows open;
+    for (std::int64_t first = 0; first < rows; first += run) {
+      const Range own{first, std::min(first + run, rows)};
+      const auto differs = [&](const std::pair<Tensor, Tensor>& pair) {
+        const std::int64_t bytes = pair.first.byte_count() / rows;
+        return std::memcmp(data_of<char>(pair.first) + first * bytes,
+                           data_of<char>(pair.second) + first * bytes, own.size() * bytes) != 0;
+      };
+      const bool is_sampled = own.begin < sample.end && sample.begin < own.end;
+      if (!is_sampled && std::none_of(pairs.begin(), pairs.end(), differs)) continue;
+      if (open.empty() || open.back().end < first) open.push_back(own);
+      open.back().end = own.end;
+    }
+    return open;
+  }
+
+  const Op& op_;
+  const OpCall& call_;
+  NamedTensors kernel_;
+  const NamedTensors& ours_;
+  const DTypeOf& dtype_of_;
+};
+
+}  // namespace
+
+Screened screen(const Op& op, OpCall call, const NamedTensors& kernel, const NamedTensors& ours,
+                const DTypeOf& dtype_of) {
+  const auto is_large = [](const auto& named) { return named.second.numel() >= least_elements; };
+  if (std::none_of(kernel.begin(), kernel.end(), is_large) || !op.codes.empty()) return {};
+  const std::vector<Tiling> in_full = tilings_of(op, call);
+  if (in_full.empty()) return {};
+  call.placement.sums.understates = op.name == "matmul";
+  const std::vector<Tiling> quick = tilings_of(op, call);
+  const Screen each(op, call, kernel, ours, dtype_of);
+  Screened found;
+  for (std::size_t k = 0; k < quick.size(); ++k) each.add(in_full[k], quick[k], found);
+  return found;
+}
+
+}  // namespace goldshard

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "judge/ops/tiles.hpp"
+#include "judge/statistics/mismatch.hpp"
+
+namespace goldshard {
+
+/// What a quick pass over a large call has found. Results that it has in neither need the formula.
+struct Screened {
+  /// Of those that plainly pass.
+  std::map<std::string, Mismatch> passed = {};
+  /// The `sizes_of` sums over the rows, which are small.
+  std::map<std::string, Fields> sums = {};
+};
+
+/// The dtype in which a result is judged.
+using DTypeOf = std::function<DType(const std::string&)>;
+
+[[nodiscard]] Screened screen(const Op& op, OpCall call, const NamedTensors& kernel,
+                              const NamedTensors& ours, const DTypeOf& dtype_of);
+
+}  // namespace goldshard

@@ -1,0 +1,146 @@
+#include "judge/screen.hpp"
+
+#include <goldshard/tensor/elementwise.hpp>
+#include <goldshard/tensor/reductions.hpp>
+
+#include "judge/op_verdicts.hpp"
+#include "judge/progress.hpp"
+#include "judge/statistics/narrow.hpp"
+#include "support/checks.hpp"
+#include "support/plain_kernels.hpp"
+
+namespace goldshard::test {
+
+namespace {
+
+constexpr std::int64_t rows = 330;
+constexpr std::int64_t width = 400;
+
+Tensor drawn(const Shape& shape, const char* name, DType dtype) {
+  return cast(noise(shape, name), dtype);
+}
+
+// `x` with one element, or one row, times a factor.
+Tensor scaled(const Tensor& x, Range elements, double factor) {
+  std::vector<double> values = x.to_vector();
+  for (std::int64_t i = elements.begin; i < elements.end; ++i) values[i] *= factor;
+  return {x.shape(), values, x.dtype()};
+}
+
+struct Case {
+  Op op;
+  OpCall call;
+  NamedTensors ours = run_op(op, call);
+
+  Case(const std::string& name, const NamedTensors& inputs)
+      : op(find_op(name)), call(read_call(op, as_source(inputs), {})) {}
+
+  [[nodiscard]] Screened screened(const NamedTensors& kernel) const {
+    OpCall some = call;
+    for (const auto& [name, x] : kernel) some.wanted.insert(name);
+    return screen(op, some, kernel, ours, [&](const std::string&) { return call.dtype; });
+  }
+  [[nodiscard]] bool passes(const Tensor& out) const {
+    return screened({{"out", out}}).passed.contains("out");
+  }
+  // With the whole formula at once.
+  [[nodiscard]] Mismatch thoroughly(const std::string& name, const Tensor& x) const {
+    const auto finish = [&](const std::string&, const Bounded& y) {
+      return sizes_of(y, call.dtype);
+    };
+    return mismatch(x, expectation_of(formula_in_tiles(op, call, finish).at(name)), call.dtype);
+  }
+};
+
+}  // namespace
+
+TEST_CASE("the screen finds what the tests of a whole tensor find") {
+  const Case norm("rms_norm", {{"x", noise({rows, width}, "x")},
+                               {"weight", noise({width}, "weight")},
+                               {"out.grad", noise({rows, width}, "dy")}});
+  const Screened found = norm.screened(norm.ours);
+  CHECK(found.sums.contains("weight.grad"));
+  for (const char* name : {"out", "x.grad"}) {
+    const Mismatch whole = norm.thoroughly(name, norm.ours.at(name));
+    CHECK(found.passed.at(name).worst == whole.worst);
+    CHECK(found.passed.at(name).ratio == doctest::Approx(whole.ratio));
+    CHECK(found.passed.at(name).resolution / whole.resolution == doctest::Approx(1));
+  }
+}
+
+TEST_CASE("the screen skips rows that have our bits, and misses no fault in another") {
+  for (const Shape& shape : {Shape{rows, width}, Shape{rows * width}, Shape{rows * 50, 8}}) {
+    CAPTURE(shape.size());
+    const Case silu("silu", {{"x", drawn(shape, "x", DType::bf16)}});
+    const Tensor& out = silu.ours.at("out");
+    std::int64_t tiles = 0;
+    const Progress progress([&](std::int64_t, std::int64_t all, const char*) { tiles = all; });
+    CHECK(silu.passes(out));
+    CHECK(tiles == 1);
+    for (const std::int64_t i : {std::int64_t{0}, std::int64_t{40'001}, rows * width - 1})
+      CHECK(!silu.passes(scaled(out, {i, i + 1}, 1.1)));
+    // No single element shows this.
+    const Tensor leaning = scaled(out, {2000, 30'000}, 1.006);
+    CHECK(silu.thoroughly("out", leaning).outliers == 0);
+    CHECK(!silu.passes(leaning));
+  }
+}
+
+TEST_CASE("the screen passes no telltale mistake, though it is within the tolerance") {
+  const Tensor x = drawn({rows, width}, "x", DType::bf16);
+  const Case gelu("gelu", {{"x", x}});
+  CHECK(gelu.passes(gelu.ours.at("out")));
+  CHECK(!gelu.passes(out_of("gelu_tanh", {{"x", x}})));
+  const Tensor wide = out_of("gelu", {{"x", cast(x, DType::f32)}});
+  CHECK(!gelu.passes(cast(truncated(wide, DType::bf16), DType::bf16)));
+}
+
+TEST_CASE("a product's quick tolerance is never above the whole one, nor its resolution finer") {
+  const Case product("matmul", {{"a", noise({rows, 24}, "a")}, {"b", noise({24, width}, "b")}});
+  OpCall quick = product.call;
+  quick.placement.sums.understates = true;
+  const Bounded low = product.op.formula(quick).at("out");
+  const Bounded full = product.op.formula(product.call).at("out");
+  for (std::size_t i = 0; i < full.fields().size(); ++i)
+    CHECK(all(less_equal(low.fields()[i], full.fields()[i])));
+
+  const Tensor& out = product.ours.at("out");
+  const double resolution = product.screened({{"out", out}}).passed.at("out").resolution;
+  CHECK(product.thoroughly("out", scaled(out, {0, out.numel()}, 1 + 1.1 * resolution)).fails());
+  CHECK(!product.passes(scaled(out, {width, 2 * width}, 1.0001)));
+}
+
+TEST_CASE("each op's tiles have the values and errors of the whole") {
+  const auto x = [](const Shape& shape, const char* name) { return noise(shape, name); };
+  const Tensor ids({2, 4}, {9, 0, 3, 9, 9, 1, 3, 7}, DType::i64);
+  const std::vector<Case> cases{
+      {"embedding", {{"weight", x({11, 6}, "w")}, {"ids", ids}, {"out.grad", x({2, 4, 6}, "dy")}}},
+      {"rotary", {{"x", x({2, 4, 3, 4}, "x")}, {"out.grad", x({2, 4, 3, 4}, "dy")}}},
+      {"rotary", {{"x", x({2, 4, 3, 4}, "x")}, {"positions", ids}}},
+      {"matmul",
+       {{"a", x({2, 140, 3}, "a")},
+        {"b", x({3, 260}, "b")},
+        {"bias", x({260}, "c")},
+        {"out.grad", x({2, 140, 260}, "dy")}}},
+      {"matmul",
+       {{"a", x({3, 1, 160, 2}, "a")},
+        {"b", x({3, 1, 2, 260}, "b")},
+        {"bias", x({260}, "c")},
+        {"out.grad", x({3, 1, 160, 260}, "dy")}}}};
+  for (const Case& each : cases) {
+    CAPTURE(each.op.name);
+    const auto tiled = formula_in_tiles(
+        each.op, each.call,
+        [](const std::string&, const Bounded& y) {
+          return Fields{y.value(), y.variance(), y.in_all()};
+        },
+        20);
+    for (const auto& [name, whole] : each.op.formula(each.call)) {
+      CHECK(relative_error(tiled.at(name)[0], whole.value()) < 1e-14);
+      CHECK(relative_error(tiled.at(name)[1], whole.variance()) < 1e-12);
+      CHECK(relative_error(tiled.at(name)[2], whole.in_all()) < 1e-2);
+    }
+  }
+}
+
+}  // namespace goldshard::test
