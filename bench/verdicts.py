@@ -16,7 +16,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import safetensors.torch
 import torch
@@ -140,12 +139,12 @@ class Bench:
         return bool(re.search(self.options.only, " ".join(words)))
 
     def ratio(self, ours: Work, peer: Work, own: Work | None = None) -> str:
-        """Without the time of the kernel's `own` run."""
-        ratios = [
-            (seconds(ours) - (seconds(own) if own else 0)) / seconds(peer)
-            for _ in range(self.options.rounds)
+        """Of the least times, without that of the kernel's `own` run."""
+        rounds = [
+            [seconds(x) if x else 0 for x in (ours, own, peer)] for _ in range(self.options.rounds)
         ]
-        return f"{median(ratios):.1f}"
+        total, kernel, theirs = map(min, zip(*rounds, strict=True))
+        return f"{(total - kernel) / theirs:.1f}"
 
     def op_row(self, op: str, function: Function, inputs: Tensors, dtype: str) -> list[str]:
         inputs = leaves(inputs, DTYPES[dtype])
@@ -247,7 +246,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1536)
     parser.add_argument("--width", type=int, default=2048, help="a multiple of 64")
     parser.add_argument("--dtypes", default="bf16,f32")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="put the tables into the docs")
     options = parser.parse_args()
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})

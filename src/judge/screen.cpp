@@ -25,9 +25,6 @@
 namespace goldshard {
 namespace {
 
-// Below this, the sample is too large a part of the work.
-constexpr std::int64_t least_elements = 4 * usual_tile;
-
 Tensor part_of(const Tensor& whole, const Strip& strip) {
   const Tensor& like = strip.fields[0];
   return reshape(slice(reshape(whole, {-1}), 0, {strip.first, strip.first + like.numel()}),
@@ -88,6 +85,7 @@ class Screen {
       has_sums = has_sums || tiling.sums.contains(strip.name);
       if (tiling.sums.contains(strip.name)) continue;
       const Tensor& whole = kernel_.at(strip.name);
+      if (whole.shape() != strip.whole) return;
       const Tensor actual = part_of(whole, strip);
       const Mismatch own = mismatch(actual, expectation_of(strip.fields));
       if (own.fails() || own.resolution == 0 ||
@@ -122,7 +120,7 @@ class Screen {
     std::vector<std::pair<Tensor, Tensor>> pairs;
     for (const std::string& name : names) {
       const Tensor& x = kernel_.at(name);
-      if (x.dtype() != ours_.at(name).dtype()) return {{0, rows}};
+      if (!ours_.contains(name) || x.dtype() != ours_.at(name).dtype()) return {{0, rows}};
       pairs.emplace_back(x, contiguous(ours_.at(name)));
       const std::int64_t width = x.ndim() < 2 ? 1 : x.size(-1);
       run = std::lcm(run, ceil_div(width, x.numel() / rows));
@@ -158,7 +156,7 @@ class Screen {
 
 Screened screen(const Op& op, OpCall call, const NamedTensors& kernel, const NamedTensors& ours,
                 const DTypeOf& dtype_of) {
-  const auto is_large = [](const auto& named) { return named.second.numel() >= least_elements; };
+  const auto is_large = [](const auto& named) { return named.second.numel() >= least_sampled; };
   if (std::none_of(kernel.begin(), kernel.end(), is_large) || !op.codes.empty()) return {};
   const std::vector<Tiling> in_full = tilings_of(op, call);
   if (in_full.empty()) return {};
@@ -168,6 +166,13 @@ Screened screen(const Op& op, OpCall call, const NamedTensors& kernel, const Nam
   Screened found;
   for (std::size_t k = 0; k < quick.size(); ++k) each.add(in_full[k], quick[k], found);
   return found;
+}
+
+bool plainly_passes(const Op& op, OpCall call, const Tensor& out) {
+  call.wanted = {"out"};
+  const auto dtype_of = [&](const std::string&) { return out.dtype(); };
+  return out.dtype() == call.dtype &&
+         !screen(op, call, {{"out", out}}, {}, dtype_of).passed.empty();
 }
 
 }  // namespace goldshard

@@ -19,4 +19,7 @@ using DTypeOf = std::function<DType(const std::string&)>;
 [[nodiscard]] Screened screen(const Op& op, OpCall call, const NamedTensors& kernel,
                               const NamedTensors& ours, const DTypeOf& dtype_of);
 
+/// The same without running the op, which is half of the work on a matrix product.
+[[nodiscard]] bool plainly_passes(const Op& op, OpCall call, const Tensor& out);
+
 }  // namespace goldshard

@@ -12,7 +12,9 @@
 #include "io/status_line.hpp"
 #include "judge/memory_estimate.hpp"
 #include "judge/op_report.hpp"
+#include "judge/ops/options.hpp"
 #include "judge/progress.hpp"
+#include "judge/screen.hpp"
 #include "python/binding.hpp"
 
 namespace goldshard::python {
@@ -88,6 +90,16 @@ void bind_verdicts(nb::module_& module) {
         StatusLine status;
         const Progress progress(std::bind_front(&StatusLine::count_if_due, &status));
         return judge(op, inputs, results, options_of(op, inputs, options, OpWork::judge));
+      },
+      computes);
+  module.def(
+      "plainly_passes",
+      [](const std::string& name, const NamedTensors& inputs, const Tensor& out,
+         const Words& words) {
+        const OpSettings settings =
+            settings_for(name, options_of(name, inputs, words, OpWork::judge));
+        const Op op = find_op(name, settings);
+        return plainly_passes(op, read_call(op, source_of("inputs", inputs), settings), out);
       },
       computes);
   nb::class_<StatusLine>(module, "StatusLine")

@@ -9,7 +9,8 @@ import torch
 
 from goldshard import _core
 from goldshard._arrays import to_tensor
-from goldshard._ops import Verdict, judge
+from goldshard._ops import Verdict, judge, tensors_of
+from goldshard._options import words as flags
 from goldshard.torch import attention, draws, forms, grants, kinds, ties
 from goldshard.torch.calls import (
     Call,
@@ -29,7 +30,7 @@ from goldshard.torch.tape import Result, Tape, as_reals
 from goldshard.torch.wide import Wide, recorded
 
 LARGEST = 1 << 26  # Elements of a tensor in a call that does not fall into blocks.
-PASS = Verdict({}, "PASS: the values are equal.", "pass")
+PASS = Verdict({}, "PASS: rounding explains every difference.", "pass")
 # They give a Python number or truth value.
 READERS = ("_local_scalar_dense", "allclose", "equal", "is_nonzero")
 UNEQUAL = "Its integers differ in their last digits."
@@ -307,6 +308,13 @@ def judge_call(call: Call, terms: Terms) -> Verdict:
     if is_random(call) and call.name != "native_dropout":
         raise call.refuse("it is random")
     if entry := entry_for(call):
+        if entry.op == "matmul" and _core.plainly_passes(
+            entry.op,
+            tensors_of(entry.inputs),
+            to_tensor(entry.results["out"]),
+            flags(entry.options),
+        ):
+            return PASS
         verdict = judge(entry.op, entry.inputs, entry.results, allow=terms.allow, **entry.options)
         habit = grants.habit_of(call)
         if (

@@ -6,7 +6,9 @@
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
+#include <goldshard/testing/same_bits.hpp>
 
+#include "core/indexing.hpp"
 #include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "judge/bounds/rules.hpp"
@@ -90,14 +92,29 @@ class Tolerances {
 
   [[nodiscard]] Expectation whole() const { return of({0, truth_.numel()}, claim_.truth.shape()); }
 
-  // The tests, on a few elements at a time.
-  [[nodiscard]] Mismatch mismatch_of(const Tensor& theirs) const {
-    const Tensor flat = reshape(theirs, {theirs.numel()});
+  // The tests, on a few rows at a time. Rows that have the bits of `ours` are right, so a pass
+  // needs only a sample of them, for its resolution.
+  [[nodiscard]] Mismatch mismatch_of(const Tensor& theirs,
+                                     const std::optional<Tensor>& ours) const {
+    constexpr std::int64_t one_in = 16;
+    const auto flat = [](const Tensor& x) { return reshape(x, {x.numel()}); };
+    const Tensor actual = flat(theirs);
+    const std::int64_t width = theirs.ndim() < 2 ? 1 : row_length(theirs);
+    const std::int64_t run = width * ceil_div(elementwise_grain / 4, width);
+    const bool may_skip = ours && actual.numel() >= std::max(least_sampled, one_in * run);
+    const Tensor rounded = may_skip ? flat(*ours) : actual;
+    std::atomic<bool> has_skipped = false;
     Examination tests(theirs.shape(), latitude_.drift, true);
-    in_order(flat.numel(), elementwise_grain / 4, [&](Range part) {
-      return tests.measure(part.begin, slice(flat, 0, part), of(part, {part.size()}));
+    in_order(actual.numel(), run, [&](Range part) -> Later {
+      const Tensor own = slice(actual, 0, part);
+      if (!may_skip || part.begin / run % one_in == 0 || !same_bits(own, slice(rounded, 0, part)))
+        return tests.measure(part.begin, own, of(part, {part.size()}));
+      has_skipped = true;
+      return [] {};
     });
-    return tests.finish();
+    Mismatch found = tests.finish();
+    const bool stands = found.status() == Status::pass && found.resolution > 0;
+    return has_skipped && !stands ? mismatch_of(theirs, std::nullopt) : found;
   }
 
  private:
@@ -270,7 +287,7 @@ OutputVerdict judge(const Claim& claim, const std::optional<Mistakes>& mistakes)
   };
   const auto first_verdict = [&] {
     if (!mistakes) {
-      const Mismatch found = stored_as(tolerances.mismatch_of(theirs), dtype);
+      const Mismatch found = stored_as(tolerances.mismatch_of(theirs, ours), dtype);
       Evidence brief{no_rank, {}, theirs, {}, unless_cut(found, theirs, truth, dtype)};
       if (is_settled(brief.mismatch, dtype)) {
         const std::optional<Diagnosis> diagnosis = diagnose(brief);

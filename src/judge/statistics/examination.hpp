@@ -7,6 +7,9 @@
 
 namespace goldshard {
 
+/// A tensor of fewer elements is tested whole, since a sample would be too large a part of it.
+inline constexpr std::int64_t least_sampled = 1 << 17;
+
 /// The tests of a tensor that comes in pieces, so that its expectation never has to be held whole.
 class Examination {
  public:
