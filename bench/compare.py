@@ -22,7 +22,6 @@ PARTS = [
     measure.all_reduce,
     measure.verdict,
     measure.scaling,
-    sizes.judges,
     sizes.growth,
 ]
 

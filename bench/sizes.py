@@ -1,24 +1,14 @@
-"""The rows for long sequences, the judges and many ranks. Each is against a run of our own."""
+"""The rows for long sequences and many ranks. Each is against a run of our own."""
 
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from measure import Row
-
-# In another process, since a child's peak memory starts from its parent's.
-WRITE_INPUTS = """
-import sys, torch, safetensors.torch
-path, names, *shape = sys.argv[1:]
-sizes = {name: shape[-1:] if name == "weight" else shape for name in names.split(",")}
-tensors = {name: torch.randn(*map(int, size)).bfloat16() for name, size in sizes.items()}
-safetensors.torch.save_file(tensors, path)
-"""
 
 
 @dataclass(frozen=True)
@@ -37,35 +27,6 @@ def cost(build: Path, arguments: str, *paths: str | Path) -> Cost:
         sys.exit(f"goldshard {arguments} failed")
     seconds = time.perf_counter() - start
     return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
-
-
-def run_and_judge(build: Path, op: str, names: str, shape: str) -> tuple[Cost, Cost]:
-    with tempfile.TemporaryDirectory() as scratch:
-        inputs, results = Path(scratch) / "in", Path(scratch) / "out"
-        subprocess.check_call(
-            [sys.executable, "-c", WRITE_INPUTS, inputs, names, *shape.split("×")]
-        )
-        run = cost(build, f"op {op} --in", inputs, "--out", results)
-        return run, cost(build, f"op {op} --in", inputs, "--against", results)
-
-
-def judges(build: Path) -> Iterator[Row]:
-    for op, names, shape, target in [
-        ("attention", "q,k,v,out.grad", "1×2048×4×64", 4),
-        ("rms_norm", "x,weight,out.grad", "2048×4096", 10),
-    ]:
-        run, judge = run_and_judge(build, op, names, shape)
-        yield Row(f"Judging {op}, {shape}", "`--out`", judge.seconds, run.seconds, target)
-    run, judge = run_and_judge(build, "attention", "q,k,v,out.grad", "1×3200×4×32")
-    work = "Judging attention, 1×3200×4×32, memory"
-    yield Row(work, "`--out`", judge.mebibytes, run.mebibytes, unit="MiB")
-    with tempfile.TemporaryDirectory() as folder:
-        golden = cost(build, "golden --batch 1 --seq 3200 --out", folder)
-        compare = cost(build, "compare", folder, folder)
-    yield Row("`compare`, 1×3200", "`golden`", compare.seconds, golden.seconds, 4)
-    yield Row(
-        "`compare`, 1×3200, memory", "`golden`", compare.mebibytes, golden.mebibytes, unit="MiB"
-    )
 
 
 def growth(build: Path) -> Iterator[Row]:

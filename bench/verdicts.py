@@ -17,13 +17,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import goldshard
 import safetensors.torch
 import torch
 import transformers
-from torch.nn import functional
-
-import goldshard
 from goldshard.torch import assert_like, watch
+from torch.nn import functional
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}

@@ -4,6 +4,10 @@
 
 #include "judge/bounds/running_sums.hpp"
 
+#include <algorithm>
+#include <array>
+#include <cmath>
+
 #include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"

@@ -1,6 +1,7 @@
 // Rotary embeddings: x cos + partner(x) sin, where feature i's partner is i + d/2 among the first
 // d, or its neighbour. Ranks share out the samples.
 
+#include <algorithm>
 #include <cmath>
 
 #include <goldshard/nn/attention.hpp>

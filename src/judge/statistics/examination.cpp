@@ -9,7 +9,11 @@
 #include "judge/statistics/examination.hpp"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <utility>
+
+#include <goldshard/tensor/elementwise.hpp>
 
 #include "core/vectorized.hpp"
 #include "judge/bounds/roundings.hpp"
@@ -24,7 +28,8 @@ std::vector<Reader> readers_of(const Tensor& actual, const Expectation& expected
   std::vector fields{actual, expected.value, expected.error_stddev, expected.peak, expected.in_all};
   if (const auto& detail = expected.detail)
     fields.insert(fields.end(), {detail->worst, detail->in_row});
-  for (Tensor& x : fields) x = broadcast_to(x, actual.shape());
+  for (Tensor& x : fields)
+    x = broadcast_to(is_float(x.dtype()) ? x : cast(x, DType::f64), actual.shape());
   return {fields.begin(), fields.end()};
 }
 
