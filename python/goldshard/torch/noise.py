@@ -98,6 +98,7 @@ class Noise(Replay):
             noisy = self.added(noisy, Source.algorithm, wide) if precision.is_loose else noisy
 
         results = step.compute(args | noisy)
+        del noisy  # They may be large.
         for x in (x for at, x in zip(step.writes, results, strict=False) if at and x is not None):
             if terms and name not in kinds.SCATTERS:
                 self.add(x, Source.product if kinds.is_product(name) else Source.total, wide, terms)
