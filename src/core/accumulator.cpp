@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/lanes.hpp"
+#include "core/vectorized.hpp"
 
 namespace goldshard {
 namespace {
@@ -60,8 +61,10 @@ void Accumulator::add_all(std::span<double> values) {
     add(values.back());
     values = values.first(values.size() - 1);
   }
-  double left = rough_sum(values.data(), std::ssize(values)).magnitude;
-  while (left != 0) add(extract_high_parts(values, left));
+  vectorized([&] {
+    double left = rough_sum(values.data(), std::ssize(values)).magnitude;
+    while (left != 0) add(extract_high_parts(values, left));
+  });
 }
 
 void Accumulator::add(const Accumulator& other) {

@@ -21,32 +21,33 @@ namespace {
 constexpr double margin = 0x1p-40;  // Eight times the estimate's error bound.
 constexpr int block_size = 256;
 
-template <class T>
+template <class T, bool fused = false>
 void approximate(Elementary function, const float* x, T* y, int count) {
   switch (function) {
     case Elementary::exp:
-      for (int i = 0; i < count; ++i) y[i] = series::exp<T>(x[i]);
+      for (int i = 0; i < count; ++i) y[i] = series::exp<T, fused>(x[i]);
       return;
     case Elementary::log:
-      for (int i = 0; i < count; ++i) y[i] = series::log<T>(x[i]);
+      for (int i = 0; i < count; ++i) y[i] = series::log<T, fused>(x[i]);
       return;
     case Elementary::tanh:
-      for (int i = 0; i < count; ++i) y[i] = series::tanh<T>(x[i]);
+      for (int i = 0; i < count; ++i) y[i] = series::tanh<T, fused>(x[i]);
       return;
     case Elementary::erf:
-      for (int i = 0; i < count; ++i) y[i] = series::erf<T>(x[i]);
+      for (int i = 0; i < count; ++i) y[i] = series::erf<T, fused>(x[i]);
       return;
     case Elementary::sin:
-      for (int i = 0; i < count; ++i) y[i] = series::sin<T>(x[i]);
+      for (int i = 0; i < count; ++i) y[i] = series::sin<T, fused>(x[i]);
       return;
     case Elementary::cos:
-      for (int i = 0; i < count; ++i) y[i] = series::cos<T>(x[i]);
+      for (int i = 0; i < count; ++i) y[i] = series::cos<T, fused>(x[i]);
       return;
   }
 }
 
 void estimate(Elementary function, const float* x, double* y, int count) {
-  vectorized([=] { approximate(function, x, y, count); });
+  if (has_fast_fma()) return vectorized([=] { approximate<double, true>(function, x, y, count); });
+  approximate(function, x, y, count);
 }
 
 // A double that rounds to every narrower format as function(x) does.
@@ -75,10 +76,14 @@ void evaluate_block(Elementary function, const float* x, To* y, int count) {
 
   std::array<decltype(bits_of(To{})), block_size> results;  // Not `y` yet, which may be `x`.
   std::uint32_t any_open = 0;
-  for (int i = 0; i < count; ++i) {
-    results[i] = bits_of(round_to<To>(estimates[i] * (1 - margin)));
-    any_open |= is_open<To>(estimates[i]);
-  }
+  vectorized([&, count] {
+    std::uint32_t open = 0;
+    for (int i = 0, end = count; i < end; ++i) {
+      results[i] = bits_of(round_to<To>(estimates[i] * (1 - margin)));
+      open |= is_open<To>(estimates[i]);
+    }
+    any_open = open;
+  });
   for (int i = 0; any_open != 0 && i < count; ++i) {
     if (is_open<To>(estimates[i]) != 0) results[i] = bits_of(round_to<To>(settle(function, x[i])));
   }

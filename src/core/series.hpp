@@ -72,16 +72,14 @@ inline constexpr auto cos_series = coefficients<T, terms<T>(8, 14)>([](DoubleDou
 });
 
 /// a·b + c. The error bounds hold whether or not it is fused, so no final result depends on that.
-template <class T>
+template <class T, bool fused = false>
 [[gnu::always_inline]] inline T multiply_add(T a, T b, T c) {
-#if defined(__FMA__) || defined(__aarch64__)
-  if constexpr (std::is_same_v<T, double>) return std::fma(a, b, c);
-#endif
+  if constexpr (fused) return std::fma(a, b, c);
   return a * b + c;
 }
 
 /// Horner's rule on the even and the odd powers, as two chains that the processor can overlap.
-template <class T, std::size_t Count>
+template <class T, bool fused, std::size_t Count>
 [[gnu::always_inline]] inline T polynomial(const std::array<T, Count>& c, T x) {
   const T square = x * x;
   std::array<T, 2> chains{};
@@ -89,9 +87,9 @@ template <class T, std::size_t Count>
   chains[(Count - 2) % 2] = c[Count - 2];
 #pragma GCC unroll 64
   for (int n = static_cast<int>(Count) - 3; n >= 0; --n) {
-    chains[n % 2] = multiply_add(chains[n % 2], square, c[n]);
+    chains[n % 2] = multiply_add<T, fused>(chains[n % 2], square, c[n]);
   }
-  return multiply_add(chains[1], x, chains[0]);
+  return multiply_add<T, fused>(chains[1], x, chains[0]);
 }
 
 /// `x` with a magnitude of at most `limit`; a NaN stays one.
@@ -114,46 +112,46 @@ struct Exponential {
   T rest;
 };
 
-template <class T>
+template <class T, bool fused = false>
 [[gnu::always_inline]] inline Exponential<T> exponential(T x) {
   const double k = (static_cast<double>(x) * (1 / ln2.high) + integer_grid) - integer_grid;
-  const T r = multiply_add<T>(-k, static_cast<T>(ln2), x);  // |r| <= ln(2) / 2
-  return {k, r * polynomial(expm1_series<T>, r)};
+  const T r = multiply_add<T, fused>(-k, static_cast<T>(ln2), x);  // |r| <= ln(2) / 2
+  return {k, r * polynomial<T, fused>(expm1_series<T>, r)};
 }
 
-template <class T>
+template <class T, bool fused = false>
 [[gnu::always_inline]] inline T exp(double x) {
-  const auto [k, rest] = exponential<T>(clamp(x, 110));
+  const auto [k, rest] = exponential<T, fused>(clamp(x, 110));
   return (rest + 1) * power_of_two(k);
 }
 
 /// tanh(x) = (e^2x - 1) / (e^2x + 1), without the cancellation at small x.
-template <class T>
+template <class T, bool fused = false>
 [[gnu::always_inline]] inline T tanh(double x) {
-  const auto [k, rest] = exponential<T>(2 * std::abs(clamp(x, 10)));
+  const auto [k, rest] = exponential<T, fused>(2 * std::abs(clamp(x, 10)));
   const double scale = power_of_two(k);
-  const T expm1 = multiply_add<T>(rest, scale, scale - 1);
+  const T expm1 = multiply_add<T, fused>(rest, scale, scale - 1);
   return expm1 / (expm1 + 2) * std::copysign(1.0, x);
 }
 
-template <class T>
+template <class T, bool fused = false>
 [[gnu::always_inline]] inline T erf(double x) {
   x = clamp(x, 4);
   const double square = x * x;  // Exact.
-  return exp<T>(-square) * polynomial<T>(erf_series<T>, square) * static_cast<T>(two_over_root_pi) *
-         x;
+  return exp<T, fused>(-square) * polynomial<T, fused>(erf_series<T>, square) *
+         static_cast<T>(two_over_root_pi) * x;
 }
 
 /// log(2^k · m) = k·ln(2) + 2·atanh((m - 1) / (m + 1)), with m between √½ and √2.
 /// `x` must not be a subnormal double, which no f32 is.
-template <class T>
+template <class T, bool fused = false>
 [[gnu::always_inline]] inline T log(double x) {
   constexpr double infinity = std::numeric_limits<double>::infinity();
   const std::uint64_t exponent = (bits_of(x) + (bits_of(1.0) - bits_of(0.7071))) >> 52;
   const double k = std::bit_cast<double>(bits_of(integer_grid) + exponent) - (integer_grid + 1023);
   const T m = std::bit_cast<double>(bits_of(x) - ((exponent - 1023) << 52));
   const T s = (m - 1) / (m + 1);
-  const T result = k * static_cast<T>(ln2) + 2 * s * polynomial(atanh_series<T>, s * s);
+  const T result = k * static_cast<T>(ln2) + 2 * s * polynomial<T, fused>(atanh_series<T>, s * s);
 
   const double below = x == 0 ? -infinity : std::numeric_limits<double>::quiet_NaN();
   const T positive = x < infinity ? result : x;
@@ -165,7 +163,7 @@ template <class T>
 /// x·2/π is added up piece by piece, and whole quarter turns move to `quarters` at once. A sum is
 /// inexact only when later pieces are too small to cancel it, so `rest` keeps its relative
 /// precision even at its least, which over all f32 is about 2^-30.
-template <class T>
+template <class T, bool fused = false>
 [[gnu::always_inline]] inline T shifted_sin(double x, double quarters) {
   const auto drop_turns = [](double q) { return q - 4 * std::nearbyint(q * 0.25); };
   constexpr int pieces = terms<T>(9, 11);
@@ -178,22 +176,22 @@ template <class T>
     quarters += whole;
   }
   const T angle = rest * static_cast<T>(half_pi);  // |angle| <= π/4
-  const T sine = angle * polynomial(sin_series<T>, angle * angle);
-  const T cosine = polynomial(cos_series<T>, angle * angle);
+  const T sine = angle * polynomial<T, fused>(sin_series<T>, angle * angle);
+  const T cosine = polynomial<T, fused>(cos_series<T>, angle * angle);
 
   quarters = drop_turns(quarters - 0.5) + 0.5;  // -1, 0, 1 or 2.
   const T magnitude = std::abs(quarters) == 1 ? cosine : sine;
   return std::abs(quarters - 0.5) < 1 ? magnitude : -magnitude;
 }
 
-template <class T>
+template <class T, bool fused = false>
 [[gnu::always_inline]] inline T sin(double x) {
-  return shifted_sin<T>(std::abs(x), 0) * std::copysign(1.0, x);
+  return shifted_sin<T, fused>(std::abs(x), 0) * std::copysign(1.0, x);
 }
 
-template <class T>
+template <class T, bool fused = false>
 [[gnu::always_inline]] inline T cos(double x) {
-  return shifted_sin<T>(std::abs(x), 1);
+  return shifted_sin<T, fused>(std::abs(x), 1);
 }
 
 }  // namespace goldshard::series

@@ -13,20 +13,31 @@ namespace goldshard {
 #if defined(__x86_64__) && !defined(__AVX512F__)
 #define GOLDSHARD_CHOOSES_VECTORS
 template <class Loop>
-[[gnu::target("avx2"), gnu::flatten, gnu::noinline]] void with_avx2(const Loop& loop) {
+[[gnu::target("avx2,fma"), gnu::flatten, gnu::noinline]] void with_avx2(const Loop& loop) {
   loop();
 }
 template <class Loop>
-[[gnu::target("avx512f"), gnu::flatten, gnu::noinline]] void with_avx512(const Loop& loop) {
+[[gnu::target("avx512f,fma"), gnu::flatten, gnu::noinline]] void with_avx512(const Loop& loop) {
   loop();
 }
 #endif
+
+/// Whether `std::fma` is one instruction in a `vectorized` loop. Elsewhere it is very slow.
+[[nodiscard]] inline bool has_fast_fma() {
+#if defined(__FMA__) || defined(__aarch64__)
+  return true;
+#elif defined(GOLDSHARD_CHOOSES_VECTORS)
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+  return false;
+#endif
+}
 
 template <class Loop>
 [[gnu::flatten, gnu::noinline]] void vectorized(const Loop& loop) {
 #if defined(GOLDSHARD_CHOOSES_VECTORS)
   if (__builtin_cpu_supports("avx512f")) return with_avx512(loop);
-  if (__builtin_cpu_supports("avx2")) return with_avx2(loop);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return with_avx2(loop);
 #endif
   loop();
 }

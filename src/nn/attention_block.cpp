@@ -2,12 +2,16 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <utility>
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "core/rounding.hpp"
 #include "nn/softmax.hpp"
+#include "tensor/map.hpp"
 #include "tensor/strided.hpp"
 #include "tensor/widening.hpp"
 
@@ -40,6 +44,29 @@ DropoutOptions dropout_in(DropoutOptions options, const Slice& part) {
   return options;
 }
 
+// Where `visible`, `step(T)` of the elements of `operands`, which are of a wide dtype T and
+// broadcast to the first. Elsewhere `hidden`.
+template <class Step, class... Others>
+Tensor where_visible(const Tensor& visible, double hidden, Step step, const Tensor& first,
+                     const Others&... others) {
+  const auto as = [&]<class T>(T otherwise) {
+    const auto each = [=](std::uint8_t is_seen, T x, std::conditional_t<true, T, Others>... more) {
+      const T value = canonical(step(x, more...));
+      return is_seen != 0 ? value : otherwise;
+    };
+    return map_all<std::uint8_t, T, std::conditional_t<true, T, Others>...>(
+        first.shape(), first.dtype(), each, visible, first, others...);
+  };
+  return first.dtype() == DType::f64 ? as(hidden) : as(static_cast<float>(hidden));
+}
+
+// For an `a` that is 0 where it is not visible. Times a finite number, that is as good as no term.
+Sum visible_product(const Tensor& a, const Tensor& b, const Tensor& visible,
+                    bool is_known_finite = false) {
+  return is_known_finite || all(is_finite(b)) ? Sum::matmul(a, b)
+                                              : Sum::masked_matmul(a, b, visible);
+}
+
 }  // namespace
 
 std::vector<Range> AttentionInputs::places() const {
@@ -49,8 +76,8 @@ std::vector<Range> AttentionInputs::places() const {
 
 Range AttentionInputs::keys_of(std::int64_t query) const {
   if (!options.causal) return {0, k.size(2)};
-  std::int64_t end = 0;
-  for (const Range range : places()) {
+  std::int64_t end = k.size(2) - q.size(2) + query + 1;
+  for (const Range range : options.query_places) {
     if (query >= 0) end = range.begin + query + 1;
     query -= range.size();
   }
@@ -84,22 +111,27 @@ AttentionBlock::AttentionBlock(const AttentionInputs& in, const Slice& part, con
       q_(of_queries(in.q)),
       k_(rows_in(in.k, part, 3)),
       v_(rows_in(in.v, part, 3)),
+      has_finite_keys_(in.has_finite_keys),
       scale_(in.options.scale.value_or(1 / std::sqrt(static_cast<double>(in.q.size(3))))),
       visible_(in.visible(part)),
       drop_(part.local_shape(), dropout_in(in.options.dropout, part)) {
   const AttentionOptions& options = in.options;
   const DType wide = wide_dtype(q_.dtype());
-  Tensor z = Sum::matmul(q_, transpose(k_)).round(wide) * scale_;
+  Tensor z = Sum::matmul(q_, transpose(k_)).round(wide);
+  double factor = scale_;  // Is applied as late as can be, to save a pass.
+  if (options.softcap || options.bias) z = z * std::exchange(factor, 1);
   if (options.softcap) {
     tanh_ = tanh(z / *options.softcap);
     z = *options.softcap * *tanh_;
   }
   if (options.bias) z = z + cast(part_of(*options.bias, part), wide);
-  z = select(visible_, z, -HUGE_VAL);
+  const auto scaled = [factor]<class T>(T x) { return x * static_cast<T>(factor); };
   if (rows != nullptr) {
     rows_ = {of_queries(rows->top), of_queries(rows->total)};
-    z = exp(z - rows_.top);
+    z = exp(where_visible(
+        visible_, -HUGE_VAL, [=](auto x, auto top) { return scaled(x) - top; }, z, rows_.top));
   } else {
+    z = where_visible(visible_, -HUGE_VAL, scaled, z);
     rows_.top = unsqueeze(max(z, -1), -1);
     if (in.sinks) rows_.top = maximum(rows_.top, part_of(*in.sinks, part));
     z = exp(z - rows_.top);
@@ -107,9 +139,7 @@ AttentionBlock::AttentionBlock(const AttentionInputs& in, const Slice& part, con
     if (in.sinks) total += Sum(exp(part_of(*in.sinks, part) - rows_.top));
     rows_.total = total.round(wide);
   }
-  p_ = z / rows_.total;
-  // A row without a key is NaN so far.
-  if (options.mask || options.bias) p_ = select(visible_, p_, 0);
+  p_ = where_visible(visible_, 0, std::divides(), z, rows_.total);
 }
 
 Tensor AttentionBlock::of_queries(const Tensor& x) const {
@@ -117,20 +147,23 @@ Tensor AttentionBlock::of_queries(const Tensor& x) const {
 }
 
 Tensor AttentionBlock::output() const {
-  return Sum::masked_matmul(drop_(p_), v_, visible_).round(q_.dtype());
+  return visible_product(drop_(p_), v_, visible_, has_finite_keys_).round(q_.dtype());
 }
 
 AttentionBlock::Backward AttentionBlock::backward(const Tensor& output_gradient,
                                                   const Tensor* centres) const {
   const Tensor dy = of_queries(output_gradient);
-  const Tensor dp = drop_(select(visible_, Sum::matmul(dy, transpose(v_)).round(p_.dtype()), 0));
+  const Tensor dp = drop_(where_visible(visible_, 0, std::identity(),
+                                        Sum::matmul(dy, transpose(v_)).round(p_.dtype())));
   const Tensor centre = centres != nullptr ? of_queries(*centres) : centre_of(p_, dp);
-  Tensor ds = p_ * (dp - centre);
-  if (tanh_) ds = ds * (1 - *tanh_ * *tanh_);
-  ds = ds * scale_;
-  return {Sum::masked_matmul(ds, k_, visible_),
-          Sum::masked_matmul(transpose(ds), q_, transpose(visible_)),
-          Sum::masked_matmul(transpose(drop_(p_)), dy, transpose(visible_)), centre};
+  const auto slope = [scale = scale_]<class T>(T p, T of_p, T middle, T t = 0) {
+    return p * (of_p - middle) * (1 - t * t) * static_cast<T>(scale);
+  };
+  const Tensor ds = tanh_ ? where_visible(visible_, 0, slope, p_, dp, centre, *tanh_)
+                          : where_visible(visible_, 0, slope, p_, dp, centre);
+  return {visible_product(ds, k_, visible_, has_finite_keys_),
+          visible_product(transpose(ds), q_, transpose(visible_)),
+          visible_product(transpose(drop_(p_)), dy, transpose(visible_)), centre};
 }
 
 // A sink is a key whose dp is 0.

@@ -17,6 +17,8 @@ struct AttentionInputs {
   AttentionOptions options;
   /// [H, 1, 1], widened. Those of the options are not read.
   std::optional<Tensor> sinks = {};
+  /// Whether k and v are known to be finite, so that blocks need not look.
+  bool has_finite_keys = false;
 
   [[nodiscard]] Shape scores() const { return {q.size(0), q.size(1), q.size(2), k.size(2)}; }
   /// Which of the S positions the queries are.
@@ -61,6 +63,7 @@ class AttentionBlock {
   Tensor q_;
   Tensor k_;
   Tensor v_;
+  bool has_finite_keys_;
   double scale_;
   Tensor visible_;
   Dropper drop_;

@@ -1,6 +1,7 @@
 // How codes and scales lie in memory.
 
 #include <array>
+#include <bit>
 #include <cmath>
 
 #include <goldshard/nn/block_formats.hpp>
@@ -36,7 +37,9 @@ Tensor decode_codes(const Tensor& codes) {
   if (is_float(codes.dtype())) return cast(codes, DType::f32);
   if (codes.dtype() == DType::f8e8m0) {
     return map<std::int64_t>(codes, DType::f32, [](std::int64_t byte) {
-      return byte == 0xff ? NAN : std::ldexp(1.0F, static_cast<int>(byte) - 127);
+      return byte == 0xff ? NAN
+             : byte == 0  ? 0x1p-127F
+                          : std::bit_cast<float>(static_cast<std::uint32_t>(byte) << 23);
     });
   }
   if (codes.dtype() != DType::f4e2m1x2 || codes.ndim() == 0)

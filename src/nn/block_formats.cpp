@@ -2,17 +2,22 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
+#include <limits>
 
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"
+#include "core/parallel_for.hpp"
 #include "core/rounding.hpp"
 #include "core/text.hpp"
+#include "core/vectorized.hpp"
 #include "nn/block_steps.hpp"
 #include "tensor/map.hpp"
+#include "tensor/strided.hpp"
 
 namespace goldshard {
 namespace {
@@ -123,16 +128,56 @@ std::int64_t block_length(BlockFormat format) {
 }
 
 Tensor nearest_e2m1(const Tensor& x) {
-  return map<double>(x, DType::f32, [](double value) {
-    const double size = std::min(std::abs(value), largest_e2m1);
-    // Doubles next to the pivot are as far apart as the codes are, so adding it rounds.
-    const double pivot = size < 2 ? 0x1p51 : size < 4 ? 0x1p52 : 0x1p53;
+  const auto nearest = []<class T>(T value) {
+    const T size = std::min<T>(std::abs(value), largest_e2m1);
+    // Floats next to the pivot are as far apart as the codes are, so adding it rounds.
+    const T pivot = (size < 2   ? T{0.5}
+                     : size < 4 ? T{1}
+                                : T{2}) /
+                    std::numeric_limits<T>::epsilon();
     return std::isnan(value) ? 0 : std::copysign((size + pivot) - pivot, value);
-  });
+  };
+  return x.dtype() == DType::f64 ? map<double>(x, DType::f32, nearest)
+                                 : map<float>(x, DType::f32, nearest);
 }
 
-Tensor block_maxima(const Tensor& x, std::int64_t length) {
-  return max(in_blocks_of(abs(x), length), -1);
+Tensor block_maxima(const Tensor& x, std::int64_t length, int axis) {
+  axis = checked_axis("block_maxima", x.shape(), axis);
+  const AroundAxis parts = around_axis(x.shape(), axis);
+  const std::int64_t blocks = ceil_div(parts.size, length);
+  const Tensor plain = contiguous(x);
+  const auto out = allocate<float>(with_size(x.shape(), axis, blocks));
+  // Magnitudes have the order of their bits, and NaN comes last.
+  const auto larger = [](float a, float b) {
+    return std::bit_cast<float>(std::max(bits_of(a), bits_of(b) & 0x7fffffffU));
+  };
+  parallel_for(parts.outer, 1 + elementwise_grain / (parts.size * parts.inner + 1),
+               [&](Range range) {
+                 vectorized([&] {
+                   const std::int64_t inner = parts.inner;
+                   const float* from = data_of<float>(plain) + range.begin * parts.size * inner;
+                   float* most = out.data + range.begin * blocks * inner;
+                   for (std::int64_t outer = range.begin; outer < range.end; ++outer) {
+                     for (std::int64_t left = parts.size; left > 0; left -= length, most += inner) {
+                       const std::int64_t count = std::min(left, length);
+                       if (inner == 1) {
+                         std::uint32_t top = 0;
+                         for (std::int64_t k = 0; k < count; ++k)
+                           top = std::max(top, bits_of(from[k]) & 0x7fffffffU);
+                         *most = std::bit_cast<float>(top);
+                       } else {
+                         std::fill_n(most, inner, 0.0F);
+                         for (std::int64_t k = 0; k < count; ++k) {
+                           for (std::int64_t i = 0; i < inner; ++i)
+                             most[i] = larger(most[i], from[k * inner + i]);
+                         }
+                       }
+                       from += count * inner;
+                     }
+                   }
+                 });
+               });
+  return map<float>(out.tensor, DType::f32, [](float most) { return canonical(most); });
 }
 
 Tensor per_element(const Tensor& of_blocks, std::int64_t length, std::int64_t size, int axis) {

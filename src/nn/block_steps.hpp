@@ -14,8 +14,8 @@ inline constexpr double largest_e2m1 = 6;
 /// The nearest value of e2m1, with saturation, as f32. It has no NaN, so that becomes 0.
 [[nodiscard]] Tensor nearest_e2m1(const Tensor& x);
 
-/// The largest magnitude in each block of `length` along the last axis.
-[[nodiscard]] Tensor block_maxima(const Tensor& x, std::int64_t length);
+/// The largest magnitude in each block of `length` along an axis of f32 `x`. NaN wins.
+[[nodiscard]] Tensor block_maxima(const Tensor& x, std::int64_t length, int axis = -1);
 
 /// Each index of `axis` `length` times in a row, up to a size of `size`.
 [[nodiscard]] Tensor per_element(const Tensor& of_blocks, std::int64_t length, std::int64_t size,

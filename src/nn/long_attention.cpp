@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
 #include "core/indexing.hpp"
@@ -44,6 +45,14 @@ void for_each_block(const AttentionInputs& in, std::int64_t queries_at_once, Vis
   });
 }
 
+// Every block reads its head's keys and values again, so for one pass they are put side by side.
+AttentionInputs ready_for_blocks(AttentionInputs in) {
+  in.k = contiguous(in.k);
+  in.v = contiguous(in.v);
+  in.has_finite_keys = all(is_finite(in.k)) && all(is_finite(in.v));
+  return in;
+}
+
 std::int64_t forward_flops(const AttentionInputs& in) {
   return 2 * numel(in.scores()) * (in.k.size(3) + in.v.size(3));
 }
@@ -56,8 +65,9 @@ std::vector<Sum> backward_in_blocks(const AttentionInputs& in, const AttentionBl
   SumInBlocks dk(in.k.shape());
   SumInBlocks dv(in.v.shape());
   const TensorInBlocks centres(rows.top.shape(), DType::f32);
+  const AttentionInputs ready = ready_for_blocks(in);
   for_each_block(in, queries_at_once, [&](const Slice& part, std::int64_t query, std::int64_t key) {
-    const AttentionBlock::Backward terms = AttentionBlock(in, part, &rows).backward(dy);
+    const AttentionBlock::Backward terms = AttentionBlock(ready, part, &rows).backward(dy);
     dq.add(query * width, terms.dq);
     dk.add(key * width, terms.dk);
     dv.add(key * in.v.size(3), terms.dv);
@@ -92,8 +102,9 @@ Attended attend_in_blocks(const AttentionInputs& in, std::int64_t queries_at_onc
   const TensorInBlocks output(with_size(in.q.shape(), 3, in.v.size(3)), in.q.dtype());
   const TensorInBlocks top(with_size(in.q.shape(), 3, 1), DType::f32);
   const TensorInBlocks total(top.tensor().shape(), DType::f32);
+  const AttentionInputs ready = ready_for_blocks(in);
   for_each_block(in, queries_at_once, [&](const Slice& part, std::int64_t query, std::int64_t) {
-    const AttentionBlock block(in, part);
+    const AttentionBlock block(ready, part);
     output.put(query * in.v.size(3), block.output());
     top.put(query, block.rows().top);
     total.put(query, block.rows().total);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <span>
 #include <utility>
@@ -15,7 +14,6 @@
 #include "core/parallel_for.hpp"
 #include "core/rounding.hpp"
 #include "core/text.hpp"
-#include "tensor/estimates.hpp"
 #include "tensor/strided.hpp"
 
 namespace goldshard {
@@ -58,37 +56,6 @@ void pack(std::span<const std::uint8_t> codes, int bits, std::uint32_t* words) {
   }
 }
 
-// With the width known, every shift is a constant.
-template <int bits>
-void unpack(const std::uint32_t* words, std::span<std::uint8_t> codes) {
-  for (std::size_t first = 0; first < codes.size(); first += word_bits, words += bits) {
-    [&]<int... i>(std::integer_sequence<int, i...>) {
-      const auto code = [&](int start) {
-        const int word = start / word_bits;
-        const std::uint64_t next = start % word_bits + bits > word_bits ? words[word + 1] : 0;
-        return (next << word_bits | words[word]) >> start % word_bits & ((1U << bits) - 1);
-      };
-      ((codes[first + i] = code(i * bits)), ...);
-    }
-    (std::make_integer_sequence<int, word_bits>());
-  }
-}
-
-void unpack(const std::uint32_t* words, int bits, std::span<std::uint8_t> codes) {
-  // Bytes and half bytes can be taken many at a time.
-  const auto* bytes = reinterpret_cast<const std::uint8_t*>(words);
-  std::uint8_t* __restrict out = codes.data();
-  if (bits == 8) return (void)std::copy_n(bytes, codes.size(), out);
-  if (bits == 2) return unpack<2>(words, codes);
-  if (bits == 3) return unpack<3>(words, codes);
-  if (bits == 5) return unpack<5>(words, codes);
-  if (bits == 6) return unpack<6>(words, codes);
-  for (std::size_t i = 0; i < codes.size() / 2; ++i) {
-    out[2 * i] = bytes[i] & 15;
-    out[2 * i + 1] = bytes[i] >> 4;
-  }
-}
-
 struct Grid {
   float scale;
   float bias;
@@ -115,48 +82,6 @@ Grid encode_group(std::span<const float> group, int bits, std::uint32_t* words) 
   }
   pack({codes.data(), group.size()}, bits, words);
   return grid;
-}
-
-// a + b, with its last bit set if anything was lost, so that rounding it again rounds only once.
-double add_to_odd(double a, double b) {
-  double sum = a;
-  const double lost = add_and_lose(sum, b);
-  const std::uint64_t inexact = std::abs(lost) > 0 ? 1 : 0;
-  const std::uint64_t too_far = lost * sum < 0 ? 1 : 0;
-  return std::bit_cast<double>((bits_of(sum) - too_far) | inexact);
-}
-
-// code · scale + bias, rounded once. In f64 the product is exact.
-template <class T>
-T decoded(std::uint8_t code, double scale, double bias) {
-#if defined(FP_FAST_FMAF)
-  if constexpr (std::is_same_v<T, float>)
-    return canonical(
-        std::fma(static_cast<float>(code), static_cast<float>(scale), static_cast<float>(bias)));
-#endif
-  return round_to<T>(add_to_odd(code * scale, bias));
-}
-
-template <class T>
-Tensor decode(const QuantizedTensor& w) {
-  const Tensor words = contiguous(w.codes());
-  const Tensor scales = contiguous(w.scales());
-  const Tensor biases = contiguous(w.biases());
-  const std::int64_t size = w.format().group_size;
-  const Fresh<T> out = allocate<T>(w.shape(), w.dtype());
-  parallel_for(scales.numel(), elementwise_grain / size, [&](Range groups) {
-    const auto* all_words = data_of<std::uint32_t>(words);
-    std::array<std::uint8_t, largest_group> codes{};
-    for (std::int64_t g = groups.begin; g < groups.end; ++g) {
-      unpack(all_words + g * words_in_group(w.format()), w.format().bits,
-             std::span(codes).first(size));
-      const double scale = widen(data_of<T>(scales)[g]);
-      const double bias = widen(data_of<T>(biases)[g]) + 0.0;  // A sum of zeros is +0.
-      T* values = out.data + g * size;
-      for (std::int64_t i = 0; i < size; ++i) values[i] = decoded<T>(codes[i], scale, bias);
-    }
-  });
-  return out.tensor;
 }
 
 // The part of `x`, which has `columns` columns for each group, that belongs to `part`.
@@ -231,10 +156,6 @@ QuantizedTensor quantize(const Tensor& w, const Quantization& format) {
     refuse("quantize: a group of ", describe(w), " spans more than an f32 can hold");
   }
   return result;
-}
-
-Tensor dequantize(const QuantizedTensor& w) {
-  return visit_float(w.dtype(), [&]<class T>(T) { return decode<T>(w); });
 }
 
 QuantizedTensor slice(const QuantizedTensor& global, const Slice& part) {

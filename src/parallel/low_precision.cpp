@@ -14,9 +14,13 @@
 #include <goldshard/tensor/views.hpp>
 
 #include "core/indexing.hpp"
+#include "core/parallel_for.hpp"
+#include "core/rounding.hpp"
 #include "core/text.hpp"
 #include "nn/block_steps.hpp"
 #include "nn/linear_inputs.hpp"
+#include "tensor/map.hpp"
+#include "tensor/strided.hpp"
 
 namespace goldshard {
 namespace {
@@ -32,39 +36,58 @@ Tensor largest_over(const Group& group, const Tensor& mine, const std::string& t
   return group.size() == 1 ? mine : all_reduce(mine, group, {.op = ReduceOp::max, .tag = tag});
 }
 
-// [..., blocks] for all blocks of the global last axis, as far as this rank sees them.
-Tensor own_block_maxima(const Tensor& x, const AxisShare& along, std::int64_t length) {
-  const auto gap = [&](std::int64_t size) { return zeros(with_size(x.shape(), -1, size)); };
+// The maxima of all blocks along the global `axis`, as far as this rank sees them.
+Tensor own_block_maxima(const Tensor& x, int axis, const AxisShare& along, std::int64_t length) {
+  if (x.size(axis) == along.size && along.ranges.size() == 1) return block_maxima(x, length, axis);
+  const auto gap = [&](std::int64_t size) { return zeros(with_size(x.shape(), axis, size)); };
   Tensor table = gap(ceil_div(along.size, length));
   std::int64_t done = 0;
   for (const Range range : along.ranges) {
-    const Tensor piece = slice(x, -1, {done, done + range.size()});
-    const Tensor maxima = block_maxima(concatenate({gap(range.begin % length), piece}, -1), length);
+    const Tensor piece = slice(x, axis, {done, done + range.size()});
+    const Tensor maxima =
+        block_maxima(concatenate({gap(range.begin % length), piece}, axis), length, axis);
     const std::int64_t first = range.begin / length;
-    const std::int64_t rest = table.size(-1) - first - maxima.size(-1);
-    table = maximum(table, concatenate({gap(first), maxima, gap(rest)}, -1));
+    const std::int64_t rest = table.size(axis) - first - maxima.size(axis);
+    table = maximum(table, concatenate({gap(first), maxima, gap(rest)}, axis));
     done += range.size();
   }
   return table;
 }
 
-// What `x` [S, across, along] decodes to. Each of its S matrices has a tensor's scale of its own.
-Tensor decoded_share(const Tensor& x, const AxisShare& across, const AxisShare& along,
+// Sums of products of few digits are often ties. An estimate decides those only if it is known to
+// be exact, and it looks for that only in 16-bit operands.
+Tensor as_bf16_if_exact(const Tensor& x) {
+  const Tensor loses =
+      map<float>(x, DType::boolean, [](float value) { return bits_of(value) << 16 != 0; });
+  return any(loses) ? x : cast(x, DType::bf16);
+}
+
+// What `given` [S, across, along] decodes to. Each of its S matrices has a tensor's scale of its
+// own.
+Tensor decoded_share(const Tensor& given, const AxisShare& across, const AxisShare& along,
                      BlockFormat format, ScaleRule rule, const std::string& tag) {
-  const Tensor wide = cast(x, DType::f32);
+  // The work is done in the order in which the elements lie in memory.
+  const int axis = is_transposed(given) ? 1 : 2;
+  const auto turned = [=](const Tensor& x) { return transpose(x, axis, 2); };
+  const Tensor wide = cast(turned(given), DType::f32);
+  const bool is_mx = format == BlockFormat::mxfp8 || format == BlockFormat::mxfp4;
   BlockOptions options{rule};
-  if (format != BlockFormat::mxfp8 && format != BlockFormat::mxfp4) {
-    const Tensor mine = reshape(maximum(max(max(abs(wide), 2), 1), 0), {x.size(0), 1, 1});
+  if (!is_mx) {
+    const std::int64_t size = wide.size(1) * wide.size(2);
+    const Tensor rows = block_maxima(reshape(wide, {wide.size(0), size}), elementwise_grain);
+    const Tensor mine = reshape(maximum(max(rows, 1), 0), {wide.size(0), 1, 1});
     options.amax = largest_over(across.group, largest_over(along.group, mine, tag), tag);
   }
   const std::int64_t length = block_length(format);
-  if (length == 1) return training_values(block_quantize(wide, format, options), options);
-  const Tensor maxima = largest_over(along.group, own_block_maxima(wide, along, length), tag);
+  if (length == 1) return turned(training_values(block_quantize(wide, format, options), options));
+  const Tensor maxima =
+      turned(largest_over(along.group, turned(own_block_maxima(wide, axis, along, length)), tag));
   const auto spread = [&](const Tensor& of_blocks) {
-    const Tensor all = per_element(of_blocks, length, along.size);
-    return slice(all, Slice(all.shape()).with(2, along.ranges));
+    const Tensor all = per_element(of_blocks, length, along.size, axis);
+    return slice(all, Slice(all.shape()).with(axis, along.ranges));
   };
-  return training_values(quantize_blocks(wide, format, options, maxima, spread), options);
+  const BlockQuantized result = quantize_blocks(wide, format, options, maxima, spread);
+  return turned(is_mx ? as_bf16_if_exact(result.values) : training_values(result, options));
 }
 
 }  // namespace

@@ -47,4 +47,8 @@ void require_same_ids(std::string_view what, const Tensor& ids, const Group& gro
 [[nodiscard]] std::vector<Range> context_positions(std::int64_t length, int ranks, int rank,
                                                    ContextOrder order);
 
+/// The output of a row layer with that `weight`: whole, or this rank's share of a sequence `axis`.
+[[nodiscard]] Tensor round_row_sum(const Sum& sum, DType dtype, const Group& group,
+                                   std::optional<int> axis, const std::string& weight);
+
 }  // namespace goldshard

@@ -58,6 +58,14 @@ RowParallelLinear RowParallelLinear::from_shards(Linear local, const Group& grou
   return {group, std::move(local), options};
 }
 
+Tensor round_row_sum(const Sum& sum, DType dtype, const Group& group, std::optional<int> axis,
+                     const std::string& weight) {
+  const RoundOptions named{.tag = weight};
+  if (!axis) return sum.round(dtype, named);
+  const std::int64_t length = sum.shape()[checked_axis(row_layer, sum.shape(), *axis)];
+  return sum.round_scattered(dtype, group, *axis, balanced_sizes(length, group.size()), named);
+}
+
 Variable RowParallelLinear::operator()(const Variable& x) const {
   const std::optional<int> axis = options_.sequence_axis;
   if (axis && checked_axis(row_layer, x.shape(), *axis) + 1 == x.value().ndim())
@@ -69,11 +77,7 @@ Variable RowParallelLinear::operator()(const Variable& x) const {
 
   // Each rank has some of the products. All have the bias, which counts once.
   const Sum sum = terms.product().partial_over(group_) + terms.bias();
-  const RoundOptions named{.tag = local_.weight().name()};
-  const Tensor y =
-      axis ? sum.round_scattered(x.dtype(), group_, *axis,
-                                 balanced_sizes(x.value().size(*axis), group_.size()), named)
-           : sum.round(x.dtype(), named);
+  const Tensor y = round_row_sum(sum, x.dtype(), group_, axis, local_.weight().name());
 
   const auto derivative = [=, group = group_, tag = tag_of_last_call(group_)](const Tensor& dy) {
     return terms.gradients(axis ? gather_tensor(dy, group, *axis, {.tag = tag}) : dy);

@@ -6,6 +6,7 @@
 #include "core/indexing.hpp"
 #include "core/lanes.hpp"
 #include "core/parallel_for.hpp"
+#include "core/vectorized.hpp"
 #include "tensor/reader.hpp"
 #include "tensor/strided.hpp"
 #include "tensor/term.hpp"
@@ -84,14 +85,16 @@ class AxesTerm final : public Term {
     if (factors_.size() == 1) return;
     Chunk<double> scratch;
     const double* second = factors_[1].read(range, scratch);
-    for (std::int64_t i = 0, count = range.size(); i < count; ++i) addends[i] *= second[i];
+    for_each_index({0, range.size()},
+                   [=, to = addends.data()](std::int64_t i) { to[i] *= second[i]; });
   }
 
   void estimate_range(Range addends, std::int64_t offset, Estimates& into) const {
     Chunk<double> scratch;
     for_each_chunk(addends, [&](Range chunk) {
       read(chunk, scratch);
-      const RoughSum part = rough_sum(scratch.data(), chunk.size());
+      RoughSum part;
+      vectorized([&] { part = rough_sum(scratch.data(), chunk.size()); });
       const std::int64_t depth = chunk.size() / 8 + 10;
       const double bound = static_cast<double>(depth) * unit_roundoff * part.magnitude;
       into.add(offset, 1, &part.total, &bound);

@@ -73,8 +73,13 @@ Tensor saturating_cast(const Tensor& x, DType dtype) {
   const double limit = largest_finite(dtype);
   // Only a 64-bit integer could be rounded twice on this way, and only where nothing overflows.
   if (!is_float(x.dtype()) && limit > 0x1p64) return cast(x, dtype);
-  return map<double>(is_float(x.dtype()) ? x : cast(x, DType::f64), dtype,
-                     [=](double value) { return canonical(std::clamp(value, -limit, limit)); });
+  const auto clamped = [&]<class T>(const Tensor& floats, T most) {
+    return map<T>(floats, dtype,
+                  [=](T value) { return canonical(std::clamp(value, -most, most)); });
+  };
+  if (is_float(x.dtype()) && x.dtype() != DType::f64 && dtype != DType::f64)
+    return clamped(x, static_cast<float>(limit));
+  return clamped(is_float(x.dtype()) ? x : cast(x, DType::f64), limit);
 }
 
 }  // namespace goldshard

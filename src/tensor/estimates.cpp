@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/indexing.hpp"
+#include "core/vectorized.hpp"
 
 namespace goldshard {
 namespace {
@@ -20,14 +21,13 @@ std::vector<Range> cut(Range range, std::int64_t parts, std::int64_t multiple) {
 
 }  // namespace
 
-std::vector<Tile> cut_into_tiles(const Tile& area, std::int64_t cost, int threads) {
-  constexpr std::int64_t most_rows = 256;
-  constexpr std::int64_t most_elements = 100'000;
+std::vector<Tile> cut_into_tiles(const Tile& area, std::int64_t cost, int threads,
+                                 LargestTile most) {
   constexpr std::int64_t work_for_a_thread = 1 << 18;
   if (area.size() == 0) return {};
 
-  std::int64_t down = ceil_div(area.rows.size(), most_rows);
-  std::int64_t across = ceil_div(area.size(), down * most_elements);
+  std::int64_t down = ceil_div(area.rows.size(), most.rows);
+  std::int64_t across = ceil_div(area.size(), down * most.elements);
   const std::int64_t wanted =
       std::min<std::int64_t>(threads, area.size() * cost / work_for_a_thread);
   // Each tile reads its rows of one operand and its columns of the other, so squares are cheapest.
@@ -57,18 +57,19 @@ double* Estimates::claim_if_blank() {
 
 void Estimates::add(std::int64_t offset, std::int64_t count, const double* values,
                     const double* bounds) {
-  double* __restrict totals = this->values() + offset;
-  double* __restrict total_bounds = this->bounds() + offset;
-  for (std::int64_t i = 0; i < count; ++i) {
+  double* totals = this->values() + offset;
+  double* total_bounds = this->bounds() + offset;
+  for_each_index({0, count}, [=](std::int64_t i) {
     total_bounds[i] += bounds[i] + std::abs(add_and_lose(totals[i], values[i]));
-  }
+  });
 }
 
 void Estimates::add(std::int64_t offset, std::int64_t count, const double* values) {
-  double* __restrict totals = this->values() + offset;
-  double* __restrict total_bounds = this->bounds() + offset;
-  for (std::int64_t i = 0; i < count; ++i)
+  double* totals = this->values() + offset;
+  double* total_bounds = this->bounds() + offset;
+  for_each_index({0, count}, [=](std::int64_t i) {
     total_bounds[i] += std::abs(add_and_lose(totals[i], values[i]));
+  });
 }
 
 }  // namespace goldshard

@@ -26,9 +26,15 @@ struct Tile {
   [[nodiscard]] std::int64_t size() const { return rows.size() * columns.size(); }
 };
 
+struct LargestTile {
+  std::int64_t rows = 256;
+  std::int64_t elements = 100'000;
+};
+
 /// Cuts `area` into tiles that stay in cache, and into enough of them for `threads` threads if an
 /// element takes about `cost` multiply-adds.
-[[nodiscard]] std::vector<Tile> cut_into_tiles(const Tile& area, std::int64_t cost, int threads);
+[[nodiscard]] std::vector<Tile> cut_into_tiles(const Tile& area, std::int64_t cost, int threads,
+                                               LargestTile most = {});
 
 /// Calls `visit(range, offset)` for each stretch of `tile` that has no gaps in a matrix of `width`
 /// columns. `range` is its place in the matrix, and `offset` its place in the tile.

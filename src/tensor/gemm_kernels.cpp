@@ -26,12 +26,24 @@ struct Avx2 {
   using Vector = Doubles4;
   static constexpr std::int64_t lanes = 4;
   static constexpr std::int64_t rows = 4;  // 4 × 3 vectors: 12 of the 16 registers.
+
+  // In a function of its own, the innermost loop has all the registers.
+  template <class Loop>
+  [[gnu::target("avx2,fma"), gnu::flatten, gnu::noinline]] static void alone(const Loop& loop) {
+    loop();
+  }
 };
 
 struct Avx512 {
   using Vector = Doubles8;
   static constexpr std::int64_t lanes = 8;
   static constexpr std::int64_t rows = 8;  // 8 × 3 vectors: 24 of the 32 registers.
+
+  template <class Loop>
+  [[gnu::target("avx512f,avx2,fma"), gnu::flatten, gnu::noinline]] static void alone(
+      const Loop& loop) {
+    loop();
+  }
 };
 
 constexpr std::int64_t vectors_across = 3;
@@ -79,17 +91,19 @@ template <std::int64_t width, class T>
   const auto target = [&](std::int64_t i, std::int64_t k) {
     return panels + (i / width * depth + k) * width + i % width;
   };
-  std::int64_t done_lines = lines.count / width * width;
+  std::int64_t done_lines = lines.count / 4 * 4;
   std::int64_t done_depth = depth;
   if (lines.line_stride == 1) {
     for (std::int64_t k = 0; k < depth; ++k) {
       const T* from = lines.data + k * lines.step;
       for (std::int64_t i = 0; i < lines.count; i += 16)
         __builtin_prefetch(from + 8 * lines.step + i);
-      for (std::int64_t i = 0; i < done_lines; i += width) {
+      std::int64_t i = 0;
+      for (; i + width <= done_lines; i += width) {
         for (std::int64_t j = 0; j < width; j += 4)
           widen4(from + i + j, panels + i * depth + k * width + j);
       }
+      for (; i < done_lines; i += 4) widen4(from + i, target(i, k));
     }
   } else if (lines.step == 1) {
     done_depth = depth / 4 * 4;
@@ -105,8 +119,12 @@ template <std::int64_t width, class T>
     done_lines = 0;
   }
 
-  for (std::int64_t i = done_depth == depth ? done_lines : 0;
-       i < ceil_div(lines.count, width) * width; ++i) {
+  const std::int64_t padded = ceil_div(lines.count, 4) * 4;
+  for (std::int64_t i = padded; i % width != 0; i += 4) {
+    for (std::int64_t k = 0; k < depth; ++k)
+      *reinterpret_cast<Doubles4*>(target(i, k)) = Doubles4{};
+  }
+  for (std::int64_t i = done_depth == depth ? done_lines : 0; i < padded; ++i) {
     double* to = target(i, 0);
     for (std::int64_t k = i < done_lines ? done_depth : 0; k < depth; ++k) {
       to[k * width] = i < lines.count ? lines.data[i * lines.line_stride + k * lines.step] : 0;
@@ -140,25 +158,29 @@ struct Block {
   bool overwrite;
 };
 
-// The innermost loop: one panel of rows times one panel of columns.
-template <class Isa>
+// The innermost loop: one panel of rows times `across` vectors of packed columns. They start at
+// `b`. The second of two is at `last`, which may be in the next panel.
+template <class Isa, std::int64_t across>
 [[gnu::always_inline]] inline void multiply_panels(const double* a, const double* b,
-                                                   std::int64_t depth, const Block& block) {
+                                                   const double* last, std::int64_t depth,
+                                                   const Block& block) {
   using Vector = typename Isa::Vector;
-  constexpr std::int64_t width = vectors_across * Isa::lanes;
-  Vector totals[Isa::rows][vectors_across] = {};  // NOLINT(modernize-avoid-c-arrays)
+  constexpr std::int64_t width = across * Isa::lanes;
+  Vector totals[Isa::rows][across] = {};  // NOLINT(modernize-avoid-c-arrays)
   for (std::int64_t i = 0; i < Isa::rows; ++i) {
     for (std::int64_t j = 0; j < width; j += 8)
       __builtin_prefetch(block.product + i * block.stride + j + 3);
   }
 #pragma GCC unroll 4
   for (std::int64_t k = 0; k < depth; ++k) {
-    const Vector* columns = reinterpret_cast<const Vector*>(b + k * width);
 #pragma GCC unroll 8
     for (std::int64_t i = 0; i < Isa::rows; ++i) {
 #pragma GCC unroll 3
-      for (std::int64_t v = 0; v < vectors_across; ++v)
-        totals[i][v] += a[k * Isa::rows + i] * columns[v];
+      for (std::int64_t v = 0; v < across; ++v) {
+        const double* column = across == 2 && v == 1 ? last : b + v * Isa::lanes;
+        totals[i][v] +=
+            a[k * Isa::rows + i] * reinterpret_cast<const Vector*>(column)[k * vectors_across];
+      }
     }
   }
 
@@ -171,7 +193,7 @@ template <class Isa>
     Vector* row =
         reinterpret_cast<Vector*>(whole ? block.product + i * block.stride : &edge[i * width]);
 #pragma GCC unroll 3
-    for (std::int64_t v = 0; v < vectors_across; ++v) {
+    for (std::int64_t v = 0; v < across; ++v) {
       row[v] = whole && !block.overwrite ? row[v] + totals[i][v] : totals[i][v];
     }
   }
@@ -196,6 +218,9 @@ template <class Isa, class T>
   const Scratch<double> memory((padded_rows + columns_at_once) * depth);
   double* a = memory.data();
   double* b = a + padded_rows * depth;
+  const auto at = [=](std::int64_t column) {
+    return b + column / width * width * depth + column % width;
+  };
 
   pack<height>(chunk.a, depth, a);
   for (std::int64_t i = 0; is_f32 && i < chunk.a.count; i += height) {
@@ -207,17 +232,33 @@ template <class Isa, class T>
     columns.data += first * columns.line_stride;
     columns.count = std::min(columns_at_once, chunk.b.count - first);
     pack<width>(columns, depth, b);
-    for (std::int64_t j = 0; j < columns.count; j += width) {
-      const std::int64_t count = std::min(width, columns.count - j);
-      if (is_f32) add_squares<width>(b + j * depth, depth, count, chunk.b_squares + first + j);
-      for (std::int64_t i = 0; i < chunk.a.count; i += height) {
-        multiply_panels<Isa>(a + i * depth, b + j * depth, depth,
-                             {.product = chunk.product + i * chunk.b.count + first + j,
-                              .stride = chunk.b.count,
-                              .rows = std::min(height, chunk.a.count - i),
-                              .columns = count,
-                              .overwrite = chunk.overwrite});
+    for (std::int64_t j = 0; is_f32 && j < columns.count; j += width) {
+      add_squares<width>(b + j * depth, depth, std::min(width, columns.count - j),
+                         chunk.b_squares + first + j);
+    }
+    for (std::int64_t j = 0; j < columns.count;) {
+      // Two vectors still keep the processor busy, but one does not. So four go as two and two.
+      const std::int64_t left = ceil_div(columns.count - j, Isa::lanes);
+      const bool is_narrow = left <= 2 || left == 4;
+      const std::int64_t count = std::min(is_narrow ? 2 * Isa::lanes : width, columns.count - j);
+      const auto down = [&](auto across, const double* last) {
+        Isa::alone([&] {
+          for (std::int64_t i = 0; i < chunk.a.count; i += height) {
+            multiply_panels<Isa, across>(a + i * depth, at(j), last, depth,
+                                         {.product = chunk.product + i * chunk.b.count + first + j,
+                                          .stride = chunk.b.count,
+                                          .rows = std::min(height, chunk.a.count - i),
+                                          .columns = count,
+                                          .overwrite = chunk.overwrite});
+          }
+        });
+      };
+      if (is_narrow) {
+        down(std::integral_constant<std::int64_t, 2>(), at(j + Isa::lanes));
+      } else {
+        down(std::integral_constant<std::int64_t, vectors_across>(), nullptr);
       }
+      j += count;
     }
   }
 }

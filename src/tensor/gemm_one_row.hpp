@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <vector>
 
+#include "core/lanes.hpp"
 #include "tensor/gemm.hpp"
 
 // One row times a matrix, as in decoding. Each weight is used once, so packing it would cost more
@@ -17,22 +19,20 @@ namespace goldshard {
   const std::int64_t body = chunk.depth / lanes * lanes;
   for (std::int64_t j = 0; j < chunk.b.count; ++j) {
     const float* line = chunk.b.data + j * chunk.b.line_stride;
-    std::array<double, lanes> products{};
-    std::array<double, lanes> squares{};
+    std::array<Lanes, lanes / lane_count> products{};
+    std::array<Lanes, lanes / lane_count> squares{};
     for (std::int64_t k = 0; k < body; k += lanes) {
       __builtin_prefetch(line + k + 512);
-      for (std::int64_t i = 0; i < lanes; ++i) {
-        const double value = line[k + i];
-        products[i] += row[k + i] * value;
-        squares[i] += value * value;
+#pragma GCC unroll 4
+      for (std::size_t v = 0; v < products.size(); ++v) {
+        const float* four = line + k + v * lane_count;
+        const Lanes values{four[0], four[1], four[2], four[3]};
+        products[v] += load_lanes(row + k + v * lane_count) * values;
+        squares[v] += values * values;
       }
     }
-    double product = 0;
-    double square = 0;
-    for (std::int64_t i = 0; i < std::min(lanes, body); ++i) {
-      product += products[i];
-      square += squares[i];
-    }
+    double product = total_of((products[0] + products[1]) + (products[2] + products[3]));
+    double square = total_of((squares[0] + squares[1]) + (squares[2] + squares[3]));
     for (std::int64_t k = body; k < chunk.depth; ++k) {
       product += row[k] * line[k];
       square += double{line[k]} * line[k];
@@ -64,10 +64,12 @@ template <std::int64_t steps>
 
 [[gnu::always_inline]] inline void one_row_gemm(const GemmChunk& chunk) {
   std::vector<double> row(chunk.depth);
-  for (std::int64_t k = 0; k < chunk.depth; ++k) {
-    row[k] = chunk.a.data[k * chunk.a.step];
-    chunk.a_squares[0] += row[k] * row[k];
+  if (chunk.a.step == 1) {
+    std::copy_n(chunk.a.data, chunk.depth, row.data());
+  } else {
+    for (std::int64_t k = 0; k < chunk.depth; ++k) row[k] = chunk.a.data[k * chunk.a.step];
   }
+  chunk.a_squares[0] += std::transform_reduce(row.begin(), row.end(), row.begin(), 0.0);
   std::vector<double> dots(chunk.b.count);
   if (chunk.b.step == 1) {
     dot_each_line(row.data(), chunk, dots.data());

@@ -64,23 +64,11 @@ Tensor is_finite(const Tensor& x) {
 Tensor select(const Tensor& condition, TensorOrNumber a, TensorOrNumber b) {
   const auto pair = aligned("select", a, b);
   const Shape shape = broadcast_shapes("select", condition.shape(), pair.first.shape());
-  const Reader conditions(broadcast_to(condition_of("select", condition), shape));
-  const Reader yes(broadcast_to(pair.first, shape));
-  const Reader no(broadcast_to(pair.second, shape));
   return visit_computed(pair.first.dtype(), [&]<class T>(T) {
-    return generate_as<T>(shape, pair.first.dtype(), [&](Range range, T* out) {
-      Chunk<std::uint8_t> scratch;
-      Chunk<T> scratch_yes;
-      Chunk<T> scratch_no;
-      const auto* holds = static_cast<const std::uint8_t*>(conditions.raw(range, scratch.data()));
-      const T* x = yes.read(range, scratch_yes);
-      const T* y = no.read(range, scratch_no);
-      for (std::int64_t i = 0, count = range.size(); i < count; ++i) {
-        const T if_yes = x[i];  // Reading both lets the loop vectorize.
-        const T if_no = y[i];
-        out[i] = holds[i] != 0 ? if_yes : if_no;
-      }
-    });
+    return map_all<std::uint8_t, T, T>(
+        shape, pair.first.dtype(),
+        [](std::uint8_t holds, T yes, T no) { return holds != 0 ? yes : no; },
+        condition_of("select", condition), pair.first, pair.second);
   });
 }
 

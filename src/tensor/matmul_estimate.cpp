@@ -7,6 +7,7 @@
 
 #include "core/indexing.hpp"
 #include "core/rounding.hpp"
+#include "core/vectorized.hpp"
 #include "tensor/estimates.hpp"
 #include "tensor/scratch.hpp"
 
@@ -32,7 +33,7 @@ class Side {
     if (absolute_) {
       for (std::int64_t i = 0; i < lines.count * steps.size(); ++i) values[i] = std::abs(values[i]);
     } else {
-      note_smallest(lines, steps.size());
+      vectorized([&] { note_smallest(lines, steps.size()); });
     }
     return lines;
   }
@@ -58,7 +59,7 @@ class Side {
   // Orders magnitudes as integers, with zero last.
   static std::uint32_t rank_of(float x) { return (bits_of(x) & 0x7fffffffU) - 1; }
 
-  void note_smallest(const Lines<float>& lines, std::int64_t depth) {
+  void note_smallest(Lines<float> lines, std::int64_t depth) {
     std::uint32_t* smallest = smallest_.data();
     if (lines.step == 1) {
       for (std::int64_t i = 0; i < lines.count; ++i) {
@@ -100,21 +101,23 @@ void multiply(Side& a, Side& b, std::int64_t depth, std::int64_t chunk_depth, do
 void bound_by_norms(const Side& a, const Side& b, double relative_error, double* bounds) {
   const std::vector<double> rows = a.norms();
   const std::vector<double> columns = b.norms();
-  const std::size_t width = columns.size();
   // Sums of 16-bit products often land exactly between two floats, which no bound above zero can
   // decide. But if all addends are multiples of q, with magnitudes that total under 2^53·q, then
   // every partial sum fits f64 and the estimate is exact.
   const bool may_be_exact = a.is_narrow() && b.is_narrow();
   const auto row_quanta = may_be_exact ? a.norms_in_quanta() : std::vector<double>{};
   const auto column_quanta = may_be_exact ? b.norms_in_quanta() : std::vector<double>{};
-  for (std::size_t i = 0; i < rows.size(); ++i, bounds += width) {
+  const Range all{0, std::ssize(columns)};
+  for (std::size_t i = 0; i < rows.size(); ++i, bounds += all.size()) {
     const double scale = relative_error * rows[i];
+    const double* norm = columns.data();
     if (may_be_exact) {
       const double limit = 0x1p52 / row_quanta[i];
-      for (std::size_t j = 0; j < width; ++j)
-        bounds[j] = (column_quanta[j] < limit ? 0 : scale) * columns[j];
+      const double* quanta = column_quanta.data();
+      for_each_index(
+          all, [=](std::int64_t j) { bounds[j] = (quanta[j] < limit ? 0 : scale) * norm[j]; });
     } else {
-      for (std::size_t j = 0; j < width; ++j) bounds[j] = scale * columns[j];
+      for_each_index(all, [=](std::int64_t j) { bounds[j] = scale * norm[j]; });
     }
   }
 }

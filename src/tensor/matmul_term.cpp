@@ -12,6 +12,7 @@
 #include "core/indexing.hpp"
 #include "core/parallel_for.hpp"
 #include "core/rounding.hpp"
+#include "core/vectorized.hpp"
 #include "tensor/blocks.hpp"
 #include "tensor/matmul_estimate.hpp"
 #include "tensor/reader.hpp"
@@ -146,8 +147,9 @@ class MatmulTerm final : public Term {
     for_each_chunk({0, depth_}, [&](Range steps) {
       const float* factors = row.is_plain() ? row.in_place<float>(steps.begin).data
                                             : row.copy(steps, scratch.data()).data;
-      for (std::int64_t k = 0; k < steps.size(); ++k)
-        addends[k] = double{factors[k]} * column[steps.begin + k];
+      for_each_index({0, steps.size()}, [=, to = addends.data()](std::int64_t k) {
+        to[k] = double{factors[k]} * column[steps.begin + k];
+      });
       total.add_all(std::span(addends).first(steps.size()));
     });
   }

@@ -1,6 +1,7 @@
 #include "tensor/matrix_view.hpp"
 
 #include "core/rounding.hpp"
+#include "tensor/convert.hpp"
 #include "tensor/strided.hpp"
 
 namespace goldshard {
@@ -31,7 +32,9 @@ Lines<float> MatrixView::copy(Range steps, float* scratch) const {
       const Stored* from = in_place<Stored>(steps.begin).data + i * outer_stride;
       float* to = scratch + i * inner;
       if (inner_stride == 1) {
-        for (std::int64_t j = 0; j < inner; ++j) to[j] = static_cast<float>(widen(from[j]));
+        for (std::int64_t j = 0; j < inner; j += 32)
+          __builtin_prefetch(from + 4 * outer_stride + j);
+        load(from, dtype_, to, inner);
       } else {
         for (std::int64_t j = 0; j < inner; ++j)
           to[j] = static_cast<float>(widen(from[j * inner_stride]));

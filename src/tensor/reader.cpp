@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstring>
 
+#include "core/vectorized.hpp"
 #include "tensor/strided.hpp"
 
 namespace goldshard {
@@ -16,7 +17,7 @@ struct [[gnu::may_alias]] Bytes {
   // As words, the copies are made many at a time.
   void repeat(Bytes* out, std::int64_t count) const {
     const auto word = std::bit_cast<Word>(bytes);
-    for (std::int64_t i = 0; i < count; ++i) std::memcpy(out + i, &word, sizeof(Word));
+    for_each_index({0, count}, [=](std::int64_t i) { std::memcpy(out + i, &word, sizeof(Word)); });
   }
 };
 

@@ -36,13 +36,18 @@ class Reader {
   /// The stored bytes of at most one chunk: in place if they have no gaps, or else in `scratch`.
   [[nodiscard]] const void* raw(Range range, void* scratch) const;
 
-  /// At most one chunk as `T`s: in place if they are stored so, or else in `scratch`.
+  /// At most one chunk as `T`s: in place if they are stored so, or else in `scratch`. Booleans
+  /// are read as `std::uint8_t`.
   template <class T>
   [[nodiscard]] const T* read(Range range, Chunk<T>& scratch) const {
-    if (dtype_ == dtype_of<T>()) return static_cast<const T*>(raw(range, scratch.data()));
-    Chunk<std::uint64_t> stored;
-    load(raw(range, stored.data()), dtype_, scratch.data(), range.size());
-    return scratch.data();
+    if constexpr (sizeof(T) > 1) {
+      if (dtype_ != dtype_of<T>()) {
+        Chunk<std::uint64_t> stored;
+        load(raw(range, stored.data()), dtype_, scratch.data(), range.size());
+        return scratch.data();
+      }
+    }
+    return static_cast<const T*>(raw(range, scratch.data()));
   }
 
  private:

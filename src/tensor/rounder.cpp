@@ -1,6 +1,7 @@
 #include "tensor/rounder.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 
@@ -8,6 +9,7 @@
 
 #include "core/parallel_for.hpp"
 #include "core/rounding.hpp"
+#include "core/vectorized.hpp"
 #include "tensor/convert.hpp"
 #include "tensor/scratch.hpp"
 
@@ -22,32 +24,65 @@ double radius(double value, double bound) {
   return ((bound > 0) & (magnitude < HUGE_VAL)) ? widened : 0;
 }
 
-// Rounding is monotonic: if both ends of an interval round alike, so does everything between.
-// Returns whether they do. The sum of a -0 and a radius of 0 is +0, as the contract wants.
-template <class T>
-bool decide_one(double value, double bound, T& out) {
-  const double r = radius(value, bound);
-  out = round_to<T>(value + r);
-  // e4m3 overflows to the same NaN on both sides.
-  if (std::is_same_v<T, E4M3> && r > largest_finite(DType::f8e4m3)) return false;
-  return bits_of(out) == bits_of(round_to<T>((value + 0.0) - r));
+// The f32s of the two ends of each interval, of which the upper go to `out`. `open` is 0 where they
+// are the same, and so is the result if all are. A narrower dtype rounds these again, so for it
+// they are rounded to odd. The sum of a -0 and a radius of 0 is +0, as the contract wants.
+template <bool to_odd>
+std::uint32_t round_ends(std::int64_t count, const double* values, const double* bounds,
+                         float* __restrict out, std::uint32_t* __restrict open) {
+  const auto rounded = [](double x) { return to_odd ? round_to_odd(x) : static_cast<float>(x); };
+  std::uint32_t any_open = 0;
+  for (std::int64_t i = 0; i < count; ++i) {
+    const double r = radius(values[i], bounds[i]);
+    const float high = rounded(values[i] + r);
+    out[i] = canonical(high);
+    open[i] = bits_of(high) ^ bits_of(rounded((values[i] + 0.0) - r));
+    any_open |= open[i];
+  }
+  return any_open;
 }
 
-template <class T>
-void decide_stretch(Range stretch, const double* values, const double* bounds, T* out,
-                    std::vector<std::int64_t>& undecided) {
-  constexpr std::int64_t block = 64;
+// Rounding is monotonic: if both ends of an interval round alike, so does everything between.
+bool is_decided(double value, double bound, DType dtype) {
+  const double r = radius(value, bound);
+  // e4m3 overflows to the same NaN on both sides.
+  if (dtype == DType::f8e4m3 && r > largest_finite(dtype)) return false;
+  return visit_float(dtype, [=]<class T>(T) {
+    return bits_of(round_to<T>(value + r)) == bits_of(round_to<T>((value + 0.0) - r));
+  });
+}
+
+void decide_stretch(Range stretch, const double* values, const double* bounds, std::byte* out,
+                    DType dtype, std::vector<std::int64_t>& undecided) {
+  constexpr std::int64_t block = 256;
+  const bool is_f32 = dtype == DType::f32;
+  const std::int64_t element_size = size_of(dtype);
   for (std::int64_t first = 0; first < stretch.size(); first += block) {
-    const std::int64_t last = std::min(first + block, stretch.size());
-    int failures = 0;  // Only counting them lets this loop vectorize.
-    for (std::int64_t i = first; i < last; ++i)
-      failures += decide_one(values[i], bounds[i], out[i]) ? 0 : 1;
-    for (std::int64_t i = first; failures > 0; ++i) {
-      if (decide_one(values[i], bounds[i], out[i])) continue;
-      undecided.push_back(stretch.begin + i);
-      --failures;
+    const std::int64_t count = std::min(block, stretch.size() - first);
+    std::array<std::uint32_t, block> open;
+    std::array<float, block> odd;
+    float* high = is_f32 ? reinterpret_cast<float*>(out) + first : odd.data();
+    std::uint32_t any_open = 0;
+    vectorized([&] {
+      any_open = is_f32
+                     ? round_ends<false>(count, values + first, bounds + first, high, open.data())
+                     : round_ends<true>(count, values + first, bounds + first, high, open.data());
+    });
+    if (!is_f32) store(high, out + first * element_size, dtype, count);
+    for (std::int64_t i = first; any_open != 0 && i < first + count; ++i) {
+      if (open[i - first] != 0 && !is_decided(values[i], bounds[i], dtype))
+        undecided.push_back(stretch.begin + i);
     }
   }
+}
+
+// Large tiles save reading a product's operands again. Where an element costs little, it matters
+// more that the estimates stay in the second-level cache.
+LargestTile largest_tile_for(const Tile& area, std::int64_t cost) {
+  constexpr std::int64_t elements = 1 << 14;
+  if (cost > 160) return {};
+  return {std::max<std::int64_t>(cost < 64 ? 8 : 128, elements / (area.columns.size() + 1)),
+          elements};
 }
 
 }  // namespace
@@ -72,7 +107,9 @@ void Rounder::run_locally() {
   std::int64_t cost = 0;
   for (const TermPtr& term : terms_) cost += term->traits().cost;
   // An f64 result depends on the tiles, so for it they must not depend on the threads.
-  const auto tiles = cut_into_tiles(area_, cost, result_.dtype() == DType::f64 ? 1 : op_threads());
+  const auto tiles = result_.dtype() == DType::f64
+                         ? cut_into_tiles(area_, cost, 1)
+                         : cut_into_tiles(area_, cost, op_threads(), largest_tile_for(area_, cost));
   parallel_for(std::ssize(tiles), 1, [&](Range range) {
     const Tile& tile = tiles[range.begin];
     const Scratch<double> memory(2 * tile.size());
@@ -96,13 +133,14 @@ void Rounder::estimate(const Tile& tile, double* memory) const {
 
 std::vector<std::int64_t> Rounder::decide(const Tile& tile, double* memory) const {
   divide_and_root(tile.size(), memory);
-  if (result_.dtype() == DType::f64) std::fill_n(memory + tile.size(), tile.size(), 0.0);
   std::vector<std::int64_t> undecided;
-  visit_float(result_.dtype(), [&]<class T>(T) {
-    for_each_stretch(tile, columns_, [&](Range stretch, std::int64_t offset) {
-      decide_stretch(stretch, memory + offset, memory + tile.size() + offset,
-                     reinterpret_cast<T*>(place_of(stretch.begin)), undecided);
-    });
+  for_each_stretch(tile, columns_, [&](Range stretch, std::int64_t offset) {
+    double* values = memory + offset;
+    std::byte* out = place_of(stretch.begin);
+    if (result_.dtype() != DType::f64)
+      return decide_stretch(stretch, values, values + tile.size(), out, result_.dtype(), undecided);
+    for (double& value : std::span(values, stretch.size())) value += 0.0;  // No -0.
+    store(values, out, DType::f64, stretch.size());
   });
   return undecided;
 }

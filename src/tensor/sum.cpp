@@ -98,9 +98,7 @@ Sum Sum::masked_matmul(const Tensor& a, const Tensor& b, const Tensor& present) 
   }
   // Times a finite number, a zero is as good as no term.
   if (!all(is_finite(b))) return {std::move(shape), masked_matmul_term(a, b, present)};
-  if (!is_transposed(a)) return matmul(select(present, a, 0), b);
-  using goldshard::transpose;
-  return matmul(transpose(select(transpose(present), transpose(a), 0)), b);
+  return matmul(select(present, a, 0), b);
 }
 
 Sum& Sum::operator+=(const Sum& other) {

@@ -16,6 +16,7 @@
 #include "core/meter.hpp"
 #include "core/text.hpp"
 #include "judge/ops/activations.hpp"
+#include "parallel/placement.hpp"
 
 // Every op but a view rounds its gradient, so each call must be the same ops under every layout.
 namespace goldshard {
@@ -89,13 +90,20 @@ class Interpreter {
   }
 
   Variable operator()(const graph::Column& op) {
-    return ColumnParallelLinear::from_shards(
-        stage_.linear(*call_, op.layout), tensor_,
-        {.precision = precision()})(with_all_positions(call_->inputs[0]));
+    const Variable x = with_all_positions(call_->inputs[0]);
+    if (stage_.is_quantized(*call_))
+      return constant(stage_.quantized(*call_, x.value()).round(x.dtype()));
+    return ColumnParallelLinear::from_shards(stage_.linear(*call_, op.layout), tensor_,
+                                             {.precision = precision()})(x);
   }
 
   Variable operator()(const graph::Row& op) {
     announce(call_->name + ".output");
+    if (stage_.is_quantized(*call_)) {
+      const Tensor x = input().value();
+      return constant(round_row_sum(stage_.quantized(*call_, x), x.dtype(), tensor_, sequence_axis_,
+                                    call_->weights[0]));
+    }
     return RowParallelLinear::from_shards(
         stage_.linear(*call_, op.layout), tensor_,
         {.sequence_axis = sequence_axis_, .precision = precision()})(input());

@@ -61,14 +61,17 @@ Group Stage::sharers_of(const graph::Weight& weight) const {
 }
 
 Linear Stage::linear(const graph::Call& call, WeightLayout layout) const {
-  const std::string& name = call.weights[0];
   std::optional<Parameter> bias;
   if (call.weights.size() > 1) bias = parameter(call.weights[1]);
-  if (!packed_.contains(name)) return Linear(parameter(name), bias, layout);
-  const Shard decoded = packed_.at(name).decode();
-  return Linear(
-      Parameter(name, decoded.value, {.slice = decoded.slice, .split_over = {groups_.tensor}}),
-      bias);
+  return Linear(parameter(call.weights[0]), bias, layout);
+}
+
+Sum Stage::quantized(const graph::Call& call, const Tensor& x) const {
+  Sum y = packed_.at(call.weights[0]).times(x);
+  if (call.is<graph::Row>()) y = y.partial_over(groups_.tensor);
+  if (call.weights.size() > 1)
+    y += Sum(broadcast_to(parameter(call.weights[1]).value(), y.shape()));
+  return y;
 }
 
 }  // namespace goldshard

@@ -32,8 +32,13 @@ class Stage {
     return parameters_[index_.at(name)];
   }
   [[nodiscard]] Parameters parameters_of(const graph::Section& section) const;
-  /// This rank's part of a column or row layer. A quantized weight is decoded each time.
+  /// This rank's part of a column or row layer, unless its weight is quantized.
   [[nodiscard]] Linear linear(const graph::Call& call, WeightLayout layout) const;
+  [[nodiscard]] bool is_quantized(const graph::Call& call) const {
+    return packed_.contains(call.weights[0]);
+  }
+  /// The terms of such a layer's output. It has no gradient.
+  [[nodiscard]] Sum quantized(const graph::Call& call, const Tensor& x) const;
 
  private:
   [[nodiscard]] Group sharers_of(const graph::Weight& weight) const;

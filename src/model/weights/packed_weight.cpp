@@ -2,16 +2,10 @@
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
+#include "nn/dequantize.hpp"
 
 namespace goldshard {
 namespace {
-
-Slice outputs_first(const Slice& part, int in_axis) {
-  const Shape& shape = part.global_shape();
-  return Slice({shape[1 - in_axis], shape[in_axis]})
-      .with(0, part.ranges(1 - in_axis))
-      .with(1, part.ranges(in_axis));
-}
 
 QuantizedTensor read_groups(const ModelSource& source, const std::string& name, const Slice& part,
                             int in_axis, DType dtype, const Quantization& format) {
@@ -35,13 +29,12 @@ QuantizedTensor read_groups(const ModelSource& source, const std::string& name, 
 
 PackedWeight::PackedWeight(const ModelSource& source, const std::string& name, const Slice& part,
                            int in_axis, DType dtype, const Quantization& format)
-    : part_(outputs_first(part, in_axis)),
+    : inputs_(part.ranges(in_axis).front()),
       groups_(read_groups(source, name, part, in_axis, dtype, format)) {}
 
-Shard PackedWeight::decode() const {
-  const Range own = part_.ranges(1).front();
-  const std::int64_t skipped = own.begin % groups_.format().group_size;
-  return {slice(dequantize(groups_), 1, {skipped, skipped + own.size()}), part_};
+Sum PackedWeight::times(const Tensor& x) const {
+  const std::int64_t skipped = inputs_.begin % groups_.format().group_size;
+  return quantized_product(x, groups_, {skipped, skipped + inputs_.size()});
 }
 
 }  // namespace goldshard

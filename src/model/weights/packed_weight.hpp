@@ -3,6 +3,7 @@
 #include <string>
 
 #include <goldshard/nn/quantize.hpp>
+#include <goldshard/tensor/sum.hpp>
 #include <goldshard/tensor/views.hpp>
 
 #include "model/weights/model_source.hpp"
@@ -19,11 +20,11 @@ class PackedWeight {
   PackedWeight(const ModelSource& source, const std::string& name, const Slice& part, int in_axis,
                DType dtype, const Quantization& format);
 
-  /// The part as [Out, In], however the model stores it: transposing would cost more than decoding.
-  [[nodiscard]] Shard decode() const;
+  /// The terms of x wᵀ, where w is the decoded part as [Out, In].
+  [[nodiscard]] Sum times(const Tensor& x) const;
 
  private:
-  Slice part_;  // Of [Out, In].
+  Range inputs_;
   QuantizedTensor groups_;
 };
 
