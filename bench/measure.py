@@ -106,15 +106,22 @@ def steps(build: Path) -> Iterator[Row]:
     theirs = json.loads(output_of(PYTORCH, PEER_ENVIRONMENT))
     ours = {k: v["seconds"] for k, v in benchmarks(build, "^step/|^token").items()}
     titles = {"gpt2_1x128": "Step of GPT-2, 1×128", "four_layers_4x128": "Step of 4 layers, 4×128"}
+    targets = {"gpt2_1x128": 1.15, "four_layers_4x128": 0.8}
     for name, work in titles.items():
         dense = ours[f"step/{name}"]
-        yield Row(work, "PyTorch f64", dense, theirs[f"{name}/float64"], 1.15)
+        yield Row(work, "PyTorch f64", dense, theirs[f"{name}/float64"], targets[name])
         yield Row(work, "PyTorch f32", dense, theirs[f"{name}/float32"], 1.4)
         for split in ("tp", "dp"):
             yield Row(f"{work}, {split} 2", "our dense", ours[f"step/{name}_{split}2"], dense, 1.3)
     long = "Step of a long Llama, 1×4096"
-    yield Row(long, "PyTorch f64", ours["step/long"], theirs["long/float64"], 1.0)
+    yield Row(long, "PyTorch f64", ours["step/long"], theirs["long/float64"], 0.9)
     yield Row(long, "PyTorch f32", ours["step/long"], theirs["long/float32"])
+    short = "Step of that Llama, 4×128"
+    yield Row(f"{short}, f16", "our f32", ours["step/short_f16"], ours["step/short_f32"], 1.05)
+    for name in ("fp8", "mxfp8", "mxfp4", "nvfp4"):
+        yield Row(
+            f"{short}, {name}", "our bf16", ours[f"step/short_{name}"], ours["step/short_bf16"], 1.3
+        )
     yield Row(
         "Decoding GPT-2 at 4 bits", "our plain", ours["token/gpt2_4_bits"], ours["token/gpt2"], 1.0
     )

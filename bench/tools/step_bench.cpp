@@ -31,9 +31,10 @@ ModelSource gpt2(std::int64_t layers) {
 }
 
 void training_step(benchmark::State& state, const std::function<ModelSource()>& open,
-                   std::int64_t batch, std::int64_t seq, const Layout& layout) {
+                   std::int64_t batch, std::int64_t seq, const Layout& layout,
+                   const Recipe& recipe) {
   const ModelSource model = open();
-  const Job job{model, open_batches({.batch = batch, .seq = seq}, model.config, 0)};
+  const Job job{model, open_batches({.batch = batch, .seq = seq}, model.config, 0), recipe};
   run_ranks(layout.ranks(), [&](const Group& world) {
     Trainer trainer(job, layout, world);
     trainer.step(0);  // The first step faults its memory in.
@@ -73,7 +74,7 @@ ModelSource long_llama() {
   return with_random_weights(
       read_config(std::filesystem::path(__FILE__).parent_path() / "../long-llama.json"), 0);
 }
-BENCHMARK_CAPTURE(training_step, long, long_llama, 1, 4096, Layout{})
+BENCHMARK_CAPTURE(training_step, long, long_llama, 1, 4096, Layout{}, Recipe{})
     ->Name("step/long")
     ->Iterations(1)
     ->UseRealTime()
@@ -84,15 +85,29 @@ void add_steps(const std::string& name, std::int64_t layers, std::int64_t batch)
        {std::pair{"", Layout{}}, {"_tp2", {.tp = 2}}, {"_dp2", {.dp = 2}}}) {
     benchmark::RegisterBenchmark(
         text("step/", name, suffix).c_str(), training_step, [=] { return gpt2(layers); }, batch,
-        128, layout)
+        128, layout, Recipe{})
         ->Iterations(3)
         ->UseRealTime()
         ->Unit(benchmark::kMillisecond);
   }
 }
 
+void add_precisions() {
+  const auto add = [](const std::string& name, const Recipe& recipe) {
+    benchmark::RegisterBenchmark(text("step/short_", name).c_str(), training_step, long_llama, 4,
+                                 128, Layout{}, recipe)
+        ->Iterations(5)
+        ->UseRealTime()
+        ->Unit(benchmark::kMillisecond);
+  };
+  for (const DType dtype : {DType::f32, DType::f16, DType::bf16})
+    add(to_string(dtype), {.dtype = dtype});
+  for (const LinearFormat format : linear_formats)
+    add(to_string(format), {.dtype = DType::bf16, .linear_format = format});
+}
+
 [[maybe_unused]] const bool added =
-    (add_steps("gpt2_1x128", 12, 1), add_steps("four_layers_4x128", 4, 4), true);
+    (add_steps("gpt2_1x128", 12, 1), add_steps("four_layers_4x128", 4, 4), add_precisions(), true);
 
 }  // namespace
 }  // namespace goldshard

@@ -62,8 +62,8 @@ class BlockCache {
     const std::lock_guard lock(mutex_);
     add(block, size);
     in_use_ -= size;
-    // So that a finished run leaves little behind.
-    shrink_to(4 * in_use_ + 4 * memory_cache_allowance);
+    // So that a finished run leaves little behind, but a step finds the last one's activations.
+    shrink_to(16 * in_use_ + 4 * memory_cache_allowance);
   }
 
  private:

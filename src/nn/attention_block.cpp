@@ -61,8 +61,7 @@ Tensor where_visible(const Tensor& visible, double hidden, Step step, const Tens
 }
 
 // For an `a` that is 0 where it is not visible. Times a finite number, that is as good as no term.
-Sum visible_product(const Tensor& a, const Tensor& b, const Tensor& visible,
-                    bool is_known_finite = false) {
+Sum visible_product(const Tensor& a, const Tensor& b, const Tensor& visible, bool is_known_finite) {
   return is_known_finite || all(is_finite(b)) ? Sum::matmul(a, b)
                                               : Sum::masked_matmul(a, b, visible);
 }
@@ -111,7 +110,7 @@ AttentionBlock::AttentionBlock(const AttentionInputs& in, const Slice& part, con
       q_(of_queries(in.q)),
       k_(rows_in(in.k, part, 3)),
       v_(rows_in(in.v, part, 3)),
-      has_finite_keys_(in.has_finite_keys),
+      is_finite_(in.is_finite),
       scale_(in.options.scale.value_or(1 / std::sqrt(static_cast<double>(in.q.size(3))))),
       visible_(in.visible(part)),
       drop_(part.local_shape(), dropout_in(in.options.dropout, part)) {
@@ -147,7 +146,7 @@ Tensor AttentionBlock::of_queries(const Tensor& x) const {
 }
 
 Tensor AttentionBlock::output() const {
-  return visible_product(drop_(p_), v_, visible_, has_finite_keys_).round(q_.dtype());
+  return visible_product(drop_(p_), v_, visible_, is_finite_).round(q_.dtype());
 }
 
 AttentionBlock::Backward AttentionBlock::backward(const Tensor& output_gradient,
@@ -161,9 +160,9 @@ AttentionBlock::Backward AttentionBlock::backward(const Tensor& output_gradient,
   };
   const Tensor ds = tanh_ ? where_visible(visible_, 0, slope, p_, dp, centre, *tanh_)
                           : where_visible(visible_, 0, slope, p_, dp, centre);
-  return {visible_product(ds, k_, visible_, has_finite_keys_),
-          visible_product(transpose(ds), q_, transpose(visible_)),
-          visible_product(transpose(drop_(p_)), dy, transpose(visible_)), centre};
+  return {visible_product(ds, k_, visible_, is_finite_),
+          visible_product(transpose(ds), q_, transpose(visible_), is_finite_),
+          visible_product(transpose(drop_(p_)), dy, transpose(visible_), is_finite_), centre};
 }
 
 // A sink is a key whose dp is 0.

@@ -17,8 +17,8 @@ struct AttentionInputs {
   AttentionOptions options;
   /// [H, 1, 1], widened. Those of the options are not read.
   std::optional<Tensor> sinks = {};
-  /// Whether k and v are known to be finite, so that blocks need not look.
-  bool has_finite_keys = false;
+  /// Whether q, k, v and the output's gradient are known to be finite, so that no block need look.
+  bool is_finite = false;
 
   [[nodiscard]] Shape scores() const { return {q.size(0), q.size(1), q.size(2), k.size(2)}; }
   /// Which of the S positions the queries are.
@@ -63,7 +63,7 @@ class AttentionBlock {
   Tensor q_;
   Tensor k_;
   Tensor v_;
-  bool has_finite_keys_;
+  bool is_finite_;
   double scale_;
   Tensor visible_;
   Dropper drop_;
@@ -92,6 +92,6 @@ struct Attended {
 /// One block, whose probabilities are kept for backward.
 [[nodiscard]] Attended attend_at_once(const AttentionInputs& in);
 /// The same bits in memory that is linear in T and S. Backward computes the probabilities again.
-[[nodiscard]] Attended attend_in_blocks(const AttentionInputs& in, std::int64_t queries_at_once);
+[[nodiscard]] Attended attend_in_blocks(AttentionInputs in, std::int64_t queries_at_once);
 
 }  // namespace goldshard

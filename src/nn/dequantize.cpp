@@ -15,6 +15,7 @@
 #include "core/vectorized.hpp"
 #include "tensor/blocks.hpp"
 #include "tensor/convert.hpp"
+#include "tensor/matmul_estimate.hpp"
 #include "tensor/reader.hpp"
 #include "tensor/sum_parts.hpp"
 #include "tensor/term.hpp"
@@ -41,17 +42,20 @@ void decode_groups(const std::byte* bytes, const float* scales, const float* bia
     for (std::int64_t g = 0; g < count; ++g) {
       const float scale = scales[g];
       const float bias = biases[g] + 0.0F;  // A sum of zeros is +0.
-      for (const T* end = to + size; to < end; to += 8, from += bits) {
-        // Eight codes fill `bits` bytes, and any four of them fit a word.
-        constexpr int in_word = bits <= 4 ? 8 : 4;
-        std::conditional_t<bits <= 4, std::uint32_t, std::uint64_t> all = 0;
-        for (int i = 0; i < bits; ++i) all |= static_cast<decltype(all)>(from[i]) << 8 * i;
-        const auto low = static_cast<std::int32_t>(all);
-        const auto high = static_cast<std::int32_t>(all >> (8 - in_word) * bits);
+      for (std::int64_t done = 0; done < size; done += 32) {
+#pragma GCC unroll 4
+        for (int part = 0; part < 4; ++part, to += 8, from += bits) {
+          // Eight codes fill `bits` bytes, and any four of them fit a word.
+          constexpr int in_word = bits <= 4 ? 8 : 4;
+          std::conditional_t<bits <= 4, std::uint32_t, std::uint64_t> all = 0;
+          for (int i = 0; i < bits; ++i) all |= static_cast<decltype(all)>(from[i]) << 8 * i;
+          const auto low = static_cast<std::int32_t>(all);
+          const auto high = static_cast<std::int32_t>(all >> (8 - in_word) * bits);
 #pragma GCC unroll 1
-        for (int i = 0; i < 8; ++i) {
-          const int code = (i < in_word ? low : high) >> i % in_word * bits & ((1 << bits) - 1);
-          to[i] = value(static_cast<float>(code), scale, bias);
+          for (int i = 0; i < 8; ++i) {
+            const int code = (i < in_word ? low : high) >> i % in_word * bits & ((1 << bits) - 1);
+            to[i] = value(static_cast<float>(code), scale, bias);
+          }
         }
       }
     }
@@ -112,7 +116,9 @@ class RowDecoder {
         if (!in_place) store(values, out + g * size * size_of(dtype_), dtype_, count * size);
       }
     };
-    if (has_fast_fma() && is_enough_in_f32(scales, biases, groups.size())) {
+    bool is_enough = false;
+    vectorized([&] { is_enough = is_enough_in_f32(scales, biases, groups.size()); });
+    if (is_enough && has_fast_fma()) {
       through(float{},
               [](float code, float scale, float bias) { return std::fma(code, scale, bias); });
     } else {  // In f64 the product is exact.
@@ -151,12 +157,12 @@ class RowDecoder {
 // One row [1, K] times a weight. Any few of its outputs are an ordinary product.
 class QuantizedRowTerm final : public Term {
  public:
-  QuantizedRowTerm(Tensor x, const QuantizedTensor& w, Range columns)
+  QuantizedRowTerm(const Tensor& x, const QuantizedTensor& w, Range columns)
       : Term({.columns = w.scales().size(0),
               .cost = 8 * columns.size(),
               .is_f64 = false,
               .bytes = 0}),
-        x_(std::move(x)),
+        x_(cast(x, DType::f32)),
         rows_(w),
         columns_(columns) {}
 
@@ -168,9 +174,10 @@ class QuantizedRowTerm final : public Term {
     for (std::int64_t done = 0; done < tile.size(); done += at_once) {
       const std::int64_t first = tile.columns.begin + done;
       const std::int64_t count = std::min(at_once, tile.size() - done);
-      Estimates part(memory.data(), count);
-      outputs({first, first + count})->estimate({{0, 1}, {0, count}}, part);
-      into.add(done, count, part.values(), part.bounds());
+      const Tensor w = weight({first, first + count});
+      double* values = memory.data();
+      estimate_matmul({x_, 0, {0, 1}}, {w, 0, {0, count}}, columns_.size(), values, values + count);
+      into.add(done, count, values, values + count);
     }
   }
 
@@ -178,12 +185,14 @@ class QuantizedRowTerm final : public Term {
                    std::span<Accumulator> totals) const override {
     const std::int64_t only = 0;
     for (std::size_t i = 0; i < indices.size(); ++i)
-      outputs({indices[i], indices[i] + 1})->add_exactly({&only, 1}, totals.subspan(i, 1));
+      matmul_term(x_, transpose(weight({indices[i], indices[i] + 1})))
+          ->add_exactly({&only, 1}, totals.subspan(i, 1));
   }
 
  private:
-  [[nodiscard]] TermPtr outputs(Range which) const {
-    return matmul_term(x_, transpose(slice(rows_(which), 1, columns_)));
+  [[nodiscard]] Tensor weight(Range outputs) const {
+    const Tensor all = cast(rows_(outputs), DType::f32);
+    return all.size(1) == columns_.size() ? all : slice(all, 1, columns_);
   }
 
   Tensor x_;

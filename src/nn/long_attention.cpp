@@ -49,7 +49,6 @@ void for_each_block(const AttentionInputs& in, std::int64_t queries_at_once, Vis
 AttentionInputs ready_for_blocks(AttentionInputs in) {
   in.k = contiguous(in.k);
   in.v = contiguous(in.v);
-  in.has_finite_keys = all(is_finite(in.k)) && all(is_finite(in.v));
   return in;
 }
 
@@ -57,9 +56,10 @@ std::int64_t forward_flops(const AttentionInputs& in) {
   return 2 * numel(in.scores()) * (in.k.size(3) + in.v.size(3));
 }
 
-std::vector<Sum> backward_in_blocks(const AttentionInputs& in, const AttentionBlock::Rows& rows,
+std::vector<Sum> backward_in_blocks(AttentionInputs in, const AttentionBlock::Rows& rows,
                                     const Tensor& dy, std::int64_t queries_at_once) {
   const CountedAs counted(2 * forward_flops(in));
+  in.is_finite = in.is_finite && all(is_finite(dy));
   const std::int64_t width = in.q.size(3);
   SumInBlocks dq(in.q.shape());
   SumInBlocks dk(in.k.shape());
@@ -97,7 +97,8 @@ Range seen_keys(const Tensor& visible) {
   return first < end ? Range{first, end} : Range{0, 1};
 }
 
-Attended attend_in_blocks(const AttentionInputs& in, std::int64_t queries_at_once) {
+Attended attend_in_blocks(AttentionInputs in, std::int64_t queries_at_once) {
+  in.is_finite = all(is_finite(in.q)) && all(is_finite(in.k)) && all(is_finite(in.v));
   const CountedAs counted(forward_flops(in));
   const TensorInBlocks output(with_size(in.q.shape(), 3, in.v.size(3)), in.q.dtype());
   const TensorInBlocks top(with_size(in.q.shape(), 3, 1), DType::f32);

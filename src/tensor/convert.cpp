@@ -1,7 +1,6 @@
 #include "tensor/convert.hpp"
 
 #include <type_traits>
-#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -26,20 +25,22 @@ void visit_integer(DType dtype, Visit visit) {
   return visit(std::uint8_t{});  // Any other of one byte.
 }
 
-// These convert as many of the first elements as the processor has instructions for, and return
-// how many that is. Every x86 with AVX2 has those for f16, but no compiler finds them.
-template <class From, class To>
-std::int64_t convert_natively(const From* /*from*/, To* /*to*/, std::int64_t /*count*/) {
-  return 0;
-}
-
 #if defined(__x86_64__)
+// Every x86 with AVX2 has instructions for f16, but compilers do not use them in a loop. This
+// converts eight elements at a time, and returns how many it has done.
 template <class From, class To>
-[[gnu::target("avx2,f16c")]] void convert_eights(const From* from, To* to, std::int64_t count) {
-  for (std::int64_t i = 0; i < count; i += 8) {
+[[gnu::target("avx2,f16c")]] std::int64_t convert_eights(const From* from, To* to,
+                                                         std::int64_t count) {
+  std::int64_t i = 0;
+  for (; i + 8 <= count; i += 8) {
     if constexpr (std::is_same_v<From, Half>) {
-      _mm256_storeu_ps(
-          to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
+      const __m256 x = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i)));
+      if constexpr (std::is_same_v<To, float>) {
+        _mm256_storeu_ps(to + i, x);
+      } else {
+        _mm256_storeu_pd(to + i, _mm256_cvtps_pd(_mm256_castps256_ps128(x)));
+        _mm256_storeu_pd(to + i + 4, _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)));
+      }
     } else {
       const __m256 x = _mm256_loadu_ps(from + i);
       const __m256 one_nan =
@@ -48,17 +49,22 @@ template <class From, class To>
                        _mm256_cvtps_ph(one_nan, _MM_FROUND_TO_NEAREST_INT));
     }
   }
-}
-
-template <class From, class To>
-requires std::is_same_v<std::pair<From, To>, std::pair<Half, float>> ||
-    std::is_same_v<std::pair<From, To>, std::pair<float, Half>>
-        std::int64_t convert_natively(const From* from, To* to, std::int64_t count) {
-  if (!__builtin_cpu_supports("avx2")) return 0;
-  convert_eights(from, to, count / 8 * 8);
-  return count / 8 * 8;
+  return i;
 }
 #endif
+
+template <class From, class To, class Convert>
+void convert_floats(const From* from, To* to, std::int64_t count, Convert convert) {
+  std::int64_t done = 0;
+#if defined(__x86_64__)
+  if constexpr (std::is_same_v<From, Half> ||
+                (std::is_same_v<From, float> && std::is_same_v<To, Half>)) {
+    if (__builtin_cpu_supports("avx2")) done = convert_eights(from, to, count);
+  }
+#endif
+  if (done < count)
+    for_each_index({done, count}, [=](std::int64_t i) { to[i] = convert(from[i]); });
+}
 
 }  // namespace
 
@@ -67,8 +73,7 @@ void load(const void* stored, DType dtype, T* values, std::int64_t count) {
   const auto run = [=]<class Stored>(Stored) {
     const auto* from = static_cast<const Stored*>(stored);
     if constexpr (std::is_floating_point_v<T>) {
-      for_each_index({convert_natively(from, values, count), count},
-                     [=](std::int64_t i) { values[i] = static_cast<T>(widen(from[i])); });
+      convert_floats(from, values, count, [](Stored x) { return static_cast<T>(widen(x)); });
     } else {
       for (std::int64_t i = 0; i < count; ++i) values[i] = static_cast<T>(+from[i]);
     }
@@ -84,9 +89,8 @@ template <class T>
 void store(const T* values, void* stored, DType dtype, std::int64_t count) {
   if constexpr (std::is_floating_point_v<T>) {
     visit_float(dtype, [=]<class Stored>(Stored) {
-      auto* to = static_cast<Stored*>(stored);
-      for_each_index({convert_natively(values, to, count), count},
-                     [=](std::int64_t i) { to[i] = round_to<Stored>(values[i]); });
+      convert_floats(values, static_cast<Stored*>(stored), count,
+                     [](T x) { return round_to<Stored>(x); });
     });
   } else if (is_opaque(dtype)) {
     refuse(dtype, " holds codes of a block format, which have no arithmetic; decode them first");

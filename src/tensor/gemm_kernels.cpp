@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "core/indexing.hpp"
+#include "core/lanes.hpp"
 #include "tensor/gemm.hpp"
 #include "tensor/gemm_one_row.hpp"
 #include "tensor/scratch.hpp"
@@ -51,102 +52,85 @@ constexpr std::int64_t vectors_across = 3;
 // How many columns are packed at a time. They and the packed rows share the second-level cache.
 constexpr std::int64_t columns_at_once = 96;
 
-template <class T>
-[[gnu::always_inline]] inline void widen4(const T* from, double* to) {
-  for (int i = 0; i < 4; ++i) to[i] = from[i];
-}
-
 // Picks from the eight values of `a` and `b`. g++ 11 has no __builtin_shufflevector.
-template <int... index, class Four>
-[[gnu::always_inline]] inline Four shuffle(const Four& a, const Four& b) {
-  return Four{(index < 4 ? a : b)[index % 4]...};
+template <int... index>
+[[gnu::always_inline]] inline Lanes shuffle(const Lanes& a, const Lanes& b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, index...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){index...});
+#endif
 }
 
-// Four steps of four lines, from line-major to step-major order.
-template <class T>
-[[gnu::always_inline]] inline void transpose4(const T* from, std::int64_t from_stride, double* to,
-                                              std::int64_t to_stride) {
-  const auto line = [&](int i) {
-    using Four [[gnu::vector_size(4 * sizeof(T))]] = T;
-    Four four;
-    std::memcpy(&four, from + i * from_stride, sizeof four);
-    return four;
+// Packs four steps of four lines, and returns each line's sum of squares. The source's arrays are
+// `stride` apart, and are either the lines or the steps.
+template <std::int64_t width, bool by_line, class T>
+[[gnu::always_inline]] inline Doubles4 pack_4_by_4(const T* from, std::int64_t stride, double* to) {
+  const auto array = [&](int i) {
+    const T* four = from + i * stride;
+    return Lanes{four[0], four[1], four[2], four[3]};
   };
-  const auto low01 = shuffle<0, 4, 1, 5>(line(0), line(1));
-  const auto high01 = shuffle<2, 6, 3, 7>(line(0), line(1));
-  const auto low23 = shuffle<0, 4, 1, 5>(line(2), line(3));
-  const auto high23 = shuffle<2, 6, 3, 7>(line(2), line(3));
-  const auto put = [&](int k, const auto& step) {
-    *reinterpret_cast<Doubles4*>(to + k * to_stride) = Doubles4{step[0], step[1], step[2], step[3]};
-  };
-  put(0, shuffle<0, 1, 4, 5>(low01, low23));
-  put(1, shuffle<2, 3, 6, 7>(low01, low23));
-  put(2, shuffle<0, 1, 4, 5>(high01, high23));
-  put(3, shuffle<2, 3, 6, 7>(high01, high23));
+  std::array steps{array(0), array(1), array(2), array(3)};
+  if constexpr (by_line) {
+    const Lanes even01 = shuffle<0, 4, 2, 6>(steps[0], steps[1]);
+    const Lanes odd01 = shuffle<1, 5, 3, 7>(steps[0], steps[1]);
+    const Lanes even23 = shuffle<0, 4, 2, 6>(steps[2], steps[3]);
+    const Lanes odd23 = shuffle<1, 5, 3, 7>(steps[2], steps[3]);
+    steps = {shuffle<0, 1, 4, 5>(even01, even23), shuffle<0, 1, 4, 5>(odd01, odd23),
+             shuffle<2, 3, 6, 7>(even01, even23), shuffle<2, 3, 6, 7>(odd01, odd23)};
+  }
+  for (int k = 0; k < 4; ++k) *reinterpret_cast<Doubles4*>(to + k * width) = steps[k];
+  return steps[0] * steps[0] + steps[1] * steps[1] + steps[2] * steps[2] + steps[3] * steps[3];
 }
 
-// Packs `lines` as [panel, depth, width], filling the last panel with zeros.
+// Packs `lines` as [panel, depth, width], filling the last panel with zeros. If they are f32, it
+// adds each one's sum of squares to `squares`.
 template <std::int64_t width, class T>
-[[gnu::always_inline]] inline void pack(const Lines<T>& lines, std::int64_t depth, double* panels) {
-  const auto target = [&](std::int64_t i, std::int64_t k) {
+[[gnu::always_inline]] inline void pack(const Lines<T> lines, std::int64_t depth, double* panels,
+                                        double* squares) {
+  constexpr bool is_f32 = std::is_same_v<T, float>;
+  const auto target = [&](std::uint64_t i, std::int64_t k) {
     return panels + (i / width * depth + k) * width + i % width;
   };
-  std::int64_t done_lines = lines.count / 4 * 4;
-  std::int64_t done_depth = depth;
+  const auto add_squares = [&](std::int64_t i, const Doubles4& more) {
+    if constexpr (is_f32) *reinterpret_cast<Doubles4*>(squares + i) += more;
+  };
+  const std::int64_t done_lines =
+      lines.line_stride == 1 || lines.step == 1 ? lines.count / 4 * 4 : 0;
+  const std::int64_t done_depth = depth / 4 * 4;
   if (lines.line_stride == 1) {
-    for (std::int64_t k = 0; k < depth; ++k) {
+    for (std::int64_t k = 0; k < done_depth; k += 4) {
       const T* from = lines.data + k * lines.step;
-      for (std::int64_t i = 0; i < lines.count; i += 16)
-        __builtin_prefetch(from + 8 * lines.step + i);
-      std::int64_t i = 0;
-      for (; i + width <= done_lines; i += width) {
-        for (std::int64_t j = 0; j < width; j += 4)
-          widen4(from + i + j, panels + i * depth + k * width + j);
-      }
-      for (; i < done_lines; i += 4) widen4(from + i, target(i, k));
-    }
-  } else if (lines.step == 1) {
-    done_depth = depth / 4 * 4;
-    for (std::int64_t i = 0; i < done_lines; i += 4) {
-      const T* from = lines.data + i * lines.line_stride;
-      double* to = target(i, 0);
-      for (std::int64_t k = 0; k < done_depth; k += 4) {
-        __builtin_prefetch(from + (4 + k / 4 % 4) * lines.line_stride + k / 16 * 16);
-        transpose4(from + k, lines.line_stride, to + k * width, width);
+      for (std::int64_t i = 0; i < done_lines; i += 4) {
+        __builtin_prefetch(from + (8 + i / 4 % 4) * lines.step + i / 16 * 16);
+        add_squares(i, pack_4_by_4<width, false>(from + i, lines.step, target(i, k)));
       }
     }
   } else {
-    done_lines = 0;
+    for (std::int64_t i = 0; i < done_lines; i += 4) {
+      const T* from = lines.data + i * lines.line_stride;
+      double* to = target(i, 0);
+      Doubles4 total{};
+      for (std::int64_t k = 0; k < done_depth; k += 4) {
+        __builtin_prefetch(from + (8 + k / 4 % 4) * lines.line_stride + k / 16 * 16);
+        total += pack_4_by_4<width, true>(from + k, lines.line_stride, to + k * width);
+      }
+      add_squares(i, total);
+    }
   }
 
-  const std::int64_t padded = ceil_div(lines.count, 4) * 4;
-  for (std::int64_t i = padded; i % width != 0; i += 4) {
+  for (std::int64_t i = lines.count / 4 * 4; i < ceil_div(lines.count, width) * width; i += 4) {
     for (std::int64_t k = 0; k < depth; ++k)
       *reinterpret_cast<Doubles4*>(target(i, k)) = Doubles4{};
   }
-  for (std::int64_t i = done_depth == depth ? done_lines : 0; i < padded; ++i) {
+  for (std::int64_t i = done_depth == depth ? done_lines : 0; i < lines.count; ++i) {
     double* to = target(i, 0);
+    double total = 0;
     for (std::int64_t k = i < done_lines ? done_depth : 0; k < depth; ++k) {
-      to[k * width] = i < lines.count ? lines.data[i * lines.line_stride + k * lines.step] : 0;
+      to[k * width] = lines.data[i * lines.line_stride + k * lines.step];
+      total += to[k * width] * to[k * width];
     }
-  }
-}
-
-template <std::int64_t width>
-[[gnu::always_inline]] inline void add_squares(const double* panel, std::int64_t depth,
-                                               std::int64_t count, double* squares) {
-  // Several running sums for each line hide the latency of an addition.
-  constexpr std::int64_t steps = 24 / width;
-  Doubles4 totals[6] = {};  // NOLINT(modernize-avoid-c-arrays): std::array drops the attributes
-  std::int64_t k = 0;
-  for (; k + steps <= depth; k += steps) {
-    const Doubles4* values = reinterpret_cast<const Doubles4*>(panel + k * width);
-    for (int v = 0; v < 6; ++v) totals[v] += values[v] * values[v];
-  }
-  for (std::int64_t i = 0; i < count; ++i) {
-    for (std::int64_t j = i; j < 24; j += width) squares[i] += totals[j / 4][j % 4];
-    for (std::int64_t j = k; j < depth; ++j)
-      squares[i] += panel[j * width + i] * panel[j * width + i];
+    if constexpr (is_f32) squares[i] += total;
   }
 }
 
@@ -222,20 +206,12 @@ template <class Isa, class T>
     return b + column / width * width * depth + column % width;
   };
 
-  pack<height>(chunk.a, depth, a);
-  for (std::int64_t i = 0; is_f32 && i < chunk.a.count; i += height) {
-    add_squares<height>(a + i * depth, depth, std::min(height, chunk.a.count - i),
-                        chunk.a_squares + i);
-  }
+  pack<height>(chunk.a, depth, a, chunk.a_squares);
   for (std::int64_t first = 0; first < chunk.b.count; first += columns_at_once) {
     Lines<T> columns = chunk.b;
     columns.data += first * columns.line_stride;
     columns.count = std::min(columns_at_once, chunk.b.count - first);
-    pack<width>(columns, depth, b);
-    for (std::int64_t j = 0; is_f32 && j < columns.count; j += width) {
-      add_squares<width>(b + j * depth, depth, std::min(width, columns.count - j),
-                         chunk.b_squares + first + j);
-    }
+    pack<width>(columns, depth, b, is_f32 ? chunk.b_squares + first : nullptr);
     for (std::int64_t j = 0; j < columns.count;) {
       // Two vectors still keep the processor busy, but one does not. So four go as two and two.
       const std::int64_t left = ceil_div(columns.count - j, Isa::lanes);

@@ -122,10 +122,20 @@ void bound_by_norms(const Side& a, const Side& b, double relative_error, double*
   }
 }
 
+// Whether a sample has more than one in a hundred estimates of 0 that their bounds cannot prove.
+// Those would take longer to settle than a second product does.
+bool has_open_zeros(std::int64_t size, const double* values, const double* bounds) {
+  constexpr std::int64_t spacing = 61;
+  std::int64_t found = 0;
+  for (std::int64_t i = spacing / 2; i < size; i += spacing)
+    found += values[i] == 0 && bounds[i] > 0 ? 1 : 0;
+  return 100 * spacing * found > size;
+}
+
 }  // namespace
 
-void estimate_matmul(const MatrixView& a, const MatrixView& b, std::int64_t depth,
-                     MatmulBound bound, double* values, double* bounds) {
+void estimate_matmul(const MatrixView& a, const MatrixView& b, std::int64_t depth, double* values,
+                     double* bounds) {
   const std::int64_t size = a.count() * b.count();
   if (a.dtype() == DType::f64) {
     eigen_gemm(a.in_place<double>(0), b.in_place<double>(0), depth, values);
@@ -142,12 +152,17 @@ void estimate_matmul(const MatrixView& a, const MatrixView& b, std::int64_t dept
   Side rows(a, chunk_depth, /*absolute=*/false);
   Side columns(b, chunk_depth, /*absolute=*/false);
   multiply(rows, columns, depth, chunk_depth, values);
-  if (bound == MatmulBound::norms) return bound_by_norms(rows, columns, relative_error, bounds);
+  if (bounds == nullptr) return;
+  bound_by_norms(rows, columns, relative_error, bounds);
+  if (!has_open_zeros(size, values, bounds)) return;
 
+  // The product of |a| and |b| proves the zeros that sparse operands, masks and padding make.
+  const Scratch<double> magnitudes(size);
   Side absolute_rows(a, chunk_depth, /*absolute=*/true);
   Side absolute_columns(b, chunk_depth, /*absolute=*/true);
-  multiply(absolute_rows, absolute_columns, depth, chunk_depth, bounds);
-  for (std::int64_t i = 0; i < size; ++i) bounds[i] *= relative_error;
+  multiply(absolute_rows, absolute_columns, depth, chunk_depth, magnitudes.data());
+  for (std::int64_t i = 0; i < size; ++i)
+    bounds[i] = std::min(bounds[i], magnitudes.data()[i] * relative_error);
 }
 
 }  // namespace goldshard

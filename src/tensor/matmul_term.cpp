@@ -25,20 +25,6 @@ namespace {
 
 thread_local std::int64_t flops_so_far = 0;
 
-// The share of elements that are not zero, judged from a few. It only steers speed.
-double sampled_density(const Tensor& x) {
-  constexpr std::int64_t samples = 32;
-  const Reader reader(x);
-  const auto count = static_cast<std::uint64_t>(x.numel());
-  Chunk<double> scratch;
-  double found = 0;
-  for (std::uint64_t i = 0; i < samples; ++i) {
-    const auto index = static_cast<std::int64_t>(i * 0x9e3779b97f4a7c15 % count);
-    found += *reader.read({index, index + 1}, scratch) != 0 ? 1 : 0;
-  }
-  return found / samples;
-}
-
 // Tensors that add up to `x`, largest first. In each, a line holds multiples of one power of two,
 // below 2^digits times that.
 std::vector<Tensor> in_slices(const Tensor& x, int digits) {
@@ -82,8 +68,7 @@ class MatmulTerm final : public Term {
         b_(std::move(b)),
         rows_(a_.size(-2)),
         depth_(a_.size(-1)),
-        is_piece_(is_piece),
-        bound_(choose_bound()) {}
+        is_piece_(is_piece) {}
 
   void prepare() const override {
     flops_so_far += is_piece_ ? 0 : 2 * a_.numel() * traits().columns;
@@ -121,13 +106,16 @@ class MatmulTerm final : public Term {
     }
     std::sort(by_column.begin(), by_column.end());
 
-    const Scratch<float> column(depth_);
-    std::int64_t gathered = -1;
-    for (const auto& [wanted, i] : by_column) {
-      if (wanted != gathered) (void)line(b_, wanted).copy({0, depth_}, column.data());
-      gathered = wanted;
-      add_dot_product(line(a_, indices[i] / columns), column.data(), totals[i]);
-    }
+    // And going chunk by chunk, a column finds in cache what its neighbour has read.
+    Chunk<float> column;
+    for_each_chunk({0, depth_}, [&](Range steps) {
+      std::int64_t gathered = -1;
+      for (const auto& [wanted, i] : by_column) {
+        if (wanted != gathered) (void)line(b_, wanted).copy(steps, column.data());
+        gathered = wanted;
+        add_dot_product(line(a_, indices[i] / columns), steps, column.data(), totals[i]);
+      }
+    });
   }
 
   [[nodiscard]] TermPtr transposed(std::int64_t rows) const override {
@@ -141,26 +129,16 @@ class MatmulTerm final : public Term {
     return {x, index / x.size(-2), {row, row + 1}};
   }
 
-  void add_dot_product(const MatrixView& row, const float* column, Accumulator& total) const {
+  static void add_dot_product(const MatrixView& row, Range steps, const float* column,
+                              Accumulator& total) {
     Chunk<float> scratch;
     Chunk<double> addends;
-    for_each_chunk({0, depth_}, [&](Range steps) {
-      const float* factors = row.is_plain() ? row.in_place<float>(steps.begin).data
-                                            : row.copy(steps, scratch.data()).data;
-      for_each_index({0, steps.size()}, [=, to = addends.data()](std::int64_t k) {
-        to[k] = double{factors[k]} * column[steps.begin + k];
-      });
-      total.add_all(std::span(addends).first(steps.size()));
+    const float* factors = row.is_plain() ? row.in_place<float>(steps.begin).data
+                                          : row.copy(steps, scratch.data()).data;
+    for_each_index({0, steps.size()}, [=, to = addends.data()](std::int64_t k) {
+      to[k] = double{factors[k]} * column[k];
     });
-  }
-
-  // With few expected addends that are not zero, many elements have none at all.
-  [[nodiscard]] MatmulBound choose_bound() const {
-    if (is_piece_ || traits().is_f64 || a_.numel() * traits().columns < 1 << 20)
-      return MatmulBound::norms;
-    const double overlap = sampled_density(a_) * sampled_density(b_);
-    return overlap < 0.1 && overlap * static_cast<double>(depth_) < 8 ? MatmulBound::magnitudes
-                                                                      : MatmulBound::norms;
+    total.add_all(std::span(addends).first(steps.size()));
   }
 
   void overwrite(const Tile& tile, double* memory) const {
@@ -169,7 +147,8 @@ class MatmulTerm final : public Term {
       const std::int64_t end = std::min((batch + 1) * rows_, tile.rows.end);
       double* values = memory + (row - tile.rows.begin) * tile.columns.size();
       estimate_matmul({a_, batch, {row - batch * rows_, end - batch * rows_}},
-                      {b_, batch, tile.columns}, depth_, bound_, values, values + tile.size());
+                      {b_, batch, tile.columns}, depth_, values,
+                      is_piece_ ? nullptr : values + tile.size());
       row = end;
     }
     if (is_piece_) std::fill_n(memory + tile.size(), tile.size(), 0.0);
@@ -180,7 +159,6 @@ class MatmulTerm final : public Term {
   std::int64_t rows_;
   std::int64_t depth_;
   bool is_piece_;
-  MatmulBound bound_;
 };
 
 }  // namespace

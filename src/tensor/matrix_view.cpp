@@ -33,7 +33,7 @@ Lines<float> MatrixView::copy(Range steps, float* scratch) const {
       float* to = scratch + i * inner;
       if (inner_stride == 1) {
         for (std::int64_t j = 0; j < inner; j += 32)
-          __builtin_prefetch(from + 4 * outer_stride + j);
+          __builtin_prefetch(from + 8 * outer_stride + j);
         load(from, dtype_, to, inner);
       } else {
         for (std::int64_t j = 0; j < inner; ++j)

@@ -16,12 +16,13 @@
 namespace goldshard {
 namespace {
 
-// Widens a bound to cover its own rounding errors and those of `value ± radius`. An infinity or a
-// NaN does not depend on the order of addition, so it needs no radius.
+// Widens a bound to cover its own rounding errors and those of `value ± radius`. A bound of 0 stays
+// 0, and any other is above 2^-500. An infinity or a NaN does not depend on the order of addition,
+// and a finite radius leaves it as it is.
 double radius(double value, double bound) {
-  const double magnitude = std::abs(value);
-  const double widened = bound * 1.001 + magnitude * (4 * unit_roundoff);
-  return ((bound > 0) & (magnitude < HUGE_VAL)) ? widened : 0;
+  const auto least = [](double a, double b) { return a < b ? a : b; };
+  return least(bound * 1.001 + least(std::abs(value) * (4 * unit_roundoff), bound * 0x1p900),
+               0x1p900);
 }
 
 // The f32s of the two ends of each interval, of which the upper go to `out`. `open` is 0 where they
@@ -46,7 +47,7 @@ std::uint32_t round_ends(std::int64_t count, const double* values, const double*
 bool is_decided(double value, double bound, DType dtype) {
   const double r = radius(value, bound);
   // e4m3 overflows to the same NaN on both sides.
-  if (dtype == DType::f8e4m3 && r > largest_finite(dtype)) return false;
+  if (dtype == DType::f8e4m3 && std::isfinite(value) && r > largest_finite(dtype)) return false;
   return visit_float(dtype, [=]<class T>(T) {
     return bits_of(round_to<T>(value + r)) == bits_of(round_to<T>((value + 0.0) - r));
   });

@@ -18,6 +18,7 @@ struct MlxCase {
 };
 
 #include "fixtures/mlx_quantize.inc"
+#include "nn/dequantize.hpp"
 
 Tensor rows_from_hex(const std::string& digits, DType dtype) {
   std::vector<std::uint8_t> bytes;
@@ -60,6 +61,35 @@ TEST_CASE("a tiny bias breaks a tie, which a sum in f64 would lose") {
   const QuantizedTensor w(threes, full({2, 1}, 1 + 0x1p-23), Tensor({2, 1}, {-0x1p-90, 0x1p-90}),
                           {.bits = 2, .group_size = 32});
   CHECK(same_bits(slice(dequantize(w), 1, {0, 1}), Tensor({2, 1}, {3 + 0x1p-22, 3 + 0x1p-21})));
+}
+
+TEST_CASE("dequantize rounds once whatever the sizes of a scale and its bias") {
+  for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
+    for (const int bits : {3, 4, 8}) {
+      const Tensor codes = cast(random_integers({8, bits}, std::int64_t{1} << 32, {}), DType::u32);
+      const Tensor scales = cast(normal({8, 1}, {.seed = 1}), dtype);
+      for (const double size : {0.0, 0x1p-22, 0x1p-12, 0x1p-4, 9.0, 0x1p13, HUGE_VAL}) {
+        INFO(to_string(dtype), ", ", bits, " bits, biases of ", size);
+        const QuantizedTensor w(codes, scales, cast(normal({8, 1}, {.seed = 2}) * size, dtype),
+                                {bits, 32});
+        CHECK(same_bits(dequantize(w), dequantize_slowly(w)));
+      }
+    }
+  }
+}
+
+TEST_CASE("one row times a weight that is decoded in pieces has the bits of the plain product") {
+  const Range columns{5, 1000};
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    const QuantizedTensor w = quantize(cast(normal({70, 1024}, {.seed = 1}), dtype));
+    const Tensor x = cast(normal({1, 1, columns.size()}, {.seed = 2}), dtype);
+    const Sum plain = Sum::matmul(x, transpose(slice(dequantize(w), 1, columns)));
+    CHECK(same_bits(quantized_product(x, w, columns).round(dtype), plain.round(dtype)));
+    // All but the last digits cancel, so that every addend is needed again.
+    const Sum most(-plain.round(DType::f32));
+    CHECK(same_bits((quantized_product(x, w, columns) + most).round(DType::f32),
+                    (plain + most).round(DType::f32)));
+  }
 }
 
 TEST_CASE("a value comes back within one step, from a view with several leading axes") {

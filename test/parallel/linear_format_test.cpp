@@ -77,6 +77,17 @@ TEST_CASE("each product is the exact one of its operands, quantized along the su
   }
 }
 
+TEST_CASE("mxfp8 keeps the digits of values that are too small for bf16") {
+  const Tensor x = spiky({1, 3, 40}, 1) * 0x1p-132;
+  const Tensor w = spiky({5, 40}, 2) * 0x1p100;
+  const auto values = [](const Tensor& each) {
+    return block_quantize(each, BlockFormat::mxfp8).values;
+  };
+  CHECK_FALSE(same_bits(cast(cast(values(x), DType::bf16), DType::f32), values(x)));
+  CHECK(same_bits(reshape(products_of(x, w, ones({1, 3, 5}), {mxfp8}).y, {3, 5}),
+                  exact_matmul(reshape(values(x), {3, 40}), transpose(values(w)), DType::f32)));
+}
+
 TEST_CASE("mxfp4 gives what follows from the rules, on a small layer") {
   // x's rows have the scales 1 and 1/4 and become (6, 0.5), (1, -1); its columns have 1 and 1/4
   // too, and become (6, 1), (0.25, -1). w's row becomes (4, 0), and its columns 4 and 0.1875.

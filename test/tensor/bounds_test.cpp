@@ -106,20 +106,30 @@ TEST_CASE("the estimate of every kind of term lies within its bound") {
   });
 }
 
-TEST_CASE("both bounds of a matmul hold, and one that is left out is noticed") {
+TEST_CASE("the bound of a matmul holds, and one that is left out is noticed") {
   int inexact = 0;
   for_all_operands([&](const Tensor& a, const Tensor& b, const std::vector<ExactSum>& totals) {
     const Tensor columns = transpose(b);
     std::vector<double> memory(2 * totals.size());
-    for (const MatmulBound bound : {MatmulBound::norms, MatmulBound::magnitudes}) {
-      estimate_matmul({a, 0, {0, a.size(0)}}, {columns, 0, {0, b.size(1)}}, a.size(1), bound,
-                      memory.data(), &memory[totals.size()]);
-      CHECK(beyond_bounds(totals, memory) == 0);
-    }
+    estimate_matmul({a, 0, {0, a.size(0)}}, {columns, 0, {0, b.size(1)}}, a.size(1), memory.data(),
+                    &memory[totals.size()]);
+    CHECK(beyond_bounds(totals, memory) == 0);
     std::fill_n(&memory[totals.size()], totals.size(), 0.0);
     inexact += beyond_bounds(totals, memory);
   });
   CHECK(inexact > 1000);
+}
+
+TEST_CASE("zeros that come from no addend at all are proved, and the other bounds still hold") {
+  // Rows from 20 on meet only the zeros of b.
+  const Tensor steps = arange(40);
+  const Tensor a = select(less_equal(unsqueeze(steps, 1), steps), normal({40, 40}, {.seed = 1}), 0);
+  const Tensor b = select(less(steps, 20), normal({16, 40}, {.seed = 2}), 0);
+  constexpr std::int64_t size = 640;
+  std::vector<double> memory(2 * size);
+  estimate_matmul({a, 0, {0, 40}}, {b, 0, {0, 16}}, 40, memory.data(), &memory[size]);
+  CHECK(beyond_bounds(exact_product(a, transpose(b)), memory) == 0);
+  CHECK(std::count(memory.begin() + size, memory.end(), 0.0) == size / 2);
 }
 
 TEST_CASE("every kernel errs by at most one rounding for each addend, as the bounds assume") {

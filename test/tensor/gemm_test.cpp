@@ -43,6 +43,9 @@ TEST_CASE("every kernel that this processor runs gives the product and the squar
                              {1, 70, 53},
                              {2, 9, 30},
                              {8, 16, 24},
+                             {4, 7, 16},
+                             {9, 8, 29},
+                             {8, 12, 64},
                              {19, 23, 131},
                              {5, gemm_depth, 25}}) {
       const std::int64_t depth = mkn[1];

@@ -1,8 +1,11 @@
+#include <bit>
 #include <cfenv>
 #include <cmath>
 
+#include "core/rounding.hpp"
 #include "support/checks.hpp"
 #include "support/oracle.hpp"
+#include "tensor/strided.hpp"
 
 namespace goldshard::test {
 namespace {
@@ -41,6 +44,25 @@ TEST_CASE("casts round once, at and around every tie of f16 and bf16") {
   const auto large =
       Tensor::from_vector({}, std::vector<std::int64_t>{(1LL << 60) + (1LL << 36) + 1});
   CHECK(cast(large, DType::f32).item() == 0x1p60 + 0x1p37);
+}
+
+TEST_CASE("arrays of f16 convert as single values do, whichever instructions the processor has") {
+  const Tensor all = every_value(DType::f16);
+  std::vector<float> wide;
+  std::vector<float> near;  // Each value, and both sides of the tie above it.
+  for (std::int64_t i = 0; i < all.numel(); ++i) {
+    wide.push_back(canonical(widen(data_of<Half>(all)[i])));
+    for (const std::uint32_t step : {0U, 0xfffU, 0x1000U, 0x1001U})
+      near.push_back(std::bit_cast<float>(bits_of(widen(data_of<Half>(all)[i])) + step));
+  }
+  const Tensor wanted = Tensor::from_vector(all.shape(), wide);
+  CHECK(same_bits(cast(all, DType::f32), wanted));
+  CHECK(same_bits(Sum(all).round(DType::f32), Sum(wanted).round(DType::f32)));
+  const Tensor narrow = cast(Tensor::from_vector({std::ssize(near)}, near), DType::f16);
+  int wrong = 0;
+  for (std::size_t i = 0; i < near.size(); ++i)
+    wrong += data_of<Half>(narrow)[i].bits != round_to<Half>(near[i]).bits ? 1 : 0;
+  CHECK(wrong == 0);
 }
 
 TEST_CASE("16-bit arithmetic is the exact result, rounded once") {
