@@ -4,6 +4,7 @@
 
 #include <goldshard/tensor/sum.hpp>
 
+#include "nn/dequantize.hpp"
 #include "support/checks.hpp"
 
 namespace goldshard {
@@ -18,7 +19,6 @@ struct MlxCase {
 };
 
 #include "fixtures/mlx_quantize.inc"
-#include "nn/dequantize.hpp"
 
 Tensor rows_from_hex(const std::string& digits, DType dtype) {
   std::vector<std::uint8_t> bytes;

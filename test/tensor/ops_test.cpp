@@ -2,6 +2,8 @@
 #include <cfenv>
 #include <cmath>
 
+#include <goldshard/tensor/sum.hpp>
+
 #include "core/rounding.hpp"
 #include "support/checks.hpp"
 #include "support/oracle.hpp"
