@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
 #include "core/indexing.hpp"
@@ -44,20 +45,29 @@ void for_each_block(const AttentionInputs& in, std::int64_t queries_at_once, Vis
   });
 }
 
+// Every block reads its head's keys and values again, so for one pass they are put side by side.
+AttentionInputs ready_for_blocks(AttentionInputs in) {
+  in.k = contiguous(in.k);
+  in.v = contiguous(in.v);
+  return in;
+}
+
 std::int64_t forward_flops(const AttentionInputs& in) {
   return 2 * numel(in.scores()) * (in.k.size(3) + in.v.size(3));
 }
 
-std::vector<Sum> backward_in_blocks(const AttentionInputs& in, const AttentionBlock::Rows& rows,
+std::vector<Sum> backward_in_blocks(AttentionInputs in, const AttentionBlock::Rows& rows,
                                     const Tensor& dy, std::int64_t queries_at_once) {
   const CountedAs counted(2 * forward_flops(in));
+  in.is_finite = in.is_finite && all(is_finite(dy));
   const std::int64_t width = in.q.size(3);
   SumInBlocks dq(in.q.shape());
   SumInBlocks dk(in.k.shape());
   SumInBlocks dv(in.v.shape());
   const TensorInBlocks centres(rows.top.shape(), DType::f32);
+  const AttentionInputs ready = ready_for_blocks(in);
   for_each_block(in, queries_at_once, [&](const Slice& part, std::int64_t query, std::int64_t key) {
-    const AttentionBlock::Backward terms = AttentionBlock(in, part, &rows).backward(dy);
+    const AttentionBlock::Backward terms = AttentionBlock(ready, part, &rows).backward(dy);
     dq.add(query * width, terms.dq);
     dk.add(key * width, terms.dk);
     dv.add(key * in.v.size(3), terms.dv);
@@ -87,13 +97,15 @@ Range seen_keys(const Tensor& visible) {
   return first < end ? Range{first, end} : Range{0, 1};
 }
 
-Attended attend_in_blocks(const AttentionInputs& in, std::int64_t queries_at_once) {
+Attended attend_in_blocks(AttentionInputs in, std::int64_t queries_at_once) {
+  in.is_finite = all(is_finite(in.q)) && all(is_finite(in.k)) && all(is_finite(in.v));
   const CountedAs counted(forward_flops(in));
   const TensorInBlocks output(with_size(in.q.shape(), 3, in.v.size(3)), in.q.dtype());
   const TensorInBlocks top(with_size(in.q.shape(), 3, 1), DType::f32);
   const TensorInBlocks total(top.tensor().shape(), DType::f32);
+  const AttentionInputs ready = ready_for_blocks(in);
   for_each_block(in, queries_at_once, [&](const Slice& part, std::int64_t query, std::int64_t) {
-    const AttentionBlock block(in, part);
+    const AttentionBlock block(ready, part);
     output.put(query * in.v.size(3), block.output());
     top.put(query, block.rows().top);
     total.put(query, block.rows().total);

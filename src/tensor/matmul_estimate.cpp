@@ -7,6 +7,7 @@
 
 #include "core/indexing.hpp"
 #include "core/rounding.hpp"
+#include "core/vectorized.hpp"
 #include "tensor/estimates.hpp"
 #include "tensor/scratch.hpp"
 
@@ -32,7 +33,7 @@ class Side {
     if (absolute_) {
       for (std::int64_t i = 0; i < lines.count * steps.size(); ++i) values[i] = std::abs(values[i]);
     } else {
-      note_smallest(lines, steps.size());
+      vectorized([&] { note_smallest(lines, steps.size()); });
     }
     return lines;
   }
@@ -58,7 +59,7 @@ class Side {
   // Orders magnitudes as integers, with zero last.
   static std::uint32_t rank_of(float x) { return (bits_of(x) & 0x7fffffffU) - 1; }
 
-  void note_smallest(const Lines<float>& lines, std::int64_t depth) {
+  void note_smallest(Lines<float> lines, std::int64_t depth) {
     std::uint32_t* smallest = smallest_.data();
     if (lines.step == 1) {
       for (std::int64_t i = 0; i < lines.count; ++i) {
@@ -100,29 +101,41 @@ void multiply(Side& a, Side& b, std::int64_t depth, std::int64_t chunk_depth, do
 void bound_by_norms(const Side& a, const Side& b, double relative_error, double* bounds) {
   const std::vector<double> rows = a.norms();
   const std::vector<double> columns = b.norms();
-  const std::size_t width = columns.size();
   // Sums of 16-bit products often land exactly between two floats, which no bound above zero can
   // decide. But if all addends are multiples of q, with magnitudes that total under 2^53·q, then
   // every partial sum fits f64 and the estimate is exact.
   const bool may_be_exact = a.is_narrow() && b.is_narrow();
   const auto row_quanta = may_be_exact ? a.norms_in_quanta() : std::vector<double>{};
   const auto column_quanta = may_be_exact ? b.norms_in_quanta() : std::vector<double>{};
-  for (std::size_t i = 0; i < rows.size(); ++i, bounds += width) {
+  const Range all{0, std::ssize(columns)};
+  for (std::size_t i = 0; i < rows.size(); ++i, bounds += all.size()) {
     const double scale = relative_error * rows[i];
+    const double* norm = columns.data();
     if (may_be_exact) {
       const double limit = 0x1p52 / row_quanta[i];
-      for (std::size_t j = 0; j < width; ++j)
-        bounds[j] = (column_quanta[j] < limit ? 0 : scale) * columns[j];
+      const double* quanta = column_quanta.data();
+      for_each_index(
+          all, [=](std::int64_t j) { bounds[j] = (quanta[j] < limit ? 0 : scale) * norm[j]; });
     } else {
-      for (std::size_t j = 0; j < width; ++j) bounds[j] = scale * columns[j];
+      for_each_index(all, [=](std::int64_t j) { bounds[j] = scale * norm[j]; });
     }
   }
 }
 
+// Whether a sample has more than one in a hundred estimates of 0 that their bounds cannot prove.
+// Those would take longer to settle than a second product does.
+bool has_open_zeros(std::int64_t size, const double* values, const double* bounds) {
+  constexpr std::int64_t spacing = 61;
+  std::int64_t found = 0;
+  for (std::int64_t i = spacing / 2; i < size; i += spacing)
+    found += values[i] == 0 && bounds[i] > 0 ? 1 : 0;
+  return 100 * spacing * found > size;
+}
+
 }  // namespace
 
-void estimate_matmul(const MatrixView& a, const MatrixView& b, std::int64_t depth,
-                     MatmulBound bound, double* values, double* bounds) {
+void estimate_matmul(const MatrixView& a, const MatrixView& b, std::int64_t depth, double* values,
+                     double* bounds) {
   const std::int64_t size = a.count() * b.count();
   if (a.dtype() == DType::f64) {
     eigen_gemm(a.in_place<double>(0), b.in_place<double>(0), depth, values);
@@ -139,12 +152,17 @@ void estimate_matmul(const MatrixView& a, const MatrixView& b, std::int64_t dept
   Side rows(a, chunk_depth, /*absolute=*/false);
   Side columns(b, chunk_depth, /*absolute=*/false);
   multiply(rows, columns, depth, chunk_depth, values);
-  if (bound == MatmulBound::norms) return bound_by_norms(rows, columns, relative_error, bounds);
+  if (bounds == nullptr) return;
+  bound_by_norms(rows, columns, relative_error, bounds);
+  if (!has_open_zeros(size, values, bounds)) return;
 
+  // The product of |a| and |b| proves the zeros that sparse operands, masks and padding make.
+  const Scratch<double> magnitudes(size);
   Side absolute_rows(a, chunk_depth, /*absolute=*/true);
   Side absolute_columns(b, chunk_depth, /*absolute=*/true);
-  multiply(absolute_rows, absolute_columns, depth, chunk_depth, bounds);
-  for (std::int64_t i = 0; i < size; ++i) bounds[i] *= relative_error;
+  multiply(absolute_rows, absolute_columns, depth, chunk_depth, magnitudes.data());
+  for (std::int64_t i = 0; i < size; ++i)
+    bounds[i] = std::min(bounds[i], magnitudes.data()[i] * relative_error);
 }
 
 }  // namespace goldshard
