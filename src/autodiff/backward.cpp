@@ -123,10 +123,9 @@ void run_from(const Variable& output, const Tensor& seed, std::optional<DType> r
   run_tape(tape, Sum::rounded(seed), rounded_early, possible_repeats);
 }
 
-// The terms that pass through `block` from `dy` to its input `x`. It gave `y` before.
-Sum pass_again(const std::function<Variable(const Variable&)>& block, const Tensor& x,
+// The terms that pass through `block` from `dy` to a fresh `input`. It gave `y` before.
+Sum pass_again(const std::function<Variable(const Variable&)>& block, const Variable& input,
                const Tensor& y, const Sum& dy) {
-  const Variable input(x);
   Node& first = *Node::of(input);
   const Variable output = block(input);
   if (output.shape() != y.shape() || fingerprint(output.value()) != fingerprint(y))
@@ -149,7 +148,7 @@ Sum pass_again(const std::function<Variable(const Variable&)>& block, const Tens
     node->gradient = gradient;
     node->sources = sources;
   }
-  Sum terms = std::exchange(first.gradient, std::nullopt).value_or(Sum::zero(x.shape()));
+  Sum terms = std::exchange(first.gradient, std::nullopt).value_or(Sum::zero(input.shape()));
   lighten_inputs(tape);
   return terms;
 }
@@ -203,13 +202,17 @@ void backward(const Variable& output) {
 }
 
 Variable recompute(const std::function<Variable(const Variable&)>& block, const Variable& x) {
-  const Tensor y = block(Variable(x.value())).value();
+  const auto fresh = [value = x.value(), is_wanted = Node::of(x)->needs_gradient] {
+    return is_wanted ? Variable(value) : constant(value);
+  };
+  Variable output = block(fresh());
+  if (!Node::of(output)->needs_gradient) return output;
   // The block's weights need their gradients even if its input does not.
   const Variable input = Node::of(x)->needs_gradient ? x : Variable(x.value());
-  Variable result =
-      record_view("recompute", y, {input}, [block, y, before = x.value()](const Sum& dy) {
-        return Gradients{pass_again(block, before, y, dy)};
-      });
+  Variable result = record_view("recompute", output.value(), {input},
+                                [block, fresh, y = output.value()](const Sum& dy) {
+                                  return Gradients{pass_again(block, fresh(), y, dy)};
+                                });
   Node::of(result)->is_of_parameter = false;
   Node::of(result)->recomputes = true;
   return result;

@@ -37,6 +37,7 @@ class LinearTerms {
   std::function<Tensor()> w_;
   std::optional<Tensor> b_;
   bool is_transposed_;
+  bool trains_weight_;
   Shape shape_;
 };
 

@@ -1,9 +1,11 @@
 #include <goldshard/autodiff/ops.hpp>
+#include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 #include <goldshard/tensor/views.hpp>
 
 #include "autodiff/broadcast.hpp"
 #include "autodiff/linear.hpp"
+#include "autodiff/node.hpp"
 #include "autodiff/record.hpp"
 #include "core/indexing.hpp"
 #include "tensor/widening.hpp"
@@ -16,7 +18,26 @@ Tensor as_rows(const Tensor& x) {
   return reshape(x, {numel(without_axis(x.shape(), -1)), x.size(-1)});
 }
 
+// Records `y` as taken from `x` along `axis`, where `sign` times x has its first maximum.
+Variable extreme_of(const char* name, const Variable& x, int axis, const Tensor& y, double sign) {
+  return record(OpKind::local, name, y, {x}, [=, input = x.value()](const Tensor& dy) {
+    if (input.numel() == 0) return Gradients{Sum::zero(input.shape())};
+    const std::int64_t size = input.size(axis);
+    const Tensor places = reshape(arange(size), with_size(Shape(input.ndim(), 1), axis, size));
+    const Tensor is_chosen = equal(places, unsqueeze(argmax(input * sign, axis), axis));
+    return Gradients{Sum(select(is_chosen, unsqueeze(dy, axis), 0))};
+  });
+}
+
 }  // namespace
+
+Variable max(const Variable& x, int axis) {
+  return extreme_of("max", x, axis, max(x.value(), axis), 1);
+}
+
+Variable min(const Variable& x, int axis) {
+  return extreme_of("min", x, axis, min(x.value(), axis), -1);
+}
 
 Variable sum(const Variable& x, int axis) {
   return record(OpKind::local, "sum", sum(x.value(), axis), {x},
@@ -53,7 +74,10 @@ Variable matmul(const Variable& a, const Variable& b) {
 
 LinearTerms::LinearTerms(const Variable& x, const Variable& weight,
                          const std::optional<Variable>& bias, bool is_transposed)
-    : x_(x.value()), w_(saved(weight)), is_transposed_(is_transposed) {
+    : x_(x.value()),
+      w_(saved(weight)),
+      is_transposed_(is_transposed),
+      trains_weight_(Node::of(weight)->needs_gradient) {
   const Tensor w = this->weight();
   if (bias) b_ = bias->value();
   require_same_dtype("linear", x_, w);
@@ -84,8 +108,11 @@ Sum LinearTerms::bias() const {
 Gradients LinearTerms::gradients(const Tensor& dy) const {
   const Tensor w = quantize(weight(), LinearOperand::weight, -2);
   const Sum dx = Sum::matmul(quantize(dy, LinearOperand::gradient, -1), w);
-  const Tensor x = as_rows(quantize(x_, LinearOperand::input, -2));
-  const Sum dw = Sum::matmul(transpose(as_rows(quantize(dy, LinearOperand::gradient, -2))), x);
+  Sum dw = Sum::zero(w.shape());
+  if (trains_weight_) {  // Terms cost nothing until they are rounded, but quantizing does.
+    const Tensor x = as_rows(quantize(x_, LinearOperand::input, -2));
+    dw = Sum::matmul(transpose(as_rows(quantize(dy, LinearOperand::gradient, -2))), x);
+  }
   Gradients gradients{dx, is_transposed_ ? dw.transpose() : dw};
   if (b_) gradients.push_back(sum_to(b_->shape(), dy));
   return gradients;

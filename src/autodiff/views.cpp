@@ -1,6 +1,7 @@
 #include <goldshard/autodiff/ops.hpp>
 #include <goldshard/tensor/views.hpp>
 
+#include "autodiff/broadcast.hpp"
 #include "autodiff/record.hpp"
 #include "core/indexing.hpp"
 #include "core/text.hpp"
@@ -21,6 +22,16 @@ Variable transpose(const Variable& x, int axis_a, int axis_b) {
 
 Variable unsqueeze(const Variable& x, int axis) {
   return reshape(x, unsqueeze(x.value(), axis).shape());
+}
+
+Variable broadcast_to(const Variable& x, const Shape& shape) {
+  if (shape == x.shape()) return x;
+  return record_view(OpKind::local, "broadcast_to", broadcast_to(x.value(), shape), {x},
+                     [shape, before = x.shape()](Sum dy) {
+                       for (const int axis : broadcast_axes(shape, before))
+                         dy = dy.scatter_add(axis, Numbers(shape[axis], 0), 1);
+                       return Gradients{dy.reshape(before)};
+                     });
 }
 
 Variable slice(const Variable& x, int axis, Range range) {

@@ -108,6 +108,11 @@ Group Communicator::world(std::shared_ptr<Endpoint> endpoint, Reduction reductio
   return Group(std::make_shared<Communicator>(std::move(world), reduction));
 }
 
+Group Communicator::group_of(const GroupRef& reference) {
+  const auto& known = dynamic_cast<const Communicator&>(Reducer::of(reference));
+  return Group(std::make_shared<Communicator>(known.membership_, known.reduction_));
+}
+
 Membership& Communicator::membership_of(const Group& group) {
   return *group.communicator_->membership_;
 }

@@ -60,6 +60,8 @@ class detail::Communicator final : public Reducer {
   Communicator(std::shared_ptr<Membership> membership, Reduction reduction);
 
   [[nodiscard]] static Group world(std::shared_ptr<Endpoint> endpoint, Reduction reduction);
+  /// The group that `reference` was made from.
+  [[nodiscard]] static Group group_of(const GroupRef& reference);
   [[nodiscard]] static Membership& membership_of(const Group& group);
   [[nodiscard]] const std::shared_ptr<Membership>& membership() const { return membership_; }
   [[nodiscard]] Reduction reduction() const { return reduction_; }

@@ -89,4 +89,16 @@ Variable softmax(const Variable& x) {
   });
 }
 
+Variable log_softmax(const Variable& x) {
+  const Tensor wide = widened("log_softmax", x.value());
+  const Tensor z = wide - unsqueeze(max(wide, -1), -1);
+  const Tensor e = exp(z);
+  const Tensor total = unsqueeze(sum(e, -1), -1);
+  return record(OpKind::local, "log_softmax", cast(z - log(total), x.dtype()), {x},
+                [p = e / total](const Tensor& dy) {
+                  const Tensor all = unsqueeze(sum(widened("log_softmax", dy), -1), -1);
+                  return Gradients{Sum(dy) + Sum::product(p, -all)};
+                });
+}
+
 }  // namespace goldshard

@@ -13,6 +13,7 @@ using detail::Masters;
 /// What optimizers and the program may do to a parameter.
 struct detail::Masters {
   [[nodiscard]] static Node& node(const Parameter& parameter);
+  static void freeze(const Parameter& parameter);
   /// Frees the master of a 16-bit parameter that will not be updated. It then reads as NaN.
   static void forget(const Parameter& parameter);
 

@@ -75,6 +75,7 @@ Parameter::Parameter(std::string name, const Tensor& value, ParameterOptions opt
   for (const GroupRef& group : state_->options.summed_over)
     node.crossings.push_back({group, Held::whole, Held::copies, state_->options.equal_terms});
   assign(value);
+  if (state_->options.frozen) Masters::freeze(*this);
 }
 
 const std::string& Parameter::name() const {
@@ -121,6 +122,7 @@ void Parameter::assign(const Tensor& master) const {
 }
 
 std::optional<Sum> Parameter::grad_terms() const {
+  if (options().frozen) return std::nullopt;
   Node::of(state_->variable)->claim();
   std::optional<Sum> terms = Node::of(state_->variable)->gradient;
   for (const GroupRef& group : options().summed_over) {
@@ -130,6 +132,7 @@ std::optional<Sum> Parameter::grad_terms() const {
 }
 
 Tensor Parameter::grad() const {
+  if (options().frozen) refuse("Parameter \"", name(), "\": it is frozen, so it has no gradient");
   const Sum terms = grad_terms().value_or(Sum::zero(slice().local_shape()));
   check_input_gradient(*Node::of(state_->variable), held().value, terms, wide_dtype(state_->dtype));
   return terms.round(wide_dtype(state_->dtype), {.tag = name()});
@@ -142,6 +145,22 @@ void Parameter::clear_grad() const {
 void detail::Masters::forget(const Parameter& parameter) {
   Tensor& master = parameter.state_->master;
   if (master.dtype() != parameter.value().dtype()) master = full(master.shape(), NAN);
+}
+
+// To autodiff it becomes a constant, which still knows of the groups that it is split over.
+void Masters::freeze(const Parameter& parameter) {
+  parameter.clear_grad();
+  parameter.state_->options.frozen = true;
+  node(parameter).needs_gradient = node(parameter).is_of_parameter = false;
+}
+
+void freeze(const Parameters& parameters) {
+  for (const Parameter& parameter : parameters) {
+    if (parameter.options().frozen || Masters::node(parameter).optimizers == 0) continue;
+    refuse("freeze: an optimizer already trains \"", parameter.name(),
+           "\"; freeze it before making the optimizer");
+  }
+  for (const Parameter& parameter : parameters) Masters::freeze(parameter);
 }
 
 Node& Masters::node(const Parameter& parameter) {

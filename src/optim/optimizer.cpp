@@ -18,10 +18,11 @@
 #include "optim/agreement.hpp"
 #include "optim/gradient_presence.hpp"
 #include "optim/replicas.hpp"
-#include "optim/update.hpp"
+#include "optim/state.hpp"
 #include "optim/zero.hpp"
 #include "tensor/group_set.hpp"
 #include "tensor/reducer.hpp"
+#include "tensor/set_up.hpp"
 
 namespace goldshard {
 namespace {
@@ -104,7 +105,8 @@ std::string describe_set_up(const Parameters& parameters, const ParallelGroups& 
     lines += text("\n\"", parameter.name(), "\" as ", Masters::node(parameter).value.dtype(),
                   is_expert(parameter, groups) ? to_string(parameter.slice().global_shape())
                                                : to_string(parameter.slice()),
-                  decays(parameter, options) ? "" : " without decay");
+                  decays(parameter, options) ? "" : " without decay",
+                  parameter.options().frozen ? ", frozen" : "");
   }
   return lines;
 }
@@ -113,16 +115,6 @@ std::string describe_set_up(const Parameters& parameters, const ParallelGroups& 
 Sum emptied(const Sum& sum) {
   const std::int64_t size = numel(sum.shape());
   return sum.reshape({size}).slice(0, {0, 0}).pad(0, 0, size).reshape(sum.shape());
-}
-
-// A state without its values.
-std::string outline(const OptimizerState& state, const std::string& name) {
-  const auto found = state.parameters.find(name);
-  if (found == state.parameters.end()) return "nothing";
-  std::string out = to_string(found->second.slice);
-  for (const auto& [key, tensor] : found->second.tensors)
-    out += text(", ", key, " ", describe(tensor));
-  return out;
 }
 
 }  // namespace
@@ -136,7 +128,8 @@ class Optimizer::Engine {
       : groups_(groups), rule_(rule), options_(options), kind_(kind), who_(name_of(kind)) {
     agree(who_, groups_.data, [&] {
       parameters_ = distinct(parameters);
-      return text(to_string(rule_), "\n", set_up());
+      const std::string rule_lines = rule_.check();
+      return text(rule_lines, "\n", set_up());
     });
     for (const std::unique_ptr<Share>& share : shares_) {
       const Parameter& parameter = share->parameter();
@@ -145,11 +138,8 @@ class Optimizer::Engine {
         parameter.assign(
             broadcast(parameter.master(), share->data(), {.root = root, .tag = parameter.name()}));
       if (kind_ == Kind::zero3) share_out(parameter, share->data());
-      if (share->is_foreign()) continue;
-      ParameterState& state = state_.parameters[parameter.name()] = {.slice = share->slice()};
-      for (const std::string& key : state_names(rule_)) {
-        state.tensors[key] = zeros(state.slice.local_shape(), share->dtype());
-      }
+      if (!parameter.options().frozen)
+        states_of(*share)[parameter.name()] = share->first_state(rule_);
     }
     state_.loss_scale = options_.loss_scale.value_or(1);
     for (const std::unique_ptr<Share>& share : shares_) {
@@ -179,7 +169,7 @@ class Optimizer::Engine {
   StepReport step(const StepOptions& how) {
     const std::optional<std::int64_t> local_weight = how.local_weight;
     agree(who_, groups_.data, [&] {
-      validate(rule_);
+      const std::string rule_lines = rule_.check();
       for (const Parameter& parameter : parameters_)
         require_known_groups(Masters::node(parameter), groups_);
       bool has_travelled = false;
@@ -188,7 +178,7 @@ class Optimizer::Engine {
         refuse(
             "this rank's weight is 0, but its terms have already gone to their owners; give its "
             "loss a gradient of 0 and pass no weight");
-      return text(to_string(rule_), "\na step ", local_weight ? "with" : "without", " a weight",
+      return text(rule_lines, "\na step ", local_weight ? "with" : "without", " a weight",
                   how.update ? "" : " and no update",
                   describe_replicas(parameters_, groups_, groups_.data));
     });
@@ -226,9 +216,7 @@ class Optimizer::Engine {
     return report;
   }
 
-  void set_learning_rate(double lr) {
-    std::visit([=](auto& rule) { rule.lr = lr; }, rule_);
-  }
+  void set_learning_rate(double lr) { rule_.lr = lr; }
 
   [[nodiscard]] const OptimizerState& state() const { return state_; }
 
@@ -240,17 +228,24 @@ class Optimizer::Engine {
                ", but this optimizer has none; give it OptimizerOptions::loss_scale, or set the "
                "state's to 1");
       }
-      for (const OptimizerState* side : {&given, &std::as_const(state_)}) {
-        for (const auto& [name, state] : side->parameters) {
-          if (state.step < 0) refuse("the state of \"", name, "\" is at step ", state.step);
-          if (outline(given, name) == outline(state_, name)) continue;
-          refuse("for \"", name, "\" the state holds ", outline(given, name),
-                 ", but this rank needs ", outline(state_, name));
-        }
-      }
+      require_same_outline(given, state_);
       return text("loss scale ", given.loss_scale);
     });
     state_ = given;
+    if (kind_ < Kind::zero1) return;
+    std::vector<GroupRef> groups{groups_.data};
+    for (const GroupRef& group : split_groups_) insert(groups, group);
+    auto steps = gather_steps(state_, groups);
+    for (auto& [name, state] : foreign_) state.step = steps[fingerprint(name)];
+  }
+
+  void load_states(const std::vector<OptimizerState>& saved) {
+    OptimizerState mine;
+    agree(who_, groups_.data, [&] {
+      mine = resharded(saved, state_);
+      return std::string();
+    });
+    load_state(mine);
   }
 
  private:
@@ -264,6 +259,10 @@ class Optimizer::Engine {
     return names.at(static_cast<std::size_t>(kind));
   }
 
+  std::map<std::string, ParameterState>& states_of(const Share& share) {
+    return share.is_foreign() ? foreign_ : state_.parameters;
+  }
+
   std::string set_up() {
     validate_groups(groups_);
     insert(split_groups_, groups_.tensor);
@@ -275,7 +274,8 @@ class Optimizer::Engine {
       for (const GroupRef& group : parameter.options().split_over) {
         if (!contains({groups_.expert}, group)) insert(split_groups_, group);
       }
-      if (kind_ != Kind::plain || groups_.data.size() == 1 || lies_on(parameter, groups_.data))
+      if (kind_ != Kind::plain || groups_.data.size() == 1 || lies_on(parameter, groups_.data) ||
+          parameter.options().frozen)
         continue;
       refuse("there are ", groups_.data.size(),
              " data-parallel ranks; use DataParallel or Zero1, or declare \"", parameter.name(),
@@ -286,7 +286,6 @@ class Optimizer::Engine {
       if (std::none_of(parameters_.begin(), parameters_.end(), has_name))
         refuse("no_decay names \"", name, "\", which is none of the parameters");
     }
-    validate(rule_);
     validate_loss_scale(options_.loss_scale.value_or(1));
     if (!(options_.max_grad_norm >= 0))
       refuse("max_grad_norm must be at least 0, not ", options_.max_grad_norm);
@@ -339,11 +338,8 @@ class Optimizer::Engine {
     for (const auto& [share, value] : gradients) {
       const Parameter& parameter = share->parameter();
       UpdateRule rule = rule_;
-      if (!decays(parameter, options_)) std::visit([](auto& own) { own.weight_decay = 0; }, rule);
-      Tensor weight = share->weight();
-      if (!share->is_foreign())
-        weight = update(rule, weight, value, clip, state_.parameters.at(parameter.name()));
-      share->publish(weight);
+      if (!decays(parameter, options_)) rule.weight_decay = 0;
+      share->update(rule, value, clip, states_of(*share).at(parameter.name()));
     }
   }
 
@@ -357,6 +353,8 @@ class Optimizer::Engine {
   std::vector<std::unique_ptr<Share>> shares_;  // One for each of them.
   std::vector<GroupRef> split_groups_;          // In which the norm counts a replica once.
   OptimizerState state_;
+  // Of parameters that other ranks own. The rule runs here too, and needs their step counts.
+  std::map<std::string, ParameterState> foreign_;
 };
 
 Optimizer::Optimizer(std::unique_ptr<Engine> engine) : engine_(std::move(engine)) {}
@@ -415,6 +413,9 @@ OptimizerState Optimizer::state() const {
 }
 void Optimizer::load_state(const OptimizerState& state) {
   engine_->load_state(state);
+}
+void Optimizer::load_states(const std::vector<OptimizerState>& saved) {
+  engine_->load_states(saved);
 }
 
 }  // namespace goldshard

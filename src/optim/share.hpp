@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <goldshard/nn/parameter.hpp>
+#include <goldshard/optim/optimizer.hpp>
 #include <goldshard/parallel/groups.hpp>
 
 #include "tensor/group_set.hpp"
@@ -18,6 +19,10 @@ namespace goldshard {
 [[nodiscard]] inline const Group& replicas_of(const Parameter& parameter,
                                               const ParallelGroups& groups) {
   return is_expert(parameter, groups) ? groups.expert_data : groups.data;
+}
+
+[[nodiscard]] inline WeightInfo info_of(const Parameter& parameter) {
+  return {parameter.name(), parameter.slice().global_shape()};
 }
 
 /// The part of one parameter that this rank updates. Here that is all of it; zero.cpp has the rest.
@@ -48,11 +53,20 @@ class Share {
   /// every element of the model counts once.
   [[nodiscard]] Sum squares(const Tensor& gradient, const ParallelGroups& groups) const;
 
-  [[nodiscard]] virtual Tensor weight() const { return parameter_.master(); }
-  /// Gives the parameter the ranks' new parts. Collective.
-  virtual void publish(const Tensor& weight) const { parameter_.assign(weight); }
+  [[nodiscard]] ParameterState first_state(const UpdateRule& rule) const;
+  /// Applies `rule` to this part, and gives the parameter the ranks' new parts. Collective. It runs
+  /// on an empty part too, since the rule may ask for the whole.
+  void update(const UpdateRule& rule, const Tensor& gradient, double clip,
+              ParameterState& state) const;
+
+ protected:
+  /// This part of a tensor in the parameter's local shape, and the collective inverse of that.
+  [[nodiscard]] virtual Tensor cut(const Tensor& local) const { return local; }
+  [[nodiscard]] virtual Tensor join(const Tensor& part) const { return part; }
 
  private:
+  [[nodiscard]] Tensor weight() const;
+
   Parameter parameter_;
   Group data_;
 };

@@ -65,19 +65,19 @@ class OwnRows final : public Share {
     // The other stage of a tied weight may have given it to another owner, so all ranks add it.
     const bool has_one_owner = std::count(rows_.begin(), rows_.end(), 0) + 1 == data().size();
     if (has_one_owner && !parameter().options().summed_over.empty())
-      return own_rows(Share::reduce(terms));
+      return cut(Share::reduce(terms));
     return shaped(terms.partial_over(data()).reshape(as_rows()).round_scattered(
         dtype(), data(), 0, rows_, {.tag = parameter().name()}));
   }
 
-  [[nodiscard]] Tensor weight() const override {
-    return Masters::keeps_rows(parameter()) ? parameter().held().value : own_rows(Share::weight());
+ protected:
+  [[nodiscard]] Tensor cut(const Tensor& local) const override {
+    return shaped(goldshard::slice(reshape(local, as_rows()), 0, own_));
   }
 
-  void publish(const Tensor& weight) const override {
-    if (Masters::keeps_rows(parameter())) return Masters::assign_rows(parameter(), weight);
-    const Tensor part = weight.ndim() == 0 ? unsqueeze(weight, 0) : weight;
-    Share::publish(reshape(gather_rows(part, rows_, data(), {parameter().name()}), shape()));
+  [[nodiscard]] Tensor join(const Tensor& part) const override {
+    const Tensor own = part.ndim() == 0 ? unsqueeze(part, 0) : part;
+    return reshape(gather_rows(own, rows_, data(), {parameter().name()}), shape());
   }
 
  private:
@@ -102,9 +102,6 @@ class OwnRows final : public Share {
   [[nodiscard]] Tensor shaped(const Tensor& rows) const {
     return is_foreign() ? rows : reshape(rows, slice().local_shape());
   }
-  [[nodiscard]] Tensor own_rows(const Tensor& whole) const {
-    return shaped(goldshard::slice(reshape(whole, as_rows()), 0, own_));
-  }
 
   std::vector<std::int64_t> rows_;
   Range own_;
@@ -114,6 +111,7 @@ class OwnRows final : public Share {
 
 // The same on all ranks that hold a shard, so that they choose the same owners.
 std::int64_t mean_shard_size(const Parameter& parameter) {
+  if (parameter.options().frozen) return 0;
   if (parameter.options().split_over.empty()) return numel(parameter.slice().local_shape());
   std::int64_t size = numel(parameter.slice().global_shape());
   for (const GroupRef& group : parameter.options().split_over) size /= group.size();

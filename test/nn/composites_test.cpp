@@ -18,6 +18,7 @@ TEST_CASE("activations, softmax and norms agree with finite differences") {
   CHECK_GRADIENTS(softplus(x[0]), a);
   CHECK_GRADIENTS(gelu_tanh(x[0]), a);
   CHECK_GRADIENTS(softmax(x[0]), a);
+  CHECK_GRADIENTS(log_softmax(x[0]), a);
   CHECK_GRADIENTS(layer_norm(x[0], x[1], x[2], 0.1), a, noise({5}, 2), noise({5}, 3));
   CHECK_GRADIENTS(rms_norm(x[0], x[1], 0.1), a, noise({5}, 2));
   CHECK_GRADIENTS(offset_rms_norm(x[0], x[1], 0.1), a, noise({5}, 2));
@@ -139,6 +140,15 @@ TEST_CASE("lookup and cross-entropy agree with finite differences") {
   CHECK_GRADIENTS(cross_entropy(x[0], labels), noise({2, 2, 5}));
   CHECK_GRADIENTS(cross_entropy(x[0], labels, {.label_smoothing = 0.2}), noise({2, 2, 5}));
   CHECK_GRADIENTS(look_up(x[0], maximum(labels, 1), {5, {0, 5}}, {}), noise({5, 3}));
+}
+
+TEST_CASE("log_softmax stays finite where softmax underflows, and takes masked logits") {
+  const Variable x(Tensor({4}, {-HUGE_VAL, 0, 1024, 1024}));
+  const Variable y = log_softmax(x);
+  const double ln2 = std::log(2.0);
+  CHECK(same_bits(y.value(), Tensor({4}, {-HUGE_VAL, -1024 - ln2, -ln2, -ln2})));
+  backward(y, ones({4}));
+  CHECK(same_bits(x.grad(), Tensor({4}, {1, 1, -1, -1})));
 }
 
 TEST_CASE("composites have the values of their formulas") {

@@ -28,7 +28,9 @@ class Builder {
   [[nodiscard]] Flaw flaw() const { return flaw_; }
 
   Variable loss(const Variable& input) {
-    pool_[whole] = {input * weight("first", {width()})};
+    // With frozen weights, the graph starts from constants, and only some of it needs gradients.
+    pool_[whole] = {graph_.freezes ? constant(input.value()) * weight("frozen first", {width()})
+                                   : input * weight("first", {width()})};
     pool_[columns] = {column(pick(whole))};
     pool_[rows] = {scatter(tanh(pick(whole)), 0)};
     const std::vector<Step> all = steps();
@@ -42,6 +44,7 @@ class Builder {
     }
 
     Variable total = weighed(pool_[whole].back(), whole);
+    if (graph_.freezes) total = total + weighed(input * weight("first", {width()}), whole);
     for (const Form form : {whole, columns, rows}) {
       if (below(2) == 0) total = total + weighed(pick(form), form);
     }
@@ -142,7 +145,9 @@ class Builder {
                    bool summed = false) {
     if (!weights_.contains(name)) {
       const Parameter dense(name, 0.7 * normal(shape, {graph_.seed, name}),
-                            {.dtype = graph_.dtype, .summed_over = {summed ? group_ : Group()}});
+                            {.dtype = graph_.dtype,
+                             .summed_over = {summed ? group_ : Group()},
+                             .frozen = graph_.freezes && name.starts_with("frozen")});
       weights_.emplace(
           name, axis ? shard_of(dense, group_, *axis, shard_ranges(shape[*axis], group_, uneven))
                      : dense);
@@ -272,6 +277,7 @@ RandomGraph::RandomGraph(std::uint32_t number) : seed(number) {
   dtype = from(0, 2) == 0 ? DType::bf16 : DType::f32;
   zero = from(0, 1) == 0;
   worst = static_cast<Flaw>(from(0, 3));
+  freezes = from(0, 2) == 0;
 }
 
 Outcome RandomGraph::run(const Group& world) const {
@@ -286,7 +292,7 @@ Outcome RandomGraph::run(const Group& world) const {
   (void)outline.loss(constant(input_of(all.with(0, Range{}))));
   Parameters trained;
   for (const auto& [name, weight] : weights) {
-    if (!name.starts_with("frozen")) trained.push_back(weight);
+    if (freezes || !name.starts_with("frozen")) trained.push_back(weight);
   }
   const Sgd rule{.lr = 1, .weight_decay = 0.25};
   Optimizer optimizer = zero ? Optimizer(Zero1(trained, groups, rule))
@@ -306,7 +312,7 @@ Outcome RandomGraph::run(const Group& world) const {
 
   outcome.grad_norm = optimizer.step().grad_norm;
   for (const auto& [name, weight] : weights) {
-    if (!name.starts_with("frozen")) {
+    if (freezes || !name.starts_with("frozen")) {
       outcome.tensors[name] = {weight.master(), weight.slice()};
     } else if (groups.data.size() == 1) {
       outcome.tensors[name] = {weight.grad(), weight.slice()};

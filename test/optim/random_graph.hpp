@@ -43,6 +43,8 @@ struct RandomGraph {
   DType dtype;
   bool zero;
   Flaw worst;
+  /// Whether the weights named "frozen" are so, or are only left out of the optimizer.
+  bool freezes;
 };
 
 }  // namespace goldshard::test

@@ -73,7 +73,9 @@ void backward(const Variable& output);
 /// The terms that an op adds to the gradient of each of its inputs.
 using Gradients = std::vector<Sum>;
 
-/// Defines an op that computes. `derivative` gets the result's gradient, rounded to its dtype.
+/// Defines an op that computes. `derivative` gets the result's gradient, rounded to its dtype, and
+/// returns a `Sum` for each input, in that input's shape. The terms of a constant or frozen input
+/// are never evaluated.
 [[nodiscard]] Variable record(std::string name, Tensor result, const std::vector<Variable>& inputs,
                               std::function<Gradients(const Tensor&)> derivative);
 

@@ -29,10 +29,14 @@ struct GateClamp {
 /// cap · tanh(x / cap), which keeps values within ±cap.
 [[nodiscard]] Variable softcap(const Variable& x, double cap);
 
-// These work along the last axis.
+/// exp(x) / Σ exp(x), along the last axis.
 [[nodiscard]] Variable softmax(const Variable& x);
+/// x - log Σ exp(x), along the last axis. It stays finite where `softmax` underflows to 0.
+[[nodiscard]] Variable log_softmax(const Variable& x);
+/// Normalizes the last axis to mean 0 and variance 1, and applies `weight` and `bias`.
 [[nodiscard]] Variable layer_norm(const Variable& x, const Variable& weight, const Variable& bias,
                                   double eps = 1e-5);
+/// Divides by the root mean square of the last axis, and multiplies by `weight`.
 [[nodiscard]] Variable rms_norm(const Variable& x, const Variable& weight, double eps = 1e-6);
 /// Gemma's form, whose gain is 1 + weight.
 [[nodiscard]] Variable offset_rms_norm(const Variable& x, const Variable& weight,

@@ -27,6 +27,7 @@ enum class Partition {
   parameters,
 };
 
+/// What an optimizer does around its update rule.
 struct OptimizerOptions {
   /// Clips the norm of all gradients together to this. 0 is off.
   double max_grad_norm = 0;
@@ -34,35 +35,40 @@ struct OptimizerOptions {
   /// If one is not finite, all ranks skip the step and halve the scale.
   std::optional<double> loss_scale = {};
 
-  // For `DataParallel` and ZeRO.
-  /// The rank whose weights all start from.
+  /// For `DataParallel` and ZeRO: the rank whose weights all start from.
   int root = 0;
+  /// For `DataParallel` and ZeRO: what to do if only some ranks have a gradient.
   MissingGradient missing_gradient = MissingGradient::error;
 
-  // For `Zero1` and `Zero2`.
-  /// The rank that owns each parameter, in the order given, with a tied one listed once.
+  /// For `Zero1` and `Zero2`: the rank that owns each parameter, in the order given. A tied one is
+  /// listed once, and a frozen one is listed too.
   std::vector<int> owners = {};
+  /// For `Zero1` and `Zero2` without `owners`.
   Partition partition = Partition::rows;
 
-  /// For all: the names of parameters that get no weight decay.
+  /// The names of parameters that get no weight decay.
   std::vector<std::string> no_decay = {};
 };
 
 /// What a rank keeps for the part of one parameter that it updates.
 struct ParameterState {
+  /// Where the tensors lie in the unsharded weight.
   Slice slice;
   /// How often it has been updated.
   std::int64_t step = 0;
-  /// "exp_avg" and "exp_avg_sq" for AdamW; "momentum_buffer" for SGD with momentum.
+  /// One for each of the rule's `state_names`, such as "exp_avg" and "exp_avg_sq" for AdamW.
   std::map<std::string, Tensor> tensors = {};
 };
 
 /// A rank's optimizer state, as a plain value that later steps do not change.
 struct OptimizerState {
+  /// By name. Frozen parameters, and those of which the rank updates no part, are left out.
   std::map<std::string, ParameterState> parameters;
+  /// The current loss scale.
   double loss_scale = 1;
 };
 
+/// Options for one call of `Optimizer::step`.
 struct StepOptions {
   /// Leave it out if the loss is already divided by the global count: the ranks' terms just add.
   /// For a summed loss it is this rank's samples or tokens, and the rounded gradient is divided by
@@ -77,8 +83,9 @@ struct StepOptions {
   bool update = true;
 };
 
+/// What `Optimizer::step` found.
 struct StepReport {
-  /// Before clipping.
+  /// The norm of all gradients together, before clipping.
   double grad_norm = 0;
   /// The total of the ranks' weights, if they gave any.
   std::int64_t global_weight = 0;
@@ -89,7 +96,8 @@ struct StepReport {
 };
 
 /// Rounds the parameters' gradients, clips them, updates the weights and clears the gradients.
-/// If the parameters are sharded, a step is collective over their groups.
+/// If the parameters are sharded, a step is collective over their groups. Frozen parameters may be
+/// listed: they get no state and no update, but `Zero3` shards them like the others.
 ///
 /// Give any of the optimizers all of a rank's `ParallelGroups`. It throws InputError if the graph
 /// has used pipeline stages, context ranks or expert ranks that it was not given.
@@ -106,17 +114,24 @@ class Optimizer {
   Optimizer& operator=(Optimizer&&) noexcept;
   virtual ~Optimizer();
 
+  /// Makes one update from the gradients of all calls of `backward` since the last. If the rule
+  /// throws, the parameters before that one have already been updated.
   StepReport step(const StepOptions& options = {});
 
+  /// Replaces the rule's `lr` from the next step on.
   void set_learning_rate(double lr);
   /// What to multiply the next loss by.
   [[nodiscard]] double loss_scale() const;
 
+  /// This rank's shard of the optimizer state.
   [[nodiscard]] OptimizerState state() const;
-  /// Takes a state with the names and slices of `state()`. Data-parallel ranks all take theirs, or
-  /// all throw. A loss scale other than 1 needs an optimizer that was given one. Weights are not
-  /// part of the state: see `Parameter::assign`.
+  /// Takes a state with the names and slices of `state()`. Collective, as a step is: data-parallel
+  /// ranks all take theirs, or all throw. A loss scale other than 1 needs an optimizer that was
+  /// given one. Weights are not part of the state: see `Parameter::assign`.
   void load_state(const OptimizerState& state);
+  /// The same from the `state()` of every rank of an earlier run, which may have had any layout.
+  /// Throws InputError if they leave out part of a parameter, or are from different steps.
+  void load_states(const std::vector<OptimizerState>& saved);
 
  private:
   friend class DataParallel;

@@ -8,7 +8,6 @@
 
 #include "core/text.hpp"
 #include "judge/ops/op.hpp"
-#include "optim/update.hpp"
 
 namespace goldshard {
 namespace {
@@ -20,12 +19,13 @@ NamedTensors run_adamw(const OpCall& call, const Group& world) {
     const Tensor whole = call.has(name) ? cast(call[name], DType::f32) : zeros(shape);
     return own_share(reshape(whole, {whole.numel()}), 0, world);
   };
-  ParameterState state{
-      .step = call.settings.step - 1,
-      .tensors = {{"exp_avg", mine("exp_avg")}, {"exp_avg_sq", mine("exp_avg_sq")}}};
-  const Tensor weight = update(call.settings.adamw_rule(), mine("weight"), mine("grad"), 1, state);
+  Update update{.weight = mine("weight"),
+                .unclipped_gradient = mine("grad"),
+                .step = call.settings.step,
+                .state = {{"exp_avg", mine("exp_avg")}, {"exp_avg_sq", mine("exp_avg_sq")}}};
+  const Tensor weight = call.settings.adamw_rule().update(update);
 
-  NamedTensors outputs = state.tensors;
+  NamedTensors outputs = update.state;
   outputs["out"] = cast(weight, call.dtype);
   for (auto& [name, value] : outputs) value = reshape(gather_tensor(value, world, 0), shape);
   return outputs;
