@@ -55,9 +55,10 @@ Shard train(const UpdateRule& rule, const ParallelGroups& groups) {
 }
 
 void compare(const std::string& name, const UpdateRule& rule) {
-  const std::vector<Shard> shards = run_ranks(6, [&](const Group& world) {
+  const auto on_rank = [&](const Group& world) {
     return train(rule, make_parallel_groups(world, {.tensor = 2, .data = 3}));
-  });
+  };
+  const std::vector<Shard> shards = run_ranks(6, on_rank, {.strict = true});
   claim(name + " on 6 ranks is bitwise identical to the unsharded run",
         same_bits(assemble(shards), train(rule, {}).value));
 }

@@ -49,6 +49,9 @@ std::vector<Tensor> run_pipeline(const Group& stages, const StageForward& forwar
                                  const PipelineOptions& options) {
   if (options.micro_batches < 1)
     refuse("run_pipeline: needs at least 1 micro-batch, not ", options.micro_batches);
+  const int frozen = options.frozen_stages;
+  if (frozen < 0 || frozen >= stages.size())
+    refuse("run_pipeline: frozen_stages must be from 0 to ", stages.size() - 1, ", not ", frozen);
   const int stage = stages.rank();
   const bool is_last = stage + 1 == stages.size();
   // With one stage nobody is waiting, so the activations are freed at once.
@@ -66,10 +69,17 @@ std::vector<Tensor> run_pipeline(const Group& stages, const StageForward& forwar
   const auto run_forward = [&](int number) {
     const std::string tag = text("micro-batch ", number, " of ", options.micro_batches);
     std::optional<Variable> input;
-    if (stage > 0) input.emplace(neighbours.take(stage - 1, tag));
+    if (stage > 0) {
+      const Tensor arrived = neighbours.take(stage - 1, tag);
+      input = stage > frozen ? Variable(arrived) : constant(arrived);
+    }
     neighbours.flush();
     const Variable output = forward(number, input);
-    if (options.backward)
+    if (stage < frozen && Node::of(output)->needs_gradient) {
+      refuse("run_pipeline: frozen_stages is ", frozen, ", but the result of stage ", stage,
+             " needs a gradient; freeze its parameters");
+    }
+    if (options.backward && stage >= frozen)
       in_flight.insert(takes_turns ? in_flight.end() : in_flight.begin(), {number, input, output});
     if (is_last) losses.push_back(output.value());
     if (!is_last) neighbours.post(output.value(), stage + 1, tag);
@@ -82,7 +92,7 @@ std::vector<Tensor> run_pipeline(const Group& stages, const StageForward& forwar
     neighbours.flush();
     // A first stage may be frozen.
     if (is_last || Node::of(output)->needs_gradient) backward_in_stage(output, seed, stages);
-    if (input) neighbours.post(input->grad(), stage - 1, tag);
+    if (stage > frozen) neighbours.post(input->grad(), stage - 1, tag);
     in_flight.pop_front();
   };
 

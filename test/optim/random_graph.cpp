@@ -37,6 +37,9 @@ class Builder {
     for (int left = 2 + below(10); left > 0;) {
       const Step& step = all[below(std::ssize(all))];
       if (step.flaw > graph_.worst) continue;
+      // A needless copy of a weight that meets a constant can look like a term that every rank
+      // adds to its part of a sum. Only strict mode objects to that.
+      if (graph_.freezes && step.flaw == Flaw::omission && step.result == whole) continue;
       flaw_ = std::max(flaw_, step.flaw);
       const Variable result = step.make();
       pool_[step.result].push_back(result);

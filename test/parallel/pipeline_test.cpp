@@ -51,6 +51,32 @@ TEST_CASE("a first stage may be frozen") {
   });
 }
 
+TEST_CASE("frozen stages get no gradient, and the others get the same one") {
+  for (const Schedule schedule : {Schedule::gpipe, Schedule::one_forward_one_backward}) {
+    on_ranks(4, [&](const Group& stages) {
+      const auto run = [&](int frozen_stages) {
+        const Parameter w("w", full({}, 2), {.frozen = stages.rank() < 2});
+        const std::int64_t before = stages.traffic().sent_bytes;
+        run_pipeline(stages,
+                     [&](int, const std::optional<Variable>& input) {
+                       return input.value_or(constant(full({}, 3))) * w;
+                     },
+                     {.micro_batches = 5, .schedule = schedule, .frozen_stages = frozen_stages});
+        if (stages.rank() >= 2) CHECK(w.grad().item() == 5 * 3 * 8);
+        return stages.traffic().sent_bytes - before;
+      };
+      const std::int64_t usual = run(0);
+      CHECK(usual - run(2) == (stages.rank() == 1 || stages.rank() == 2 ? 5 * 4 : 0));
+    });
+  }
+  const auto trained = [](int, const std::optional<Variable>&) { return Variable(ones({})); };
+  const auto run = [&](const Group& stages) {
+    run_pipeline(stages, trained, {.frozen_stages = 1});
+  };
+  CHECK_REFUSES(run_ranks(2, run), "stage 0 needs a gradient");
+  CHECK_REFUSES(run(Group()), "from 0 to 0");
+}
+
 TEST_CASE("stages that disagree on the number of micro-batches are told so") {
   on_ranks(2, [](const Group& stages) {
     const auto forward = [](int, const std::optional<Variable>&) { return Variable(ones({})); };

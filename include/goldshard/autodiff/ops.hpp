@@ -5,7 +5,8 @@
 
 #include <goldshard/autodiff/variable.hpp>
 
-// The differentiable forms of the tensor ops, with the same values and the same rules.
+// Differentiable ops. Those named like a tensor op have its values and its rules: shapes broadcast
+// as in NumPy, dtypes must agree, and a plain number is first rounded to the dtype.
 namespace goldshard {
 
 [[nodiscard]] Variable operator+(const Variable& a, const Variable& b);
@@ -21,7 +22,9 @@ namespace goldshard {
 [[nodiscard]] Variable operator*(double a, const Variable& b);
 [[nodiscard]] Variable operator/(double a, const Variable& b);
 [[nodiscard]] Variable operator-(const Variable& x);
+/// `a` where the boolean `condition` holds, and `b` elsewhere.
 [[nodiscard]] Variable select(const Tensor& condition, const Variable& a, const Variable& b);
+/// Rounds to `dtype`. If that is no float type, the result is a constant.
 [[nodiscard]] Variable cast(const Variable& x, DType dtype);
 
 [[nodiscard]] Variable sqrt(const Variable& x);
@@ -31,6 +34,7 @@ namespace goldshard {
 [[nodiscard]] Variable erf(const Variable& x);
 [[nodiscard]] Variable sin(const Variable& x);
 [[nodiscard]] Variable cos(const Variable& x);
+/// 1 / (1 + exp(-x)).
 [[nodiscard]] Variable sigmoid(const Variable& x);
 
 /// 1 / sqrt(x).
@@ -57,28 +61,41 @@ namespace goldshard {
 [[nodiscard]] Variable max(const Variable& x, int axis);
 /// The same for the smallest.
 [[nodiscard]] Variable min(const Variable& x, int axis);
+/// The exact sum of all elements, rounded once.
 [[nodiscard]] Variable sum(const Variable& x);
+/// The same along `axis`, which is removed.
 [[nodiscard]] Variable sum(const Variable& x, int axis);
+/// The exact mean of all elements, rounded once. Throws InputError if there are none.
 [[nodiscard]] Variable mean(const Variable& x);
+/// The same along `axis`, which is removed.
 [[nodiscard]] Variable mean(const Variable& x, int axis);
+/// a [..., M, K] times b [K, N] or [..., K, N], giving [..., M, N].
 [[nodiscard]] Variable matmul(const Variable& a, const Variable& b);
 
 /// x [..., In] times the transpose of weight [Out, In], plus bias [Out], as one sum.
 [[nodiscard]] Variable linear(const Variable& x, const Variable& weight,
                               const std::optional<Variable>& bias = {});
 
-// Views: in backward they move a gradient's terms and round nothing.
+/// One size may be -1, to be inferred. This and the ops below are views: in backward they move a
+/// gradient's terms, and round nothing.
 [[nodiscard]] Variable reshape(const Variable& x, const Shape& shape);
+/// Swaps two axes, by default the last two.
 [[nodiscard]] Variable transpose(const Variable& x, int axis_a = -2, int axis_b = -1);
+/// Adds an axis of size one, which becomes axis number `axis`.
 [[nodiscard]] Variable unsqueeze(const Variable& x, int axis);
 /// Repeats axes of size one, and adds leading axes, as NumPy does. The gradient terms of all
 /// repetitions join one sum.
 [[nodiscard]] Variable broadcast_to(const Variable& x, const Shape& shape);
+/// The indices `range` of `axis`.
 [[nodiscard]] Variable slice(const Variable& x, int axis, Range range);
+/// Pieces of the given sizes, which must add up to the size of `axis`.
 [[nodiscard]] std::vector<Variable> split(const Variable& x, int axis,
                                           const std::vector<std::int64_t>& sizes);
+/// Looks up integer `indices` along `axis`, whose place their shape takes. They may repeat.
 [[nodiscard]] Variable take(const Variable& x, int axis, const Tensor& indices);
+/// Joins the parts along an axis that they have.
 [[nodiscard]] Variable concatenate(const std::vector<Variable>& parts, int axis);
+/// Joins parts of one shape along a new axis.
 [[nodiscard]] Variable stack(const std::vector<Variable>& parts, int axis = 0);
 
 }  // namespace goldshard

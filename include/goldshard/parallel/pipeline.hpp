@@ -29,6 +29,9 @@ struct PipelineOptions {
   /// Without it there is only the forward pass.
   bool backward = true;
   Schedule schedule = Schedule::gpipe;
+  /// How many of the first stages have only frozen parameters. No gradient is computed for their
+  /// results, or sent to them. Such a stage throws InputError if its result needs one.
+  int frozen_stages = 0;
 };
 
 /// Passes micro-batches forward and backward through the ranks of `stages`. With one stage it is
