@@ -1,8 +1,8 @@
 """Fills the fenced blocks of a page from the source or the output that a comment above each names.
 
-    <!-- code: examples/03_ring.cpp -->                   the whole file
-    <!-- code: examples/03_ring.cpp "first" "last" -->    the lines from one text to another
-    <!-- run: examples/03_ring -->                        what a program in bin/ prints
+    <!-- code: examples/ring.cpp -->                   the whole file
+    <!-- code: examples/ring.cpp "first" "last" -->    the lines from one text to another
+    <!-- run: examples/ring -->                        what a program in bin/ prints
     <!-- run: goldshard explain --tp 2 | "first" "last" -->
 
 "last" is looked for from the line of "first" on. With "^" in front, a text must start its line, and
