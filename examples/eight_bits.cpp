@@ -23,15 +23,21 @@ Tensor through(BlockFormat format, const Tensor& x) {
 
 void show_costs(const Tensor& x, const Tensor& w) {
   const Tensor right = matmul(x, transpose(w));
-  const auto in_bf16 = [](const Tensor& t) { return cast(cast(t, DType::bf16), DType::f32); };
-  std::cout << std::fixed << std::setprecision(1)
-            << "bf16: " << percent_off(matmul(in_bf16(x), transpose(in_bf16(w))), right)
-            << "% off\n";
+  // One more token, with one huge feature. Its own output is not counted.
+  const Tensor outlier = concatenate({full({1, 1}, 1e5), zeros({1, x.size(1) - 1})}, 1);
+  const auto cost = [&](BlockFormat format, const Tensor& input) {
+    const Tensor y = matmul(through(format, input), transpose(through(format, w)));
+    return percent_off(slice(y, 0, {0, x.size(0)}), right);
+  };
+  const Tensor spiked = concatenate({x, outlier}, 0);
   using enum BlockFormat;
+  std::cout << std::fixed << std::setprecision(1);
   for (const BlockFormat format : {fp8_e4m3, mxfp8, nvfp4, mxfp4}) {
-    const Tensor y = matmul(through(format, x), transpose(through(format, w)));
-    std::cout << to_string(format) << ": " << percent_off(y, right) << "% off\n";
+    std::cout << to_string(format) << ": " << cost(format, x) << "% off, and "
+              << cost(format, spiked) << "% with the outlier\n";
   }
+  claim("the outlier hurts fp8, but not mxfp8",
+        cost(fp8_e4m3, spiked) > 2 * cost(fp8_e4m3, x) && cost(mxfp8, spiked) == cost(mxfp8, x));
 }
 
 void split_the_scales(const Tensor& x, const Tensor& w) {

@@ -29,7 +29,11 @@ class DocError(Exception):
 def run(programs: Path, *command: str) -> str:
     """What a program prints. Exit status 1 is a verdict of the program's, and may be shown."""
     done = subprocess.run(
-        [programs / command[0], *command[1:]], capture_output=True, text=True, check=False
+        [programs.resolve() / command[0], *command[1:]],
+        capture_output=True,
+        text=True,
+        check=False,
+        cwd=ROOT,
     )
     if done.returncode not in ((0, 1) if command[0] == "goldshard" else (0,)):
         raise DocError(f"{shlex.join(command)} failed:\n{done.stdout}{done.stderr}")

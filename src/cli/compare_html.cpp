@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cli/compare_report.hpp"
+#include "cli/html.hpp"
 #include "core/table.hpp"
 #include "core/text.hpp"
 #include "judge/statistics/resolution.hpp"
@@ -10,14 +11,7 @@
 namespace goldshard::cli {
 namespace {
 
-constexpr std::string_view head = R"(<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>goldshard compare</title>
-<style>
-body { font: 15px/1.5 system-ui, sans-serif; color: #1f2933; background: #fff; max-width: 960px;
-       margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
-h1 { font-size: 1.5em; margin-bottom: 0 } h2 { font-size: 1.1em; margin: 1.8em 0 .3em }
+constexpr std::string_view page_style = R"(
 p { margin: .3em 0 } .quiet { color: #616e7c } .pass { color: #1a7f4b } .fail { color: #c0271d }
 .inconclusive { color: #946200 }
 .finding { border-left: 4px solid #c0271d; background: #fdf3f2; padding: .5em 1em; margin: 1em 0 }
@@ -54,32 +48,14 @@ constexpr std::string_view glossary = R"(<h2>What the words mean</h2><dl>
 constexpr double left = 60;
 constexpr double width = 890;
 
-std::string escaped(std::string_view raw) {
-  std::string out;
-  for (const char c : raw) {
-    const bool is_markup = std::string_view("<>&\"'").find(c) != std::string_view::npos;
-    out += is_markup ? text("&#", static_cast<int>(c), ";") : std::string(1, c);
-  }
-  return out;
-}
-
 std::string paragraphs(const std::vector<std::string>& lines) {
   std::string out;
   for (const std::string& line : lines) out += text("<p>", escaped(line), "</p>\n");
   return out;
 }
 
-std::string at(const char* x_name, double x, const char* y_name, double y) {
-  return text(" ", x_name, "=\"", fixed(x, 1), "\" ", y_name, "=\"", fixed(y, 1), "\"");
-}
-
 std::string line(const char* style, double x1, double y1, double x2, double y2) {
   return text("<line class=\"", style, "\"", at("x1", x1, "y1", y1), at("x2", x2, "y2", y2), "/>");
-}
-
-std::string caption(double x, double y, const char* anchor, const std::string& words) {
-  return text("<text", at("x", x, "y", y), " text-anchor=\"", anchor, "\">", escaped(words),
-              "</text>");
 }
 
 std::string phase_of(const std::string& name) {
@@ -228,9 +204,9 @@ std::string tensor_table(const Comparison& result, bool of_failures) {
 
 std::string html_report(const Comparison& result) {
   const CompareSummary summary = summarize(result);
-  std::string out =
-      text(head, "<h1 class=\"", to_string(result.status()), "\">", escaped(summary.verdict),
-           "</h1>\n<div class=\"quiet\">", paragraphs({summary.run}), "</div>\n");
+  std::string out = text(page_head("compare"), page_style, "<h1 class=\"",
+                         to_string(result.status()), "\">", escaped(summary.verdict),
+                         "</h1>\n<div class=\"quiet\">", paragraphs({summary.run}), "</div>\n");
   for (const auto& [failure, lines] : summary.findings) {
     const std::optional<HeatMap>& map = failure->map;
     out += text("<div class=\"finding\">", paragraphs(lines),

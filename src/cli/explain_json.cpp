@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "cli/explain_report.hpp"
 #include "cli/json_output.hpp"
@@ -37,7 +38,18 @@ Json to_json(const ExplainedPhase& phase) {
   return object;
 }
 
-Json to_json(const ExplainedRank& rank) {
+Json to_json(const Sends& sends) {
+  constexpr std::array bases{"exact", "even_routing", "each_micro_batch"};
+  return {{"phase", to_string(sends.phase)},
+          {"call", sends.call},
+          {"group", sends.ring.name},
+          {"group_size", sends.ring.size},
+          {"calls", sends.calls},
+          {"sent_bytes", sends.bytes},
+          {"basis", bases.at(static_cast<std::size_t>(sends.basis))}};
+}
+
+Json to_json(const ExplainedRank& rank, bool is_counted) {
   const auto [state, activations, gradients] = rank.peak;
   Json object{
       {"tp_index", rank.tp_index},
@@ -48,19 +60,21 @@ Json to_json(const ExplainedRank& rank) {
       {"samples", {rank.samples.begin, rank.samples.end}},
       {"parameter_bytes", rank.parameter_bytes},
       {"optimizer_bytes", rank.optimizer_bytes},
-      {"peak_bytes", state + activations + gradients},
+      {is_counted ? "estimated_peak_bytes" : "peak_bytes", state + activations + gradients},
       {"at_peak", {{"state", state}, {"activations", activations}, {"gradients", gradients}}},
       {"matmul_flops", rank.matmul_flops},
-      {"sent_bytes", rank.traffic.sent_bytes},
-      {"exchanged_bytes", rank.traffic.exchanged_bytes},
-      {"weights", Json::array()}};
+      {"sent_bytes", rank.traffic.sent_bytes}};
   for (const Range range : rank.positions) object["positions"].push_back({range.begin, range.end});
+  object[is_counted ? "sends" : "weights"] = Json::array();
+  for (const Sends& sends : rank.sends) object["sends"].push_back(to_json(sends));
+  if (is_counted) return object;
+  object["exchanged_bytes"] = rank.traffic.exchanged_bytes;
   for (const HeldWeight& weight : rank.weights) object["weights"].push_back(to_json(weight));
   for (const ExplainedPhase& phase : rank.phases) object["phases"].push_back(to_json(phase));
   return object;
 }
 
-Time earliest(const Explanation& ranks) {
+Time earliest(const std::vector<ExplainedRank>& ranks) {
   Time first = Time::max();
   for (const ExplainedRank& rank : ranks) {
     const ExplainedPhase& phase = rank.phases.front();
@@ -108,15 +122,22 @@ class Track {
 
 }  // namespace
 
-void print_json(const Explanation& ranks, const Layout& layout, std::int64_t estimated_peak_bytes) {
-  Json object{{"skipped", ranks[0].skipped},
-              {"estimated_peak_bytes", estimated_peak_bytes},
-              {"bubble", bubble(pipeline_slots(ranks, layout))}};
-  for (const ExplainedRank& rank : ranks) object["ranks"].push_back(to_json(rank));
+void print_json(const Explanation& step, std::optional<std::int64_t> estimated_peak_bytes) {
+  Json object{{"bubble", timetable(step.ranks, step.layout).bubble()}};
+  if (!step.is_counted) object["skipped"] = step.ranks[0].skipped;
+  if (estimated_peak_bytes) object["estimated_peak_bytes"] = *estimated_peak_bytes;
+  if (const std::optional<Forecast>& time = step.forecast) {
+    object["time"] = {{"seconds", time->seconds},
+                      {"serial", time->serial},
+                      {"overlapped", time->overlapped},
+                      {"bound", time->bound}};
+  }
+  for (const ExplainedRank& rank : step.ranks)
+    object["ranks"].push_back(to_json(rank, step.is_counted));
   print_json(object);
 }
 
-std::string timeline(const Explanation& ranks) {
+std::string timeline(const std::vector<ExplainedRank>& ranks) {
   const Time origin = earliest(ranks);
   Json events = Json::array();
   Track(events, 0, origin).describe("process_name", {{"name", "goldshard"}});

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
 
 #include "cli/terminal.hpp"
 #include "core/text.hpp"
@@ -81,19 +82,25 @@ std::string spans(const std::vector<Range>& ranges) {
   return out.empty() ? "none" : out;
 }
 
-std::string experts_of(const ExplainedRank& rank) {
-  for (const HeldWeight& weight : rank.weights) {
-    if (weight.slice.global_shape().size() == 3) return spans(weight.slice.ranges(0));
+std::string experts_of(const Explanation& step, int rank) {
+  for (const auto& [name, user] :
+       users_of(step.model, sections_of(step.model, step.layout, rank))) {
+    const graph::Weight& weight = step.model.weight(name);
+    if (weight.is_of_experts) return spans(weight.held(step.layout, rank).ranges(0));
   }
   return "none";
 }
 
-std::string ranks_table(const Explanation& ranks, const Layout& layout) {
-  std::vector<Row> rows(ranks.size() + 1);
+std::string ranks_table(const Explanation& step) {
+  const Layout& layout = step.layout;
+  const std::vector<ExplainedRank>& ranks = step.ranks;
+  const std::vector<int> listed = step.listed_ranks();
+  std::vector<Row> rows(listed.size() + 1);
   const auto column = [&](const char* heading, const auto& cell, bool is_shown = true) {
     if (!is_shown) return;
     rows[0].emplace_back(heading);
-    for (std::size_t i = 0; i < ranks.size(); ++i) rows[i + 1].push_back(text(cell(ranks[i])));
+    for (std::size_t i = 0; i < listed.size(); ++i)
+      rows[i + 1].push_back(text(cell(ranks[listed[i]])));
   };
   using Rank = const ExplainedRank&;
   column("rank", [&](Rank r) { return &r - ranks.data(); });
@@ -105,70 +112,96 @@ std::string ranks_table(const Explanation& ranks, const Layout& layout) {
   column("samples", [](Rank r) { return span(r.samples); });
   column(
       "positions", [](Rank r) { return spans(r.positions); }, layout.cp > 1);
-  column("experts", experts_of, layout.ep > 1);
+  column(
+      "experts", [&](Rank r) { return experts_of(step, static_cast<int>(&r - ranks.data())); },
+      layout.ep > 1);
   column("weights", [](Rank r) { return in_bytes(r.parameter_bytes); });
   column("optimizer", [](Rank r) { return in_bytes(r.optimizer_bytes); });
-  column("GFLOP", [](Rank r) { return fixed(static_cast<double>(r.matmul_flops) / 1e9, 3); });
+  const bool is_large = static_cast<double>(ranks[0].matmul_flops) >= 1e12;
+  column(is_large ? "TFLOP" : "GFLOP", [&](Rank r) {
+    return fixed(static_cast<double>(r.matmul_flops) / (is_large ? 1e12 : 1e9), is_large ? 1 : 3);
+  });
   column("sent", [](Rank r) { return in_bytes(r.traffic.sent_bytes); });
-  return table(rows, std::string(rows[0].size(), 'r'));
+  return text(listed.size() < ranks.size()
+                  ? text("\nThe first rank of each stage, of ", ranks.size(), " in all:\n")
+                  : "",
+              "\n", table(rows, std::string(rows[0].size(), 'r')));
 }
 
-std::string memory_section(const Explanation& ranks) {
+std::string memory_section(const Explanation& step) {
   std::vector<Row> rows{{"rank", "peak", "weights and moments", "activations", "gradients"}};
-  for (const ExplainedRank& rank : ranks) {
-    const auto [state, activations, gradients] = rank.peak;
-    rows.push_back({text(rows.size() - 1), in_bytes(state + activations + gradients),
-                    in_bytes(state), in_bytes(activations), in_bytes(gradients)});
+  for (const int rank : step.listed_ranks()) {
+    const auto [state, activations, gradients] = step.ranks[rank].peak;
+    rows.push_back({text(rank), in_bytes(state + activations + gradients), in_bytes(state),
+                    in_bytes(activations), in_bytes(gradients)});
   }
-  return "\nWhat each rank held when its memory peaked:\n\n" + table(rows, "rrrrr");
+  return text("\n", memory_heading(step), ":\n\n", table(rows, "rrrrr"));
 }
 
-// "F0" or "B3", and "C0" for a forward pass that only counts.
-std::string brief_name(const ExplainedPhase& pass) {
-  return text(pass.only_counts ? "C" : pass.phase == Phase::forward ? "F" : "B", pass.micro_batch);
-}
-
-std::string bubble_section(const Slots& slots) {
-  constexpr std::size_t most = 24;
+std::string bubble_section(const Timetable& passes) {
+  constexpr double most = 24;
   std::vector<Row> rows;
-  for (const auto& passes : slots) {
-    Row& row = rows.emplace_back(Row{text("stage ", rows.size())});
-    for (std::size_t i = 0; i < std::min(passes.size(), most); ++i)
-      row.push_back(passes[i] == nullptr ? "." : brief_name(*passes[i]));
-    if (passes.size() > most) row.emplace_back("...");
+  for (const auto& slots : passes.stages) {
+    Row& row = rows.emplace_back(static_cast<std::size_t>(std::min(passes.end, most)) + 1, ".");
+    row[0] = text("stage ", rows.size() - 1);
+    for (const auto& [pass, start, end] : slots) {
+      if (end <= most) row[static_cast<std::size_t>(end)] = brief_name(*pass);
+    }
+    if (passes.end > most) row.emplace_back("...");
   }
   return text("\nIf all passes took equally long, the stages would wait for ",
-              fixed(100 * bubble(slots), 0), "% of the time (the bubble):\n\n",
+              fixed(100 * passes.bubble(), 0), "% of the time (the bubble):\n\n",
               table(rows, std::string(rows[0].size(), 'l')));
 }
 
-// Weight number `index`, as the `tp` ranks from `first` on hold it.
-Line weight_line(const ExplainedRank* first, int tp, std::size_t index) {
-  const HeldWeight& weight = first->weights[index];
-  const Shape& shape = weight.slice.global_shape();
-  // The first axis of the experts is in the table of ranks.
-  const bool is_of_experts = weight.name.find(".experts.") != std::string::npos;
-  for (int axis = is_of_experts ? 1 : 0; axis < std::ssize(shape); ++axis) {
-    Row cells{text(shape), text(axis)};
-    for (int i = 0; i < tp; ++i) cells.push_back(spans(first[i].weights[index].slice.ranges(axis)));
-    if (std::count(cells.begin() + 2, cells.end(), span({0, shape[axis]})) < tp)
-      return {weight.name, cells};
+// Of a group that starts at `first`: all ranks, or else the first few and the last.
+std::vector<int> some_of(const Ring& ring, int first, int most) {
+  std::vector<int> ranks;
+  for (int i = 0; i < ring.size; ++i) {
+    if (i + 1 < most || i + 1 == ring.size) ranks.push_back(ring.peer(first, i));
   }
-  Row cells(2 + tp, weight.slice.is_whole() ? "all" : "its experts");
-  cells[0] = text(shape);
-  cells[1] = "";
-  return {weight.name, cells};
+  return ranks;
 }
 
-std::string weights_table(const ExplainedRank* first, int tp) {
-  if (first->weights.empty()) return "  no weights\n";
-  std::vector<Row> rows{{"weight", "shape", "axis"}};
-  for (int i = 0; i < tp; ++i) rows[0].push_back(text("tp ", i));
+// The axis on which those tensor ranks cut a weight, and their indices.
+Row tensor_cells(const graph::Weight& weight, const Layout& layout, const std::vector<int>& ranks) {
+  const bool is_cut = weight.features.is_split && layout.tp > 1;
+  Row cells{is_cut ? text(weight.axis) : ""};
+  for (const int rank : ranks) {
+    const Slice part = weight.held(layout, rank);
+    cells.push_back(is_cut            ? spans(part.ranges(weight.axis))
+                    : part.is_whole() ? "all"
+                                      : "its experts");
+  }
+  return cells;
+}
+
+// For the stage of rank `first`.
+std::string weights_table(const graph::Graph& model, const Layout& layout, int first) {
+  const auto users = users_of(model, sections_of(model, layout, first));
+  if (users.empty()) return "  no weights\n";
+  const bool has_owners = layout.zero > 0 && layout.replicas() > 1;
+  const bool shows_tensor = layout.tp > 1 || !has_owners;
+  const std::vector<int> tensor = some_of({"", 1, shows_tensor ? layout.tp : 0}, first, 8);
+  const auto owners = some_of({"", layout.tp, has_owners ? layout.replicas() : 0}, first, 4);
+  std::vector<Row> rows{{"weight", "shape"}};
+  if (shows_tensor) rows[0].emplace_back("axis");
+  for (const int rank : tensor) rows[0].push_back(text("tp ", rank - first));
+  for (const int rank : owners) rows[0].push_back(replica_name(layout, rank));
   std::vector<Line> lines;
-  for (std::size_t i = 0; i < first->weights.size(); ++i)
-    lines.push_back(weight_line(first, tp, i));
+  for (const graph::Weight& weight : model.weights) {
+    if (!users.contains(weight.name)) continue;
+    Row cells = shows_tensor ? tensor_cells(weight, layout, tensor) : Row{};
+    cells.insert(cells.begin(), text(weight.shape));
+    for (const int rank : owners) {
+      const std::optional<Slice> own = held_weight(weight, layout, rank).updated;
+      cells.push_back(weight.is_buffer ? "all" : own ? spans(own->ranges(0)) : "none");
+    }
+    lines.push_back({weight.name, cells});
+  }
   append_folded(rows, lines);
-  return table(rows, "llr" + std::string(tp, 'l'));
+  return table(rows,
+               (shows_tensor ? "llr" : "ll") + std::string(tensor.size() + owners.size(), 'l'));
 }
 
 Line call_line(const std::string& subject, const CommEvent& event) {
@@ -264,33 +297,108 @@ std::string calls_section(const ExplainedRank& rank, int number, const Layout& l
               table(rows, "llllr"));
 }
 
+std::string sends_section(const ExplainedRank& rank, int number) {
+  if (rank.sends.empty()) return text("Rank ", number, " does not communicate.\n");
+  constexpr std::array remarks{"", "if routing is even", "if sent for each micro-batch"};
+  std::vector<Row> rows{{"phase", "call", "group", "calls", "bytes sent"}};
+  for (const auto& [phase, call, ring, basis, calls, bytes] : rank.sends) {
+    rows.push_back({to_string(phase), text(call), text(ring.name), with_commas(calls),
+                    with_commas(bytes), remarks.at(static_cast<std::size_t>(basis))});
+  }
+  rows.push_back({"total", "", "", "", with_commas(rank.traffic.sent_bytes)});
+  return text("What rank ", number, " sends:\n\n", table(rows, "lllrrl"));
+}
+
+std::string assumptions(const std::vector<ExplainedRank>& ranks) {
+  const auto assumes = [&](Basis basis) {
+    return std::any_of(ranks.begin(), ranks.end(), [&](const ExplainedRank& rank) {
+      return std::count_if(rank.sends.begin(), rank.sends.end(),
+                           [&](const Sends& sends) { return sends.basis == basis; }) > 0;
+    });
+  };
+  std::string out;
+  if (assumes(Basis::even_routing))
+    out += "\nThe experts' flops and bytes are estimates: they assume that routing is even.\n";
+  if (assumes(Basis::each_micro_batch))
+    out +=
+        "\nThe gradients' bytes are an estimate: they assume one reduce-scatter for each "
+        "micro-batch.\nA run sends a gradient's terms whenever they have grown large.\n";
+  return out;
+}
+
+std::string time_section(const Forecast& time, const Shape& batch) {
+  const auto named = [](const std::string& part) {
+    return part == "compute"   ? "matrix products"
+           : part == "waiting" ? "waiting for other ranks"
+                               : part + " traffic";
+  };
+  const int decimals = std::clamp(2 - static_cast<int>(std::floor(std::log10(time.serial))), 2, 12);
+  std::vector<Row> rows{{"", "seconds"}};
+  for (const auto& [part, seconds] : time.seconds)
+    rows.push_back({named(part), fixed(seconds, decimals)});
+  rows.push_back({"a step without overlap", fixed(time.serial, decimals)});
+  rows.push_back({"with weights and gradients overlapped", fixed(time.overlapped, decimals)});
+  return text("\nThe busiest rank's time, if only matrix products and bytes take any:\n\n",
+              table(rows, "lr"), "\nThe step is bound by ", named(time.bound),
+              ". With overlap, it trains on ",
+              with_commas(std::llround(static_cast<double>(numel(batch)) / time.overlapped)),
+              " tokens a second.\n");
+}
+
 }  // namespace
 
-std::string report(const Explanation& ranks, const Layout& layout) {
-  std::string out = "\n" + ranks_table(ranks, layout) + memory_section(ranks);
-  if (layout.pp > 1) out += bubble_section(pipeline_slots(ranks, layout));
-  for (int stage = 0; stage < layout.pp; ++stage) {
-    const int first = layout.peer(0, Axis::pipeline, stage);
-    out += text("\nWho holds what", layout.pp > 1 ? text(" in stage ", stage) : "",
-                layout.zero == 3 && layout.replicas() > 1 ? ", once it is gathered" : "", ":\n\n",
-                weights_table(&ranks[first], layout.tp), "\n",
-                calls_section(ranks[first], first, layout));
+std::vector<int> Explanation::listed_ranks() const {
+  const int stride = is_counted && ranks.size() > 16 ? layout.ranks() / layout.pp : 1;
+  return some_of({"", stride, layout.ranks() / stride}, 0, layout.ranks());
+}
+
+std::string memory_heading(const Explanation& step) {
+  return step.is_counted
+             ? "The estimated peak memory of a framework with fused kernels and f32 gradients"
+             : "What each rank held when its memory peaked";
+}
+
+std::string replica_name(const Layout& layout, int rank) {
+  const std::string data = text("dp ", layout.index(rank, Axis::data));
+  const std::string context = text("cp ", layout.index(rank, Axis::context));
+  return layout.cp == 1 ? data : layout.dp == 1 ? context : text(data, " ", context);
+}
+
+std::string brief_name(const ExplainedPhase& pass) {
+  return text(pass.only_counts ? "C" : pass.phase == Phase::forward ? "F" : "B", pass.micro_batch);
+}
+
+std::string report(const Explanation& step) {
+  const Layout& layout = step.layout;
+  const std::vector<ExplainedRank>& ranks = step.ranks;
+  std::string out = text(step.title, "\n", ranks_table(step), memory_section(step));
+  if (layout.pp > 1) out += bubble_section(timetable(ranks, layout));
+  const Ring stages{"", layout.ranks() / layout.pp, layout.pp};
+  for (const int first : some_of(stages, 0, step.is_counted && layout.pp > 4 ? 2 : layout.pp)) {
+    out += text("\nWho holds what", layout.pp > 1 ? text(" in stage ", stages.index(first)) : "",
+                ":\n\n", weights_table(step.model, layout, first), "\n",
+                step.is_counted ? sends_section(ranks[first], first)
+                                : calls_section(ranks[first], first, layout));
   }
   if (layout.replicas() > 1) {
     constexpr std::array by_stage{
         "hold the same weights, and each updates all of them",
-        "hold the same weights, and each updates its share of their rows",
-        "hold the same weights, and each keeps the gradient of its share of their rows",
-        "each keep their share of the weights' rows, and gather the rest for one block at a time"};
-    out += text("\nThe ", layout.cp > 1 ? "dp and cp" : "dp", " ranks ", by_stage.at(layout.zero),
-                ".\n");
+        "hold the same weights, and each updates the rows in its column",
+        "hold the same weights, and each keeps the gradient of the rows in its column",
+        "each keep the rows in their column, and gather the rest for one block at a time"};
+    out += text("\nThe ",
+                layout.cp == 1   ? "dp"
+                : layout.dp == 1 ? "cp"
+                                 : "dp and cp",
+                " ranks ", by_stage.at(layout.zero),
+                layout.zero > 0 && layout.tp > 1 ? ".\nThose columns are for tp 0.\n" : ".\n");
   }
   if (layout.ep > 1)
     out += "For an expert's weights, those are only the ranks that have that expert.\n";
   if (ranks[0].skipped) {
     out += "\nA gradient overflowed, so this step updated no weight. Try a smaller --loss-scale.\n";
   }
-  return out;
+  return out + assumptions(ranks) + (step.forecast ? time_section(*step.forecast, step.batch) : "");
 }
 
 }  // namespace goldshard::cli

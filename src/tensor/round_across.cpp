@@ -240,7 +240,11 @@ Tensor round_across(Terms terms, const std::vector<GroupRef>& groups, const SumC
                             : concatenate(owners.share(rounder.result()), by_columns ? 1 : 0);
 
   if (has_owners) owners.group->finish(call);
-  for (const Party& party : sharers) party.group->finish(party.call);
+  for (Party& party : sharers) {
+    // A ring would add only this rank's piece, even where hubs have added more.
+    if (call.axis) party.call.shape[*call.axis] = call.sizes[owners.rank()];
+    party.group->finish(party.call);
+  }
   if (keeps_area || !call.axis) return reshape(result, shape);
   return clone(slice(reshape(result, shape), *call.axis, range_of(call.sizes, owners.rank())));
 }

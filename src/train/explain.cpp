@@ -24,7 +24,8 @@ using Clock = std::chrono::steady_clock;
 // In backward a call's tag refers to a forward call, or it completes the gradient traced next.
 class Listener {
  public:
-  Listener(ExplainedRank& rank, const Parameters& parameters) : rank_(rank) {
+  Listener(ExplainedRank& rank, const graph::Graph& model, const Parameters& parameters)
+      : rank_(rank), model_(model) {
     for (const Parameter& parameter : parameters) weights_.insert(parameter.name());
   }
 
@@ -83,7 +84,13 @@ class Listener {
   void read_trace() {
     for (const Traced& record : std::exchange(trace_, {})) {
       if (record.name == "input_ids") rank_.samples = samples_of(record.slice);
-      if (!record.name.ends_with(".grad") || unnamed_.empty()) continue;
+      if (!record.name.ends_with(".grad")) continue;
+      if (const graph::Call* call = model_.find(record.name)) {
+        if (call->is<graph::Experts>()) within_op_ = call->name + ".grad";
+        if (call->is<graph::Attention>())
+          within_op_ = model_.name_of(call->inputs.back()) + ".grad";
+      }
+      if (unnamed_.empty()) continue;
       calls()[unnamed_.front()].subject = record.name;
       unnamed_.erase(unnamed_.begin());
     }
@@ -98,6 +105,11 @@ class Listener {
       if (subject_.empty()) return;
       subject = subject_ + (is_forward ? "" : ", again");
       known[text("gradient of call ", event.number)] = known[event.tag] = subject_ + ".grad";
+    } else if (event.name == "all_reduce" && event.tag.starts_with("gradient of call")) {
+      subject = calls().end()[-2].subject;  // The same sum goes on over a second group.
+    } else if (event.tag == "gradient of reordered tokens" || event.tag == "gradient of rotary" ||
+               event.tag == "gradient of scatter_to_region") {
+      subject = within_op_;
     } else if (!event.tag.empty() && known.contains(event.tag)) {
       subject = known.at(event.tag);
     } else {
@@ -110,10 +122,12 @@ class Listener {
   }
 
   ExplainedRank& rank_;
+  const graph::Graph& model_;
   std::set<std::string> weights_;
   Trace trace_;
   std::optional<CommEvent> received_;  // For the phase that begins next.
   std::string subject_;
+  std::string within_op_;  // For the gradients inside the op that backward has reached.
   // The subjects of backward calls, by group and tag. Each group numbers its own calls.
   std::map<std::string, std::map<std::string, std::string>> gradients_;
   std::vector<std::size_t> unnamed_;  // Reductions that wait for their gradient.
@@ -141,12 +155,7 @@ void make_moments(Optimizer& optimizer) {
 }
 
 ExplainedRank watch_step(const Job& job, const Layout& layout, const Group& world) {
-  ExplainedRank rank{.tp_index = layout.index(world.rank(), Axis::tensor),
-                     .dp_index = layout.index(world.rank(), Axis::data),
-                     .pp_index = layout.index(world.rank(), Axis::pipeline),
-                     .cp_index = layout.index(world.rank(), Axis::context),
-                     .ep_index = layout.expert_index(world.rank()),
-                     .positions = layout.queries(world.rank(), job.batches(0).input_ids.size(1))};
+  ExplainedRank rank = placed_rank(layout, world.rank(), job.batches(0).input_ids.size(1));
   const auto meter = std::make_shared<MemoryMeter>();
   const Metered metered(meter);
   Trainer trainer(job, layout, world);
@@ -156,7 +165,7 @@ ExplainedRank watch_step(const Job& job, const Layout& layout, const Group& worl
 
   const Traffic before = world.traffic();
   const std::int64_t flops_before = matmul_flops();
-  Listener listener(rank, trainer.parameters());
+  Listener listener(rank, *job.model.config.graph, trainer.parameters());
   trainer.observe({std::bind_front(&Listener::begin, &listener),
                    std::bind_front(&Listener::announce, &listener)});
   const CommObserver observer(world, [&](const CommEvent& event) { listener.hear(event); });
@@ -174,6 +183,20 @@ ExplainedRank watch_step(const Job& job, const Layout& layout, const Group& worl
 
 }  // namespace
 
+ExplainedRank placed_rank(const Layout& layout, int rank, std::int64_t length) {
+  return {.tp_index = layout.index(rank, Axis::tensor),
+          .dp_index = layout.index(rank, Axis::data),
+          .pp_index = layout.index(rank, Axis::pipeline),
+          .cp_index = layout.index(rank, Axis::context),
+          .ep_index = layout.expert_index(rank),
+          .positions = layout.queries(rank, length)};
+}
+
+int in_flight(const Layout& layout, int stage) {
+  if (layout.pp > 1 && layout.schedule == Schedule::gpipe) return layout.micro_batches;
+  return std::min(layout.micro_batches, layout.pp - stage);
+}
+
 std::vector<ExplainedRank> explain(const Job& job, const Layout& layout) {
   validate(layout, job.model.config);
   return run_ranks(layout.ranks(),
@@ -181,34 +204,39 @@ std::vector<ExplainedRank> explain(const Job& job, const Layout& layout) {
 }
 
 // The n-th forward pass of a stage waits for that of the stage before, and backward the other way.
-Slots pipeline_slots(const std::vector<ExplainedRank>& ranks, const Layout& layout) {
-  Slots slots(layout.pp);
-  std::vector<std::map<Phase, std::size_t>> done(layout.pp);
-  while (true) {
-    auto before = done;
+Timetable timetable(const std::vector<ExplainedRank>& ranks, const Layout& layout,
+                    const PassTime& time) {
+  Timetable table{std::vector<std::vector<Timetable::Slot>>(layout.pp)};
+  std::vector<std::map<Phase, std::vector<double>>> ends(layout.pp);
+  for (bool has_moved = true; std::exchange(has_moved, false);) {
     for (int stage = 0; stage < layout.pp; ++stage) {
-      auto& own = before[stage];
-      const ExplainedPhase& next = ranks[layout.peer(0, Axis::pipeline, stage)].phases.at(
-          own[Phase::forward] + own[Phase::backward]);
+      auto& slots = table.stages[stage];
+      const ExplainedPhase& next =
+          ranks[layout.peer(0, Axis::pipeline, stage)].phases.at(slots.size());
+      if (next.phase == Phase::update) continue;
+      std::vector<double>& own = ends[stage][next.phase];
+      double start = slots.empty() ? 0 : slots.back().end;
       const int source = stage + (next.phase == Phase::forward ? -1 : 1);
-      const bool is_ready =
-          next.phase != Phase::update &&
-          (source < 0 || source == layout.pp || before[source][next.phase] > own[next.phase]);
-      slots[stage].push_back(is_ready ? &next : nullptr);
-      if (is_ready) ++done[stage][next.phase];
+      if (source >= 0 && source < layout.pp) {
+        if (ends[source][next.phase].size() <= own.size()) continue;
+        start = std::max(start, ends[source][next.phase][own.size()]);
+      }
+      own.push_back(start + (time ? time(stage, next) : 1));
+      slots.push_back({&next, start, own.back()});
+      table.end = std::max(table.end, own.back());
+      has_moved = true;
     }
-    if (std::any_of(slots.begin(), slots.end(),
-                    [](const auto& row) { return row.back() != nullptr; }))
-      continue;
-    for (auto& row : slots) row.pop_back();
-    return slots;
   }
+  return table;
 }
 
-double bubble(const Slots& slots) {
-  std::size_t idle = 0;
-  for (const auto& row : slots) idle += std::count(row.begin(), row.end(), nullptr);
-  return static_cast<double>(idle) / static_cast<double>(slots.size() * slots[0].size());
+double Timetable::bubble() const {
+  const double all = end * static_cast<double>(stages.size());
+  double idle = all;
+  for (const auto& slots : stages) {
+    for (const Slot& slot : slots) idle -= slot.end - slot.start;
+  }
+  return std::max(idle, 0.0) / all;
 }
 
 }  // namespace goldshard

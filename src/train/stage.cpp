@@ -1,23 +1,14 @@
 #include "train/stage.hpp"
 #include "optim/zero.hpp"
+#include "train/holdings.hpp"
 
 namespace goldshard {
 
 Stage::Stage(const ModelSource& source, const Layout& layout, const Group& world, DType dtype,
              const std::optional<Quantization>& quantization)
     : graph_(source.config.graph), layout_(layout), groups_(layout.groups(world)) {
-  // The first stage has the embedding's section too, and the last the output layer's.
-  const Range blocks = layout.share(rank(), Axis::pipeline, graph_->layers());
-  const auto first_block = graph_->sections.begin() + 1;
-  sections_ = {first_block + blocks.begin - (groups_.pipeline.rank() == 0 ? 1 : 0),
-               first_block + blocks.end + (is_last() ? 1 : 0)};
-
-  std::map<std::string, const graph::Call*> users;
-  for (const graph::Section& section : sections_) {
-    for (graph::ValueId id = section.begin; id < section.end; ++id) {
-      for (const std::string& name : graph_->calls[id].weights) users[name] = &graph_->calls[id];
-    }
-  }
+  sections_ = sections_of(*graph_, layout, rank());
+  const auto users = users_of(*graph_, sections_);
   for (const graph::Weight& weight : graph_->weights) {
     if (!users.contains(weight.name)) continue;
     const graph::Call& user = *users.at(weight.name);
@@ -53,11 +44,8 @@ Parameters Stage::parameters_of(const graph::Section& section) const {
 
 // The ranks that hold the same part of a weight and use it for different things.
 Group Stage::sharers_of(const graph::Weight& weight) const {
-  using enum graph::Weight::Sees;
   if (graph_->is_tied && &weight == &graph_->token_table()) return groups_.ends;
-  const bool differs =
-      weight.sees == own_heads || (weight.sees == own_positions && layout_.sequence_parallel);
-  return differs ? groups_.tensor : Group();
+  return is_summed_over_tensor(weight, layout_) ? groups_.tensor : Group();
 }
 
 Linear Stage::linear(const graph::Call& call, WeightLayout layout) const {
