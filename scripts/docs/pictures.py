@@ -18,6 +18,11 @@ PICTURES = {
     "1f1b": ("pipeline", "--pp 3 --micro-batches 4 --schedule 1f1b"),
     "context": ("tokens", "--cp 4 --batch 2"),
     "experts": ("weights", "--model tiny-moe --dp 4 --ep 4"),
+    "memory": (
+        "memory",
+        "--model examples/llama3-70b.json --dtype bf16 --batch 512 --seq 8192 "
+        "--tp 8 --sp --pp 8 --dp 8 --micro-batches 64 --schedule 1f1b",
+    ),
 }
 
 

@@ -50,7 +50,7 @@ class Picture {
   // The words stand in it if they fit, and otherwise show under the pointer.
   void fill(const Box& box, const char* colour, const std::string& words = "") {
     const bool fits =
-        box.height >= 12 && box.width >= letter * static_cast<double>(words.size()) + 2;
+        box.height >= 12 && box.width >= letter * static_cast<double>(words.size()) + 1;
     shapes_ +=
         text("<rect", at("x", box.x, "y", box.y),
              at("width", std::max(box.width, 0.1), "height", std::max(box.height, 0.1)), " fill=\"",
@@ -94,9 +94,8 @@ const char* colour_of(int rank) {
 // Two axes of a tensor, with the part of each rank in the stage that starts at `first`.
 void draw_shards(Picture& picture, const Box& box, const Layout& layout, int first, int down,
                  int across, const std::function<std::optional<Slice>(int rank)>& part_of) {
-  constexpr int most_ranks = 1024;
   std::map<std::array<double, 4>, std::vector<int>> holders;
-  for (int rank = first; rank < first + std::min(layout.ranks() / layout.pp, most_ranks); ++rank) {
+  for (int rank = first; rank < first + layout.ranks() / layout.pp; ++rank) {
     const std::optional<Slice> part = part_of(rank);
     if (!part) continue;
     const auto share = [&](std::int64_t size, int axis) {
@@ -111,6 +110,7 @@ void draw_shards(Picture& picture, const Box& box, const Layout& layout, int fir
       }
     }
   }
+  if (holders.size() > 128) return picture.fill(box, empty, text(holders.size(), " parts"));
   picture.fill(box, empty);
   for (const auto& [part, ranks] : holders) {
     picture.fill({box.x + part[0] * box.width, box.y + part[1] * box.height, part[2] * box.width,
@@ -181,13 +181,12 @@ Picture draw_weights(const Explanation& step, const graph::Section& section, boo
       const bool is_table = call.is<graph::TokenEmbedding>() || call.is<graph::PositionEmbedding>();
       const int down = call.is<graph::Column>() ? weight.axis
                        : call.is<graph::Row>()  ? 1 - weight.axis
-                       : is_table               ? 1
                                                 : 0;
       const int across = weight.is_of_experts ? weight.axis : 1 - down;
       const auto side = [&](int axis) {
         const auto hidden = static_cast<double>(model.token_table().shape[1]);
         if (weight.is_of_experts && axis == 0) return 128.0;
-        return std::clamp(64 * static_cast<double>(weight.shape[axis]) / hidden, 16.0, 256.0);
+        return std::clamp(64 * static_cast<double>(weight.shape[axis]) / hidden, 24.0, 256.0);
       };
       const std::size_t start =
           name.starts_with(model.block_prefix) ? name.find('.', model.block_prefix.size()) + 1 : 0;
@@ -214,8 +213,9 @@ std::string weights_sections(const Explanation& step) {
   const graph::Section& block = step.model.sections.end()[-2];  // The first may lack experts.
   std::string out =
       draw_weights(step, step.model.sections[0], false)
-          .section("embedding", "The embedding",
-                   "Each shard is marked with the ranks that keep it.") +
+          .section(
+              "embedding", "The embedding",
+              "Each shard is marked with the ranks that keep it. If it is small, point at it.") +
       draw_weights(step, block, false)
           .section(
               "weights", "A block's weights",

@@ -182,7 +182,8 @@ std::string weights_table(const graph::Graph& model, const Layout& layout, int f
   if (users.empty()) return "  no weights\n";
   const bool has_owners = layout.zero > 0 && layout.replicas() > 1;
   const bool shows_tensor = layout.tp > 1 || !has_owners;
-  const std::vector<int> tensor = some_of({"", 1, shows_tensor ? layout.tp : 0}, first, 8);
+  const std::vector<int> tensor =
+      some_of({"", 1, shows_tensor ? layout.tp : 0}, first, layout.tp > 6 ? 4 : 6);
   const auto owners = some_of({"", layout.tp, has_owners ? layout.replicas() : 0}, first, 4);
   std::vector<Row> rows{{"weight", "shape"}};
   if (shows_tensor) rows[0].emplace_back("axis");

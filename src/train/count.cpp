@@ -104,13 +104,14 @@ class Counter {
     leave_region();
   }
 
-  void operator()(const graph::Replicated&) {
+  void operator()(const graph::Replicated& op) {
     keep_inputs();
     // Where its input's gradient is summed over the tensor ranks, only the first adds these terms.
+    // A wide layer rounds them before that, on every rank.
     const auto reads_it = [&](const graph::Call& other) {
       return other.is<graph::Column>() && other.inputs[0] == call_->inputs[0];
     };
-    const bool adds_dx = layout_.sequence_parallel || result_.tp_index == 0 ||
+    const bool adds_dx = op.is_wide || layout_.sequence_parallel || result_.tp_index == 0 ||
                          std::none_of(model_.calls.begin() + section_->begin,
                                       model_.calls.begin() + section_->end, reads_it);
     multiply({rows_, positions_.own, width(input()), width(call_->features)}, adds_dx ? 2 : 1);

@@ -99,6 +99,26 @@ TEST_CASE("explain names the gathers of sequence parallelism and of shared kv he
             "reduce_scatter tp model.layers.2.input_layernorm.output.grad"});
 }
 
+TEST_CASE("explain names the gradients that are added inside experts and latent attention") {
+  const auto backward = [](const std::string& options) {
+    const json ranks = run_json(explain("--tp 2 --model fixtures/models/" + options)).at("ranks");
+    std::string all;
+    for (const std::string& call : calls_of(ranks[0].at("phases")[1])) all.append(call).append(";");
+    return all;
+  };
+  for (const std::string layout : {"", " --sp", " --cp 2 --ep 2"}) {
+    CAPTURE(layout);
+    const std::string experts = "all_reduce tp model.layers.1.mlp.experts.grad;";
+    CHECK(occurrences(backward("gpt_oss" + layout), experts) == 1);
+    const std::string calls = backward("deepseek_v3" + layout);
+    CHECK(occurrences(calls, experts) == 1);
+    CHECK(occurrences(calls,
+                      "all_reduce tp model.layers.1.self_attn.kv_a_proj_with_mqa.output.grad;") ==
+          1);
+    CHECK(occurrences(calls, "kv_b_proj.output.grad") == (layout.ends_with("2") ? 4 : 0));
+  }
+}
+
 TEST_CASE("explain gives each rank's slices") {
   const json ranks = run_json(explain("--model tiny-gpt2 --tp 3 --dp 2")).at("ranks");
   REQUIRE(ranks.size() == 6);
@@ -205,11 +225,51 @@ TEST_CASE("explain --trace writes a pipeline's timeline, with a track for each r
   CHECK(straddling == 0);
 }
 
+TEST_CASE("explain --count needs only a config, and prints a run's figures") {
+  const ScratchFolder folder;
+  std::filesystem::copy_file("fixtures/models/llama/config.json", folder / "config.json");
+  const std::string layout = "--tp 2 --cp 2 --pp 2 --zero 3 --model ";
+  const json run = run_json(explain(layout + "fixtures/models/llama"));
+  const Arguments count = explain("--count --tflops 1e-3 " + layout) + Arguments{folder / ""};
+  const json counted = run_json(count);
+  CHECK(counted.at("bubble") == run.at("bubble"));
+  CHECK(counted.at("time").at("bound") == "waiting");
+  for (int rank = 0; rank < 8; ++rank) {
+    for (const char* key : {"positions", "parameter_bytes", "matmul_flops", "sent_bytes"})
+      CHECK(counted.at("ranks").at(rank).at(key) == run.at("ranks").at(rank).at(key));
+  }
+  const std::string report = run_program(count).out;
+  CHECK(occurrences(report, "cp 0") == 2);
+  CHECK(occurrences(report, "assume") == 0);
+  CHECK(occurrences(run_program(explain("--count --model tiny-moe --dp 2 --ep 2")).out,
+                    "assume that routing is even") == 1);
+}
+
+TEST_CASE("explain --html draws a run and a count alike") {
+  const ScratchFolder folder;
+  for (const std::string mode : {"", "--count "}) {
+    const auto path = folder / "step.html";
+    REQUIRE(run_program(explain(mode + "--dp 2 --pp 2 --micro-batches 2 --html") + Arguments{path})
+                .status == 0);
+    std::string page;
+    std::getline(std::ifstream(path), page, '\0');
+    for (const std::string id : {"ranks", "tokens", "weights", "optimizer", "memory", "pipeline"})
+      CHECK(occurrences(page, "<svg id=\"" + id) == 1);
+    CHECK(occurrences(page, ">B1</text>") == 2);
+    CHECK(occurrences(page, ">2, 3</text>") == 7);  // The last stage has the last block's matrices.
+  }
+}
+
 TEST_CASE("explain refuses bad input, and leaves no timeline") {
   const ScratchFolder folder;
   check_bad_input(explain("--trace") + Arguments{folder / "absent" / "step.json"}, {"absent"});
   check_bad_input(explain("--tp 9 --trace") + Arguments{folder / "step.json"}, {"--tp 9"});
   check_bad_input(explain("--steps 2"), {"--steps"});
+  check_bad_input(explain("--count --trace") + Arguments{folder / "step.json"}, {"--count"});
+  check_bad_input(explain("--tflops 100"), {"needs --count"});
+  check_bad_input(explain("--count --link 100"), {"--tflops"});
+  check_bad_input(explain("--count --dp 1024 --pp 1024"), {"1048576 ranks"});
+  check_bad_input(words("explain --count --batch 16777216 --seq 16777216"), {"too large to count"});
   CHECK(!std::filesystem::exists(folder / "step.json"));
 }
 

@@ -163,10 +163,12 @@ TEST_CASE("the count of a step equals what its ranks hold, compute and send") {
 TEST_CASE("so does that of many replicas, and of gradients that are sent for each micro-batch") {
   check_count(job_of("fixtures/models/gpt2", {}, {.batch = 2, .seq = 4}),
               {.tp = 2, .dp = 17, .sequence_parallel = true}, {});
+  check_count(job_of("fixtures/models/llama", {}, {.batch = 96, .seq = 32}),
+              {.dp = 2, .micro_batches = 3, .zero = 2}, {Basis::each_micro_batch});
 }
 
 // The rules of thumb: 6 flops for each weight and token, and ZeRO-3's three trips of the weights.
-TEST_CASE("Llama 3 70B on 512 ranks has the counts and the seconds that one works out by hand") {
+TEST_CASE("Llama 3 70B has the counts and the seconds that one works out by hand") {
   const Job job{open_model("../examples/llama3-70b.json", 0), {}, {.dtype = DType::bf16}};
   constexpr std::int64_t weights = 70'553'706'496;
   constexpr std::int64_t hidden = 8192;
