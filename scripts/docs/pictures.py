@@ -14,7 +14,7 @@ PICTURES = {
     "mesh": ("ranks", "--tp 3 --dp 2"),
     "sequence": ("tokens", "--tp 4 --sp --batch 2 --seq 16"),
     "pipeline": ("pipeline", "--pp 3 --micro-batches 4"),
-    "zero": ("weights", "--model tiny-gpt2 --dp 4 --zero 3"),
+    "zero": ("weights", "--dp 2 --zero 3"),
     "1f1b": ("pipeline", "--pp 3 --micro-batches 4 --schedule 1f1b"),
     "context": ("tokens", "--cp 4 --batch 2"),
     "experts": ("weights", "--model tiny-moe --dp 4 --ep 4"),

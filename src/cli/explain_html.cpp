@@ -95,7 +95,8 @@ const char* colour_of(int rank) {
 void draw_shards(Picture& picture, const Box& box, const Layout& layout, int first, int down,
                  int across, const std::function<std::optional<Slice>(int rank)>& part_of) {
   std::map<std::array<double, 4>, std::vector<int>> holders;
-  for (int rank = first; rank < first + layout.ranks() / layout.pp; ++rank) {
+  const int all = layout.ranks() / layout.pp;
+  for (int rank = first; rank < first + all; ++rank) {
     const std::optional<Slice> part = part_of(rank);
     if (!part) continue;
     const auto share = [&](std::int64_t size, int axis) {
@@ -110,12 +111,13 @@ void draw_shards(Picture& picture, const Box& box, const Layout& layout, int fir
       }
     }
   }
-  if (holders.size() > 128) return picture.fill(box, empty, text(holders.size(), " parts"));
+  if (holders.size() > 64) return picture.fill(box, empty, text(holders.size(), " parts"));
   picture.fill(box, empty);
   for (const auto& [part, ranks] : holders) {
     picture.fill({box.x + part[0] * box.width, box.y + part[1] * box.height, part[2] * box.width,
                   part[3] * box.height},
-                 colour_of(ranks[0]), listed(ranks, {}, 4));
+                 colour_of(ranks[0]),
+                 std::ssize(ranks) == all && all > 1 ? "all" : listed(ranks, {}, 4));
   }
 }
 
@@ -129,9 +131,9 @@ std::string ranks_section(const Explanation& step) {
   for (int stage = 0; stage < layout.pp; ++stage) {
     const int first = layout.peer(0, Axis::pipeline, stage);
     const Range layers = layout.share(first, Axis::pipeline, step.model.layers());
-    const Box box =
-        picture.panel(indent + 42 * columns, 18 + 24 * rows,
-                      {text("stage ", stage, ": layers ", layers.begin, ":", layers.end)});
+    const Box box = picture.panel(indent + 42 * columns, 18 + 24 * rows,
+                                  {text(layout.pp > 1 ? text("stage ", stage, ": ") : "", "layers ",
+                                        layers.begin, ":", layers.end)});
     for (int i = 0; i < rows * columns; ++i) {
       const int row = i / columns;
       const int rank = first + row * layout.tp + i % columns;
@@ -192,14 +194,12 @@ Picture draw_weights(const Explanation& step, const graph::Section& section, boo
           name.starts_with(model.block_prefix) ? name.find('.', model.block_prefix.size()) + 1 : 0;
       const Box box = picture.panel(
           side(across), side(down),
-          {name.substr(start, name.rfind(".weight") - start), text(weight.is_of_experts ? "experts "
-                                                                   : is_table           ? "width "
-                                                                                        : "Out ",
-                                                                   weight.shape[down],
-                                                                   weight.is_of_experts ? ", width "
-                                                                   : is_table           ? ", ids "
-                                                                                        : ", In ",
-                                                                   weight.shape[across])});
+          {name.substr(start, name.rfind(".weight") - start),
+           text(weight.is_of_experts ? "experts "
+                : is_table           ? "rows "
+                                     : "Out ",
+                weight.shape[down], weight.is_of_experts || is_table ? ", width " : ", In ",
+                weight.shape[across])});
       draw_shards(picture, box, layout, first, down, across, [&](int rank) {
         const HeldWeight held = held_weight(weight, layout, rank);
         return of_optimizer || layout.zero == 3 ? held.updated : held.slice;

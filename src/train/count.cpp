@@ -19,12 +19,13 @@ namespace counting {
 namespace {
 
 using Count = std::int64_t;
+using Factors = std::initializer_list<Count>;
 using enum Phase;
 
 constexpr Count f32_bytes = 4;
 
 // Adds the product of `factors` to `total`.
-void add(Count& total, std::initializer_list<Count> factors) {
+void add(Count& total, Factors factors) {
   Count all = 1;
   bool overflows = false;
   for (const Count factor : factors) overflows |= __builtin_mul_overflow(all, factor, &all);
@@ -32,7 +33,7 @@ void add(Count& total, std::initializer_list<Count> factors) {
     refuse("a rank's share of this step is too large to count; use a smaller batch or more ranks");
 }
 
-Count product(std::initializer_list<Count> factors) {
+Count product(Factors factors) {
   Count total = 0;
   add(total, factors);
   return total;
@@ -104,17 +105,15 @@ class Counter {
     leave_region();
   }
 
-  void operator()(const graph::Replicated& op) {
+  // If column layers read its input too, every tensor rank computes its part of that gradient for
+  // `require_common_terms`, and the first once more for the sum.
+  void operator()(const graph::Replicated&) {
     keep_inputs();
-    // Where its input's gradient is summed over the tensor ranks, only the first adds these terms.
-    // A wide layer rounds them before that, on every rank.
-    const auto reads_it = [&](const graph::Call& other) {
-      return other.is<graph::Column>() && other.inputs[0] == call_->inputs[0];
-    };
-    const bool adds_dx = op.is_wide || layout_.sequence_parallel || result_.tp_index == 0 ||
-                         std::none_of(model_.calls.begin() + section_->begin,
-                                      model_.calls.begin() + section_->end, reads_it);
-    multiply({rows_, positions_.own, width(input()), width(call_->features)}, adds_dx ? 2 : 1);
+    bool is_twice = false;
+    for (graph::ValueId id = section_->begin; id < section_->end; ++id)
+      is_twice |= model_.calls[id].is<graph::Column>() && model_.calls[id].inputs == call_->inputs;
+    is_twice &= tp_.size > 1 && result_.tp_index == 0 && !layout_.sequence_parallel;
+    multiply({rows_, positions_.own, width(input()), width(call_->features)}, is_twice ? 3 : 2);
     gather_weight(backward, call_->weights[0]);
   }
 
@@ -182,8 +181,6 @@ class Counter {
   void operator()(const graph::Name&) {}
 
  private:
-  using Factors = std::initializer_list<Count>;
-
   // Forward and backward, for `times_` micro-batches of `rows_` samples.
   void count_passes() {
     const Count between_blocks =
@@ -411,7 +408,7 @@ class Counter {
   Ring tp_{"tp", 1, layout_.tp};
   Ring dp_{layout_.cp > 1 ? "dp+cp" : "dp", layout_.tp, layout_.replicas()};
   Ring ep_{"ep", layout_.tp, layout_.ep};
-  Ring pp_{"pp", layout_.tp* layout_.replicas(), layout_.pp};
+  Ring pp_{"pp", layout_.ranks() / layout_.pp, layout_.pp};
   // A row's positions over the context ranks, and this rank's over the ranks that share them.
   Cut queries_ = cut({"cp", layout_.tp, layout_.cp}, batch_[1],
                      [this](int rank) { return size_of(layout_.queries(rank, batch_[1])); });
@@ -431,22 +428,6 @@ class Counter {
   Count kept_bytes_ = 0;
 };
 
-// In the order of `run_pipeline`.
-std::vector<ExplainedPhase> phases_of(const Recipe& recipe, const Layout& layout, int stage) {
-  const int all = layout.micro_batches;
-  const int ahead = in_flight(layout, stage);
-  const bool is_reversed = layout.pp > 1 && layout.schedule == Schedule::gpipe;
-  std::vector<ExplainedPhase> phases;
-  for (int i = 0; recipe.router_loss != 0 && i < all; ++i)
-    phases.push_back({.phase = forward, .micro_batch = i, .only_counts = true});
-  for (int i = 0; i < all + ahead; ++i) {
-    if (i >= ahead) phases.push_back({backward, is_reversed ? all - 1 - (i - ahead) : i - ahead});
-    if (i < all) phases.push_back({forward, i});
-  }
-  phases.push_back({update, 0});
-  return phases;
-}
-
 }  // namespace
 }  // namespace counting
 
@@ -461,8 +442,7 @@ std::vector<ExplainedRank> count(const Job& job, const Shape& batch, const Layou
       ranks[rank] = counting::Counter(job, batch, layout, rank).run();
   });
   for (int stage = 0; stage < layout.pp; ++stage)
-    ranks[layout.peer(0, Axis::pipeline, stage)].phases =
-        counting::phases_of(job.recipe, layout, stage);
+    ranks[layout.peer(0, Axis::pipeline, stage)].phases = phases_of(job.recipe, layout, stage);
   return ranks;
 }
 

@@ -197,6 +197,22 @@ int in_flight(const Layout& layout, int stage) {
   return std::min(layout.micro_batches, layout.pp - stage);
 }
 
+std::vector<ExplainedPhase> phases_of(const Recipe& recipe, const Layout& layout, int stage) {
+  const int all = layout.micro_batches;
+  const int ahead = in_flight(layout, stage);
+  const bool is_reversed = layout.pp > 1 && layout.schedule == Schedule::gpipe;
+  std::vector<ExplainedPhase> phases;
+  for (int i = 0; recipe.router_loss != 0 && i < all; ++i)
+    phases.push_back({.phase = Phase::forward, .micro_batch = i, .only_counts = true});
+  for (int i = 0; i < all + ahead; ++i) {
+    if (i >= ahead)
+      phases.push_back({Phase::backward, is_reversed ? all - 1 - (i - ahead) : i - ahead});
+    if (i < all) phases.push_back({Phase::forward, i});
+  }
+  phases.push_back({Phase::update, 0});
+  return phases;
+}
+
 std::vector<ExplainedRank> explain(const Job& job, const Layout& layout) {
   validate(layout, job.model.config);
   return run_ranks(layout.ranks(),

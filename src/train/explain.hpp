@@ -94,6 +94,9 @@ struct ExplainedRank {
 
 /// The most micro-batches that a stage has begun and not finished.
 [[nodiscard]] int in_flight(const Layout& layout, int stage);
+/// A stage's phases in the order of `run_pipeline`, without times or calls.
+[[nodiscard]] std::vector<ExplainedPhase> phases_of(const Recipe& recipe, const Layout& layout,
+                                                    int stage);
 
 /// Runs the first step of `job` on threads, and watches every rank.
 [[nodiscard]] std::vector<ExplainedRank> explain(const Job& job, const Layout& layout);

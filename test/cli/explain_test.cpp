@@ -233,7 +233,9 @@ TEST_CASE("explain --count needs only a config, and prints a run's figures") {
   const Arguments count = explain("--count --tflops 1e-3 " + layout) + Arguments{folder / ""};
   const json counted = run_json(count);
   CHECK(counted.at("bubble") == run.at("bubble"));
-  CHECK(counted.at("time").at("bound") == "waiting");
+  double parts = 0;
+  for (const json& seconds : counted.at("time").at("seconds")) parts += seconds.get<double>();
+  CHECK(counted.at("time").at("serial").get<double>() / parts == doctest::Approx(1));
   for (int rank = 0; rank < 8; ++rank) {
     for (const char* key : {"positions", "parameter_bytes", "matmul_flops", "sent_bytes"})
       CHECK(counted.at("ranks").at(rank).at(key) == run.at("ranks").at(rank).at(key));
@@ -256,7 +258,8 @@ TEST_CASE("explain --html draws a run and a count alike") {
     for (const std::string id : {"ranks", "tokens", "weights", "optimizer", "memory", "pipeline"})
       CHECK(occurrences(page, "<svg id=\"" + id) == 1);
     CHECK(occurrences(page, ">B1</text>") == 2);
-    CHECK(occurrences(page, ">2, 3</text>") == 7);  // The last stage has the last block's matrices.
+    // Rank 3 is in the grid, and updates half of each of the last block's seven matrices.
+    CHECK(occurrences(page, ">3</text>") == 8);
   }
 }
 

@@ -160,7 +160,9 @@ TEST_CASE("the count of a step equals what its ranks hold, compute and send") {
     check_random_layout(names[seed % names.size()], seed);
 }
 
-TEST_CASE("so does that of many replicas, and of gradients that are sent for each micro-batch") {
+TEST_CASE("so it does with latents, many replicas, and gradients sent for each micro-batch") {
+  check_count(job_of("fixtures/models/deepseek_v3-variant", {}, {.batch = 2, .seq = 5}), {.tp = 2},
+              {});
   check_count(job_of("fixtures/models/gpt2", {}, {.batch = 2, .seq = 4}),
               {.tp = 2, .dp = 17, .sequence_parallel = true}, {});
   check_count(job_of("fixtures/models/llama", {}, {.batch = 96, .seq = 32}),
