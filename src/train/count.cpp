@@ -87,8 +87,6 @@ class Counter {
     return std::move(result_);
   }
 
-  void operator()(const graph::TokenEmbedding&) { leave_region(); }
-
   void operator()(const graph::Norm&) {
     keep_inputs();
     if (!call_->features.is_split || call_->features.form != graph::Form::flat) return;
@@ -107,12 +105,13 @@ class Counter {
 
   // If column layers read its input too, every tensor rank computes its part of that gradient for
   // `require_common_terms`, and the first once more for the sum.
-  void operator()(const graph::Replicated&) {
+  void operator()(const graph::Replicated& op) {
     keep_inputs();
     bool is_twice = false;
     for (graph::ValueId id = section_->begin; id < section_->end; ++id)
       is_twice |= model_.calls[id].is<graph::Column>() && model_.calls[id].inputs == call_->inputs;
-    is_twice &= tp_.size > 1 && result_.tp_index == 0 && !layout_.sequence_parallel;
+    is_twice &= tp_.size > 1 && result_.tp_index == 0 && !layout_.sequence_parallel &&
+                (!op.is_wide || bytes_ == f32_bytes);  // A cast would round it first.
     multiply({rows_, positions_.own, width(input()), width(call_->features)}, is_twice ? 3 : 2);
     gather_weight(backward, call_->weights[0]);
   }
@@ -170,6 +169,7 @@ class Counter {
     basis_ = Basis::exact;
   }
 
+  void operator()(const graph::TokenEmbedding&) { leave_region(); }
   void operator()(const graph::Activation&) { keep_inputs(); }
   void operator()(const graph::Softcap&) { keep_inputs(); }
   void operator()(const graph::PositionEmbedding&) {}

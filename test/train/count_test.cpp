@@ -161,8 +161,11 @@ TEST_CASE("the count of a step equals what its ranks hold, compute and send") {
 }
 
 TEST_CASE("so it does with latents, many replicas, and gradients sent for each micro-batch") {
-  check_count(job_of("fixtures/models/deepseek_v3-variant", {}, {.batch = 2, .seq = 5}), {.tp = 2},
-              {});
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    check_count(
+        job_of("fixtures/models/deepseek_v3-variant", {.dtype = dtype}, {.batch = 2, .seq = 5}),
+        {.tp = 2}, {});
+  }
   check_count(job_of("fixtures/models/gpt2", {}, {.batch = 2, .seq = 4}),
               {.tp = 2, .dp = 17, .sequence_parallel = true}, {});
   check_count(job_of("fixtures/models/llama", {}, {.batch = 96, .seq = 32}),
