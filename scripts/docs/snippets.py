@@ -1,8 +1,8 @@
 """Fills the fenced blocks of a page from the source or the output that a comment above each names.
 
-    <!-- code: examples/03_ring.cpp -->                   the whole file
-    <!-- code: examples/03_ring.cpp "first" "last" -->    the lines from one text to another
-    <!-- run: examples/03_ring -->                        what a program in bin/ prints
+    <!-- code: examples/ring.cpp -->                   the whole file
+    <!-- code: examples/ring.cpp "first" "last" -->    the lines from one text to another
+    <!-- run: examples/ring -->                        what a program in bin/ prints
     <!-- run: goldshard explain --tp 2 | "first" "last" -->
 
 "last" is looked for from the line of "first" on. With "^" in front, a text must start its line, and
@@ -29,7 +29,11 @@ class DocError(Exception):
 def run(programs: Path, *command: str) -> str:
     """What a program prints. Exit status 1 is a verdict of the program's, and may be shown."""
     done = subprocess.run(
-        [programs / command[0], *command[1:]], capture_output=True, text=True, check=False
+        [programs.resolve() / command[0], *command[1:]],
+        capture_output=True,
+        text=True,
+        check=False,
+        cwd=ROOT,
     )
     if done.returncode not in ((0, 1) if command[0] == "goldshard" else (0,)):
         raise DocError(f"{shlex.join(command)} failed:\n{done.stdout}{done.stderr}")
