@@ -144,9 +144,10 @@ Variable abs(const Variable& x) {
 Variable clamp(const Variable& x, double low, double high) {
   if (!(low <= high)) refuse("clamp: needs low <= high, not ", low, " and ", high);
   const Tensor wide = widened("clamp", x.value());
-  // Limits are rounded to the dtype of x, except infinite ones, which e4m3 would turn into NaN.
+  // Limits are rounded to the dtype of x, except those beyond e4m3, which would become NaN.
   const auto limit = [&](double number) {
-    return std::isinf(number) ? number : full({}, number, x.dtype()).item();
+    const double rounded = full({}, number, x.dtype()).item();
+    return std::isnan(rounded) ? number : rounded;
   };
   low = limit(low);
   high = limit(high);

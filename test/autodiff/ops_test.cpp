@@ -103,6 +103,8 @@ TEST_CASE("ties, kinks and special values follow PyTorch") {
     check(power(-1), bases, {-0.5, -inf, 0.25, 0, -0.0, nan}, {-0.25, -inf, -0.0625, 0, 0, nan});
     check(power(1.5), bases, {nan, 0, 8, inf, inf, nan}, {nan, 0, 3, inf, inf, nan});
   }
+  const Tensor narrow = full({2}, 3, DType::f8e4m3);
+  CHECK(same_bits(clamp(constant(narrow), -1e6, inf).value(), narrow));
   const Variable x(ones({2}));
   CHECK_REFUSES(clamp(x, 2, 1), "needs low <= high");
   CHECK_REFUSES(pow(x, inf), "must be finite");
