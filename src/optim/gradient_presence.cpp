@@ -147,6 +147,11 @@ GradientPresence find_gradients(std::string_view who, const Parameters& paramete
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const Parameter& parameter = parameters[i];
     present[i] = any_has(answers, parameter);
+    if (present[i] && parameter.options().frozen) {
+      refuse(
+          who, ": \"", parameter.name(),
+          "\" is frozen on this rank, but another rank trains it; freeze it on all that hold it");
+    }
     const bool may_be_missing = policy == MissingGradient::zero ||
                                 lies_on(parameter, groups.data) || is_expert(parameter, groups) ||
                                 !parameter.options().summed_over.empty();

@@ -143,7 +143,8 @@ Tensor UpdateRule::update(Update& update) const {
   if (const std::string after = shapes_of(weight, update.state); after != before) {
     refuse("for \"", update.info.name, "\" the update rule was given ", before, ", but left ",
            after,
-           "; list each state tensor in state_names, and take the part() of a whole() tensor");
+           "; list each state tensor in state_names, keep each dtype, and take the part() of a "
+           "whole() tensor");
   }
   return weight;
 }

@@ -23,7 +23,7 @@ bool follows_another_stage(const GroupRef& sharers, const Group& stages) {
 }
 
 // From each rank's tensor in the parameter's local shape. The shards may be any slices.
-Tensor gather_shards(const Parameter& parameter, const Tensor& local) {
+Tensor gather_shards(const Parameter& parameter, const Tensor& local, const TagOptions& tag) {
   if (parameter.options().split_over.empty() || local.ndim() == 0) return local;
   Tensor values = reshape(local, {local.numel()});
   Numbers places;  // For each axis of each shard, a count of ranges and then their ends.
@@ -33,7 +33,7 @@ Tensor gather_shards(const Parameter& parameter, const Tensor& local) {
     for (const Range range : ranges) places.insert(places.end(), {range.begin, range.end});
   }
   for (const GroupRef& group : parameter.options().split_over) {
-    values = gather_tensor(values, Communicator::group_of(group), 0, {parameter.name()});
+    values = gather_tensor(values, Communicator::group_of(group), 0, tag);
     for (const Numbers& theirs : all_gather_list(std::exchange(places, {}), group, "slices"))
       places.insert(places.end(), theirs.begin(), theirs.end());
   }
@@ -95,7 +95,9 @@ void Share::update(const UpdateRule& rule, const Tensor& gradient, double clip,
   };
   const auto whole = [&](const Tensor& x) {
     require("whole", x, gradient.shape());
-    return gather_shards(parameter_, join(x));
+    // Its own tag, or a rank that skips the call could take `x` for part of the new weight.
+    const TagOptions tag{"Update::whole of " + parameter_.name()};
+    return gather_shards(parameter_, join(x, tag), tag);
   };
   const auto part = [&](const Tensor& x) {
     require("part", x, parameter_.slice().global_shape());
@@ -108,7 +110,7 @@ void Share::update(const UpdateRule& rule, const Tensor& gradient, double clip,
   state.tensors = std::move(update.state);
   update.weight = {};  // So that the old weight is freed as soon as the parameter lets go of it.
   if (Masters::keeps_rows(parameter_)) return Masters::assign_rows(parameter_, result);
-  parameter_.assign(join(result));
+  parameter_.assign(join(result, {parameter_.name()}));
 }
 
 }  // namespace goldshard

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include <goldshard/comm/collectives.hpp>
 #include <goldshard/nn/parameter.hpp>
 #include <goldshard/optim/optimizer.hpp>
 #include <goldshard/parallel/groups.hpp>
@@ -62,7 +63,9 @@ class Share {
  protected:
   /// This part of a tensor in the parameter's local shape, and the collective inverse of that.
   [[nodiscard]] virtual Tensor cut(const Tensor& local) const { return local; }
-  [[nodiscard]] virtual Tensor join(const Tensor& part) const { return part; }
+  [[nodiscard]] virtual Tensor join(const Tensor& part, const TagOptions& /*tag*/) const {
+    return part;
+  }
 
  private:
   [[nodiscard]] Tensor weight() const;

@@ -75,9 +75,9 @@ class OwnRows final : public Share {
     return shaped(goldshard::slice(reshape(local, as_rows()), 0, own_));
   }
 
-  [[nodiscard]] Tensor join(const Tensor& part) const override {
+  [[nodiscard]] Tensor join(const Tensor& part, const TagOptions& tag) const override {
     const Tensor own = part.ndim() == 0 ? unsqueeze(part, 0) : part;
-    return reshape(gather_rows(own, rows_, data(), {parameter().name()}), shape());
+    return reshape(gather_rows(own, rows_, data(), tag), shape());
   }
 
  private:

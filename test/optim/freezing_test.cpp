@@ -141,6 +141,14 @@ TEST_CASE("freezing too late or on some ranks only is refused, and so is a froze
     const Parameter w("w", ones({2}), {.frozen = data.is_main()});
     CHECK_THROWS_WITH_AS(DataParallel({w}, data, Sgd{}), doctest::Contains("frozen"), CommError);
   });
+  const auto freeze_one_shard = [](const Group& tensor) {
+    const ColumnParallelLinear layer(Linear("up", 2, 2), tensor);
+    if (tensor.is_main()) freeze(layer.parameters());
+    Optimizer optimizer(layer.parameters(), {.tensor = tensor}, Sgd{});
+    backward(sum(layer(Variable(ones({1, 2})))));
+    optimizer.step();
+  };
+  CHECK_REFUSES(run_ranks(2, freeze_one_shard), "another rank trains it");
   const Parameter w("w", ones({2}));
   {
     const Optimizer optimizer({w}, Sgd{});

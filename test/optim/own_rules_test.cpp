@@ -197,6 +197,18 @@ TEST_CASE("a rule's mistakes are named") {
   });
 }
 
+TEST_CASE("a rule that gathers on some ranks only is caught at that call") {
+  const auto step = [](const Group& data) {
+    const Parameter w("w", ones({1, 2}));
+    Zero1 optimizer({w}, data, AnyRule{[](Update& u) {
+                      return u.weight.numel() == 0 ? u.weight : u.part(u.whole(u.weight));
+                    }});
+    give_gradient(w, noise({1, 2}, data.rank()));
+    optimizer.step();
+  };
+  CHECK_THROWS_WITH_AS(run_ranks(2, step), doctest::Contains("Update::whole of w"), CommError);
+}
+
 TEST_CASE("saved states that do not make up the whole are refused") {
   std::vector<OptimizerState> saved = run_ranks(2, [](const Group& data) {
     return Zero1({{"w", ones({4})}}, data, Lion{}).state();
