@@ -34,12 +34,14 @@ class Builder {
     pool_[columns] = {column(pick(whole))};
     pool_[rows] = {scatter(tanh(pick(whole)), 0)};
     const std::vector<Step> all = steps();
+    int surplus_copies = 0;
     for (int left = 2 + below(10); left > 0;) {
       const Step& step = all[below(std::ssize(all))];
       if (step.flaw > graph_.worst) continue;
-      // A needless copy of a weight that meets a constant can look like a term that every rank
-      // adds to its part of a sum. Only strict mode objects to that.
-      if (graph_.freezes && step.flaw == Flaw::omission && step.result == whole) continue;
+      // Applied to a constant, a surplus copy makes up for a missing one. All that is then wrong is
+      // a term that every rank adds to the loss, which docs/numerics.md says no check can see.
+      if (graph_.freezes && step.surplus_copies * surplus_copies < 0) continue;
+      surplus_copies += step.surplus_copies;
       flaw_ = std::max(flaw_, step.flaw);
       const Variable result = step.make();
       pool_[step.result].push_back(result);
@@ -68,6 +70,7 @@ class Builder {
     Form result;
     Flaw flaw;
     std::function<Variable()> make;
+    int surplus_copies = 0;
   };
 
   std::vector<Step> steps() {
@@ -119,11 +122,11 @@ class Builder {
         {columns, confusion, [&] { return out_of_order([&](auto& x) { return column(x); }); }},
         {columns, confusion, [&] { return out_of_order([&](auto& x) { return scatter(x, 1); }); }},
 
-        {columns, omission, [&] { return slice(pick(whole), 1, mine_); }},
-        {columns, omission, [&] { return with(whole, "column", square(), product, 0); }},
-        {whole, omission, [&] { return with(whole, "summed", {width()}, norm, {}, true); }},
+        {columns, omission, [&] { return slice(pick(whole), 1, mine_); }, -1},
+        {columns, omission, [&] { return with(whole, "column", square(), product, 0); }, -1},
+        {whole, omission, [&] { return with(whole, "summed", {width()}, norm, {}, true); }, 1},
         {rows, omission, [&] { return scaled(rows, weight("first", {width()})); }},
-        {whole, omission, [&] { return scaled(whole, copy(shared("gain", {width()}))); }},
+        {whole, omission, [&] { return scaled(whole, copy(shared("gain", {width()}))); }, 1},
         {whole, omission, [&] { return scaled(whole, uneven_start()); }},
         {columns, omission, [&] { return dropped({}); }},
     };
