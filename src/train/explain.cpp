@@ -63,7 +63,10 @@ class Listener {
 
   void end_phase(Clock::time_point time) {
     read_trace();
-    unnamed_.clear();
+    // What is left completes the gradient of the stage's input.
+    for (const std::size_t call : std::exchange(unnamed_, {})) {
+      if (calls()[call].subject.empty()) calls()[call].subject = handed_on();
+    }
     if (!rank_.phases.empty() && !rank_.phases.back().end) rank_.phases.back().end = time;
   }
 

@@ -13,6 +13,7 @@
 #include <goldshard/parallel/vocabulary.hpp>
 #include <goldshard/tensor/elementwise.hpp>
 
+#include "autodiff/node.hpp"
 #include "core/meter.hpp"
 #include "core/text.hpp"
 #include "judge/ops/activations.hpp"
@@ -203,6 +204,8 @@ class Interpreter {
       trace({call->name + suffix, call->features.arrange(flat(value)), at});
     };
     if (traces_values_) record("", x.value());
+    // `explain` only wants names, and showing it a section's input gradient can cost an all-reduce.
+    if (pass_.on_subject && Node::of(x)->inputs.empty()) return x;
     // In f16 the unscaled gradient would underflow, which is why it was scaled.
     x.on_gradient([record, scale = pass_.loss_scale](const Tensor& gradient) {
       record(".grad", scale == 1 ? gradient : cast(gradient, DType::f32) / scale);

@@ -119,6 +119,16 @@ TEST_CASE("explain names the gradients that are added inside experts and latent 
   }
 }
 
+TEST_CASE("explain adds no call of its own where column layers read a block's input") {
+  for (const std::string layout : {"--recompute", "--pp 2"}) {
+    const std::string options = "--model fixtures/models/olmo2 --tp 2 " + layout;
+    const json run = run_json(explain(options)).at("ranks").back();
+    const json counted = run_json(explain(options + " --count")).at("ranks").back();
+    CHECK(run.at("sent_bytes") == counted.at("sent_bytes"));
+    for (const std::string& call : calls_of(run.at("phases")[1])) CHECK(!call.ends_with(" "));
+  }
+}
+
 TEST_CASE("explain gives each rank's slices") {
   const json ranks = run_json(explain("--model tiny-gpt2 --tp 3 --dp 2")).at("ranks");
   REQUIRE(ranks.size() == 6);
