@@ -43,7 +43,10 @@ std::vector<std::int64_t> balanced_sizes(std::int64_t size, int parts) {
 }
 
 Range balanced_range(std::int64_t size, int parts, int index) {
-  return range_of(balanced_sizes(size, parts), index);
+  if (size < 0 || index < 0 || index >= parts)
+    refuse("cannot cut a size of ", size, " into ", parts, " parts and take piece ", index);
+  const auto start = [&](std::int64_t i) { return i * (size / parts) + std::min(i, size % parts); };
+  return {start(index), start(index + 1)};
 }
 
 Range range_of(const std::vector<std::int64_t>& sizes, int index) {

@@ -8,10 +8,13 @@ namespace {
 
 // A ring that leaves a node can do so through each of its members there.
 double bytes_per_second(const Sends& sends, int rank, const Cluster& cluster) {
-  int here = 0;
-  for (int i = 0; i < sends.ring.size; ++i)
-    here += sends.ring.peer(rank, i) / cluster.node_size == rank / cluster.node_size ? 1 : 0;
-  if (here == sends.ring.size) return 1e9 * cluster.link;
+  const Ring& ring = sends.ring;
+  const int place = rank % cluster.node_size;
+  const int before = std::min(ring.index(rank), place / ring.stride);
+  const int after =
+      std::min(ring.size - 1 - ring.index(rank), (cluster.node_size - 1 - place) / ring.stride);
+  const int here = before + 1 + after;
+  if (here == ring.size) return 1e9 * cluster.link;
   const bool is_ring = sends.call != "send" && sends.call != "all_to_all";
   return 1e9 * std::min(cluster.link, cluster.network * (is_ring ? here : 1));
 }

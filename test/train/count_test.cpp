@@ -195,6 +195,9 @@ TEST_CASE("Llama 3 70B has the counts and the seconds that one works out by hand
   CHECK(fast.bound == "compute");
   CHECK(forecast(ranks, layout, {500, 450, 50, 16}).seconds.at("dp") ==
         doctest::Approx(traffic(450)));
+  // Nodes of 5 leave the last rank alone in its node.
+  CHECK(forecast(ranks, layout, {500, 450, 50, 5}).seconds.at("dp") ==
+        doctest::Approx(traffic(50)));
   const Forecast slow = forecast(ranks, layout, {500, 450, 50, 1});
   CHECK(slow.overlapped == doctest::Approx(traffic(50)));
   CHECK(slow.bound == "dp");
