@@ -322,8 +322,7 @@ class Counter {
   // How ZeRO would cut this rank's part of a weight, and the elements in a row.
   [[nodiscard]] std::pair<Cut, Count> rows_of(const graph::Weight& weight) const {
     const Shape shape = weight.held(layout_, rank_).local_shape();
-    const Ring edp{"edp", ep_.stride * ep_.size, dp_.size / ep_.size};
-    return {balanced(weight.is_of_experts && ep_.size > 1 ? edp : dp_, shape[0]),
+    return {balanced(replica_ring(layout_, weight.is_of_experts), shape[0]),
             numel(without_axis(shape, 0))};
   }
 
@@ -406,7 +405,7 @@ class Counter {
   ExplainedRank result_;
   Count bytes_ = goldshard::size_of(recipe_.dtype);
   Ring tp_{"tp", 1, layout_.tp};
-  Ring dp_{layout_.cp > 1 ? "dp+cp" : "dp", layout_.tp, layout_.replicas()};
+  Ring dp_ = replica_ring(layout_);
   Ring ep_{"ep", layout_.tp, layout_.ep};
   Ring pp_{"pp", layout_.ranks() / layout_.pp, layout_.pp};
   // A row's positions over the context ranks, and this rank's over the ranks that share them.

@@ -35,16 +35,6 @@ struct ExplainedPhase {
   bool only_counts = false;
 };
 
-/// A group of ranks that lie `stride` apart.
-struct Ring {
-  std::string_view name = {};
-  int stride = 1;
-  int size = 1;
-
-  [[nodiscard]] int index(int rank) const { return rank / stride % size; }
-  [[nodiscard]] int peer(int rank, int i) const { return rank + (i - index(rank)) * stride; }
-};
-
 /// What a count assumes, where a run would depend on its data.
 enum class Basis {
   exact,

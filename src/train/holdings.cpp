@@ -27,13 +27,17 @@ bool is_summed_over_tensor(const graph::Weight& weight, const Layout& layout) {
   return weight.sees == own_heads || (weight.sees == own_positions && layout.sequence_parallel);
 }
 
+Ring replica_ring(const Layout& layout, bool of_experts) {
+  if (of_experts && layout.ep > 1)
+    return {"edp", layout.tp * layout.ep, layout.replicas() / layout.ep};
+  return {layout.cp > 1 ? "dp+cp" : "dp", layout.tp, layout.replicas()};
+}
+
 HeldWeight held_weight(const graph::Weight& weight, const Layout& layout, int rank) {
   HeldWeight held{weight.name, weight.held(layout, rank), std::nullopt};
   if (weight.is_buffer) return held;
-  const int apart = weight.is_of_experts ? layout.ep : 1;
-  const int owners = layout.zero == 0 ? 1 : layout.replicas() / apart;
-  const Range rows =
-      balanced_range(held.slice.local_shape()[0], owners, rank / layout.tp / apart % owners);
+  const Ring owners = layout.zero == 0 ? Ring{} : replica_ring(layout, weight.is_of_experts);
+  const Range rows = balanced_range(held.slice.local_shape()[0], owners.size, owners.index(rank));
   if (layout.zero == 0 || rows.size() > 0) held.updated = held.slice.narrow(0, rows);
   return held;
 }

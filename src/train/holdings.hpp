@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "model/graph/graph.hpp"
 
@@ -20,6 +21,19 @@ namespace goldshard {
 
 /// Whether each tensor rank has only some of the terms of its gradient.
 [[nodiscard]] bool is_summed_over_tensor(const graph::Weight& weight, const Layout& layout);
+
+/// A group of ranks that lie `stride` apart.
+struct Ring {
+  std::string_view name = {};
+  int stride = 1;
+  int size = 1;
+
+  [[nodiscard]] int index(int rank) const { return rank / stride % size; }
+  [[nodiscard]] int peer(int rank, int i) const { return rank + (i - index(rank)) * stride; }
+};
+
+/// The ranks that hold the same shard of a weight, or of an expert's, and among which ZeRO cuts it.
+[[nodiscard]] Ring replica_ring(const Layout& layout, bool of_experts = false);
 
 struct HeldWeight {
   std::string name;

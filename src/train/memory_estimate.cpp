@@ -3,6 +3,7 @@
 
 #include "nn/attention_block.hpp"
 #include "tensor/fold.hpp"
+#include "train/holdings.hpp"
 #include "train/memory_estimate.hpp"
 
 namespace goldshard {
@@ -228,7 +229,7 @@ double estimate_golden(const GoldenWork& work, const Job& job, const Shape& batc
 }
 
 int replicas_of(const graph::Weight& weight, const Layout& layout) {
-  return layout.replicas() / (weight.is_of_experts ? layout.ep : 1);
+  return replica_ring(layout, weight.is_of_experts).size;
 }
 
 double estimate_generation(const ModelConfig& config, const Layout& layout,
