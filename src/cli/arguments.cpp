@@ -62,7 +62,7 @@ Request parse_arguments(std::span<const std::string> words, Flags& flags) {
     }
   }
   if (!unexpected.empty()) {
-    refuse("The following argument was not expected: ", unexpected[0], "; see --help");
+    refuse("unexpected argument ", unexpected[0], "; see --help");
   }
 
   for (Flag& flag : all) {
@@ -82,25 +82,48 @@ Request parse_arguments(std::span<const std::string> words, Flags& flags) {
 
 std::string help_row(std::string_view term, std::string_view meaning) {
   constexpr std::size_t column = 30;
-  const std::string left = text("  ", term);
-  const std::string gap = left.size() < column ? std::string(column - left.size(), ' ')
-                                               : text("\n", std::string(column, ' '));
-  return text(left, gap, meaning, "\n");
+  constexpr std::size_t width = 100;
+  std::string rows;
+  std::string line = text("  ", term);
+  bool line_is_full = line.size() >= column;
+  for (const std::string& word : split_list(meaning, ' ')) {
+    if (line_is_full || line.size() + word.size() >= width) {
+      rows += text(line, "\n");
+      line.clear();
+      line_is_full = false;
+    }
+    line.resize(std::max(column, line.size() + 1), ' ');
+    line += word;
+  }
+  return text(rows, line, "\n");
 }
 
 std::string describe_arguments(std::string_view command, const Flags& flags) {
   std::string usage = text("Usage: goldshard ", command, " [OPTIONS]");
-  std::string positionals;
-  std::string options = help_row("-h,--help", "Print this help message and exit");
+  std::vector<std::string> headings{"Arguments", "Options"};
+  std::map<std::string, std::string> rows;
   for (const Flag& flag : flags.all()) {
     if (flag.hidden) continue;
-    if (is_positional(flag)) usage += text(" ", flag.name);
-    (is_positional(flag) ? positionals : options) += help_row(
-        text(flag.name, " ", flag.value_name, flag.required ? " REQUIRED" : ""),
-        flag.default_text.empty() ? flag.help : text(flag.help, " (", flag.default_text, ")"));
+    std::string heading = flag.group.empty() ? "Options" : flag.group;
+    std::string term = text(flag.name, " ", flag.value_name);
+    std::string meaning = flag.help + ".";
+    if (is_positional(flag)) {
+      usage += text(" ", flag.name);
+      heading = "Arguments";
+      term = flag.name;
+    } else if (flag.required) {
+      meaning += " Required.";
+    }
+    if (!flag.default_text.empty()) meaning += text(" Default: ", flag.default_text, ".");
+    if (std::count(headings.begin(), headings.end(), heading) == 0) headings.push_back(heading);
+    rows[heading] += help_row(term, meaning);
   }
-  if (!positionals.empty()) positionals = text("Positionals:\n", positionals, "\n");
-  return text(usage, "\n\n", positionals, "Options:\n", options);
+  rows["Options"] += help_row("-h, --help", "Print this help.");
+  usage += "\n";
+  for (const std::string& heading : headings) {
+    if (rows.contains(heading)) usage += text("\n", heading, ":\n", rows[heading]);
+  }
+  return usage;
 }
 
 }  // namespace goldshard::cli

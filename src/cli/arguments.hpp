@@ -17,7 +17,7 @@ enum class Request { run, help };
 /// After `--`, every word is positional. Throws InputError, unless the words ask for help.
 [[nodiscard]] Request parse_arguments(std::span<const std::string> words, Flags& flags);
 
-/// One row of --help.
+/// One entry of --help, wrapped to 100 columns.
 [[nodiscard]] std::string help_row(std::string_view term, std::string_view meaning);
 /// What --help says of a command's positional arguments and options, from its "Usage" line on.
 [[nodiscard]] std::string describe_arguments(std::string_view command, const Flags& flags);

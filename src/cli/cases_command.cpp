@@ -13,7 +13,7 @@ namespace {
 class CasesCommand final : public Command {
  public:
   [[nodiscard]] About about() const override {
-    return {"cases", "Write an op's hard cases with golden values, or judge results for them",
+    return {"cases", "Write hard test cases for an op, or judge your kernel's results for them",
             "  goldshard cases rms_norm --out suite --with 'dtype=bf16 N=64..8192/64'\n"
             "  goldshard cases rms_norm --in suite --against results\n"
             "\nFor each suite/inputs/NAME.safetensors, write results/NAME.safetensors.\n"
@@ -21,13 +21,14 @@ class CasesCommand final : public Command {
   }
 
   void declare(Flags& flags) override {
-    flags.word("NAME", "OP", name_, "The op").required = true;
+    flags.word("NAME", "OP", name_, "The op to test").required = true;
     flags.path("--out", "DIR", out_, "Where to write the suite");
-    flags.word("--with", "CHOICES", choices_, "What your kernel supports, or one case's line");
+    flags.word("--with", "CHOICES", choices_,
+               "The sizes, dtypes and options that your kernel supports, or the line of one case");
     flags.path("--in", "DIR", in_, "A suite that was written earlier");
-    flags.path("--against", "DIR", against_, "Your kernel's results for it, to be judged");
+    flags.path("--against", "DIR", against_, "Judge your kernel's results for that suite");
     declare_allowed(flags, allowed_);
-    flags.toggle("--json", json_, "Print one JSON object");
+    flags.toggle("--json", json_, "Print one JSON object instead of text");
   }
 
   [[nodiscard]] Paths paths() const override {

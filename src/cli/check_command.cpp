@@ -182,7 +182,8 @@ Json to_json(const Sweep& sweep) {
 class CheckCommand final : public Command {
  public:
   [[nodiscard]] About about() const override {
-    return {"check", "Train a model dense and sharded, and compare every bit",
+    return {"check",
+            "Check that sharded training is bitwise identical to unsharded (dense) training",
             "  goldshard check                          a sweep of layouts on a built-in model\n"
             "  goldshard check --tp 3 --sp --dp 2 --pp 2 --dtype bf16\n"
             "  goldshard check --tp 2 --reduction rounded    see what real systems change\n"

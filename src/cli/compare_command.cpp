@@ -15,24 +15,30 @@ namespace {
 class CompareCommand final : public Command {
  public:
   [[nodiscard]] About about() const override {
-    return {"compare", "Judge another implementation's dump, and find its first fault",
+    return {"compare",
+            "Compare a dump of your training step with golden values, and find the first bug",
             "  goldshard compare golden dump\n"
             "  goldshard compare golden dump --html report.html --require-all"};
   }
 
   void declare(Flags& flags) override {
     flags.path("GOLDEN", "DIR", golden_, "A folder that `goldshard golden` wrote").required = true;
-    flags.path("DUMP", "DIR", dump_, "A folder of rank<N>.safetensors").required = true;
-    flags.toggle("--exact", options_.exact, "Ask for the golden bits");
+    flags
+        .path("DUMP", "DIR", dump_,
+              "A folder with your tensors, in files named rank<N>.safetensors")
+        .required = true;
+    flags.toggle("--exact", options_.exact, "Require bitwise equality with the golden values");
     flags.number("--tolerance-scale", options_.tolerance_scale, {0, 1e30},
-                 "Multiplies every tolerance");
+                 "Multiply every tolerance by X");
     declare_allowed(flags, options_.allowed);
-    flags.toggle("--partial", options_.partial, "The dump lacks ranks or parameters on purpose");
+    flags.toggle("--partial", options_.partial,
+                 "Accept a dump that lacks ranks or parameters on purpose");
     flags.toggle("--require-all", options_.require_all, "Fail if a tensor or a rank is missing");
     flags.path("--html", "FILE", html_, "Also write the report as a web page");
-    flags.number("--threads", threads_, {1, 1024}, "Changes no result").default_text = "all cores";
+    flags.number("--threads", threads_, {1, 1024}, "Number of threads. Results do not depend on it")
+        .default_text = "all cores";
     memory_.declare(flags);
-    flags.toggle("--json", json_, "Print one JSON object");
+    flags.toggle("--json", json_, "Print one JSON object instead of text");
   }
 
   [[nodiscard]] Paths paths() const override {

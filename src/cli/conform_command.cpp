@@ -33,18 +33,19 @@ Json to_json(const ConformanceReport& report, Status status) {
 class ConformCommand final : public Command {
  public:
   [[nodiscard]] About about() const override {
-    return {"conform", "Test a backend, and measure how far its vendor's reductions are from exact",
+    return {"conform", "Test a communication backend, and measure the error of its own reductions",
             "  mpirun -n 4 goldshard conform --backend mpi\n"
             "  goldshard conform --backend nccl --ranks 8\n"
             "  goldshard conform --backend ./libgoldshard_mine.so"};
   }
 
   void declare(Flags& flags) override {
-    flags.word("--backend", "NAME", backend_,
-               "threads, shared-memory, mpi, nccl, mpi+nccl or a plug-in's path");
-    flags.number("--ranks", ranks_, {1, 1 << 20}, "Ranks in the world").default_text =
+    flags.word(
+        "--backend", "NAME", backend_,
+        "The backend to test: threads, shared-memory, mpi, nccl, mpi+nccl or a plug-in's path");
+    flags.number("--ranks", ranks_, {1, 1 << 20}, "Number of ranks").default_text =
         "the launcher's processes, or 2";
-    flags.toggle("--json", json_, "Print one JSON object");
+    flags.toggle("--json", json_, "Print one JSON object instead of text");
   }
 
   Exit run(const Flags& /*flags*/) override {

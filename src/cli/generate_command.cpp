@@ -15,7 +15,7 @@ namespace {
 class GenerateCommand final : public Command {
  public:
   [[nodiscard]] About about() const override {
-    return {"generate", "Decode greedily, with a KV cache, on any split of a model",
+    return {"generate", "Decode greedily, with a KV cache, on any sharding of a model",
             "  goldshard generate --prompt-ids 1,2,3 --max-new-tokens 8 --tp 3\n"
             "  goldshard generate --model path/to/gpt2 --prompt-ids 464,3139,286 --quantize 4"};
   }
@@ -28,15 +28,15 @@ class GenerateCommand final : public Command {
          .parse = [this](const std::string& list) { decoding_.prompt = parse_token_row(list); },
          .required = true});
     flags.number("--max-new-tokens", decoding_.new_tokens, {0},
-                 "How many to generate; no token ends the text early");
+                 "Number of tokens to generate. There is no stop token");
     flags
         .choice("--quantize", format_.bits,
                 {{"2", 2}, {"3", 3}, {"4", 4}, {"5", 5}, {"6", 6}, {"8", 8}},
-                "Bits for each weight of the blocks' linear layers")
+                "Quantize the weights of the blocks' linear layers to this many bits")
         .default_text = "off";
     flags.choice("--group-size", format_.group_size, {{"32", 32}, {"64", 64}, {"128", 128}},
-                 "Weights that share a scale, with --quantize");
-    flags.toggle("--no-cache", no_cache_, "Run over all tokens at each step; changes no bit");
+                 "How many weights share a scale, with --quantize");
+    flags.toggle("--no-cache", no_cache_, "Use no KV cache. Results do not depend on it");
     options_.declare_for_inference(flags);
     // A script may pass one set of options to every command.
     const std::size_t shown = flags.all().size();

@@ -14,7 +14,8 @@ namespace {
 class GoldenCommand final : public Command {
  public:
   [[nodiscard]] About about() const override {
-    return {"golden", "Write every tensor of a training step, for `compare`",
+    return {"golden",
+            "Write golden values, the reference tensors of a training step, for `compare`",
             "  goldshard golden --out golden --tp 2 --dp 2 --dtype bf16\n"
             "  goldshard golden --out golden --model path/to/gpt2 --tokens batch.json"};
   }
@@ -26,7 +27,7 @@ class GoldenCommand final : public Command {
         {{"forward", Phase::forward}, {"backward", Phase::backward}, {"update", Phase::update}},
         "Stop after the loss, after grad_norm, or after the whole step");
     flags.add({"--only", "GLOB,GLOB",
-               "Write these tensors, and those that compare needs to judge them",
+               "Write only the tensors that match, and those that compare needs to judge them",
                [this](const std::string& list) { selection_.only = split_list(list); }});
     options_.steps = 1;
     options_.declare(flags);

@@ -44,31 +44,44 @@ void JobOptions::declare(Flags& flags) {
 
 void JobOptions::declare_for_training(Flags& flags) {
   constexpr Bounds<std::int64_t> batch_sizes{1, 1 << 24};
+  flags.begin_group("Data");
   flags.path("--tokens", "FILE", batches.tokens,
-             "The batch of every step: safetensors, JSON or text");
-  flags.path("--text", "FILE", batches.text, "Bytes as token ids; each step draws new windows");
-  flags.number("--batch", batches.batch, batch_sizes, "Rows in a batch, without --tokens");
-  flags.number("--seq", batches.seq, batch_sizes, "Tokens in a row, without --tokens");
+             "Use this batch of token ids in every step: safetensors, .npy, JSON or text");
+  flags.path("--text", "FILE", batches.text,
+             "Use this file's bytes as token ids, with new random windows in each step");
+  flags.number("--batch", batches.batch, batch_sizes,
+               "Sequences in the global batch, unless --tokens is given");
+  flags.number("--seq", batches.seq, batch_sizes, "Tokens in a sequence, unless --tokens is given");
   flags.toggle("--harsh", batches.harsh,
-               "Random weights and batches that provoke the faults which mild ones hide");
-  flags.number("--steps", steps, {1}, "Training steps");
+               "Draw extreme random weights and batches, to expose bugs that ordinary ones hide");
+  flags.begin_group("Training");
+  flags.number("--steps", steps, {1}, "Number of training steps");
   declare_training_options(flags, recipe);
+  flags.end_group();
 }
 
 void JobOptions::declare_for_inference(Flags& flags) {
+  flags.begin_group("Model");
   flags.word("--model", "M", model,
-             "tiny-llama, tiny-gpt2, tiny-moe, a Hugging Face folder, or a config.json for random "
-             "weights");
+             "A built-in model (tiny-llama, tiny-gpt2 or tiny-moe), a Hugging Face folder, or a "
+             "config.json for random weights");
   flags.add({"--layers", "N", "Keep only the model's first N blocks",
              [this](const std::string& digits) { layers = parse_integer(digits, {1}); }, "all"});
   declare_model_options(flags, recipe);
+  flags.begin_group("Parallelism");
   declare_layout_options(flags, layout);
-  flags.word("--backend", "NAME", backend, "threads, mpi (under mpirun), nccl or mpi+nccl");
-  flags.number("--timeout", timeout_seconds, {1}, "Seconds that a rank waits for a stuck one");
-  flags.number("--threads", threads, {1, 1024}, "Threads for all ranks together; changes no bit")
+  flags.begin_group("Running");
+  flags.word("--backend", "NAME", backend,
+             "How ranks communicate: threads, mpi (under mpirun), nccl or mpi+nccl");
+  flags.number("--timeout", timeout_seconds, {1},
+               "How many seconds a rank waits for one that is stuck");
+  flags
+      .number("--threads", threads, {1, 1024},
+              "Threads for all ranks together. Results do not depend on it")
       .default_text = "all cores";
   memory.declare(flags);
-  flags.toggle("--json", json, "Print one JSON object");
+  flags.toggle("--json", json, "Print one JSON object instead of text");
+  flags.end_group();
 }
 
 std::vector<NamedPath> JobOptions::inputs() const {

@@ -27,16 +27,18 @@ std::string overview() {
   std::string listing;
   for (const auto make : commands) {
     const About about = make()->about();
-    listing += help_row(about.name, about.summary);
+    listing += help_row(about.name, about.summary + ".");
   }
   return text(
-      "A CPU reference for distributed training: any split gives the dense run's bits.\n"
-      "Usage: goldshard [OPTIONS] [SUBCOMMAND]\n\nOptions:\n",
-      help_row("-h,--help", "Print this help message and exit"),
-      help_row("--version", "Display program version information and exit"), "\nSubcommands:\n",
-      listing,
-      "\nExit status: 0 success, 1 failed, inconclusive or diverged, 2 bad usage or input, "
-      "3 failure.\n"
+      "goldshard is a bitwise-reproducible CPU reference for distributed training, and a tester "
+      "of\n"
+      "kernels and sharded models that needs no tolerances from you.\n\n"
+      "Usage: goldshard COMMAND [OPTIONS]\n\nOptions:\n",
+      help_row("-h, --help", "Print this help."), help_row("--version", "Print the version."),
+      "\nCommands:\n", listing,
+      "\nThe exit status is 0 for success or a pass, 1 if a verdict is a fail or inconclusive or "
+      "if\n"
+      "training diverged, 2 for bad usage or input, and 3 for an error while running.\n"
       "`goldshard COMMAND --help` lists a command's options, with their defaults and examples.");
 }
 
@@ -61,11 +63,11 @@ Exit run(int argc, char** argv) {
       refuse_overlap(command->paths());
       return command->run(flags);
     }
-    return answer(text(about.summary, "\n", describe_arguments(about.name, flags), "\nExamples:\n",
-                       about.examples));
+    return answer(text(about.summary, ".\n\n", describe_arguments(about.name, flags),
+                       "\nExamples:\n", about.examples));
   }
   if (std::any_of(words.begin(), words.end(), asks_for_help)) return answer(overview());
-  refuse("The following argument was not expected: ", words[0], "; see --help");
+  refuse("unknown command ", words[0], "; see --help");
 }
 
 Exit report(std::string_view message, Exit status) {

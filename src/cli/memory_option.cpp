@@ -12,7 +12,8 @@
 namespace goldshard::cli {
 
 void MemoryOption::declare(Flags& flags) {
-  flags.add({"--memory-limit", "GIB", "Refuse a run that is estimated to need more",
+  flags.add({"--memory-limit", "GIB",
+             "Refuse to run if the estimated peak memory is above this many GiB",
              [this](const std::string& digits) {
                gibibytes_ = parse_real(digits, {0, 1e12});
              },

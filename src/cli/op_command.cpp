@@ -66,7 +66,7 @@ Json to_json(const OpOutcome& outcome) {
 class OpCommand final : public Command {
  public:
   [[nodiscard]] About about() const override {
-    return {"op", "Run one op on your own tensors, or judge a kernel's result for it",
+    return {"op", "Compute one op exactly on your tensors, or judge your kernel's result for it",
             "  goldshard op matmul --in ab.safetensors --out c.safetensors --out-dtype f32\n"
             "  goldshard op attention --in qkv.safetensors --against kernel.safetensors\n"
             "\nOps, with the tensors that they read and their options. The result is named out.\n"
@@ -78,10 +78,11 @@ class OpCommand final : public Command {
     flags.word("NAME", "OP", name_, "One of the ops below").required = true;
     flags.path("--in", "FILE", in_, "The inputs, as safetensors").required = true;
     flags.path("--out", "FILE", out_, "Where to write the results");
-    flags.path("--against", "FILE", against_, "Your kernel's results, to be judged");
+    flags.path("--against", "FILE", against_,
+               "Judge your kernel's results, which this safetensors file holds");
     declare_op_settings(flags, settings_);
     memory_.declare(flags);
-    flags.toggle("--json", json_, "Print one JSON object");
+    flags.toggle("--json", json_, "Print one JSON object instead of text");
   }
 
   [[nodiscard]] Paths paths() const override {

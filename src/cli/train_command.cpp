@@ -119,7 +119,8 @@ Json to_json(const Training& training, const TrainPlan& plan) {
 class TrainCommand final : public Command {
  public:
   [[nodiscard]] About about() const override {
-    return {"train", "Train on any split; stop, and resume on another with the same bits",
+    return {"train",
+            "Train a model. A checkpoint resumes on any sharding, with bitwise identical results",
             "  goldshard train --text book.txt --steps 300 --tp 2 --save run\n"
             "  goldshard train --resume run --steps 600 --dp 3 --pp 2 --save run\n"
             "Ctrl-C stops after the current step, and saves if --save was given."};
@@ -127,9 +128,11 @@ class TrainCommand final : public Command {
 
   void declare(Flags& flags) override {
     flags.path("--save", "DIR", train_.save, "Write a checkpoint at the end");
-    flags.number("--save-every", train_.save_every, {1}, "And every N steps").default_text = "off";
+    flags.number("--save-every", train_.save_every, {1}, "Also write it every N steps")
+        .default_text = "off";
     flags.toggle("--overwrite", train_.overwrite, "Let --save replace another run's checkpoint");
-    flags.path("--resume", "DIR", resume_, "Go on from a checkpoint, with its options");
+    flags.path("--resume", "DIR", resume_,
+               "Resume from a checkpoint, with the options that it was trained with");
     options_.declare(flags);
   }
 

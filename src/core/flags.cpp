@@ -78,6 +78,7 @@ void Flag::take(const std::string& argument) {
 }
 
 Flag& Flags::add(Flag flag) {
+  flag.group = group_;
   return flags_.emplace_back(std::move(flag));
 }
 

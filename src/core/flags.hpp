@@ -31,6 +31,8 @@ struct Flag {
   /// Left out of --help.
   bool hidden = false;
   bool given = false;
+  /// The heading under which --help lists it, or empty for the command's own options.
+  std::string group = {};
 
   /// Parses `argument`, and names the flag in any error.
   void take(const std::string& argument);
@@ -47,6 +49,10 @@ struct Bounds {
 /// The program fills them from its arguments, and `judge` from the same names and values.
 class Flags {
  public:
+  /// Flags that are added from now on belong to this group.
+  void begin_group(std::string heading) { group_ = std::move(heading); }
+  void end_group() { group_.clear(); }
+
   Flag& add(Flag flag);
   Flag& toggle(std::string name, bool& target, std::string help);
   Flag& word(std::string name, std::string value_name, std::string& target, std::string help);
@@ -84,6 +90,7 @@ class Flags {
                std::string help, std::function<void(std::size_t)> choose);
 
   std::vector<Flag> flags_;
+  std::string group_;
 };
 
 /// Whole decimal numbers only: "1e3", "010x" and "" are InputErrors.

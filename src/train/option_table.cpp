@@ -9,35 +9,40 @@
 namespace goldshard {
 
 void declare_model_options(Flags& flags, Recipe& recipe) {
-  flags.number("--seed", recipe.seed, "Of random weights, batches and dropout");
+  flags.number("--seed", recipe.seed, "Seed for random weights, batches and dropout");
   flags.choice("--dtype", recipe.dtype,
                {{"f32", DType::f32}, {"bf16", DType::bf16}, {"f16", DType::f16}},
-               "Of weights and activations; master weights stay f32");
+               "The dtype of weights and activations. Master weights, their gradients and the "
+               "optimizer state stay in f32");
 }
 
 void declare_layout_options(Flags& flags, Layout& layout) {
   constexpr Bounds<int> rank_counts{1, 1024};  // The world has a limit of its own.
-  flags.number("--tp", layout.tp, rank_counts, "Tensor-parallel ranks");
-  flags.number("--dp", layout.dp, rank_counts, "Data-parallel ranks");
-  flags.number("--pp", layout.pp, rank_counts, "Pipeline stages");
-  flags.number("--cp", layout.cp, rank_counts, "Context-parallel ranks");
+  flags.number("--tp", layout.tp, rank_counts,
+               "Tensor-parallel size, at most the number of query heads");
+  flags.number("--dp", layout.dp, rank_counts, "Data-parallel size");
+  flags.number("--pp", layout.pp, rank_counts, "Number of pipeline stages");
+  flags.number("--cp", layout.cp, rank_counts, "Context-parallel size");
   flags.choice("--cp-order", layout.cp_order,
                {{"zigzag", ContextOrder::zigzag}, {"contiguous", ContextOrder::contiguous}},
-               "How they share the positions");
+               "How positions are assigned to context-parallel ranks");
   flags.number("--ep", layout.ep, rank_counts,
-               "How many of the dp times cp ranks share out the experts");
-  flags.toggle("--sp", layout.sequence_parallel, "Sequence parallelism over the tensor ranks");
+               "Expert-parallel size. It must divide dp times cp, and adds no ranks");
+  flags.toggle("--sp", layout.sequence_parallel,
+               "Use sequence parallelism on the tensor-parallel ranks");
   flags.number("--micro-batches", layout.micro_batches, {1, 4096},
-               "Parts of each data-parallel rank's batch");
-  flags.choice("--zero", layout.zero, {{"0", 0}, {"1", 1}, {"2", 2}, {"3", 3}},
-               "ZeRO stage: 1 shares out moments, 2 also gradients, 3 also weights");
+               "Split each data-parallel rank's batch into N micro-batches");
+  flags.choice(
+      "--zero", layout.zero, {{"0", 0}, {"1", 1}, {"2", 2}, {"3", 3}},
+      "ZeRO stage: 1 shards the optimizer state, 2 also the gradients, 3 also the weights");
   flags.choice("--schedule", layout.schedule,
                {{"gpipe", Schedule::gpipe}, {"1f1b", Schedule::one_forward_one_backward}},
-               "Of the pipeline");
-  flags.toggle("--recompute", layout.recompute, "Run each block's forward pass again in backward");
+               "The pipeline schedule");
+  flags.toggle("--recompute", layout.recompute,
+               "Recompute each block's activations in backward (activation checkpointing)");
   flags.choice("--reduction", layout.reduction,
                {{"exact", Reduction::exact}, {"rounded", Reduction::rounded}},
-               "Add across ranks exactly, or as real systems do");
+               "Sum across ranks exactly, or round each rank's part as real systems do");
 }
 
 void declare_training_options(Flags& flags, Recipe& recipe) {
@@ -45,32 +50,37 @@ void declare_training_options(Flags& flags, Recipe& recipe) {
   for (Flag& flag : flags.all()) {
     if (flag.name == "--betas") flag.value = std::vector{recipe.adamw.beta1, recipe.adamw.beta2};
   }
-  flags.add({"--no-decay", "GLOB,GLOB", "Parameters without weight decay, such as '*bias,*norm*'",
+  flags.add({"--no-decay", "GLOB,GLOB",
+             "Exempt the parameters that match from weight decay. A pattern such as '*bias' must "
+             "match a whole name",
              [&recipe](const std::string& list) { recipe.no_decay = split_list(list); }, "",
              recipe.no_decay});
   flags.number("--eps", recipe.adamw.eps, {0}, "AdamW's epsilon");
-  flags.number("--clip", recipe.clip, {0}, "The largest gradient norm; 0 is off");
-  flags.add({"--dropout", "X", "Probability; the config's is ignored",
+  flags.number("--clip", recipe.clip, {0},
+               "Clip the global gradient norm to X; 0 turns clipping off");
+  flags.add({"--dropout", "X", "Dropout probability. The config's rates are ignored",
              [&recipe](const std::string& digits) { recipe.dropout = parse_fraction(digits); }, "0",
              recipe.dropout});
   flags
       .number("--router-loss", recipe.router_loss, {0, 1e6},
-              "The weight of the experts' balancing loss")
-      .default_text = "the config's, with output_router_logits";
-  flags.add({"--loss-scale", "X", "A power of two, halved on overflow",
+              "The weight of the experts' load-balancing loss")
+      .default_text = "the config's if it has output_router_logits, else 0";
+  flags.add({"--loss-scale", "X",
+             "Loss scale, a power of two. A step that overflows is skipped, and halves it",
              [&recipe](const std::string& digits) {
                int exponent = 0;
                recipe.loss_scale = parse_real(digits, {0x1p-100, 0x1p100});
                if (std::frexp(*recipe.loss_scale, &exponent) != 0.5)
                  refuse("needs a power of two, not ", digits);
              },
-             "1; 65536 for f16"});
+             "1, or 65536 for f16"});
   if (const auto scale = recipe.first_loss_scale()) flags.all().back().value = *scale;
   std::vector<std::pair<std::string, std::optional<LinearFormat>>> formats;
   formats.reserve(linear_formats.size());
   for (const LinearFormat format : linear_formats) formats.emplace_back(to_string(format), format);
-  flags.choice("--linear-format", recipe.linear_format, formats,
-               "Of the operands of the blocks' linear layers, forward and backward");
+  flags.choice(
+      "--linear-format", recipe.linear_format, formats,
+      "Quantize the operands of the blocks' linear layers to this format, in forward and backward");
   flags.choice("--scale-rule", recipe.scale_rule,
                {{"ocp", ScaleRule::ocp}, {"nvidia", ScaleRule::nvidia}},
                "How --linear-format chooses a block's scale");

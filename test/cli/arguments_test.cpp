@@ -21,16 +21,16 @@ TEST_CASE("a value follows a space or an equals sign, and the last one counts") 
 }
 
 TEST_CASE("bad arguments are refused by name") {
-  check_bad_input(words("chek"), {"not expected: chek"});
-  check_bad_input(words("check train"), {"not expected: train"});
-  check_bad_input(words("check --t 2"), {"not expected: --t"});
+  check_bad_input(words("chek"), {"unknown command chek"});
+  check_bad_input(words("check train"), {"unexpected argument train"});
+  check_bad_input(words("check --t 2"), {"unexpected argument --t"});
   check_bad_input(words("check --tp"), {"--tp needs a value"});
-  check_bad_input(words("check --tp= 2"), {"not expected: 2"});
+  check_bad_input(words("check --tp= 2"), {"unexpected argument 2"});
   check_bad_input(words("check --tp -1"), {"--tp", "\"-1\""});
   check_bad_input(words("check --json=maybe"), {"--json", "maybe"});
   check_bad_input(words("golden"), {"--out is required"});
   check_bad_input(words("compare a"), {"DUMP is required"});
-  check_bad_input(words("compare a b c"), {"not expected: c"});
+  check_bad_input(words("compare a b c"), {"unexpected argument c"});
 }
 
 TEST_CASE("positional arguments may follow options, and start with a dash after --") {
@@ -43,8 +43,12 @@ TEST_CASE("--help needs no other argument, and shows defaults") {
   CHECK(help == output_of("compare --unknown -h"));
   CHECK(help == output_of("--help compare"));
   CHECK(help.find("Usage: goldshard compare [OPTIONS] GOLDEN DUMP\n") != std::string::npos);
-  CHECK(output_of("check -h").find("\n  --pp N                      Pipeline stages (1)\n") !=
-        std::string::npos);
+  const std::string grouped = output_of("check -h");
+  const std::size_t row =
+      grouped.find("\n  --pp N                      Number of pipeline stages. Default: 1.\n");
+  CHECK(grouped.find("\nParallelism:\n") < row);
+  CHECK(row < grouped.find("\nRunning:\n"));
+  CHECK(grouped.find("\nRunning:\n") != std::string::npos);
 }
 
 }  // namespace

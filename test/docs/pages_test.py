@@ -52,7 +52,7 @@ class References(unittest.TestCase):
         start, *parts = re.split(r"^## (.*)\n", prose(ROOT / "docs/command-line.md"), flags=re.M)
         sections = dict(zip(parts[::2], parts[1::2], strict=True))
         shared = flags_in(start + sections.pop("Shared options"))
-        listing = re.search(r"^subcommands:\n(.*?)\n\n", help_of(), flags=re.M | re.S | re.I)[1]
+        listing = re.search(r"^commands:\n(.*?)\n\n", help_of(), flags=re.M | re.S | re.I)[1]
         self.assertCountEqual(re.findall(r"^  (\w+)", listing, flags=re.M), sections)
 
         offered_by_any = flags_in(help_of())

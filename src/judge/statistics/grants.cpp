@@ -69,7 +69,8 @@ Allowed parse_allowed(const std::string& list) {
 }
 
 void declare_allowed(Flags& flags, Allowed& allowed) {
-  flags.add({"--allow", "NAME,NAME", text("Accept any of ", listed(allowable, {}, most_listed)),
+  flags.add({"--allow", "NAME,NAME",
+             text("Accept these behaviours of a kernel, from ", listed(allowable, {}, most_listed)),
              [&allowed](const std::string& list) { allowed = parse_allowed(list); }});
 }
 
