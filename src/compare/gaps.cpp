@@ -113,7 +113,7 @@ std::vector<std::string> gaps_of(const Dump& dump, const Comparison& result, boo
   }
   if (has_blind_updates(dump, result)) {
     gaps.emplace_back(
-        "Without the routers' indices, the new weights of a 16-bit step show nothing about its "
+        "Without the routers' indices, the new weights of a 16-bit step cannot verify its "
         "gradients. Dump the gradients and the indices too.");
   }
   std::vector<Judgement> blind;
@@ -123,13 +123,13 @@ std::vector<std::string> gaps_of(const Dump& dump, const Comparison& result, boo
     shows_something |= !is_given(each.name) && !each.mismatch.shows_nothing();
   }
   if (!blind.empty()) {
-    gaps.push_back(text("Nothing was shown about ",
+    gaps.push_back(text("Could not verify ",
                         listed(blind, [](const Judgement& each) { return each.name; }),
-                        ": rounding could explain even zeros there. To show more, ",
+                        ": the tolerance is so wide that zeros would pass. To show more, ",
                         remedy_for(blind, dump, result.manifest), "."));
   } else if (!shows_something) {
     gaps.emplace_back(
-        "The dump has only what the step starts from, or what is zero. Dump its results, such as "
+        "The dump has only the step's inputs, or tensors of zeros. Dump its results, such as "
         "the loss and the gradients.");
   }
   return gaps;

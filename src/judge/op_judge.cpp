@@ -117,10 +117,10 @@ std::vector<std::string> OpVerdict::all_gaps() const {
       blind.push_back(output.name);
   }
   if (shows_none || !blind.empty()) {
-    all.push_back(text("Nothing was shown about ",
+    all.push_back(text("Could not verify ",
                        blind.empty() ? "any result" : listed(blind, {}, most_listed),
-                       ": the true values are empty or NaN, or rounding could explain even zeros. "
-                       "To show more, use ",
+                       ": the true values are empty or NaN, or the tolerance is so wide that zeros "
+                       "would pass. To show more, use ",
                        advice, "."));
   }
   return all;

@@ -123,7 +123,7 @@ TEST_CASE("a norm's wrong epsilon is named with its value; in bf16 only harsh in
     const GoldenRun golden(options);
     CHECK(with(golden, 1e-5).find("PASS") != std::string::npos);
     CHECK(with(golden, 1e-6)
-              .find("(epsilon)\n  It is what results if the norm's epsilon is 1e-06,") !=
+              .find("(epsilon)\n  It matches what you get if the norm's epsilon is 1e-06,") !=
           std::string::npos);
   }
   CHECK(with(GoldenRun("--layers 1 --dtype bf16"), 1e-6).find("PASS") != std::string::npos);

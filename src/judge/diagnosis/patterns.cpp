@@ -103,7 +103,7 @@ Finding find_unreduced_among(const Suspect& suspect, const std::function<bool(in
   const Tensor total = slice(added_up(values), place);
   const std::string who = ranks.size() > 1 ? ranks_of(ranks) : "the ranks that share it";
   if (is_remedy(suspect, total))
-    return text("The values on ", who, " add up to the right one, so each holds only its share.");
+    return text("The values on ", who, " add up to the right one, so each is only a partial sum.");
   if (total.ndim() == 0 || !is_remedy(suspect, total / slice(added_up(counts), place)))
     return std::nullopt;
   return text("The values on ", who, " average to the right one, so they were never reduced.");
@@ -295,9 +295,8 @@ Diagnosis as_mistake(const std::string& cause, const std::string& claim,
                      std::optional<double> misfit, std::optional<double> epsilon) {
   std::string words = claim;
   if (epsilon) words.replace(words.find("{}"), 2, brief(*epsilon));
-  if (misfit)
-    words += text(": against that, the error is ", brief(*misfit, 2), " of the tolerance");
-  return {cause, text("It is what results if ", words, "."), claim};
+  if (misfit) words += text(" (it fits that to ", brief(*misfit, 2), " times the tolerance)");
+  return {cause, text("It matches what you get if ", words, "."), claim};
 }
 
 Finding find_scaled(const Suspect& suspect, std::span<const Constant> constants) {
@@ -415,7 +414,7 @@ Finding find_permuted(const Suspect& suspect) {
   }
   if (distinct.size() == 1 || !same_values(distinct, suspect.dtype)) return std::nullopt;
   return "Together the ranks hold the right values, but in other places, as when a fused weight is "
-         "cut into plain pieces.";
+         "split without regard to its parts.";
 }
 
 Finding find_differing_replicas(const Suspect& suspect) {
@@ -449,7 +448,7 @@ Diagnosis not_finite(const Evidence& bad) {
 
 Diagnosis unknown(const Evidence& bad) {
   const Expectation& right = bad.expected;
-  std::string sentence = "No known fault accounts for it.";
+  std::string sentence = "No known bug explains it.";
   if (const double size = norm(right.value); size > 0) {
     sentence += text(" ", holder(bad), " is off by ",
                      brief(100 * norm(bad.actual - right.value) / size), "% in norm.");

@@ -55,7 +55,7 @@ struct Suspect {
 [[nodiscard]] double best_epsilon(const Evidence& evidence,
                                   const std::function<Tensor(double)>& outcome);
 
-/// "It is what results if <claim>", and how well that fits, if that was measured.
+/// "It matches what you get if <claim>", and how well that fits, if that was measured.
 [[nodiscard]] Diagnosis as_mistake(const std::string& cause, const std::string& claim,
                                    std::optional<double> misfit = {},
                                    std::optional<double> epsilon = {});

@@ -172,7 +172,7 @@ using Results = std::map<std::string, Bounded>;
 /// A hypothesis about a wrong kernel.
 struct Mistake {
   std::string cause;
-  /// Completes "It is what results if". A "{}" stands for an epsilon, which is fitted.
+  /// Completes "It matches what you get if". A "{}" stands for an epsilon, which is fitted.
   std::string claim;
   /// The results that it changes, given the call in f32, and any epsilon in its settings.
   std::function<NamedTensors(OpCall)> outcome;

@@ -231,7 +231,8 @@ OutputVerdict judge(const Claim& claim, const std::optional<Mistakes>& mistakes)
     counted = select(greater(reshape(pooled_jumps(claim), truth.shape()), 0), truth, counted);
   tighten(found,
           beyond_grant({no_rank, {}, counted, expected}, cancels ? *claim.uncancelled : truth));
-  if (found.fails()) verdict.diagnosis = {claim.granted, "Its error is too large to be granted."};
+  if (found.fails())
+    verdict.diagnosis = {claim.granted, "Its error is more than reduced precision may cost."};
   return verdict;
 }
 

@@ -315,13 +315,14 @@ std::string describe(const Mismatch& found) {
   if (found.test == Test::element) return "Its worst element's error is " + figures;
   if (found.test == Test::rms) return text("Its root mean square error", rows, " is ", figures);
   if (found.test == Test::one_sided)
-    return text("Its values", rows, " lean to one side by a share of ", figures);
+    return text("Its values", rows, " have a relative bias of ", figures);
   if (found.test == Test::grant) {
-    return text("It is off by ", brief(100 * found.error), "%, and no more than ",
-                brief(100 * found.tolerance), "% is granted unasked.");
+    return text("It is off by ", brief(100 * found.error),
+                "%, and reduced precision may cost at most ", brief(100 * found.tolerance),
+                "% unless you allow it.");
   }
   if (found.test != Test::likeness) return "";
-  return "The error is small, but is too like that mistake's to be rounding.";
+  return "The error is small, but matches that mistake too closely to be rounding.";
 }
 
 std::string brief(double value, int digits) {
