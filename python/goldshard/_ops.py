@@ -65,7 +65,7 @@ class Verdict(Outcome):
         """Raises AssertionError unless it passed."""
         __tracebackhide__ = True
         if not self.passed:
-            finding = "is wrong" if self.status == "fail" else "was not shown to be right"
+            finding = "is wrong" if self.status == "fail" else "could not be verified"
             raise AssertionError(f"the kernel {finding}\n{self}")
         return self
 

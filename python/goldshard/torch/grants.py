@@ -151,7 +151,7 @@ def without_a_pass(last: Level, has_f64: bool, lost: list[str]) -> list[Level]:
     levels = []
     if has_f64:
         gap = (
-            "is f64, but was shown right only to the precision of f32. If that is enough, use f32."
+            "is f64, but was verified only to the precision of f32. If that is enough, use f32."
         )
         levels.append(Level(replace(last.precision, lacks_f64=True), "f32", gap=gap))
     if lost:

@@ -261,8 +261,8 @@ class Watcher(Mode):
             is_blind |= not all(verdict.tensors.values())
         if is_blind:
             is_wide = any(x.dtype == torch.float64 for x in made[0].outputs())
-            blind = "its true values are NaN, or rounding could explain even zeros"
-            self.report.leave(op, "it showed only the precision of f32" if is_wide else blind)
+            blind = "its true values are NaN, or even zeros would pass"
+            self.report.leave(op, "it is accurate only to f32" if is_wide else blind)
         self.report.judged += bool(chosen) and not is_blind
         self.report.skipped += not chosen
 

@@ -49,7 +49,7 @@ class ShardingReport(Outcome):
         if self.first:
             lines.append(f"FAIL ({self.first.cause}): the sharded run is not the dense run.")
         elif self.gaps:
-            lines.append("INCONCLUSIVE: no fault was shown, but neither was equality.")
+            lines.append("INCONCLUSIVE: no bug was found, but equality could not be verified.")
         else:
             lines.append(f"PASS: {self.ranks} ranks give all {self.judged:,} dense results.")
         return "\n".join(lines)
