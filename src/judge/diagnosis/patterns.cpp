@@ -295,7 +295,7 @@ Diagnosis as_mistake(const std::string& cause, const std::string& claim,
                      std::optional<double> misfit, std::optional<double> epsilon) {
   std::string words = claim;
   if (epsilon) words.replace(words.find("{}"), 2, brief(*epsilon));
-  if (misfit) words += text(" (it fits that to ", brief(*misfit, 2), " times the tolerance)");
+  if (misfit) words += text(" (the remaining error is ", brief(*misfit, 2), " of the tolerance)");
   return {cause, text("It matches what you get if ", words, "."), claim};
 }
 
