@@ -143,9 +143,9 @@ TEST_CASE("--help and the manual list every op with its inputs") {
   for (const Op& op : all_ops()) {
     CAPTURE(op.name);
     CHECK(help.find(describe_inputs(op)) != std::string::npos);
-    const std::size_t row = manual.find("| `" + op.name + "` |");
+    const std::size_t row = manual.find("`" + op.name + "`", manual.find("| Op |"));
     REQUIRE(row != std::string::npos);
-    CHECK(manual.find(describe_inputs(op), row) < manual.find('\n', row));
+    CHECK(manual.find("| " + describe_inputs(op) + " |", row) < manual.find('\n', row));
   }
 }
 

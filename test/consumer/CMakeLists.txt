@@ -1,4 +1,4 @@
-# A project of its own, which uses goldshard as docs/installing.md describes.
+# A project of its own, which uses goldshard as docs/getting-started.md describes.
 # scripts/test-package builds it outside the checkout.
 cmake_minimum_required(VERSION 3.22)
 project(consumer LANGUAGES CXX)

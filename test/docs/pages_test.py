@@ -65,16 +65,12 @@ class References(unittest.TestCase):
                 self.assertEqual(flags_in(section) - offered, set(), "not in the program")
         self.assertEqual(shared - offered_by_any, set(), "not in the program")
 
-    def test_the_api_page_has_every_header_and_only_names_that_are_in_it(self):
-        rows = dict(
-            re.findall(r"^\| \[(\S+)\]\S+ \| (.*)", prose(ROOT / "docs/api.md"), flags=re.M)
-        )
-        folder = ROOT / "include/goldshard"
-        headers = [f"{path.parent.name}/{path.stem}" for path in folder.glob("*/*.hpp")]
-        self.assertCountEqual(rows, headers)
-        for header, row in rows.items():
-            words = set(re.findall(r"\w+", (folder / f"{header}.hpp").read_text(encoding="utf-8")))
-            self.assertEqual(set(re.findall(r"`(\w+)`", row)) - words, set(), header)
+    def test_every_cause_is_on_the_page_about_reports(self):
+        header = (ROOT / "src/judge/diagnosis/causes.hpp").read_text(encoding="utf-8")
+        causes = set(re.findall(r'= "([a-z0-9-]+)";', header))
+        self.assertIn("missing-reduce", causes)
+        listed = set(re.findall(r"`([a-z0-9-]+)`", prose(ROOT / "docs/reports.md")))
+        self.assertEqual(causes - listed, set())
 
 
 class Refresh(unittest.TestCase):

@@ -130,8 +130,5 @@ def test_the_readmes_python_runs():
         r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(encoding="utf-8"), re.M | re.S
     )
     assert blocks
-
-    def step():
-        return {"sums": torch.arange(1.0, 9.0).sqrt().cumsum(0)}
-
-    exec("\n".join(blocks), {"dense": step, "sharded": step})
+    for block in blocks:
+        exec(block, {})
