@@ -1,4 +1,4 @@
-/* Runs ggml's CPU kernels through goldshard's suites. docs/suites.md says how to build it.
+/* Runs ggml's CPU kernels through goldshard's suites. docs/kernels.md says how to build it.
  *
  *     check_ggml OP [CHOICES] */
 #include <ggml-cpu.h>

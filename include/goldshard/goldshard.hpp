@@ -2,6 +2,9 @@
 
 // The whole library, layer by layer. Left out are interop/eigen.hpp, which needs Eigen, and
 // comm/plugin.hpp, which is for authors of plug-ins.
+//
+// The library throws, and never prints or exits. A tensor or a handle that has been moved from can
+// only be assigned to or destroyed.
 
 #include <goldshard/core/buffer.hpp>
 #include <goldshard/core/dtype.hpp>

@@ -33,7 +33,7 @@ struct GoldenSummary {
   return layout.ranks() == 1 && layout.micro_batches == 1;
 }
 
-/// Trains `job` dense and split, and writes the last step's tensors as docs/golden-values.md
+/// Trains `job` dense and split, and writes the last step's tensors as docs/files.md
 /// describes. Returns nothing in a process that does not hold rank 0.
 [[nodiscard]] std::optional<GoldenSummary> write_golden(const Job& job, const Layout& layout,
                                                         const SelectedNames& names,

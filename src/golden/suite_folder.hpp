@@ -8,7 +8,7 @@
 
 #include "judge/statistics/grants.hpp"
 
-// An op's suite as files, for kernels in any language. docs/suites.md has the format.
+// An op's suite as files, for kernels in any language. docs/kernels.md has the format.
 namespace goldshard {
 
 /// Writes the cases that can show something, and returns how many those are.

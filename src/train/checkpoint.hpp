@@ -11,7 +11,7 @@
 #include "io/safetensors.hpp"
 #include "train/trainer.hpp"
 
-// A checkpoint holds global tensors, so any layout resumes it. docs/training.md has the format.
+// A checkpoint holds global tensors, so any layout resumes it. docs/files.md has the format.
 namespace goldshard {
 
 /// What a run was started with, by the names of the command line's options.

@@ -5,7 +5,7 @@
 #include "train/generate.hpp"
 #include "train/job.hpp"
 
-// The peak memory of a run, in bytes, over all its ranks. docs/training.md gives the formula, and
+// The peak memory of a run, in bytes, over all its ranks. docs/performance.md has an example, and
 // evidence/memory_test.py holds it to measurement. Doubles, so that absurd sizes cannot overflow.
 namespace goldshard {
 

@@ -27,7 +27,7 @@ def cut(x, *widths):
 
 
 class Step:
-    """One training step. `results` has its tensors, under the names of docs/golden-values.md."""
+    """One training step. `results` has its tensors, under the names of docs/files.md."""
 
     def __init__(self, config, options, masters, batch):
         self.config, self.options, self.masters, self.batch = config, options, masters, batch

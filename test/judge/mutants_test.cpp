@@ -1,5 +1,5 @@
 // The suites against kernels that have one fault each. `test_judge --no-skip -tc="*every mutant*"`
-// tries them all, and prints the table of docs/suites.md.
+// tries them all, and prints the counts in docs/performance.md.
 
 #include <doctest/doctest.h>
 

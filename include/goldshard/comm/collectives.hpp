@@ -13,6 +13,13 @@
 // Every rank of the group makes the same call, with the same shape, dtype and options unless a
 // function says otherwise. If they differ, all get a CommError that lists who passed what. A `tag`
 // names the tensor, which tells apart two calls that would otherwise look alike.
+//
+// For B bytes in `x` on rank r of n, `Traffic::sent_bytes` grows by what a ring would send:
+// - all_reduce: 2 B (n - 1) / n, rounded down. A `Sum` that is rounded across ranks counts as one
+//   all-reduce or reduce-scatter of its result.
+// - reduce_scatter, all_to_all, and a scatter on its root: B less piece r.
+// - all_gather: (n - 1) B. gather_tensor: all pieces but that of rank r + 1.
+// - send: B. So do reduce and gather, except on the root, and broadcast, except on the rank before.
 namespace goldshard {
 
 /// The order in which a reduction adds. All ranks get the same bits under each.

@@ -42,6 +42,26 @@ void run_ranks(int ranks, const RunOptions& options,
 /// Returns what the ranks in this process returned, in rank order: all of them with threads, and
 /// one under MPI. If a rank throws, the others are woken and joined, and the first exception is
 /// rethrown as it was. Other processes throw its message, as an InputError or a CommError.
+///
+/// Under MPI:
+/// - goldshard talks on a copy of MPI_COMM_WORLD. A program that has started MPI keeps its messages
+///   and its error handler, and finalizes MPI itself. Otherwise goldshard starts and ends MPI, and
+///   ignores SIGPIPE unless there is a handler.
+/// - Tensors travel in pieces, so MPI's 32-bit counts limit only `Algorithm::vendor`, which also
+///   has no average and no types under 32 bits.
+/// - A deadlock takes about 0.1 s to find. When a rank throws, the others get 20 s to reach their
+///   next call and hear of it, and then the job ends without them.
+/// - Processes wait for each other before each run and at their exit, for the longest time-out so
+///   far and at least 20 s.
+///
+/// Under NCCL, which is there to check answers and not to be fast:
+/// - Each rank gets a GPU of its own among those that it sees, in order. GPUs are told apart by
+///   UUID, so each process may see a different device 0.
+/// - Payloads are staged through device memory. Headers and failures travel on the host, so a
+///   mismatched call never reaches the GPU. After a failure, all ranks abort their communicators
+///   together, which may take 20 s.
+/// - A `send_receive` with two different peers is reported as a deadlock if the source sends only
+///   after the destination has received.
 template <class Fn>
 auto run_ranks(int ranks, Fn&& fn, const RunOptions& options = {}) {
   using Result = std::decay_t<std::invoke_result_t<Fn&, const Group&>>;

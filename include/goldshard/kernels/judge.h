@@ -1,4 +1,4 @@
-/* The judge and the suites for C, and for any language that can call it. docs/suites.md has an
+/* The judge and the suites for C, and for any language that can call it. docs/kernels.md has an
  * example. No exception leaves these functions, and any number of threads may call them. */
 #ifndef GOLDSHARD_KERNELS_JUDGE_H
 #define GOLDSHARD_KERNELS_JUDGE_H

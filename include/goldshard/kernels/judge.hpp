@@ -42,7 +42,7 @@ using OpOptions = std::map<std::string, OptionValue>;
 [[nodiscard]] NamedTensors evaluate_op(const std::string& op, const NamedTensors& inputs,
                                        const OpOptions& options = {});
 
-/// What was found about one of a kernel's results. docs/verdicts.md explains the fields.
+/// What was found about one of a kernel's results. docs/reports.md explains the fields.
 struct TensorVerdict {
   std::string name;
   bool passed = false;

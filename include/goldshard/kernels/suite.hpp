@@ -8,7 +8,7 @@
 
 #include <goldshard/kernels/judge.hpp>
 
-// Runs a kernel on an op's hard cases. docs/suites.md describes them.
+// Runs a kernel on an op's hard cases. docs/kernels.md describes them.
 
 namespace goldshard {
 

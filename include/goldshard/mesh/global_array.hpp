@@ -57,6 +57,11 @@ struct HostToGlobalOptions {
 /// The array whose `host_slice` is `local`. No element moves between hosts, but the call is
 /// collective: hosts that disagree on the shape, dtype or spec, or on the values of a shard that
 /// they share, all get a CommError.
+///
+/// Along each dimension, the global size is the local size times the number of different parts that
+/// the hosts hold. Two hosts that each pass [4, 6] on a (data=2, model=2) mesh make [8, 6] under
+/// {"data"}, [4, 6] under {{}, "model"}, and [4, 12] under {"model", "data"}. If the hosts' parts
+/// overlap without being equal, give `global_shape`.
 [[nodiscard]] GlobalArray host_to_global(const Tensor& local, const Mesh& mesh,
                                          const PartitionSpec& spec,
                                          const HostToGlobalOptions& options = {});
@@ -64,6 +69,7 @@ struct HostToGlobalOptions {
     const std::map<std::string, Tensor>& locals, const Mesh& mesh, const PartitionSpec& spec);
 
 /// This host's `host_slice` of `x`; for all of `x`, reshard it to `replicated()` first. Local.
+/// Throws InputError if the host's shards do not fill a rectangle; use `shards()` then.
 [[nodiscard]] Tensor global_to_host(const GlobalArray& x);
 [[nodiscard]] std::map<std::string, Tensor> global_to_host(
     const std::map<std::string, GlobalArray>& arrays);

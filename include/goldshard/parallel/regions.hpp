@@ -8,13 +8,13 @@
 // (Shoeybi et al. 2019; Korthikanti et al. 2022). All are collective, forward or backward, and on a
 // group of one those in this table return `x`.
 //
-//   op               forward          backward
-//   copy             nothing          all-reduce
-//   reduce           all-reduce       nothing
-//   scatter          keep own slice   all-gather
-//   gather           all-gather       keep own slice
-//   gather, copy     all-gather       reduce-scatter
-//   reduce_scatter   reduce-scatter   all-gather
+//     op               forward          backward
+//     copy             nothing          all-reduce
+//     reduce           all-reduce       nothing
+//     scatter          keep own slice   all-gather
+//     gather           all-gather       keep own slice
+//     gather, copy     all-gather       reduce-scatter
+//     reduce_scatter   reduce-scatter   all-gather
 namespace goldshard {
 
 /// Hands a replicated value to layers that each hold one shard of a weight.

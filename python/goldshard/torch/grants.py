@@ -27,7 +27,7 @@ ADDS = Habit(ACCUMULATOR, "adds its terms in 16 bits", ANY)
 SPLITS = Habit(ACCUMULATOR, "rounds parts of its sums to 16 bits", 64)
 CUTS = Habit(TF32, "cuts its operands to TF32, as torch.backends lets it")
 
-# docs/python.md lists these too. So does the backward of an op that spreads its input.
+# docs/kernels.md lists these too. So does the backward of an op that spreads its input.
 ADD_ANYWHERE = kinds.SCATTERS | words("col2im cumprod prod unfold_backward _embedding_bag")
 SPREAD = ("pool", "_pad", "upsample", "grid_sampler", "embedding_bag")
 ADD_ON = {

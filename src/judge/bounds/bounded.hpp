@@ -14,7 +14,7 @@
 
 // Running error analysis (Higham, Accuracy and Stability of Numerical Algorithms, section 3.3),
 // with variances beside the worst cases. A formula written with these operations yields its true
-// value, and how far a kernel that evaluates it in f32 may be from that. docs/verdicts.md derives
+// value, and how far a kernel that evaluates it in f32 may be from that. docs/tolerances.md derives
 // the rules.
 namespace goldshard::bounds {
 

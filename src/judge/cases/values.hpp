@@ -7,7 +7,7 @@
 
 #include <goldshard/tensor/tensor.hpp>
 
-// Turns ordinary values into hard ones. docs/suites.md lists the kinds.
+// Turns ordinary values into hard ones. docs/tolerances.md lists the kinds.
 namespace goldshard::cases {
 
 /// The kinds of hard floats. The first, "normal", leaves values as they are.

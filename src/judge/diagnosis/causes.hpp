@@ -1,6 +1,6 @@
 #pragma once
 
-// Why a tensor is wrong, for `op` and `compare` alike. docs/verdicts.md says what each means.
+// Why a tensor is wrong, for `op` and `compare` alike. docs/reports.md says what each means.
 namespace goldshard::cause {
 
 inline constexpr const char* attention_mask = "attention-mask";

@@ -1,4 +1,4 @@
-// Holds a tensor to the tests of docs/verdicts.md, in one pass over its rows.
+// Holds a tensor to the tests of docs/tolerances.md, in one pass over its rows.
 //
 // 1. Each element's error is measured against its own tolerance. An error of 0.03 where σ is 0.001,
 //    among a million elements, is 30 σ where 6.4 are allowed, so its ratio is 4.7.

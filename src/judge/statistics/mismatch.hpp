@@ -10,7 +10,7 @@
 #include <goldshard/tensor/views.hpp>
 #include <goldshard/testing/verdict.hpp>
 
-// The tests that `op` and `compare` hold a tensor to. docs/verdicts.md derives them.
+// The tests that `op` and `compare` hold a tensor to. docs/tolerances.md derives them.
 namespace goldshard {
 
 /// What a tensor should be, and how a correct one may differ. Each is f32 or f64, and broadcasts to
