@@ -150,9 +150,7 @@ def without_a_pass(last: Level, has_f64: bool, lost: list[str]) -> list[Level]:
     """The levels after the `last` one, at which a result is not shown to be right or wrong."""
     levels = []
     if has_f64:
-        gap = (
-            "is f64, but was verified only to the precision of f32. If that is enough, use f32."
-        )
+        gap = "is f64, but was verified only to the precision of f32. If that is enough, use f32."
         levels.append(Level(replace(last.precision, lacks_f64=True), "f32", gap=gap))
     if lost:
         gap = f"is close, but the reference's own errors in {lost[0]} are not known. Use plain ops."
