@@ -27,7 +27,7 @@ ADDS = Habit(ACCUMULATOR, "adds its terms in 16 bits", ANY)
 SPLITS = Habit(ACCUMULATOR, "rounds parts of its sums to 16 bits", 64)
 CUTS = Habit(TF32, "cuts its operands to TF32, as torch.backends lets it")
 
-# docs/python.md lists these too. So does the backward of an op that spreads its input.
+# docs/kernels.md lists these too. So does the backward of an op that spreads its input.
 ADD_ANYWHERE = kinds.SCATTERS | words("col2im cumprod prod unfold_backward _embedding_bag")
 SPREAD = ("pool", "_pad", "upsample", "grid_sampler", "embedding_bag")
 ADD_ON = {
@@ -150,9 +150,7 @@ def without_a_pass(last: Level, has_f64: bool, lost: list[str]) -> list[Level]:
     """The levels after the `last` one, at which a result is not shown to be right or wrong."""
     levels = []
     if has_f64:
-        gap = (
-            "is f64, but was shown right only to the precision of f32. If that is enough, use f32."
-        )
+        gap = "is f64, but was verified only to the precision of f32. If that is enough, use f32."
         levels.append(Level(replace(last.precision, lacks_f64=True), "f32", gap=gap))
     if lost:
         gap = f"is close, but the reference's own errors in {lost[0]} are not known. Use plain ops."
