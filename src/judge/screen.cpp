@@ -1,13 +1,13 @@
 // Most results are right, and to show that takes much less than to explain a failure. This can only
 // pass a result. Whatever it doubts is judged again, whole.
 //
-// 1. A few rows in the middle must pass, and be plainly unlike each telltale mistake.
-// 2. Rows that have our own bits are right, and need no formula. In 16 bits, most rows of a careful
-//    kernel have them.
-// 3. The formula's other rows go to the tests while they are in cache, and are then dropped.
-// 4. A matrix product leaves out the two further products that only widen its tolerance. What
-// passes
-//    within less is right, and the rows of step 1 give the resolution.
+// 1. Rows that have our own bits are right, and need no formula. In 16 bits, most rows of a careful
+// kernel have them.
+// 2. The formula's other rows go to the tests while they are in cache, and are then dropped.
+// 3. Telltale mistakes are made only on a sample of rows in the middle. If those alone are far from
+// a mistake, beside the errors of all rows, the result cannot be like it.
+// 4. A matrix product leaves out the two further products that only widen its tolerance. A result
+// within less is right, and the sample gives its resolution.
 
 #include "judge/screen.hpp"
 
@@ -49,17 +49,24 @@ std::vector<NamedTensors> telltales(const Op& op, const Tiling& tiling, Range ro
   return all;
 }
 
-bool is_unlike_all(const Strip& strip, const Tensor& actual, const std::vector<NamedTensors>& wrong,
-                   DType dtype) {
-  const Tensor& right = strip.fields[0];
-  const auto is_unlike = [&](const Tensor& mistaken) {
-    return is_plainly_unlike(likeness(actual, right, reshape(mistaken, right.shape()), dtype));
-  };
-  return (!arrays::is_narrow(dtype) || is_unlike(truncated(right, dtype))) &&
-         std::all_of(wrong.begin(), wrong.end(), [&](const NamedTensors& outcome) {
-           return !outcome.contains(strip.name) || is_unlike(outcome.at(strip.name));
-         });
-}
+// What is found of one result.
+struct Findings {
+  Examination tests;
+  double sampled_resolution;
+  // Of the sample from each telltale mistake, and of all judged rows from the truth, or from it cut
+  // off.
+  std::vector<Distances> telltales = {};
+  Distances all = {};
+
+  Findings(const Shape& shape, double resolution)
+      : tests(shape, 0, true), sampled_resolution(resolution) {}
+
+  [[nodiscard]] bool is_unlike_each(const Distances& errors) const {
+    return errors.are_unlike_given(errors) &&
+           std::all_of(telltales.begin(), telltales.end(),
+                       [&](const Distances& part) { return errors.are_unlike_given(part); });
+  }
+};
 
 class Screen {
  public:
@@ -78,8 +85,13 @@ class Screen {
     const std::int64_t few = std::min(ceil_div(rows, 32), tiling.at_once);
     const Range sample{(rows - few) / 2, (rows + few) / 2};
     const std::vector<NamedTensors> wrong = telltales(op_, tiling, sample);
-    std::map<std::string, double> sampled;  // Resolutions.
-    std::map<std::string, Examination> tests;
+    std::map<std::string, Findings> results;
+    const auto errors_of = [&](const Strip& strip, const Tensor& actual) {
+      const DType dtype = dtype_of_(strip.name);
+      const Tensor& right = strip.fields[0];
+      if (arrays::is_narrow(dtype)) return Distances(actual, right, truncated(right, dtype), dtype);
+      return wrong.empty() ? Distances() : Distances(actual, right, right, dtype);
+    };
     bool has_sums = false;
     for (const Strip& strip : strips_of(op_, tiling, {sample}, finish)) {
       has_sums = has_sums || tiling.sums.contains(strip.name);
@@ -88,26 +100,36 @@ class Screen {
       if (whole.shape() != strip.whole) return;
       const Tensor actual = part_of(whole, strip);
       const Mismatch own = mismatch(actual, expectation_of(strip.fields));
-      if (own.fails() || own.resolution == 0 ||
-          !is_unlike_all(strip, actual, wrong, dtype_of_(strip.name)))
+      Findings& result =
+          results.try_emplace(strip.name, whole.shape(), own.resolution).first->second;
+      for (const NamedTensors& outcome : wrong) {
+        if (!outcome.contains(strip.name)) continue;
+        result.telltales.emplace_back(actual, strip.fields[0],
+                                      reshape(outcome.at(strip.name), actual.shape()),
+                                      dtype_of_(strip.name));
+      }
+      if (own.fails() || own.resolution == 0 || !result.is_unlike_each(errors_of(strip, actual)))
         return;
-      sampled[strip.name] = own.resolution;
-      tests.try_emplace(strip.name, whole.shape(), 0, true);
     }
-    if (tests.empty()) return;
+    if (results.empty()) return;
 
-    const auto measure = [&](const Strip& strip) {
-      return tests.at(strip.name)
-          .measure(strip.first, part_of(kernel_.at(strip.name), strip),
-                   expectation_of(strip.fields));
+    const auto measure = [&](const Strip& strip) -> Later {
+      Findings& result = results.at(strip.name);
+      const Tensor actual = part_of(kernel_.at(strip.name), strip);
+      return [&result, errors = errors_of(strip, actual),
+              rest = result.tests.measure(strip.first, actual, expectation_of(strip.fields))] {
+        rest();
+        result.all += errors;
+      };
     };
-    const Rows open = has_sums ? Rows{{0, rows}} : rows_to_judge(names_in(sampled), rows, sample);
+    const Rows open = has_sums ? Rows{{0, rows}} : rows_to_judge(names_in(results), rows, sample);
     found.sums.merge(for_each_strip(op_, call_, quick, open, finish, measure));
-    for (auto& [name, test] : tests) {
-      Mismatch all = stored_as(test.finish(), dtype_of_(name));
+    for (auto& [name, result] : results) {
+      Mismatch all = stored_as(result.tests.finish(), dtype_of_(name));
       if (call_.placement.sums.understates)
-        all.resolution = std::max(all.resolution, sampled[name]);
-      if (!all.fails() && !all.shows_nothing()) found.passed[name] = all;
+        all.resolution = std::max(all.resolution, result.sampled_resolution);
+      if (!all.fails() && !all.shows_nothing() && result.is_unlike_each(result.all))
+        found.passed[name] = all;
     }
   }
 

@@ -95,6 +95,29 @@ TEST_CASE("the screen passes no telltale mistake, though it is within the tolera
   CHECK(!gelu.passes(cast(truncated(wide, DType::bf16), DType::bf16)));
 }
 
+TEST_CASE("a mistake that outweighs the other rows fails, wherever it is") {
+  const auto top_and_rest = [](const Tensor& top, const Tensor& rest) {
+    return concatenate({slice(top, 0, {0, rows / 4}), slice(rest, 0, {rows / 4, rows})}, 0);
+  };
+  const Tensor plain = drawn({rows, width}, "x", DType::bf16);
+  const Tensor x = top_and_rest(plain, plain * 0x1p-8);
+  const Case gelu("gelu", {{"x", x}});
+  const Tensor& right = gelu.ours.at("out");
+  const Tensor cut =
+      cast(truncated(out_of("gelu", {{"x", cast(x, DType::f32)}}), DType::bf16), DType::bf16);
+  CHECK(gelu.passes(right));
+  CHECK(!gelu.passes(top_and_rest(out_of("gelu_tanh", {{"x", x}}), right)));
+  CHECK(!gelu.passes(top_and_rest(cut, right)));
+
+  // Nor do right rows at the start hide it.
+  const auto rest_and_top = [](const Tensor& all) {
+    return concatenate({slice(all, 0, {rows / 4, rows}), slice(all, 0, {0, rows / 4})}, 0);
+  };
+  const Tensor truth = rest_and_top(out_of("gelu", {{"x", cast(x, DType::f32)}}));
+  CHECK(unless_cut({}, rest_and_top(top_and_rest(cut, right)), truth, DType::bf16).fails());
+  CHECK(!unless_cut({}, rest_and_top(right), truth, DType::bf16).fails());
+}
+
 TEST_CASE("a product's quick tolerance is never above the whole one, nor its resolution finer") {
   const Case product("matmul", {{"a", noise({rows, 24}, "a")}, {"b", noise({24, width}, "b")}});
   OpCall quick = product.call;
@@ -138,7 +161,7 @@ TEST_CASE("each op's tiles have the values and errors of the whole") {
     for (const auto& [name, whole] : each.op.formula(each.call)) {
       CHECK(relative_error(tiled.at(name)[0], whole.value()) < 1e-14);
       CHECK(relative_error(tiled.at(name)[1], whole.variance()) < 1e-12);
-      CHECK(relative_error(tiled.at(name)[2], whole.in_all()) < 1e-2);
+      CHECK(relative_error(tiled.at(name)[2], whole.in_all()) < 1e-2);  // A last tile is narrower.
     }
   }
 }

@@ -156,7 +156,7 @@ def as_stored(x: torch.Tensor) -> torch.Tensor:
 
 
 def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """A quick test of tensors on the CPU. It is also false unless both are dense alike."""
+    """A quick test. It is also false unless both are on the CPU, and dense alike."""
     if (
         a.shape != b.shape
         or a.stride() != b.stride()
@@ -165,7 +165,8 @@ def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
         or a.is_neg() != b.is_neg()
     ):
         return False
-    return is_dense(a) and _core.same_bytes(a.data_ptr(), b.data_ptr(), a.nbytes)
+    is_here = a.is_cpu and b.is_cpu and a.data_ptr() != 0 != b.data_ptr()
+    return is_here and is_dense(a) and _core.same_bytes(a.data_ptr(), b.data_ptr(), a.nbytes)
 
 
 def is_dense(x: torch.Tensor) -> bool:

@@ -123,6 +123,8 @@ struct OpCall {
   /// The results that are needed, if not all are.
   std::set<std::string> wanted = {};
   Placement placement = {};
+  /// Of the whole product, if this is a tile of one.
+  std::optional<std::int64_t> columns = {};
 
   [[nodiscard]] bool wants(const std::string& name) const {
     return wanted.empty() || wanted.contains(name);

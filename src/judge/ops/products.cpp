@@ -68,9 +68,10 @@ NamedTensors run_matmul(const OpCall& call, const Group& world) {
 
 // A stored product lies on the dtype's grid, so how the sum rounds depends on the bias alone, and a
 // whole column rounds alike.
-Bounded with_bias(const Bounded& total, const Bounded& bias, DType dtype) {
-  const auto columns = static_cast<double>(total.shape().back());
-  return (stored(total, dtype) + bias).map([=](bounds::Number n) {
+Bounded with_bias(const Bounded& total, const OpCall& call) {
+  const DType dtype = call.dtype;
+  const auto columns = static_cast<double>(call.columns.value_or(total.shape().back()));
+  return (stored(total, dtype) + call.operand("bias")).map([=](bounds::Number n) {
     const double stddev = bounds::storing(dtype).error_stddev(n.value);
     n.in_all = std::min(n.in_all + stddev * stddev / columns, n.variance);
     return n;
@@ -104,8 +105,7 @@ Results product(const OpCall& call, const std::optional<Bounded>& b) {
     // --ranks also stands for a GEMM's own split, whose cuts nobody knows.
     const DType dtype = name == "out" ? call.dtype : call[upstream_name].dtype();
     if (call.ranks > 1) total = with_cuts(total, cast(x, DType::f64), cast(y, DType::f64), dtype);
-    return name == "out" && call.has("bias") ? with_bias(total, call.operand("bias"), dtype)
-                                             : total;
+    return name == "out" && call.has("bias") ? with_bias(total, call) : total;
   });
 }
 
@@ -118,6 +118,7 @@ std::vector<Tiling> matmul_tilings(const OpCall& call, std::int64_t) {
   const Shape leading = without_axis(call["a"].shape(), -1);
   const Shape batches = without_axis(leading, -1);
   OpCall flat = call;
+  flat.columns = call["b"].size(-1);
   for (auto& [name, x] : flat.inputs) {
     if (name != "bias")
       x = reshape(x, is_batched ? Shape{-1, x.size(-2), x.size(-1)} : Shape{-1, x.size(-1)});

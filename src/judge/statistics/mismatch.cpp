@@ -21,17 +21,25 @@ namespace {
 
 using Test = Mismatch::Test;
 
-// Sums of squares: how far values are from the truth and from a mistake, and those from each other.
-// The last is of the squares of those last terms.
-using Distances = std::array<double, 4>;
+// Values are like a mistake if they are so many times closer to it than to the truth.
+constexpr double closer = 5;
+constexpr std::size_t least_values = 32;
 
-// Above 1 if they are five times closer to the mistake. It is 0 only if a few large gaps outweigh
-// the rest, or if there are none.
-double ratio_of(const Distances& distances) {
+// It is 0 if a few large gaps outweigh the rest.
+double ratio_of(const Distances::Sums& sums) {
   constexpr double least_gaps = 10;
-  const auto [from_truth, from_other, between, between_squared] = distances;
-  if (between == 0 || between * between < least_gaps * between_squared) return 0;
-  return std::max(std::sqrt(from_truth / from_other) / 5, 0x1p-1000);
+  if (sums.from_truth == 0 || sums.between * sums.between < least_gaps * sums.between_squared)
+    return 0;
+  return std::sqrt(sums.from_truth / sums.from_other) / closer;
+}
+
+// Errors that are independent of the mistake are about as far from it as from the truth. A few
+// values, or many equal ones, could still agree by chance.
+Mismatch likeness_of(const Distances& all, std::int64_t count) {
+  const double ratio = std::max(ratio_of(all.views[0]), ratio_of(all.views[1]));
+  if (all.telling.size() < least_values || ratio == 0) return {};
+  const double error = std::sqrt(all.views[0].from_truth / static_cast<double>(count));
+  return {Test::likeness, error, error / ratio, ratio};
 }
 
 }  // namespace
@@ -61,14 +69,14 @@ Mismatch unless_cut(Mismatch found, const Tensor& actual, const Tensor& right, D
   if (!arrays::is_narrow(dtype) || found.fails()) return found;
   const Tensor values = reshape(actual, {actual.numel()});
   const Tensor truth = reshape(broadcast_to(right, actual.shape()), {actual.numel()});
-  const auto if_cut = [&](Range part) {
+  Distances all;
+  in_order(values.numel(), elementwise_grain, [&](Range part) -> Later {
     const Tensor own = slice(truth, 0, part);
-    return likeness(slice(values, 0, part), own, truncated(own, dtype), dtype);
-  };
-  // Most tensors are plainly not cut off, as a part of them shows.
-  const std::int64_t count = actual.numel();
-  Mismatch cut = if_cut({0, std::min(count, elementwise_grain)});
-  if (count > elementwise_grain && !is_plainly_unlike(cut)) cut = if_cut({0, count});
+    return [&all, more = Distances(slice(values, 0, part), own, truncated(own, dtype), dtype)] {
+      all += more;
+    };
+  });
+  const Mismatch cut = likeness_of(all, values.numel());
   if (cut.fails()) found.take_test(cut);
   return found;
 }
@@ -90,17 +98,16 @@ Tensor with_ours_as_true(const Tensor& actual, const Tensor& ours, const Expecta
   return out.tensor;
 }
 
-// Errors that are independent of the mistake are about as far from it as from the truth. A few
-// values, or many equal ones, could still agree by chance.
 Mismatch likeness(const Tensor& actual, const Tensor& right, const Tensor& mistaken, DType dtype) {
-  constexpr std::size_t least_values = 32;
+  return likeness_of({actual, right, mistaken, dtype}, actual.numel());
+}
+
+Distances::Distances(const Tensor& actual, const Tensor& right, const Tensor& mistaken,
+                     DType dtype) {
   const double least_normal = dtype == DType::f16 ? 0x1p-14 : 0x1p-126;
   const Reader values(actual);
   const Reader truth(broadcast_to(cast(right, dtype), actual.shape()));
   const Reader other(broadcast_to(cast(mistaken, dtype), actual.shape()));
-  std::set<double> telling;
-  Distances plain{};
-  Distances relative{};
   std::array<Chunk<double>, 3> scratch;
   for_each_chunk({0, actual.numel()}, [&](Range range) {
     const double* y = truth.read(range, scratch[1]);
@@ -125,16 +132,31 @@ Mismatch likeness(const Tensor& actual, const Tensor& right, const Tensor& mista
       return std::array{error,        rest,        gap,        square(gap),
                         error * unit, rest * unit, gap * unit, square(gap * unit)};
     });
-    for (std::size_t k = 0; k < more.size(); ++k) (k < 4 ? plain : relative)[k % 4] += more[k];
+    Distances own;
+    own.views = {{{more[0], more[1], more[2], more[3]}, {more[4], more[5], more[6], more[7]}}};
+    *this += own;
     for (std::int64_t i = 0; more[2] > 0 && telling.size() < least_values && i < range.size();
          ++i) {
       if (at(i)[1] != at(i)[2]) telling.insert(std::abs(y[i]));
     }
   });
-  const double ratio = std::max(ratio_of(plain), ratio_of(relative));
-  if (telling.size() < least_values || ratio == 0) return {};
-  const double error = std::sqrt(plain[0] / static_cast<double>(actual.numel()));
-  return {Test::likeness, error, error / ratio, ratio};
+}
+
+void Distances::operator+=(const Distances& more) {
+  for (std::size_t k = 0; k < views.size(); ++k) {
+    for (const auto field :
+         {&Sums::from_truth, &Sums::from_other, &Sums::between, &Sums::between_squared})
+      views[k].*field += more.views[k].*field;
+  }
+  if (telling.size() < least_values) telling.insert(more.telling.begin(), more.telling.end());
+}
+
+// The rest of the whole can only add to the distance from the mistake.
+bool Distances::are_unlike_given(const Distances& part) const {
+  const auto is_unlike = [&](std::size_t k) {
+    return views[k].from_truth <= closer * closer * part.views[k].from_other;
+  };
+  return is_unlike(0) && is_unlike(1);
 }
 
 Mismatch bitwise_mismatch(const Tensor& actual, const Tensor& expected) {

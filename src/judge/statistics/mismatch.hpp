@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <tuple>
 
@@ -105,10 +107,28 @@ inline const Mismatch misplaced{Mismatch::Test::shape, HUGE_VAL, 0, HUGE_VAL};
 [[nodiscard]] Mismatch likeness(const Tensor& actual, const Tensor& right, const Tensor& mistaken,
                                 DType dtype);
 
-/// Whether the likeness of a part of a tensor is so low that the rest need not be tested.
-[[nodiscard]] inline bool is_plainly_unlike(const Mismatch& found) {
-  return found.ratio > 0 && found.ratio <= 0.4;
-}
+/// What `likeness` adds up, of some elements: as they are, and relative to their true values.
+struct Distances {
+  /// Of squares: how far the values are from the truth and from the mistake, and those from each
+  /// other. The last is of the squares of those last terms.
+  struct Sums {
+    double from_truth = 0;
+    double from_other = 0;
+    double between = 0;
+    double between_squared = 0;
+  };
+  std::array<Sums, 2> views = {};
+  /// The sizes of some true values that tell the mistake from the truth.
+  std::set<double> telling = {};
+
+  Distances() = default;
+  Distances(const Tensor& actual, const Tensor& right, const Tensor& mistaken, DType dtype);
+  void operator+=(const Distances& more);
+
+  /// Whether this `part` is so far from its mistake that a whole with these errors cannot be like
+  /// it.
+  [[nodiscard]] bool are_unlike_given(const Distances& part) const;
+};
 
 /// The rank of a kernel's result, which has none.
 inline constexpr int no_rank = -1;
