@@ -303,6 +303,7 @@ std::string sends_section(const ExplainedRank& rank, int number) {
   constexpr std::array remarks{"", "if routing is even", "if sent for each micro-batch"};
   std::vector<Row> rows{{"phase", "call", "group", "calls", "bytes sent"}};
   for (const auto& [phase, call, ring, basis, calls, bytes] : rank.sends) {
+    if (calls == 0 && bytes == 0) continue;
     rows.push_back({to_string(phase), text(call), text(ring.name), with_commas(calls),
                     with_commas(bytes), remarks.at(static_cast<std::size_t>(basis))});
   }

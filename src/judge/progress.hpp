@@ -11,17 +11,17 @@ class Progress {
  public:
   using Show = std::function<void(std::int64_t done, std::int64_t all, const char* what)>;
 
-  explicit Progress(Show show) : show_(std::move(show)), outer_(std::exchange(current_, this)) {}
-  ~Progress() { current_ = outer_; }
+  explicit Progress(Show show) : show_(std::move(show)), outer_(std::exchange(current, this)) {}
+  ~Progress() { current = outer_; }
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
 
   static void note(std::int64_t done, std::int64_t all, const char* what) {
-    if (current_ != nullptr) current_->show_(done, all, what);
+    if (current != nullptr) current->show_(done, all, what);
   }
 
  private:
-  static inline thread_local Progress* current_ = nullptr;
+  static inline thread_local Progress* current = nullptr;
   Show show_;
   Progress* outer_;
 };

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <initializer_list>
+#include <stdexcept>
 
 #include <goldshard/tensor/elementwise.hpp>
 
@@ -139,7 +140,13 @@ std::vector<std::string> UpdateRule::state_names(const WeightInfo& info) const {
 
 Tensor UpdateRule::update(Update& update) const {
   const std::string before = shapes_of(update.weight, update.state);
-  Tensor weight = update_(*this, update);
+  Tensor weight;
+  try {
+    weight = update_(*this, update);
+  } catch (const std::out_of_range& error) {
+    refuse("for \"", update.info.name, "\" the update rule looked up something that is not there (",
+           error.what(), "); it was given ", before);
+  }
   if (const std::string after = shapes_of(weight, update.state); after != before) {
     refuse("for \"", update.info.name, "\" the update rule was given ", before, ", but left ",
            after,

@@ -191,6 +191,7 @@ TEST_CASE("a rule's mistakes are named") {
     CHECK_REFUSES(step([](Update& u) { return u.part(u.weight); }), "needs the shape [4, 2]");
     CHECK_REFUSES(step([](Update& u) { return u.whole(ones({3})); }), "needs the shape [2, 2]");
     CHECK_REFUSES(step([](Update& u) { return AdamW{}.update(u); }), "exp_avg and exp_avg_sq");
+    CHECK_REFUSES(step([](Update& u) { return u.state.at("n"); }), "m f32[2, 2]");
     CHECK_REFUSES(Zero1({}, data, Lion{.lr = -1}), "lr must be at least 0");
     CHECK_THROWS_WITH_AS(Zero1({}, data, Lion{.lr = 1.0 + data.rank()}), doctest::Contains("lr=2"),
                          CommError);

@@ -354,3 +354,13 @@ def test_tf32_is_granted_only_where_it_is_switched_on(monkeypatch):
             model(x)
         assert report.passed == allowed
         assert "TF32" in str(report)
+
+
+def test_a_backward_without_a_reference_gets_a_note():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: 2 * x)
+        backward = staticmethod(lambda _, dy: 3 * dy)
+
+    with watch(torch.nn.Identity()) as report:
+        Doubled.apply(torch.randn(8, requires_grad=True)).sum().backward()
+    assert [note.split(" were")[0] for note in report.notes] == ["The ops in DoubledBackward"]

@@ -100,7 +100,11 @@ def _of_one_step(step: Step) -> Iterator[tuple[str, str, Edit]]:
         cause = "attention-mask" if is_mask else "missing-bias" if is_bias else "missing-step"
         for key, x in places.items():
             if (x.shape, x.dtype.is_complex) == (at.shape, at.dtype.is_complex):
-                yield cause, f"{where} is left out, and passes on its `{key}`", _passing_on(key)
+                yield (
+                    cause,
+                    f"{where} is left out, so that its operand `{key}` goes on unchanged",
+                    _passing_on(key),
+                )
 
 
 def hypotheses(tape: Tape, results: Mapping[str, Result]) -> list[Hypothesis]:

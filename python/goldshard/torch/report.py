@@ -33,6 +33,8 @@ class Report(Outcome):
     granted: dict[str, str] = field(default_factory=dict)  # What careless kernels did, by op.
     reasons: dict[str, str] = field(default_factory=dict)  # Why, for each op in `unjudged`.
     excused: set[str] = field(default_factory=set)  # The ops that may be there.
+    # The autograd Functions whose backward ran without a reference.
+    functions: set[str] = field(default_factory=set)
 
     def leave(self, op: str, reason: str) -> None:
         """Counts a call as unjudged."""
@@ -56,7 +58,10 @@ class Report(Outcome):
 
     @property
     def notes(self) -> list[str]:
-        return [f"{op} {habit}, which was granted." for op, habit in self.granted.items()]
+        return [f"{op} {habit}, which was granted." for op, habit in self.granted.items()] + [
+            f"The ops in {name} were judged, but not its formula. For that, give it in `references`."
+            for name in sorted(self.functions)
+        ]
 
     def __repr__(self) -> str:
         lines = [f"First wrong call: {self.first}\n"] if self.first else []

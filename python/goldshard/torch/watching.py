@@ -8,6 +8,7 @@ from math import ceil
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from goldshard import _core
@@ -228,6 +229,11 @@ class Watcher(Mode):
         self, made: list[Call], given: list[Any], memory: Snapshots, written: list[torch.Tensor]
     ) -> None:
         op = made[0].op
+        node = torch._C._current_autograd_node()
+        if isinstance(node, BackwardCFunction) and not type(
+            node
+        )._forward_cls.__module__.startswith("torch."):
+            self.report.functions.add(node.name())
         # Other ops, such as collectives, do not always declare what they write.
         faults = memory.faults(written) if op.namespace == "aten" else []
         if faults:

@@ -101,7 +101,7 @@ bool KernelCall::has(const std::string& name) const {
 }
 
 const Tensor& KernelCall::operator[](const std::string& name) const {
-  if (!has(name)) refuse_absent("this case", name, names_in(state_.given.inputs));
+  if (!has(name)) refuse_absent("KernelCall", name, names_in(state_.given.inputs));
   return state_.given.inputs.at(name);
 }
 

@@ -78,8 +78,11 @@ template <NamedTensors (*run)(const OpCall&, const Group&)>
 Mistakes norm_mistakes(const OpCall& call, const NamedTensors&) {
   const double eps =
       call.settings.eps.value_or(run == run_rms_norm ? rms_norm_eps : layer_norm_eps);
+  const bool is_one_row = call["x"].numel() == call["x"].size(-1);
   Mistakes all{wrong_call(run, cause::epsilon,
-                          text("the norm's epsilon is {}, and not ", brief(eps)), [](OpCall&) {})};
+                          text("the norm's epsilon is {}, and not ", brief(eps),
+                               is_one_row ? ", or its variance is off by as much" : ""),
+                          [](OpCall&) {})};
   const auto changed = [&](const char* cause, const char* claim, const char* name, double factor,
                            double added) {
     if (!call.has(name)) return;

@@ -63,11 +63,12 @@ Tensor pool(const double* truth, const Fresh<double>& own, double longer) {
   std::array<std::array<std::array<double, 2>, none + 1>, 4> totals{};
   for_each_chunk({0, count}, [&](Range range) {
     Chunk<double> shares;
-    for_each_index(range, [=, binade = binades.data(), share = shares.data()](std::int64_t i) {
+    for_each_index(range, [=, sizes = own.data, binade = binades.data(),
+                           share = shares.data()](std::int64_t i) {
       const auto bits =
           std::bit_cast<std::uint32_t>(static_cast<float>(std::abs(truth[i])) / usual[i]);
       binade[i] = usual[i] > 0 ? bits >> 23 & 255 : none;
-      share[i - range.begin] = square(own.data[i] / usual[i]);
+      share[i - range.begin] = square(sizes[i] / usual[i]);
     });
     for (std::int64_t i = range.begin; i < range.end; ++i) {
       totals[i & 3][binades[i]][0] += shares[i - range.begin];

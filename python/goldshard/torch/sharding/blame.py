@@ -234,7 +234,8 @@ class Inquest(Pairing):
             )
         return (
             "unknown",
-            f"on {rank}, the operands of {node.op} are the dense run's, but its result is not.",
+            f"on {rank}, the result of {node.op} is not in the dense run. An operand may be the "
+            "wrong slice, a multiple, a partial sum or another random draw.",
         )
 
     def _omissions(self, ends: set[Node], right: set[Node]) -> Iterator[Blame]:
