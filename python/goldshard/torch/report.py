@@ -59,7 +59,7 @@ class Report(Outcome):
     @property
     def notes(self) -> list[str]:
         return [f"{op} {habit}, which was granted." for op, habit in self.granted.items()] + [
-            f"The ops in {name} were judged, but not its formula. For that, give it in `references`."
+            f"The ops in {name} were judged, but not its formula, which needs `references`."
             for name in sorted(self.functions)
         ]
 
