@@ -51,7 +51,7 @@ double estimate_op(const Op& op, const TensorSource& inputs, const OpSettings& s
   const double backward = inputs.contains(upstream_name) ? 1.4 : 1;
   const double to_run = is_scaled                                             ? 64
                         : inputs.contains(upstream_name) || !op.codes.empty() ? 24
-                                                                              : 10;
+                                                                              : 8;
   const double to_judge = is_collective        ? 70
                           : has_plain_rows(op) ? 100
                           : op.codes.empty()   ? 160

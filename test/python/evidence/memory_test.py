@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from goldshard._program import PROGRAM
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from trials import FIXTURES, pretrained, slow_unless, write_golden
 
 TOLERANCE = 0.25
@@ -67,7 +67,8 @@ GOLDEN = ["--batch 1 --seq 800", "--batch 100 --dtype bf16 --model tiny-gpt2"]
 # A child's peak starts at the size of its parent, so a small interpreter stands in between.
 MEASURE = """
 import resource, subprocess, sys
-subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+status = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode
+assert status == ("wrong" in sys.argv), status
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
 """
 
@@ -124,7 +125,9 @@ def test_an_op(op, check, monkeypatch, tmp_path):
     inputs = {name: x if torch.is_tensor(x) else torch.zeros(x) for name, x in OPS[op].items()}
     save_file(inputs, "in")
     check(f"op {op} --in in --out out", ROUGH_TOLERANCE)
-    check(f"op {op} --in in --against out", ROUGH_TOLERANCE)
+    # A result that passes may need much less.
+    save_file({name: x + 1 for name, x in load_file("out").items()}, "wrong")
+    check(f"op {op} --in in --against wrong", ROUGH_TOLERANCE)
 
 
 @pytest.mark.slow
