@@ -154,6 +154,9 @@ Json verdict_of(const CheckResult& result) {
   return object;
 }
 
+// The counts are totals over all steps, in which an element counts once however many ranks hold it.
+// The layout has tp, dp, pp, sp, micro_batches, zero, reduction, cp, cp_order, ep, schedule and
+// recompute.
 Json to_json(const CheckResult& result) {
   const TraceComparison& comparison = result.comparison;
   Json object = verdict_of(result);

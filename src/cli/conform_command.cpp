@@ -10,6 +10,8 @@ namespace {
 
 constexpr const char* one_rank = "one rank exchanges nothing with another; use 2 or more";
 
+// A row of "vendor" counts the elements that were tried and those that differ from the exact value.
+// The inputs are normal values, so the most ulps come from sums that nearly cancel.
 Json to_json(const ConformanceReport& report, Status status) {
   Json object{{"verdict", to_string(status)},
               {"passed", status == Status::pass},

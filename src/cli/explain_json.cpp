@@ -11,6 +11,7 @@ namespace {
 
 using Time = std::chrono::steady_clock::time_point;
 
+// The shape is the whole weight's. "optimizer_slice" is the part that this rank updates, or null.
 Json to_json(const HeldWeight& weight) {
   return {{"name", weight.name},
           {"shape", weight.slice.global_shape()},
@@ -18,6 +19,8 @@ Json to_json(const HeldWeight& weight) {
           {"optimizer_slice", weight.updated ? Json(slice_json(*weight.updated)) : Json()}};
 }
 
+// "for" is the tensor that the call completes or spreads, by its name in a golden folder. The dtype
+// and shape are of what this rank passed, or got from a receive.
 Json to_json(const ExplainedCall& call) {
   const CommEvent& event = call.event;
   return {{"call", event.name},
@@ -122,6 +125,8 @@ class Track {
 
 }  // namespace
 
+// Unlike the text, this lists every layer and micro-batch. "bubble" is a share of the slots, and
+// "skipped" is true if an f16 gradient overflowed, so that no weight was updated.
 void print_json(const Explanation& step, std::optional<std::int64_t> estimated_peak_bytes) {
   Json object{{"bubble", timetable(step.ranks, step.layout).bubble()}};
   if (!step.is_counted) object["skipped"] = step.ranks[0].skipped;

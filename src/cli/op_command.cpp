@@ -21,6 +21,8 @@ double coverage_of(const OpVerdict& verdict) {
   return judged / (judged + static_cast<double>(verdict.missing.size()));
 }
 
+// "differing" and "max_ulps" are distances from the reference's bits. "beyond_allowance" counts the
+// elements whose error exceeds their own tolerance.
 Json to_json(const OutputVerdict& output) {
   const Mismatch& found = output.mismatch;
   Json object{{"dtype", to_string(output.dtype)},
@@ -46,6 +48,8 @@ Json to_json(const OutputVerdict& output) {
   return object;
 }
 
+// "unused" lists the input file's tensors that were not read, "missing" the results that the
+// kernel's file lacks, and "unknown" that file's tensors that were not judged.
 Json to_json(const OpOutcome& outcome) {
   Json object{{"op", outcome.op}, {"ranks", outcome.ranks}, {"unused", outcome.unused}};
   for (const auto& [name, value] : outcome.outputs) {

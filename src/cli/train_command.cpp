@@ -94,6 +94,8 @@ std::string text_report(const Training& training, const TrainPlan& plan) {
               training.saved.empty() ? "" : "Its last state has replaced no checkpoint.\n");
 }
 
+// The lists have an entry for each step of this run, with the loss from before its update.
+// "interrupted" means that it stopped short for any reason. The loss scale is that at the end.
 Json to_json(const Training& training, const TrainPlan& plan) {
   std::vector<double> losses;
   std::vector<double> norms;

@@ -20,6 +20,8 @@ A fused layer has several names, in the order in which their features lie end to
         "blocks.*": "model.layers.*",
         "blocks.*.qkv": [f"model.layers.*.self_attn.{x}_proj" for x in "qkv"],
     }
+
+A key or a name that matches nothing raises ValueError.
 """
 
 import json

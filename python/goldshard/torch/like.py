@@ -174,6 +174,16 @@ def assert_like(kernel: Function, reference: Function, /, *inputs: Any, **keywor
     inputs that the reference writes to. The kernel may use another algorithm, and 16-bit operands
     if the reference has 16-bit values. It may change no other memory. `allow` accepts behaviours by
     their causes' names. With `strict`, the kernel may round only where the reference does.
+
+    The reference may use loops, complex numbers, solves, FFTs or `flex_attention`, but sparse
+    tensors raise UnsupportedError. Its `scaled_dot_product_attention` counts as that op's steps in
+    the inputs' dtype. The copies keep the inputs' strides. Numbers and the fields of dataclasses
+    are results too, and backward starts from random gradients of the results.
+
+    The verdict is inconclusive if the kernel detaches a result and the reference does not, or if it
+    lacks one of the reference's parameters. Detaching all results raises AssertionError.
+    Parameters' gradients are not judged if neither an input nor the kernel's results require a
+    gradient.
     """
     __tracebackhide__ = True
     return judge_like(kernel, reference, *inputs, **keywords).require()

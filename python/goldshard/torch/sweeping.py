@@ -265,6 +265,15 @@ def sweep(
     gives are made hard too, apart from those of the inputs whose numbers are in `keep`. With
     `strides`, inputs need not be contiguous. A failure is shrunk to a small case, and `case` takes
     the line that names one.
+
+    `seconds` starts after the first case, which may have to compile the kernel. `case="cases=200"`
+    runs that many cases, however long they take. `strides` also applies to the results' gradients.
+
+    Hard values keep to what the inputs always have in common. Those of one sign, or between 0 and
+    1, stay inside that range, and zeros and infinities stay. A constant, such as a weight of ones,
+    also gets values down to half of it. Offsets and counts that add up to an axis also get empty
+    groups. Other integers and booleans get repeated rows and extreme ids, or masked rows and first
+    tiles. Use `keep` where values must fit each other in any other way.
     """
     if not 0 < seconds < inf:
         raise InputError(f"seconds must be above 0 and finite, not {seconds!r}")

@@ -42,6 +42,19 @@ def watch(
     With `strict`, PyTorch's own careless kernels fail too. `allow` accepts behaviours by their
     causes' names, and ops that may go unjudged. `references` has plain PyTorch code for custom ops
     and autograd Functions, by which they are judged as in `assert_like`.
+
+    A large call counts as its blocks in `sample`. Views, moves, indexing and integer ops must equal
+    a run on the CPU, except in ties, an unsorted order, repeated indices and casts that are out of
+    range. A cast to fp8 may saturate or not. A call that belongs to no module has the module "".
+
+    Unseen work is listed in `unjudged` only if it leaves a trace. It is named "kernels outside
+    ATen" if a tensor has changed since ATen last saw it, or if ATen reads one that it never wrote.
+    It is named "torch.compile" if compiled code is called; test that with `assert_like`. It is
+    named "other threads" if the model is called in a thread without a `watch`.
+
+    A reference takes the same arguments as its key, and checkpointed calls are judged too. A call
+    is unjudged if its reference raises an exception, and so is a backward whose reference has no
+    gradient.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"watch takes a torch.nn.Module, not a {type(model).__name__}")

@@ -15,6 +15,9 @@ using arrays::square;
 // Each size of block is this many of the last.
 constexpr std::int64_t growth = 8;
 
+// The test `rms` holds because a norm concentrates: it exceeds its mean by no more than its largest
+// single source of variance allows. In `one-sided`, independent errors average out as 1/√n, so a
+// factor far below one element's σ shows. Units of σ reveal small values beside large ones.
 template <bool in_stddevs>
 RowTests::Sums sums_of(const RowTests::Elements& all, Range part, bool is_vector) {
   // A vector may be too short to average out the error of a sampled σ.

@@ -1,4 +1,8 @@
-"""`assert_like` on other projects' kernels. Without a GPU, Triton's interpreter runs them."""
+"""`assert_like` on other projects' kernels. Without a GPU, Triton's interpreter runs them.
+
+The Triton kernels have not been judged in bf16. flash-linear-attention's `chunk_delta_rule` takes
+only 16 bits, so it is skipped in f32.
+"""
 
 import pytest
 import real_kernels

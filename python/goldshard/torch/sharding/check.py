@@ -192,6 +192,12 @@ def check_sharding(
     Both take no argument, and return a dict of tensors, DTensors, numbers or None. In `sharded`,
     torch.distributed is initialized. An exception in either is raised here, with its rank. So is
     TimeoutError, if a run takes more than `timeout` seconds.
+
+    The ranks use shared memory whatever backend their code asks for. Different starting weights
+    make the verdict inconclusive only if no rank has the dense ones, and a loss of f64 only if that
+    rounding can explain the difference. A fault's `module` has the dense model's name, and is empty
+    outside the layers. `notes` warns of constant parameters, of a loss as the only result, and of
+    the same data on all ranks.
     """
     __tracebackhide__ = True
     if not callable(dense) or not callable(sharded):
