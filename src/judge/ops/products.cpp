@@ -113,6 +113,7 @@ Results product(const OpCall& call, const std::optional<Bounded>& b) {
 // operands anew, so it is larger than others.
 std::vector<Tiling> matmul_tilings(const OpCall& call, std::int64_t) {
   constexpr std::int64_t side = 256;
+  constexpr std::int64_t most_prepared = 1 << 23;  // Elements of an operand.
   if (call["a"].numel() == 0 || call["b"].numel() == 0) return {};
   const bool is_batched = call["b"].ndim() > 2;
   const Shape leading = without_axis(call["a"].shape(), -1);
@@ -143,10 +144,15 @@ std::vector<Tiling> matmul_tilings(const OpCall& call, std::int64_t) {
     const auto calls = [=, own = letters.at(like)](const Rows& range) {
       if (is_batched) return std::vector{narrowed(flat, 'B', range)};
       const OpCall strip = narrowed(flat, own[1], range);
+      // Few rows get more columns, since the values of a small tile would seem to round alike.
+      const std::int64_t height = strip[name == "b.grad" ? "b" : "a"].size(0);
+      const std::int64_t depth =
+          name == "a.grad" ? strip["b"].size(1) : strip["a"].numel() / height;
+      const std::int64_t step =
+          std::max(side, std::min(side * side / height, most_prepared / depth));
       std::vector<OpCall> parts;
-      for (std::int64_t first = 0; first < width; first += side) {
-        parts.push_back(narrowed(strip, own[2], {{first, std::min(first + side, width)}}));
-      }
+      for (std::int64_t first = 0; first < width; first += step)
+        parts.push_back(narrowed(strip, own[2], {{first, std::min(first + step, width)}}));
       return parts;
     };
     all.push_back({is_batched ? batches : rows,
@@ -157,7 +163,7 @@ std::vector<Tiling> matmul_tilings(const OpCall& call, std::int64_t) {
   add("b.grad", "b", {call["b"].size(-2)}, call["b"].size(-1));
   if (!call.has("bias") || !call.has(upstream_name) || !call.wants("bias.grad")) return all;
   flat.wanted = {"bias.grad"};
-  all.push_back({call["bias"].shape(), side,
+  all.push_back({call["bias"].shape(), std::max(side, most_prepared / numel(leading)),
                  [=](const Rows& range) { return std::vector{narrowed(flat, 'N', range)}; }});
   return all;
 }
