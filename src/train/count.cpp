@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "comm/ring_cost.hpp"
 #include "core/indexing.hpp"
