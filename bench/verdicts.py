@@ -137,13 +137,14 @@ class Bench:
     def wants(self, *words: str) -> bool:
         return bool(re.search(self.options.only, " ".join(words)))
 
-    def ratio(self, ours: Work, peer: Work, own: Work | None = None) -> str:
-        """Of the least times, without that of the kernel's `own` run."""
-        rounds = [
-            [seconds(x) if x else 0 for x in (ours, own, peer)] for _ in range(self.options.rounds)
-        ]
-        total, kernel, theirs = map(min, zip(*rounds, strict=True))
-        return f"{(total - kernel) / theirs:.1f}"
+    def least(self, *works: Work) -> list[float]:
+        """The seconds of each. They take turns."""
+        rounds = [[seconds(work) for work in works] for _ in range(self.options.rounds)]
+        return list(map(min, zip(*rounds, strict=True)))
+
+    def ratio(self, ours: Work, peer: Work) -> str:
+        total, theirs = self.least(ours, peer)
+        return f"{total / theirs:.1f}"
 
     def op_row(self, op: str, function: Function, inputs: Tensors, dtype: str) -> list[str]:
         inputs = leaves(inputs, DTYPES[dtype])
@@ -160,22 +161,20 @@ class Bench:
             for name, x in results_of(function, leaves(inputs, torch.float64), upstream).items():
                 torch.isclose(results[name].double(), x).all()
 
-        doors: dict[str, tuple[Work, Work | None]] = {
-            "judge": (partial(goldshard.assert_correct, op, given, results), None),
-            "program": (partial(program, "op", op, "--in", files[0], "--against", files[1]), None),
-            "assert_like": (partial(assert_like, function, function, *inputs.values()), kernel),
-        }
-        peer()
-        cells = [
-            self.ratio(work, peer, own) if self.wants(op, dtype, door) else ""
-            for door, (work, own) in doors.items()
-        ]
-        return [f"`{op}`", dtype, f"{1000 * seconds(peer):.3g} ms", *cells]
+        judge, command, like, own, theirs = self.least(
+            partial(goldshard.assert_correct, op, given, results),
+            partial(program, "op", op, "--in", files[0], "--against", files[1]),
+            partial(assert_like, function, function, *inputs.values()),
+            kernel,
+            peer,
+        )
+        ratios = (f"{ours / theirs:.1f}" for ours in (judge, command, like - own))
+        return [f"`{op}`", dtype, f"{1000 * theirs:.3g} ms", *ratios]
 
     def op_rows(self) -> Iterator[list[str]]:
         for op, (function, inputs) in ops(self.options.rows, self.options.width).items():
             for dtype in self.options.dtypes.split(","):
-                if any(self.wants(op, dtype, door) for door in ("judge", "program", "assert_like")):
+                if self.wants(op, dtype):
                     yield self.op_row(op, function, inputs, dtype)
 
     def other_rows(self) -> Iterator[list[str]]:
@@ -241,7 +240,7 @@ def table(heads: list[str], words: int, rows: Iterator[list[str]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a pattern for the op, dtype and interface")
+    parser.add_argument("--only", default="", help='a pattern such as "gelu bf16|watch"')
     parser.add_argument("--rows", type=int, default=1536)
     parser.add_argument("--width", type=int, default=2048, help="a multiple of 64")
     parser.add_argument("--dtypes", default="bf16,f32")
