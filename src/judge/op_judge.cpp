@@ -68,11 +68,6 @@ bool decode_alike(Tensor& theirs, Tensor& ours) {
   return true;
 }
 
-Fields exact_sizes(const Tensor& values) {
-  const Bounded exact(values);
-  return {exact.fields().begin(), exact.fields().end()};
-}
-
 // A verdict that has only the names that do not match.
 OpVerdict take_stock(const Op& op, const NamedTensors& outputs, const TensorSource& kernel) {
   OpVerdict verdict{.advice = op.advice};
@@ -197,7 +192,7 @@ OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSou
     const DType dtype = dtype_of_verdict(name);
     const auto whole = [&, &own = name, &values = x] {
       Fields sizes = formulas.contains(own) ? formulas.extract(own).mapped()
-                                            : exact_sizes(cast(ours.value(), dtype));
+                                            : Bounded(cast(ours.value(), dtype)).fields();
       for (Tensor& field : sizes) field = reshape(field, values.shape());
       const Expectation expected = expectation_of(sizes);
       OutputVerdict found = judge_floats(

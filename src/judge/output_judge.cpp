@@ -56,8 +56,7 @@ OutputVerdict refuted(const std::string& name, Diagnosis why) {
 }
 
 Fields sizes_of(const Bounded& x, DType dtype) {
-  const Bounded sizes = bounds::stored_with_stddevs(x, dtype);
-  return {sizes.fields().begin(), sizes.fields().end()};
+  return bounds::stored_with_stddevs(x, dtype).fields();
 }
 
 Expectation expectation_of(const Fields& sizes) {

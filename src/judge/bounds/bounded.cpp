@@ -29,29 +29,39 @@ Tensor no_errors(const Shape& shape) {
   return Strided{unowned, DType::f64, shape, row_major_strides(shape)}.into_tensor();
 }
 
-// One array of zeros stands for all four kinds of error, which is how `is_exact` knows.
+// One array of zeros stands for all four kinds of error, which is how `has_only_values` knows.
 Bounded without_errors(const Tensor& values) {
   const Tensor none = no_errors(values.shape());
   return Bounded({values, none, none, none, none});
 }
 
+bool has_only_values(const Bounded::Fields& x) {
+  return std::all_of(x.begin() + 2, x.end(), [&](const Tensor& errors) {
+    return data_of<double>(errors) == data_of<double>(x[1]);
+  });
+}
+
 Number product_of(const Number& x, const Number& y) {
-  return rounded(with_errors(
+  return with_errors(
       amplified(x.value * y.value, x, y.value * y.value + y.variance, std::abs(y.value) + y.worst),
-      through(0, y, x.value, std::abs(x.value))));
+      amplified(0, y, x.value * x.value, std::abs(x.value)));
+}
+
+// A step that rounds its result as an f32 operation.
+template <class F>
+Bounded step(const Bounded& x, F f) {
+  return x.map(f).rounded();
 }
 
 // Kernels take 2 to the power of a rounded x · log2(e). `slope(x, exp(x), by)` is that of the chord
 // from x to x + by.
 template <class Slope>
 Bounded exp_with(const Bounded& x, Slope slope) {
-  return x.map([slope](const Number& n) {
+  return step(x.rounded(), [slope](const Number& power) {
     // exp(-1e4) is 0 too, and its errors are no NaN.
-    const Number power =
-        rounded({n.value == -HUGE_VAL ? -1e4 : n.value, n.worst, n.variance, n.in_row, n.in_all});
-    const double value = exponential(power.value);
-    return rounded(through(value, power, slope(power.value, value, reach(power)),
-                           slope(power.value, value, power.worst)));
+    const double at = power.value == -HUGE_VAL ? -1e4 : power.value;
+    const double value = exponential(at);
+    return through(value, power, slope(at, value, reach(power)), slope(at, value, power.worst));
   });
 }
 
@@ -75,21 +85,64 @@ Bounded::Fields Bounded::fresh_fields(const Shape& shape) {
 }
 
 Bounded::Numbers Bounded::numbers() const {
-  Numbers all{};
+  Numbers all{.due = due_};
   std::transform(fields_.begin(), fields_.end(), all.fields.begin(),
                  [](const Tensor& x) { return data_of<double>(x); });
   return all;
 }
 
 bool Bounded::is_exact() const {
-  const auto all = numbers().fields;
-  if (all[1] == all[2] && all[1] == all[3] && all[1] == all[4]) return true;
-  return std::all_of(all[1], all[1] + numel(shape()), [](double worst) { return worst == 0; });
+  if (due_ != Roundings()) return false;
+  const double* worst = data_of<double>(fields_[1]);
+  return has_only_values(fields_) ||
+         std::all_of(worst, worst + numel(shape()), [](double each) { return each == 0; });
+}
+
+bool Bounded::may_share_in_rows() const {
+  return data_of<double>(fields_[3]) != shared_zeros.data();
+}
+
+Bounded Bounded::settled() const {
+  return due_ == Roundings() ? *this : map(std::identity());
+}
+
+std::vector<Tensor> Bounded::fields() const {
+  const Fields all = settled().fields_;
+  return {all.begin(), all.end()};
+}
+
+Tensor Bounded::worst() const {
+  return due_ == Roundings() ? fields_[1] : tensor([](const Number& n) { return n.worst; });
+}
+
+Tensor Bounded::variance() const {
+  return due_ == Roundings() ? fields_[2] : tensor([](const Number& n) { return n.variance; });
+}
+
+Tensor Bounded::in_all() const {
+  return due_ == Roundings() ? fields_[4] : tensor([](const Number& n) { return n.in_all; });
+}
+
+Bounded Bounded::rounded(Rounding by, double alike) const {
+  Bounded later = *this;
+  later.due_ = due_.then(Roundings::one(by, alike));
+  return later;
+}
+
+Bounded Bounded::with_value(const Tensor& value) const {
+  Bounded other = *this;
+  other.fields_[0] = contiguous(value);
+  return other;
 }
 
 Bounded Bounded::viewed(const std::function<Tensor(const Tensor&)>& view) const {
-  if (is_exact()) return without_errors(view(value()));
-  return Bounded({view(value()), view(worst()), view(variance()), view(in_row()), view(in_all())});
+  Bounded moved = without_errors(contiguous(view(value())));
+  moved.due_ = due_;
+  for (std::size_t i = 1; i < fields_.size() && !has_only_values(fields_); ++i) {
+    if (data_of<double>(fields_[i]) != shared_zeros.data())
+      moved.fields_[i] = contiguous(view(fields_[i]));
+  }
+  return moved;
 }
 
 OneOfBlocks::OneOfBlocks(double count) : outer_(std::exchange(blocks_in_the_whole, count)) {}
@@ -127,40 +180,40 @@ double chance_of_equals(const Tensor& x, DType dtype) {
   constexpr std::int64_t enough = 2048;
   const std::int64_t count = x.numel();
   const std::int64_t stride = count / enough | 1;
-  const double* values = data_of<double>(x);
   // By their bits. Clearing only those that were met is much quicker than clearing all.
-  thread_local std::vector<std::uint16_t> seen(1 << 15);
-  std::vector<std::uint16_t> met;
-  met.reserve(2 * enough);
-  double pairs = 0;
-  double sampled = 0;
+  thread_local std::vector<std::uint16_t> counts(1 << 15);
+  std::uint16_t* seen = counts.data();
+  std::array<double, 2 * enough> sizes;
+  std::int64_t sampled = 0;
   std::int64_t passes = 0;
-  for (; passes < stride && 2 * sampled < enough; ++passes) {
-    for (std::int64_t i = passes; i < count; i += stride) {
-      const double size = std::abs(values[i]);
-      if (size == 0 || !std::isfinite(size)) continue;
-      met.push_back(visit_float(
-          dtype, [=]<class T>(T) -> std::uint16_t { return bits_of(round_to<T>(size)); }));
-      pairs += 2.0 * seen[met.back()]++;
-      ++sampled;
+  for (const double* values = data_of<double>(x); passes < stride && 2 * sampled < enough; ++passes) {
+    for (std::int64_t i = passes; i < count && sampled < std::ssize(sizes); i += stride) {
+      sizes[sampled] = std::abs(values[i]);
+      sampled += sizes[sampled] > 0 && sizes[sampled] < HUGE_VAL ? 1 : 0;
     }
   }
-  for (const std::uint16_t bits : met) seen[bits] = 0;
+  std::array<std::uint16_t, 2 * enough> met;
+  visit_float(dtype, [&]<class T>(T) {
+    for_each_index({0, sampled}, [from = sizes.data(), to = met.data()](std::int64_t i) {
+      to[i] = static_cast<std::uint16_t>(bits_of(round_to<T>(from[i])));
+    });
+  });
+  std::int64_t pairs = 0;
+  for (std::int64_t i = 0; i < sampled; ++i) pairs += seen[met[i]]++;
+  for (std::int64_t i = 0; i < sampled; ++i) seen[met[i]] = 0;
   if (sampled < 2) return 1;
-  const double all = sampled * static_cast<double>(stride) / static_cast<double>(passes);
-  return (1 + (all - 1) * pairs / (sampled * (sampled - 1))) / all;
+  const double all = static_cast<double>(sampled * stride) / static_cast<double>(passes);
+  const double share = static_cast<double>(2 * pairs) / static_cast<double>(sampled * (sampled - 1));
+  return (1 + (all - 1) * share) / all;
 }
 
 Bounded stored(const Bounded& x, DType dtype) {
-  return x.map([by = storing(dtype), alike = chance_of_equals(x.value(), dtype)](const Number& n) {
-    return rounded(n, by, alike);
-  });
+  return x.rounded(storing(dtype), chance_of_equals(x.value(), dtype));
 }
 
 Bounded stored_with_stddevs(const Bounded& x, DType dtype) {
-  return x.map([by = storing(dtype), alike = chance_of_equals(x.value(), dtype)](Number n) {
+  return stored(x, dtype).map([](const Number& n) {
     const auto known = [](double error) { return error > 0 ? error : 0; };
-    n = rounded(n, by, alike);
     return Number{n.value, known(n.worst), std::sqrt(known(n.variance)), std::sqrt(known(n.in_row)),
                   std::sqrt(known(n.in_all))};
   });
@@ -181,7 +234,7 @@ Bounded exactly(const Bounded& x) {
 }
 
 Bounded error_of(const Bounded& x) {
-  return Bounded({no_errors(x.shape()), x.worst(), x.variance(), x.in_row(), x.in_all()});
+  return x.map([](const Number& n) { return with_errors({}, n); });
 }
 
 bool is_tame(const Bounded& x, double limit) {
@@ -197,38 +250,45 @@ Bounded with_errors(const Bounded& a, const Bounded& b) {
 }
 
 Bounded operator+(const Bounded& a, const Bounded& b) {
-  return zip(a, b, [](Number x, const Number& y) {
+  if (a.is_exact() && b.is_exact()) return Bounded(a.value() + b.value()).rounded();
+  const auto add = [](Number x, const Number& y) {
     x.value += y.value;
-    return rounded(with_errors(x, y));
-  });
+    return with_errors(x, y);
+  };
+  return zip(a, b, add).rounded();
 }
 
 Bounded operator-(const Bounded& a, const Bounded& b) {
-  return zip(a, b, [](Number x, const Number& y) {
+  if (a.is_exact() && b.is_exact()) return Bounded(a.value() - b.value()).rounded();
+  const auto subtract = [](Number x, const Number& y) {
     x.value -= y.value;
-    return rounded(with_errors(x, y));
-  });
+    return with_errors(x, y);
+  };
+  return zip(a, b, subtract).rounded();
 }
 
 Bounded operator-(const Bounded& x) {
-  return Bounded({-x.value(), x.worst(), x.variance(), x.in_row(), x.in_all()});
+  return x.with_value(-x.value());
 }
 
 Bounded operator*(const Bounded& a, const Bounded& b) {
-  // With an exact factor, the compiler drops half of the work.
-  if (a.is_exact() && !b.is_exact()) return b * a;
+  if (a.is_exact()) return b.is_exact() ? Bounded(a.value() * b.value()).rounded() : b * a;
   if (!b.is_exact())
-    return zip(a, b, [](const Number& x, const Number& y) { return product_of(x, y); });
-  return zip(a, b, [](const Number& x, const Number& y) { return product_of(x, {y.value}); });
+    return zip(a, b, [](const Number& x, const Number& y) { return product_of(x, y); }).rounded();
+  const auto scale = [](const Number& x, const Number& y) {
+    return amplified(x.value * y.value, x, y.value * y.value, std::abs(y.value));
+  };
+  return zip(a, b, scale).rounded();
 }
 
 Bounded operator/(const Bounded& a, const Bounded& b) {
-  return zip(a, b, [](const Number& x, const Number& y) {
+  const auto divide = [](const Number& x, const Number& y) {
     const double value = x.value / y.value;
     const auto over = [&](double by) { return 1 / at_least(std::abs(y.value) - by, 0); };
     const Number both = with_errors(x, through(0, y, value, std::abs(value)));
-    return rounded(through(value, both, over(reach(y)), over(y.worst)));
-  });
+    return through(value, both, over(reach(y)), over(y.worst));
+  };
+  return zip(a, b, divide).rounded();
 }
 
 Bounded select(const Tensor& condition, const Bounded& a, const Bounded& b) {
@@ -246,16 +306,14 @@ Bounded select(const Tensor& condition, const Bounded& a, const Bounded& b) {
 }
 
 Bounded square(const Bounded& x) {
-  return x.map([](const Number& n) {
+  return step(x, [](const Number& n) {
     const double slope = 2 * std::abs(n.value);
-    return rounded(through(n.value * n.value, n, slope + reach(n), slope + n.worst));
+    return through(n.value * n.value, n, slope + reach(n), slope + n.worst);
   });
 }
 
 Bounded sqrt(const Bounded& x) {
-  return x.map([](const Number& n) {
-    return rounded(monotonic([](double v) { return std::sqrt(v); }, n, 0));
-  });
+  return step(x, [](const Number& n) { return monotonic([](double v) { return std::sqrt(v); }, n, 0); });
 }
 
 Bounded exp(const Bounded& x) {
@@ -266,57 +324,55 @@ Bounded exp(const Bounded& x) {
 }
 
 Bounded log(const Bounded& x) {
-  return x.map([](const Number& n) {
-    return rounded(monotonic([](double v) { return std::log(v); }, n, 0));
-  });
+  return step(x, [](const Number& n) { return monotonic([](double v) { return std::log(v); }, n, 0); });
 }
 
 Bounded tanh(const Bounded& x) {
-  return x.map([](const Number& n) {
-    return rounded(rounded(monotonic([](double v) { return hyperbolic_tangent(v); }, n)), near_one);
+  return step(x, [](const Number& n) {
+    return rounded(monotonic([](double v) { return hyperbolic_tangent(v); }, n), near_one);
   });
 }
 
 Bounded erf(const Bounded& x) {
-  if (is_tame(x, 1.0 / 16)) {
-    // The steeper chord is that towards 0, and a short one has the slope of its middle.
-    const Tensor values = x.tensor([](const Number& n) { return std::erf(n.value); });
-    return {x.shape(), [all = x.numbers(), value = data_of<double>(values)](std::int64_t i) {
-              const Number n = all[i];
-              const auto slope_over = [&](double by) {
-                const double middle = std::abs(n.value) - by / 2;
-                return 2 * std::numbers::inv_sqrtpi * exponential(-middle * middle);
-              };
-              return rounded(
-                  rounded(through(value[i], n, slope_over(reach(n)), slope_over(n.worst))),
-                  near_one);
-            }};
+  if (!is_tame(x, 1.0 / 16)) {
+    return step(x, [](const Number& n) {
+      return rounded(monotonic([](double v) { return std::erf(v); }, n), near_one);
+    });
   }
-  return x.map([](const Number& n) {
-    return rounded(rounded(monotonic([](double v) { return std::erf(v); }, n)), near_one);
-  });
+  // The steeper chord is that towards 0, and a short one has the slope of its middle.
+  const Tensor values = x.tensor([](const Number& n) { return std::erf(n.value); });
+  const auto element = [all = x.numbers(), value = data_of<double>(values)](std::int64_t i) {
+    const Number n = all[i];
+    const auto slope_over = [&](double by) {
+      const double middle = std::abs(n.value) - by / 2;
+      return 2 * std::numbers::inv_sqrtpi * exponential(-middle * middle);
+    };
+    return rounded(through(value[i], n, slope_over(reach(n)), slope_over(n.worst)), near_one);
+  };
+  return Bounded(x.shape(), element).rounded();
 }
 
 Bounded sin(const Bounded& x) {
-  return x.map([](const Number& n) { return rounded(through(std::sin(n.value), n, 1, 1)); });
+  return step(x, [](const Number& n) { return through(std::sin(n.value), n, 1, 1); });
 }
 
 Bounded cos(const Bounded& x) {
-  return x.map([](const Number& n) { return rounded(through(std::cos(n.value), n, 1, 1)); });
+  return step(x, [](const Number& n) { return through(std::cos(n.value), n, 1, 1); });
 }
 
 Bounded inverse_root(const Bounded& x, double least) {
-  return x.map([=](const Number& n) {
-    return rounded(monotonic([](double v) { return 1 / std::sqrt(v); }, n, least),
-                   {2 * operation.unit, operation.floor});
-  });
+  const auto root = [=](const Number& n) {
+    return monotonic([](double v) { return 1 / std::sqrt(v); }, n, least);
+  };
+  return x.map(root).rounded({2 * operation.unit, operation.floor});
 }
 
 Bounded transpose(const Bounded& x, int axis_a, int axis_b) {
-  Bounded moved =
+  const Bounded moved =
       x.viewed([=](const Tensor& t) { return goldshard::transpose(t, axis_a, axis_b); });
   const auto last = std::ssize(x.shape()) - 1;
-  if (axis_a != -1 && axis_b != -1 && axis_a != last && axis_b != last) return moved;
+  const bool keeps_rows = axis_a != -1 && axis_b != -1 && axis_a != last && axis_b != last;
+  if (keeps_rows || !moved.may_share_in_rows()) return moved;
   return Bounded(
       {moved.value(), moved.worst(), moved.variance(), no_errors(moved.shape()), moved.in_all()});
 }
@@ -330,14 +386,20 @@ Bounded slice(const Bounded& x, int axis, Range range) {
 }
 
 Bounded concatenate(const std::vector<Bounded>& parts, int axis) {
-  Bounded::Fields all;
-  for (std::size_t i = 0; i < all.size(); ++i) {
-    std::vector<Tensor> pieces;
-    pieces.reserve(parts.size());
-    for (const Bounded& part : parts) pieces.push_back(part.fields()[i]);
-    all[i] = goldshard::concatenate(pieces, axis);
+  const bool round_alike = std::all_of(parts.begin(), parts.end(), [&](const Bounded& part) {
+    return part.due_ == parts[0].due_ || numel(part.shape()) == 0;
+  });
+  std::array<std::vector<Tensor>, 5> pieces;
+  for (const Bounded& part : parts) {
+    const Bounded own = round_alike ? part : part.settled();
+    for (std::size_t i = 0; i < pieces.size(); ++i) pieces[i].push_back(own.fields_[i]);
   }
-  return Bounded(all);
+  Bounded::Fields fields;
+  for (std::size_t i = 0; i < pieces.size(); ++i)
+    fields[i] = goldshard::concatenate(pieces[i], axis);
+  Bounded all(fields);
+  if (round_alike) all.due_ = parts[0].due_;
+  return all;
 }
 
 }  // namespace goldshard::bounds

@@ -10,7 +10,7 @@
 
 #include "core/parallel_for.hpp"
 #include "core/vectorized.hpp"
-#include "judge/bounds/roundings.hpp"
+#include "judge/bounds/number.hpp"
 #include "tensor/strided.hpp"
 
 // Running error analysis (Higham, Accuracy and Stability of Numerical Algorithms, section 3.3),
@@ -19,26 +19,18 @@
 // the rules.
 namespace goldshard::bounds {
 
-/// A true value, and what is known of a correct kernel's error in it.
-struct Number {
-  double value = 0;
-  double worst = 0;
-  double variance = 0;
-  /// The parts of the variance that may be one error for the whole row, and for the whole tensor.
-  double in_row = 0;
-  double in_all = 0;
-};
-
-/// A tensor of those. Rows lie along the last axis. Each field is an array of its own, so that
-/// loops over them vectorize.
+/// A tensor of `Number`s. Rows lie along the last axis. Each field is an array of its own, so that
+/// loops over them vectorize. Roundings are applied only as the elements are read, so they take no
+/// pass over memory.
 class Bounded {
  public:
   /// Reads the elements of a `Bounded` that is still alive, in row-major order.
   struct Numbers {
     std::array<const double*, 5> fields;
+    Roundings due;
 
     [[nodiscard]] Number operator[](std::int64_t i) const {
-      return {fields[0][i], fields[1][i], fields[2][i], fields[3][i], fields[4][i]};
+      return due({fields[0][i], fields[1][i], fields[2][i], fields[3][i], fields[4][i]});
     }
   };
   /// In the order of `Number`'s fields: f64 tensors of one shape.
@@ -82,12 +74,19 @@ class Bounded {
   [[nodiscard]] Numbers numbers() const;
   /// Whether no element has an error.
   [[nodiscard]] bool is_exact() const;
-  [[nodiscard]] const Fields& fields() const { return fields_; }
+  /// If not, all of `in_row` is 0.
+  [[nodiscard]] bool may_share_in_rows() const;
+  [[nodiscard]] std::vector<Tensor> fields() const;
   [[nodiscard]] Tensor value() const { return fields_[0]; }
-  [[nodiscard]] Tensor worst() const { return fields_[1]; }
-  [[nodiscard]] Tensor variance() const { return fields_[2]; }
+  [[nodiscard]] Tensor worst() const;
+  [[nodiscard]] Tensor variance() const;
   [[nodiscard]] Tensor in_row() const { return fields_[3]; }
-  [[nodiscard]] Tensor in_all() const { return fields_[4]; }
+  [[nodiscard]] Tensor in_all() const;
+
+  /// After one more rounding.
+  [[nodiscard]] Bounded rounded(Rounding by = operation, double alike = 1) const;
+  /// The same errors, with values of the same sizes.
+  [[nodiscard]] Bounded with_value(const Tensor& value) const;
 
   /// `f` of each element, as a `T`.
   template <class T = double, class F>
@@ -104,13 +103,18 @@ class Bounded {
   [[nodiscard]] Bounded map(F f) const {
     return {shape(), [f, x = numbers()](std::int64_t i) { return f(x[i]); }};
   }
-  /// Applies something that only moves elements.
+  /// The same numbers, with no roundings due.
+  [[nodiscard]] Bounded settled() const;
+  /// Applies something that only moves elements. Zeros that it adds are exact if this is settled.
   [[nodiscard]] Bounded viewed(const std::function<Tensor(const Tensor&)>& view) const;
 
  private:
+  friend Bounded concatenate(const std::vector<Bounded>& parts, int axis);
+
   static Fields fresh_fields(const Shape& shape);
 
   Fields fields_;
+  Roundings due_;
 };
 
 /// While it lives, this thread's formulas are of one block of rows among `count`. An error that a
@@ -173,11 +177,5 @@ class OneOfBlocks {
 /// Whether no element's worst case reaches `limit`, even after one more f32 operation. Short series
 /// then serve for the slopes of functions.
 [[nodiscard]] bool is_tame(const Bounded& x, double limit);
-
-/// How far an error reaches: so far that nothing beyond needs a thought.
-[[nodiscard]] inline double reach(const Number& x) {
-  const double likely = 5 * std::sqrt(x.variance);
-  return likely < x.worst ? likely : x.worst;
-}
 
 }  // namespace goldshard::bounds

@@ -13,6 +13,8 @@ struct Rounding {
   double unit;
   double floor = 0;
 
+  bool operator==(const Rounding&) const = default;
+
   /// Of the error that `count` of them add to a value of this size. Each is uniform in its bounds.
   [[nodiscard]] double error_stddev(double size, double count = 1) const {
     return std::sqrt(count / 3) * (unit * std::abs(size) + floor);

@@ -15,11 +15,10 @@ inline double at_least(double x, double least) {
   return x < least ? least : x;
 }
 
-// A factor of 0 leaves no error, however large that was.
+// Of two sizes. A factor of 0 leaves no error, however large that was.
 inline double times(double factor, double error) {
   const double product = factor * error;
-  const double unless_exact = error == 0 ? 0 : product;
-  return factor == 0 ? 0 : unless_exact;
+  return product > 0 ? product : 0;
 }
 
 // `value`, with the variances of `x` times `gain`, and its worst case times `steepest`.
@@ -28,22 +27,16 @@ inline Number amplified(double value, const Number& x, double gain, double steep
           times(gain, x.in_all)};
 }
 
-// `value`, with the errors of `x` times a slope. The worst case may see a steeper one.
+// `value`, with the errors of `x` times a slope. The worst case may see a steeper one. A slope that
+// is NaN counts as infinite.
 inline Number through(double value, const Number& x, double slope, double steepest) {
-  return amplified(value, x, slope * slope, steepest);
+  const auto known = [](double size) { return size < HUGE_VAL ? size : HUGE_VAL; };
+  return amplified(value, x, known(slope * slope), known(steepest));
 }
 
 inline Number with_errors(const Number& a, const Number& b) {
   return {a.value, a.worst + b.worst, a.variance + b.variance, a.in_row + b.in_row,
           a.in_all + b.in_all};
-}
-
-// `alike` is the chance that two elements make the same error. The errors of f32 operations may be
-// those of an approximation, which lean to one side.
-inline Number rounded(const Number& x, Rounding by = operation, double alike = 1) {
-  const double worst = by.unit * (std::abs(x.value) + x.worst) + by.floor;
-  const double stddev = by.error_stddev(std::abs(x.value) + std::sqrt(x.variance));
-  return with_errors(x, {0, worst, stddev * stddev, 0, alike * stddev * stddev});
 }
 
 template <class F>

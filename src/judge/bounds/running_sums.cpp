@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <tuple>
 
 #include <goldshard/tensor/views.hpp>
 
@@ -57,21 +58,33 @@ Number total_from(const Known& known, bool is_along_a_row, double sums, const Su
 
 Bounded sums_of_rows(const Bounded& x, std::int64_t width, const Shape& result,
                      const SumForm& form) {
+  constexpr std::int64_t at_once = 4;  // A sum in order waits for each addition, so several go together.
   std::vector<Known> sums(numel(result));
-  parallel_for(std::ssize(sums), 1 + elementwise_grain / (width + 1), [&](Range rows) {
-    for (std::int64_t row = rows.begin; row < rows.end; ++row) {
-      const auto term = [all = x.numbers(), first = row * width](std::int64_t i) {
-        return all[first + i];
-      };
-      const auto totals = totals_of<at::count, 0>(
-          width, [term](std::int64_t i) { return addends_of<true>(term(i)); });
-      double value = 0;
-      double peak = 0;
-      float in_order = 0;
-      for (std::int64_t i = 0; i < width; ++i) advance(term(i).value, value, peak, in_order);
-      const std::array<double, 4> rest{static_cast<double>(width), value, peak, in_order};
-      std::copy(rest.begin(), rest.end(),
-                std::copy(totals.begin(), totals.end(), sums[row].begin()));
+  const Bounded::Numbers all = x.numbers();
+  const auto add_up = [&](std::int64_t row, auto shares_in_rows) {
+    const auto totals = totals_of<at::count, 0>(width, [=](std::int64_t i) {
+      Number term = all[row * width + i];
+      if constexpr (!shares_in_rows) term.in_row = 0;  // That saves a root.
+      return addends_of<true>(term);
+    });
+    *std::copy(totals.begin(), totals.end(), sums[row].begin()) = static_cast<double>(width);
+  };
+  parallel_for(std::ssize(sums), at_once * (1 + elementwise_grain / at_once / (width + 1)), [&](Range rows) {
+    for (std::int64_t first = rows.begin; first < rows.end; first += at_once) {
+      std::array<const double*, at_once> terms{};
+      for (std::int64_t k = 0; k < at_once; ++k)
+        terms[k] = all.fields[0] + std::min(first + k, rows.end - 1) * width;
+      std::array<double, at_once> value{};
+      std::array<double, at_once> peak{};
+      std::array<float, at_once> in_order{};
+      for (std::int64_t i = 0; i < width; ++i) {
+        for (std::int64_t k = 0; k < at_once; ++k) advance(terms[k][i], value[k], peak[k], in_order[k]);
+      }
+      for (std::int64_t k = 0, row = first; k < at_once && row < rows.end; ++k, ++row) {
+        x.may_share_in_rows() ? add_up(row, std::true_type()) : add_up(row, std::false_type());
+        std::tie(sums[row][at::value], sums[row][at::peak], sums[row][at::in_order]) =
+            std::tie(value[k], peak[k], in_order[k]);
+      }
     }
   });
   return {result, [&, among = OneOfBlocks::elements(result)](std::int64_t i) {
@@ -101,8 +114,11 @@ void RunningSums::add(Range sums, Bounded::Numbers terms, std::int64_t first, bo
 
 void RunningSums::add_rows(const Bounded& terms) {
   const std::int64_t size = numel(shape_);
-  for (std::int64_t row = 0; row < terms.shape()[0]; ++row)
-    add({0, size}, terms.numbers(), row * size, true);
+  constexpr std::int64_t in_cache = 128;
+  for (std::int64_t first = 0; first < size; first += in_cache) {
+    for (std::int64_t row = 0; row < terms.shape()[0]; ++row)
+      add({first, std::min(first + in_cache, size)}, terms.numbers(), row * size + first, true);
+  }
 }
 
 Bounded RunningSums::totals(const SumForm& form) const {

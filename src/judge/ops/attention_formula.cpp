@@ -248,7 +248,7 @@ class Formula {
 
   [[nodiscard]] Bounded over_all_keys(const Bounded& x, Range seen) const {
     const auto none = [&](std::int64_t keys) { return zeros({x.shape()[0], keys}, DType::f64); };
-    return x.viewed([&](const Tensor& t) {
+    return x.settled().viewed([&](const Tensor& t) {
       return concatenate({none(seen.begin), t, none(at_.scores[3] - seen.end)}, 1);
     });
   }

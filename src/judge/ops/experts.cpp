@@ -169,7 +169,7 @@ Results experts_formula(const OpCall& call) {
     Bounded all = concatenate(std::exchange(each, {}));
     const bool is_of_tokens = name == "out" || name == "x.grad";
     if (is_of_tokens || name == "weights.grad")
-      all = all.viewed([&](const Tensor& sorted) { return slots.by_token(sorted); });
+      all = all.settled().viewed([&](const Tensor& sorted) { return slots.by_token(sorted); });
     results.emplace(name, is_of_tokens
                               ? sum(all, 1, form)
                               : reshape(all, call[name.substr(0, name.find('.'))].shape()));
