@@ -72,7 +72,7 @@ template <std::size_t sums, std::size_t maxima, class Terms>
     std::array<std::array<double, lanes>, sums + maxima> all{};
     const auto add = [&](std::int64_t first, std::int64_t lane) {
       const std::array<double, sums + maxima> more = own(first + lane);
-#pragma GCC unroll 16
+#pragma GCC unroll 32
       for (std::size_t k = 0; k < more.size(); ++k) all[k][lane] = join(k, all[k][lane], more[k]);
     };
     std::int64_t first = 0;

@@ -165,7 +165,7 @@ OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSou
   OpCall rest = call;
   for (const auto& [name, x] : theirs) rest.wanted.insert(name);
   Screened screened = screen(op, rest, theirs, outputs, dtype_of_verdict);
-  std::map<std::string, Fields> formulas = std::move(screened.sums);
+  std::map<std::string, Fields> formulas = std::move(screened.sizes);
   std::erase_if(rest.wanted, [&](const std::string& name) {
     return screened.passed.contains(name) || formulas.contains(name);
   });
@@ -208,6 +208,8 @@ OpVerdict judge(const Op& op, OpCall call, NamedTensors outputs, const TensorSou
         screened.passed.contains(name) ? verdict_on(name, x, stored_like(x, ours.value(), dtype),
                                                     dtype, screened.passed.at(name))
                                        : whole());
+    found.mismatch.resolution =
+        std::max(found.mismatch.resolution, screened.least_resolutions[name]);
     if (op.demands_bits) demand_bits(found, x, ours.value());
     if (!call.settings.allowed.contains(cause::narrow_result))
       demand_dtype(found, x.dtype(), least_dtype(call, name, ours ? ours->dtype() : DType::f32));

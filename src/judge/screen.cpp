@@ -1,13 +1,13 @@
 // Most results are right, and to show that takes much less than to explain a failure. This can only
 // pass a result. Whatever it doubts is judged again, whole.
 //
-// 1. Rows that have our own bits are right, and need no formula. In 16 bits, most rows of a careful
-// kernel have them.
+// 1. Rows that have our own bits are right, and need no formula. In 16 bits, most rows of a
+//    careful kernel have them.
 // 2. The formula's other rows go to the tests while they are in cache, and are then dropped.
-// 3. Telltale mistakes are made only on a sample of rows in the middle. If those alone are far from
-// a mistake, beside the errors of all rows, the result cannot be like it.
-// 4. A matrix product leaves out the two further products that only widen its tolerance. A result
-// within less is right, and the sample gives its resolution.
+// 3. Telltale mistakes are made only on a sample of rows in the middle. If those alone are far
+//    from a mistake, beside the errors of all rows, the result cannot be like it.
+// 4. Matrix products leave out the further products that only widen their tolerance. A result
+//    within less is right, and a sample with the whole tolerance gives its resolution.
 
 #include "judge/screen.hpp"
 
@@ -76,11 +76,33 @@ class Screen {
     for (const auto& [name, x] : kernel) kernel_[name] = contiguous(x);
   }
 
+  // For an op without tiles.
+  void add_whole(Screened& found) const {
+    const auto resolutions = [&](bool understates) {
+      OpCall probe = call_;
+      probe.is_probe = true;
+      probe.placement.sums.understates = understates;
+      std::map<std::string, double> all;
+      for (const auto& [name, sizes] : formula_in_tiles(op_, probe, finish_))
+        all[name] = mismatch(sizes[0], expectation_of(sizes)).resolution;
+      return all;
+    };
+    const std::map<std::string, double> quick = resolutions(true);
+    const std::map<std::string, double> in_full = resolutions(false);
+    if (quick.empty()) return;
+    for (const auto& [name, sizes] : formula_in_tiles(op_, call_, finish_)) {
+      const Tensor& actual = kernel_.at(name);
+      if (actual.shape() != sizes[0].shape() || quick.at(name) == 0) continue;
+      const Mismatch own = mismatch(actual, expectation_of(sizes));
+      const double resolution = own.resolution * std::max(in_full.at(name) / quick.at(name), 1.0);
+      if (own.fails() || !(resolution < 0.5)) continue;
+      found.sizes[name] = sizes;
+      found.least_resolutions[name] = resolution;
+    }
+  }
+
   // `quick` has the same rows as `tiling`, and may understate their errors.
   void add(const Tiling& tiling, const Tiling& quick, Screened& found) const {
-    const Finish finish = [&](const std::string& name, const Bounded& x) {
-      return sizes_of(x, dtype_of_(name));
-    };
     const std::int64_t rows = numel(tiling.rows);
     const std::int64_t few = std::min(ceil_div(rows, 32), tiling.at_once);
     const Range sample{(rows - few) / 2, (rows + few) / 2};
@@ -93,7 +115,7 @@ class Screen {
       return wrong.empty() ? Distances() : Distances(actual, right, right, dtype);
     };
     bool has_sums = false;
-    for (const Strip& strip : strips_of(op_, tiling, {sample}, finish)) {
+    for (const Strip& strip : strips_of(op_, tiling, {sample}, finish_)) {
       has_sums = has_sums || tiling.sums.contains(strip.name);
       if (tiling.sums.contains(strip.name)) continue;
       const Tensor& whole = kernel_.at(strip.name);
@@ -123,7 +145,7 @@ class Screen {
       };
     };
     const Rows open = has_sums ? Rows{{0, rows}} : rows_to_judge(names_in(results), rows, sample);
-    found.sums.merge(for_each_strip(op_, call_, quick, open, finish, measure));
+    found.sizes.merge(for_each_strip(op_, call_, quick, open, finish_, measure));
     for (auto& [name, result] : results) {
       Mismatch all = stored_as(result.tests.finish(), dtype_of_(name));
       if (call_.placement.sums.understates)
@@ -172,6 +194,9 @@ class Screen {
   NamedTensors kernel_;
   const NamedTensors& ours_;
   const DTypeOf& dtype_of_;
+  Finish finish_ = [this](const std::string& name, const Bounded& x) {
+    return sizes_of(x, dtype_of_(name));
+  };
 };
 
 }  // namespace
@@ -181,11 +206,11 @@ Screened screen(const Op& op, OpCall call, const NamedTensors& kernel, const Nam
   const auto is_large = [](const auto& named) { return named.second.numel() >= least_sampled; };
   if (std::none_of(kernel.begin(), kernel.end(), is_large) || !op.codes.empty()) return {};
   const std::vector<Tiling> in_full = tilings_of(op, call);
-  if (in_full.empty()) return {};
-  call.placement.sums.understates = op.name == "matmul";
+  call.placement.sums.understates = op.can_understate;
   const std::vector<Tiling> quick = tilings_of(op, call);
   const Screen each(op, call, kernel, ours, dtype_of);
   Screened found;
+  if (op.can_understate && op.tilings == nullptr) each.add_whole(found);
   for (std::size_t k = 0; k < quick.size(); ++k) each.add(in_full[k], quick[k], found);
   return found;
 }

@@ -9,8 +9,10 @@ namespace goldshard {
 struct Screened {
   /// Of those that plainly pass.
   std::map<std::string, Mismatch> passed = {};
-  /// The `sizes_of` sums over the rows, which are small.
-  std::map<std::string, Fields> sums = {};
+  /// The `sizes_of` results that are small beside the work: sums over the rows, and attention's.
+  std::map<std::string, Fields> sizes = {};
+  /// For those of them that are understated.
+  std::map<std::string, double> least_resolutions = {};
 };
 
 /// The dtype in which a result is judged.

@@ -59,7 +59,7 @@ TEST_CASE("the screen finds what the tests of a whole tensor find") {
                                {"weight", noise({width}, "weight")},
                                {"out.grad", noise({rows, width}, "dy")}});
   const Screened found = norm.screened(norm.ours);
-  CHECK(found.sums.contains("weight.grad"));
+  CHECK(found.sizes.contains("weight.grad"));
   for (const char* name : {"out", "x.grad"}) {
     const Mismatch whole = norm.thoroughly(name, norm.ours.at(name));
     CHECK(found.passed.at(name).worst == whole.worst);

@@ -44,13 +44,13 @@ bool has_only_values(const Bounded::Fields& x) {
 Number product_of(const Number& x, const Number& y) {
   return with_errors(
       amplified(x.value * y.value, x, y.value * y.value + y.variance, std::abs(y.value) + y.worst),
-      amplified(0, y, x.value * x.value, std::abs(x.value)));
+      through(0, y, x.value, std::abs(x.value)));
 }
 
 // A step that rounds its result as an f32 operation.
 template <class F>
 Bounded step(const Bounded& x, F f) {
-  return x.map(f).rounded();
+  return x.carried(f).rounded();
 }
 
 // Kernels take 2 to the power of a rounded x · log2(e). `slope(x, exp(x), by)` is that of the chord
@@ -79,9 +79,9 @@ Bounded::Bounded(const Fields& fields)
     : fields_{contiguous(fields[0]), contiguous(fields[1]), contiguous(fields[2]),
               contiguous(fields[3]), contiguous(fields[4])} {}
 
-Bounded::Fields Bounded::fresh_fields(const Shape& shape) {
+Bounded::Fields Bounded::fresh_fields(const Shape& shape, bool shares_in_rows) {
   const auto fresh = [&] { return uninitialized(shape, DType::f64); };
-  return {fresh(), fresh(), fresh(), fresh(), fresh()};
+  return {fresh(), fresh(), fresh(), shares_in_rows ? fresh() : no_errors(shape), fresh()};
 }
 
 Bounded::Numbers Bounded::numbers() const {
@@ -103,7 +103,7 @@ bool Bounded::may_share_in_rows() const {
 }
 
 Bounded Bounded::settled() const {
-  return due_ == Roundings() ? *this : map(std::identity());
+  return due_ == Roundings() ? *this : carried(std::identity());
 }
 
 std::vector<Tensor> Bounded::fields() const {
@@ -162,10 +162,14 @@ Bounded shared(const Bounded& x, const Shape& shape) {
   double sources = own.empty() ? 1 : OneOfBlocks::elements(own);
   if (own.size() > 1 && numel(without_axis(own, -1)) < numel(without_axis(shape, -1)))
     sources /= static_cast<double>(*std::max_element(own.begin(), own.end() - 1));
-  return x.map([=](Number n) {
-    if (fills_rows) n.in_row = n.variance;
-    n.in_all = std::max(n.in_all, n.variance / sources);
+  const auto among_all = [share = 1 / sources](Number n) {
+    n.in_all = std::max(n.in_all, n.variance * share);
     return n;
+  };
+  if (!fills_rows) return x.carried(among_all);
+  return x.map([=](Number n) {
+    n.in_row = n.variance;
+    return among_all(n);
   });
 }
 
@@ -186,7 +190,8 @@ double chance_of_equals(const Tensor& x, DType dtype) {
   std::array<double, 2 * enough> sizes;
   std::int64_t sampled = 0;
   std::int64_t passes = 0;
-  for (const double* values = data_of<double>(x); passes < stride && 2 * sampled < enough; ++passes) {
+  for (const double* values = data_of<double>(x); passes < stride && 2 * sampled < enough;
+       ++passes) {
     for (std::int64_t i = passes; i < count && sampled < std::ssize(sizes); i += stride) {
       sizes[sampled] = std::abs(values[i]);
       sampled += sizes[sampled] > 0 && sizes[sampled] < HUGE_VAL ? 1 : 0;
@@ -203,7 +208,8 @@ double chance_of_equals(const Tensor& x, DType dtype) {
   for (std::int64_t i = 0; i < sampled; ++i) seen[met[i]] = 0;
   if (sampled < 2) return 1;
   const double all = static_cast<double>(sampled * stride) / static_cast<double>(passes);
-  const double share = static_cast<double>(2 * pairs) / static_cast<double>(sampled * (sampled - 1));
+  const double share =
+      static_cast<double>(2 * pairs) / static_cast<double>(sampled * (sampled - 1));
   return (1 + (all - 1) * share) / all;
 }
 
@@ -212,10 +218,15 @@ Bounded stored(const Bounded& x, DType dtype) {
 }
 
 Bounded stored_with_stddevs(const Bounded& x, DType dtype) {
-  return stored(x, dtype).map([](const Number& n) {
+  const auto roots = [](const Number& n) {
     const auto known = [](double error) { return error > 0 ? error : 0; };
     return Number{n.value, known(n.worst), std::sqrt(known(n.variance)), std::sqrt(known(n.in_row)),
                   std::sqrt(known(n.in_all))};
+  };
+  if (x.may_share_in_rows()) return stored(x, dtype).map(roots);
+  return stored(x, dtype).carried([=](Number n) {
+    n.in_row = 0;  // That saves a root.
+    return roots(n);
   });
 }
 
@@ -234,7 +245,7 @@ Bounded exactly(const Bounded& x) {
 }
 
 Bounded error_of(const Bounded& x) {
-  return x.map([](const Number& n) { return with_errors({}, n); });
+  return x.carried([](const Number& n) { return with_errors({}, n); });
 }
 
 bool is_tame(const Bounded& x, double limit) {
@@ -276,7 +287,7 @@ Bounded operator*(const Bounded& a, const Bounded& b) {
   if (!b.is_exact())
     return zip(a, b, [](const Number& x, const Number& y) { return product_of(x, y); }).rounded();
   const auto scale = [](const Number& x, const Number& y) {
-    return amplified(x.value * y.value, x, y.value * y.value, std::abs(y.value));
+    return through(x.value * y.value, x, y.value, std::abs(y.value));
   };
   return zip(a, b, scale).rounded();
 }
@@ -313,7 +324,8 @@ Bounded square(const Bounded& x) {
 }
 
 Bounded sqrt(const Bounded& x) {
-  return step(x, [](const Number& n) { return monotonic([](double v) { return std::sqrt(v); }, n, 0); });
+  return step(
+      x, [](const Number& n) { return monotonic([](double v) { return std::sqrt(v); }, n, 0); });
 }
 
 Bounded exp(const Bounded& x) {
@@ -324,7 +336,8 @@ Bounded exp(const Bounded& x) {
 }
 
 Bounded log(const Bounded& x) {
-  return step(x, [](const Number& n) { return monotonic([](double v) { return std::log(v); }, n, 0); });
+  return step(
+      x, [](const Number& n) { return monotonic([](double v) { return std::log(v); }, n, 0); });
 }
 
 Bounded tanh(const Bounded& x) {
@@ -340,16 +353,16 @@ Bounded erf(const Bounded& x) {
     });
   }
   // The steeper chord is that towards 0, and a short one has the slope of its middle.
-  const Tensor values = x.tensor([](const Number& n) { return std::erf(n.value); });
-  const auto element = [all = x.numbers(), value = data_of<double>(values)](std::int64_t i) {
-    const Number n = all[i];
+  const Bounded slopes = x.carried([](const Number& n) {
+    const double size = std::min(std::abs(n.value), 30.0);
+    const double slope = 2 * std::numbers::inv_sqrtpi * exponential(-size * size);
     const auto slope_over = [&](double by) {
-      const double middle = std::abs(n.value) - by / 2;
-      return 2 * std::numbers::inv_sqrtpi * exponential(-middle * middle);
+      const double rise = by * (size - by / 4);
+      return slope * (1 + rise * growth_over(rise));
     };
-    return rounded(through(value[i], n, slope_over(reach(n)), slope_over(n.worst)), near_one);
-  };
-  return Bounded(x.shape(), element).rounded();
+    return rounded(through(0, n, slope_over(reach(n)), slope_over(n.worst)), near_one);
+  });
+  return slopes.with_value(x.tensor([](const Number& n) { return std::erf(n.value); })).rounded();
 }
 
 Bounded sin(const Bounded& x) {
@@ -364,7 +377,7 @@ Bounded inverse_root(const Bounded& x, double least) {
   const auto root = [=](const Number& n) {
     return monotonic([](double v) { return 1 / std::sqrt(v); }, n, least);
   };
-  return x.map(root).rounded({2 * operation.unit, operation.floor});
+  return x.carried(root).rounded({2 * operation.unit, operation.floor});
 }
 
 Bounded transpose(const Bounded& x, int axis_a, int axis_b) {

@@ -45,13 +45,14 @@ class Bounded {
   template <class Make>
   Bounded(const Shape& shape, const Make& make)
       : Bounded(shape, numel(shape), [&](std::int64_t) { return make; }) {}
-  /// Element i is `of_run(i / width)(i)`.
+  /// Element i is `of_run(i / width)(i)`. Unless it `shares_in_rows`, their `in_row` is 0.
   template <class OfRun>
-  Bounded(const Shape& shape, std::int64_t width, const OfRun& of_run)
-      : fields_(fresh_fields(shape)) {
+  Bounded(const Shape& shape, std::int64_t width, const OfRun& of_run, bool shares_in_rows = true)
+      : fields_(fresh_fields(shape, shares_in_rows)) {
     std::array<double*, 5> out{};
     for (std::size_t i = 0; i < out.size(); ++i)
       out[i] = const_cast<double*>(data_of<double>(fields_[i]));
+    if (!shares_in_rows) out[3] = out[4];  // There it is overwritten at once.
     const auto fill = [&](std::int64_t run, Range some) {
       // An infinity is not a little off. Without this rule exp(-inf) would have no bound.
       for_each_index(some, [make = of_run(run), out](std::int64_t i) {
@@ -83,9 +84,9 @@ class Bounded {
   [[nodiscard]] Tensor in_row() const { return fields_[3]; }
   [[nodiscard]] Tensor in_all() const;
 
-  /// After one more rounding.
+  /// After one more rounding, whose floor is small beside its unit.
   [[nodiscard]] Bounded rounded(Rounding by = operation, double alike = 1) const;
-  /// The same errors, with values of the same sizes.
+  /// The same errors, with other values. Those must have the same sizes if roundings are due.
   [[nodiscard]] Bounded with_value(const Tensor& value) const;
 
   /// `f` of each element, as a `T`.
@@ -103,6 +104,12 @@ class Bounded {
   [[nodiscard]] Bounded map(F f) const {
     return {shape(), [f, x = numbers()](std::int64_t i) { return f(x[i]); }};
   }
+  /// The same for an `f` that passes on what a row shares, and adds nothing to that.
+  template <class F>
+  [[nodiscard]] Bounded carried(F f) const {
+    const auto all = [f, x = numbers()](std::int64_t i) { return f(x[i]); };
+    return {shape(), numel(shape()), [&](std::int64_t) { return all; }, may_share_in_rows()};
+  }
   /// The same numbers, with no roundings due.
   [[nodiscard]] Bounded settled() const;
   /// Applies something that only moves elements. Zeros that it adds are exact if this is settled.
@@ -111,7 +118,7 @@ class Bounded {
  private:
   friend Bounded concatenate(const std::vector<Bounded>& parts, int axis);
 
-  static Fields fresh_fields(const Shape& shape);
+  static Fields fresh_fields(const Shape& shape, bool shares_in_rows);
 
   Fields fields_;
   Roundings due_;

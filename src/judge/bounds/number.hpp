@@ -35,11 +35,11 @@ struct Roundings {
   [[nodiscard]] Roundings then(const Roundings& next) const {
     const double own = stddev.unit * stddev.unit;
     const double more = next.stddev.unit * next.stddev.unit;
-    return {{next.growth * worst.unit + next.worst.unit,
-             next.growth * worst.floor + next.worst.floor},
-            next.growth * growth,
-            {std::sqrt(own + more), std::hypot(stddev.floor, next.stddev.floor)},
-            own + more == 0 ? 1 : (alike * own + next.alike * more) / (own + more)};
+    return {
+        {next.growth * worst.unit + next.worst.unit, next.growth * worst.floor + next.worst.floor},
+        next.growth * growth,
+        {std::sqrt(own + more), std::hypot(stddev.floor, next.stddev.floor)},
+        own + more == 0 ? 1 : (alike * own + next.alike * more) / (own + more)};
   }
   bool operator==(const Roundings&) const = default;
 

@@ -15,10 +15,11 @@ inline double at_least(double x, double least) {
   return x < least ? least : x;
 }
 
-// Of two sizes. A factor of 0 leaves no error, however large that was.
+// A factor of 0 leaves no error, however large that was.
 inline double times(double factor, double error) {
   const double product = factor * error;
-  return product > 0 ? product : 0;
+  const double unless_exact = error == 0 ? 0 : product;
+  return factor == 0 ? 0 : unless_exact;
 }
 
 // `value`, with the variances of `x` times `gain`, and its worst case times `steepest`.
@@ -27,11 +28,9 @@ inline Number amplified(double value, const Number& x, double gain, double steep
           times(gain, x.in_all)};
 }
 
-// `value`, with the errors of `x` times a slope. The worst case may see a steeper one. A slope that
-// is NaN counts as infinite.
+// `value`, with the errors of `x` times a slope. The worst case may see a steeper one.
 inline Number through(double value, const Number& x, double slope, double steepest) {
-  const auto known = [](double size) { return size < HUGE_VAL ? size : HUGE_VAL; };
-  return amplified(value, x, known(slope * slope), known(steepest));
+  return amplified(value, x, slope * slope, steepest);
 }
 
 inline Number with_errors(const Number& a, const Number& b) {
@@ -67,7 +66,8 @@ inline std::int64_t start_of_row(const Shape& own, const Shape& shape, std::int6
   return start;
 }
 
-/// `f(x, y, i)` for each element i of `shape`. Nothing is copied to broadcast it.
+/// `f(x, y, i)` for each element i of `shape`. Nothing is copied to broadcast it. `f` adds
+/// nothing to what a row shares.
 template <class F>
 Bounded zip(const Shape& shape, const Bounded& a, const Bounded& b, F f) {
   const Bounded left = shared(a, shape);
@@ -88,11 +88,12 @@ Bounded zip(const Shape& shape, const Bounded& a, const Bounded& b, F f) {
     return [n = x.numbers()[start_of_row(x.shape(), shape, run)]](std::int64_t) { return n; };
   };
   const auto reading = [&](const auto& of_a, const auto& of_b) {
-    return Bounded(shape, width, [&](std::int64_t run) {
+    const auto of_run = [&](std::int64_t run) {
       return [f, x = of_a(left, run), y = of_b(right, run)](std::int64_t i) {
         return f(x(i), y(i), i);
       };
-    });
+    };
+    return Bounded(shape, width, of_run, left.may_share_in_rows() || right.may_share_in_rows());
   };
   if (is_constant(a) && is_constant(b) && width > 1) return zip(shape, broadcast(a, shape), b, f);
   if (is_constant(b)) return reading(varying, constant);

@@ -58,7 +58,8 @@ Number total_from(const Known& known, bool is_along_a_row, double sums, const Su
 
 Bounded sums_of_rows(const Bounded& x, std::int64_t width, const Shape& result,
                      const SumForm& form) {
-  constexpr std::int64_t at_once = 4;  // A sum in order waits for each addition, so several go together.
+  constexpr std::int64_t at_once =
+      4;  // A sum in order waits for each addition, so several go together.
   std::vector<Known> sums(numel(result));
   const Bounded::Numbers all = x.numbers();
   const auto add_up = [&](std::int64_t row, auto shares_in_rows) {
@@ -69,24 +70,26 @@ Bounded sums_of_rows(const Bounded& x, std::int64_t width, const Shape& result,
     });
     *std::copy(totals.begin(), totals.end(), sums[row].begin()) = static_cast<double>(width);
   };
-  parallel_for(std::ssize(sums), at_once * (1 + elementwise_grain / at_once / (width + 1)), [&](Range rows) {
-    for (std::int64_t first = rows.begin; first < rows.end; first += at_once) {
-      std::array<const double*, at_once> terms{};
-      for (std::int64_t k = 0; k < at_once; ++k)
-        terms[k] = all.fields[0] + std::min(first + k, rows.end - 1) * width;
-      std::array<double, at_once> value{};
-      std::array<double, at_once> peak{};
-      std::array<float, at_once> in_order{};
-      for (std::int64_t i = 0; i < width; ++i) {
-        for (std::int64_t k = 0; k < at_once; ++k) advance(terms[k][i], value[k], peak[k], in_order[k]);
-      }
-      for (std::int64_t k = 0, row = first; k < at_once && row < rows.end; ++k, ++row) {
-        x.may_share_in_rows() ? add_up(row, std::true_type()) : add_up(row, std::false_type());
-        std::tie(sums[row][at::value], sums[row][at::peak], sums[row][at::in_order]) =
-            std::tie(value[k], peak[k], in_order[k]);
-      }
-    }
-  });
+  parallel_for(
+      std::ssize(sums), at_once * (1 + elementwise_grain / at_once / (width + 1)), [&](Range rows) {
+        for (std::int64_t first = rows.begin; first < rows.end; first += at_once) {
+          std::array<const double*, at_once> terms{};
+          for (std::int64_t k = 0; k < at_once; ++k)
+            terms[k] = all.fields[0] + std::min(first + k, rows.end - 1) * width;
+          std::array<double, at_once> value{};
+          std::array<double, at_once> peak{};
+          std::array<float, at_once> in_order{};
+          for (std::int64_t i = 0; i < width; ++i) {
+            for (std::int64_t k = 0; k < at_once; ++k)
+              advance(terms[k][i], value[k], peak[k], in_order[k]);
+          }
+          for (std::int64_t k = 0, row = first; k < at_once && row < rows.end; ++k, ++row) {
+            x.may_share_in_rows() ? add_up(row, std::true_type()) : add_up(row, std::false_type());
+            std::tie(sums[row][at::value], sums[row][at::peak], sums[row][at::in_order]) =
+                std::tie(value[k], peak[k], in_order[k]);
+          }
+        }
+      });
   return {result, [&, among = OneOfBlocks::elements(result)](std::int64_t i) {
             return total_from(sums[i], true, among, form);
           }};

@@ -9,6 +9,7 @@
 #include <goldshard/tensor/views.hpp>
 
 #include "judge/bounds/exponential.hpp"
+#include "judge/bounds/rules.hpp"
 #include "judge/bounds/sums.hpp"
 
 namespace goldshard::bounds {
@@ -19,25 +20,31 @@ Tensor top_of(const Bounded& x) {
   return goldshard::select(equal(top, -HUGE_VAL), 0, top);
 }
 
-// A relative error of the exponential is an error of the score.
-Bounded with_errors_of_powers(const Bounded& scores, const Bounded& e) {
-  return {scores.shape(), [all = scores.numbers(), powers = e.numbers()](std::int64_t i) {
-            Number s = all[i];
-            const Number own = powers[i];
-            // Where the floor counts, the share is too small to matter to the others.
-            const double per_size = 1 / std::max(own.value, own.worst);
-            s.worst += own.worst * per_size;
-            s.variance += own.variance * per_size * per_size;
-            s.in_all += own.in_all * per_size * per_size;
-            return s;
-          }};
+// A relative error of the exponential is an error of the score. Kernels round its argument too.
+// `powers` have only the roundings of their results.
+Bounded with_errors_of_powers(const Bounded& scores, const Bounded& powers) {
+  const auto element = [all = scores.numbers(), e = powers.numbers()](std::int64_t i) {
+    Number s = all[i];
+    const double power = e.fields[0][i];
+    const Number own = e.due(through(power, rounded({s.value}), power, power));
+    // Where the floor counts, the share is too small to matter to the others.
+    const double per_size = 1 / std::max(own.value, own.worst);
+    s.worst += own.worst * per_size;
+    s.variance += own.variance * per_size * per_size;
+    s.in_all += own.in_all * per_size * per_size;
+    return s;
+  };
+  return {scores.shape(), numel(scores.shape()), [&](std::int64_t) { return element; },
+          scores.may_share_in_rows()};
 }
 
 // A share is highest when its own score is high and all others are low. Dividing a bounded
 // exponential by a bounded sum would lose that, and all bounds once scores are uncertain by 1.
-// `raised(x, exp(x), by)` is exp(x + by).
-template <class Raised>
-Bounded moves_of(const Bounded& scores, const Tensor& powers, const Tensor& totals, Raised raised) {
+template <bool is_tame>
+Bounded moves_of(const Bounded& scores, const Tensor& powers, const Tensor& totals) {
+  const auto raised = [](double x, double exp_of_x, double by) {
+    return is_tame ? exp_of_x + exp_of_x * by * growth_over(by) : exponential(x + by);
+  };
   const auto moved = [&](double sign) {
     const Fresh<double> out = allocate<double>(scores.shape());
     for_each_index({0, powers.numel()}, [=, all = scores.numbers(), e = data_of<double>(powers),
@@ -69,23 +76,14 @@ Bounded moves_of(const Bounded& scores, const Tensor& powers, const Tensor& tota
       // The slope of the chord to where its score has risen, and the top one has fallen.
       const double gap = reach(s) + top_reach;
       const double steep = raised(s.value, e[i], gap) * per_total / gap;
-      const double slope = gap < 1 ? p * (1 + gap) : steep;
+      const double slope = is_tame || gap < 1 ? p * (1 + gap) : steep;
       const double variance = std::min(slope * slope * s.variance, 1.0);
       const double common = variance * s.in_all / s.variance;
       return s.value == -HUGE_VAL ? Number{}
                                   : Number{p, worst, variance, 0, s.variance == 0 ? 0 : common};
     };
   };
-  return {scores.shape(), width, of_row};
-}
-
-Bounded moves_of(const Bounded& scores, const Tensor& powers, const Tensor& totals) {
-  if (is_tame(scores, 0.5)) {
-    return moves_of(scores, powers, totals,
-                    [](double, double e, double by) { return e + e * by * growth_over(by); });
-  }
-  return moves_of(scores, powers, totals,
-                  [](double x, double, double by) { return exponential(x + by); });
+  return {scores.shape(), width, of_row, false};
 }
 
 }  // namespace
@@ -96,12 +94,14 @@ Bounded shifted(const Bounded& x) {
 
 Softmax::Softmax(const Bounded& scores, DType dtype) : dtype_(dtype), top_(top_of(scores)) {
   const Bounded lowered = stored(scores - Bounded(top_), dtype);
-  const Bounded powers = stored(exp(exactly(lowered)), dtype);
+  const Tensor exponentials = lowered.tensor([](const Number& n) { return exponential(n.value); });
+  const Bounded powers = stored(Bounded(exponentials).rounded(), dtype);
   scores_ = with_errors_of_powers(lowered, powers);
   total_ = stored(row_sum(exactly(powers)), dtype).map([](const Number& n) {
     return n.value == 0 ? Number{1} : n;
   });
-  moves_ = moves_of(scores_, powers.value(), total_.value());
+  moves_ = (is_tame(scores_, 0.5) ? moves_of<true> : moves_of<false>)(scores_, exponentials,
+                                                                      total_.value());
 }
 
 // The error is m - p · Σ m, for the moves m.
@@ -131,7 +131,9 @@ Bounded Softmax::mean_of(const Tensor& values, const Tensor& keys, const SumForm
   const Tensor middle = unsqueeze(goldshard::mean(values, 0), 0);
   const Tensor v = values - middle;
   const Tensor y = mean.value() - middle;
-  const Tensor moves = moves_.variance() * goldshard::transpose(copies_of_rows(keys));
+  const Tensor moves = form.understates
+                           ? moves_.variance()
+                           : moves_.variance() * goldshard::transpose(copies_of_rows(keys));
   const Tensor all = row_totals(moves);
   const Tensor extent = maximum(max(v, 0) - y, y - min(v, 0));
   // Where one key has all the weight, these cancel so far that their own rounding counts.
@@ -141,7 +143,7 @@ Bounded Softmax::mean_of(const Tensor& values, const Tensor& keys, const SumForm
   const std::array fields{
       minimum(plain_product(moves_.worst(), abs(v)) + lost, extent).to_vector(),
       maximum(squares * (1 + 0x1p-48) - 2 * y * plain_product(moves, v), 0).to_vector(),
-      share_of_one_direction(moves, v).to_vector(),
+      share_of_one_direction(moves, v, form).to_vector(),
       (row_totals(moves_.in_all()) / maximum(row_totals(moves_.variance()), 1e-300)).to_vector()};
   return with_errors(mean, {mean.shape(), [&, width = values.size(1)](std::int64_t i) {
                               const auto& [worst, variances, in_row, in_all] = fields;

@@ -120,7 +120,7 @@ Tensor copies_of_rows(const Tensor& b) {
 }
 
 // The largest eigenvalue of a covariance is at most its Frobenius norm.
-Tensor share_of_one_direction(const Tensor& variances, const Tensor& b) {
+Tensor share_of_one_direction(const Tensor& variances, const Tensor& b, const SumForm& form) {
   const auto share = [](const Tensor& of_squares, const Tensor& trace) {
     return goldshard::select(greater(trace, 0), goldshard::sqrt(of_squares) / trace, 1);
   };
@@ -130,12 +130,14 @@ Tensor share_of_one_direction(const Tensor& variances, const Tensor& b) {
   const auto all_squares = [&](const Tensor& x) {
     return row_totals(goldshard::transpose(squares(x)));
   };
+  const Tensor of_terms = share(squares(variances), row_totals(variances));
+  if (form.understates)  // With b's variance in all directions alike.
+    return minimum(of_terms + 1 / std::sqrt(std::max<double>(static_cast<double>(b.size(-1)), 1)),
+                   1);
   const Tensor tall =
       b.size(-2) < b.size(-1) ? goldshard::transpose(b) : b;  // Either gives that norm.
   const Tensor gram = plain_product(goldshard::transpose(tall), tall);
-  return minimum(
-      share(squares(variances), row_totals(variances)) + share(all_squares(gram), all_squares(b)),
-      1);
+  return minimum(of_terms + share(all_squares(gram), all_squares(b)), 1);
 }
 
 Tensor plain_product(const Tensor& a, const Tensor& b) {
@@ -182,17 +184,18 @@ void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row,
       peaks[i] = peaks[i] < size ? size : peaks[i];
     });
   });
-  const bool is_exact = a.is_exact() && b.is_exact();
-  if (is_exact && form_.understates) return;
   // Magnitudes serve only for absorption. Where that is under 1% of the variance of the factors'
   // roundings, their bound by the squares will do.
   if (count_ == x.size(-1))
     has_magnitudes_ = static_cast<double>(count_ * blocks_) * 0x1p-24 > form_.rounding.unit / 5;
-  const Tensor largest_of_b = has_magnitudes_ || !a.is_exact() ? b.tensor(largest) : Tensor();
-  if (has_magnitudes_)
+  const bool is_full = !form_.understates;
+  const Tensor largest_of_b =
+      (is_full && has_magnitudes_) || !a.is_exact() ? b.tensor(largest) : Tensor();
+  if (is_full && has_magnitudes_)
     add_product(left(a.tensor(largest)), largest_of_b, array(terms_, of::magnitude));
-  add_product(left(a.tensor(mean_square)), b.tensor(mean_square), array(terms_, of::squares));
-  if (is_exact) return;
+  if (is_full)
+    add_product(left(a.tensor(mean_square)), b.tensor(mean_square), array(terms_, of::squares));
+  if (a.is_exact() && b.is_exact()) return;
 
   if (errors_.data() == nullptr) errors_ = cleared(of::error_arrays * numel(shape_));
   // Adds `amounts` to one of the arrays, times a factor for each row.
@@ -207,16 +210,18 @@ void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row,
   };
   const Tensor all = ones({}, DType::f64);
   if (!a.is_exact()) {
-    const Tensor of_rows = row_totals(left(a.variance()));
-    const Tensor variance = plain_product(left(a.variance()), y * y * copies_of_rows(y));
+    const Tensor variances = left(a.variance());
+    const Tensor of_rows = row_totals(variances);
+    const Tensor variance = plain_product(variances, is_full ? y * y * copies_of_rows(y) : y * y);
     add_share(of::variance, variance, all);
-    add_share(of::in_row, variance, share_of_one_direction(left(a.variance()), y));
+    add_share(of::in_row, variance, share_of_one_direction(variances, y, form_));
     add_share(of::in_all, variance,
               goldshard::select(greater(of_rows, 0), row_totals(left(a.in_all())) / of_rows, 0));
     add_product(left(a.worst()), largest_of_b, array(errors_, of::worst));
-    add_product(left(a.tensor(with_sign)), y, array(errors_, of::if_scaled));
+    if (is_full) add_product(left(a.tensor(with_sign)), y, array(errors_, of::if_scaled));
     const auto of_row = [](const Number& n) { return std::sqrt(n.in_row); };
-    if (!is_a_transposed) add_product(a.tensor(of_row), y, array(errors_, of::if_shifted));
+    if (is_full && !is_a_transposed && a.may_share_in_rows())
+      add_product(a.tensor(of_row), y, array(errors_, of::if_shifted));
   }
   if (!b.is_exact()) {  // Every row meets these errors, so they are not followed in detail.
     const Tensor variance = plain_product(x * x, b.variance());

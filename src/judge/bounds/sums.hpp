@@ -16,7 +16,7 @@ struct SumForm {
   /// off each factor.
   bool has_narrow_total = false;
   double cut = 0;
-  /// Whether a product of exact factors gives only a lower bound of each error, which is quicker.
+  /// Whether a product gives only a lower bound of each error, which is quicker.
   bool understates = false;
 };
 
@@ -76,6 +76,7 @@ class Product {
 
 /// For errors of these variances [..., M, K] times b [..., K, N]: how much of the result's variance
 /// [..., M, 1] may lie in one direction. That is much if few terms or few directions of b count.
-[[nodiscard]] Tensor share_of_one_direction(const Tensor& variances, const Tensor& b);
+[[nodiscard]] Tensor share_of_one_direction(const Tensor& variances, const Tensor& b,
+                                            const SumForm& form);
 
 }  // namespace goldshard::bounds

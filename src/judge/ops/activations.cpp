@@ -39,10 +39,10 @@ Curve sigmoid_curve(const Steps& s, const Bounded& x) {
   const double least = s.dtype == DType::f16 ? 0x1.01p-16 : 0;
   // Further down, f32 has only zero for the result, and the exponential's variance overflows.
   const Bounded floored =
-      x.map([](const Number& n) { return n.value + reach(n) < -110 ? Number{-110} : n; });
-  const Bounded plain = (1 / s.keep(1 + s.keep(exp(-floored)))).map([=](const Number& n) {
+      x.carried([](const Number& n) { return n.value + reach(n) < -110 ? Number{-110} : n; });
+  const Bounded plain = (1 / s.keep(1 + s.keep(exp(-floored)))).carried([=](const Number& n) {
     // An x that is uncertain by hundreds overflows too. The result then lies anywhere in [0, 1].
-    if (!std::isfinite(n.worst + n.variance)) return Number{n.value, 1, 0.25};
+    if (!(n.worst + n.variance < HUGE_VAL)) return Number{n.value, 1, 0.25};
     const double square = n.value * n.value;
     return n.value < least ? Number{n.value, n.value, square, 0, square} : n;
   });

@@ -155,24 +155,26 @@ NamedTensors run_attention(const OpCall& call, const AttentionCall& at, const Gr
 }
 
 std::vector<Op> attention_ops() {
-  return {{"attention",
-           "Causal by default; KV divides H",
-           {{"q", "B, T, H, D"},
-            {"k", "B, S, KV, D"},
-            {"v", "B, S, KV, E"},
-            {"mask", "*", OpInput::Kind::any, true},
-            {"cu_seqlens", "L", OpInput::Kind::integer, true},
-            optional_input("sinks", "H"),
-            optional_input(upstream_name, "B, T, H, E")},
-           {"--scale", "--mask", "--window", "--softcap", "--layout", "--out-dtype"},
-           [](const OpCall& call, const Group& world) {
-             return run_attention(call, AttentionCall(call), world);
-           },
-           attention_formula,
-           attention_mistakes,
-           "smaller scores, keys and values without a large common part, and false or -inf to mask "
-           "a whole row",
-           {"lse", "mask.grad"}}};
+  Op op{"attention",
+        "Causal by default; KV divides H",
+        {{"q", "B, T, H, D"},
+         {"k", "B, S, KV, D"},
+         {"v", "B, S, KV, E"},
+         {"mask", "*", OpInput::Kind::any, true},
+         {"cu_seqlens", "L", OpInput::Kind::integer, true},
+         optional_input("sinks", "H"),
+         optional_input(upstream_name, "B, T, H, E")},
+        {"--scale", "--mask", "--window", "--softcap", "--layout", "--out-dtype"},
+        [](const OpCall& call, const Group& world) {
+          return run_attention(call, AttentionCall(call), world);
+        },
+        attention_formula,
+        attention_mistakes,
+        "smaller scores, keys and values without a large common part, and false or -inf to mask "
+        "a whole row",
+        {"lse", "mask.grad"}};
+  op.can_understate = true;
+  return {op};
 }
 
 }  // namespace goldshard

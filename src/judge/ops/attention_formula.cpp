@@ -22,10 +22,10 @@
 namespace goldshard {
 namespace {
 
-// A block of queries has about this many scores. Fewer queries would not pay for the work on its
-// keys.
-constexpr std::int64_t block_scores = 1 << 17;
-constexpr std::int64_t least_queries = 48;
+// A block has about 2^17 scores, but fewer queries would not pay for the work on its keys.
+std::int64_t queries_at_once(std::int64_t keys) {
+  return std::max<std::int64_t>((1 << 17) / keys, 48);
+}
 
 // Each result in parts, to be joined along the first axis.
 using Parts = std::map<std::string, std::vector<Bounded>>;
@@ -75,13 +75,14 @@ class Formula {
     const Tensor all_v = at_.of_head("v", sample, head);
     const bool has_gradients = call_.has(upstream_name);
     const Tensor all_dy = has_gradients ? at_.of_head(upstream_name, sample, head) : all_q;
-    const std::int64_t rows = std::max(block_scores / all_k.size(0), least_queries);
+    const std::int64_t rows = queries_at_once(all_k.size(0));
     const std::int64_t blocks = ceil_div(all_q.size(0), rows);
     bounds::Product dk(has_gradients ? all_k.shape() : Shape{0}, blocks, with_keys_);
     bounds::Product dv(has_gradients ? all_v.shape() : Shape{0}, blocks, form());
     const Bounded sink = sink_of(head);
     Parts parts;
     for (std::int64_t first = 0; first < all_q.size(0); first += rows) {
+      if (call_.is_probe && first / rows != blocks / 2) continue;
       Progress::note((sample * at_.scores[1] + head) * all_q.size(0) + first,
                      numel(without_axis(at_.scores, -1)), "queries");
       const bounds::OneOfBlocks one(static_cast<double>(blocks));
@@ -94,7 +95,7 @@ class Formula {
 
       // 1. The scores.
       const Bounded keys_transposed(transpose(k));
-      const Bounded product = matmul(q, keys_transposed, unsplit(with_keys_));
+      const Bounded product = over_features(q, keys_transposed, with_keys_);
       const Bounded raw = scaled(product, q, keys_transposed);
       const std::optional<double> cap = call_.settings.softcap;
       const Curve capped = cap ? soft_cap({dtype_}, raw, *cap) : Curve{raw, 1.0};
@@ -120,7 +121,7 @@ class Formula {
 
       // 4. ds = p · (dp - Σ p · dp). Fused kernels get that sum from the stored result, as
       //    Σ dy · out.
-      const Bounded dp = dropped(keep(matmul(dy, Bounded(transpose(v)), unsplit(form()))));
+      const Bounded dp = dropped(keep(over_features(dy, Bounded(transpose(v)), form())));
       const Bounded weighted = keep(softmax.unbalanced() * dp);
       const Bounded centre = keep(with_errors(row_sum(dy * keep(out)), row_sum(weighted)));
       Bounded ds = keep(with_errors(p * (dp - centre), keep(exactly(weighted))));
@@ -194,11 +195,14 @@ class Formula {
     return has_sinks_ ? concatenate({x, zeros({1, x.size(1)}, DType::f64)}, 0) : x;
   }
 
-  // Context ranks split the sums over positions, and none splits those over features.
   [[nodiscard]] const bounds::SumForm& form() const { return call_.placement.sums; }
-  [[nodiscard]] static bounds::SumForm unsplit(bounds::SumForm whole) {
+
+  // Context ranks split the sums over positions, and none splits those over features.
+  [[nodiscard]] static Bounded over_features(const Bounded& a, const Bounded& b,
+                                             bounds::SumForm whole) {
+    if (whole.understates) return Bounded(bounds::plain_product(a.value(), b.value()));
     whole.parts = 1;
-    return whole;
+    return matmul(a, b, whole);
   }
 
   // The errors that q and k come with count as coarser roundings, like those of the worst token.
@@ -222,10 +226,12 @@ class Formula {
     return coarser;
   }
 
-  // In a 16-bit step that adds no mask, it is lost beside the roundings of the scores.
+  // It only adds errors. In a 16-bit step that adds no mask, they are lost beside the roundings of
+  // the scores.
   [[nodiscard]] Bounded again(const bounds::Softmax& softmax, const Bounded& product,
                               const Bounded& sink) const {
-    if (call_.placement.dtype && dtype_ != DType::f32) return softmax.shares();
+    if (form().understates || (call_.placement.dtype && dtype_ != DType::f32))
+      return softmax.shares();
     const Bounded lse(softmax.true_log_sum());
     const Bounded scores = and_sink(product * scale_, sink);
     return softmax.shares() * within_keys(exp(error_of(scores) + error_of(lse + 0.0)));
@@ -283,8 +289,8 @@ class Formula {
   [[nodiscard]] Bounded scaled(const Bounded& product, const Bounded& q,
                                const Bounded& keys) const {
     Bounded after = times_scale(keep(product));
-    if (!scale_rounds()) return after;
-    const Bounded before = keep(matmul(keep(q * at_.scale()), keys, unsplit(with_keys_)));
+    if (!scale_rounds() || form().understates) return after;
+    const Bounded before = keep(over_features(keep(q * at_.scale()), keys, with_keys_));
     return {after.shape(), [late = after.numbers(), early = before.numbers()](std::int64_t i) {
               bounds::Number n = late[i];
               n.worst = std::max(n.worst, early[i].worst);
@@ -315,6 +321,9 @@ Results attention_formula(const OpCall& call) {
   if (call["q"].numel() == 0 || call["v"].numel() == 0) return {};
   const Shape scores = AttentionCall(call).scores;
   const Formula formula(call);
+  const std::int64_t blocks =
+      scores[0] * scores[1] * ceil_div(scores[2], queries_at_once(scores[3]));
+  if (call.is_probe) return blocks < 8 ? Results() : formula.of_head(0, 0);
   std::vector<Results> heads(scores[0] * scores[1]);
   parallel_for(std::ssize(heads), 1, [&](Range one) {
     heads[one.begin] = formula.of_head(one.begin / scores[1], one.begin % scores[1]);

@@ -125,6 +125,9 @@ struct OpCall {
   Placement placement = {};
   /// Of the whole product, if this is a tile of one.
   std::optional<std::int64_t> columns = {};
+  /// Whether the formula of an op without tiles gives only a small part of each result, or nothing
+  /// if it has no small part.
+  bool is_probe = false;
 
   [[nodiscard]] bool wants(const std::string& name) const {
     return wanted.empty() || wanted.contains(name);
@@ -230,6 +233,8 @@ struct Op {
   void (*clear_unspecified)(const OpCall&, NamedTensors&) = nullptr;
   /// Into tiles of about so many elements, unless it has plain rows.
   std::vector<Tiling> (*tilings)(const OpCall&, std::int64_t) = nullptr;
+  /// Whether its formula is much quicker if its sums understate their errors.
+  bool can_understate = false;
 
   [[nodiscard]] bool is_exact() const {
     const auto* plain = formula.target<decltype(&exact)>();

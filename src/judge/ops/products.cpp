@@ -159,8 +159,11 @@ std::vector<Tiling> matmul_tilings(const OpCall& call, std::int64_t) {
                    is_batched ? ceil_div(side * side, rows.back() * width) : side, calls});
   };
   add("out", upstream_name, leading, call["b"].size(-1));
-  add("a.grad", "a", leading, call["a"].size(-1));
   add("b.grad", "b", {call["b"].size(-2)}, call["b"].size(-1));
+  // Each tile would transpose it again.
+  if (call.has(upstream_name) && call.wants("a.grad") && numel(leading) > side)
+    flat.inputs["b"] = transpose(contiguous(transpose(flat["b"])));
+  add("a.grad", "a", leading, call["a"].size(-1));
   if (!call.has("bias") || !call.has(upstream_name) || !call.wants("bias.grad")) return all;
   flat.wanted = {"bias.grad"};
   all.push_back({call["bias"].shape(), std::max(side, most_prepared / numel(leading)),
@@ -315,7 +318,8 @@ std::vector<Op> product_ops() {
        .formula = [](const OpCall& call) { return product(call, std::nullopt); },
        .mistakes = matmul_mistakes,
        .remarks = name_tensor_cores,
-       .tilings = matmul_tilings},
+       .tilings = matmul_tilings,
+       .can_understate = true},
       {"sum",
        "Over the last axis, which ranks split",
        {{"x", "..., N"}},

@@ -11,6 +11,7 @@
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
+#include "judge/bounds/rules.hpp"
 #include "judge/ops/layers.hpp"
 #include "judge/ops/tiles.hpp"
 
@@ -60,23 +61,28 @@ Results rotary_formula(const OpCall& call) {
   const auto keep = [&](const Bounded& x) { return stored(x, call.dtype); };
   const Bounded angles = angles_of(call);
   const std::int64_t pairs = angles.shape()[3];
-  const std::vector sizes{pairs, pairs, call["x"].size(3) - 2 * pairs};
+  const Shape half = with_size(call["x"].shape(), 3, pairs);
+  const std::int64_t width = call["x"].size(3);
+  // Both features of a pair meet the same entry.
   const auto table = [&](const Bounded& x) {
-    return keep(call.settings.scale ? x * *call.settings.scale : x);
+    return shared(keep(call.settings.scale ? x * *call.settings.scale : x), half);
   };
-  const Bounded cosines = table(cos(angles));
-  const Bounded sines = table(sin(angles));
-  const auto in_halves = [&](const Bounded& x, const Bounded& sine) {
-    const Bounded first = slice(x, 3, range_of(sizes, 0));
-    const Bounded second = slice(x, 3, range_of(sizes, 1));
-    return bounds::concatenate(
-        {keep(first * cosines) - keep(second * sine), keep(second * cosines) + keep(first * sine),
-         slice(x, 3, range_of(sizes, 2))},
-        3);
+  const Bounded cosine = table(cos(angles));
+  const Bounded cosines = bounds::concatenate({cosine, cosine}, 3);
+  const Bounded sine = table(sin(angles));
+  const Bounded sines = bounds::concatenate({-sine, sine}, 3);
+  const auto in_halves = [&](const Bounded& all, const Bounded& signed_sines) {
+    const Bounded x = slice(all, 3, {0, 2 * pairs});
+    const Bounded partners = x.viewed([=](const Tensor& t) {
+      return concatenate({slice(t, 3, {pairs, 2 * pairs}), slice(t, 3, {0, pairs})}, 3);
+    });
+    const Bounded turned = keep(x * cosines) + keep(partners * signed_sines);
+    if (width == 2 * pairs) return turned;
+    return bounds::concatenate({turned, slice(all, 3, {2 * pairs, width})}, 3);
   };
-  const auto rotated = [&](const Bounded& x, const Bounded& sine) {
-    if (call.settings.pairs == RotaryPairs::halves) return in_halves(x, sine);
-    return regrouped(in_halves(regrouped(x, pairs, 2), sine), 2, pairs);
+  const auto rotated = [&](const Bounded& x, const Bounded& by) {
+    if (call.settings.pairs == RotaryPairs::halves) return in_halves(x, by);
+    return regrouped(in_halves(regrouped(x, pairs, 2), by), 2, pairs);
   };
   Results results;
   if (call.wants("out")) results.emplace("out", rotated(call.operand("x"), sines));

@@ -103,8 +103,7 @@ std::vector<Strip> strips_of(const Op& op, const Tiling& tiling, const Rows& row
     const bounds::OneOfBlocks block(tiling.among.value_or(tiles));
     parts[one.begin] =
         finished(op, calls[one.begin], [&](const std::string& name, const Bounded& x) {
-          return tiling.sums.contains(name) ? x.fields()
-                                            : finish(name, x);
+          return tiling.sums.contains(name) ? x.fields() : finish(name, x);
         });
   });
   std::vector<Strip> strips;

@@ -91,8 +91,9 @@ Later Examination::measure(const std::vector<Reader>& readers, Range part, std::
   found.worst.ratio = worst_so_far_;  // A lesser one need not be noted.
   std::array<Chunk<double>, 7> scratch;
   RowTests::Elements kept;
-  Chunk<double> tolerances;
-  for_each_chunk(own, [&](Range range) {
+  RowTests::Elements::Array tolerances;
+  for (std::int64_t first = own.begin; first < own.end; first += RowTests::Elements::most) {
+    const Range range{first, std::min(first + RowTests::Elements::most, own.end)};
     Chunks in{};
     for (std::size_t k = 0; k < in.size(); ++k) {
       const Range local{range.begin - offset, range.end - offset};
@@ -108,7 +109,7 @@ Later Examination::measure(const std::vector<Reader>& readers, Range part, std::
                     std::min((row + 1) * width_, range.end) - range.begin},
                    rows[row - first_row]);
     }
-  });
+  }
   return [this, found, first_row, end = own.end, rows = std::move(rows)] {
     all_.add_later(found);
     worst_so_far_ = all_.worst.ratio;
@@ -126,8 +127,8 @@ bool Examination::measure(const Chunks& in, RowTests::Elements& kept, double* to
   const double uncapped = has_detail_ ? 0 : HUGE_VAL;
   const double least_share = has_detail_ ? 0 : usual_share;
   constexpr double tiny = 0x1p-1000;  // Tells a value with an infinite tolerance from a zero.
-  Chunk<double> ratios;
-  Chunk<double> sharpness;  // 1 over the resolution.
+  RowTests::Elements::Array ratios;
+  RowTests::Elements::Array sharpness;  // 1 over the resolution.
   for_each_index({0, kept.size}, [=, limit = limit_, &kept, &ratios, &sharpness](std::int64_t i) {
     const auto larger = [](double a, double b) { return a > b ? a : b; };
     const auto smaller = [](double a, double b) { return a < b ? a : b; };

@@ -18,33 +18,48 @@ constexpr std::int64_t growth = 8;
 // The test `rms` holds because a norm concentrates: it exceeds its mean by no more than its largest
 // single source of variance allows. In `one-sided`, independent errors average out as 1/√n, so a
 // factor far below one element's σ shows. Units of σ reveal small values beside large ones.
-template <bool in_stddevs>
-RowTests::Sums sums_of(const RowTests::Elements& all, Range part, bool is_vector) {
-  // A vector may be too short to average out the error of a sampled σ.
-  const double* leaning = (is_vector ? all.peak : all.error_stddev).data();
-  const auto terms = [&all, leaning, first = part.begin](std::int64_t i) {
-    i += first;
-    const double counts = all.error_stddev[i] > 0 ? 1 : 0;
-    const double unit = in_stddevs ? 1 / (all.error_stddev[i] + (1 - counts)) : 1;
+template <bool is_vector>
+RowTests::Views sums_of(const RowTests::Elements& all, Range part) {
+  constexpr std::size_t each = 11;
+  const auto terms = [&all](std::int64_t i, double unit, double stddev) {
     const double value = unit * all.value[i];
     const double size = std::abs(value);
     const double error = unit * all.error[i];
-    const double stddev = unit * all.error_stddev[i];
+    const double peak = unit * all.peak[i];
     const double in_row = unit * all.in_row[i];
     const double in_all = unit * all.in_all[i];
+    // A vector may be too short to average out the error of a sampled σ.
+    const double lean_variance = square(value * (is_vector ? peak : stddev));
     // Errors are unbiased only to first order, and a value within its error may be lost whole.
-    const double bias = 3 * stddev * (stddev < size ? stddev : size);
-    return std::array{
-        counts,         square(value),  square(error), square(stddev),
-        square(in_all), square(in_row), value * error, square(value * unit * leaning[i]),
-        size * in_all,  bias,           size * in_row, unit * all.peak[i],
-        in_row};
+    const double bias = stddev * (stddev < size ? stddev : size);
+    return std::array<double, each>{
+        square(value), square(error), square(stddev), square(in_all), value * error, lean_variance,
+        size * in_all, bias,          size * in_row,  square(in_row), peak};
   };
-  const auto [count, values, errors, variance, in_all, in_row, lean, lean_variance, lean_in_all,
-              lean_bias, lean_in_row, top_peak, top_in_row] = totals_of<11, 2>(part.size(), terms);
-  const double of_row = is_vector ? square(top_in_row) : in_row;
-  return {count,  values, errors,        variance,    in_all,    square(top_peak),
-          of_row, lean,   lean_variance, lean_in_all, lean_bias, lean_in_row};
+  // The views take turns. Of `peak` the largest counts, and so it does of a vector's `in_row`.
+  constexpr std::size_t maxima = is_vector ? 4 : 2;
+  const auto both = totals_of<2 * each - maxima, maxima>(
+      part.size(), [&all, terms, first = part.begin](std::int64_t i) {
+        const double stddev = all.error_stddev[first + i];
+        const double counts = stddev > 0 ? 1 : 0;
+        const std::array views{terms(first + i, 1, stddev),
+                               terms(first + i, 1 / (stddev + (1 - counts)), counts)};
+        std::array<double, 2 * each> mixed;
+#pragma GCC unroll 32
+        for (std::size_t k = 0; k < mixed.size(); ++k) mixed[k] = views[k % 2][k / 2];
+        return mixed;
+      });
+  RowTests::Views views;
+  for (std::size_t view = 0; view < 2; ++view) {
+    std::array<double, each> own;
+    for (std::size_t k = 0; k < each; ++k) own[k] = both[2 * k + view];
+    const auto [values, errors, variance, in_all, lean, lean_variance, lean_in_all, bias,
+                lean_in_row, of_row, top_peak] = own;
+    views[view] = {0,      values, errors,        variance,    in_all,   square(top_peak),
+                   of_row, lean,   lean_variance, lean_in_all, 3 * bias, lean_in_row};
+  }
+  views[0].count = views[1].count = views[1].variance;
+  return views;
 }
 
 }  // namespace
@@ -69,8 +84,7 @@ RowTests::RowTests(const Shape& shape, double drift, bool knows_rows)
 }
 
 void RowTests::gather(const Elements& elements, Range part, Views& row) const {
-  extend(row, {sums_of<false>(elements, part, rows_.empty()),
-               sums_of<true>(elements, part, rows_.empty())});
+  extend(row, rows_.empty() ? sums_of<true>(elements, part) : sums_of<false>(elements, part));
 }
 
 void RowTests::extend(Views& row, const Views& more) const {

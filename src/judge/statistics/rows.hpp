@@ -12,15 +12,18 @@ namespace goldshard {
 /// multiple of the values. They are made of each row, of blocks along each other axis, and of all.
 class RowTests {
  public:
-  /// Some elements, with the fields of an `Expectation`. One that does not count has
-  /// zeros in all.
+  /// A few elements, with the fields of an `Expectation`. One that does not count has zeros in all.
   struct Elements {
-    Chunk<double> value;
-    Chunk<double> error;
-    Chunk<double> error_stddev;
-    Chunk<double> peak;
-    Chunk<double> in_row;
-    Chunk<double> in_all;
+    /// They fit in the first-level cache. With a gap, the arrays do not compete for its sets.
+    static constexpr std::int64_t most = 512;
+    using Array = std::array<double, most + 8>;
+
+    alignas(64) Array value;
+    Array error;
+    Array error_stddev;
+    Array peak;
+    Array in_row;
+    Array in_all;
     std::int64_t size;
   };
 
