@@ -119,7 +119,7 @@ class Screen {
       has_sums = has_sums || tiling.sums.contains(strip.name);
       if (tiling.sums.contains(strip.name)) continue;
       const Tensor& whole = kernel_.at(strip.name);
-      if (whole.shape() != strip.whole) return;
+      if (whole.numel() != numel(strip.whole)) return;
       const Tensor actual = part_of(whole, strip);
       const Mismatch own = mismatch(actual, expectation_of(strip.fields));
       Findings& result =

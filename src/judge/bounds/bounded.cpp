@@ -336,13 +336,26 @@ Bounded exp(const Bounded& x) {
 }
 
 Bounded log(const Bounded& x) {
-  return step(
-      x, [](const Number& n) { return monotonic([](double v) { return std::log(v); }, n, 0); });
+  return step(x, [](const Number& n) {
+    if (!(n.worst < n.value / 16)) return monotonic([](double v) { return std::log(v); }, n, 0);
+    // The steeper chord is that towards 0, and a short one has the slope of its middle.
+    return through(std::log(n.value), n, 1 / (n.value - reach(n) / 2), 1 / (n.value - n.worst / 2));
+  });
 }
 
 Bounded tanh(const Bounded& x) {
+  if (!is_tame(x, 1.0 / 16)) {
+    return step(x, [](const Number& n) {
+      return rounded(monotonic([](double v) { return hyperbolic_tangent(v); }, n), near_one);
+    });
+  }
   return step(x, [](const Number& n) {
-    return rounded(monotonic([](double v) { return hyperbolic_tangent(v); }, n), near_one);
+    const double value = hyperbolic_tangent(n.value);
+    // By the addition theorem, with tanh(by) = by.
+    const auto slope_over = [&](double by) {
+      return (1 - value * value) / (1 - std::abs(value) * by);
+    };
+    return rounded(through(value, n, slope_over(reach(n)), slope_over(n.worst)), near_one);
   });
 }
 
@@ -352,7 +365,7 @@ Bounded erf(const Bounded& x) {
       return rounded(monotonic([](double v) { return std::erf(v); }, n), near_one);
     });
   }
-  // The steeper chord is that towards 0, and a short one has the slope of its middle.
+  // As for `log`.
   const Bounded slopes = x.carried([](const Number& n) {
     const double size = std::min(std::abs(n.value), 30.0);
     const double slope = 2 * std::numbers::inv_sqrtpi * exponential(-size * size);

@@ -228,7 +228,7 @@ void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row,
     add_share(of::variance, variance, all);
     add_share(of::in_all, variance, all);
     add_product(abs(x), b.worst(), array(errors_, of::worst));
-    add_product(x, b.tensor(with_sign), array(errors_, of::if_scaled));
+    if (is_full) add_product(x, b.tensor(with_sign), array(errors_, of::if_scaled));
   }
 }
 

@@ -102,8 +102,13 @@ Tensor same_expert(const OpCall& call) {
 Results expert_formula(const OpCall& call, const Slots& slots, std::int64_t e,
                        const Tensor& repeats) {
   const Steps s{call.dtype_of("x")};
+  const bounds::SumForm form{.understates = call.placement.sums.understates};
+  const auto product = [&](const Bounded& a, const Bounded& b) {
+    return s.keep(matmul(a, b, form));
+  };
   // Slots with the same token and expert make the same errors, which do not cancel in a sum.
   const auto repeated = [times = slots.column(e, repeats)](const Bounded& x) {
+    if (all(equal(times, 1))) return x;
     return Bounded(
         {x.value(), x.worst(), x.variance() * times, x.in_row() * times, x.in_all() * times});
   };
@@ -121,25 +126,25 @@ Results expert_formula(const OpCall& call, const Slots& slots, std::int64_t e,
   if (call.has(upstream_name)) {
     dy = Bounded(slots.rows(e, call[upstream_name]));
     dr = s.keep(*dy * w);
-    dh = s.keep(s.keep(matmul(*dr, down)));
+    dh = s.keep(product(*dr, down));
   }
-  const Bounded both = s.keep(matmul(x, transpose(gate_up)));
+  const Bounded both = product(x, transpose(gate_up));
   const Results gated = gated_formula(find_activation("silu"), s, slice(both, 1, {0, width}),
                                       slice(both, 1, {width, 2 * width}), dh);
   const Bounded h = s.keep(s.keep(gated.at("out")));
-  Results results{{"out", repeated(s.keep(s.keep(matmul(h, transpose(down))) * w))}};
+  Results results{{"out", repeated(s.keep(product(h, transpose(down)) * w))}};
   if (!dy || !dr) return results;
 
   // dw = Σ dy · (h downᵀ) = Σ (dy down) · h. The second form shows what the errors of h do.
-  const Bounded r = s.keep(matmul(exactly(h), transpose(down)));
-  const Bounded g = s.keep(matmul(*dy, down));
+  const Bounded r = product(exactly(h), transpose(down));
+  const Bounded g = product(*dy, down);
   results.emplace("weights.grad",
                   s.keep(with_errors(row_sum(s.keep(g * h)), row_sum(s.keep(*dy * r)))));
   const Bounded dboth =
       s.keep(bounds::concatenate({gated.at("gate.grad"), gated.at("up.grad")}, 1));
-  results.emplace("x.grad", repeated(s.keep(matmul(dboth, gate_up))));
-  const auto over_slots = [](const Bounded& a, const Bounded& b) {
-    bounds::Product total({a.shape()[1], b.shape()[1]});
+  results.emplace("x.grad", repeated(product(dboth, gate_up)));
+  const auto over_slots = [&](const Bounded& a, const Bounded& b) {
+    bounds::Product total({a.shape()[1], b.shape()[1]}, 1, form);
     total.add_transposed(a, b, 0);
     return total.result();
   };
@@ -148,13 +153,15 @@ Results expert_formula(const OpCall& call, const Slots& slots, std::int64_t e,
   return results;
 }
 
-Results experts_formula(const OpCall& call) {
+Results experts_formula(OpCall call) {
+  for (auto& [name, x] : call.inputs) x = x.ndim() == 2 ? call.probed(x) : x;
   if (call["x"].numel() == 0 || call["down"].numel() == 0) return {};
   const Slots slots(call);
   const Tensor repeats = cast(sum(same_expert(call), 2), DType::f64);
   std::map<std::string, std::vector<Bounded>> parts;
   for (std::int64_t e = 0; e < call["down"].size(0); ++e) {
     if (slots.count(e) > 0) {
+      if (call.is_probe) return expert_formula(call, slots, e, repeats);
       for (const auto& [name, x] : expert_formula(call, slots, e, repeats))
         parts[name].push_back(x);
     } else if (call.has(upstream_name)) {
@@ -277,18 +284,20 @@ Mistakes experts_mistakes(const OpCall& call, const NamedTensors&) {
 }  // namespace
 
 Op experts_op() {
-  return {"experts",
-          "Each token's weighted sum of SwiGLU experts; ranks split the tokens",
-          {{"x", "N, D"},
-           {"gate_up", "E, 2F, D"},
-           {"down", "E, D, F"},
-           {"indices", "N, k", OpInput::Kind::integer},
-           {"weights", "N, k"},
-           optional_input(upstream_name, "N, D")},
-          {"--out-dtype"},
-          run_experts,
-          experts_formula,
-          experts_mistakes};
+  Op op{"experts",
+        "Each token's weighted sum of SwiGLU experts; ranks split the tokens",
+        {{"x", "N, D"},
+         {"gate_up", "E, 2F, D"},
+         {"down", "E, D, F"},
+         {"indices", "N, k", OpInput::Kind::integer},
+         {"weights", "N, k"},
+         optional_input(upstream_name, "N, D")},
+        {"--out-dtype"},
+        run_experts,
+        experts_formula,
+        experts_mistakes};
+  op.can_understate = true;
+  return op;
 }
 
 }  // namespace goldshard

@@ -81,6 +81,10 @@ OpCall OpCall::in_f32() const {
   return call;
 }
 
+Tensor OpCall::probed(const Tensor& x) const {
+  return is_probe ? slice(x, 0, {0, (x.size(0) + 31) / 32}) : x;
+}
+
 // In f32, a formula's own operations round four times as coarsely.
 Bounded OpCall::operand(const std::string& name) const {
   const DType run = placement.dtype.value_or(DType::f32);

@@ -136,6 +136,8 @@ struct OpCall {
   [[nodiscard]] DType dtype_of(const std::string& name) const {
     return placement.dtype.value_or(inputs.at(name).dtype());
   }
+  /// In a probe, the first few rows of `x`. Otherwise all.
+  [[nodiscard]] Tensor probed(const Tensor& x) const;
   /// On one rank, with every float in f32.
   [[nodiscard]] OpCall in_f32() const;
   /// That input for a formula, with the errors that it comes with; and with its rounding too.

@@ -291,13 +291,16 @@ NamedTensors run_quantized_matmul(const OpCall& call, const Group& world) {
 // Kernels may decode in the weight's dtype, or apply scale and bias after summing a group's codes.
 // Either way the errors are relative to those two terms, which may cancel in the weight.
 Results quantized_matmul_formula(const OpCall& call) {
-  const Tensor weight = cast(decoded(call)["b"], DType::f64);
+  OpCall plain = decoded(call);
+  for (auto& [name, x] : plain.inputs)
+    x = name == "a" || name == upstream_name ? call.probed(x) : x;
+  const Tensor weight = cast(plain["b"], DType::f64);
   const Tensor groups =
       arange(weight.size(0)) / static_cast<double>(call.settings.quantization.group_size);
   const Tensor biases = cast(take(transpose(call["biases"]), 0, groups), DType::f64);
   const DType dtype = call["scales"].dtype();
   Results results = product(
-      decoded(call),
+      plain,
       stored(stored(stored(Bounded(weight - biases), dtype) + Bounded(biases), dtype), dtype));
   if (results.contains("a.grad")) results.emplace("x.grad", results.at("a.grad"));
   return results;
@@ -333,16 +336,17 @@ std::vector<Op> product_ops() {
        {"--bits", "--group-size"},
        run_quantize,
        exact},
-      {"quantized_matmul",
-       "x times the transpose of the decoded w; ranks split K",
-       {{"x", "M, K"},
-        {"w", "N, W", OpInput::Kind::integer},
-        {"scales", "N, G"},
-        {"biases", "N, G"},
-        optional_input(upstream_name, "M, N")},
-       {"--bits", "--group-size", "--out-dtype"},
-       run_quantized_matmul,
-       quantized_matmul_formula},
+      {.name = "quantized_matmul",
+       .summary = "x times the transpose of the decoded w; ranks split K",
+       .inputs = {{"x", "M, K"},
+                  {"w", "N, W", OpInput::Kind::integer},
+                  {"scales", "N, G"},
+                  {"biases", "N, G"},
+                  optional_input(upstream_name, "M, N")},
+       .options = {"--bits", "--group-size", "--out-dtype"},
+       .run = run_quantized_matmul,
+       .formula = quantized_matmul_formula,
+       .can_understate = true},
       block_quantize_op(),
       scaled_matmul_op(),
       mma_op(),

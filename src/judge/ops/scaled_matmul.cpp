@@ -119,9 +119,9 @@ Bounded cuts_of(const TensorCore& core, const Tensor& a, const Tensor& b) {
 // covers the first two, and two operations the last.
 Results scaled_matmul_formula(const OpCall& call) {
   const ScaledOperands operands = scaled_operands(call);
-  const Tensor a = operands.a.decoded();
+  const Tensor a = call.probed(operands.a.decoded());
   const Tensor b = transpose(operands.b.decoded());
-  Bounded total = matmul(Bounded(a), Bounded(b)) * 1.0 * 1.0;
+  Bounded total = matmul(Bounded(a), Bounded(b), call.placement.sums) * 1.0 * 1.0;
   if (const TensorCore* core = coarse_core(call, operands))
     total = with_errors(total, cuts_of(*core, a, b));
   const DType between = is_fp8(call.dtype) ? DType::f32 : call.dtype;  // No kernel adds in fp8.
@@ -270,7 +270,8 @@ Op scaled_matmul_op() {
           .formula = scaled_matmul_formula,
           .mistakes = scaled_matmul_mistakes,
           .dtype = DType::f32,
-          .remarks = scaled_matmul_remarks};
+          .remarks = scaled_matmul_remarks,
+          .can_understate = true};
 }
 
 }  // namespace goldshard
