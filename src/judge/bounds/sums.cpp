@@ -147,17 +147,25 @@ Tensor plain_product(const Tensor& a, const Tensor& b) {
   return out.tensor;
 }
 
+Factor::Factor(const Tensor& exact)
+    : Factor(Bounded(goldshard::is_transposed(exact) ? goldshard::transpose(exact) : exact),
+             goldshard::is_transposed(exact)) {}
+
+Tensor Factor::operator()(const Tensor& like_held) const {
+  return is_transposed ? goldshard::transpose(like_held) : like_held;
+}
+
 Product::Product(Shape shape, std::int64_t blocks, const SumForm& form)
     : shape_(std::move(shape)),
       blocks_(blocks),
       form_(form),
       terms_(cleared(of::term_arrays * numel(shape_))) {}
 
-void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row,
-                  bool is_a_transposed) {
-  const auto left = [=](const Tensor& t) { return is_a_transposed ? goldshard::transpose(t) : t; };
+void Product::add(const Factor& left, const Factor& right, std::int64_t first_row) {
+  const Bounded& a = left.held;
+  const Bounded& b = right.held;
   const Tensor x = left(a.value());
-  const Tensor y = b.value();
+  const Tensor y = right(b.value());
   const std::int64_t width = y.size(-1);
   count_ += x.size(-1);
   const auto array = [&](const Scratch<double>& memory, std::int64_t which) {
@@ -190,11 +198,12 @@ void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row,
     has_magnitudes_ = static_cast<double>(count_ * blocks_) * 0x1p-24 > form_.rounding.unit / 5;
   const bool is_full = !form_.understates;
   const Tensor largest_of_b =
-      (is_full && has_magnitudes_) || !a.is_exact() ? b.tensor(largest) : Tensor();
+      (is_full && has_magnitudes_) || !a.is_exact() ? right(b.tensor(largest)) : Tensor();
   if (is_full && has_magnitudes_)
     add_product(left(a.tensor(largest)), largest_of_b, array(terms_, of::magnitude));
   if (is_full)
-    add_product(left(a.tensor(mean_square)), b.tensor(mean_square), array(terms_, of::squares));
+    add_product(left(a.tensor(mean_square)), right(b.tensor(mean_square)),
+                array(terms_, of::squares));
   if (a.is_exact() && b.is_exact()) return;
 
   if (errors_.data() == nullptr) errors_ = cleared(of::error_arrays * numel(shape_));
@@ -212,7 +221,8 @@ void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row,
   if (!a.is_exact()) {
     const Tensor variances = left(a.variance());
     const Tensor of_rows = row_totals(variances);
-    const Tensor variance = plain_product(variances, is_full ? y * y * copies_of_rows(y) : y * y);
+    const Tensor variance = plain_product(
+        variances, is_full ? y * y * copies_of_rows(y) : right(b.value() * b.value()));
     add_share(of::variance, variance, all);
     add_share(of::in_row, variance, share_of_one_direction(variances, y, form_));
     add_share(of::in_all, variance,
@@ -220,15 +230,15 @@ void Product::add(const Bounded& a, const Bounded& b, std::int64_t first_row,
     add_product(left(a.worst()), largest_of_b, array(errors_, of::worst));
     if (is_full) add_product(left(a.tensor(with_sign)), y, array(errors_, of::if_scaled));
     const auto of_row = [](const Number& n) { return std::sqrt(n.in_row); };
-    if (is_full && !is_a_transposed && a.may_share_in_rows())
+    if (is_full && !left.is_transposed && a.may_share_in_rows())
       add_product(a.tensor(of_row), y, array(errors_, of::if_shifted));
   }
   if (!b.is_exact()) {  // Every row meets these errors, so they are not followed in detail.
-    const Tensor variance = plain_product(x * x, b.variance());
+    const Tensor variance = plain_product(left(a.value() * a.value()), right(b.variance()));
     add_share(of::variance, variance, all);
     add_share(of::in_all, variance, all);
-    add_product(abs(x), b.worst(), array(errors_, of::worst));
-    if (is_full) add_product(x, b.tensor(with_sign), array(errors_, of::if_scaled));
+    add_product(left(abs(a.value())), right(b.worst()), array(errors_, of::worst));
+    if (is_full) add_product(x, right(b.tensor(with_sign)), array(errors_, of::if_scaled));
   }
 }
 
@@ -264,8 +274,8 @@ Bounded Product::result() const {
   return with_errors_of([=](of::Error which, std::int64_t i) { return errors[which * size + i]; });
 }
 
-Bounded matmul(const Bounded& a, const Bounded& b, const SumForm& form) {
-  Product product(with_size(a.shape(), -1, b.shape().back()), 1, form);
+Bounded matmul(const Factor& a, const Factor& b, const SumForm& form) {
+  Product product(with_size(a(a.held.value()).shape(), -1, b(b.held.value()).size(-1)), 1, form);
   product.add(a, b);
   return product.result();
 }

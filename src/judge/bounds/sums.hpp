@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "judge/bounds/bounded.hpp"
 #include "tensor/scratch.hpp"
 
@@ -30,6 +32,20 @@ struct SumForm {
 [[nodiscard]] Bounded row_mean(const Bounded& x);
 [[nodiscard]] Tensor row_totals(const Tensor& x);
 
+/// One side of a product. It may be the transpose of `held`, which then is not copied.
+struct Factor {
+  Bounded held;
+  bool is_transposed = false;
+
+  Factor(Bounded x, bool transposes = false)  // NOLINT(google-explicit-constructor)
+      : held(std::move(x)), is_transposed(transposes) {}
+  /// An input, in whichever order its memory has.
+  explicit Factor(const Tensor& exact);
+
+  /// Turns something of `held`'s shape to the factor's.
+  [[nodiscard]] Tensor operator()(const Tensor& like_held) const;
+};
+
 /// A matrix product whose terms come in blocks, as tensor cores may compute it.
 class Product {
  public:
@@ -38,17 +54,11 @@ class Product {
   Product(const Product&) = delete;
   Product& operator=(const Product&) = delete;
 
-  /// Of a [..., M, K] and b [..., K, N].
-  void add(const Bounded& a, const Bounded& b) { add(a, b, 0, false); }
-  /// Of the transpose of a [K, M], for M of the result's rows.
-  void add_transposed(const Bounded& a, const Bounded& b, std::int64_t first_row) {
-    add(a, b, first_row, true);
-  }
+  /// Of a [..., M, K] and b [..., K, N], for M of the result's rows.
+  void add(const Factor& left, const Factor& right, std::int64_t first_row = 0);
   [[nodiscard]] Bounded result() const;
 
  private:
-  void add(const Bounded& a, const Bounded& b, std::int64_t first_row, bool is_a_transposed);
-
   Shape shape_;
   std::int64_t blocks_;
   SumForm form_;
@@ -59,7 +69,7 @@ class Product {
   Scratch<double> errors_;
 };
 
-[[nodiscard]] Bounded matmul(const Bounded& a, const Bounded& b, const SumForm& form = {});
+[[nodiscard]] Bounded matmul(const Factor& a, const Factor& b, const SumForm& form = {});
 /// The ordinary product of two f64 tensors.
 [[nodiscard]] Tensor plain_product(const Tensor& a, const Tensor& b);
 

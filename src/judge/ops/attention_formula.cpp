@@ -94,7 +94,7 @@ class Formula {
       const Bounded q(slice(all_q, 0, queries));
 
       // 1. The scores.
-      const Bounded keys_transposed(transpose(k));
+      const Factor keys_transposed(transpose(k));
       const Bounded product = over_features(q, keys_transposed, with_keys_);
       const Bounded raw = scaled(product, q, keys_transposed);
       const std::optional<double> cap = call_.settings.softcap;
@@ -121,7 +121,7 @@ class Formula {
 
       // 4. ds = p · (dp - Σ p · dp). Fused kernels get that sum from the stored result, as
       //    Σ dy · out.
-      const Bounded dp = dropped(keep(over_features(dy, Bounded(transpose(v)), form())));
+      const Bounded dp = dropped(keep(over_features(dy, Factor(transpose(v)), form())));
       const Bounded weighted = keep(softmax.unbalanced() * dp);
       const Bounded centre = keep(with_errors(row_sum(dy * keep(out)), row_sum(weighted)));
       Bounded ds = keep(with_errors(p * (dp - centre), keep(exactly(weighted))));
@@ -144,8 +144,8 @@ class Formula {
 
       // 5. The gradients of the inputs.
       parts["q.grad"].push_back(matmul(ds, Bounded(k), with_keys_));
-      dk.add_transposed(ds, q, seen.begin);
-      dv.add_transposed(shares, dy, seen.begin);
+      dk.add({ds, true}, q, seen.begin);
+      dv.add({shares, true}, dy, seen.begin);
     }
     Results results;
     for (const auto& [name, all] : parts) results.emplace(name, concatenate(all));
@@ -198,9 +198,9 @@ class Formula {
   [[nodiscard]] const bounds::SumForm& form() const { return call_.placement.sums; }
 
   // Context ranks split the sums over positions, and none splits those over features.
-  [[nodiscard]] static Bounded over_features(const Bounded& a, const Bounded& b,
+  [[nodiscard]] static Bounded over_features(const Bounded& a, const Factor& b,
                                              bounds::SumForm whole) {
-    if (whole.understates) return Bounded(bounds::plain_product(a.value(), b.value()));
+    if (whole.understates) return Bounded(bounds::plain_product(a.value(), b(b.held.value())));
     whole.parts = 1;
     return matmul(a, b, whole);
   }
@@ -286,8 +286,7 @@ class Formula {
 
   // Kernels scale the stored product, or the queries. What the keys share then moves a whole row
   // of scores alike, which softmax ignores.
-  [[nodiscard]] Bounded scaled(const Bounded& product, const Bounded& q,
-                               const Bounded& keys) const {
+  [[nodiscard]] Bounded scaled(const Bounded& product, const Bounded& q, const Factor& keys) const {
     Bounded after = times_scale(keep(product));
     if (!scale_rounds() || form().understates) return after;
     const Bounded before = keep(over_features(keep(q * at_.scale()), keys, with_keys_));

@@ -103,7 +103,7 @@ Results expert_formula(const OpCall& call, const Slots& slots, std::int64_t e,
                        const Tensor& repeats) {
   const Steps s{call.dtype_of("x")};
   const bounds::SumForm form{.understates = call.placement.sums.understates};
-  const auto product = [&](const Bounded& a, const Bounded& b) {
+  const auto product = [&](const Bounded& a, const Factor& b) {
     return s.keep(matmul(a, b, form));
   };
   // Slots with the same token and expert make the same errors, which do not cancel in a sum.
@@ -128,28 +128,23 @@ Results expert_formula(const OpCall& call, const Slots& slots, std::int64_t e,
     dr = s.keep(*dy * w);
     dh = s.keep(product(*dr, down));
   }
-  const Bounded both = product(x, transpose(gate_up));
+  const Bounded both = product(x, {gate_up, true});
   const Results gated = gated_formula(find_activation("silu"), s, slice(both, 1, {0, width}),
                                       slice(both, 1, {width, 2 * width}), dh);
   const Bounded h = s.keep(s.keep(gated.at("out")));
-  Results results{{"out", repeated(s.keep(product(h, transpose(down)) * w))}};
+  Results results{{"out", repeated(s.keep(product(h, {down, true}) * w))}};
   if (!dy || !dr) return results;
 
   // dw = Σ dy · (h downᵀ) = Σ (dy down) · h. The second form shows what the errors of h do.
-  const Bounded r = product(exactly(h), transpose(down));
+  const Bounded r = product(exactly(h), {down, true});
   const Bounded g = product(*dy, down);
   results.emplace("weights.grad",
                   s.keep(with_errors(row_sum(s.keep(g * h)), row_sum(s.keep(*dy * r)))));
   const Bounded dboth =
       s.keep(bounds::concatenate({gated.at("gate.grad"), gated.at("up.grad")}, 1));
   results.emplace("x.grad", repeated(product(dboth, gate_up)));
-  const auto over_slots = [&](const Bounded& a, const Bounded& b) {
-    bounds::Product total({a.shape()[1], b.shape()[1]}, 1, form);
-    total.add_transposed(a, b, 0);
-    return total.result();
-  };
-  results.emplace("gate_up.grad", over_slots(dboth, x));
-  results.emplace("down.grad", over_slots(repeated(*dr), repeated(h)));
+  results.emplace("gate_up.grad", matmul({dboth, true}, x, form));
+  results.emplace("down.grad", matmul({repeated(*dr), true}, repeated(h), form));
   return results;
 }
 

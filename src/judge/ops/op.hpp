@@ -108,6 +108,7 @@ struct Placement {
 };
 
 using bounds::Bounded;
+using bounds::Factor;
 
 /// An op's inputs, checked against its table entry, and its settings.
 struct OpCall {

@@ -78,25 +78,22 @@ Bounded with_bias(const Bounded& total, const OpCall& call) {
   });
 }
 
-// `b` is the call's, if it has errors.
-Results product(const OpCall& call, const std::optional<Bounded>& b) {
+// `weight` is the transpose of the call's b, if that has errors.
+Results product(const OpCall& call, const std::optional<Bounded>& weight) {
   constexpr std::int64_t terms_at_once = 1024;  // So that long operands are not held in f64.
   return each_product<Bounded>(call, [&](const std::string& name, const Tensor& x,
                                          const Tensor& y) {
     if (name == "bias") return sum(Bounded(y), 0);
-    const std::optional<Bounded> inexact =
-        !b || name == "b" ? std::nullopt : std::optional(name == "out" ? *b : transpose(*b));
+    const auto right = [&](Range k) {
+      if (!weight || name == "b") return Factor(slice(y, -2, k));
+      return Factor(slice(*weight, name == "out" ? 1 : 0, k), name == "out");
+    };
     const auto over = [&](Range terms) {
       const std::int64_t blocks = std::max<std::int64_t>(ceil_div(terms.size(), terms_at_once), 1);
       bounds::Product total(with_size(x.shape(), -1, y.size(-1)), blocks, call.placement.sums);
       for (std::int64_t first = terms.begin; first < terms.end;) {
         const Range k{first, std::min(first + ceil_div(terms.size(), blocks), terms.end)};
-        const Bounded right = inexact ? slice(*inexact, -2, k) : Bounded(slice(y, -2, k));
-        if (x.ndim() == 2 && is_transposed(x)) {
-          total.add_transposed(Bounded(slice(transpose(x), 0, k)), right, 0);
-        } else {
-          total.add(Bounded(slice(x, -1, k)), right);
-        }
+        total.add(Factor(slice(x, -1, k)), right(k));
         first = k.end;
       }
       return total.result();
@@ -160,9 +157,6 @@ std::vector<Tiling> matmul_tilings(const OpCall& call, std::int64_t) {
   };
   add("out", upstream_name, leading, call["b"].size(-1));
   add("b.grad", "b", {call["b"].size(-2)}, call["b"].size(-1));
-  // Each tile would transpose it again.
-  if (call.has(upstream_name) && call.wants("a.grad") && numel(leading) > side)
-    flat.inputs["b"] = transpose(contiguous(transpose(flat["b"])));
   add("a.grad", "a", leading, call["a"].size(-1));
   if (!call.has("bias") || !call.has(upstream_name) || !call.wants("bias.grad")) return all;
   flat.wanted = {"bias.grad"};
@@ -294,10 +288,10 @@ Results quantized_matmul_formula(const OpCall& call) {
   OpCall plain = decoded(call);
   for (auto& [name, x] : plain.inputs)
     x = name == "a" || name == upstream_name ? call.probed(x) : x;
-  const Tensor weight = cast(plain["b"], DType::f64);
-  const Tensor groups =
-      arange(weight.size(0)) / static_cast<double>(call.settings.quantization.group_size);
-  const Tensor biases = cast(take(transpose(call["biases"]), 0, groups), DType::f64);
+  const Tensor weight = cast(transpose(plain["b"]), DType::f64);
+  const Shape groups{weight.size(0), call["biases"].size(1), call.settings.quantization.group_size};
+  const Tensor biases =
+      reshape(broadcast_to(unsqueeze(cast(call["biases"], DType::f64), 2), groups), weight.shape());
   const DType dtype = call["scales"].dtype();
   Results results = product(
       plain,

@@ -121,7 +121,7 @@ Results scaled_matmul_formula(const OpCall& call) {
   const ScaledOperands operands = scaled_operands(call);
   const Tensor a = call.probed(operands.a.decoded());
   const Tensor b = transpose(operands.b.decoded());
-  Bounded total = matmul(Bounded(a), Bounded(b), call.placement.sums) * 1.0 * 1.0;
+  Bounded total = matmul(Factor(a), Factor(b), call.placement.sums) * 1.0 * 1.0;
   if (const TensorCore* core = coarse_core(call, operands))
     total = with_errors(total, cuts_of(*core, a, b));
   const DType between = is_fp8(call.dtype) ? DType::f32 : call.dtype;  // No kernel adds in fp8.
