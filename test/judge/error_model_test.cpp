@@ -22,6 +22,34 @@ TEST_CASE("the judges' exponential agrees with the standard one") {
   CHECK(std::isnan(bounds::exponential(NAN)));
 }
 
+TEST_CASE("roundings that are applied together add what they add one by one") {
+  const Bounded x = Bounded(noise({64}, "x") * exp(noise({64}, "size") * 8)) * 0.3;
+  for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
+    const Fields together = stored(stored(x, dtype), dtype).fields();
+    const Fields apart = stored(stored(x.settled(), dtype).settled(), dtype).fields();
+    for (const std::size_t i : {1, 2, 4}) CHECK(all(less(abs(together[i] / apart[i] - 1), 1e-3)));
+  }
+}
+
+TEST_CASE("a function passes an error on by the slope of its steeper chord") {
+  const auto check = [](Bounded (*bounded)(const Bounded&), double (*f)(double), double at) {
+    for (const double by : {0.01, 0.05, 0.3}) {
+      const Bounded x({}, [=](std::int64_t) { return bounds::Number{at, by, by * by}; });
+      const double chord = std::max(f(at + by) - f(at), f(at) - f(at - by));
+      CHECK(bounded(x).value().item() == doctest::Approx(f(at)).epsilon(1e-12));
+      CHECK(bounded(x).worst().item() == doctest::Approx(chord).epsilon(0.005).scale(0));
+    }
+  };
+  for (const double at : {0.4, 1.0, 2.0}) {
+    check(
+        bounds::log, [](double v) { return std::log(v); }, at);
+    check(
+        bounds::erf, [](double v) { return std::erf(v); }, at);
+    check(
+        bounds::tanh, [](double v) { return std::tanh(v); }, -at);
+  }
+}
+
 TEST_CASE("two large values that look cut off prove nothing, and all values do") {
   const Tensor is_large = less(arange(200), 2);
   const Tensor right = select(is_large, full({200}, 1007.9), abs(noise({200}, "x")));

@@ -44,11 +44,14 @@ struct Case {
     return screened({{"out", out}}).passed.contains("out");
   }
   // With the whole formula at once.
-  [[nodiscard]] Mismatch thoroughly(const std::string& name, const Tensor& x) const {
+  [[nodiscard]] Expectation expected(const std::string& name) const {
     const auto finish = [&](const std::string&, const Bounded& y) {
       return sizes_of(y, call.dtype);
     };
-    return mismatch(x, expectation_of(formula_in_tiles(op, call, finish).at(name)), call.dtype);
+    return expectation_of(formula_in_tiles(op, call, finish).at(name));
+  }
+  [[nodiscard]] Mismatch thoroughly(const std::string& name, const Tensor& x) const {
+    return mismatch(x, expected(name), call.dtype);
   }
 };
 
@@ -118,15 +121,65 @@ TEST_CASE("a mistake that outweighs the other rows fails, wherever it is") {
   CHECK(!unless_cut({}, rest_and_top(right), truth, DType::bf16).fails());
 }
 
-TEST_CASE("a product's quick tolerance is never above the whole one, nor its resolution finer") {
-  const Case product("matmul", {{"a", noise({rows, 24}, "a")}, {"b", noise({24, width}, "b")}});
-  OpCall quick = product.call;
-  quick.placement.sums.understates = true;
-  const Bounded low = product.op.formula(quick).at("out");
-  const Bounded full = product.op.formula(product.call).at("out");
-  for (std::size_t i = 0; i < full.fields().size(); ++i)
-    CHECK(all(less_equal(low.fields()[i], full.fields()[i])));
+TEST_CASE("a quick tolerance is not above the whole one") {
+  for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
+    // With a common part, errors pile up in sums.
+    for (const double mean : {0.0, 2.0}) {
+      const auto x = [&](const Shape& shape, const char* name) {
+        return cast(noise(shape, name) + mean, dtype);
+      };
+      NamedTensors packed = Case("quantize", {{"w", x({9, 64}, "w")}}).ours;
+      const std::vector<Case> cases{
+          {"matmul", {{"a", x({9, 24}, "a")}, {"b", x({24, 7}, "b")}}},
+          {"attention",
+           {{"q", x({1, 20, 2, 6}, "q")},
+            {"k", x({1, 20, 1, 6}, "k")},
+            {"v", x({1, 20, 1, 6}, "v")},
+            {"sinks", x({2}, "sinks")},
+            {"out.grad", x({1, 20, 2, 6}, "dy")}}},
+          {"experts",
+           {{"x", x({4, 6}, "x")},
+            {"gate_up", x({2, 10, 6}, "up") / 4},
+            {"down", x({2, 6, 5}, "down")},
+            {"indices", Tensor({4, 2}, {0, 1, 1, 0, 1, 1, 0, 1}, DType::i64)},
+            {"weights", x({4, 2}, "w")},
+            {"out.grad", x({4, 6}, "dy")}}},
+          {"quantized_matmul",
+           {{"x", x({5, 64}, "x")},
+            {"w", packed["out"]},
+            {"scales", packed["scales"]},
+            {"biases", packed["biases"]},
+            {"out.grad", x({5, 9}, "dy")}}}};
+      for (const Case& each : cases) {
+        OpCall quick = each.call;
+        quick.placement.sums.understates = true;
+        const Results full = each.op.formula(each.call);
+        for (const auto& named : each.op.formula(quick)) {
+          const Fields low = named.second.fields();
+          const Fields high = full.at(named.first).fields();
+          INFO(each.op.name, " ", named.first, " ", to_string(dtype), " ", mean);
+          CHECK(relative_error(low[0], high[0]) < 1e-12);
+          for (std::size_t i = 1; i < low.size(); ++i) CHECK(all(less_equal(low[i], high[i])));
+        }
+      }
+    }
+  }
+}
 
+TEST_CASE("screened attention fails where the whole formula does") {
+  const auto x = [](const char* name) { return drawn({8, 16, 16, 64}, name, DType::bf16); };
+  const Case attention("attention", {{"q", x("q")}, {"k", x("k")}, {"v", x("v")}});
+  const Tensor& out = attention.ours.at("out");
+  const double resolution = attention.screened({{"out", out}}).least_resolutions.at("out");
+  const double in_full = mismatch(out, attention.expected("out")).resolution;
+  CHECK(std::abs(resolution / in_full - 1) < 0.1);
+  const Tensor wrong = scaled(out, {640, 704}, 1.06);
+  CHECK(attention.screened({{"out", wrong}}).sizes.empty());
+  CHECK(attention.thoroughly("out", wrong).fails());
+}
+
+TEST_CASE("a screened product's resolution is not finer than the whole one's") {
+  const Case product("matmul", {{"a", noise({rows, 24}, "a")}, {"b", noise({24, width}, "b")}});
   const Tensor& out = product.ours.at("out");
   const double resolution = product.screened({{"out", out}}).passed.at("out").resolution;
   CHECK(product.thoroughly("out", scaled(out, {0, out.numel()}, 1 + 1.1 * resolution)).fails());
@@ -140,6 +193,12 @@ TEST_CASE("each op's tiles have the values and errors of the whole") {
       {"embedding", {{"weight", x({11, 6}, "w")}, {"ids", ids}, {"out.grad", x({2, 4, 6}, "dy")}}},
       {"rotary", {{"x", x({2, 4, 3, 4}, "x")}, {"out.grad", x({2, 4, 3, 4}, "dy")}}},
       {"rotary", {{"x", x({2, 4, 3, 4}, "x")}, {"positions", ids}}},
+      {"all_reduce", {{"x", x({3, 5, 11}, "x")}}},
+      {"grouped_matmul",
+       {{"a", x({300, 3}, "a")},
+        {"b", x({4, 3, 5}, "b")},
+        {"offsets", Tensor({4}, {100, 100, 270, 290}, DType::i64)},
+        {"out.grad", x({300, 5}, "dy")}}},
       {"matmul",
        {{"a", x({2, 140, 3}, "a")},
         {"b", x({3, 260}, "b")},
@@ -161,7 +220,7 @@ TEST_CASE("each op's tiles have the values and errors of the whole") {
     for (const auto& [name, whole] : each.op.formula(each.call)) {
       CHECK(relative_error(tiled.at(name)[0], whole.value()) < 1e-14);
       CHECK(relative_error(tiled.at(name)[1], whole.variance()) < 1e-12);
-      CHECK(relative_error(tiled.at(name)[2], whole.in_all()) < 1e-2);  // A last tile is narrower.
+      CHECK(relative_error(tiled.at(name)[2], whole.in_all()) < 0.03);  // Some tiles are smaller.
     }
   }
 }

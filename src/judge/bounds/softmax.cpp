@@ -144,7 +144,7 @@ Bounded Softmax::mean_of(const Tensor& values, const Tensor& keys, const SumForm
       minimum(plain_product(moves_.worst(), abs(v)) + lost, extent).to_vector(),
       maximum(squares * (1 + 0x1p-48) - 2 * y * plain_product(moves, v), 0).to_vector(),
       share_of_one_direction(moves, v, form).to_vector(),
-      (row_totals(moves_.in_all()) / maximum(row_totals(moves_.variance()), 1e-300)).to_vector()};
+      share_of_all(moves_.in_all(), moves_.variance(), form).to_vector()};
   return with_errors(mean, {mean.shape(), [&, width = values.size(1)](std::int64_t i) {
                               const auto& [worst, variances, in_row, in_all] = fields;
                               const double variance = std::min(variances[i], worst[i] * worst[i]);

@@ -119,6 +119,12 @@ Tensor copies_of_rows(const Tensor& b) {
   return {with_size(b.shape(), -1, 1), copies, DType::f64};
 }
 
+// It is a mean over the terms. Understated errors give them other weights, which could raise it.
+Tensor share_of_all(const Tensor& in_all, const Tensor& variances, const SumForm& form) {
+  const Tensor totals = row_totals(variances) * (form.understates ? 2 : 1);
+  return goldshard::select(greater(totals, 0), row_totals(in_all) / totals, 0);
+}
+
 // The largest eigenvalue of a covariance is at most its Frobenius norm.
 Tensor share_of_one_direction(const Tensor& variances, const Tensor& b, const SumForm& form) {
   const auto share = [](const Tensor& of_squares, const Tensor& trace) {
@@ -220,13 +226,11 @@ void Product::add(const Factor& left, const Factor& right, std::int64_t first_ro
   const Tensor all = ones({}, DType::f64);
   if (!a.is_exact()) {
     const Tensor variances = left(a.variance());
-    const Tensor of_rows = row_totals(variances);
     const Tensor variance = plain_product(
         variances, is_full ? y * y * copies_of_rows(y) : right(b.value() * b.value()));
     add_share(of::variance, variance, all);
     add_share(of::in_row, variance, share_of_one_direction(variances, y, form_));
-    add_share(of::in_all, variance,
-              goldshard::select(greater(of_rows, 0), row_totals(left(a.in_all())) / of_rows, 0));
+    add_share(of::in_all, variance, share_of_all(left(a.in_all()), variances, form_));
     add_product(left(a.worst()), largest_of_b, array(errors_, of::worst));
     if (is_full) add_product(left(a.tensor(with_sign)), y, array(errors_, of::if_scaled));
     const auto of_row = [](const Number& n) { return std::sqrt(n.in_row); };

@@ -84,6 +84,11 @@ class Product {
 /// be equal too, and then make the same errors.
 [[nodiscard]] Tensor copies_of_rows(const Tensor& b);
 
+/// For each row of errors that are the terms of a product, as [..., 1]: the share of their variance
+/// that the whole tensor may have in common.
+[[nodiscard]] Tensor share_of_all(const Tensor& in_all, const Tensor& variances,
+                                  const SumForm& form);
+
 /// For errors of these variances [..., M, K] times b [..., K, N]: how much of the result's variance
 /// [..., M, 1] may lie in one direction. That is much if few terms or few directions of b count.
 [[nodiscard]] Tensor share_of_one_direction(const Tensor& variances, const Tensor& b,

@@ -122,9 +122,11 @@ class Formula {
       // 4. ds = p · (dp - Σ p · dp). Fused kernels get that sum from the stored result, as
       //    Σ dy · out.
       const Bounded dp = dropped(keep(over_features(dy, Factor(transpose(v)), form())));
-      const Bounded weighted = keep(softmax.unbalanced() * dp);
+      const Bounded weighted =
+          form().understates ? Bounded(zeros({1, 1})) : keep(softmax.unbalanced() * dp);
       const Bounded centre = keep(with_errors(row_sum(dy * keep(out)), row_sum(weighted)));
-      Bounded ds = keep(with_errors(p * (dp - centre), keep(exactly(weighted))));
+      Bounded ds = p * (dp - centre);
+      ds = keep(form().understates ? ds : with_errors(ds, keep(exactly(weighted))));
       Bounded shares = dropped(p);
       if (has_sinks_) {
         // Eager code with sinks subtracts the largest score itself. Autograd then gives that one
