@@ -12,6 +12,12 @@ goldshard_configure(goldshard_bench)
 target_link_libraries(goldshard_bench PRIVATE
   goldshard $<TARGET_NAME_IF_EXISTS:goldshard_tools> Eigen3::Eigen benchmark::benchmark_main)
 
+if(TARGET goldshard_tools)
+  add_executable(time_judge interfaces/time_judge.cpp)
+  goldshard_configure(time_judge)
+  target_link_libraries(time_judge PRIVATE goldshard_tools)
+endif()
+
 if(TARGET goldshard_mpi)
   find_package(MPI QUIET COMPONENTS CXX)
   add_executable(mpi_all_reduce peers/mpi_all_reduce.cpp)

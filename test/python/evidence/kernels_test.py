@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import goldshard
 import pytest
 import torch
+from peers.ops import adamw, attention, cross_entropy, grouped_matmul, layer_norm, rotary
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import MixtralConfig
@@ -40,24 +41,9 @@ class Case:
     cause: str | None = None
 
 
-def attention(q, k, v, **options):
-    by_head = (x.transpose(1, 2) for x in (q, k, v))
-    out = functional.scaled_dot_product_attention(*by_head, enable_gqa=True, **options)
-    return out.transpose(1, 2)
-
-
 def eager_attention(q, k, v, scale=0.25):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return ((q @ k.mT * scale).softmax(-1) @ v).transpose(1, 2)
-
-
-def rotary(x, start):
-    wide = torch.promote_types(x.dtype, torch.float32)
-    frequencies = 1 / 10000 ** (torch.arange(0, x.shape[3], 2, dtype=wide) / x.shape[3])
-    positions = torch.arange(start, start + x.shape[1])[:, None, None]
-    angles = (positions * frequencies.repeat(2)).to(x.device)
-    low, high = x.chunk(2, -1)
-    return x * angles.cos().to(x.dtype) + torch.cat([-high, low], -1) * angles.sin().to(x.dtype)
 
 
 def gpt_oss_attention(q, k, v, sinks, scale=None):
@@ -75,10 +61,6 @@ def gptj_rotary(x):
     return gptj.apply_rotary_pos_emb(x, *table[None].chunk(2, -1))
 
 
-def grouped_in_a_loop(a, b, offsets):
-    return torch.cat([x @ w for x, w in zip(a.tensor_split(offsets[:-1].tolist()), b, strict=True)])
-
-
 def experts(x, gate_up, down, indices, weights, implementation="eager", activation="silu"):
     count, hidden, width = down.shape
     config = MixtralConfig(
@@ -90,28 +72,6 @@ def experts(x, gate_up, down, indices, weights, implementation="eager", activati
     )
     matrices = {"gate_up_proj": gate_up, "down_proj": down}
     return torch.func.functional_call(MixtralExperts(config), matrices, (x, indices, weights))
-
-
-def layer_norm(x, weight, bias):
-    """Widened on the CPU, whose kernel adds the rows of a 16-bit bias gradient in 16 bits."""
-    wide = torch.promote_types(x.dtype, torch.float32) if x.is_cpu else x.dtype
-    return functional.layer_norm(x.to(wide), bias.shape, weight.to(wide), bias.to(wide)).to(x.dtype)
-
-
-def cross_entropy(logits, labels, smoothing=0.1):
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return functional.cross_entropy(wide, labels, reduction="none", label_smoothing=smoothing)
-
-
-def adamw(weight, grad, exp_avg, exp_avg_sq, step=4):
-    wide = torch.promote_types(weight.dtype, torch.float32)
-    master, gradient, m, v = (x.to(wide, copy=True) for x in (weight, grad, exp_avg, exp_avg_sq))
-    master.grad = gradient
-    optimizer = torch.optim.AdamW([master], lr=0.1, fused=not master.is_cpu)
-    count = torch.tensor(step - 1.0, device=master.device)
-    optimizer.state[master] = {"step": count, "exp_avg": m, "exp_avg_sq": v}
-    optimizer.step()
-    return {"out": master.to(weight.dtype), "exp_avg": m, "exp_avg_sq": v}
 
 
 def cases():
@@ -139,7 +99,7 @@ def cases():
              lambda a, b, bias: a @ b + bias, lambda a, b, bias: a[:, 1:] @ b[1:] + bias),
         Case("grouped_matmul", {"a": (50, 304), "b": (4, 304, 32), "offsets": (4,)},
              torch._grouped_mm, lambda a, b, ends: torch._grouped_mm(a, b, ends[[0, 2, 3, 3]]),
-             exact=grouped_in_a_loop, cause="group-offsets"),
+             exact=grouped_matmul, cause="group-offsets"),
         fused_experts("eager", lambda run, *inputs: run(*inputs, activation="gelu"),
                       "other-activation"),
         fused_experts("grouped_mm", lambda run, x, both, *rest: run(x, both.roll(48, 1), *rest),
@@ -185,7 +145,7 @@ def cases():
              eager_attention, lambda q, k, v: eager_attention(q, k[:, 1:], v[:, 1:])),
         Case("cross_entropy --label-smoothing 0.1 --ranks 3",
              {"logits": (20, 500), "labels": (20,)},
-             cross_entropy, lambda logits, labels: cross_entropy(logits, labels, smoothing=0.09)),
+             partial(cross_entropy, smoothing=0.1), partial(cross_entropy, smoothing=0.09)),
         Case("adamw --step 4 --lr 0.1",
              dict.fromkeys(["weight", "grad", "exp_avg", "exp_avg_sq"], (999,)),
              adamw, lambda w, g, m, v: adamw(w, g, m, v, step=3), False),

@@ -9,6 +9,7 @@ import torch
 from golden_folder import DTYPES
 from goldshard._program import PROGRAM
 from goldshard.torch import sweep
+from peers.ops import experts, grouped_matmul
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 from trials import evaluate, slow_unless
@@ -55,22 +56,7 @@ def adamw(x, options):
     return {"out": weight.to(x["weight"].dtype), **moments}
 
 
-def grouped_matmul(a, b, offsets):
-    parts = a.tensor_split(offsets.tolist()[:-1])
-    return torch.cat([rows @ own for rows, own in zip(parts, b, strict=True)])
-
-
 EXPERTS = "x", "gate_up", "down", "indices", "weights"
-
-
-def experts(x, gate_up, down, indices, weights):
-    out = torch.zeros_like(x)
-    for expert in range(len(down)):
-        tokens, places = torch.where(indices == expert)
-        gate, up = (x[tokens] @ gate_up[expert].T).chunk(2, -1)
-        own = (functional.silu(gate) * up) @ down[expert].T
-        out = out.index_add(0, tokens, own * weights[tokens, places, None])
-    return out
 
 
 def plain(function):
