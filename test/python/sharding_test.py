@@ -107,6 +107,26 @@ def test_a_bug_of_tensor_parallelism_is_named(bug, cause, module, in_backward):
 
 @pytest.mark.parametrize(
     ("bug", "cause", "module"),
+    [("forgets backward", "missing-reduce", "up"), ("sums both ways", "double-counted", "down")],
+)
+def test_so_it_is_beside_a_residual_connection(bug, cause, module):
+    def run(is_split):
+        model, x = build()
+        if is_split:
+            split(model, bug)
+        # With the view, the runs add the gradient's two terms in different modules.
+        model.forward = lambda x: (
+            x + model.down(model.act(model.up(x.view_as(x) if is_split else x)))
+        )
+        model(model.first(x)).square().mean().backward()
+        return gradients(model)
+
+    first = check_sharding(partial(run, False), partial(run, True)).first
+    assert (first.cause, first.module, first.in_backward) == (cause, module, True), first
+
+
+@pytest.mark.parametrize(
+    ("bug", "cause", "module"),
     [
         ("skips one", "missing-reduce", "down"),
         ("sums", "scaled", ""),
@@ -166,7 +186,6 @@ def whole():
         (lambda x, rank: x.flatten().split([19, 29])[rank], None),
         (lambda x, rank: x[rank::2], None),
         (lambda x, rank: x.view(2, 2, 2, 6)[:, rank].flatten(0, 1), None),
-        (lambda x, rank: x if rank else None, None),
         (lambda x, rank: x.chunk(2)[1 - rank], "permuted"),
         (lambda x, rank: own(x).flip(0), "permuted"),
         (lambda x, rank: x.flip(0), "permuted"),
@@ -204,6 +223,38 @@ def test_names_numbers_and_none(theirs, status):
         lambda: {"x": whole(), "n": whole().sum().item(), "unused": None}, theirs
     )
     assert report.status == status, report
+
+
+def reduced(rank):
+    dist.reduce(x := whole() / 2, 1)
+    return {"x": x, "y": 2 * x, "n": x.sum()} if rank else {}
+
+
+def piped(rank):
+    (dist.recv if rank else dist.send)(x := whole(), 1 - rank)
+    return {"x": x, "y": 2 * x, "n": x.sum()} if rank else {"x": None}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "status"),
+    [
+        (lambda rank, x: x if rank else {}, "inconclusive"),
+        (lambda rank, x: dict.fromkeys(x) if rank else x, "inconclusive"),
+        (lambda rank, x: x if rank else x | {"y": None}, "inconclusive"),
+        (lambda rank, x: x if rank else x | {"y": x["y"][:0]}, "pass"),
+        (lambda rank, x: x if rank else x | {"n": None}, "pass"),
+        (lambda rank, x: x | {"xy"[rank]: None}, "pass"),
+        (lambda rank, x: reduced(rank), "pass"),
+        (lambda rank, x: piped(rank), "pass"),
+    ],
+)
+def test_a_replica_must_return_its_results_but_a_stage_or_an_owner_need_not(theirs, status):
+    def results():
+        return {"x": whole(), "y": 2 * whole(), "n": whole().sum()}
+
+    report = check_sharding(results, lambda: theirs(dist.get_rank(), results()))
+    assert report.status == status, report
+    assert report.passed or "is a replica of rank" in str(report)
 
 
 @pytest.mark.parametrize(

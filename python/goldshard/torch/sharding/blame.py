@@ -77,8 +77,11 @@ class Inquest(Pairing):
             node = min(earlier, key=lambda x: (rank[x] != rank[node], x.step))
         return node
 
-    def _unsettled(self, node: Node, is_taken: bool = True) -> Iterator[Blame]:
-        """Of a tensor that was found. It `is_taken` for the dense one, or may be on a detour."""
+    def _unsettled(
+        self, node: Node, is_taken: bool = True, clashes: bool = False
+    ) -> Iterator[Blame]:
+        """Of a tensor that was found. It `is_taken` for the dense one, or may be on a detour.
+        Its factor `clashes` if it is added to a tensor with another, which no division undoes."""
         group, is_usual = self.found[node].group, self.is_usual(node)
         if group and is_taken:
             first = self._start(node, lambda x: bool(self.found[x].group))
@@ -94,7 +97,7 @@ class Inquest(Pairing):
             node, lambda x: not same(self.found[x].factor, 1) and self.is_usual(x) == is_usual
         )
         blame = self._blame(first, *self._factor(first, node))
-        if is_usual and not self._means():  # Correct code divides it out after backward.
+        if is_usual and not (self._means() or clashes):  # Correct code divides it out later.
             last = max((i for x, i in self.index.items() if x.where.in_backward), default=0)
             blame.order, blame.is_weak = (last + 0.75,), True
         yield blame
@@ -177,12 +180,14 @@ class Inquest(Pairing):
         is_linear = (
             node.name in kinds.ADDITIONS and sum(bool(self.found[x].group) for x in operands) > 1
         )
+        factors = {f"{self.found[x].factor:.6g}" for x in operands}
+        clashes = bool(twin) and node.name in kinds.ADDITIONS and len(factors) > 1
         earlier: list[Blame] = []
         for operand in operands:
             is_cut = node.size < operand.size  # Each rank keeps another part of its partial sum.
             lacks_bias = NO_BIAS in self.found[operand].holders.values() and node.name == "add"
             is_taken = (twin and not is_linear) or lacks_bias or (node.is_move and is_cut)
-            earlier += self._unsettled(operand, bool(is_taken))
+            earlier += self._unsettled(operand, bool(is_taken), clashes)
         # Parts of a sum do not add up once one of them has a factor.
         scaled = {
             x.node

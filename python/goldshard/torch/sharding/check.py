@@ -79,6 +79,7 @@ def _rank(
     rank = group.Rank(number, _core.Endpoint(world, number), recording, stuck)
     group.join(rank, size)
     results = _run_users_function(recording, function, "`sharded`")
+    recording.remarks.empty = {name for name, x in results.items() if x and not x.truth.numel()}
     rank.finish()
     rank.endpoint.finish()
     set_noise(expected, (yield recording.remarks))
@@ -126,6 +127,7 @@ def _check(dense: Function, sharded: Function, size: int, timeout: float) -> Sha
         report.first = remarks.fault(of_dense, of_ranks)
         if report.first or not wrong:
             report.gaps = remarks.gaps(given, pieces)
+            report.gaps += remarks.unchecked_replicas(expected, pieces, of_ranks)
             return report
         slack, excuses = remarks.excuses({x: expected[x] for x in wrong}, [of_dense, *of_ranks])
         if excuses and not wrong_results(expected, ask(ranks, slack), slack):

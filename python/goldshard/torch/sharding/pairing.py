@@ -189,7 +189,9 @@ class Pairing:
         names = PRODUCTS if node.name in PRODUCTS else {node.name}  # With a bias or without.
         module, alike = self.module(node), [x for x in nexts if x.name in names]
         twins = [x for x in alike if x.where.module == module]
-        twins += [x for x in alike if module not in self.modules]
+        # Autograd adds a gradient's terms in whichever module gives the last of them.
+        is_anywhere = module not in self.modules or (node.name == "add" and node.where.in_backward)
+        twins += alike * is_anywhere
         if twins or nexts:
             return self.index[(twins or nexts)[0]], twins[0] if twins else None
         return self.index[last[0]] + 0.5 if last and self.is_in_phase(node, last[0]) else inf, None

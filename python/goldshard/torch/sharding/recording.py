@@ -33,6 +33,10 @@ class Collective:
     where: Where
     step: int  # How many steps came before it.
 
+    def role(self, rank: int) -> tuple[str, bool]:
+        """Its kind, and whether the rank is the one that it leaves the result to."""
+        return self.name.split()[0], f" to {rank} " in f"{self.name} "
+
     def __str__(self) -> str:
         of = f" of {self.dtype}" if self.dtype else ""
         return f"{self.name}{of} over ranks {list(self.members)}: {self.where}"
@@ -50,6 +54,7 @@ class Remarks:
     weights: dict[str, np.ndarray] = field(default_factory=dict)  # At their module's first call.
     collectives: list[Collective] = field(default_factory=list)
     has_shared: bool = False  # Whether floats that differ between ranks were exchanged.
+    empty: set[str] = field(default_factory=set)  # The results that are shards without elements.
 
 
 def _digest(x: torch.Tensor) -> bytes:

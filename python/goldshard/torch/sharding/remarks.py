@@ -1,6 +1,7 @@
 """What the runs show apart from their results: faults that f64 hides, and a test that is weak."""
 
 from collections.abc import Mapping, Sequence
+from itertools import permutations
 
 import numpy as np
 
@@ -117,6 +118,30 @@ def gaps(expected: Mapping[str, Expected], ranks: Sequence[list[Piece]]) -> list
     elif not any(x.typical and top(x.values) > x.tolerance() for x in expected.values()):
         found.append("The dense run returned nothing that differs from zero or from noise.")
     return found
+
+
+def unchecked_replicas(
+    expected: Mapping[str, Expected], ranks: Sequence[list[Piece]], runs: Sequence[Remarks]
+) -> list[str]:
+    """A stage, or the owner of a parameter, returns what no other rank does. A rank that does not,
+    and that makes another's collectives, is its replica and should have all of its results."""
+    held = [
+        {(x.name, np.concatenate(x.fits[0]).tobytes()) for x in pieces if x.fits and not x.is_zero}
+        for pieces in ranks
+    ]
+    roles = [[call.role(rank) for call in own.collectives] for rank, own in enumerate(runs)]
+    for rank, other in permutations(range(len(ranks)), 2):
+        if not held[rank] < held[other] or roles[rank] != roles[other]:
+            continue
+        lacking = {x[0] for x in held[other]} - {x.name for x in ranks[rank]} - runs[rank].empty
+        # One rank often logs the loss.
+        if lacking := {x for x in lacking if expected[x].values.size > 1 or not held[rank]}:
+            return [
+                f"Rank {rank} is a replica of rank {other}, but did not return "
+                f"{_some(sorted(lacking))}, so its copy went unchecked. Return each result on "
+                "every rank that has it."
+            ]
+    return []
 
 
 def weaknesses(
