@@ -53,6 +53,14 @@ std::int64_t skipped_steps(const Training& training) {
                        [](const TrainedStep& step) { return step.result.skipped; });
 }
 
+// Why a run that went to its end has trained nothing. Empty if it has.
+std::string why_idle(const Training& training, const TrainPlan& plan) {
+  std::vector<StepResult> steps(training.steps.size());
+  std::transform(training.steps.begin(), training.steps.end(), steps.begin(),
+                 std::mem_fn(&TrainedStep::result));
+  return steps.empty() || training.steps_done() < plan.steps ? "" : why_nothing_was_learnt(steps);
+}
+
 // "[#####...............] 75/300  loss 3.1416  12,345 tokens/s  4 s left".
 std::string progress_line(const Training& training, const TrainPlan& plan) {
   constexpr std::size_t cells = 20;
@@ -88,7 +96,10 @@ std::string text_report(const Training& training, const TrainPlan& plan) {
   }
   out += text("Digest of the weights and optimizer state: ", training.digest.hex(), "\n");
   if (!training.saved.empty()) out += text("Saved to ", printable(training.saved.string()), "\n");
-  if (!training.diverged) return out;
+  if (!training.diverged) {
+    const std::string reason = why_idle(training, plan);
+    return reason.empty() ? out : text(out, "Nothing was trained: ", reason, ".\n");
+  }
   return text(out, "The run has diverged: its loss, gradients or weights are not finite. ",
               "Try a lower --lr, or a wider --dtype.\n",
               training.saved.empty() ? "" : "Its last state has replaced no checkpoint.\n");
@@ -172,7 +183,8 @@ class TrainCommand final : public Command {
                         " tokens (", to_string(options_.layout), ").\n",
                         text_report(*training, plan));
     }
-    return training->diverged ? Exit::disagreement : Exit::success;
+    return training->diverged || !why_idle(*training, plan).empty() ? Exit::disagreement
+                                                                    : Exit::success;
   }
 
  private:

@@ -75,15 +75,7 @@ std::string gap_in(const std::vector<StepResult>& steps, const Trainer& dense) {
                 ", and values that are not finite hide any difference; lower --lr, widen --dtype, ",
                 "or check the weights and --eps");
   }
-  const auto is_skipped = [](const StepResult& step) { return step.skipped; };
-  if (std::all_of(steps.begin(), steps.end(), is_skipped)) {
-    return "every step overflowed and was skipped, so no update was compared; give a lower "
-           "--loss-scale, or more --steps";
-  }
-  const auto learns = [](const StepResult& step) { return !step.skipped && step.grad_norm > 0; };
-  if (std::any_of(steps.begin(), steps.end(), learns)) return "";
-  return "every gradient is zero, so no sum of gradients was compared; give a higher --loss-scale, "
-         "or other weights or tokens";
+  return why_nothing_was_learnt(steps);
 }
 
 bool differs_from_dense(const Layout& layout, std::int64_t rows) {

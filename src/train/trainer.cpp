@@ -42,6 +42,14 @@ std::unique_ptr<Optimizer> make_optimizer(const Stage& model, const Recipe& reci
 
 }  // namespace
 
+std::string why_nothing_was_learnt(const std::vector<StepResult>& steps) {
+  const auto learns = [](const StepResult& step) { return !step.skipped && step.grad_norm != 0; };
+  if (std::any_of(steps.begin(), steps.end(), learns)) return "";
+  if (std::all_of(steps.begin(), steps.end(), std::mem_fn(&StepResult::skipped)))
+    return "every step overflowed and was skipped; give a lower --loss-scale, or more --steps";
+  return "every gradient is zero; give a higher --loss-scale, or other weights or tokens";
+}
+
 Traced master_of(const Parameter& parameter, const std::string& suffix) {
   const Shard held = parameter.held();
   return {parameter.name() + suffix, held.value, held.slice};

@@ -26,6 +26,9 @@ struct StepResult {
   }
 };
 
+/// Why none of these steps learnt from its batch, and what to do. Empty if one did.
+[[nodiscard]] std::string why_nothing_was_learnt(const std::vector<StepResult>& steps);
+
 struct StepObserver {
   /// Hears when a rank begins to compute a phase, and of which micro-batch.
   std::function<void(Phase, int)> on_phase;

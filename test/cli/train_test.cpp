@@ -41,7 +41,9 @@ TEST_CASE("stopping twice and resuming under other layouts gives the unbroken de
     CHECK((unbroken.at("skipped") > 2) == (unbroken.at("loss_scale") != 1));
     CHECK(unbroken.at("skipped") < 9);
 
-    auto losses = run_json(start + words("--steps 2 --tp 3 --sp --dp 2") + save_to(run)).at("loss");
+    const int status = unbroken.at("skipped") > 2 ? 1 : 0;  // Then it only skips steps.
+    auto losses =
+        run_json(start + words("--steps 2 --tp 3 --sp --dp 2") + save_to(run), status).at("loss");
     const auto second = run_json(resume(run, "--steps 7 --dp 4 --pp 2") + save_to(run));
     const auto third = run_json(resume(run, "--steps 9 --tp 2 --dp 2 --zero 0 --micro-batches 2"));
     for (const auto& leg : {second, third}) {
@@ -199,7 +201,7 @@ TEST_CASE("a run replaces only a checkpoint that it wrote or resumed from, unles
   check_bad_input(train("--overwrite"), {"needs --save"});
 }
 
-TEST_CASE("a run that diverges says so, and exits 1") {
+TEST_CASE("a run that diverges or learns nothing says so, and exits 1") {
   for (const char* options : {"--lr 1e30 --steps 4 --tp 2", "--lr 1e30 --dtype f16 --loss-scale 64",
                               "--eps 0 --steps 1"}) {
     CAPTURE(options);
@@ -207,11 +209,18 @@ TEST_CASE("a run that diverges says so, and exits 1") {
     CHECK(outcome.status == 1);
     CHECK(outcome.out.find("has diverged") != std::string::npos);
   }
-  const auto skipping = run_json(train("--layers 1 --dtype f16 --loss-scale 1099511627776"));
+  const auto skipping = run_json(train("--layers 1 --dtype f16 --loss-scale 1099511627776"), 1);
   CHECK(skipping.at("skipped") == 3);
   CHECK(skipping.at("diverged") == false);
+  const std::string underflowing = "--layers 1 --dtype f16 --loss-scale 9.094947017729282e-13";
+  const Outcome idle = run_program(train(underflowing));
+  CHECK(idle.status == 1);
+  CHECK(has(idle.out, "Nothing was trained: every gradient is zero"));
 
   const ScratchFolder scratch;
+  check_failure(
+      run_program(words("golden --out") + Arguments{scratch / "run"} + words(underflowing)), 3,
+      {"every gradient is zero"});
   run_json(train("--layers 1 --lr 1e30") + save_to(scratch / "run"), 1);
   CHECK(scratch.names() == Arguments{"run.rescued"});
   CHECK(run_json(resume(scratch / "run.rescued"), 1).at("diverged") == true);
