@@ -59,7 +59,7 @@ class CompareCommand final : public Command {
     const Comparison result = judge();
     if (page) {
       const std::string html = html_report(result);
-      page->append(html.data(), std::ssize(html));
+      page->write(0, html.data(), std::ssize(html));
       page->commit();
     }
     if (json_) {

@@ -122,7 +122,7 @@ class ExplainCommand final : public Command {
   }
 
   static void write(OutputFile& file, const std::string& contents) {
-    file.append(contents.data(), std::ssize(contents));
+    file.write(0, contents.data(), std::ssize(contents));
     file.commit();
   }
 

@@ -10,6 +10,7 @@
 #include <goldshard/tensor/elementwise.hpp>
 #include <goldshard/tensor/reductions.hpp>
 
+#include "core/indexing.hpp"
 #include "core/text.hpp"
 #include "golden/file_digest.hpp"
 #include "io/safetensors.hpp"
@@ -17,6 +18,8 @@
 #include "model/weights/model_folder.hpp"
 #include "model/weights/weight_files.hpp"
 #include "nn/masters.hpp"
+#include "tensor/strided.hpp"
+#include "train/digest.hpp"
 #include "train/trainer.hpp"
 
 namespace goldshard {
@@ -47,6 +50,8 @@ StepResult last_step(Trainer& trainer, const GoldenOptions& options,
                      const std::function<Tracer()>& begin) {
   while (true) {
     const StepResult result = trainer.step(options.steps - 1, begin(), options.selection.until);
+    if (result.grad_norm == 0)
+      throw Error("the step cannot serve as a reference: " + why_nothing_was_learnt({result}));
     if (!result.skipped) return result;
     if (trainer.optimizer().loss_scale() < 1)
       throw Error("the gradients overflow at every loss scale; try --dtype bf16");
@@ -54,17 +59,49 @@ StepResult last_step(Trainer& trainer, const GoldenOptions& options,
 }
 
 void write_moments(const fs::path& path, const Trainer& trainer) {
-  SafetensorsWriter file(path);
+  std::map<std::string, Tensor> moments;
   for (const Traced& record : trainer.state()) {
-    if (record.name.find(".exp_avg") != std::string::npos) file.add(record.name, record.value);
+    if (record.name.find(".exp_avg") != std::string::npos) moments[record.name] = record.value;
   }
-  file.commit();
+  write_safetensors(path, moments);
 }
+
+// A tensor file, whose digest is taken on the way.
+class DigestedFile {
+ public:
+  // It begins with those rows of the batch's extras.
+  DigestedFile(const fs::path& path, TensorTypes types, const TokenBatch& batch, Range rows)
+      : name_(path.filename().string()) {
+    for (const auto& [name, x] : batch.extras())
+      types[name] = {x.dtype(), with_size(x.shape(), 0, rows.size())};
+    file_.emplace(path, Metadata(), types);
+    for (const auto& [name, x] : batch.extras()) add(name, slice(x, 0, rows));
+  }
+
+  void add(const std::string& name, const Tensor& value) {
+    const Tensor in_order = contiguous(value);
+    file_.value().add(name, in_order);
+    digest_.add(name, in_order);
+  }
+
+  void commit(Manifest& manifest) {
+    file_.value().commit();
+    manifest.digests[name_] = digest_.hex();
+  }
+
+ private:
+  std::string name_;
+  std::optional<SafetensorsWriter> file_;
+  Digest digest_;
+};
 
 // Writes tensors as they appear, and remembers what they were like.
 class DenseFile {
  public:
-  DenseFile(const fs::path& path, const Plan& plan) : file_(path), plan_(plan) {}
+  DenseFile(const fs::path& path, const Job& job, const TokenBatch& batch, const Plan& plan)
+      : file_(path, traced_types(job, batch.input_ids.shape(), plan.names.kept), batch,
+              {0, batch.input_ids.size(0)}),
+        plan_(plan) {}
 
   void add(const std::string& name, const Tensor& value) {
     entries_[name] = {name, value.dtype(), value.shape()};
@@ -73,7 +110,7 @@ class DenseFile {
   }
 
   // Any dump that had diverged too would agree with a folder of NaNs.
-  void commit(const TokenBatch& batch, Manifest& manifest) {
+  void commit(Manifest& manifest) {
     for (const std::string& name : plan_.names.made) {
       if (not_finite_.contains(name)) {
         throw Error(text(name,
@@ -85,12 +122,11 @@ class DenseFile {
     }
     if (entries_.size() != plan_.names.made.size())
       throw Error("the model traces tensors that its replay does not know");
-    for (const auto& [name, rows] : batch.extras()) file_.add(name, rows);
-    file_.commit();
+    file_.commit(manifest);
   }
 
  private:
-  SafetensorsWriter file_;
+  DigestedFile file_;
   const Plan& plan_;
   std::map<std::string, ManifestTensor> entries_;
   std::set<std::string> not_finite_;
@@ -121,7 +157,7 @@ GoldenSummary write_dense(const Job& job, Plan& plan, const fs::path& folder) {
     }
     manifest.optimizer_step = trainer.optimizer().state().parameters.begin()->second.step + 1;
     result = last_step(trainer, options, [&]() -> Tracer {
-      file.emplace(folder / "dense.safetensors", plan);
+      file.emplace(folder / "dense.safetensors", job, job.batches(options.steps - 1), plan);
       return [&](const Traced& record) {
         if (parameters.contains(record.name)) return;
         file->add(record.name, record.value);
@@ -135,7 +171,7 @@ GoldenSummary write_dense(const Job& job, Plan& plan, const fs::path& folder) {
     file.value().add(weight.name, weights.read(weight.name, Slice(weight.shape)));
     plan.count();
   }
-  file.value().commit(job.batches(options.steps - 1), manifest);
+  file.value().commit(manifest);
   return {manifest, result.loss, result.grad_norm};
 }
 
@@ -147,6 +183,7 @@ void write_only_rank(Manifest& manifest, const fs::path& folder) {
   std::error_code refused;
   fs::create_hard_link(folder / "dense.safetensors", folder / rank_file_name(0), refused);
   if (refused) fs::copy_file(folder / "dense.safetensors", folder / rank_file_name(0));
+  manifest.digests[rank_file_name(0)] = manifest.digests.at("dense.safetensors");
 }
 
 // The split run's records, and what each rank's file holds of them. That is more than the rank
@@ -196,25 +233,26 @@ class RankRecords {
 
 void write_ranks(RankRecords& records, const TokenBatch& batch, Manifest& manifest,
                  const fs::path& folder) {
-  std::list<SafetensorsWriter> files;
+  std::list<DigestedFile> files;
   for (int rank = 0; rank < manifest.layout.ranks(); ++rank) {
-    SafetensorsWriter& file = files.emplace_back(folder / rank_file_name(rank));
-    for (const auto& [name, rows] : batch.extras())
-      file.add(name, slice(rows, 0, manifest.layout.share(rank, Axis::data, rows.size(0))));
+    TensorTypes types;
+    for (ManifestTensor& tensor : manifest.tensors) {
+      const auto& part = tensor.slices.emplace_back(records.file_slice(tensor.name, rank));
+      if (part) types[tensor.name] = {tensor.dtype, part->local_shape()};
+    }
+    for (ManifestTensor& tensor : manifest.omitted)
+      tensor.slices.push_back(records.file_slice(tensor.name, rank));
+    files.emplace_back(folder / rank_file_name(rank), types, batch,
+                       manifest.layout.share(rank, Axis::data, batch.input_ids.size(0)));
   }
-  for (ManifestTensor& tensor : manifest.tensors) {
+  for (const ManifestTensor& tensor : manifest.tensors) {
     const Tensor global = records.take_global(tensor.name);
     int rank = 0;
-    for (SafetensorsWriter& file : files) {
-      const auto& part = tensor.slices.emplace_back(records.file_slice(tensor.name, rank++));
-      if (part) file.add(tensor.name, slice(global, *part));
+    for (DigestedFile& file : files) {
+      if (const auto& part = tensor.slices[rank++]) file.add(tensor.name, slice(global, *part));
     }
   }
-  for (ManifestTensor& tensor : manifest.omitted) {
-    for (int rank = 0; rank < manifest.layout.ranks(); ++rank)
-      tensor.slices.push_back(records.file_slice(tensor.name, rank));
-  }
-  for (SafetensorsWriter& file : files) file.commit();
+  for (DigestedFile& file : files) file.commit(manifest);
 }
 
 // On rank 0, the records of all ranks.
@@ -238,14 +276,13 @@ RankRecords run_split(const Job& job, const Layout& layout, Plan& plan, const Gr
   return records;
 }
 
-void record_digests(Manifest& manifest, const fs::path& folder) {
-  const bool is_twin = is_dense(manifest.layout);
+void record_other_digests(Manifest& manifest, const fs::path& folder) {
   for (const fs::path& file : fs::recursive_directory_iterator(folder)) {
-    if (is_twin && file.filename() == rank_file_name(0)) continue;
-    if (file.extension() == ".json" || file.extension() == ".safetensors")
-      manifest.digests[file.lexically_relative(folder).string()] = file_digest(file);
+    const std::string name = file.lexically_relative(folder).string();
+    const bool holds_values = file.extension() == ".json" || file.extension() == ".safetensors";
+    if (holds_values && !manifest.digests.contains(name))
+      manifest.digests[name] = file_digest(file);
   }
-  if (is_twin) manifest.digests[rank_file_name(0)] = manifest.digests.at("dense.safetensors");
 }
 
 }  // namespace
@@ -276,7 +313,7 @@ std::optional<GoldenSummary> write_golden(const Job& job, const Layout& layout,
     } else {
       write_only_rank(summary->manifest, folder->path());
     }
-    record_digests(summary->manifest, folder->path());
+    record_other_digests(summary->manifest, folder->path());
     write_manifest(*folder / "manifest.json", summary->manifest);
     folder->commit();
     return summary;

@@ -8,6 +8,7 @@
 #include <goldshard/comm/run_ranks.hpp>
 
 #include "golden/manifest.hpp"
+#include "io/safetensors.hpp"
 
 namespace goldshard {
 
@@ -38,6 +39,10 @@ struct GoldenSummary {
 [[nodiscard]] std::optional<GoldenSummary> write_golden(const Job& job, const Layout& layout,
                                                         const SelectedNames& names,
                                                         const GoldenOptions& options);
+
+/// The dtype and shape that a step gives each of these tensors.
+[[nodiscard]] TensorTypes traced_types(const Job& job, const Shape& batch,
+                                       const std::set<std::string>& names);
 
 /// The disk space that `write_golden` needs while it writes the tensors of these names.
 [[nodiscard]] double estimate_disk(const Job& job, const Shape& batch, const Layout& layout,

@@ -22,9 +22,7 @@ constexpr double chance_ratio = std::numbers::sqrt2;
 
 void write_tensors(const std::filesystem::path& path, const NamedTensors& tensors) {
   std::filesystem::create_directories(path.parent_path());
-  SafetensorsWriter writer(path);
-  for (const auto& [name, x] : tensors) writer.add(name, x);
-  writer.commit();
+  write_safetensors(path, tensors);
 }
 
 NamedTensors read_tensors(const std::filesystem::path& path) {

@@ -95,14 +95,14 @@ std::unique_ptr<OutputFile> OutputFile::spool() const {
   return file;
 }
 
-void OutputFile::append(const void* bytes, std::int64_t count) {
+void OutputFile::write(std::int64_t offset, const void* bytes, std::int64_t count) {
   for (std::int64_t done = 0; done < count;) {
-    const auto put = ::write(descriptor(), static_cast<const char*>(bytes) + done, count - done);
+    const auto put =
+        ::pwrite(descriptor(), static_cast<const char*>(bytes) + done, count - done, offset + done);
     if (put < 0 && errno == EINTR) continue;
     if (put < 0) fail();
     done += put;
   }
-  size_ += count;
 }
 
 void OutputFile::commit() {
@@ -129,7 +129,7 @@ void sync_to_disk(const fs::path& path) {
 
 void write_file(const fs::path& path, std::string_view contents) {
   OutputFile file(path);
-  file.append(contents.data(), std::ssize(contents));
+  file.write(0, contents.data(), std::ssize(contents));
   file.commit();
 }
 

@@ -42,16 +42,15 @@ class OutputFile {
  public:
   /// Throws InputError if nothing can be written at `path`, or another process is writing it.
   explicit OutputFile(std::filesystem::path path);
-  /// Room for what will go into this file later. Its errors name this file.
+  /// A draft of this file. Its errors name this file, and its `commit` takes this file's place.
   [[nodiscard]] std::unique_ptr<OutputFile> spool() const;
 
   /// These two throw an Error with the system's reason, such as a full disk.
-  void append(const void* bytes, std::int64_t count);
+  void write(std::int64_t offset, const void* bytes, std::int64_t count);
   void commit();
   /// Removes what was written, as the destructor would.
   void discard() { claim_.reset(); }
 
-  [[nodiscard]] std::int64_t size() const { return size_; }
   [[nodiscard]] const std::filesystem::path& temporary_path() const {
     return claim_.value().path();
   }
@@ -62,7 +61,6 @@ class OutputFile {
 
   std::filesystem::path path_;
   std::optional<Claim> claim_;
-  std::int64_t size_ = 0;
 };
 
 /// Makes a file's contents, or a folder's names, survive a power cut.

@@ -1,6 +1,7 @@
 #include "io/safetensors.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
@@ -9,12 +10,27 @@
 namespace goldshard {
 namespace {
 
-void copy_bytes(const InputFile& from, Range bytes, OutputFile& to) {
+void copy_bytes(const InputFile& from, Range bytes, OutputFile& to, std::int64_t offset) {
   constexpr std::int64_t chunk = 1 << 20;
-  for (std::int64_t at = bytes.begin; at < bytes.end; at += chunk) {
-    const std::string piece = from.read(at, std::min(chunk, bytes.end - at));
-    to.append(piece.data(), std::ssize(piece));
+  for (std::int64_t done = 0; done < bytes.size(); done += chunk) {
+    const std::string piece = from.read(bytes.begin + done, std::min(chunk, bytes.size() - done));
+    to.write(offset + done, piece.data(), std::ssize(piece));
   }
+}
+
+// Widest elements first, which aligns every tensor for readers that map the file. Returns the size
+// of the data.
+std::int64_t lay_out(SafetensorsHeader& header) {
+  std::int64_t filled = 0;
+  for (const int bits : {64, 32, 16, 8, 4}) {
+    for (auto& [name, tensor] : header.tensors) {
+      if (tensor.type.bits != bits) continue;
+      tensor.bytes = {filled, filled + tensor.bytes.size()};
+      filled = tensor.bytes.end;
+    }
+  }
+  header.data_start = std::ssize(encode_header(header));
+  return filled;
 }
 
 }  // namespace
@@ -81,9 +97,17 @@ Tensor SafetensorsReader::read(const std::string& name, const Slice& part) const
   return result.tensor;
 }
 
-SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, Metadata metadata)
+SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, Metadata metadata,
+                                     const TensorTypes& expected)
     : file_(path), spool_(file_.spool()), spooled_{.metadata = std::move(metadata)} {
   spooled_.metadata.emplace("format", "pt");
+  expected_ = spooled_;
+  for (const auto& [name, type] : expected) {
+    const Range bytes{0, numel(type.shape) * size_of(type.dtype)};
+    expected_.tensors.emplace(name, StoredTensor{stored_type(type.dtype), type.shape, bytes});
+  }
+  end_ = lay_out(expected_);
+  end_ += expected_.data_start;
 }
 
 void SafetensorsWriter::add(const std::string& name, const Tensor& tensor) {
@@ -91,30 +115,39 @@ void SafetensorsWriter::add(const std::string& name, const Tensor& tensor) {
     refuse("SafetensorsWriter: the name ", excerpt(name), " is already taken");
   }
   const Buffer buffer = tensor.buffer();
-  const Range bytes{spool_->size(), spool_->size() + buffer.size};
-  spool_->append(buffer.data.get(), buffer.size);
-  spooled_.tensors.emplace(name, StoredTensor{stored_type(tensor.dtype()), tensor.shape(), bytes});
+  const auto place = expected_.tensors.find(name);
+  const bool fits = place != expected_.tensors.end() && place->second.bytes.size() == buffer.size;
+  const std::int64_t at = fits ? expected_.data_start + place->second.bytes.begin
+                               : std::exchange(end_, end_ + buffer.size);
+  spool_->write(at, buffer.data.get(), buffer.size);
+  spooled_.tensors.emplace(
+      name, StoredTensor{stored_type(tensor.dtype()), tensor.shape(), {at, at + buffer.size}});
 }
 
 void SafetensorsWriter::commit() {
-  // Widest elements first, which aligns every tensor for readers that map the file.
   SafetensorsHeader header = spooled_;
-  std::vector<Range> sources;
-  std::int64_t filled = 0;
-  for (const int bits : {64, 32, 16, 8, 4}) {
-    for (auto& [name, tensor] : header.tensors) {
-      if (tensor.type.bits != bits) continue;
-      sources.push_back(tensor.bytes);
-      tensor.bytes = {filled, filled + tensor.bytes.size()};
-      filled = tensor.bytes.end;
-    }
-  }
+  lay_out(header);
   const std::string encoded = encode_header(header);
-  file_.append(encoded.data(), std::ssize(encoded));
-  const InputFile spool(spool_->temporary_path());
-  for (const Range bytes : sources) copy_bytes(spool, bytes, file_);
-  spool_->discard();
-  file_.commit();
+  const bool is_in_place = encoded == encode_header(expected_);
+  OutputFile& file = is_in_place ? *spool_ : file_;
+  file.write(0, encoded.data(), header.data_start);
+  if (!is_in_place) {
+    const InputFile spool(spool_->temporary_path());
+    for (const auto& [name, tensor] : header.tensors)
+      copy_bytes(spool, spooled_.tensors[name].bytes, file, header.data_start + tensor.bytes.begin);
+    spool_->discard();
+  }
+  file.commit();
+  file_.discard();
+}
+
+void write_safetensors(const std::filesystem::path& path,
+                       const std::map<std::string, Tensor>& tensors, Metadata metadata) {
+  TensorTypes types;
+  for (const auto& [name, x] : tensors) types[name] = {x.dtype(), x.shape()};
+  SafetensorsWriter file(path, std::move(metadata), types);
+  for (const auto& [name, x] : tensors) file.add(name, x);
+  file.commit();
 }
 
 }  // namespace goldshard

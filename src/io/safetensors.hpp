@@ -43,22 +43,36 @@ class SafetensorsReader {
   std::shared_ptr<const SafetensorsHeader> header_;
 };
 
+struct TensorType {
+  DType dtype;
+  Shape shape;
+};
+using TensorTypes = std::map<std::string, TensorType>;
+
 /// Writes a safetensors file one tensor at a time, and keeps none in memory. Nothing appears at
 /// `path` before `commit`, and nothing is left behind without it. The order of `add` calls does not
 /// change the file. A full disk is an Error.
 class SafetensorsWriter {
  public:
   /// Adds format=pt to `metadata` if it names no format, since transformers asks for one.
-  explicit SafetensorsWriter(const std::filesystem::path& path, Metadata metadata = {});
+  /// If just the `expected` tensors are added, each is written once, in its place. Otherwise
+  /// `commit` has to copy them all, and gives the same file.
+  explicit SafetensorsWriter(const std::filesystem::path& path, Metadata metadata = {},
+                             const TensorTypes& expected = {});
 
   void add(const std::string& name, const Tensor& tensor);
   void commit();
 
  private:
   OutputFile file_;
-  // The header goes first but is known last, so the data waits here.
+  // Laid out as expected, and followed by whatever was not.
   std::unique_ptr<OutputFile> spool_;
+  SafetensorsHeader expected_;
   SafetensorsHeader spooled_;
+  std::int64_t end_ = 0;
 };
+
+void write_safetensors(const std::filesystem::path& path,
+                       const std::map<std::string, Tensor>& tensors, Metadata metadata = {});
 
 }  // namespace goldshard

@@ -14,10 +14,9 @@
 namespace goldshard {
 namespace {
 
-// `convert` of the 128 random bits of each element of `part`.
-template <class T, class Convert>
-Tensor draw(const Slice& part, const RandomKey& key, Convert convert) {
-  const auto out = allocate<T>(part.local_shape());
+// Calls `use(i, words)` with the 128 random bits of each element of `part`.
+template <class Use>
+void draw(const Slice& part, const RandomKey& key, Use use) {
   const auto low = [](std::uint64_t x) { return static_cast<std::uint32_t>(x); };
   const std::uint64_t name = hash_name(key.name);
   const std::uint64_t step = key.step;
@@ -28,23 +27,23 @@ Tensor draw(const Slice& part, const RandomKey& key, Convert convert) {
     parallel_for(run.size, elementwise_grain, [&](Range range) {
       for (std::int64_t i = range.begin; i < range.end; ++i) {
         const std::uint64_t index = run.global + i;
-        out.data[run.local + i] = convert(philox({low(index), low(index >> 32), 0, 0}, stream));
+        use(run.local + i, philox({low(index), low(index >> 32), 0, 0}, stream));
       }
     });
   });
-  return out.tensor;
 }
 
-Tensor uniform_from_word(const Slice& part, const RandomKey& key, int word) {
-  return draw<float>(part, key, [=](const PhiloxWords& words) {
-    return static_cast<float>(words[word] >> 8) * 0x1p-24F;
-  });
+float as_fraction(std::uint32_t word) {
+  return static_cast<float>(word >> 8) * 0x1p-24F;
 }
 
 }  // namespace
 
 Tensor uniform(const Slice& part, const RandomKey& key) {
-  return uniform_from_word(part, key, 0);
+  const auto out = allocate<float>(part.local_shape());
+  draw(part, key,
+       [&](std::int64_t i, const PhiloxWords& words) { out.data[i] = as_fraction(words[0]); });
+  return out.tensor;
 }
 
 // The Box-Muller transform, in f32 primitives. A large matrix is made a few rows at a time.
@@ -59,8 +58,13 @@ Tensor normal(const Slice& part, const RandomKey& key) {
     });
     return all.tensor();
   }
-  const Tensor radius = sqrt(-2 * log(1 - uniform_from_word(part, key, 0)));
-  return radius * cos(2 * std::numbers::pi * uniform_from_word(part, key, 1));
+  const auto first = allocate<float>(part.local_shape());
+  const auto second = allocate<float>(part.local_shape());
+  draw(part, key, [&](std::int64_t i, const PhiloxWords& words) {
+    first.data[i] = as_fraction(words[0]);
+    second.data[i] = as_fraction(words[1]);
+  });
+  return sqrt(-2 * log(1 - first.tensor)) * cos(2 * std::numbers::pi * second.tensor);
 }
 
 Tensor uniform(const Shape& shape, const RandomKey& key) {
@@ -72,10 +76,12 @@ Tensor normal(const Shape& shape, const RandomKey& key) {
 
 Tensor random_integers(const Shape& shape, std::int64_t bound, const RandomKey& key) {
   if (bound < 1) refuse("random_integers: the bound must be at least 1, not ", bound);
-  return draw<std::int64_t>(Slice(shape), key, [=](const PhiloxWords& words) {
+  const auto out = allocate<std::int64_t>(shape);
+  draw(Slice(shape), key, [&](std::int64_t i, const PhiloxWords& words) {
     const std::uint64_t bits = words[0] | std::uint64_t{words[1]} << 32;
-    return static_cast<std::int64_t>(bits % static_cast<std::uint64_t>(bound));
+    out.data[i] = static_cast<std::int64_t>(bits % static_cast<std::uint64_t>(bound));
   });
+  return out.tensor;
 }
 
 }  // namespace goldshard

@@ -7,6 +7,7 @@
 #include "core/parallel_for.hpp"
 #include "core/philox.hpp"
 #include "core/text.hpp"
+#include "core/vectorized.hpp"
 
 namespace goldshard {
 namespace {
@@ -20,13 +21,18 @@ std::uint64_t mix(std::uint64_t x) {
 
 template <class Bits>
 std::uint64_t hash_run(std::uint64_t key, const std::byte* data, const Run& run) {
+  constexpr std::uint64_t step = 0x9e3779b97f4a7c15;
   std::uint64_t total = 0;
-  for (std::int64_t i = 0; i < run.size; ++i) {
-    Bits bits = 0;
-    std::memcpy(&bits, data + (run.local + i) * sizeof(Bits), sizeof(Bits));
-    const std::uint64_t index = run.global + i;
-    total += mix((key + index * 0x9e3779b97f4a7c15) ^ bits);
-  }
+  vectorized([&] {
+    std::uint64_t sum = 0;
+    std::uint64_t place = key + static_cast<std::uint64_t>(run.global) * step;
+    for (std::int64_t i = 0; i < run.size; ++i, place += step) {
+      Bits bits = 0;
+      std::memcpy(&bits, data + (run.local + i) * sizeof(Bits), sizeof(Bits));
+      sum += mix(place ^ bits);
+    }
+    total = sum;
+  });
   return total;
 }
 

@@ -35,7 +35,7 @@ TEST_CASE("an output file appears only on commit, and is written through a link"
   const ScratchFolder folder;
   fs::create_symlink(folder.write("target", "old"), folder / "link");
   OutputFile file(folder / "link");
-  file.append("new", 3);
+  file.write(0, "new", 3);
   CHECK(contents_of(folder / "target") == "old");
   file.commit();
   CHECK(contents_of(folder / "target") == "new");
@@ -49,7 +49,7 @@ TEST_CASE("a file has one writer at a time, who takes over what a killed one lef
   const fs::path hidden = OutputFile(folder / name).temporary_path();
   folder.write(hidden.filename().string(), "left by a killed writer");
   OutputFile file(folder / name);
-  file.append("1", 1);
+  file.write(0, "1", 1);
   check_refused([&] { write_file(folder / name, "22"); }, {"being written by another process"});
   file.commit();
   CHECK(contents_of(folder / name) == "1");

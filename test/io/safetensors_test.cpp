@@ -249,7 +249,9 @@ TEST_CASE("a writer that fails or is dropped leaves the old file, and nothing el
     ::setrlimit(RLIMIT_FSIZE, &small);
     for (const int count : {251, 249}) {  // The first fails in `add`, the second in `commit`.
       try {
-        write_safetensors(path, {{"a", ones({count})}});
+        SafetensorsWriter writer(path);
+        writer.add("a", ones({count}));
+        writer.commit();
       } catch (const Error& error) {
         messages += dynamic_cast<const InputError*>(&error) == nullptr ? error.what() : "";
       }
@@ -261,6 +263,29 @@ TEST_CASE("a writer that fails or is dropped leaves the old file, and nothing el
   }
   CHECK(folder.names() == Names{"x"});
   CHECK(contents_of(path) == "old");
+}
+
+TEST_CASE("what a writer expects, rightly or wrongly, does not change its file") {
+  const ScratchFolder folder;
+  const std::map<std::string, Tensor> tensors{
+      {"a", arange(5, DType::bf16)}, {"b", arange(6, DType::i64)}, {"c", zeros({0, 2})}};
+  write_safetensors(folder / "right", tensors);
+  CHECK(same_bits(SafetensorsReader(folder / "right").read("a"), tensors.at("a")));
+  const TensorType a{DType::bf16, {5}};
+  const TensorType b{DType::i64, {6}};
+  const TensorType c{DType::f32, {0, 2}};
+  for (const TensorTypes& expected :
+       std::vector<TensorTypes>{{},
+                                {{"b", b}},
+                                {{"a", a}, {"b", b}, {"c", c}, {"d", b}},
+                                {{"a", b}, {"b", a}, {"c", c}},
+                                {{"a", a}, {"b", {DType::f32, {3, 4}}}, {"c", c}}}) {
+    SafetensorsWriter writer(folder / "other", {}, expected);
+    for (const char* name : {"c", "a", "b"}) writer.add(name, tensors.at(name));
+    writer.commit();
+    CHECK(contents_of(folder / "other") == contents_of(folder / "right"));
+    CHECK(folder.names() == Names{"other", "right"});
+  }
 }
 
 }  // namespace

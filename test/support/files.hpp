@@ -21,14 +21,6 @@ namespace goldshard {
   return tensors;
 }
 
-inline void write_safetensors(const std::filesystem::path& path,
-                              const std::map<std::string, Tensor>& tensors,
-                              Metadata metadata = {}) {
-  SafetensorsWriter writer(path, std::move(metadata));
-  for (const auto& [name, tensor] : tensors) writer.add(name, tensor);
-  writer.commit();
-}
-
 }  // namespace goldshard
 
 namespace goldshard::test {

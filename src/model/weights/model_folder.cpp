@@ -11,12 +11,15 @@ void write_model_folder(const std::filesystem::path& folder, const ModelSource& 
   if (error) throw Error(text(folder.string(), ": cannot be created: ", error.message()));
 
   write_file(folder / "config.json", model.config.json);
-  SafetensorsWriter weights(folder / "model.safetensors");
-  for (const graph::Weight& weight : model.config.graph->weights) {
-    weights.add(
-        weight.name == graph::head_weight ? model.config.stored_head + ".weight" : weight.name,
-        model.read(weight.name, Slice(weight.shape)));
-  }
+  const auto key = [&](const graph::Weight& weight) {
+    return weight.name == graph::head_weight ? model.config.stored_head + ".weight" : weight.name;
+  };
+  TensorTypes types;
+  for (const graph::Weight& weight : model.config.graph->weights)
+    types[key(weight)] = {DType::f32, weight.shape};
+  SafetensorsWriter weights(folder / "model.safetensors", {}, types);
+  for (const graph::Weight& weight : model.config.graph->weights)
+    weights.add(key(weight), model.read(weight.name, Slice(weight.shape)));
   weights.commit();
 }
 
