@@ -172,7 +172,7 @@ class Bench:
         )
         if not case.has_peer:
             return self.measure(trials)
-        trials["`assert_like`"] = called(likeness(case, inputs), repeats[0], 1.5)
+        trials["`assert_like`"] = called(likeness(case, inputs), repeats[0], 1)
         trials["kernel"] = called(partial(case.results, inputs, upstream), 0.02)
         trials["peer"] = called(peer, *repeats, calls=4)  # Its heap settles in the third.
         costs = self.measure(trials)
@@ -186,13 +186,14 @@ class Bench:
         listed = re.findall(r"^  (\w+)  ", output_of(PROGRAM, "op", "-h").split("\nOps")[1], re.M)
         if absent := set(listed) - set(cases(64, 64)):
             sys.exit(f"op_cases.py lacks {', '.join(absent)}")
-        print(f"Times ÷ the peer's, and MiB, for {', '.join(INTERFACES)}")
         for size, (rows, width) in sizes.items():
             torch.manual_seed(0)
             for op, case in cases(rows, width).items():
                 for dtype in self.options.dtypes.split(","):
                     if self.wants(op, dtype, size):
                         costs = self.op_costs(op, case, DTYPES[dtype], REPEATS[size])
+                        if not any(found.values()):
+                            print(f"The peer, ÷ it {', '.join(INTERFACES)} | the MiB of each")
                         found[size].setdefault(op, []).append(costs)
                         print(f"{op:16} {dtype:4} {size} {details(costs)}", flush=True)
         if not all(found.values()):
