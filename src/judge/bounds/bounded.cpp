@@ -1,6 +1,7 @@
 #include "judge/bounds/bounded.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
 #include <utility>
@@ -295,7 +296,11 @@ Bounded operator*(const Bounded& a, const Bounded& b) {
 Bounded operator/(const Bounded& a, const Bounded& b) {
   const auto divide = [](const Number& x, const Number& y) {
     const double value = x.value / y.value;
-    const auto over = [&](double by) { return 1 / at_least(std::abs(y.value) - by, 0); };
+    const auto over = [&](double by) {
+      // At least 0. For a constant divisor, a comparison of doubles would not vectorize.
+      const auto least = std::bit_cast<std::int64_t>(std::abs(y.value) - by);
+      return 1 / std::bit_cast<double>(least & ~(least >> 63));
+    };
     const Number both = with_errors(x, through(0, y, value, std::abs(value)));
     return through(value, both, over(reach(y)), over(y.worst));
   };

@@ -69,10 +69,10 @@ NamedTensors run_matmul(const OpCall& call, const Group& world) {
 // A stored product lies on the dtype's grid, so how the sum rounds depends on the bias alone, and a
 // whole column rounds alike.
 Bounded with_bias(const Bounded& total, const OpCall& call) {
-  const DType dtype = call.dtype;
+  const bounds::Rounding by = bounds::storing(call.dtype);
   const auto columns = static_cast<double>(call.columns.value_or(total.shape().back()));
-  return (stored(total, dtype) + call.operand("bias")).map([=](bounds::Number n) {
-    const double stddev = bounds::storing(dtype).error_stddev(n.value);
+  return (stored(total, call.dtype) + call.operand("bias")).carried([=](bounds::Number n) {
+    const double stddev = by.error_stddev(n.value);
     n.in_all = std::min(n.in_all + stddev * stddev / columns, n.variance);
     return n;
   });
