@@ -399,7 +399,7 @@ Bounded inverse_root(const Bounded& x, double least) {
 }
 
 Bounded transpose(const Bounded& x, int axis_a, int axis_b) {
-  const Bounded moved =
+  Bounded moved =
       x.viewed([=](const Tensor& t) { return goldshard::transpose(t, axis_a, axis_b); });
   const auto last = std::ssize(x.shape()) - 1;
   const bool keeps_rows = axis_a != -1 && axis_b != -1 && axis_a != last && axis_b != last;

@@ -148,7 +148,8 @@ Results expert_formula(const OpCall& call, const Slots& slots, std::int64_t e,
   return results;
 }
 
-Results experts_formula(OpCall call) {
+Results experts_formula(const OpCall& whole) {
+  OpCall call = whole;
   for (auto& [name, x] : call.inputs) x = x.ndim() == 2 ? call.probed(x) : x;
   if (call["x"].numel() == 0 || call["down"].numel() == 0) return {};
   const Slots slots(call);

@@ -76,7 +76,7 @@ Results rotary_formula(const OpCall& call) {
     const Bounded partners = x.viewed([=](const Tensor& t) {
       return concatenate({slice(t, 3, {pairs, 2 * pairs}), slice(t, 3, {0, pairs})}, 3);
     });
-    const Bounded turned = keep(x * cosines) + keep(partners * signed_sines);
+    Bounded turned = keep(x * cosines) + keep(partners * signed_sines);
     if (width == 2 * pairs) return turned;
     return bounds::concatenate({turned, slice(all, 3, {2 * pairs, width})}, 3);
   };
