@@ -249,12 +249,12 @@ Bounded error_of(const Bounded& x) {
   return x.carried([](const Number& n) { return with_errors({}, n); });
 }
 
-bool is_tame(const Bounded& x, double limit) {
+double largest_error(const Bounded& x) {
   return totals_of<0, 1>(numel(x.shape()), [all = x.numbers()](std::int64_t i) {
-           const double size = std::abs(all[i].value);
-           const double worst = all[i].worst + operation.unit * (size < HUGE_VAL ? size : 0);
-           return std::array{worst < HUGE_VAL ? worst : HUGE_VAL};
-         })[0] < limit;
+    const double size = std::abs(all[i].value);
+    const double worst = all[i].worst + operation.unit * (size < HUGE_VAL ? size : 0);
+    return std::array{worst < HUGE_VAL ? worst : HUGE_VAL};
+  })[0];
 }
 
 Bounded with_errors(const Bounded& a, const Bounded& b) {
@@ -334,7 +334,9 @@ Bounded sqrt(const Bounded& x) {
 }
 
 Bounded exp(const Bounded& x) {
-  if (is_tame(x, 1))
+  const double worst = largest_error(x);
+  if (worst < 0x1p-12) return exp_with(x, [](double, double value, double) { return value; });
+  if (worst < 1)
     return exp_with(x, [](double, double value, double by) { return value * growth_over(by); });
   return exp_with(
       x, [](double at, double value, double by) { return (exponential(at + by) - value) / by; });
@@ -349,7 +351,7 @@ Bounded log(const Bounded& x) {
 }
 
 Bounded tanh(const Bounded& x) {
-  if (!is_tame(x, 1.0 / 16)) {
+  if (largest_error(x) >= 1.0 / 16) {
     return step(x, [](const Number& n) {
       return rounded(monotonic([](double v) { return hyperbolic_tangent(v); }, n), near_one);
     });
@@ -365,7 +367,7 @@ Bounded tanh(const Bounded& x) {
 }
 
 Bounded erf(const Bounded& x) {
-  if (!is_tame(x, 1.0 / 16)) {
+  if (largest_error(x) >= 1.0 / 16) {
     return step(x, [](const Number& n) {
       return rounded(monotonic([](double v) { return std::erf(v); }, n), near_one);
     });

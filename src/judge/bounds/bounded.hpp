@@ -181,8 +181,8 @@ class OneOfBlocks {
 [[nodiscard]] Bounded slice(const Bounded& x, int axis, Range range);
 [[nodiscard]] Bounded concatenate(const std::vector<Bounded>& parts, int axis = 0);
 
-/// Whether no element's worst case reaches `limit`, even after one more f32 operation. Short series
-/// then serve for the slopes of functions.
-[[nodiscard]] bool is_tame(const Bounded& x, double limit);
+/// Of all worst cases, after one more f32 operation. If it is small, short series serve for the
+/// slopes of functions.
+[[nodiscard]] double largest_error(const Bounded& x);
 
 }  // namespace goldshard::bounds

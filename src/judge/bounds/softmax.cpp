@@ -100,8 +100,8 @@ Softmax::Softmax(const Bounded& scores, DType dtype) : dtype_(dtype), top_(top_o
   total_ = stored(row_sum(exactly(powers)), dtype).map([](const Number& n) {
     return n.value == 0 ? Number{1} : n;
   });
-  moves_ = (is_tame(scores_, 0.5) ? moves_of<true> : moves_of<false>)(scores_, exponentials,
-                                                                      total_.value());
+  moves_ = (largest_error(scores_) < 0.5 ? moves_of<true> : moves_of<false>)(scores_, exponentials,
+                                                                             total_.value());
 }
 
 // The error is m - p · Σ m, for the moves m.
