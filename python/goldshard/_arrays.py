@@ -39,8 +39,8 @@ def dtype_name(dtype: Any) -> str:
     return OUR_NAMES[name]
 
 
-def to_tensor(array: Any) -> Tensor:
-    """A copy, on the CPU."""
+def to_tensor(array: Any, copy: bool = True) -> Tensor:
+    """On the CPU. Without `copy` it may share the array's memory, which must then not change."""
     if _is_a(array, "torch", "Tensor"):
         if array.is_meta or array.is_nested or array.layout != sys.modules["torch"].strided:
             raise InputError(
@@ -52,7 +52,7 @@ def to_tensor(array: Any) -> Tensor:
         array = array.detach().resolve_neg()
         if name.startswith(("f8", "f4")):  # Not every version of DLPack has these.
             array = array.view(sys.modules["torch"].uint8)
-        return Tensor(array.cpu(), name)
+        return Tensor(array.cpu(), name, copy)
     if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
         is_here = array.__dlpack_device__()[0] == 1
         return Tensor(array.__dlpack__() if is_here else array.__dlpack__(dl_device=(1, 0)))
@@ -60,7 +60,7 @@ def to_tensor(array: Any) -> Tensor:
     name = dtype_name(array.dtype)
     # NumPy exports neither ml_dtypes' types, nor another byte order, nor fields of a record.
     array = np.require(array, array.dtype.newbyteorder("="), "A")
-    return Tensor(array.view(f"u{array.itemsize}"), name)
+    return Tensor(array.view(f"u{array.itemsize}"), name, copy)
 
 
 def to_torch(tensor: Tensor, copy: bool = True) -> Any:

@@ -70,14 +70,14 @@ class Verdict(Outcome):
         return self
 
 
-def tensors_of(arrays: Mapping[str, Any]) -> dict[str, _core.Tensor]:
+def tensors_of(arrays: Mapping[str, Any], copy: bool = True) -> dict[str, _core.Tensor]:
     if not isinstance(arrays, Mapping):
         raise TypeError(f'give arrays by name, as in {{"out": y}}, not a {type(arrays).__name__}')
     tensors = {}
     for name, array in arrays.items():
         try:
             if array is not None:
-                tensors[name] = to_tensor(array)
+                tensors[name] = to_tensor(array, copy)
         except _core.InputError as error:
             raise _core.InputError(f"{_core.printable(name)}: {error}") from None
     return tensors
@@ -98,10 +98,10 @@ def judge(
     name: str, inputs: Mapping[str, Any], results: Mapping[str, Any], /, **options: object
 ) -> Verdict:
     """Whether rounding explains a kernel's `results`, which are some or all of those of `op`."""
-    theirs = tensors_of(results)
+    theirs = tensors_of(results, False)
     if absent := [key for key in results if key not in theirs]:
         raise _core.InputError(f"the result {absent[0]!r} is None; leave it out if that is meant")
-    return Verdict.of(_core.judge(name, tensors_of(inputs), theirs, words(options)))
+    return Verdict.of(_core.judge(name, tensors_of(inputs, False), theirs, words(options)))
 
 
 def assert_correct(

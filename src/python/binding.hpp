@@ -2,6 +2,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cstdint>
+
 #include "core/ieee_mode.hpp"
 #include "core/parallel_for.hpp"
 
@@ -19,6 +21,13 @@ struct Computing {
   Interruptible interruptible{check_signals};
 };
 inline const nb::call_guard<Computing> computes;
+
+/// Of an array's first element. Exchanging a small array takes longer than the work on it.
+using Address = std::uintptr_t;
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
 
 void bind_tensor(nb::module_& module);
 void bind_search(nb::module_& module);

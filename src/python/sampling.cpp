@@ -25,6 +25,10 @@ using Epsilon = std::optional<double>;
 // A cause, a claim, and the results that follow from it.
 using Hypothesis = std::tuple<std::string, std::string, std::function<NamedTensors(Epsilon)>>;
 
+struct Errors {
+  std::vector<sampling::Error> each;
+};
+
 void bind_noise(nb::module_& module) {
   nb::enum_<Source>(module, "Source")
       .value("storing", Source::storing)
@@ -36,14 +40,18 @@ void bind_noise(nb::module_& module) {
       .value("product", Source::product)
       .value("algorithm", Source::algorithm)
       .value("tf32", Source::tf32);
-  // By their addresses, since exchanging arrays takes longer than the noise of a small one.
-  module.def("perturb", [](std::uintptr_t from, std::uintptr_t to, std::size_t count, Source source,
-                           Name dtype, double terms, std::uint32_t seed) {
-    const Computing computing;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    perturb({{reinterpret_cast<const double*>(from), count}, reinterpret_cast<double*>(to)}, source,
-            parse_dtype(dtype), terms, seed);
-  });
+  nb::class_<Errors>(module, "Errors")
+      .def("__init__",
+           [](Errors* self, const std::vector<std::tuple<Source, std::string, double>>& all) {
+             new (self) Errors;
+             for (const auto& [source, dtype, terms] : all)
+               self->each.push_back({source, parse_dtype(dtype), terms});
+           })
+      .def("add", [](const Errors& self, Address from, Address to, std::size_t count,
+                     std::uint32_t first, std::uint32_t seed) {
+        const Computing computing;
+        perturb({{at<double>(from), count}, at<double>(to), first}, self.each, seed);
+      });
   module.attr("full_samples") = sampling::full_samples;
 }
 
@@ -59,6 +67,7 @@ void bind_claim(nb::module_& module) {
             self.algorithm = dtype ? std::optional(parse_dtype(*dtype)) : std::nullopt;
           },
           nb::arg().none())
+      .def("error_of", sampling::error_of, computes)
       .def_rw("is_exact", &Claim::is_exact)
       .def_rw("errors", &Claim::errors)
       .def_rw("jumps", &Claim::jumps)

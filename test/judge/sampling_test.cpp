@@ -22,7 +22,7 @@ Tensor wide(const Tensor& x) {
 
 Tensor noisy(const Tensor& x, DType dtype, std::uint32_t seed) {
   std::vector<double> values = x.to_vector();
-  perturb({values, values.data()}, Source::storing, dtype, 0, seed);
+  perturb({values, values.data()}, {{Source::storing, dtype}}, seed);
   return {x.shape(), values, DType::f64};
 }
 
@@ -99,7 +99,7 @@ TEST_CASE("another algorithm may scatter, but not scale, and not in 16 bits") {
     claim.cancelling = 1;
     for (int seed = 0; seed < full_samples; ++seed) {
       std::vector<double> values = truth.to_vector();
-      perturb({values, values.data()}, Source::algorithm, DType::f32, 0, seed);
+      perturb({values, values.data()}, {{Source::algorithm, DType::f32}}, seed);
       claim.errors.push_back(Tensor(truth.shape(), values, DType::f64) - truth);
     }
     return judge(claim).status();

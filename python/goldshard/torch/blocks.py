@@ -1,6 +1,6 @@
 """Large calls in pieces, since a value and its errors in f64 take many times its memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,9 +20,8 @@ ALONG_DIM = (
 )
 
 
-def _free_axes(call: Call) -> list[int]:
+def free_axes(call: Call, ndim: int) -> list[int]:
     """Axes of the result along which the call falls apart, counted from the end."""
-    ndim = call.outputs()[0].ndim
     if call.name in ALONG_DIM:
         return [axis for axis in range(-ndim, 0) if (axis - call.args["dim"]) % ndim]
     if call.name == "nll_loss_backward":
@@ -31,19 +30,33 @@ def _free_axes(call: Call) -> list[int]:
     return list(range(-ndim, 0)) if is_pointwise or call.name in PRODUCTS else []
 
 
-def _cut(call: Call, axis: int, begin: int, size: int) -> Call:
-    def cut(x: Any, along: int | None = axis) -> Any:
-        spans = isinstance(x, torch.Tensor) and along and x.ndim >= -along and x.shape[along] > 1
-        return x.narrow(along, begin, size) if spans else x
-
+def _cut(name: str, args: Mapping[str, Any], axis: int, begin: int, size: int) -> dict[str, Any]:
     axes: dict[str, int | None] = {}
-    if call.name in PRODUCTS:
-        *_, a, b = (key for key, value in call.args.items() if isinstance(value, torch.Tensor))
+    if name in PRODUCTS:
+        *_, a, b = (key for key, value in args.items() if isinstance(value, torch.Tensor))
         axes = {a: None} if axis == -1 else {b: None} if axis == -2 else {}
-    if call.name == "nll_loss_backward":
+    if name == "nll_loss_backward":
         axes = {"grad_output": -1, "target": -1}
-    args = {key: cut(value, axes.get(key, axis)) for key, value in call.args.items()}
-    return replace(call, args=args, results=[cut(each) for each in call.results])
+    return {key: _part(x, axes.get(key, axis), begin, size) for key, x in args.items()}
+
+
+def _part(x: Any, axis: int | None, begin: int, size: int) -> Any:
+    spans = isinstance(x, torch.Tensor) and axis and x.ndim >= -axis and x.shape[axis] > 1
+    return x.narrow(axis, begin, size) if spans else x
+
+
+def pieces(
+    name: str, args: dict[str, Any], out: torch.Tensor, axes: list[int], most: int
+) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
+    """The arguments for parts of `out` of at `most` so many elements, if those axes allow it."""
+    if not axes or out.numel() <= most:
+        yield args, out
+        return
+    length = out.shape[axes[0]]
+    step = max(most * length // out.numel(), 1)
+    for begin in range(0, length, step):
+        part = axes[0], begin, min(step, length - begin)
+        yield from pieces(name, _cut(name, args, *part), out.narrow(*part), axes[1:], most)
 
 
 def _used_rows(call: Call) -> Call:
@@ -68,7 +81,8 @@ def blocks(call: Call, place: tuple[slice, ...] = ()) -> Iterator[tuple[Call, st
     if is_large and call.name == "embedding_dense_backward":
         yield _used_rows(call), "the rows in use"
         return
-    axes = [axis for axis in _free_axes(call) if result.shape[axis] > 1] if is_large else []
+    free = free_axes(call, result.ndim) if is_large else []
+    axes = [axis for axis in free if result.shape[axis] > 1]
     if not axes:
         yield (
             call,
@@ -80,4 +94,6 @@ def blocks(call: Call, place: tuple[slice, ...] = ()) -> Iterator[tuple[Call, st
     length, start = result.shape[axis], box[axis].start
     for begin, end in ((0, length // 2), (length // 2, length)):
         box[axis] = slice(start + begin, start + end)
-        yield from blocks(_cut(call, axis, begin, end - begin), tuple(box))
+        part = axis, begin, end - begin
+        args, results = _cut(call.name, call.args, *part), [_part(x, *part) for x in call.results]
+        yield from blocks(replace(call, args=args, results=results), tuple(box))

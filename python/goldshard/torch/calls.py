@@ -69,7 +69,7 @@ def schema_of(op: Any) -> Schema:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call:
     op: Any  # As it was dispatched: aten.add_.Tensor.
     name: str  # Of its plain form: "add".
@@ -88,9 +88,11 @@ class Call:
 
     def run(self, args: Mapping[str, Any] | None = None, function: Any = None) -> list[Any]:
         """The results on these arguments, which stay as they are. `function` stands for the op."""
-        schema, given = schema_of(self.op), dict(args or self.args)
-        if not (schema.named or schema.written or schema.lists):
-            return _flat([(function or self.op)(*given.values())]) if schema.returns_more else []
+        schema, args = schema_of(self.op), args or self.args
+        if schema.returns_more and not (schema.written or schema.lists or function):
+            result = self.op._op(**args) if schema.named else self.op._op(*args.values())
+            return _flat(result) if isinstance(result, BRANCHES) else [result]
+        given = dict(args)
         for key in schema.lists - schema.outs:
             given[key] = [] if given[key] is None else [given[key]]
         if schema.outs and not function:
@@ -184,6 +186,12 @@ def is_idle(op: Any) -> bool:
     if isinstance(op, torch._ops.HigherOrderOperator):
         return False
     return op.is_view or torch.Tag.inplace_view in op.tags or op._opname in IDLE
+
+
+@cache
+def is_view(op: Any) -> bool:
+    """Whether it never copies, as `reshape` may."""
+    return is_idle(op) and op.is_view and not has_kernel(op, "CompositeImplicitAutograd")
 
 
 def is_random(call: Call) -> bool:

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 
 from goldshard.torch import kinds
-from goldshard.torch.calls import FLOATS, Call, aten, has_floats, mapped
+from goldshard.torch.calls import FLOATS, Call, aten, has_floats, mapped, schema_of, tensors_in
 from goldshard.torch.modes import afresh
+from goldshard.torch.values import LARGE, room
 
 Args = dict[str, Any]
 Form = Callable[[Call, Args], list[Any]]
@@ -63,9 +66,15 @@ def scaled_product(_: Call, args: Args) -> list[Any]:
 
 
 def product(call: Call, args: Args) -> list[Any]:
-    if "out_dtype" not in args:
-        return call.run(args)
-    return call.run({k: x for k, x in args.items() if k != "out_dtype"}, getattr(aten, call.name))
+    a, b = tensors_in(args)[-2:]
+    function = None
+    is_large = prod(shape := (*a.shape[:-1], b.shape[-1])) > LARGE
+    if is_large and not a.is_complex() and not schema_of(call.op).written:
+        function = partial(getattr(torch, call.name), out=room(shape))
+    if "out_dtype" in args:
+        args = {key: x for key, x in args.items() if key != "out_dtype"}
+        function = function or getattr(aten, call.name)
+    return call.run(args, function)
 
 
 def dropout(call: Call, args: Args) -> list[Any]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from goldshard import _core
-from goldshard._arrays import dtype_name, to_tensor, to_torch
+from goldshard._arrays import dtype_name, to_tensor
 from goldshard._core import Claim, Finding
 from goldshard._ops import Verdict
 from goldshard.torch import grants, kinds, mistakes, ties
@@ -23,17 +23,6 @@ from goldshard.torch.tape import RANDOM, Result, Tape, as_reals
 # So many samples settle a failure whose error is more than so many times its tolerance: at a level
 # that has a wider one after it, and at the last. A σ from two samples is rarely 30 times too small.
 ROUNDS = ((2, 2.5, 30), (6, 1.5, 5), (_core.full_samples, 0, 0))
-
-
-def _subtract(x: torch.Tensor, truth: torch.Tensor, out: torch.Tensor) -> None:
-    """A few rows at a time, so that no difference is held whole in f64."""
-    if x.numel() <= 1 << 16:
-        out.copy_(x - truth)
-    elif len(x) == 1:
-        _subtract(x[0], truth[0], out[0])
-    else:
-        for parts in zip(*(each.chunk(8) for each in (x, truth, out)), strict=True):
-            _subtract(*parts)
 
 
 class Inquiry:
@@ -60,7 +49,7 @@ class Inquiry:
                 x = x.cpu().double()  # Integers are granted no rounding.
             may_be_narrow = "narrow-result" in terms.allow and x.itemsize <= result.dtype.itemsize
             dtype = x.dtype if may_be_narrow and result.place else result.dtype
-            claim = self.claims[name] = Claim(name, to_tensor(x), truth, dtype_name(dtype))
+            claim = self.claims[name] = Claim(name, to_tensor(x, False), truth, dtype_name(dtype))
             claim.is_exact = result.is_exact
             claim.cancelling = cancelling.get(result.place.slot, 0) if result.place else 0
 
@@ -119,11 +108,8 @@ class Inquiry:
                 and self.results[name].writer >= 0
             }
             for name, x in self.tape.replay(lacking, Noise(precision, seed)) if lacking else ():
-                result = self.results[name]
-                # σ needs only two digits, but the errors of f64 may be too small for bf16.
-                error = _core.Tensor.empty(x.shape, "f64" if result.dtype == x.dtype else "bf16")
-                _subtract(x, result.truth, to_torch(error, copy=False))
-                self.errors[precision, name].append(error)
+                self.errors[precision, name].append(self.claims[name].error_of(to_tensor(x, False)))
+                del x  # The replay goes on without it.
 
     def _claim(self, name: str, level: Level) -> Claim:
         claim = self.claims[name]

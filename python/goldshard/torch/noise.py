@@ -1,6 +1,6 @@
 """Where each kind of step gets which of the errors in src/judge/sampling/noise.hpp."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -8,41 +8,64 @@ from typing import Any
 import torch
 
 from goldshard import _core
-from goldshard._arrays import dtype_name, to_torch
+from goldshard._arrays import dtype_name
 from goldshard._core import Source
 from goldshard.torch import grants, kinds
 from goldshard.torch.calls import has_floats, is_dense, mapped, tensors_in
 from goldshard.torch.grants import Precision
 from goldshard.torch.kinds import Kind
-from goldshard.torch.tape import Place, Replay, Step
+from goldshard.torch.tape import Replay, Step
+from goldshard.torch.values import LARGE, Place, room
 
 # No kernel gains by keeping fewer values than this in 16 bits.
 LEAST_NARROWED = 32
 # A recurrent layer stores its gates and its state, at each of the steps that it remembers.
 RNN_STEPS = 64
 CAST_OPERANDS = ("self", "other", "alpha", "value", "weight", "scalar", "scalars", "exponent")
+SHAPED_BY_SELF = ("nll_loss_backward", "nll_loss2d_backward")  # They do not read it.
+Error = tuple[Source, str, int]  # With its dtype, and the terms of its sum.
+CANCELLING = kinds.TIMES_NEAR_ONE | kinds.RAMPS | kinds.OF_LOGITS | {"_softmax_backward_data"}
 
 
-def perturb(x: torch.Tensor, out: torch.Tensor, *how: Any) -> torch.Tensor:
-    """Both are dense, and have the same strides. `how` is as `_core.perturb` takes it."""
+@lru_cache(1024)
+def _errors(*each: Error) -> _core.Errors:
+    return _core.Errors(each)
+
+
+def _add(errors: _core.Errors, x: torch.Tensor, out: torch.Tensor, first: int, seed: int) -> None:
+    """Both are dense, and have the same strides."""
     if x.dtype not in (torch.float64, torch.complex128) or not x.is_cpu:
         raise TypeError(f"noise needs f64 on the CPU, not {x.dtype} on {x.device}")
-    _core.perturb(x.data_ptr(), out.data_ptr(), x.nbytes // 8, *how)
-    return out
+    errors.add(x.data_ptr(), out.data_ptr(), x.nbytes // 8, first & 0xFFFFFFFF, seed)
 
 
-def _room_for(x: torch.Tensor) -> torch.Tensor:
-    """Our allocator keeps large blocks, where PyTorch's gets new pages each time."""
-    if x.numel() < 1 << 16 or x.is_complex():
-        return torch.empty_like(x)
-    row = to_torch(_core.Tensor.empty([x.numel()], "f64"), copy=False)
-    return row.as_strided(x.shape, x.stride())
+def perturb(
+    x: torch.Tensor, out: torch.Tensor, source: Source, dtype: str, terms: int, seed: int
+) -> None:
+    _add(_errors((source, dtype, terms)), x, out, 0, seed)
 
 
 @lru_cache(1024)
 def _held(x: float, dtype: str, seed: int) -> float:
     number = torch.tensor(x, dtype=torch.float64)
-    return float(perturb(number, number, Source.constant, dtype, 0, seed))
+    perturb(number, number, Source.constant, dtype, 0, seed)
+    return float(number)
+
+
+def _start(part: Any, whole: Any) -> int:
+    is_cut = isinstance(part, torch.Tensor)
+    return int(part.storage_offset() - whole.storage_offset()) if is_cut else 0
+
+
+@dataclass(slots=True)
+class Recipe:
+    """The errors of all the steps that have one plan."""
+
+    numbers: dict[str, Any] = field(default_factory=dict)  # As they are held.
+    cast: list[str] = field(default_factory=list)  # The operands that are stored first.
+    operands: list[tuple[str, _core.Errors]] = field(default_factory=list)
+    results: _core.Errors | None = None
+    cancels: bool = False
 
 
 @dataclass
@@ -51,63 +74,96 @@ class Noise(Replay):
 
     precision: Precision
     seed: int
+    recipes: dict[object, Recipe] = field(default_factory=dict)
+    stores: dict[object, _core.Errors | None] = field(default_factory=dict)
 
-    def add(self, x: torch.Tensor, source: Source, dtype: str, terms: int = 0) -> torch.Tensor:
-        """In place, to a dense tensor."""
-        return perturb(x, x, source, dtype, terms, self.seed)
-
-    def added(self, args: Any, source: Source, dtype: str, terms: int = 0) -> Any:
-        """To copies of the floats among these."""
-
-        def noisy(x: torch.Tensor) -> torch.Tensor:
-            if not has_floats(x):
-                return x
-            if x.is_conj() or x.is_neg() or not is_dense(x):
-                return self.add(x.clone(), source, dtype, terms)
-            return perturb(x, _room_for(x), source, dtype, terms, self.seed)
-
-        return mapped(args, noisy)
+    def added(self, x: Any, errors: _core.Errors, first: int = 0) -> Any:
+        """To a copy of a tensor of floats, or of each in a list."""
+        if not isinstance(x, torch.Tensor):
+            return mapped(x, lambda each: self.added(each, errors))
+        if not has_floats(x):
+            return x
+        if x.is_conj() or x.is_neg() or not is_dense(x):
+            x = out = x.clone()
+        elif x.numel() > LARGE and not x.is_complex():
+            out = room(x.shape, x.stride())
+        else:
+            out = torch.empty_like(x)
+        _add(errors, x, out, first, self.seed)
+        return out
 
     def name_of(self, dtype: torch.dtype) -> str:
         name = dtype_name(dtype.to_real())
         return "f32" if name == "f64" and self.precision.lacks_f64 else name
 
     def run(self, step: Step, args: dict[str, Any]) -> list[Any]:
-        if step.kind in (Kind.BASIC, Kind.FUNCTION) and step.dtype.itemsize in (2, 4):
-            args = args | self._promoted(step, args)
+        recipe = self.recipes.get(step.plan) or self._recipe(step, args)
+        if recipe.numbers or recipe.cast:
+            args = args | recipe.numbers
+            for key in recipe.cast:
+                storing = _errors((Source.storing, self.name_of(step.dtype), 0))
+                args[key] = self.added(args[key].double(), storing)
         if self.precision.is_loose and step.entering:
             args = args | self._entering(step, args)
-        if args.get("rounding_mode") or step.call.name == "floor_divide":
-            # The quotient may be stored before it becomes an integer.
-            args = args | self.added({"self": args["self"]}, Source.terms, self.name_of(step.dtype))
-        if step.kind in (Kind.MOVE, Kind.BASIC):
+        if not (recipe.operands or recipe.results or recipe.cancels):
             return step.compute(args)
+
+        def work(part: dict[str, Any], first: int) -> list[Any]:
+            noisy = dict(part)
+            for key, errors in recipe.operands:  # One that is broadcast errs alike in all blocks.
+                noisy[key] = self.added(noisy[key], errors, first and _start(part[key], args[key]))
+            results = step.run(noisy)
+            del noisy  # They may be large.
+            for at, x in zip(step.writes, results, strict=False):
+                if at and x is not None:
+                    if recipe.results:
+                        _add(recipe.results, x, x, first, self.seed)
+                    if recipe.cancels:
+                        self._cancel(step, part, x)
+            return results
+
+        return step.compute(args, work)
+
+    def _recipe(self, step: Step, args: dict[str, Any]) -> Recipe:
+        recipe = self.recipes[step.plan] = Recipe()
         name, precision, wide = step.call.name, self.precision, self.wide(step)
+        if step.kind in (Kind.BASIC, Kind.FUNCTION) and step.dtype.itemsize in (2, 4):
+            self._promote(step, args, recipe)
+        if args.get("rounding_mode") or name == "floor_divide":
+            # The quotient may be stored before it becomes an integer.
+            recipe.operands = [("self", _errors((Source.terms, self.name_of(step.dtype), 0)))]
+        if step.kind in (Kind.MOVE, Kind.BASIC):
+            return recipe
         terms = 0
         if step.kind is Kind.SUM:
             terms = kinds.terms_of(name, args, [prod(x.shape) for x in step.writes if x])
         parts = min(terms, precision.parts(step.habit))
 
         # Only the terms of a scatter have errors, and not what they are added to.
-        kept = {"self"} if name in kinds.SCATTERS else {"is_target", *step.decided}
-        noisy = self._narrowed(step, {key: x for key, x in args.items() if key not in kept}, parts)
+        is_scatter = name in kinds.SCATTERS
+        kept = {"self"} if is_scatter or name in SHAPED_BY_SELF else {"is_target", *step.decided}
+        floats = [
+            k for k, x in args.items() if k not in kept and any(map(has_floats, tensors_in(x)))
+        ]
+        own = [(Source.terms, wide, terms), *[(Source.algorithm, wide, 0)] * precision.is_loose]
         if step.kind is Kind.FUNCTION or name in kinds.SOFTMAXES:
-            noisy = self.added(noisy, Source.argument, wide)
-        else:
-            noisy = self.added(noisy, Source.terms, wide, terms)
-            noisy = self.added(noisy, Source.algorithm, wide) if precision.is_loose else noisy
+            own = [(Source.argument, wide, 0)]
+        narrowed = self._narrowed(step, floats, parts)
+        recipe.operands += [(key, _errors(*narrowed[key], *own)) for key in floats]
 
-        results = step.compute(args | noisy)
-        del noisy  # They may be large.
-        for x in (x for at, x in zip(step.writes, results, strict=False) if at and x is not None):
-            if terms and name not in kinds.SCATTERS:
-                self.add(x, Source.product if kinds.is_product(name) else Source.total, wide, terms)
-            if precision.is_loose and name in kinds.SOFTMAXES:
-                self.add(x, Source.algorithm, wide)
-            if parts:
-                self.add(x, Source.total, precision.half, parts)
-            self._cancel(step, args, x)
-        return results
+        total = Source.product if kinds.is_product(name) else Source.total
+        results = [
+            *[(total, wide, terms)] * bool(terms and not is_scatter),
+            *[(Source.algorithm, wide, 0)] * (precision.is_loose and name in kinds.SOFTMAXES),
+            *[(Source.total, precision.half, parts)] * bool(parts),
+            *[(Source.near_one, self._near_one(step), 0)] * (name in kinds.NEAR_ONE),
+        ]
+        recipe.results = _errors(*results) if results else None
+        recipe.cancels = name in CANCELLING or bool(kinds.is_product(name) and args.get("beta"))
+        return recipe
+
+    def _near_one(self, step: Step) -> str:
+        return self.precision.half if grants.OPERANDS in self.precision.allow else self.wide(step)
 
     def wide(self, step: Step) -> str:
         """What it computes in."""
@@ -118,13 +174,10 @@ class Noise(Replay):
         name, precision = step.call.name, self.precision
 
         def error_of(term: torch.Tensor, source: Source, dtype: str) -> Any:
-            return self.added(term, source, dtype).sub_(term)
+            return self.added(term, _errors((source, dtype, 0))).sub_(term)
 
-        near_one = precision.half if grants.OPERANDS in precision.allow else self.wide(step)
-        if name in kinds.NEAR_ONE:
-            self.add(x, Source.near_one, near_one)
-        elif name in kinds.TIMES_NEAR_ONE:
-            x.addcmul_(error_of(x, Source.near_one, near_one), tensors_in(args)[0])
+        if name in kinds.TIMES_NEAR_ONE:
+            x.addcmul_(error_of(x, Source.near_one, self._near_one(step)), tensors_in(args)[0])
         elif name in kinds.RAMPS and x.numel():
             x += error_of(x, Source.near_one, self.wide(step)) * x.abs().max()
         if kinds.is_product(name) and args.get("beta"):  # It may be stored before it is added to.
@@ -153,55 +206,57 @@ class Noise(Replay):
         found = {}
         for key, place in step.call.args.items():
             if isinstance(place, Place) and place in step.entering and key not in step.decided:
-                found[key] = self.added(args[key], Source.algorithm, self.wide(step))
+                errors = [(Source.algorithm, self.wide(step), 0)]
                 if self.precision.narrows and place.slot.is_half:
-                    self.add(found[key], Source.terms, self.precision.half)
+                    errors.append((Source.terms, self.precision.half, 0))
+                found[key] = self.added(args[key], _errors(*errors))
         return found
 
-    def _promoted(self, step: Step, args: dict[str, Any]) -> dict[str, Any]:
+    def _promote(self, step: Step, args: dict[str, Any], recipe: Recipe) -> None:
         """The numbers and the wider tensors that an elementwise op may cast to its own dtype."""
-        dtype, found = self.name_of(step.dtype), {}
+        dtype = self.name_of(step.dtype)
         for key, x in args.items():
             if key not in CAST_OPERANDS or key in step.decided or step.call.name in kinds.CASTS:
                 continue
-            if isinstance(x, float | int):
-                held = _held(x, dtype, self.seed)
-                found[key] = x if held == x else held
+            if isinstance(x, float | int) and (held := _held(x, dtype, self.seed)) != x:
+                recipe.numbers[key] = held
             elif (
                 isinstance(x, torch.Tensor)
                 and step.call.args[key].dtype.itemsize > step.dtype.itemsize
                 and not x.is_complex()
             ):
-                found[key] = self.add(x.to(torch.float64, copy=True), Source.storing, dtype)
-        return found
+                recipe.cast.append(key)
 
-    def _narrowed(self, step: Step, args: dict[str, Any], parts: int) -> Any:
-        """The operands, with the errors of what the precision lets it keep in 16 bits."""
+    def _narrowed(self, step: Step, floats: list[str], parts: int) -> dict[str, list[Error]]:
+        """For each operand, the errors of what the precision lets it keep in 16 bits."""
         precision, name, half = self.precision, step.call.name, self.precision.half
         narrows, is_product = precision.narrows and step.is_half, kinds.is_product(name)
-        floats = [key for key, x in args.items() if any(map(has_floats, tensors_in(x)))]
+        errors: list[Error] = []
         if is_product and precision.cuts_to_tf32(step.habit):
-            args = self.added(args, Source.tf32, "f32")
+            errors.append((Source.tf32, "f32", 0))
         has_16_bits = step.dtype.itemsize == 2 or name in kinds.RECURRENT
         if narrows and has_16_bits and not is_product:  # The steps within a fused op.
-            args = self.added(args, Source.terms, half, RNN_STEPS if name in kinds.RECURRENT else 0)
+            errors.append((Source.terms, half, RNN_STEPS if name in kinds.RECURRENT else 0))
         elif (narrows and step.kind is Kind.SUM) or (
             is_product and grants.OPERANDS in precision.allow
         ):
-            args = self.added(args, Source.storing, half)
+            errors.append((Source.storing, half, 0))
+        found = dict.fromkeys(floats, errors)
         # Rounding each part of a product once is like rounding each term.
         if parts or (narrows and is_product and all(x.slot.is_exact for x in step.reads)):
             for key in floats[-1:] if name in kinds.PRODUCTS else floats[:1]:
-                args = args | {key: self.added(args[key], Source.terms, half, parts)}
-        return args
+                found[key] = [*errors, (Source.terms, half, parts)]
+        return found
 
     def store(self, step: Step | None, x: torch.Tensor, dtype: torch.dtype) -> None:
-        if step and step.kind is Kind.MOVE and "value" not in step.call.args:
-            return
-        is_narrow = (
-            step and dtype.itemsize > 2 and self._is_narrow(step) and x.numel() >= LEAST_NARROWED
-        )
-        self.add(x, Source.storing, self.precision.half if is_narrow else self.name_of(dtype))
+        key = step and (step.plan, step.is_in_loop), dtype, x.numel() < LEAST_NARROWED
+        if key not in self.stores:
+            is_moved = step and step.kind is Kind.MOVE and "value" not in step.call.args
+            is_narrow = step and dtype.itemsize > 2 and self._is_narrow(step) and not key[2]
+            name = self.precision.half if is_narrow else self.name_of(dtype)
+            self.stores[key] = None if is_moved else _errors((Source.storing, name, 0))
+        if errors := self.stores[key]:
+            _add(errors, x, x, 0, self.seed)
 
     def _is_narrow(self, step: Step) -> bool:
         """Sums stay in f32 unless that is allowed, and so does the state of a loop."""

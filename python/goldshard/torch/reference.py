@@ -14,10 +14,10 @@ from goldshard.torch.calls import UnsupportedError, has_floats
 from goldshard.torch.grants import Terms
 from goldshard.torch.inquiry import Inquiry
 from goldshard.torch.modes import Unseen
+from goldshard.torch.plans import Planning
 from goldshard.torch.runs import Function, Run, Tensors, local
 from goldshard.torch.tape import RANDOM, Result, Step
 from goldshard.torch.ties import Steer
-from goldshard.torch.wide import Wide
 
 Fault = tuple[str, str, str]
 
@@ -34,7 +34,7 @@ class Reference:
     ) -> None:
         self.call = function, inputs, keywords
         self.seed = torch.get_rng_state()
-        self.run, self.mode = Run(*self.call), Wide(steer)
+        self.run, self.mode = Run(*self.call), Planning(steer)
         self.gradients: tuple[list[str], Tensors] | None = None
         self.gpus = list({x.device for x in self.run.inputs.values() if x.device.type == "cuda"})
         with torch.random.fork_rng(self.gpus):  # The kernel starts from the same random state.

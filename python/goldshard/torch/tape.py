@@ -1,83 +1,31 @@
 """The ATen calls of one run, which can be made again in f64 without the code that made them.
 
-Each storage of floats is a slot, and each tensor a place in one, so views and writes in place need
-no rules. Integers and booleans are constants of the tape: every replay makes the same choices.
+Tensors of floats are places in slots, so views and writes in place need no rules.
+Integers and booleans are constants of the tape: every replay makes the same choices.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import torch
 
 from goldshard import _core
 from goldshard._arrays import to_tensor, to_torch
-from goldshard.torch import forms
+from goldshard.torch import blocks, forms
 from goldshard.torch.calls import Call, mapped
 from goldshard.torch.grants import Habit
 from goldshard.torch.kinds import Kind
+from goldshard.torch.values import LARGE, Place, Slot, Values, room
 
 # A step that is made more often than this is taken to be in a loop.
 MOST_REPEATS = 24
 BACKWARD, RANDOM = "in backward", "it is random"
 
 
-@dataclass(eq=False, slots=True)
-class Slot:
-    dtype: torch.dtype  # As declared. Complex numbers are pairs of it.
-    size: int
-    initial: torch.Tensor | None = None  # Unless a step makes it.
-    is_exact: bool = True  # Whether nothing has rounded its values.
-    is_lost: bool = False  # Whether `initial` was rounded by something that is not on the tape.
-    is_half: bool = False  # Whether it comes from 16-bit values.
-    writer: int = -1  # The last step that wrote to it.
-
-
-class Values(dict[Slot, torch.Tensor]):
-    """The f64 values of each slot, as one row."""
-
-    def __missing__(self, slot: Slot) -> torch.Tensor:
-        if slot.initial is None:
-            self[slot] = torch.zeros(slot.size, dtype=torch.float64)
-        else:
-            self[slot] = slot.initial.to(torch.float64, copy=True)
-        return self[slot]
-
-
-@dataclass(frozen=True, slots=True)
-class Place:
-    slot: Slot
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
-    is_conjugate: bool = False
-    is_negative: bool = False
-
-    @classmethod
-    def of(cls, x: torch.Tensor, slot: Slot) -> "Place":
-        return cls(slot, x.shape, x.stride(), x.storage_offset(), x.dtype, x.is_conj(), x.is_neg())
-
-    def stored(self, row: torch.Tensor) -> torch.Tensor:
-        if self.dtype.is_complex:
-            row = torch.view_as_complex(row[: len(row) // 2 * 2].view(-1, 2))
-        return row.as_strided(self.shape, self.strides, self.offset)
-
-    def signed(self, x: torch.Tensor) -> torch.Tensor:
-        x = x.conj_physical() if self.is_conjugate else x
-        return -x if self.is_negative else x
-
-    def read(self, values: Values) -> torch.Tensor:
-        return self.signed(self.stored(values[self.slot]))
-
-    def write(self, values: Values, x: torch.Tensor) -> None:
-        """`x` is dense, and may become the slot."""
-        size = self.slot.size
-        if x.numel() == size and x.stride() == self.strides and not self.dtype.is_complex:
-            values[self.slot] = self.signed(x).as_strided([size], [1])
-        else:
-            self.stored(values[self.slot]).copy_(self.signed(x))
+Args = dict[str, Any]
 
 
 @dataclass(eq=False, slots=True)
@@ -93,25 +41,57 @@ class Step:
     # The true values of the operands on which it decides something.
     decided: dict[str, torch.Tensor] = field(default_factory=dict)
     is_in_loop: bool = False
-    entering: set[Place] = field(default_factory=set)  # Its operands from outside the loop.
+    entering: Sequence[Place] = ()  # Its operands from outside the loop.
+    plan: object = field(default_factory=object)  # The same for steps that differ only in slots.
 
-    def arguments(self, values: Values) -> dict[str, Any]:
-        args: dict[str, Any] = mapped(self.call.args, lambda x: x.read(values), Place)
+    def arguments(self, values: Values) -> Args:
+        args = dict(self.call.args)
+        for key, x in args.items():
+            if type(x) is Place:
+                args[key] = x.read(values)
+            elif type(x) is list:
+                args[key] = mapped(x, lambda each: each.read(values), Place)
         return args
 
-    def compute(self, args: dict[str, Any]) -> list[Any]:
-        """Its results. Those that it writes are dense, f64, and of their places' shapes."""
-        results = forms.compute(self.call, args)
-        for i, (place, x) in enumerate(zip(self.writes, results, strict=False)):
-            if place is None or x is None:
+    def compute(
+        self, args: Args, work: Callable[[Args, int], list[Any]] | None = None
+    ) -> list[Any]:
+        """Its results. Those that it writes are dense, f64, and of their places' shapes.
+
+        A large result that falls apart is made in blocks, so that no more than it is held whole.
+        `work` stands for `run`, and also gets the index of the block's first element.
+        """
+        at = self.writes[0]
+        if at and at.slot.size > LARGE and prod(at.shape) > LARGE and (axes := self._axes(at)):
+            out = room(at.shape, at.strides if at.is_whole() else None)
+            axes.sort(key=out.stride, reverse=True)
+            for part, to in blocks.pieces(self.call.name, args, out, axes, LARGE):
+                (x,) = work(part, to.storage_offset()) if work else self.run(part)
+                to.copy_(x)
+            return [out]
+        results = work(args, 0) if work else self.run(args)
+        for i, x in enumerate(results):
+            if x is not None and (at := self.writes[i]) and x.shape != at.shape:
+                if x.numel() != prod(at.shape):
+                    raise self.call.refuse("in f64 on the CPU, its result has another shape")
+                results[i] = x.reshape(at.shape)
+        return results
+
+    def _axes(self, at: Place) -> list[int]:
+        is_plain = len(self.writes) == 1 and not any(x.dtype.is_complex for x in (at, *self.reads))
+        is_cut = is_plain and not self.decided and self.call.name not in blocks.PRODUCTS
+        return blocks.free_axes(self.call, len(at.shape)) if is_cut else []
+
+    def run(self, args: Args) -> list[Any]:
+        results = forms.compute(self.call, args)[: len(self.writes)]
+        for i, x in enumerate(results):
+            if x is None or not (place := self.writes[i]):
                 continue
-            if x.shape != place.shape and x.numel() != torch.Size(place.shape).numel():
-                raise self.call.refuse("in f64 on the CPU, its result has another shape")
             if self.decided and place.dtype.itemsize == 1:
                 x = x.to(place.dtype)  # A cast to fp8 is no rounding error, but what is asked for.
-            if x.shape != place.shape or x.dtype != forms.wide_dtype(place.dtype):
-                x = x.reshape(place.shape).to(forms.wide_dtype(place.dtype))
-            if x.is_conj() or x.untyped_storage().nbytes() != x.numel() * x.itemsize:
+            if x.dtype != (wide := forms.wide_dtype(place.dtype)):
+                x = x.to(wide)
+            if x.is_conj() or x.untyped_storage().nbytes() != x.nbytes:
                 x = x.resolve_conj().clone()
             results[i] = x
         return results
@@ -128,10 +108,10 @@ class Result:
     is_exact: bool = True
     ours: _core.Tensor | None = None
 
-    def held(self) -> _core.Tensor:
+    def held(self, copy: bool = True) -> _core.Tensor:
         """The truth as our tensor, which then is its only copy."""
         if self.ours is None:
-            self.ours = to_tensor(self.truth)
+            self.ours = to_tensor(self.truth, copy)
             self.truth = to_torch(self.ours, copy=False)
         return self.ours
 
@@ -164,28 +144,29 @@ class Tape:
 
         That is none until elements are mixed, and then one. A scan's gradients may sum along it.
         """
-        keys = [(x.call.op, x.line, *(each.shape for each in x.reads[:1])) for x in self.steps]
+        keys = [(x.call.op, x.line, x.reads[0].shape if x.reads else None) for x in self.steps]
         counts = Counter(keys)
         terms: dict[Slot, int] = {}
         depths: dict[Slot, int] = {}  # How many steps of loops lead to it.
         length = 1
         for step, key in zip(self.steps, keys, strict=True):
-            step.is_in_loop = counts[key] > MOST_REPEATS
+            step.is_in_loop = (count := counts[key]) > MOST_REPEATS
             repeats = step.is_in_loop and step.kind is not Kind.MOVE
-            step.entering = {x for x in step.reads if repeats and not depths.get(x.slot)}
-            depth = repeats + max((depths.get(x.slot, 0) for x in step.reads), default=0)
-            if repeats and step.line != BACKWARD and depth > MOST_REPEATS:
-                length = max(length, min(depth, counts[key]))
-            own = (
-                length
-                if repeats and step.line == BACKWARD
-                else int(repeats or step.kind is Kind.SUM)
-            )
-            for slot in (x.slot for x in step.writes if x):
-                terms[slot] = max(
-                    own, terms.get(slot, 0), *(terms.get(x.slot, 0) for x in step.reads)
-                )
-                depths[slot] = max(depth, depths.get(slot, 0))
+            is_back = repeats and step.line == BACKWARD
+            own, depth = length if is_back else int(repeats or step.kind is Kind.SUM), 0
+            step.entering = entering = []
+            for x in step.reads:
+                own = max(own, terms.get(x.slot, 0))
+                if before := depths.get(x.slot):
+                    depth = max(depth, before)
+                elif repeats:
+                    entering.append(x)
+            depth += repeats
+            if repeats and not is_back and depth > MOST_REPEATS:
+                length = max(length, min(depth, count))
+            for at in filter(None, step.writes):
+                terms[at.slot] = max(own, terms.get(at.slot, 0))
+                depths[at.slot] = max(depth, depths.get(at.slot, 0))
         return terms
 
     def starts_from_infinities(self) -> bool:
@@ -207,11 +188,11 @@ class Tape:
         order = []
         for i in reversed(range(len(self.steps))):
             step = self.steps[i]
-            written = {x.slot for x in step.writes if x}
-            if i in ends or written & live or (probed and step.decided):
-                used = written.union(x.slot for x in step.reads)
-                order.append((i, used - live))
-                live |= used
+            is_needed = i in ends or (probed and step.decided)
+            if is_needed or not live.isdisjoint([x.slot for x in step.writes if x]):
+                dead = {x.slot for x in (*step.writes, *step.reads) if x and x.slot not in live}
+                order.append((i, dead))
+                live |= dead
         return order[::-1]
 
     def replay(
@@ -231,23 +212,26 @@ class Tape:
                 ends.setdefault(result.writer, []).append((name, result.place))
         for i, dead in self.needed(results.values(), bool(probe)):
             step = self.steps[i]
-            for slot in (x.slot for x in step.reads if x.slot.is_lost and x.slot not in values):
-                how.store(None, values[slot], slot.dtype)
+            for at in step.reads:
+                if at.slot.is_lost and at.slot not in values:
+                    how.store(None, values[at.slot], at.slot.dtype)
             args = step.arguments(values)
-            if step.decided and probe:
-                probe(i, args)
-            if any(step.writes):
-                made = how.run(step, args if step.kind is Kind.MOVE else args | step.decided)
-                written = [
-                    (p, x) for p, x in zip(step.writes, made, strict=False) if p and x is not None
-                ]
-                if i in ends:
-                    for place, x in written:
+            if step.decided:
+                if probe:
+                    probe(i, args)
+                args = args if step.kind is Kind.MOVE else args | step.decided
+            made = how.run(step, args) if any(step.writes) else []
+            del args  # They may be large.
+            values.spare(step.reads)
+            if i in ends:
+                for place, x in zip(step.writes, made, strict=False):
+                    if place and x is not None:
                         place.write(values, x)
-                    yield from ((name, as_reals(at.read(values))) for name, at in ends[i])
-                for place, x in written:
-                    if place.slot not in dead:
-                        how.store(step, x, place.slot.dtype)
-                        place.write(values, x)
+                yield from ((name, as_reals(at.read(values))) for name, at in ends[i])
+            for place, x in zip(step.writes, made, strict=False):
+                if place and x is not None and place.slot not in dead:
+                    how.store(step, x, place.slot.dtype)
+                    place.write(values, x)
+            made = x = None
             for slot in dead:
                 values.pop(slot, None)

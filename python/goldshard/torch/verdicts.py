@@ -310,8 +310,8 @@ def judge_call(call: Call, terms: Terms) -> Verdict:
     if entry := entry_for(call):
         if entry.op == "matmul" and _core.plainly_passes(
             entry.op,
-            tensors_of(entry.inputs),
-            to_tensor(entry.results["out"]),
+            tensors_of(entry.inputs, False),
+            to_tensor(entry.results["out"], False),
             flags(entry.options),
         ):
             return PASS

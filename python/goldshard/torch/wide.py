@@ -24,26 +24,17 @@ from goldshard.torch.calls import (
     has_floats,
     label,
     mapped,
-    same_bytes,
     tensors_in,
 )
 from goldshard.torch.kinds import Kind
 from goldshard.torch.modes import Mode, Unseen
-from goldshard.torch.tape import BACKWARD, RANDOM, Place, Result, Slot, Step, Tape, Values, as_reals
+from goldshard.torch.tape import BACKWARD, RANDOM, Result, Step, Tape, as_reals
+from goldshard.torch.values import Place, Slot, Values
 
 RESULT_BYTES = 128  # For each element: its truth, its samples and its tolerances.
 PRODUCTS = aten.mm.default, aten.addmm.default, aten.bmm.default
 OUTSIDE = "code outside ATen"
 LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
-
-
-def _agrees(real: torch.Tensor, shadow: torch.Tensor) -> bool:
-    real, rounded = real.cpu(), shadow.to(real.dtype)
-    if same_bytes(real, rounded):
-        return True
-    if real.itemsize == 1:
-        real, rounded = real.float(), rounded.float()
-    return torch.equal(real, rounded) or bool(((real == rounded) | (real != real)).all())
 
 
 class Recorder:
@@ -93,12 +84,15 @@ class Recorder:
                 slot.is_half |= step.is_half
                 slot.is_exact &= is_exact and (step.kind is Kind.MOVE or widens)
         self.tape.steps.append(step)
+        self.values.spare(step.reads)
 
     def result_at(self, place: Place) -> Result:
         _core.require_memory(RESULT_BYTES * prod(place.shape), "judging such a result")
         truth, slot = as_reals(place.read(self.values)), place.slot
         result = Result(truth, slot.dtype, place, slot.writer, slot.is_exact)
-        result.held()  # Later steps may write to its place.
+        # Later steps may write to its place. A part of a slot must not keep all of it.
+        result.held(copy=not place.is_whole())
+        self.values.lent.add(slot)
         return result
 
 
@@ -148,9 +142,12 @@ class Shadows(Recorder):
                 torch.empty(0, dtype=dtype, device=x.device).set_(storage).to("cpu", copy=True)
             )
         slot = self.slot(dtype, storage.nbytes() // dtype.itemsize, initial)
+        self.attach(storage, slot)
+        return slot
+
+    def attach(self, storage: torch.UntypedStorage, slot: Slot) -> None:
         key, slots, values = id(storage), self.slots, self.values
         slots[key] = slot, ref(storage, lambda _: (slots.pop(key, None), values.pop(slot, None)))
-        return slot
 
     def find(self, x: torch.Tensor) -> Slot | None:
         storage = x.untyped_storage()
@@ -176,7 +173,7 @@ class Shadows(Recorder):
         if (slot := self.find(x)) is None:
             return Place.of(x, self.bind(x))
         place = Place.of(x, slot)
-        if _agrees(as_stored(x), place.stored(self.values[slot])):
+        if place.agrees(x, self.values):
             return place
         self.tape.lost[OUTSIDE] = "it wrote to a tensor of the reference's"
         return Place.of(x, self.lose(x))
@@ -201,6 +198,8 @@ class Wide(Mode):
         self.number_unit = 0.0  # The coarsest rounding of a value that became a Python number.
 
     def dispatch(self, op: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
+        if calls.is_view(op):
+            return op._op(*args, **kwargs)
         if calls.is_composite(op, given):
             with self:
                 return calls.open_up(op, args, kwargs)
@@ -241,10 +240,10 @@ class Wide(Mode):
         return op(*args, **kwargs)
 
     def line(self) -> str:
-        frame: Any = sys._getframe()
+        frame: Any = sys._getframe() if torch._C._current_graph_task_id() == -1 else None
         while frame is not None and frame.f_code.co_filename.startswith(LIBRARIES):
             frame = frame.f_back
-        if frame is None or torch._C._current_graph_task_id() != -1:
+        if frame is None:
             return BACKWARD
         return f"at {frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
 
@@ -314,7 +313,7 @@ class Wide(Mode):
         for i, (real, at) in enumerate(zip(call.results, step.writes, strict=True)):
             x = results[i] if i < len(results) else None
             if x is not None and torch.is_tensor(real) and x.shape == real.shape:
-                as_stored(real).copy_(at.signed(x) if at else x)
+                at.round_into(real, x) if at else as_stored(real).copy_(x)
             elif at:
                 step.writes[i] = None
                 shadows.bind(real)

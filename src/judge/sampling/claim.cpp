@@ -247,6 +247,24 @@ Mismatch beyond_scatter(const Claim& claim, const Expectation& expected) {
 
 }  // namespace
 
+Tensor error_of(const Claim& claim, const Tensor& noisy) {
+  // σ needs only two digits, but the errors of f64 may be too small for bf16.
+  if (claim.dtype == DType::f64) return noisy - claim.truth;
+  const Fresh<BFloat16> out = allocate<BFloat16>(claim.truth.shape(), DType::bf16);
+  const Reader reader(broadcast_to(noisy, claim.truth.shape()));
+  parallel_for(claim.truth.numel(), elementwise_grain, [&](Range part) {
+    Chunk<double> scratch;
+    for_each_chunk(part, [&](Range range) {
+      for_each_index({0, range.size()},
+                     [x = reader.read(range, scratch), to = out.data + range.begin,
+                      truth = data_of<double>(claim.truth) + range.begin](std::int64_t i) {
+                       to[i] = round_to<BFloat16>(static_cast<float>(x[i] - truth[i]));
+                     });
+    });
+  });
+  return out.tensor;
+}
+
 OutputVerdict judge(const Claim& claim, const std::optional<Mistakes>& mistakes) {
   const std::string& name = claim.name;
   const Tensor& theirs = claim.theirs;

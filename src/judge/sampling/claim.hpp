@@ -37,6 +37,9 @@ struct Claim {
   std::optional<Tensor> uncancelled = {};
 };
 
+/// One of its `errors`, from a noisy run's result in f64.
+[[nodiscard]] Tensor error_of(const Claim& claim, const Tensor& noisy);
+
 /// Without `mistakes`, no cause is sought. The outcome of each is by the claim's name.
 [[nodiscard]] OutputVerdict judge(const Claim& claim,
                                   const std::optional<Mistakes>& mistakes = std::nullopt);

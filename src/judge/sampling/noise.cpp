@@ -21,51 +21,72 @@ namespace {
 using bounds::Rounding;
 using Bits = std::uint64_t;
 
-// Uniform in [-1, 1).
-double draw(Bits key, std::uint32_t seed) {
-  auto h = (static_cast<std::uint32_t>(key) * 0x9e3779b1U) ^ static_cast<std::uint32_t>(key >> 32);
-  h = (h ^ seed) * 0x85ebca6bU;
-  h = ((h ^ (h >> 15)) + seed) * 0xc2b2ae35U;
-  h = (h ^ (h >> 13)) * 0x27d4eb2fU;
-  return static_cast<std::int32_t>(h ^ (h >> 16)) * 0x1p-31;
+// Only its leading digits are mixed well, and only those count.
+std::int32_t hash(std::uint32_t key, std::uint32_t seed) {
+  const std::uint32_t h = (key ^ seed) * 0x85ebca6bU;
+  return static_cast<std::int32_t>(((h ^ (h >> 16)) + seed) * 0xc2b2ae35U);
+}
+
+std::uint32_t folded(Bits bits) {
+  return static_cast<std::uint32_t>(bits ^ (bits >> 32));
 }
 
 Bits magnitude_bits(double x) {
   return std::bit_cast<Bits>(std::abs(x));
 }
 
-// `change(x, i)` of each value that is finite.
-template <class Change>
-void change_each(Values values, const Change& change) {
-  parallel_for(std::ssize(values.from), elementwise_grain, [&](Range range) {
-    for_each_index(range, [change, all = values.from.data(), to = values.to](std::int64_t i) {
-      const double changed = change(all[i], static_cast<Bits>(i));
-      to[i] = std::abs(all[i]) < HUGE_VAL ? changed : all[i];
-    });
-  });
+// Uniform in [-1, 1), and the same for equal magnitudes.
+double draw(double x, std::uint32_t seed) {
+  return hash(folded(magnitude_bits(x)), seed) * 0x1p-31;
 }
+
+// Such a draw, and half of one that is `shared` with other values.
+double draw(std::uint32_t own, std::uint32_t shared, std::uint32_t seed) {
+  return ((hash(own, seed) >> 1) + (hash(shared, ~seed) >> 2)) * 0x1p-30;
+}
+
+// Some of the values.
+struct Part {
+  const double* from;
+  double* to;
+  Range range;
+  std::uint32_t first;
+
+  template <class Change>
+  void change_each(const Change& change) const {
+    for_each_index(range, [change, in = from, out = to, offset = first](std::int64_t i) {
+      out[i] = change(in[i], static_cast<std::uint32_t>(i) + offset);
+    });
+  }
+};
 
 Rounding step_in(DType dtype) {
   return dtype == DType::f64 ? Rounding{bounds::operation.unit * scale_of(dtype)}
                              : bounds::computing_in(dtype);
 }
 
-void store(Values values, DType dtype, std::uint32_t seed) {
+// Infinities have no spare digits, and so stay.
+template <bool has_subnormals>
+void store(Part part, DType dtype, std::uint32_t seed) {
   constexpr Bits mark = 0xb5c0;  // Plus the number of digits, which is below 32.
-  const auto digits = static_cast<Bits>(precision(dtype));
+  const std::int64_t digits = precision(dtype);
   const bool is_marked = dtype != DType::f64;
   const Bits spare = is_marked ? (Bits{1} << (53 - digits)) - 1 : (Bits{1} << 29) - 1;
   const Rounding by = step_in(dtype);
-  const double least_normal = size_of(dtype) > 2 || dtype == DType::bf16 ? 0 : by.floor / by.unit;
+  const double least_normal = by.floor / by.unit;
   const Bits last = is_marked ? 0xffff : 0;
-  change_each(values, [=](double x, Bits) {
+  const Bits own_mark = (mark + digits) & last;
+  const auto of_leading = static_cast<std::uint32_t>(~spare >> 29);
+  part.change_each([=](double x, std::uint32_t) {
     const Bits bits = magnitude_bits(x);
-    const Bits leading = magnitude_bits(std::abs(x) + least_normal) & ~spare;
-    const double share = draw(bits, seed) + draw(leading, ~seed) / 2;
-    const double noisy = x + share * (by.unit * x + std::copysign(by.floor, x));
-    const auto marked = (std::bit_cast<Bits>(noisy) & ~last) | ((mark + digits) & last);
-    const double plain = ((bits & last) - mark) <= digits ? x : std::bit_cast<double>(marked);
-    const double rounded = std::abs(x) < least_normal && x != 0 ? plain : x;
+    const Bits grid = has_subnormals ? magnitude_bits(std::abs(x) + least_normal) : bits;
+    const auto leading = static_cast<std::uint32_t>(grid >> 29) & of_leading;
+    const double size = by.unit * x + std::copysign(by.floor, x);
+    const double noisy = x + draw(folded(bits), leading, seed) * size;
+    const auto marked = (std::bit_cast<Bits>(noisy) & ~last) | own_mark;
+    const bool is_rough = static_cast<std::int64_t>((bits & last) ^ mark) > digits;
+    const double plain = is_rough ? std::bit_cast<double>(marked) : x;
+    const double rounded = has_subnormals && std::abs(x) < least_normal && x != 0 ? plain : x;
     return (bits & spare) == 0 ? rounded : plain;
   });
 }
@@ -75,65 +96,81 @@ double as_constant(double x, DType dtype, std::uint32_t seed) {
   const double held =
       visit_float(dtype, [=]<class T>(T) -> double { return widen(round_to<T>(x)); });
   if (!std::isfinite(held)) return x;
-  return x + std::copysign((held - x) / std::sqrt(3.0), draw(magnitude_bits(x), seed));
+  return x + std::copysign((held - x) / std::sqrt(3.0), draw(x, seed));
 }
 
 // Each value is off by `own` of itself at most, and all by `shared` together.
-void scatter(Values values, double own, double shared, std::uint32_t seed) {
+void scatter(Part part, double own, double shared, std::uint32_t seed) {
   const double common = 1 + shared * draw(0, ~seed);
-  change_each(values, [=](double x, Bits i) {
-    return x * (common + own * (draw(i, seed) + draw(magnitude_bits(x) >> 45, ~seed) / 2));
+  part.change_each([=](double x, std::uint32_t i) {
+    const auto leading = static_cast<std::uint32_t>(magnitude_bits(x) >> 45);
+    const double noisy = x * (common + own * draw(i, leading, seed));
+    return std::abs(x) < HUGE_VAL ? noisy : x;
   });
 }
 
 // A 16-bit total of terms that share a sign stalls: each may lose half of its last place.
-double stall(std::span<const double> values, double terms, DType dtype) {
-  if (size_of(dtype) > 2) return 0;
+double stall(std::span<const double> values, const Error& error) {
+  if (error.source != Source::terms || size_of(error.dtype) > 2 || error.terms == 0) return 0;
   const auto [sum, squares] = totals_of<2, 0>(std::ssize(values), [&](std::int64_t i) {
     return std::array{values[i], values[i] * values[i]};
   });
   const double alike = sum * sum / (squares * static_cast<double>(values.size()));
-  return std::isfinite(alike) ? alike * std::min(terms * bounds::storing(dtype).unit / 4, 0.25) : 0;
+  const double most = std::min(error.terms * bounds::storing(error.dtype).unit / 4, 0.25);
+  return std::isfinite(alike) ? alike * most : 0;
 }
 
-}  // namespace
-
-void perturb(Values values, Source source, DType dtype, double terms, std::uint32_t seed) {
-  seed = (seed + 1) * 0x9e3779b1U + static_cast<std::uint32_t>(source) * 0x7feb352dU;
+void add(Part part, const Error& error, double stalled, std::uint32_t sample) {
+  const DType dtype = error.dtype;
+  const auto source = static_cast<std::uint32_t>(error.source);
+  const auto seed =
+      static_cast<std::uint32_t>(hash(sample * 0x9e3779b1U, source * 0x7feb352dU + 1));
   const double scale = scale_of(dtype);
   const double unit = step_in(dtype).unit;
   const double adding = size_of(dtype) > 2 ? bounds::accumulation.unit * scale : unit;
   // As `total_of` in sums.cpp: a running total is a random walk about a straight line.
-  const double walk = std::hypot(unit, adding * std::sqrt(terms / 6));
-  const double line = adding * std::sqrt(terms / 3);
-  switch (source) {
+  const double line = adding * std::sqrt(error.terms / 3);
+  switch (error.source) {
     case Source::storing:
-      return store(values, dtype, seed);
+      return size_of(dtype) > 2 || dtype == DType::bf16 ? store<false>(part, dtype, seed)
+                                                        : store<true>(part, dtype, seed);
     case Source::constant:
-      std::transform(values.from.begin(), values.from.end(), values.to,
-                     [=](double x) { return as_constant(x, dtype, seed); });
+      for (std::int64_t i = part.range.begin; i < part.range.end; ++i)
+        part.to[i] = as_constant(part.from[i], dtype, seed);
       return;
     case Source::argument:
-      return change_each(values, [=](double x, Bits) {
-        const double noisy = x * (1 + unit * draw(magnitude_bits(x), seed));
+      return part.change_each([=](double x, std::uint32_t) {
+        const double noisy = x * (1 + unit * draw(x, seed));
         return std::abs(x) + 0x1p52 - 0x1p52 == std::abs(x) ? x : noisy;
       });
     case Source::near_one:
-      return change_each(
-          values, [=, floor = std::max(bounds::near_one.floor * scale, unit)](double x, Bits) {
-            return x + floor * draw(magnitude_bits(x), seed);
-          });
+      return part.change_each([=, floor = std::max(bounds::near_one.floor * scale, unit)](
+                                  double x, std::uint32_t) { return x + floor * draw(x, seed); });
     case Source::terms:
-      return scatter(values, walk, stall(values.from, terms, dtype), seed);
+      return scatter(part, std::sqrt(unit * unit + line * line / 2), stalled, seed);
     case Source::total:
-      return scatter(values, line, 0, seed);
+      return scatter(part, line, 0, seed);
     case Source::product:
-      return scatter(values, line, terms * bounds::product_truncation.unit * scale / 2, seed);
+      return scatter(part, line, error.terms * bounds::product_truncation.unit * scale / 2, seed);
     case Source::algorithm:
-      return scatter(values, bounds::other_algorithm.unit * scale, 0, seed);
+      return scatter(part, bounds::other_algorithm.unit * scale, 0, seed);
     case Source::tf32:
-      return scatter(values, bounds::cut_to_tf32.unit / 2, bounds::cut_to_tf32.unit / 2, seed);
+      return scatter(part, bounds::cut_to_tf32.unit / 2, bounds::cut_to_tf32.unit / 2, seed);
   }
+}
+
+}  // namespace
+
+void perturb(Values values, const std::vector<Error>& errors, std::uint32_t seed) {
+  std::vector<double> stalls;
+  stalls.reserve(errors.size());
+  for (const Error& error : errors) stalls.push_back(stall(values.from, error));
+  parallel_for(std::ssize(values.from), elementwise_grain, [&](Range range) {
+    for (std::size_t k = 0; k < errors.size(); ++k) {
+      const double* from = k == 0 ? values.from.data() : values.to;
+      add({from, values.to, range, values.first}, errors[k], stalls[k], seed);
+    }
+  });
 }
 
 }  // namespace goldshard::sampling

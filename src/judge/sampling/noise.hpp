@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include <goldshard/core/dtype.hpp>
 
@@ -31,6 +32,12 @@ enum class Source {
   tf32,
 };
 
+struct Error {
+  Source source;
+  DType dtype;
+  double terms = 0;
+};
+
 /// Of the errors of f32. f64 has 29 bits more, of which the true values lose two.
 [[nodiscard]] inline double scale_of(DType dtype) {
   return dtype == DType::f64 ? 0x1p-27 : 1;
@@ -40,9 +47,12 @@ enum class Source {
 struct Values {
   std::span<const double> from;
   double* to;
+  /// The index of the first, if they are a block of a larger tensor.
+  std::uint32_t first = 0;
 };
 
-/// Adds one sample's errors. The same seed gives the same ones.
-void perturb(Values values, Source source, DType dtype, double terms, std::uint32_t seed);
+/// Adds a sample of each of at least one error in turn, in one pass over memory. The same seed
+/// gives the same ones.
+void perturb(Values values, const std::vector<Error>& errors, std::uint32_t seed);
 
 }  // namespace goldshard::sampling

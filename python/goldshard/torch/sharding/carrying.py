@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from goldshard.torch.calls import has_floats, mapped, tensors_in
-from goldshard.torch.tape import Slot
+from goldshard.torch.values import Slot, flat
 from goldshard.torch.wide import Shadows
 
 
@@ -39,7 +39,7 @@ class Carrying(Shadows):
             self.carried[storage] = torch.full([storage.nbytes()], torch.nan, dtype=torch.float64)
         row = self.carried[storage]
         if slot := self.rounded(x):
-            wide, starts = self.values[slot], row[:: slot.dtype.itemsize]
+            wide, starts = flat(self.values[slot]), row[:: slot.dtype.itemsize]
             starts.copy_(wide.where(wide.to(slot.dtype).double() != wide, starts))
         return row.as_strided(x.shape, x.stride(), x.storage_offset()) if is_bytes(x) else row
 

@@ -190,7 +190,7 @@ class Recording(Wide):
             source = Place(
                 Slot(row.dtype, len(row), row), value.shape, value.stride(), 0, value.dtype
             )
-            target.stored(shadows.values[target.slot]).copy_(target.signed(value))
+            target.stored(shadows.values.own(target.slot)).copy_(target.signed(value))
             calls.as_stored(x).copy_(target.signed(value))
             call = Call(aten.clone.default, "clone", {"self": source}, [x], "cpu")
             target.slot.writer, target.slot.is_exact = len(self.tape.steps), False
