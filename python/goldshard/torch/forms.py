@@ -2,18 +2,25 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache
 from itertools import pairwise
-from math import prod
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 
 from goldshard.torch import kinds
-from goldshard.torch.calls import FLOATS, Call, aten, has_floats, mapped, schema_of, tensors_in
+from goldshard.torch.calls import (
+    FLOATS,
+    Call,
+    aten,
+    has_floats,
+    has_kernel,
+    is_dense,
+    mapped,
+    tensors_in,
+)
 from goldshard.torch.modes import afresh
-from goldshard.torch.values import LARGE, room
 
 Args = dict[str, Any]
 Form = Callable[[Call, Args], list[Any]]
@@ -66,15 +73,9 @@ def scaled_product(_: Call, args: Args) -> list[Any]:
 
 
 def product(call: Call, args: Args) -> list[Any]:
-    a, b = tensors_in(args)[-2:]
-    function = None
-    is_large = prod(shape := (*a.shape[:-1], b.shape[-1])) > LARGE
-    if is_large and not a.is_complex() and not schema_of(call.op).written:
-        function = partial(getattr(torch, call.name), out=room(shape))
-    if "out_dtype" in args:
-        args = {key: x for key, x in args.items() if key != "out_dtype"}
-        function = function or getattr(aten, call.name)
-    return call.run(args, function)
+    if "out_dtype" not in args:
+        return call.run(args)
+    return call.run({k: x for k, x in args.items() if k != "out_dtype"}, getattr(aten, call.name))
 
 
 def dropout(call: Call, args: Args) -> list[Any]:
@@ -154,6 +155,29 @@ FORMS: dict[str, Form] = {
     "_fused_rms_norm": rms_norm,
     **dict.fromkeys(("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"), lstm_layer),
 }
+
+
+@cache
+def _with_out(op: Any) -> tuple[Any, str] | None:
+    """The overload that writes its result in place on the CPU, and its name for that."""
+    wanted = [(x.name, str(x.type)) for x in op._schema.arguments]
+    for each in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
+        if each._schema.is_mutable and each._schema.arguments[-1].is_out:
+            *given, out = each._schema.arguments
+            if [(x.name, str(x.type)) for x in given] == wanted and has_kernel(each, "CPU"):
+                return each, out.name
+    return None
+
+
+def compute_into(call: Call, args: Args, out: torch.Tensor) -> list[Any]:
+    """`compute` for one result. That is `out` if the op can write there."""
+    fits = out.is_contiguous() or (kinds.is_pointwise(call) and is_dense(out))
+    if fits and call.name in (*kinds.CASTS, "clone"):
+        return [out.copy_(tensors_in(args)[-1])]
+    if fits and FORMS.get(call.name) in (None, product) and (found := _with_out(call.op)):
+        with suppress(RuntimeError, IndexError):
+            return [found[0](**args, **{found[1]: out})]
+    return compute(call, args)
 
 
 def compute(call: Call, args: Args) -> list[Any]:

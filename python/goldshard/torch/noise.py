@@ -108,11 +108,11 @@ class Noise(Replay):
         if not (recipe.operands or recipe.results or recipe.cancels):
             return step.compute(args)
 
-        def work(part: dict[str, Any], first: int) -> list[Any]:
-            noisy = dict(part)
+        def work(part: dict[str, Any], out: torch.Tensor | None) -> list[Any]:
+            noisy, first = dict(part), 0 if out is None else out.storage_offset()
             for key, errors in recipe.operands:  # One that is broadcast errs alike in all blocks.
                 noisy[key] = self.added(noisy[key], errors, first and _start(part[key], args[key]))
-            results = step.run(noisy)
+            results = step.run(noisy, out)
             del noisy  # They may be large.
             for at, x in zip(step.writes, results, strict=False):
                 if at and x is not None:
@@ -253,6 +253,8 @@ class Noise(Replay):
         if key not in self.stores:
             is_moved = step and step.kind is Kind.MOVE and "value" not in step.call.args
             is_narrow = step and dtype.itemsize > 2 and self._is_narrow(step) and not key[2]
+            if step and step.call.name == "_to_copy" and step.reads and not is_narrow:
+                is_moved = step.reads[0].dtype.itemsize == 2 and dtype == torch.float32
             name = self.precision.half if is_narrow else self.name_of(dtype)
             self.stores[key] = None if is_moved else _errors((Source.storing, name, 0))
         if errors := self.stores[key]:

@@ -26,6 +26,7 @@ BACKWARD, RANDOM = "in backward", "it is random"
 
 
 Args = dict[str, Any]
+Work = Callable[[Args, torch.Tensor | None], list[Any]]
 
 
 @dataclass(eq=False, slots=True)
@@ -53,23 +54,21 @@ class Step:
                 args[key] = mapped(x, lambda each: each.read(values), Place)
         return args
 
-    def compute(
-        self, args: Args, work: Callable[[Args, int], list[Any]] | None = None
-    ) -> list[Any]:
+    def compute(self, args: Args, work: Work | None = None) -> list[Any]:
         """Its results. Those that it writes are dense, f64, and of their places' shapes.
 
-        A large result that falls apart is made in blocks, so that no more than it is held whole.
-        `work` stands for `run`, and also gets the index of the block's first element.
+        `work` stands for `run`. A large result is made in our memory, and in blocks if it falls
+        apart, so that nothing else has to be held whole.
         """
         at = self.writes[0]
-        if at and at.slot.size > LARGE and prod(at.shape) > LARGE and (axes := self._axes(at)):
+        if at and at.slot.size > LARGE and (axes := self._axes(at)) is not None:
             out = room(at.shape, at.strides if at.is_whole() else None)
             axes.sort(key=out.stride, reverse=True)
             for part, to in blocks.pieces(self.call.name, args, out, axes, LARGE):
-                (x,) = work(part, to.storage_offset()) if work else self.run(part)
-                to.copy_(x)
+                if (x := (work or self.run)(part, to)[0]) is not to:
+                    to.copy_(x)
             return [out]
-        results = work(args, 0) if work else self.run(args)
+        results = (work or self.run)(args, None)
         for i, x in enumerate(results):
             if x is not None and (at := self.writes[i]) and x.shape != at.shape:
                 if x.numel() != prod(at.shape):
@@ -77,15 +76,21 @@ class Step:
                 results[i] = x.reshape(at.shape)
         return results
 
-    def _axes(self, at: Place) -> list[int]:
-        is_plain = len(self.writes) == 1 and not any(x.dtype.is_complex for x in (at, *self.reads))
-        is_cut = is_plain and not self.decided and self.call.name not in blocks.PRODUCTS
-        return blocks.free_axes(self.call, len(at.shape)) if is_cut else []
+    def _axes(self, at: Place) -> list[int] | None:
+        """To cut a large result along. None if it is not known to fit into our memory."""
+        name, is_complex = self.call.name, any(x.dtype.is_complex for x in (at, *self.reads))
+        if len(self.writes) > 1 or prod(at.shape) <= LARGE or is_complex or self.decided:
+            return None
+        if name in (*blocks.PRODUCTS, "cat", "index", "stack"):
+            return []
+        return blocks.free_axes(self.call, len(at.shape)) or None
 
-    def run(self, args: Args) -> list[Any]:
-        results = forms.compute(self.call, args)[: len(self.writes)]
+    def run(self, args: Args, out: torch.Tensor | None) -> list[Any]:
+        call = self.call
+        results = forms.compute(call, args) if out is None else forms.compute_into(call, args, out)
+        del results[len(self.writes) :]
         for i, x in enumerate(results):
-            if x is None or not (place := self.writes[i]):
+            if x is None or x is out or not (place := self.writes[i]):
                 continue
             if self.decided and place.dtype.itemsize == 1:
                 x = x.to(place.dtype)  # A cast to fp8 is no rounding error, but what is asked for.
