@@ -1,8 +1,8 @@
 """Runs a call in f64 on the CPU. The ops that have no kernel there get a plain form."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,6 +18,7 @@ from goldshard.torch.calls import (
     has_kernel,
     is_dense,
     mapped,
+    schema_of,
     tensors_in,
 )
 from goldshard.torch.modes import afresh
@@ -167,6 +168,17 @@ def _with_out(op: Any) -> tuple[Any, str] | None:
             if [(x.name, str(x.type)) for x in given] == wanted and has_kernel(each, "CPU"):
                 return each, out.name
     return None
+
+
+def of_operands(call: Call, args: Mapping[str, Any], count: int) -> Callable[..., Any] | None:
+    """The op as a function of its first `count` arguments, unless it needs a form."""
+    if FORMS.get(call.name) not in (None, product) or "out_dtype" in args:
+        return None
+    usual = schema_of(call.op).defaults
+    rest = list(args.items())[count:]
+    given = {key: x for key, x in rest if x is None or repr(x) != repr(usual[key])}
+    function: Callable[..., Any] = partial(call.op._op, **given) if given else call.op._op
+    return function
 
 
 def compute_into(call: Call, args: Args, out: torch.Tensor) -> list[Any]:

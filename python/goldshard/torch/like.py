@@ -104,14 +104,17 @@ def judge_run(
     upstream = {name: x for name, x in upstream.items() if name not in detached}
     # The reference needs these again, so a change cannot be allowed.
     faults = surroundings.faults([], advice="Pass it as an input.")
+    overwritten = [x for each in memory for x in each.faults([*map(local, written.values())])]
+    plain, storages = (
+        run.plain,
+        {name: local(x).untyped_storage() for name, x in run.outputs.items()},
+    )
+    del run, memory, copies, surroundings  # They may be large.
     if not faults:
         reference.backward(parameters, upstream)
 
-    faults += _unequal_numbers(run.plain, ours.plain, reference.mode.number_unit)
-    if "overwrite" not in terms.allow:
-        faults += [
-            fault for each in memory for fault in each.faults([*map(local, written.values())])
-        ]
+    faults += _unequal_numbers(plain, ours.plain, reference.mode.number_unit)
+    faults += [] if "overwrite" in terms.allow else overwritten
     gaps = [
         f"The reference trains {name}, and the kernel has no gradient that is plainly its own. "
         "Pass the weights as inputs, or freeze them."
@@ -120,8 +123,8 @@ def judge_run(
     ][:1]
     gaps += [
         f"The kernel's {name} is memory that the reference wrote. Pass that buffer as an input."
-        for name, x in run.outputs.items()
-        if local(x).untyped_storage() in reference.mode.written
+        for name, storage in storages.items()
+        if storage in reference.mode.written
     ]
     advice = "If that is meant, detach it in the reference too."
     gaps += [f"The kernel's {name} has no gradient. {advice}" for name in detached]

@@ -23,12 +23,12 @@ class Unseen:
 
     def __enter__(self) -> None:
         self.guards = torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction()
-        for guard in self.guards:
-            guard.__enter__()
+        self.guards[0].__enter__()
+        self.guards[1].__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        for guard in reversed(self.guards):
-            guard.__exit__(*error)
+        self.guards[1].__exit__(*error)
+        self.guards[0].__exit__(*error)
 
 
 @contextmanager
@@ -71,9 +71,11 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
             return op(*args, **kwargs)
         # Such a subclass comes back with plain tensors.
-        if any(x.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in types):
+        if types and any(
+            x.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in types
+        ):
             return NotImplemented
-        given = tensors_in((args, kwargs))
+        given = tensors_in((args, kwargs) if kwargs else args)
         if any(map(torch.nn.parameter.is_lazy, given)):  # It has no values yet.
             return op(*args, **kwargs)
         return self.dispatch(op, args, kwargs, given)

@@ -1,5 +1,6 @@
 """Where each kind of step gets which of the errors in src/judge/sampling/noise.hpp."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
@@ -10,12 +11,12 @@ import torch
 from goldshard import _core
 from goldshard._arrays import dtype_name
 from goldshard._core import Source
-from goldshard.torch import grants, kinds
+from goldshard.torch import forms, grants, kinds
 from goldshard.torch.calls import has_floats, is_dense, mapped, tensors_in
 from goldshard.torch.grants import Precision
 from goldshard.torch.kinds import Kind
 from goldshard.torch.tape import Replay, Step
-from goldshard.torch.values import LARGE, Place, room
+from goldshard.torch.values import LARGE, Place, Values, room
 
 # No kernel gains by keeping fewer values than this in 16 bits.
 LEAST_NARROWED = 32
@@ -59,12 +60,12 @@ def _start(part: Any, whole: Any) -> int:
 
 @dataclass(slots=True)
 class Recipe:
-    """The errors of all the steps that have one plan."""
+    """The errors of all the steps that have one model."""
 
     numbers: dict[str, Any] = field(default_factory=dict)  # As they are held.
     cast: list[str] = field(default_factory=list)  # The operands that are stored first.
     operands: list[tuple[str, _core.Errors]] = field(default_factory=list)
-    results: _core.Errors | None = None
+    results: list[Error] = field(default_factory=list)
     cancels: bool = False
 
 
@@ -75,7 +76,9 @@ class Noise(Replay):
     precision: Precision
     seed: int
     recipes: dict[object, Recipe] = field(default_factory=dict)
-    stores: dict[object, _core.Errors | None] = field(default_factory=dict)
+    shortcuts: dict[object, Callable[[Step, Values], torch.Tensor] | None] = field(
+        default_factory=dict
+    )
 
     def added(self, x: Any, errors: _core.Errors, first: int = 0) -> Any:
         """To a copy of a tensor of floats, or of each in a list."""
@@ -97,7 +100,7 @@ class Noise(Replay):
         return "f32" if name == "f64" and self.precision.lacks_f64 else name
 
     def run(self, step: Step, args: dict[str, Any]) -> list[Any]:
-        recipe = self.recipes.get(step.plan) or self._recipe(step, args)
+        recipe = self.recipes.get(step.model or step) or self._recipe(step, args)
         if recipe.numbers or recipe.cast:
             args = args | recipe.numbers
             for key in recipe.cast:
@@ -117,15 +120,56 @@ class Noise(Replay):
             for at, x in zip(step.writes, results, strict=False):
                 if at and x is not None:
                     if recipe.results:
-                        _add(recipe.results, x, x, first, self.seed)
+                        _add(_errors(*recipe.results), x, x, first, self.seed)
                     if recipe.cancels:
                         self._cancel(step, part, x)
             return results
 
         return step.compute(args, work)
 
+    def repeat(self, step: Step, values: Values) -> torch.Tensor | None:
+        if self.precision.is_loose and step.entering:
+            return None
+        if (key := (step.model, step.is_in_loop)) not in self.shortcuts:
+            self.shortcuts[key] = self._shortcut(step, step.arguments(values))
+        try:
+            return shortcut(step, values) if (shortcut := self.shortcuts[key]) else None
+        except RuntimeError:  # The noise may leave the op's domain.
+            return None
+
+    def _shortcut(
+        self, model: Step, args: dict[str, Any]
+    ) -> Callable[[Step, Values], torch.Tensor] | None:
+        """It puts the noisy operands of every such step into the same tensors."""
+        recipe, seed = self._recipe(model, args), self.seed
+        function = forms.of_operands(model.call, args | recipe.numbers, len(model.reads))
+        before = dict(recipe.operands)
+        is_plain = len(before) == len(recipe.operands) and not (recipe.cancels or recipe.cast)
+        if not (function and is_plain and all(is_dense(args[key]) for key in before)):
+            return None
+        copies = [
+            (torch.empty_like(args[key]), before[key]) if key in before else None for key in args
+        ]
+        size = model.writes[0].slot.size  # type: ignore[union-attr]
+        errors = recipe.results + self._storing(model, model.dtype, size)
+        after = _errors(*errors) if errors else None
+
+        def shortcut(step: Step, values: Values) -> torch.Tensor:
+            operands = []
+            for at, copy in zip(step.reads, copies, strict=False):
+                operands.append(x := copy[0] if copy else at.read(values))
+                if copy:
+                    first = values[at.slot].data_ptr() + 8 * at.offset
+                    copy[1].add(first, x.data_ptr(), x.numel(), 0, seed)
+            x = function(*operands)
+            if after:
+                after.add(x.data_ptr(), x.data_ptr(), size, 0, seed)
+            return x
+
+        return shortcut
+
     def _recipe(self, step: Step, args: dict[str, Any]) -> Recipe:
-        recipe = self.recipes[step.plan] = Recipe()
+        recipe = self.recipes[step.model or step] = Recipe()
         name, precision, wide = step.call.name, self.precision, self.wide(step)
         if step.kind in (Kind.BASIC, Kind.FUNCTION) and step.dtype.itemsize in (2, 4):
             self._promote(step, args, recipe)
@@ -152,13 +196,12 @@ class Noise(Replay):
         recipe.operands += [(key, _errors(*narrowed[key], *own)) for key in floats]
 
         total = Source.product if kinds.is_product(name) else Source.total
-        results = [
+        recipe.results = [
             *[(total, wide, terms)] * bool(terms and not is_scatter),
             *[(Source.algorithm, wide, 0)] * (precision.is_loose and name in kinds.SOFTMAXES),
             *[(Source.total, precision.half, parts)] * bool(parts),
             *[(Source.near_one, self._near_one(step), 0)] * (name in kinds.NEAR_ONE),
         ]
-        recipe.results = _errors(*results) if results else None
         recipe.cancels = name in CANCELLING or bool(kinds.is_product(name) and args.get("beta"))
         return recipe
 
@@ -249,16 +292,18 @@ class Noise(Replay):
         return found
 
     def store(self, step: Step | None, x: torch.Tensor, dtype: torch.dtype) -> None:
-        key = step and (step.plan, step.is_in_loop), dtype, x.numel() < LEAST_NARROWED
-        if key not in self.stores:
-            is_moved = step and step.kind is Kind.MOVE and "value" not in step.call.args
-            is_narrow = step and dtype.itemsize > 2 and self._is_narrow(step) and not key[2]
-            if step and step.call.name == "_to_copy" and step.reads and not is_narrow:
-                is_moved = step.reads[0].dtype.itemsize == 2 and dtype == torch.float32
-            name = self.precision.half if is_narrow else self.name_of(dtype)
-            self.stores[key] = None if is_moved else _errors((Source.storing, name, 0))
-        if errors := self.stores[key]:
-            _add(errors, x, x, 0, self.seed)
+        if errors := self._storing(step, dtype, x.numel()):
+            _add(_errors(*errors), x, x, 0, self.seed)
+
+    def _storing(self, step: Step | None, dtype: torch.dtype, count: int) -> list[Error]:
+        if step and step.kind is Kind.MOVE and "value" not in step.call.args:
+            return []
+        if step and dtype.itemsize > 2 and count >= LEAST_NARROWED and self._is_narrow(step):
+            return [(Source.storing, self.precision.half, 0)]
+        is_cast = step and step.call.name == "_to_copy" and dtype == torch.float32
+        if step and is_cast and [x.dtype.itemsize for x in step.reads] == [2]:
+            return []  # It holds what has been stored in 16 bits.
+        return [(Source.storing, self.name_of(dtype), 0)]
 
     def _is_narrow(self, step: Step) -> bool:
         """Sums stay in f32 unless that is allowed, and so does the state of a loop."""

@@ -1,16 +1,17 @@
 """Loops make the same small calls again and again, so what is decided for one serves the rest.
 
 A plain call has only floats on the CPU among its tensors, and makes one new tensor. Its step is the
-plan for later calls of that op with the same layouts and numbers. Those run only in f64.
+model for later calls of that op with the same layouts and numbers. Those run only in f64.
 """
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
 
-from goldshard.torch import calls, ties
+from goldshard.torch import calls, forms, ties
 from goldshard.torch.calls import Call
 from goldshard.torch.modes import Unseen
 from goldshard.torch.tape import Step
@@ -18,6 +19,13 @@ from goldshard.torch.values import LARGE, NAMES, Place, Slot
 from goldshard.torch.wide import Wide
 
 VARYING = {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape}
+
+
+@dataclass(slots=True)
+class Model:
+    step: Step
+    function: Callable[..., torch.Tensor]  # Of its operands in f64.
+    place: Place  # Of its result, with the slot as it was made.
 
 
 @cache
@@ -33,76 +41,64 @@ def _may_repeat(op: Any) -> bool:
 class Planning(Wide):
     def __init__(self, steer: ties.Steer | None = None) -> None:
         super().__init__(steer)
-        # Each with the names of its operands, and its result's slot as it was made.
-        self.plans: dict[tuple[object, ...], tuple[Step, list[str], Slot]] = {}
+        self.models: dict[tuple[object, ...], Model] = {}
 
     def dispatch(self, op: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
-        key = None
-        if given and _may_repeat(op):
-            with Unseen():
-                key, reads = self._signature(op, args, kwargs)
-                if plan := self.plans.get(key):
-                    result = self._repeat(*plan, reads)
-                    if result is not None:
-                        return result
+        if not given or not _may_repeat(op):
+            return super().dispatch(op, args, kwargs, given)
+        with Unseen():
+            key, reads = self._signature(op, args, kwargs, given)
+            if (model := self.models.get(key)) and (real := self._repeat(model, reads)) is not None:
+                return real
         count = len(self.tape.steps)
-        result = super().dispatch(op, args, kwargs, given)
-        if key and len(self.tape.steps) == count + 1 and isinstance(result, torch.Tensor):
-            with Unseen():
-                self._plan(key, self.tape.steps[-1], result, reads)
-        return result
+        real = super().dispatch(op, args, kwargs, given)
+        if key and len(self.tape.steps) == count + 1 and isinstance(real, torch.Tensor):
+            step = self.tape.steps[-1]
+            at, function = step.writes[0], forms.of_operands(step.call, step.call.args, len(reads))
+            is_plain = at and at.dtype in NAMES and at.is_whole() and step.call.device == "cpu"
+            if at and function and is_plain and step.reads == reads and not step.decided:
+                self.models[key] = Model(step, function, replace(at, slot=replace(at.slot)))
+        return real
 
-    def _signature(self, op: Any, args: Any, kwargs: Any) -> tuple[tuple[object, ...], list[Place]]:
-        """It is empty unless the call is plain."""
-        if kwargs and calls.tensors_in(kwargs):
-            return (), []
-        key, reads = [op, repr(kwargs)], []
-        for x in args:
-            if not isinstance(x, torch.Tensor):
-                if calls.tensors_in(x):
-                    return (), []
-                key.append(repr(x))
-                continue
-            is_plain = x.dtype in NAMES and x.is_cpu and x.layout is torch.strided
-            if not is_plain or x.is_nested or x.numel() > LARGE or x._is_zerotensor():
-                return (), []
+    def _signature(
+        self, op: Any, args: Any, kwargs: Any, given: list[torch.Tensor]
+    ) -> tuple[tuple[object, ...], list[Place]]:
+        """It is empty unless the call starts with its tensors, and they are plain."""
+        key, reads = [op], []
+        for x, first in zip(given, args, strict=False):
+            is_plain = x is first and x.dtype in NAMES and x.is_cpu and x.layout is torch.strided
+            if not is_plain or x.is_nested or x.numel() > LARGE or x._is_zerotensor() or x.is_neg():
+                break
             reads.append(at := self.shadows.operand(x))
-            slot = at.slot
-            key += at.shape, at.strides, at.dtype, slot.is_exact, slot.is_half
-            if slot.writer < 0:
+            key += at.shape, at.strides, at.dtype, at.slot.is_exact, at.slot.is_half
+            if at.slot.writer < 0:
                 self.read[x.untyped_storage()] = at.dtype
+        if len(reads) < len(given):
+            return (), []
+        if kwargs or len(args) > len(reads):  # As text, since 1, 1.0 and True are equal.
+            key.append(repr((args[len(reads) :], kwargs)))
         return tuple(key), reads
 
-    def _plan(
-        self, key: tuple[object, ...], step: Step, result: torch.Tensor, reads: list[Place]
-    ) -> None:
-        at = step.writes[0]
-        if at and at.dtype in NAMES and at.is_whole() and result.is_cpu and not step.decided:
-            names = [name for name, x in step.call.args.items() if isinstance(x, Place)]
-            if step.reads == reads and not at.is_negative:
-                self.plans[key] = step, names, replace(at.slot)
-
-    def _repeat(
-        self, plan: Step, names: list[str], like: Slot, reads: list[Place]
-    ) -> torch.Tensor | None:
-        shadows, call, at = self.shadows, plan.call, plan.writes[0]
-        assert at
-        args = dict(call.args)
-        args.update(zip(names, reads, strict=True))
-        slot = Slot(at.dtype, like.size, None, like.is_exact, False, like.is_half)
-        at = Place(slot, at.shape, at.strides, 0, at.dtype)
-        call = Call(call.op, call.name, args, call.results, "cpu")
-        step = Step(call, plan.kind, reads, [at], plan.dtype, plan.is_half, plan.habit, self.line())
-        step.plan = plan.plan
+    def _repeat(self, model: Model, reads: list[Place]) -> torch.Tensor | None:
+        values, steps, first, at = self.shadows.values, self.tape.steps, model.step, model.place
         try:
-            (x,) = step.compute(step.arguments(shadows.values))
-        except calls.UnsupportedError:  # The op itself may have a better message.
+            x = model.function(*[each.read(values) for each in reads])
+        except RuntimeError:  # The real call has the right message.
             return None
+        if x.shape != at.shape or x.stride() != at.strides or x.dtype != torch.float64:
+            return None
+        slot = Slot(at.dtype, at.slot.size, None, at.slot.is_exact, False, at.slot.is_half)
+        values[slot], slot.writer = x, len(steps)
         real = torch.empty_strided(at.shape, at.strides, dtype=at.dtype)
         at.round_into(real, x)
-        at.write(shadows.values, x)
-        shadows.attach(storage := real.untyped_storage(), slot)
+        self.shadows.attach(storage := real.untyped_storage(), slot)
         self.written.add(storage)
-        slot.writer = len(self.tape.steps)
-        self.tape.steps.append(step)
+
+        call, args = first.call, dict(first.call.args)
+        args.update(zip(call.args, reads, strict=False))
+        call = Call(call.op, call.name, args, call.results, "cpu")
+        writes: list[Place | None] = [Place(slot, at.shape, at.strides, 0, at.dtype)]
+        step = Step(call, first.kind, reads, writes, at.dtype, first.is_half, first.habit)
+        step.line, step.model = self.line(), first
+        steps.append(step)
         return real

@@ -26,6 +26,7 @@ BACKWARD, RANDOM = "in backward", "it is random"
 
 
 Args = dict[str, Any]
+Probe = Callable[[int, Args], None]
 Work = Callable[[Args, torch.Tensor | None], list[Any]]
 
 
@@ -43,7 +44,7 @@ class Step:
     decided: dict[str, torch.Tensor] = field(default_factory=dict)
     is_in_loop: bool = False
     entering: Sequence[Place] = ()  # Its operands from outside the loop.
-    plan: object = field(default_factory=object)  # The same for steps that differ only in slots.
+    model: "Step | None" = None  # An earlier plain one, from which it differs only in its slots.
 
     def arguments(self, values: Values) -> Args:
         args = dict(self.call.args)
@@ -133,6 +134,10 @@ class Replay:
     def run(self, step: Step, args: dict[str, Any]) -> list[Any]:
         return step.compute(args)
 
+    def repeat(self, step: Step, values: Values) -> torch.Tensor | None:
+        """A quicker `run` and `store` for a step that has a model, if there is one."""
+        return None
+
     def store(self, step: Step | None, x: torch.Tensor, dtype: torch.dtype) -> None:
         """Changes a result as it is written to memory."""
 
@@ -204,7 +209,7 @@ class Tape:
         self,
         results: Mapping[str, Result],
         how: Replay,
-        probe: Callable[[int, dict[str, Any]], None] | None = None,
+        probe: Probe | None = None,
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Each result that a step makes, before it is stored. It is valid until the next one.
 
@@ -220,23 +225,32 @@ class Tape:
             for at in step.reads:
                 if at.slot.is_lost and at.slot not in values:
                     how.store(None, values[at.slot], at.slot.dtype)
-            args = step.arguments(values)
-            if step.decided:
-                if probe:
-                    probe(i, args)
-                args = args if step.kind is Kind.MOVE else args | step.decided
-            made = how.run(step, args) if any(step.writes) else []
-            del args  # They may be large.
-            values.spare(step.reads)
-            if i in ends:
-                for place, x in zip(step.writes, made, strict=False):
-                    if place and x is not None:
+            if step.model and i not in ends and (x := how.repeat(step, values)) is not None:
+                values[step.writes[0].slot] = x  # type: ignore[union-attr]
+            else:
+                made = self._made(i, values, how, probe)
+                if i in ends:
+                    for place, x in made:
                         place.write(values, x)
-                yield from ((name, as_reals(at.read(values))) for name, at in ends[i])
-            for place, x in zip(step.writes, made, strict=False):
-                if place and x is not None and place.slot not in dead:
-                    how.store(step, x, place.slot.dtype)
-                    place.write(values, x)
-            made = x = None
+                    yield from ((name, as_reals(at.read(values))) for name, at in ends[i])
+                for place, x in made:
+                    if place.slot not in dead:
+                        how.store(step, x, place.slot.dtype)
+                        place.write(values, x)
+                made.clear()  # They may be large.
+            x = None
             for slot in dead:
                 values.pop(slot, None)
+
+    def _made(
+        self, i: int, values: Values, how: Replay, probe: Probe | None
+    ) -> list[tuple[Place, torch.Tensor]]:
+        step = self.steps[i]
+        args = step.arguments(values)
+        values.spare(step.reads)
+        if step.decided and probe:
+            probe(i, args)
+        if not any(step.writes):
+            return []
+        made = how.run(step, args if step.kind is Kind.MOVE else args | step.decided)
+        return [(at, x) for at, x in zip(step.writes, made, strict=False) if at and x is not None]
