@@ -356,11 +356,19 @@ def test_tf32_is_granted_only_where_it_is_switched_on(monkeypatch):
         assert "TF32" in str(report)
 
 
-def test_a_backward_without_a_reference_gets_a_note():
+@pytest.mark.parametrize("wrong", [lambda _, dy: 3 * dy, lambda _, dy: dy])
+@pytest.mark.parametrize("after", [torch.sin, lambda x: x])
+def test_a_backward_without_a_reference_is_no_pass(wrong, after):
     class Doubled(torch.autograd.Function):
         forward = staticmethod(lambda _, x: 2 * x)
-        backward = staticmethod(lambda _, dy: 3 * dy)
+        backward = staticmethod(wrong)
 
-    with watch(torch.nn.Identity()) as report:
-        Doubled.apply(torch.randn(8, requires_grad=True)).sum().backward()
-    assert [note.split(" were")[0] for note in report.notes] == ["The ops in DoubledBackward"]
+    x = torch.randn(8, requires_grad=True)
+    for allow, status in (([], "inconclusive"), (["Doubled"], "pass")):
+        with watch(torch.nn.Identity(), allow=allow) as report:
+            after(Doubled.apply(x.cos())).backward(x.detach())
+        assert (report.status, report.unjudged) == (status, {"Doubled": 1})
+    with watch(torch.nn.Identity()) as report:  # This backward pass stops short of it.
+        y = Doubled.apply(x).sin()
+        torch.autograd.grad(y.cos().sum(), y)
+    assert report.passed, report

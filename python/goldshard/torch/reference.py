@@ -60,6 +60,7 @@ class Reference:
         with self.mode.entered():
             found = self.run.backward(leaves, copies)
         self.results |= self._results(found)
+        self.run.gradients = {}  # Only their truths are needed.
 
     @contextmanager
     def rewound(self) -> Iterator[None]:

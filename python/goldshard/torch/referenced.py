@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from unittest.mock import patch
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from goldshard._core import InputError
 from goldshard._ops import Verdict
@@ -19,6 +20,9 @@ from goldshard.torch.modes import afresh
 from goldshard.torch.reference import Fault, Reference
 from goldshard.torch.report import Report
 from goldshard.torch.runs import Function, Run, Tensors, by_name, copied, local
+
+# In a node's metadata: that it has a reference, and the last backward pass that met it.
+REFERENCED, MET = "goldshard.referenced", "goldshard.met"
 
 
 class Watcher(Protocol):
@@ -106,6 +110,7 @@ class ReferencedCall:
         self.run.outputs, self.memory, self.inputs = {}, Snapshots([]), {}
 
     def attach(self, node: Any) -> None:
+        node.metadata[REFERENCED] = True
         if not self.is_judged or not any(node.needs_input_grad):
             return
         if not self.has_gradients:
@@ -139,6 +144,34 @@ class ReferencedCall:
         self.watcher.trusted_node = None
         if self.watcher.is_on():
             self.watcher.conclude(self.name, judge, [*self.inputs.values()], tensors_in(gradients))
+
+
+def notice_others(report: Report) -> None:
+    """The Functions of this backward pass that have no reference. Some make no call at all.
+
+    A forward cannot stand in for one, since many a backward is meant not to be its derivative.
+    """
+    node, task = torch._C._current_autograd_node(), torch._C._current_graph_task_id()
+    if node is None or node.metadata.get(MET) == task:
+        return
+    callers = (x.f_locals for x in unseen.frames() if x.f_code.co_name == "_engine_run_backward")
+    ends = tensors_in(next(callers, {}).get("t_outputs"))  # A GPU's thread has no such caller.
+    roots = [node, *(x.grad_fn for x in ends)]
+    nodes = list(roots)
+    for each in nodes:
+        if each is None or each.metadata.get(MET) == task:
+            continue
+        each.metadata[MET] = task
+        nodes += [later for later, _ in each.next_functions]
+        if not isinstance(each, BackwardCFunction) or REFERENCED in each.metadata:
+            continue
+        kind = type(each)._forward_cls
+        library = kind.__module__.partition(".")[0]
+        if library != "torch" and (each in roots or torch._C._will_engine_execute_node(each)):
+            if library == "transformers":
+                report.functions.add(each.name())
+            else:
+                report.leave(name_of(kind), "its backward's formula needs one of `references`")
 
 
 def node_on_the_stack() -> Any:

@@ -33,7 +33,7 @@ class Report(Outcome):
     granted: dict[str, str] = field(default_factory=dict)  # What careless kernels did, by op.
     reasons: dict[str, str] = field(default_factory=dict)  # Why, for each op in `unjudged`.
     excused: set[str] = field(default_factory=set)  # The ops that may be there.
-    # The autograd Functions whose backward ran without a reference.
+    # The autograd Functions of transformers whose backward ran without a reference.
     functions: set[str] = field(default_factory=set)
 
     def leave(self, op: str, reason: str) -> None:

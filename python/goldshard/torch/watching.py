@@ -8,7 +8,6 @@ from math import ceil
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from goldshard import _core
@@ -54,7 +53,8 @@ def watch(
 
     A reference takes the same arguments as its key, and checkpointed calls are judged too. A call
     is unjudged if its reference raises an exception, and so is a backward whose reference has no
-    gradient.
+    gradient. So is the backward of an autograd Function that has none, unless it is PyTorch's or
+    transformers' own.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"watch takes a torch.nn.Module, not a {type(model).__name__}")
@@ -132,6 +132,7 @@ class Watcher(Mode):
         ):
             self.prints.forget(filter(_has_values, given))
             return op(*args, **kwargs)
+        referenced.notice_others(self.report)
         if label(op) in self.references:
             return self._run_referenced(op, args, kwargs)
         if not all(map(_is_readable, given)):
@@ -242,11 +243,6 @@ class Watcher(Mode):
         self, made: list[Call], given: list[Any], memory: Snapshots, written: list[torch.Tensor]
     ) -> None:
         op = made[0].op
-        node = torch._C._current_autograd_node()
-        if isinstance(node, BackwardCFunction) and not type(
-            node
-        )._forward_cls.__module__.startswith("torch."):
-            self.report.functions.add(node.name())
         # Other ops, such as collectives, do not always declare what they write.
         faults = memory.faults(written) if op.namespace == "aten" else []
         if faults:
