@@ -6,6 +6,7 @@ import torch
 
 from goldshard import _core
 from goldshard.torch.calls import as_stored, same_bytes
+from goldshard.torch.values import copy_of
 
 MARGIN = 4096  # Bytes on either side of a view, where a last tile that is not masked would land.
 
@@ -28,7 +29,7 @@ class Snapshot:
         count = min(max(ends) + MARGIN, self.size) // widest.itemsize - first
         is_all = widest.is_contiguous() and widest.numel() >= count
         self.region = widest if is_all else widest.as_strided([count], [1], first)
-        self.start, self.before = first * widest.itemsize, self._bytes().clone()
+        self.start, self.before = first * widest.itemsize, copy_of(self._bytes())
 
     def _bytes(self) -> torch.Tensor:
         return self.region.cpu().as_strided([self.region.numel()], [1]).view(torch.uint8)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from goldshard import _core
 from goldshard.torch import calls, forms, ties
 from goldshard.torch.calls import Call
 from goldshard.torch.modes import Unseen
@@ -85,12 +86,13 @@ class Planning(Wide):
             x = model.function(*[each.read(values) for each in reads])
         except RuntimeError:  # The real call has the right message.
             return None
-        if x.shape != at.shape or x.stride() != at.strides or x.dtype != torch.float64:
+        layout = x.shape, x.stride(), x.storage_offset(), x.dtype
+        if layout != (at.shape, at.strides, 0, torch.float64):
             return None
         slot = Slot(at.dtype, at.slot.size, None, at.slot.is_exact, False, at.slot.is_half)
         values[slot], slot.writer = x, len(steps)
         real = torch.empty_strided(at.shape, at.strides, dtype=at.dtype)
-        at.round_into(real, x)
+        _core.convert(x.data_ptr(), "f64", real.data_ptr(), NAMES[at.dtype], slot.size)
         self.shadows.attach(storage := real.untyped_storage(), slot)
         self.written.add(storage)
 

@@ -22,6 +22,13 @@ def room(shape: Sequence[int], strides: Sequence[int] | None = None) -> torch.Te
     return x if strides is None else x.as_strided(shape, strides)
 
 
+def copy_of(x: torch.Tensor) -> torch.Tensor:
+    """Of a row, on the CPU. A large one is in our memory too."""
+    if x.numel() <= LARGE or not x.is_cpu:
+        return x.to("cpu", copy=True)
+    return to_torch(_core.Tensor.empty([x.nbytes], "u8"), copy=False).view(x.dtype).copy_(x)
+
+
 def flat(x: torch.Tensor) -> torch.Tensor:
     """A dense tensor, in the order of its memory."""
     return x.as_strided([x.numel()], [1])

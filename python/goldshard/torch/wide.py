@@ -29,7 +29,7 @@ from goldshard.torch.calls import (
 from goldshard.torch.kinds import Kind
 from goldshard.torch.modes import Mode, Unseen
 from goldshard.torch.tape import BACKWARD, RANDOM, Result, Step, Tape, as_reals
-from goldshard.torch.values import Place, Slot, Values
+from goldshard.torch.values import Place, Slot, Values, copy_of
 
 RESULT_BYTES = 128  # For each element: its truth, its samples and its tolerances.
 PRODUCTS = aten.mm.default, aten.addmm.default, aten.bmm.default
@@ -136,11 +136,9 @@ class Shadows(Recorder):
     def bind(self, x: torch.Tensor, is_new: bool = False) -> Slot:
         """Unless it `is_new`, it starts from the storage's real values."""
         storage, dtype = x.untyped_storage(), x.dtype.to_real()
-        initial = None
-        if not is_new:
-            initial = (
-                torch.empty(0, dtype=dtype, device=x.device).set_(storage).to("cpu", copy=True)
-            )
+        initial = (
+            None if is_new else copy_of(torch.empty(0, dtype=dtype, device=x.device).set_(storage))
+        )
         slot = self.slot(dtype, storage.nbytes() // dtype.itemsize, initial)
         self.attach(storage, slot)
         return slot
@@ -150,13 +148,9 @@ class Shadows(Recorder):
         slots[key] = slot, ref(storage, lambda _: (slots.pop(key, None), values.pop(slot, None)))
 
     def find(self, x: torch.Tensor) -> Slot | None:
-        storage = x.untyped_storage()
+        storage, dtype = x.untyped_storage(), x.dtype.to_real()
         slot, _ = self.slots.get(id(storage), (None, None))
-        fits = (
-            slot
-            and slot.dtype == x.dtype.to_real()
-            and slot.size == storage.nbytes() // slot.dtype.itemsize
-        )
+        fits = slot and slot.dtype is dtype and slot.size == storage.nbytes() // dtype.itemsize
         return slot if fits else None
 
     def lose(self, x: torch.Tensor) -> Slot:

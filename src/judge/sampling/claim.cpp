@@ -126,8 +126,12 @@ class Tolerances {
       for (std::int64_t i = some.begin; i < some.end;) {
         const std::int64_t row = (part.begin + i) / width;
         const Range run{i, std::min(some.end, (row + 1) * width - part.begin)};
-        fill({out[0].data, out[1].data, out[2].data, out[3].data, out[4].data}, run, part.begin,
-             sampled_.in_row[row]);
+        const std::array to{out[0].data, out[1].data, out[2].data, out[3].data, out[4].data};
+        if (claim_.algorithm || claim_.jumps) {
+          fill<true>(to, run, part.begin, sampled_.in_row[row]);
+        } else {
+          fill<false>(to, run, part.begin, sampled_.in_row[row]);
+        }
         i = run.end;
       }
     });
@@ -135,7 +139,9 @@ class Tolerances {
             {{out[2].tensor, out[3].tensor}},       latitude_.drift, out[4].tensor};
   }
 
-  // Element i of each field is that of the claim's element `first` + i.
+  // Element i of each field is that of the claim's element `first` + i. Roots are slow, and
+  // two are known unless the tolerance `is_widened`.
+  template <bool is_widened>
   void fill(std::array<double*, 5> out, Range run, std::int64_t first, double of_row) const {
     const auto from = [first](const Tensor& x) { return data_of<double>(x) + first; };
     // Of the ties within five σ, a kernel decides about a tenth the other way, or by chance more.
@@ -147,20 +153,22 @@ class Tolerances {
               latitude = latitude_, limit = limit_, last_step = last_step_, store = store_,
               alike = alike_](std::int64_t i) {
           const double value = std::abs(truth[i]) < HUGE_VAL ? truth[i] : 0;
-          const double lift = bounds::at_least(square(latitude.floor) - square(usual[i]), 0);
-          const double free = square(latitude.own * value) + lift;
-          const double jump = has_jumps * square(moves[i]);
+          const double lift =
+              is_widened ? bounds::at_least(square(latitude.floor) - square(usual[i]), 0) : 0;
+          const double free = is_widened ? square(latitude.own * value) + lift : 0;
+          const double jump = is_widened ? has_jumps * square(moves[i]) : 0;
           // The terms that cancel in one element may be twice the usual ones.
           const double reach = square(most[i]) + free + 3 * lift + jump;
           const bounds::Number inner{
-              value, limit * std::sqrt(reach), square(usual[i]) + free + flipped * jump,
+              value, limit * (is_widened ? std::sqrt(reach) : most[i]),
+              square(usual[i]) + free + flipped * jump,
               square(of_row * usual[i]) + free + flipped * jump,
               square(of_all * usual[i]) + square(usual_share) * free + flipped * jump * per_tie};
           const bounds::Number n = bounds::rounded(bounds::rounded(inner, last_step), store, alike);
           out[0][i] = std::sqrt(n.variance);
           out[1][i] = std::sqrt(n.variance - inner.variance + reach);
           out[2][i] = n.worst;
-          out[3][i] = std::sqrt(n.in_row);
+          out[3][i] = is_widened ? std::sqrt(n.in_row) : of_row * usual[i];
           out[4][i] = std::sqrt(n.in_all);
         });
   }

@@ -9,6 +9,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <cstring>
 
 #include "core/parallel_for.hpp"
 #include "core/rounding.hpp"
@@ -58,6 +59,20 @@ struct Part {
       out[i] = change(in[i], static_cast<std::uint32_t>(i) + offset);
     });
   }
+
+  // For a change that leaves zeros and infinities as they are. Masks make long runs of those.
+  template <class Change>
+  void scale_each(const Change& change) const {
+    constexpr std::int64_t run = 256;
+    for (std::int64_t i = range.begin; i < range.end; i += run) {
+      const Part some{from, to, {i, std::min(i + run, range.end)}, first};
+      const bool stays =
+          (from[i] == 0 || std::isinf(from[i])) &&
+          std::memcmp(from + i, from + i + 1, (some.range.size() - 1) * sizeof(double)) == 0;
+      if (!stays) some.change_each(change);
+      if (stays && to != from) std::copy_n(from + i, some.range.size(), to + i);
+    }
+  }
 };
 
 Rounding step_in(DType dtype) {
@@ -77,7 +92,7 @@ void store(Part part, DType dtype, std::uint32_t seed) {
   const Bits last = is_marked ? 0xffff : 0;
   const Bits own_mark = (mark + digits) & last;
   const auto of_leading = static_cast<std::uint32_t>(~spare >> 29);
-  part.change_each([=](double x, std::uint32_t) {
+  part.scale_each([=](double x, std::uint32_t) {
     const Bits bits = magnitude_bits(x);
     const Bits grid = has_subnormals ? magnitude_bits(std::abs(x) + least_normal) : bits;
     const auto leading = static_cast<std::uint32_t>(grid >> 29) & of_leading;
@@ -102,7 +117,7 @@ double as_constant(double x, DType dtype, std::uint32_t seed) {
 // Each value is off by `own` of itself at most, and all by `shared` together.
 void scatter(Part part, double own, double shared, std::uint32_t seed) {
   const double common = 1 + shared * draw(0, ~seed);
-  part.change_each([=](double x, std::uint32_t i) {
+  part.scale_each([=](double x, std::uint32_t i) {
     const auto leading = static_cast<std::uint32_t>(magnitude_bits(x) >> 45);
     const double noisy = x * (common + own * draw(i, leading, seed));
     return std::abs(x) < HUGE_VAL ? noisy : x;
@@ -139,7 +154,7 @@ void add(Part part, const Error& error, double stalled, std::uint32_t sample) {
         part.to[i] = as_constant(part.from[i], dtype, seed);
       return;
     case Source::argument:
-      return part.change_each([=](double x, std::uint32_t) {
+      return part.scale_each([=](double x, std::uint32_t) {
         const double noisy = x * (1 + unit * draw(x, seed));
         return std::abs(x) + 0x1p52 - 0x1p52 == std::abs(x) ? x : noisy;
       });
