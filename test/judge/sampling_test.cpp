@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include <goldshard/tensor/elementwise.hpp>
@@ -61,6 +62,21 @@ TEST_CASE("equal values get equal noise, and stored ones none") {
   CHECK_FALSE(any(equal(noisy(noisy(x, DType::f32, 6), DType::bf16, 6), noisy(x, DType::f32, 6))));
   const Tensor held = wide(cast(x, DType::bf16));
   CHECK(all(equal(noisy(held, DType::bf16, 5), held)));
+}
+
+TEST_CASE("several errors on blocks equal one at a time on the whole, and spare masks") {
+  std::vector<double> whole = draws({2000}, 3).to_vector();
+  std::fill(whole.begin() + 100, whole.begin() + 767, 0.0);
+  std::fill(whole.begin() + 1000, whole.begin() + 1700, -HUGE_VAL);
+  const std::vector<double> given = whole;
+  const std::vector<Error> errors{{Source::terms, DType::f32, 64}, {Source::storing, DType::f16}};
+  std::vector<double> blocks(given.size(), 1.0);
+  for (const std::uint32_t first : {0U, 500U, 1000U, 1500U})
+    perturb({std::span(given).subspan(first, 500), &blocks[first], first}, errors, 7);
+  for (const Error& error : errors) perturb({whole, whole.data()}, {error}, 7);
+  CHECK(blocks == whole);
+  for (std::size_t i = 0; i < given.size(); ++i)
+    CHECK((whole[i] == given[i]) == (given[i] == 0 || std::isinf(given[i])));
 }
 
 TEST_CASE("samples show what a row or the whole tensor shares") {

@@ -7,6 +7,8 @@ import torch
 from formulas import spoiled
 from goldshard import InputError
 from goldshard.torch import UnsupportedError, assert_like, judge_like
+from goldshard.torch.reference import Reference
+from goldshard.torch.runs import Run
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -351,3 +353,46 @@ def test_one_wrong_element_is_found(reference, dtype):
         return y.to(dtype)
 
     assert judge_like(kernel, reference, torch.randn(32, 64).to(dtype)).status == "fail"
+
+
+def turns(x, w, count=40):
+    """Its calls differ in little: in a number, its type, or an operand's strides or exactness."""
+    h = x[0]
+    for i in range(count):
+        h = torch.tanh(torch.add(x[i % 8], h @ (w.T if i % 3 else w), alpha=(1, 0.3)[i % 2]))
+        h = (h * (0.7, 1, -0.0)[i % 3] + x[i % 8].square()).softmax(i % 2)
+    return h
+
+
+def large(x, w):
+    """Its steps fall into blocks: with broadcasts, along an inner axis, and in place."""
+    y = functional.silu(x * w).mT.softmax(1).mT.clone()
+    y[:, 1:] *= x[:, 1:].exp()
+    return y, torch.cat([x, y.log_softmax(-1)], -1) @ torch.cat([w, w])
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"), [(turns, [(8, 4, 16), (16, 16)]), (large, [(2, 390, 401), (401,)])]
+)
+def test_repeated_and_large_steps_have_the_truth_of_f64(function, shapes):
+    inputs = [randn(*shape) for shape in shapes]
+    ours = Reference(function, dict(zip("xw", inputs, strict=True)), {})
+    wide = Run(function, {"x": inputs[0].double(), "w": inputs[1].double()}, {})
+    wide.forward()
+    upstream = {name: torch.randn(x.shape).double() for name, x in wide.outputs.items()}
+    ours.backward([], upstream)
+    for name, x in (wide.outputs | wide.backward(wide.leaves(), upstream)).items():
+        assert (ours.results[name].truth - x).norm() < 1e-12 * x.norm(), name
+    assert function is large or sum(bool(step.model) for step in ours.mode.tape.steps) > 400
+    verdict = assert_like(function, function, *inputs)
+    assert max(x.resolution for x in verdict.tensors.values()) < 1e-3
+
+
+def test_a_write_outside_aten_is_seen_in_a_repeated_step():
+    def loop(x):
+        for i in range(4):
+            x = x.sin()
+            x.numpy()[5] += i == 2
+        return x
+
+    assert "code outside ATen" in str(assert_like(loop, loop, torch.randn(64)))

@@ -27,6 +27,7 @@ FLOATS |= {
     torch.complex32,
 }
 HIGHER_ORDER = "it calls functions in a way that no mode can follow"
+IMPLICIT = "CompositeImplicitAutograd"
 BRANCHES = (list, tuple, dict)
 RUNNING_STATISTICS = ("running_mean", "running_var")
 ON_LISTS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
@@ -191,7 +192,7 @@ def is_idle(op: Any) -> bool:
 @cache
 def is_view(op: Any) -> bool:
     """Whether it never copies, as `reshape` may."""
-    return is_idle(op) and op.is_view and not has_kernel(op, "CompositeImplicitAutograd")
+    return is_idle(op) and op.is_view and op.namespace == "aten" and not has_kernel(op, IMPLICIT)
 
 
 def is_random(call: Call) -> bool:
@@ -210,7 +211,7 @@ def is_composite(op: Any, tensors: Sequence[torch.Tensor] = ()) -> bool:
     """
     if isinstance(op, torch._ops.HigherOrderOperator):  # The others refuse to run under a mode.
         return bool(op.name().startswith("flex_attention"))
-    if not has_kernel(op, "CompositeImplicitAutograd"):
+    if not has_kernel(op, IMPLICIT):
         return op.namespace in IN_PYTHON
     devices = {each.device.type for each in tensors} or {"cpu"}
     return not any(has_kernel(op, torch._C._dispatch_key_for_device(each)) for each in devices)
@@ -220,7 +221,7 @@ def open_up(op: Any, args: Any, kwargs: Any) -> Any:
     """A composite op, or `flex_attention`, by the ops that it calls."""
     if isinstance(op, torch._ops.HigherOrderOperator):
         return op.dispatch(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-    if has_kernel(op, "CompositeImplicitAutograd"):
+    if has_kernel(op, IMPLICIT):
         return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     device = torch._C._dispatch_key_for_device(tensors_in((args, kwargs))[0].device.type)
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device))

@@ -15,7 +15,8 @@ from goldshard.torch import kinds
 from goldshard.torch.calls import Call, label
 from goldshard.torch.kinds import Kind
 from goldshard.torch.table import entry_for
-from goldshard.torch.tape import Place, Replay, Result, Step, Tape
+from goldshard.torch.tape import Replay, Result, Step, Tape
+from goldshard.torch.values import Place
 
 Args = dict[str, Any]
 # The results of a step on those arguments, with an epsilon to try.

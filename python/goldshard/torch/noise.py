@@ -1,4 +1,7 @@
-"""Where each kind of step gets which of the errors in src/judge/sampling/noise.hpp."""
+"""Where each kind of step gets which of the errors in src/judge/sampling/noise.hpp.
+
+That is decided once, as a recipe, for all the blocks of a large step and all the turns of a loop.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,6 +29,7 @@ CAST_OPERANDS = ("self", "other", "alpha", "value", "weight", "scalar", "scalars
 SHAPED_BY_SELF = ("nll_loss_backward", "nll_loss2d_backward")  # They do not read it.
 Error = tuple[Source, str, int]  # With its dtype, and the terms of its sum.
 CANCELLING = kinds.TIMES_NEAR_ONE | kinds.RAMPS | kinds.OF_LOGITS | {"_softmax_backward_data"}
+Shortcut = Callable[[Step, Values], torch.Tensor]
 
 
 @lru_cache(1024)
@@ -53,11 +57,6 @@ def _held(x: float, dtype: str, seed: int) -> float:
     return float(number)
 
 
-def _start(part: Any, whole: Any) -> int:
-    is_cut = isinstance(part, torch.Tensor)
-    return int(part.storage_offset() - whole.storage_offset()) if is_cut else 0
-
-
 @dataclass(slots=True)
 class Recipe:
     """The errors of all the steps that have one model."""
@@ -76,9 +75,7 @@ class Noise(Replay):
     precision: Precision
     seed: int
     recipes: dict[object, Recipe] = field(default_factory=dict)
-    shortcuts: dict[object, Callable[[Step, Values], torch.Tensor] | None] = field(
-        default_factory=dict
-    )
+    shortcuts: dict[object, Shortcut | None] = field(default_factory=dict)
 
     def added(self, x: Any, errors: _core.Errors, first: int = 0) -> Any:
         """To a copy of a tensor of floats, or of each in a list."""
@@ -114,7 +111,7 @@ class Noise(Replay):
         def work(part: dict[str, Any], out: torch.Tensor | None) -> list[Any]:
             noisy, first = dict(part), 0 if out is None else out.storage_offset()
             for key, errors in recipe.operands:  # One that is broadcast errs alike in all blocks.
-                noisy[key] = self.added(noisy[key], errors, first and _start(part[key], args[key]))
+                noisy[key] = self.added(noisy[key], errors, first * (part[key] is not args[key]))
             results = step.run(noisy, out)
             del noisy  # They may be large.
             for at, x in zip(step.writes, results, strict=False):
@@ -137,9 +134,7 @@ class Noise(Replay):
         except RuntimeError:  # The noise may leave the op's domain.
             return None
 
-    def _shortcut(
-        self, model: Step, args: dict[str, Any]
-    ) -> Callable[[Step, Values], torch.Tensor] | None:
+    def _shortcut(self, model: Step, args: dict[str, Any]) -> Shortcut | None:
         """It puts the noisy operands of every such step into the same tensors."""
         recipe, seed = self._recipe(model, args), self.seed
         function = forms.of_operands(model.call, args | recipe.numbers, len(model.reads))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from goldshard import _core
-from goldshard.torch import calls, forms, ties
+from goldshard.torch import calls, forms, kinds, ties
 from goldshard.torch.calls import Call
 from goldshard.torch.modes import Unseen
 from goldshard.torch.tape import Step
@@ -31,12 +31,11 @@ class Model:
 
 @cache
 def _may_repeat(op: Any) -> bool:
-    return (
-        isinstance(op, torch._ops.OpOverload)
-        and op.namespace == "aten"
-        and not (calls.is_idle(op) or calls.is_composite(op) or calls.schema_of(op).written)
-        and VARYING.isdisjoint(op.tags)
-    )
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
+        return False
+    schema, returned = calls.schema_of(op), [str(x.type) for x in op._schema.returns]
+    reads = not (calls.is_idle(op) or calls.is_composite(op) or schema.name in kinds.MAKERS)
+    return reads and returned == ["Tensor"] and not schema.written and VARYING.isdisjoint(op.tags)
 
 
 class Planning(Wide):

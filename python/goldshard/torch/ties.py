@@ -13,7 +13,8 @@ import torch
 
 from goldshard.torch import kinds
 from goldshard.torch.calls import Call, has_floats, words
-from goldshard.torch.tape import Place, Replay, Step, Tape
+from goldshard.torch.tape import Replay, Step, Tape
+from goldshard.torch.values import Place
 
 # Their gradient jumps with that operand.
 STEPWISE_IN_SELF = words("""

@@ -136,7 +136,8 @@ class Place:
     def agrees(self, real: torch.Tensor, values: Values) -> bool:
         """Whether its values round to those of the tensor that lies there."""
         count, span = extent(self.shape, self.strides)
-        if self.dtype in NAMES and span <= 4 * count and real.is_cpu:  # With any gaps.
+        is_near = span <= min(4 * count, self.slot.size - self.offset)
+        if self.dtype in NAMES and is_near and real.is_cpu:  # With any gaps.
             wide = values[self.slot].data_ptr() + 8 * self.offset
             if _core.rounds_to(wide, real.data_ptr(), NAMES[self.dtype], span):
                 return True

@@ -15,7 +15,8 @@ from goldshard.torch.modes import Unseen
 from goldshard.torch.sharding.carrying import Carrying, is_bytes
 from goldshard.torch.sharding.flash import ON_THE_CPU
 from goldshard.torch.sharding.places import Places, Where
-from goldshard.torch.tape import Place, Result, Slot, as_reals
+from goldshard.torch.tape import Result, as_reals
+from goldshard.torch.values import Place, Slot
 from goldshard.torch.wide import Wide
 
 BYTE_MOVES = kinds.CASTS | words("_chunk_cat cat clone split_with_sizes_copy stack")

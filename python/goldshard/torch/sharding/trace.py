@@ -15,7 +15,8 @@ from goldshard.torch.calls import label, tensors_in, words
 from goldshard.torch.sharding.places import Where
 from goldshard.torch.sharding.recording import Collective, Recording
 from goldshard.torch.sharding.results import Shaken, top
-from goldshard.torch.tape import Place, Replay, Result, Slot, Step, Tape, as_reals
+from goldshard.torch.tape import Replay, Result, Step, Tape, as_reals
+from goldshard.torch.values import Place, Slot
 
 SAMPLES = 1 << 20  # Of one run. Its smaller tensors are kept whole.
 FEWEST, PAIRS = 64, 16  # Of one tensor.
