@@ -6,7 +6,7 @@ That is decided once, as a recipe, for all the blocks of a large step and all th
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from goldshard.torch.calls import has_floats, is_dense, mapped, tensors_in
 from goldshard.torch.grants import Precision
 from goldshard.torch.kinds import Kind
 from goldshard.torch.tape import Replay, Step
-from goldshard.torch.values import LARGE, Place, Values, room
+from goldshard.torch.values import LARGE, Place, Slot, Values, room
 
 # No kernel gains by keeping fewer values than this in 16 bits.
 LEAST_NARROWED = 32
@@ -124,15 +124,29 @@ class Noise(Replay):
 
         return step.compute(args, work)
 
-    def repeat(self, step: Step, values: Values) -> torch.Tensor | None:
+    def shortcut(self, step: Step, values: Values, dead: set[Slot]) -> torch.Tensor | None:
         if self.precision.is_loose and step.entering:
             return None
+        if not step.model:
+            return self._cast(step, values, dead) if step.call.name == "_to_copy" else None
         if (key := (step.model, step.is_in_loop)) not in self.shortcuts:
             self.shortcuts[key] = self._shortcut(step, step.arguments(values))
         try:
             return shortcut(step, values) if (shortcut := self.shortcuts[key]) else None
         except RuntimeError:  # The noise may leave the op's domain.
             return None
+
+    def _cast(self, step: Step, values: Values, dead: set[Slot]) -> torch.Tensor | None:
+        """In f64 it changes nothing, so it takes over an operand that nobody else needs."""
+        if step.decided or not step.reads or not (to := step.writes[0]):
+            return None
+        at = step.reads[0]
+        is_plain = not (at.dtype.is_complex or to.dtype.is_complex or at.is_negative)
+        is_alike = at.is_whole() and to.is_whole() and at.strides == to.strides
+        if not (is_plain and is_alike and at.slot in dead):
+            return None
+        self.store(step, x := at.read(values), to.dtype)
+        return x
 
     def _shortcut(self, model: Step, args: dict[str, Any]) -> Shortcut | None:
         """It puts the noisy operands of every such step into the same tensors."""
@@ -295,6 +309,8 @@ class Noise(Replay):
             return []
         if step and dtype.itemsize > 2 and count >= LEAST_NARROWED and self._is_narrow(step):
             return [(Source.storing, self.precision.half, 0)]
+        if step and step.call.name == "masked_fill" and step.call.args["value"] in (0, -inf):
+            return []
         is_cast = step and step.call.name == "_to_copy" and dtype == torch.float32
         if step and is_cast and [x.dtype.itemsize for x in step.reads] == [2]:
             return []  # It holds what has been stored in 16 bits.

@@ -134,8 +134,8 @@ class Replay:
     def run(self, step: Step, args: dict[str, Any]) -> list[Any]:
         return step.compute(args)
 
-    def repeat(self, step: Step, values: Values) -> torch.Tensor | None:
-        """A quicker `run` and `store` for a step that has a model, if there is one."""
+    def shortcut(self, step: Step, values: Values, dead: set[Slot]) -> torch.Tensor | None:
+        """The one new slot of a step, if there is a quicker way than `run` and `store`."""
         return None
 
     def store(self, step: Step | None, x: torch.Tensor, dtype: torch.dtype) -> None:
@@ -225,7 +225,7 @@ class Tape:
             for at in step.reads:
                 if at.slot.is_lost and at.slot not in values:
                     how.store(None, values[at.slot], at.slot.dtype)
-            if step.model and i not in ends and (x := how.repeat(step, values)) is not None:
+            if i not in ends and (x := how.shortcut(step, values, dead)) is not None:
                 values[step.writes[0].slot] = x  # type: ignore[union-attr]
             else:
                 made = self._made(i, values, how, probe)
