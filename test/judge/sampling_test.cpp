@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include <goldshard/tensor/elementwise.hpp>
@@ -22,7 +23,7 @@ Tensor wide(const Tensor& x) {
 
 Tensor noisy(const Tensor& x, DType dtype, std::uint32_t seed) {
   std::vector<double> values = x.to_vector();
-  perturb({values, values.data()}, Source::storing, dtype, 0, seed);
+  perturb({values, values.data()}, {{Source::storing, dtype}}, seed);
   return {x.shape(), values, DType::f64};
 }
 
@@ -63,6 +64,21 @@ TEST_CASE("equal values get equal noise, and stored ones none") {
   CHECK(all(equal(noisy(held, DType::bf16, 5), held)));
 }
 
+TEST_CASE("several errors on blocks equal one at a time on the whole, and spare masks") {
+  std::vector<double> whole = draws({2000}, 3).to_vector();
+  std::fill(whole.begin() + 100, whole.begin() + 767, 0.0);
+  std::fill(whole.begin() + 1000, whole.begin() + 1700, -HUGE_VAL);
+  const std::vector<double> given = whole;
+  const std::vector<Error> errors{{Source::terms, DType::f32, 64}, {Source::storing, DType::f16}};
+  std::vector<double> blocks(given.size(), 1.0);
+  for (const std::uint32_t first : {0U, 500U, 1000U, 1500U})
+    perturb({std::span(given).subspan(first, 500), &blocks[first], first}, errors, 7);
+  for (const Error& error : errors) perturb({whole, whole.data()}, {error}, 7);
+  CHECK(blocks == whole);
+  for (std::size_t i = 0; i < given.size(); ++i)
+    CHECK((whole[i] == given[i]) == (given[i] == 0 || std::isinf(given[i])));
+}
+
 TEST_CASE("samples show what a row or the whole tensor shares") {
   const Tensor last = draws({64, 256}, 3);
   const auto scatter = [&](const Shape& shape) {
@@ -99,7 +115,7 @@ TEST_CASE("another algorithm may scatter, but not scale, and not in 16 bits") {
     claim.cancelling = 1;
     for (int seed = 0; seed < full_samples; ++seed) {
       std::vector<double> values = truth.to_vector();
-      perturb({values, values.data()}, Source::algorithm, DType::f32, 0, seed);
+      perturb({values, values.data()}, {{Source::algorithm, DType::f32}}, seed);
       claim.errors.push_back(Tensor(truth.shape(), values, DType::f64) - truth);
     }
     return judge(claim).status();

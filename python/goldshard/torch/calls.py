@@ -27,6 +27,7 @@ FLOATS |= {
     torch.complex32,
 }
 HIGHER_ORDER = "it calls functions in a way that no mode can follow"
+IMPLICIT = "CompositeImplicitAutograd"
 BRANCHES = (list, tuple, dict)
 RUNNING_STATISTICS = ("running_mean", "running_var")
 ON_LISTS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
@@ -69,7 +70,7 @@ def schema_of(op: Any) -> Schema:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call:
     op: Any  # As it was dispatched: aten.add_.Tensor.
     name: str  # Of its plain form: "add".
@@ -88,9 +89,11 @@ class Call:
 
     def run(self, args: Mapping[str, Any] | None = None, function: Any = None) -> list[Any]:
         """The results on these arguments, which stay as they are. `function` stands for the op."""
-        schema, given = schema_of(self.op), dict(args or self.args)
-        if not (schema.named or schema.written or schema.lists):
-            return _flat([(function or self.op)(*given.values())]) if schema.returns_more else []
+        schema, args = schema_of(self.op), args or self.args
+        if schema.returns_more and not (schema.written or schema.lists or function):
+            result = self.op._op(**args) if schema.named else self.op._op(*args.values())
+            return _flat(result) if isinstance(result, BRANCHES) else [result]
+        given = dict(args)
         for key in schema.lists - schema.outs:
             given[key] = [] if given[key] is None else [given[key]]
         if schema.outs and not function:
@@ -186,6 +189,12 @@ def is_idle(op: Any) -> bool:
     return op.is_view or torch.Tag.inplace_view in op.tags or op._opname in IDLE
 
 
+@cache
+def is_view(op: Any) -> bool:
+    """Whether it never copies, as `reshape` may."""
+    return is_idle(op) and op.is_view and op.namespace == "aten" and not has_kernel(op, IMPLICIT)
+
+
 def is_random(call: Call) -> bool:
     return torch.Tag.nondeterministic_seeded in call.op.tags and call.args.get("dropout_p") != 0
 
@@ -202,7 +211,7 @@ def is_composite(op: Any, tensors: Sequence[torch.Tensor] = ()) -> bool:
     """
     if isinstance(op, torch._ops.HigherOrderOperator):  # The others refuse to run under a mode.
         return bool(op.name().startswith("flex_attention"))
-    if not has_kernel(op, "CompositeImplicitAutograd"):
+    if not has_kernel(op, IMPLICIT):
         return op.namespace in IN_PYTHON
     devices = {each.device.type for each in tensors} or {"cpu"}
     return not any(has_kernel(op, torch._C._dispatch_key_for_device(each)) for each in devices)
@@ -212,7 +221,7 @@ def open_up(op: Any, args: Any, kwargs: Any) -> Any:
     """A composite op, or `flex_attention`, by the ops that it calls."""
     if isinstance(op, torch._ops.HigherOrderOperator):
         return op.dispatch(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-    if has_kernel(op, "CompositeImplicitAutograd"):
+    if has_kernel(op, IMPLICIT):
         return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     device = torch._C._dispatch_key_for_device(tensors_in((args, kwargs))[0].device.type)
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device))

@@ -1,7 +1,8 @@
 """Runs a call in f64 on the CPU. The ops that have no kernel there get a plain form."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +10,17 @@ import torch
 from torch._decomp import decomposition_table
 
 from goldshard.torch import kinds
-from goldshard.torch.calls import FLOATS, Call, aten, has_floats, mapped
+from goldshard.torch.calls import (
+    FLOATS,
+    Call,
+    aten,
+    has_floats,
+    has_kernel,
+    is_dense,
+    mapped,
+    schema_of,
+    tensors_in,
+)
 from goldshard.torch.modes import afresh
 
 Args = dict[str, Any]
@@ -145,6 +156,40 @@ FORMS: dict[str, Form] = {
     "_fused_rms_norm": rms_norm,
     **dict.fromkeys(("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"), lstm_layer),
 }
+
+
+@cache
+def _with_out(op: Any) -> tuple[Any, str] | None:
+    """The overload that writes its result in place on the CPU, and its name for that."""
+    wanted = [(x.name, str(x.type)) for x in op._schema.arguments]
+    for each in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
+        if each._schema.is_mutable and each._schema.arguments[-1].is_out:
+            *given, out = each._schema.arguments
+            if [(x.name, str(x.type)) for x in given] == wanted and has_kernel(each, "CPU"):
+                return each, out.name
+    return None
+
+
+def of_operands(call: Call, args: Mapping[str, Any], count: int) -> Callable[..., Any] | None:
+    """The op as a function of its first `count` arguments, unless it needs a form."""
+    if FORMS.get(call.name) not in (None, product) or "out_dtype" in args:
+        return None
+    usual = schema_of(call.op).defaults
+    rest = list(args.items())[count:]
+    given = {key: x for key, x in rest if x is None or repr(x) != repr(usual[key])}
+    function: Callable[..., Any] = partial(call.op._op, **given) if given else call.op._op
+    return function
+
+
+def compute_into(call: Call, args: Args, out: torch.Tensor) -> list[Any]:
+    """`compute` for one result. That is `out` if the op can write there."""
+    fits = out.is_contiguous() or (kinds.is_pointwise(call) and is_dense(out))
+    if fits and call.name in (*kinds.CASTS, "clone"):
+        return [out.copy_(tensors_in(args)[-1])]
+    if fits and FORMS.get(call.name) in (None, product) and (found := _with_out(call.op)):
+        with suppress(RuntimeError, IndexError):
+            return [found[0](**args, **{found[1]: out})]
+    return compute(call, args)
 
 
 def compute(call: Call, args: Args) -> list[Any]:

@@ -15,7 +15,8 @@ from goldshard.torch.modes import Unseen
 from goldshard.torch.sharding.carrying import Carrying, is_bytes
 from goldshard.torch.sharding.flash import ON_THE_CPU
 from goldshard.torch.sharding.places import Places, Where
-from goldshard.torch.tape import Place, Result, Slot, as_reals
+from goldshard.torch.tape import Result, as_reals
+from goldshard.torch.values import Place, Slot
 from goldshard.torch.wide import Wide
 
 BYTE_MOVES = kinds.CASTS | words("_chunk_cat cat clone split_with_sizes_copy stack")
@@ -195,7 +196,7 @@ class Recording(Wide):
             source = Place(
                 Slot(row.dtype, len(row), row), value.shape, value.stride(), 0, value.dtype
             )
-            target.stored(shadows.values[target.slot]).copy_(target.signed(value))
+            target.stored(shadows.values.own(target.slot)).copy_(target.signed(value))
             calls.as_stored(x).copy_(target.signed(value))
             call = Call(aten.clone.default, "clone", {"self": source}, [x], "cpu")
             target.slot.writer, target.slot.is_exact = len(self.tape.steps), False
