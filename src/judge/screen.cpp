@@ -78,26 +78,22 @@ class Screen {
 
   // For an op without tiles.
   void add_whole(Screened& found) const {
-    const auto resolutions = [&](bool understates) {
-      OpCall probe = call_;
-      probe.is_probe = true;
-      probe.placement.sums.understates = understates;
-      std::map<std::string, double> all;
-      for (const auto& [name, sizes] : formula_in_tiles(op_, probe, finish_))
-        all[name] = mismatch(sizes[0], expectation_of(sizes)).resolution;
-      return all;
-    };
-    const std::map<std::string, double> quick = resolutions(true);
-    const std::map<std::string, double> in_full = resolutions(false);
-    if (quick.empty()) return;
+    OpCall probe = call_;
+    probe.is_probe = true;
+    probe.placement.sums.understates = false;
+    std::map<std::string, double> sampled;
+    for (const auto& [name, sizes] : formula_in_tiles(op_, probe, finish_))
+      sampled[name] = mismatch(sizes[0], expectation_of(sizes)).resolution;
+    if (sampled.empty()) return;
     for (const auto& [name, sizes] : formula_in_tiles(op_, call_, finish_)) {
       const Tensor& actual = kernel_.at(name);
-      if (actual.shape() != sizes[0].shape() || quick.at(name) == 0) continue;
+      // Whether a result shows too little is for the whole formula to say.
+      if (actual.shape() != sizes[0].shape() || sampled.at(name) == 0 || sampled.at(name) > 0.25)
+        continue;
       const Mismatch own = mismatch(actual, expectation_of(sizes));
-      const double resolution = own.resolution * std::max(in_full.at(name) / quick.at(name), 1.0);
-      if (own.fails() || !(resolution < 0.5)) continue;
+      if (own.fails() || own.resolution > 0.25) continue;
       found.sizes[name] = sizes;
-      found.least_resolutions[name] = resolution;
+      found.least_resolutions[name] = sampled.at(name);
     }
   }
 
@@ -119,7 +115,7 @@ class Screen {
       has_sums = has_sums || tiling.sums.contains(strip.name);
       if (tiling.sums.contains(strip.name)) continue;
       const Tensor& whole = kernel_.at(strip.name);
-      if (whole.numel() != numel(strip.whole)) return;
+      if (whole.shape() != strip.whole) return;
       const Tensor actual = part_of(whole, strip);
       const Mismatch own = mismatch(actual, expectation_of(strip.fields));
       Findings& result =

@@ -131,6 +131,10 @@ TEST_CASE("a quick tolerance is not above the whole one") {
       NamedTensors packed = Case("quantize", {{"w", x({9, 64}, "w")}}).ours;
       const std::vector<Case> cases{
           {"matmul", {{"a", x({9, 24}, "a")}, {"b", x({24, 7}, "b")}}},
+          {"grouped_matmul",
+           {{"a", x({9, 24}, "a")},
+            {"b", x({2, 24, 7}, "b")},
+            {"offsets", Tensor({2}, {4, 8}, DType::i64)}}},
           {"attention",
            {{"q", x({1, 20, 2, 6}, "q")},
             {"k", x({1, 20, 1, 6}, "k")},
@@ -172,7 +176,8 @@ TEST_CASE("screened attention fails where the whole formula does") {
   const Tensor& out = attention.ours.at("out");
   const double resolution = attention.screened({{"out", out}}).least_resolutions.at("out");
   const double in_full = mismatch(out, attention.expected("out")).resolution;
-  CHECK(std::abs(resolution / in_full - 1) < 0.1);
+  CHECK(resolution >= in_full);
+  CHECK(resolution < 4 * in_full);
   const Tensor wrong = scaled(out, {640, 704}, 1.06);
   CHECK(attention.screened({{"out", wrong}}).sizes.empty());
   CHECK(attention.thoroughly("out", wrong).fails());
@@ -193,12 +198,6 @@ TEST_CASE("each op's tiles have the values and errors of the whole") {
       {"embedding", {{"weight", x({11, 6}, "w")}, {"ids", ids}, {"out.grad", x({2, 4, 6}, "dy")}}},
       {"rotary", {{"x", x({2, 4, 3, 4}, "x")}, {"out.grad", x({2, 4, 3, 4}, "dy")}}},
       {"rotary", {{"x", x({2, 4, 3, 4}, "x")}, {"positions", ids}}},
-      {"all_reduce", {{"x", x({3, 5, 11}, "x")}}},
-      {"grouped_matmul",
-       {{"a", x({300, 3}, "a")},
-        {"b", x({4, 3, 5}, "b")},
-        {"offsets", Tensor({4}, {100, 100, 270, 290}, DType::i64)},
-        {"out.grad", x({300, 5}, "dy")}}},
       {"matmul",
        {{"a", x({2, 140, 3}, "a")},
         {"b", x({3, 260}, "b")},
@@ -220,7 +219,7 @@ TEST_CASE("each op's tiles have the values and errors of the whole") {
     for (const auto& [name, whole] : each.op.formula(each.call)) {
       CHECK(relative_error(tiled.at(name)[0], whole.value()) < 1e-14);
       CHECK(relative_error(tiled.at(name)[1], whole.variance()) < 1e-12);
-      CHECK(relative_error(tiled.at(name)[2], whole.in_all()) < 0.03);  // Some tiles are smaller.
+      CHECK(relative_error(tiled.at(name)[2], whole.in_all()) < 1e-2);  // A last tile is narrower.
     }
   }
 }

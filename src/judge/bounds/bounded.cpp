@@ -372,7 +372,7 @@ Bounded erf(const Bounded& x) {
       return rounded(monotonic([](double v) { return std::erf(v); }, n), near_one);
     });
   }
-  // As for `log`.
+  // As for `log`, the slope is that of the chord's middle: exp(-(size - by / 2)²).
   const Bounded slopes = x.carried([](const Number& n) {
     const double size = std::min(std::abs(n.value), 30.0);
     const double slope = 2 * std::numbers::inv_sqrtpi * exponential(-size * size);

@@ -82,7 +82,7 @@ class Formula {
     const Bounded sink = sink_of(head);
     Parts parts;
     for (std::int64_t first = 0; first < all_q.size(0); first += rows) {
-      if (call_.is_probe && first / rows != blocks / 2) continue;
+      if (call_.is_probe && first > 0) break;
       Progress::note((sample * at_.scores[1] + head) * all_q.size(0) + first,
                      numel(without_axis(at_.scores, -1)), "queries");
       const bounds::OneOfBlocks one(static_cast<double>(blocks));

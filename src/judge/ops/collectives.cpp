@@ -4,9 +4,8 @@
 #include <goldshard/tensor/sum.hpp>
 #include <goldshard/tensor/views.hpp>
 
-#include "core/indexing.hpp"
 #include "core/text.hpp"
-#include "judge/ops/tiles.hpp"
+#include "judge/ops/op.hpp"
 
 namespace goldshard {
 namespace {
@@ -83,7 +82,7 @@ Results reduction_formula(const OpCall& call) {
   const DType dtype = call["x"].dtype();
   std::vector<Bounded> rows;
   for (const Tensor& row : split(call["x"], 0, std::vector<std::int64_t>(call.ranks, 1))) {
-    const Bounded x(reshape(row, without_axis(row.shape(), 0)));
+    const Bounded x(row);
     rows.push_back(op == ReduceOp::avg ? stored(x / call.ranks, call.dtype) : x);
   }
   if (op != ReduceOp::prod) return {{"out", add_stored(rows, call.dtype)}};
@@ -92,45 +91,30 @@ Results reduction_formula(const OpCall& call) {
   return {{"out", total}};
 }
 
-// Each element of the result is a row.
-std::vector<Tiling> reduction_tilings(const OpCall& call, std::int64_t tile_elements) {
-  const Shape result = without_axis(call["x"].shape(), 0);
-  if (numel(result) <= tile_elements) return {};
-  const auto calls = [call, x = reshape(call["x"], {call.ranks, -1})](const Rows& rows) {
-    OpCall part = call;
-    part.inputs["x"] = rows_of(x, 1, rows);
-    return std::vector{part};
-  };
-  return {{result, tile_elements, calls}};
-}
-
-Op reduction(Op op) {
-  op.formula = reduction_formula;
-  op.tilings = reduction_tilings;
-  return op;
-}
-
 }  // namespace
 
 std::vector<Op> collective_ops() {
   const std::vector<OpInput> rows{{"x", "R, ...", OpInput::Kind::any}};
   const std::vector<OpInput> divisible{{"x", "R, N, ...", OpInput::Kind::any}};
   return {
-      reduction({"all_reduce",
-                 "Every rank's out [...]",
-                 rows,
-                 {"--reduce", "--algorithm", "--out-dtype"},
-                 run_all_reduce}),
-      reduction({"reduce",
-                 "The root's out [...]",
-                 rows,
-                 {"--reduce", "--algorithm", "--root"},
-                 run_reduce}),
-      reduction({"reduce_scatter",
-                 "out [R, N/R, ...]",
-                 divisible,
-                 {"--reduce", "--algorithm"},
-                 run_reduce_scatter}),
+      {"all_reduce",
+       "Every rank's out [...]",
+       rows,
+       {"--reduce", "--algorithm", "--out-dtype"},
+       run_all_reduce,
+       reduction_formula},
+      {"reduce",
+       "The root's out [...]",
+       rows,
+       {"--reduce", "--algorithm", "--root"},
+       run_reduce,
+       reduction_formula},
+      {"reduce_scatter",
+       "out [R, N/R, ...]",
+       divisible,
+       {"--reduce", "--algorithm"},
+       run_reduce_scatter,
+       reduction_formula},
       {"all_gather", "Every rank's out [R, ...]", rows, {}, run_all_gather, exact},
       {"gather", "The root's out [R, ...]", rows, {"--root"}, run_gather, exact},
       {"broadcast", "Every rank's out [...]", rows, {"--root"}, run_broadcast, exact},

@@ -9,7 +9,7 @@
 
 #include "core/indexing.hpp"
 #include "core/text.hpp"
-#include "judge/ops/tiles.hpp"
+#include "judge/ops/op.hpp"
 
 namespace goldshard {
 namespace {
@@ -41,10 +41,11 @@ std::map<std::string, Result> by_group(const OpCall& call, const Matmul& matmul)
   for (std::int64_t g = 0; g < call["b"].size(0); ++g) {
     const Range rows{starts[g], starts[g + 1]};
     if (rows.size() == 0) {
-      if (call.has(upstream_name) && call.wants("b.grad")) parts["b.grad"].push_back(none("b", 1));
+      if (call.has(upstream_name)) parts["b.grad"].push_back(none("b", 1));
       continue;
     }
     OpCall one = call;
+    one.wanted.clear();
     one.inputs = {{"a", slice(call["a"], 0, rows)},
                   {"b", reshape(slice(call["b"], 0, {g, g + 1}), matrix)}};
     if (call.has(upstream_name)) one.inputs[upstream_name] = slice(call[upstream_name], 0, rows);
@@ -58,9 +59,7 @@ std::map<std::string, Result> by_group(const OpCall& call, const Matmul& matmul)
     parts["b.grad"].push_back(none("b", 0));
   }
   std::map<std::string, Result> results;
-  for (const auto& [name, all] : parts) {
-    if (call.wants(name)) results.emplace(name, concatenate(all, 0));
-  }
+  for (const auto& [name, all] : parts) results.emplace(name, concatenate(all, 0));
   return results;
 }
 
@@ -69,41 +68,19 @@ NamedTensors run_groups(const OpCall& call, const Group& world) {
   return by_group<Tensor>(call, [&](const OpCall& one) { return matmul.run(one, world); });
 }
 
-// The call that has only those rows of a.
-OpCall with_rows(OpCall call, const Rows& rows) {
-  Offsets ends = call["offsets"].to_vector<std::int64_t>();
-  for (std::int64_t& end : ends) {
-    std::int64_t before = 0;
-    for (const Range some : rows) before += std::clamp(end, some.begin, some.end) - some.begin;
-    end = before;
+Results groups_formula(const OpCall& whole) {
+  OpCall call = whole;
+  for (auto& [name, x] : call.inputs) x = x.ndim() == 2 ? call.probed(x) : x;
+  Tensor& ends = call.inputs.at("offsets");
+  if (call.is_probe) {  // Of the groups that those rows are in.
+    const auto rows = static_cast<double>(call["a"].size(0));
+    const Offsets all = ends.to_vector<std::int64_t>();
+    const auto last = std::lower_bound(all.begin(), all.end(), call["a"].size(0)) - all.begin();
+    const Range groups{0, std::min(last + 1, std::ssize(all))};
+    ends = minimum(cast(slice(ends, 0, groups), DType::i64), rows);
+    call.inputs["b"] = slice(call["b"], 0, groups);
   }
-  for (auto& [name, x] : call.inputs) {
-    if (name != "b")
-      x = name == "offsets" ? Tensor::from_vector(x.shape(), ends) : rows_of(x, 0, rows);
-  }
-  return call;
-}
-
-std::vector<Tiling> group_tilings(const OpCall& call, std::int64_t) {
-  constexpr std::int64_t at_once = 256;
-  if (call["a"].size(0) <= at_once || call["b"].numel() == 0) return {};
-  std::vector<Tiling> all;
-  const auto add = [&](const char* name, std::int64_t rows, std::int64_t count, auto narrowed) {
-    OpCall one = call;
-    one.wanted = {name};
-    if (call.wants(name))
-      all.push_back(
-          {{rows}, count, [=](const Rows& some) { return std::vector{narrowed(one, some)}; }});
-  };
-  add("out", call["a"].size(0), at_once, with_rows);
-  if (!call.has(upstream_name)) return all;
-  add("a.grad", call["a"].size(0), at_once, with_rows);
-  add("b.grad", call["b"].size(0), 1,
-      [starts = bounds_of_groups(call)](OpCall one, const Rows& groups) {
-        for (const char* name : {"b", "offsets"}) one.inputs[name] = rows_of(one[name], 0, groups);
-        return with_rows(one, {{starts[groups[0].begin], starts[groups[0].end]}});
-      });
-  return all;
+  return by_group<Bounded>(call, find_op("matmul").formula);
 }
 
 void clear_rows_without_group(const OpCall& call, NamedTensors& kernel) {
@@ -157,11 +134,9 @@ Op grouped_matmul_op() {
                      optional_input(upstream_name, "M, N")},
           .options = {"--out-dtype"},
           .run = run_groups,
-          .formula =
-              [](const OpCall& call) { return by_group<Bounded>(call, find_op("matmul").formula); },
+          .formula = groups_formula,
           .mistakes = group_mistakes,
           .clear_unspecified = clear_rows_without_group,
-          .tilings = group_tilings,
           .can_understate = true};
 }
 
