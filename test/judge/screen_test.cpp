@@ -183,6 +183,14 @@ TEST_CASE("screened attention fails where the whole formula does") {
   CHECK(attention.thoroughly("out", wrong).fails());
 }
 
+// Within a tile, sorted values would all seem to round alike.
+TEST_CASE("a large reduction of sorted values shows a factor of one rounding") {
+  const Tensor x = cast(cast(arange(1 << 18), DType::f32) * Tensor({2, 1}, {1, 2}), DType::bf16);
+  const Tensor total = sum(cast(x, DType::f32), 0);
+  CHECK(passes("all_reduce", {{"x", x}}, {{"out", cast(total, DType::bf16)}}));
+  CHECK(!passes("all_reduce", {{"x", x}}, {{"out", cast(total * 1.002, DType::bf16)}}));
+}
+
 TEST_CASE("a screened product's resolution is not finer than the whole one's") {
   const Case product("matmul", {{"a", noise({rows, 24}, "a")}, {"b", noise({24, width}, "b")}});
   const Tensor& out = product.ours.at("out");

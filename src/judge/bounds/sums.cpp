@@ -298,17 +298,17 @@ Bounded with_cuts(const Bounded& product, const Tensor& a, const Tensor& b, DTyp
 }
 
 Bounded add_stored(const std::vector<Bounded>& parts, DType dtype) {
-  Bounded total = 0.0;
-  for (const Bounded& part : parts) total = total + exactly(part);
-  total = exactly(total);
-  Tensor magnitude = zeros({}, DType::f64);
+  Tensor values = zeros({}, DType::f64);
+  Tensor magnitude = values;
   for (const Bounded& part : parts) {
-    total = with_errors(total, part);
+    values = values + part.value();
     magnitude =
         magnitude + part.tensor([](const Number& n) { return std::abs(n.value) + n.worst; });
   }
+  Bounded total(values);
+  for (const Bounded& part : parts) total = part.is_exact() ? total : with_errors(total, part);
   const auto additions = static_cast<double>(parts.size() - 1);
-  return with_errors(total, stored(Bounded(magnitude), dtype).map([=](const Number& n) {
+  return with_errors(total, stored(Bounded(magnitude), dtype).carried([=](const Number& n) {
     return Number{0, additions * n.worst, additions * n.variance, 0, additions * n.in_all};
   }));
 }
