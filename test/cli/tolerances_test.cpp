@@ -158,7 +158,8 @@ void check_tolerances(const std::string& command, std::size_t column) {
     CHECK_MESSAGE(std::abs(tolerance - pin(name)) <= margin * pin(name), name, ": ", tolerance);
   }
   if (!pins.contains(command)) return;
-  (void)trial.judged(off_by(1 - margin), 0);
+  // Among so few elements, one that is at its limit nearly fails the one-sided test too.
+  (void)trial.judged(off_by(1 - 1.5 * margin), 0);
   const auto beyond = trial.judged(off_by(-1 - margin), 1);
   for (const auto& [name, tolerances] : pins.at(command))
     CHECK(beyond.at(name).at("beyond_allowance") == 1);

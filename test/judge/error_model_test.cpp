@@ -1,5 +1,6 @@
 // The parts of the judges that stand in for plainer ones.
 
+#include <algorithm>
 #include <cmath>
 
 #include "judge/bounds/exponential.hpp"
