@@ -396,3 +396,22 @@ def test_a_write_outside_aten_is_seen_in_a_repeated_step():
         return x
 
     assert "code outside ATen" in str(assert_like(loop, loop, torch.randn(64)))
+
+
+def test_a_result_that_is_its_own_operand_is_not_repeated():
+    def loop(x):
+        total = x
+        for _ in range(3):
+            y = x * 1.1
+            torch.ops.aten.lift(y).add_(1)
+            total = total + y
+        return total
+
+    assert_like(loop, loop, torch.randn(64))
+
+
+@pytest.mark.parametrize(("terms", "factor"), [(512, 9e-6), (1024, 2e-5)])
+def test_a_small_factor_in_an_f32_product_fails(terms, factor):
+    a, b = torch.randn(128, terms), torch.randn(terms, 128)
+    assert judge_like(torch.mm, torch.mm, a, b)
+    assert judge_like(lambda a, b: a @ b * (1 + factor), torch.mm, a, b).status == "fail"

@@ -364,7 +364,7 @@ def test_a_backward_without_a_reference_is_no_pass(wrong, after):
         backward = staticmethod(wrong)
 
     x = torch.randn(8, requires_grad=True)
-    for allow, status in (([], "inconclusive"), (["Doubled"], "pass")):
+    for allow, status in (([], "inconclusive"), (["Doubled"], "pass"), ([Doubled], "pass")):
         with watch(torch.nn.Identity(), allow=allow) as report:
             after(Doubled.apply(x.cos())).backward(x.detach())
         assert (report.status, report.unjudged) == (status, {"Doubled": 1})

@@ -160,6 +160,6 @@ def without_a_pass(last: Level, has_f64: bool, lost: list[str]) -> list[Level]:
 
 
 def allowed(allow: Any) -> frozenset[str]:
-    """Names, from a list of names or ops, or from one string with commas."""
+    """Names, from a list of names, ops or classes, or from one string with commas."""
     names = allow.split(",") if isinstance(allow, str) else allow or ()
-    return frozenset(label(each).strip() for each in names)
+    return frozenset(x.__name__ if isinstance(x, type) else label(x).strip() for x in names)

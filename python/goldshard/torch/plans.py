@@ -56,6 +56,7 @@ class Planning(Wide):
             step = self.tape.steps[-1]
             at, function = step.writes[0], forms.of_operands(step.call, step.call.args, len(reads))
             is_plain = at and at.dtype in NAMES and at.is_whole() and step.call.device == "cpu"
+            is_plain = is_plain and at and all(at.slot is not x.slot for x in reads)
             if at and function and is_plain and step.reads == reads and not step.decided:
                 self.models[key] = Model(step, function, replace(at, slot=replace(at.slot)))
         return real

@@ -54,7 +54,8 @@ def watch(
     A reference takes the same arguments as its key, and checkpointed calls are judged too. A call
     is unjudged if its reference raises an exception, and so is a backward whose reference has no
     gradient. So is the backward of an autograd Function that has none, unless it is PyTorch's or
-    transformers' own.
+    transformers' own. One that writes to a view goes unseen, as does a backward pass without any
+    ATen call.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"watch takes a torch.nn.Module, not a {type(model).__name__}")

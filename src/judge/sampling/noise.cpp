@@ -28,6 +28,15 @@ std::int32_t hash(std::uint32_t key, std::uint32_t seed) {
   return static_cast<std::int32_t>(((h ^ (h >> 16)) + seed) * 0xc2b2ae35U);
 }
 
+// For what is drawn once in a run, and so does not average out. Most passes rest on the first two
+// runs, so other numbers here would change how sharp they are.
+std::int32_t thorough_hash(std::uint32_t seed) {
+  std::uint32_t h = seed * 0x85ebca6bU;
+  h = ((h ^ (h >> 15)) + seed) * 0xc2b2ae35U;
+  h = (h ^ (h >> 13)) * 0x27d4eb2fU;
+  return static_cast<std::int32_t>(h ^ (h >> 16));
+}
+
 std::uint32_t folded(Bits bits) {
   return static_cast<std::uint32_t>(bits ^ (bits >> 32));
 }
@@ -114,9 +123,10 @@ double as_constant(double x, DType dtype, std::uint32_t seed) {
   return x + std::copysign((held - x) / std::sqrt(3.0), draw(x, seed));
 }
 
-// Each value is off by `own` of itself at most, and all by `shared` together.
+// Each value is off by `own` of itself at most, and all by `shared` together. The seed is
+// itself the draw for that.
 void scatter(Part part, double own, double shared, std::uint32_t seed) {
-  const double common = 1 + shared * draw(0, ~seed);
+  const double common = 1 + shared * static_cast<std::int32_t>(seed) * 0x1p-31;
   part.scale_each([=](double x, std::uint32_t i) {
     const auto leading = static_cast<std::uint32_t>(magnitude_bits(x) >> 45);
     const double noisy = x * (common + own * draw(i, leading, seed));
@@ -138,8 +148,8 @@ double stall(std::span<const double> values, const Error& error) {
 void add(Part part, const Error& error, double stalled, std::uint32_t sample) {
   const DType dtype = error.dtype;
   const auto source = static_cast<std::uint32_t>(error.source);
-  const auto seed =
-      static_cast<std::uint32_t>(hash(sample * 0x9e3779b1U, source * 0x7feb352dU + 1));
+  const auto seed = static_cast<std::uint32_t>(
+      thorough_hash(~((sample + 1) * 0x9e3779b1U + source * 0x7feb352dU)));
   const double scale = scale_of(dtype);
   const double unit = step_in(dtype).unit;
   const double adding = size_of(dtype) > 2 ? bounds::accumulation.unit * scale : unit;
