@@ -40,8 +40,8 @@ def amount(value: float, unit: str) -> str:
 
 def table(results: list[list[Row]]) -> str:
     lines = [
-        "| Work | Peer | Ours | Theirs | Ratio | Range |",
-        "|---|---|--:|--:|--:|--:|",
+        "| Work | Peer | Ours | Ratio | Range |",
+        "|---|---|--:|--:|--:|",
     ]
     for rounds in results:
         row = rounds[0]
@@ -50,9 +50,8 @@ def table(results: list[list[Row]]) -> str:
             row.work,
             row.peer,
             amount(median(each.ours for each in rounds), row.unit),
-            amount(median(each.theirs for each in rounds), row.unit),
             f"{ratio(rounds):.2f}",
-            f"{min(ratios):.2f} to {max(ratios):.2f}",
+            f"{min(ratios):.2f}–{max(ratios):.2f}",
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
