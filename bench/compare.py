@@ -51,7 +51,7 @@ def table(results: list[list[Row]]) -> str:
             row.peer,
             amount(median(each.ours for each in rounds), row.unit),
             f"{ratio(rounds):.2f}",
-            f"{min(ratios):.2f}–{max(ratios):.2f}",
+            f"{min(ratios):.2f}-{max(ratios):.2f}",
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
