@@ -123,10 +123,9 @@ double as_constant(double x, DType dtype, std::uint32_t seed) {
   return x + std::copysign((held - x) / std::sqrt(3.0), draw(x, seed));
 }
 
-// Each value is off by `own` of itself at most, and all by `shared` together. The seed is
-// itself the draw for that.
+// Each value is off by `own` of itself at most, and all by `shared` together.
 void scatter(Part part, double own, double shared, std::uint32_t seed) {
-  const double common = 1 + shared * static_cast<std::int32_t>(seed) * 0x1p-31;
+  const double common = 1 + shared;
   part.scale_each([=](double x, std::uint32_t i) {
     const auto leading = static_cast<std::uint32_t>(magnitude_bits(x) >> 45);
     const double noisy = x * (common + own * draw(i, leading, seed));
@@ -148,8 +147,9 @@ double stall(std::span<const double> values, const Error& error) {
 void add(Part part, const Error& error, double stalled, std::uint32_t sample) {
   const DType dtype = error.dtype;
   const auto source = static_cast<std::uint32_t>(error.source);
-  const auto seed = static_cast<std::uint32_t>(
-      thorough_hash(~((sample + 1) * 0x9e3779b1U + source * 0x7feb352dU)));
+  const auto seed =
+      static_cast<std::uint32_t>(hash(sample * 0x9e3779b1U, source * 0x7feb352dU + 1));
+  const double once = thorough_hash(~((sample + 1) * 0x9e3779b1U + source * 0x7feb352dU)) * 0x1p-31;
   const double scale = scale_of(dtype);
   const double unit = step_in(dtype).unit;
   const double adding = size_of(dtype) > 2 ? bounds::accumulation.unit * scale : unit;
@@ -172,15 +172,16 @@ void add(Part part, const Error& error, double stalled, std::uint32_t sample) {
       return part.change_each([=, floor = std::max(bounds::near_one.floor * scale, unit)](
                                   double x, std::uint32_t) { return x + floor * draw(x, seed); });
     case Source::terms:
-      return scatter(part, std::sqrt(unit * unit + line * line / 2), stalled, seed);
+      return scatter(part, std::sqrt(unit * unit + line * line / 2), once * stalled, seed);
     case Source::total:
       return scatter(part, line, 0, seed);
     case Source::product:
-      return scatter(part, line, error.terms * bounds::product_truncation.unit * scale / 2, seed);
+      return scatter(part, line, once * error.terms * bounds::product_truncation.unit * scale / 2,
+                     seed);
     case Source::algorithm:
       return scatter(part, bounds::other_algorithm.unit * scale, 0, seed);
     case Source::tf32:
-      return scatter(part, bounds::cut_to_tf32.unit / 2, bounds::cut_to_tf32.unit / 2, seed);
+      return scatter(part, bounds::cut_to_tf32.unit / 2, once * bounds::cut_to_tf32.unit / 2, seed);
   }
 }
 
