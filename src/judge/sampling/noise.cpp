@@ -22,37 +22,17 @@ namespace {
 using bounds::Rounding;
 using Bits = std::uint64_t;
 
-// Only its leading digits are mixed well, and only those count.
-std::int32_t hash(std::uint32_t key, std::uint32_t seed) {
-  const std::uint32_t h = (key ^ seed) * 0x85ebca6bU;
-  return static_cast<std::int32_t>(((h ^ (h >> 16)) + seed) * 0xc2b2ae35U);
-}
-
-// For what is drawn once in a run, and so does not average out. Most passes rest on the first two
-// runs, so other numbers here would change how sharp they are.
-std::int32_t thorough_hash(std::uint32_t seed) {
-  std::uint32_t h = seed * 0x85ebca6bU;
+// Uniform in [-1, 1). Some draws weigh much in a σ, so other numbers would change close verdicts.
+double draw(Bits key, std::uint32_t seed) {
+  auto h = (static_cast<std::uint32_t>(key) * 0x9e3779b1U) ^ static_cast<std::uint32_t>(key >> 32);
+  h = (h ^ seed) * 0x85ebca6bU;
   h = ((h ^ (h >> 15)) + seed) * 0xc2b2ae35U;
   h = (h ^ (h >> 13)) * 0x27d4eb2fU;
-  return static_cast<std::int32_t>(h ^ (h >> 16));
-}
-
-std::uint32_t folded(Bits bits) {
-  return static_cast<std::uint32_t>(bits ^ (bits >> 32));
+  return static_cast<std::int32_t>(h ^ (h >> 16)) * 0x1p-31;
 }
 
 Bits magnitude_bits(double x) {
   return std::bit_cast<Bits>(std::abs(x));
-}
-
-// Uniform in [-1, 1), and the same for equal magnitudes.
-double draw(double x, std::uint32_t seed) {
-  return hash(folded(magnitude_bits(x)), seed) * 0x1p-31;
-}
-
-// Such a draw, and half of one that is `shared` with other values.
-double draw(std::uint32_t own, std::uint32_t shared, std::uint32_t seed) {
-  return ((hash(own, seed) >> 1) + (hash(shared, ~seed) >> 2)) * 0x1p-30;
 }
 
 // Some of the values.
@@ -100,13 +80,12 @@ void store(Part part, DType dtype, std::uint32_t seed) {
   const double least_normal = by.floor / by.unit;
   const Bits last = is_marked ? 0xffff : 0;
   const Bits own_mark = (mark + digits) & last;
-  const auto of_leading = static_cast<std::uint32_t>(~spare >> 29);
   part.scale_each([=](double x, std::uint32_t) {
     const Bits bits = magnitude_bits(x);
     const Bits grid = has_subnormals ? magnitude_bits(std::abs(x) + least_normal) : bits;
-    const auto leading = static_cast<std::uint32_t>(grid >> 29) & of_leading;
+    const double share = draw(bits, seed) + draw(grid & ~spare, ~seed) / 2;
     const double size = by.unit * x + std::copysign(by.floor, x);
-    const double noisy = x + draw(folded(bits), leading, seed) * size;
+    const double noisy = x + share * size;
     const auto marked = (std::bit_cast<Bits>(noisy) & ~last) | own_mark;
     const bool is_rough = static_cast<std::int64_t>((bits & last) ^ mark) > digits;
     const double plain = is_rough ? std::bit_cast<double>(marked) : x;
@@ -120,15 +99,15 @@ double as_constant(double x, DType dtype, std::uint32_t seed) {
   const double held =
       visit_float(dtype, [=]<class T>(T) -> double { return widen(round_to<T>(x)); });
   if (!std::isfinite(held)) return x;
-  return x + std::copysign((held - x) / std::sqrt(3.0), draw(x, seed));
+  return x + std::copysign((held - x) / std::sqrt(3.0), draw(magnitude_bits(x), seed));
 }
 
 // Each value is off by `own` of itself at most, and all by `shared` together.
 void scatter(Part part, double own, double shared, std::uint32_t seed) {
-  const double common = 1 + shared;
+  const double common = 1 + shared * draw(0, ~seed);
   part.scale_each([=](double x, std::uint32_t i) {
-    const auto leading = static_cast<std::uint32_t>(magnitude_bits(x) >> 45);
-    const double noisy = x * (common + own * draw(i, leading, seed));
+    const double share = draw(i, seed) + draw(magnitude_bits(x) >> 45, ~seed) / 2;
+    const double noisy = x * (common + own * share);
     return std::abs(x) < HUGE_VAL ? noisy : x;
   });
 }
@@ -147,9 +126,7 @@ double stall(std::span<const double> values, const Error& error) {
 void add(Part part, const Error& error, double stalled, std::uint32_t sample) {
   const DType dtype = error.dtype;
   const auto source = static_cast<std::uint32_t>(error.source);
-  const auto seed =
-      static_cast<std::uint32_t>(hash(sample * 0x9e3779b1U, source * 0x7feb352dU + 1));
-  const double once = thorough_hash(~((sample + 1) * 0x9e3779b1U + source * 0x7feb352dU)) * 0x1p-31;
+  const std::uint32_t seed = (sample + 1) * 0x9e3779b1U + source * 0x7feb352dU;
   const double scale = scale_of(dtype);
   const double unit = step_in(dtype).unit;
   const double adding = size_of(dtype) > 2 ? bounds::accumulation.unit * scale : unit;
@@ -165,23 +142,24 @@ void add(Part part, const Error& error, double stalled, std::uint32_t sample) {
       return;
     case Source::argument:
       return part.scale_each([=](double x, std::uint32_t) {
-        const double noisy = x * (1 + unit * draw(x, seed));
+        const double noisy = x * (1 + unit * draw(magnitude_bits(x), seed));
         return std::abs(x) + 0x1p52 - 0x1p52 == std::abs(x) ? x : noisy;
       });
     case Source::near_one:
-      return part.change_each([=, floor = std::max(bounds::near_one.floor * scale, unit)](
-                                  double x, std::uint32_t) { return x + floor * draw(x, seed); });
+      return part.change_each(
+          [=, floor = std::max(bounds::near_one.floor * scale, unit)](double x, std::uint32_t) {
+            return x + floor * draw(magnitude_bits(x), seed);
+          });
     case Source::terms:
-      return scatter(part, std::sqrt(unit * unit + line * line / 2), once * stalled, seed);
+      return scatter(part, std::sqrt(unit * unit + line * line / 2), stalled, seed);
     case Source::total:
       return scatter(part, line, 0, seed);
     case Source::product:
-      return scatter(part, line, once * error.terms * bounds::product_truncation.unit * scale / 2,
-                     seed);
+      return scatter(part, line, error.terms * bounds::product_truncation.unit * scale / 2, seed);
     case Source::algorithm:
       return scatter(part, bounds::other_algorithm.unit * scale, 0, seed);
     case Source::tf32:
-      return scatter(part, bounds::cut_to_tf32.unit / 2, once * bounds::cut_to_tf32.unit / 2, seed);
+      return scatter(part, bounds::cut_to_tf32.unit / 2, bounds::cut_to_tf32.unit / 2, seed);
   }
 }
 
